@@ -1,0 +1,67 @@
+"""Element types."""
+
+from collections.abc import Collection
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from outcore.base.errors import UnsupportedError
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def _named(names: str) -> tuple[np.dtype, ...]:
+    return tuple(np.dtype(name) for name in names.split())
+
+
+HALVES = (np.dtype("float16"), BFLOAT16)
+LINALG = _named("float32 float64 complex64 complex128")
+INEXACT = (*HALVES, *LINALG)
+INTEGERS = _named("int8 int16 int32 int64 uint8 uint16 uint32 uint64")
+NUMERIC = (*INEXACT, *INTEGERS)
+REAL = tuple(dtype for dtype in NUMERIC if dtype.kind != "c")
+SUPPORTED = (*NUMERIC, np.dtype(bool))
+QUANTIZED = dict(
+    zip(
+        ["quint8", "qint8", "quint16", "qint16", "qint32"],
+        _named("uint8 int8 uint16 int16 int32"),
+        strict=True,
+    )
+)
+
+
+def as_dtype(spec: Any, op: str) -> np.dtype:
+    """The native dtype that `spec` names; a quantized type gives its storage integer."""
+    if isinstance(spec, str) and spec in QUANTIZED:
+        return QUANTIZED[spec]
+    try:
+        dtype = np.dtype(np.dtype(spec).type)
+    except TypeError:
+        raise UnsupportedError(
+            f"{op}: {spec!r} is not a dtype; use a NumPy name such as 'float32', or 'bfloat16'"
+        ) from None
+    check_dtype(op, "the dtype", dtype, SUPPORTED)
+    return dtype
+
+
+def check_dtype(op: str, what: str, dtype: np.dtype, allowed: Collection[np.dtype]) -> None:
+    if dtype not in allowed:
+        names = ", ".join(each.name for each in allowed)
+        raise UnsupportedError(f"{op}: {what} is {dtype.name}; convert it to one of {names}")
+
+
+def widened(dtype: np.dtype) -> np.dtype:
+    """The type that arithmetic on `dtype` is carried out in: float32 for the 16-bit floats."""
+    return np.dtype("float32") if dtype in HALVES else dtype
+
+
+def real_of(dtype: np.dtype) -> np.dtype:
+    return np.empty(0, dtype).real.dtype
+
+
+def promoted(*dtypes: np.dtype) -> np.dtype:
+    """NumPy's common type, with bfloat16 acting as float32 where NumPy has no rule."""
+    if len(set(dtypes)) == 1:
+        return dtypes[0]
+    return np.result_type(*(widened(dtype) if dtype == BFLOAT16 else dtype for dtype in dtypes))

@@ -1,0 +1,1 @@
+"""Arithmetic on single tiles. Knows nothing of Dask, stores or graphs."""

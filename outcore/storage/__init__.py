@@ -1,0 +1,1 @@
+"""Files and stores: reading regions, committing tiles. Knows nothing of ops."""

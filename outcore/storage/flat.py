@@ -1,0 +1,171 @@
+"""Uncompressed arrays in a file (headerless or .npy), read through short-lived memory maps."""
+
+from __future__ import annotations
+
+import io
+import math
+import mmap
+import os
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib import format as npy
+
+from outcore.base.dtypes import as_dtype
+from outcore.base.errors import FormatError, InputChangedError, MissingFileError
+from outcore.base.regions import Region, Shape, boxes, extent, index, volume
+from outcore.base.units import MiB
+from outcore.storage.location import LocalLocation, Location, Stat
+from outcore.storage.source import Source
+
+# Mapped pages count as the process's memory, so no more than this is mapped to copy a region.
+_WINDOW = 4 * MiB
+
+
+@dataclass(eq=False)
+class FlatFile(Source):
+    location: Location
+    shape: Shape
+    stored_dtype: np.dtype
+    offset: int
+    strides: Shape
+    stat: Stat
+
+    def __post_init__(self) -> None:
+        self.dtype = as_dtype(self.stored_dtype, str(self.location))
+        self.label = str(self.location)
+
+    def fingerprint(self) -> str:
+        self._check_unchanged()
+        return repr((tuple(self.stat), self.stored_dtype.str, self.offset, self.strides))
+
+    def _check_unchanged(self) -> None:
+        try:
+            unchanged = self.location.stat() == self.stat
+        except FileNotFoundError:
+            unchanged = False
+        if not unchanged:
+            raise InputChangedError(
+                f"{self.label} changed after it was opened; open it again and rerun"
+            )
+
+    @property
+    def overhead(self) -> int:
+        return min(2 * _WINDOW, self.stat.size)
+
+    @property
+    def grain(self) -> Shape:
+        # Fetching less than this much in a row costs as much as fetching it all.
+        return tuple(max(1, 1024 // abs(stride or 1024)) for stride in self.strides)
+
+    def fetched(self, region: Region) -> int:
+        return volume(region) * self.dtype.itemsize
+
+    def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
+        if isinstance(self.location, LocalLocation):
+            self._check_unchanged()
+            contiguous = self._bytes(region)[1] == self.fetched(region)
+            if out is None and contiguous and self.stored_dtype == self.dtype:
+                view = self._view(region)
+                if view.flags.aligned:
+                    return view
+        if out is None:
+            out = self._empty_like_file(extent(region))
+        for part in boxes(region, self._window(region)):
+            out[index(part, region)] = self._view(part)
+        return out
+
+    def prefetch(self, region: Region) -> None:
+        start, length = self._bytes(region)
+        if isinstance(self.location, LocalLocation) and length <= 16 * self.fetched(region):
+            with self.location.ranges() as file:
+                file.prefetch(start, length)
+
+    def _empty_like_file(self, shape: Shape) -> np.ndarray:
+        fortran = len(shape) > 1 and abs(self.strides[0]) < abs(self.strides[-1])
+        return np.empty(shape, self.dtype, order="F" if fortran else "C")
+
+    def _window(self, region: Region) -> Shape:
+        """A box whose first and last bytes are at most about `_WINDOW` apart."""
+        box, spanned = list(self.shape), self.stored_dtype.itemsize
+        for axis in sorted(range(len(box)), key=lambda axis: abs(self.strides[axis])):
+            step = abs(self.strides[axis])
+            fitting = max(0, _WINDOW - spanned) // max(step, 1) + 1
+            if fitting < len(region[axis]):
+                box[axis] = fitting
+            spanned += (min(fitting, len(region[axis])) - 1) * step
+        return tuple(box)
+
+    def _bytes(self, region: Region) -> tuple[int, int]:
+        """The offset and length of the bytes between a region's lowest and highest element."""
+        ends = [(s[0] * step, s[-1] * step) for s, step in zip(region, self.strides, strict=True)]
+        low, high = sum(map(min, ends)), sum(map(max, ends))
+        return self.offset + low, high - low + self.stored_dtype.itemsize
+
+    def _view(self, region: Region) -> np.ndarray:
+        start, length = self._bytes(region)
+        buffer: mmap.mmap | np.ndarray
+        if isinstance(self.location, LocalLocation):
+            slack = start % mmap.ALLOCATIONGRANULARITY
+            start, length = start - slack, length + slack
+            descriptor = os.open(self.location.path, os.O_RDONLY)
+            try:
+                buffer = mmap.mmap(descriptor, length, access=mmap.ACCESS_READ, offset=start)
+            finally:
+                os.close(descriptor)
+        else:
+            with self.location.ranges() as file:
+                buffer = file.read(start, length)
+        first = sum(span[0] * step for span, step in zip(region, self.strides, strict=True))
+        return np.ndarray(
+            extent(region), self.stored_dtype, buffer, self.offset + first - start, self.strides
+        )
+
+
+def open_flat(
+    location: Location, dtype: np.dtype, shape: Shape, offset: int = 0, fortran: bool = False
+) -> FlatFile:
+    if not location.exists():
+        raise MissingFileError(f"{location} does not exist; check the path")
+    if location.is_folder():
+        raise FormatError(f"{location} is a folder; name the file that holds the elements")
+    stat, needed = location.stat(), offset + math.prod(shape) * dtype.itemsize
+    if stat.size < needed:
+        raise FormatError(
+            f"{location} has {stat.size} bytes, but shape {shape} of {dtype.name} from byte "
+            f"{offset} needs {needed}; check the shape, the dtype and that the file is complete"
+        )
+    faster = [shape[:axis] if fortran else shape[axis + 1 :] for axis in range(len(shape))]
+    strides = tuple(math.prod(sizes) * dtype.itemsize for sizes in faster)
+    return FlatFile(location, shape, dtype, offset, strides, stat)
+
+
+def open_npy(location: Location) -> FlatFile:
+    with location.open() as file:
+        try:
+            old = npy.read_magic(file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+            shape, fortran, dtype = read_header(file)
+        except (ValueError, SyntaxError) as error:
+            raise FormatError(f"{location} is not a .npy file ({error})") from None
+        return open_flat(location, dtype, shape, file.tell(), fortran)
+
+
+def npy_header(shape: Shape, dtype: np.dtype) -> bytes:
+    header = io.BytesIO()
+    npy.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    return header.getvalue()
+
+
+def file_behind(array: np.ndarray) -> FlatFile | None:
+    """The file that `array` views through an `np.memmap`, if the file holds the same values."""
+    root = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not isinstance(root, np.memmap) or not isinstance(root.base, mmap.mmap):
+        return None
+    if root.mode == "c" or root.filename is None or not os.path.isfile(root.filename):
+        return None
+    location = LocalLocation(os.fspath(root.filename))
+    offset = root.offset + array.ctypes.data - root.ctypes.data
+    return FlatFile(location, array.shape, array.dtype, offset, array.strides, location.stat())

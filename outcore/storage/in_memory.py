@@ -1,0 +1,79 @@
+"""Arrays that are already in this process."""
+
+from __future__ import annotations
+
+import numpy as np
+import scipy.sparse as sp
+import xxhash
+
+from outcore.base.dtypes import as_dtype
+from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern, balanced_starts
+from outcore.base.regions import Grid, Region, band, boxes, extent, index, whole
+from outcore.storage.source import Source
+
+
+def hash_arrays(*arrays: np.ndarray) -> str:
+    digest = xxhash.xxh3_128()
+    for array in arrays:
+        digest.update(repr((array.shape, array.dtype.name, array.dtype.isnative)).encode())
+        for part in boxes(whole(array.shape), band(array.shape, 2**17)):
+            digest.update(np.ascontiguousarray(array[index(part)]).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+class MemoryArray(Source):
+    label = "memory"
+
+    def __init__(self, array: np.ndarray, pattern: Pattern | None = None) -> None:
+        self.dtype = as_dtype(array.dtype, "asarray")
+        self.array, self.shape, self.pattern = array, array.shape, pattern
+
+    def fingerprint(self) -> str:
+        return hash_arrays(self.array)
+
+    def fetched(self, region: Region) -> int:
+        return 0
+
+    def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
+        view = np.require(self.array[index(region)], self.dtype, "A")
+        view.flags.writeable = False
+        return view
+
+
+class MemorySparse(Source):
+    """A canonical CSR matrix, seen as tiles of at most `most` entries."""
+
+    label = "memory"
+    sparse = True
+    pattern: Pattern
+
+    def __init__(self, matrix: sp.csr_array, most: int = 2**18) -> None:
+        self.matrix, self.shape = matrix, matrix.shape
+        self.dtype = as_dtype(matrix.dtype, "asarray")
+        rows = balanced_starts(matrix.indptr, most, MAX_SPARSE_EDGE)
+        longest_row = np.diff(matrix.indptr).max(initial=0)
+        width = most if longest_row > most else max(1, self.shape[1])
+        grid = Grid(self.shape, (rows, range(0, self.shape[1], width)))
+        offsets = matrix.indptr[grid.edges(0)]
+        if grid.counts[1] == 1:
+            counts = np.diff(offsets)[:, None]
+        else:
+            ones = np.ones(matrix.nnz)
+            counts = sp.csr_array((ones, matrix.indices // width, offsets), shape=grid.counts)
+            counts.sum_duplicates()
+        self.pattern = Pattern.of(grid, counts)
+
+    def fingerprint(self) -> str:
+        return hash_arrays(self.matrix.indptr, self.matrix.indices, self.matrix.data)
+
+    def fetched(self, region: Region) -> int:
+        return 0
+
+    def read(self, region: Region, out: np.ndarray | None = None) -> sp.csr_array:
+        rows, columns = region
+        if len(columns) < self.shape[1]:
+            return self.matrix[index(region)[:2]]
+        offsets = self.matrix.indptr[rows.start : rows.stop + 1]
+        taken = slice(offsets[0], offsets[-1])
+        parts = self.matrix.data[taken], self.matrix.indices[taken], offsets - offsets[0]
+        return sp.csr_array(parts, shape=extent(region))
