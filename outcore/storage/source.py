@@ -77,6 +77,7 @@ class Entries(Data):
     """
 
     count: int  # an upper bound on the number of triplets
+    overhead = 0  # the bytes that `batches` holds besides its `memory`: whole compressed chunks
 
     @abstractmethod
     def batches(self, memory: int) -> Iterator[Triplets]:

@@ -1,0 +1,65 @@
+"""What Zarr's and HDF5's arrays share: they are decoded a few whole chunks at a time."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from outcore.base.regions import Region, Shape, band, boxes, extent, index
+from outcore.base.units import MiB
+from outcore.storage.source import Source
+
+_BYTES_AT_ONCE = 2 * MiB
+
+
+class ChunkedArray(Source):
+    chunk: Shape
+    chunks_at_once = 64  # each costs its library some kilobytes, however small it is
+    bookkeeping = 0  # the bytes of indices and read-ahead buffers
+
+    @abstractmethod
+    def _opened(self) -> AbstractContextManager[Any]:
+        """The library's array, checked to be the one first opened."""
+
+    @property
+    def grain(self) -> Shape:
+        return self.chunk
+
+    @property
+    def _elements_at_once(self) -> int:
+        chunk = math.prod(self.chunk)
+        chunks = math.prod(-(-n // c) for n, c in zip(self.shape, self.chunk, strict=True))
+        fitting = _BYTES_AT_ONCE // (chunk * self.dtype.itemsize)
+        return chunk * max(1, min(fitting, self.chunks_at_once, chunks))
+
+    @property
+    def overhead(self) -> int:
+        # The stored bytes, two decoding stages, and the library's own result.
+        return 4 * self._elements_at_once * self.dtype.itemsize + self.bookkeeping
+
+    def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
+        if out is None:
+            out = np.empty(extent(region), self.dtype)
+        # Counted in chunks, because one that overhangs the array's edge is decoded whole.
+        touched = tuple(
+            span[-1] // size - span.start // size + 1
+            for span, size in zip(region, self.chunk, strict=True)
+        )
+        counts = band(touched, self._elements_at_once // math.prod(self.chunk))
+        box = tuple(
+            max(size, total) if count == along else count * size
+            for count, along, size, total in zip(
+                counts, touched, self.chunk, self.shape, strict=True
+            )
+        )
+        with self._opened() as array:
+            for part in boxes(region, box):
+                out[index(part, region)] = self._decoded(np.asarray(array[index(part)[:-1]]))
+        return out
+
+    def _decoded(self, stored: np.ndarray) -> np.ndarray:
+        return stored
