@@ -9,9 +9,12 @@ Numba's disk cache does not notice edits to this file: delete the `.nbi` files a
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
+
+# Untyped, because callers leave out the first parameter, which is Numba's typing context.
+intrinsic: Any = extending.intrinsic
 
 SQUARE = 8  # The edge of the blocks that `transpose_square` moves.
 _BYTE, _INT32, _INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
