@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 
 from outcore.base.dtypes import real_of
-from outcore.kernels.simd import INT64, Vector
+from outcore.kernels.lane_values import INT64, Vector
 
 # A number is one vector, or two if complex. A running value is its planes' numbers, end to end.
 Parts = tuple[Vector, ...]

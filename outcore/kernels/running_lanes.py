@@ -13,12 +13,12 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 from numba.np.numpy_support import as_dtype
 
 from outcore.base.dtypes import real_of
 from outcore.kernels.lane_arithmetic import ARITHMETICS, Arithmetic, Parts
-from outcore.kernels.simd import INT64, Vector, call, vector_type
+from outcore.kernels.lane_values import INT64, Vector, call, intrinsic, vector_type
 
 ID_LANES = 16
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
