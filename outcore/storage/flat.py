@@ -6,7 +6,7 @@ import io
 import math
 import mmap
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.lib import format as npy
@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import FormatError, InputChangedError, MissingFileError
 from outcore.base.regions import Region, Shape, boxes, extent, index, volume
-from outcore.base.units import MiB
+from outcore.base.units import KiB, MiB
 from outcore.storage.location import LocalLocation, Location, Stat
 from outcore.storage.source import Source
 
@@ -24,7 +24,7 @@ _WINDOW = 4 * MiB
 
 @dataclass(eq=False)
 class FlatFile(Source):
-    location: Location
+    location: Location = field()  # or it would inherit None as its default
     shape: Shape
     stored_dtype: np.dtype
     offset: int
@@ -51,7 +51,10 @@ class FlatFile(Source):
 
     @property
     def overhead(self) -> int:
-        return min(2 * _WINDOW, self.stat.size)
+        return min(_WINDOW, self.stat.size)
+
+    def workspace(self, region: Region) -> int:
+        return min(self.overhead, max(64 * KiB, self.fetched(region)))
 
     @property
     def grain(self) -> Shape:
@@ -86,11 +89,11 @@ class FlatFile(Source):
         return np.empty(shape, self.dtype, order="F" if fortran else "C")
 
     def _window(self, region: Region) -> Shape:
-        """A box whose first and last bytes are at most about `_WINDOW` apart."""
+        """A box whose first and last bytes are no further apart than the workspace."""
         box, spanned = list(self.shape), self.stored_dtype.itemsize
         for axis in sorted(range(len(box)), key=lambda axis: abs(self.strides[axis])):
             step = abs(self.strides[axis])
-            fitting = max(0, _WINDOW - spanned) // max(step, 1) + 1
+            fitting = max(0, self.workspace(region) - spanned) // max(step, 1) + 1
             if fitting < len(region[axis]):
                 box[axis] = fitting
             spanned += (min(fitting, len(region[axis])) - 1) * step
