@@ -67,7 +67,7 @@ def sparse_product(a: Any, b: Any, *, kernel: str = "compiled") -> csr_array:
     The compiled kernel counts the result's entries first and allocates them once, so the result
     takes at most `bound * (itemsize + 4)` bytes and its indptr, for any bound on its entries
     (+ 8 in place of + 4 once a dimension or the count reaches 2**31). The rest of the peak does
-    not depend on the result: at most 2 MiB, 8 bytes for each row of a, and 7 times the bytes of
+    not depend on the result: at most 2 MiB, 16 bytes for each row of a, and 7 times the bytes of
     the operands. Wide operands reach that; CSR ones with at most 65,536 columns need only the
     2 MiB and 8 bytes for each of their rows. The pydata kernel takes up to
     `3 * bound * (itemsize + 8)` bytes for the result.
@@ -98,7 +98,10 @@ def workspace(a_bytes: int, b_bytes: int, acc_bytes: int, kernel: str = "compile
     operands = a_bytes + b_bytes
     # Small blocks: a panel pads each row of an operand, and conversions widen indices.
     compiled = min(_MAX_WORKSPACE, 2**17 + 32 * operands + 8 * acc_bytes)
-    return compiled if kernel == "compiled" else 2 * compiled + 6 * operands + 2 * acc_bytes
+    if kernel == "compiled":
+        return compiled
+    sparse_part = min(_MAX_WORKSPACE, 48 * acc_bytes)
+    return 2 * compiled + sparse_part + 8 * operands + 2 * acc_bytes
 
 
 def _check_kernel(kernel: str) -> None:
@@ -113,8 +116,14 @@ def _check(a: Any, b: Any, kernel: str, acc: np.ndarray | None = None) -> None:
         raise AssertionError(f"cannot multiply {a.dtype}{a.shape} by {b.dtype}{b.shape}")
     if a.dtype.char not in "?bBhHiIlLqQfdFD" or not a.dtype.isnative:
         raise AssertionError(f"no sparse product for {a.dtype}: convert it first")
-    if any(getattr(block, "format", "csr") not in ("csr", "csc") for block in (a, b)):
-        raise AssertionError("sparse blocks must be CSR or CSC")
+    for block in (a, b):
+        if not isinstance(block, np.ndarray):
+            from outcore.kernels.sparse_window import is_well_formed
+
+            if block.format not in ("csr", "csc") or not is_well_formed(block):
+                raise AssertionError(
+                    "sparse blocks must be CSR or CSC, indices sorted and in range"
+                )
     if acc is None:
         return
     if acc.shape != (a.shape[0], b.shape[1]) or acc.dtype != a.dtype:

@@ -13,6 +13,7 @@ from outcore.kernels.sparse_window import cuts
 _PART_ENTRIES = 2**17
 
 
+@np.errstate(invalid="ignore", over="ignore")
 def add_product(acc: np.ndarray, a: Any, b: Any) -> None:
     if isinstance(a, np.ndarray):
         acc, a, b = acc.T, b.T, a.T

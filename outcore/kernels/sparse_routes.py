@@ -12,9 +12,9 @@ from outcore.kernels.sparse_window import Window, compressed_parts, cuts
 from outcore.kernels.strided import all_finite, is_vectorised, sampled_density
 
 # Costs, in units of one multiply-add within gemm.
-_GATHER_COST = 4.5  # A multiply-add of CSR x dense.
-_SCATTER_COST = 7  # One of CSC x dense.
-_SCALAR_COST = 45  # One of sparse x sparse, or of a dtype without vector loops.
+_GATHER_COST = 3  # A multiply-add of CSR x dense.
+_SCATTER_COST = 5  # One of CSC x dense.
+_SCALAR_COST = 60  # One of sparse x sparse, or of a dtype without vector loops.
 _ELEMENT_COST = 20  # Reading or writing an element of a dense matrix.
 _ENTRY_COST = 60  # Moving an entry between the sparse and the dense form.
 

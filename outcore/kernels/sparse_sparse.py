@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from outcore.kernels import simd
-from outcore.kernels.sparse_window import MAX_ENTRIES, MAX_LINES, Window, first_at_least
+from outcore.kernels.sparse_window import MAX_LINES, Window, first_at_least, max_entries
 from outcore.kernels.strided import LINE, View, compiled, read_only, view_of
 
 _ENTRIES_AHEAD = 4
@@ -35,7 +35,7 @@ def add_product(acc: np.ndarray, a: Window, b: Window, lower: bool) -> None:
             part = a[:, skipped : skipped + len(right.indptr) - 1]
         for left in _row_pieces(part):
             shifted = left._replace(first_column=left.first_column + skipped)
-            _add_rows(view_of(acc), tuple(shifted), tuple(right), bool(lower))
+            _add_rows(view_of(acc), acc.shape[1], tuple(shifted), tuple(right), bool(lower))
             del left, shifted  # Or two pieces would be alive while the next is made.
         del right
 
@@ -46,8 +46,8 @@ def _row_pieces(block: Window) -> Iterator[_Rows]:
             yield _Rows(piece.indptr, piece.indices, piece.data, lines.start, 0, _NO_LABELS)
         return
     # Leaving out the empty rows of a tall block takes a sort, and more memory for each entry.
-    tall = block.extent > 4 * MAX_LINES
-    for lines, piece in block.pieces(MAX_ENTRIES // 8 if tall else MAX_ENTRIES):
+    tall = block.extent > min(4 * MAX_LINES, 4096 + 2 * block.stored)
+    for lines, piece in block.pieces(max_entries(block.data.dtype) // (8 if tall else 1)):
         yield _turned(piece, lines.start, tall)
 
 
@@ -81,24 +81,26 @@ def _transpose(indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, extent
 
 
 @compiled
-def _add_rows(acc: View, a: Any, b: Any, lower: bool) -> None:
+def _add_rows(acc: View, width: int, a: Any, b: Any, lower: bool) -> None:
     a_indptr, a_indices, a_data, a_row, a_column, a_labels = a
     b_indptr, b_indices, b_data, b_row, b_column, b_labels = b
     zero, one = a_data.dtype.type(0), np.uint64(1)
     size, b_height, shift = simd.size_of(zero), len(b_indptr) - 1, a_column - b_row
     index_address, data_address = np.int64(b_indices.ctypes.data), np.int64(b_data.ctypes.data)
+    low, high = -shift, b_height - shift  # The indices of a that can meet a row of b.
+    if len(b_labels):
+        low, high = b_labels[0] - shift, b_labels[-1] + 1 - shift
     for line in range(len(a_indptr) - 1):
         row = a_labels[line] if len(a_labels) else a_row + line
         target = acc[0] + row * acc[1] + b_column * size
-        last_column = row - b_column if lower else 2**62
-        for entry in range(a_indptr[line], a_indptr[line + 1]):
+        last_column = (row if lower else width - 1) - b_column
+        first = first_at_least(a_indices, a_indptr[line], a_indptr[line + 1], low)
+        for entry in range(first, first_at_least(a_indices, first, a_indptr[line + 1], high)):
             inner = a_indices[np.uint64(entry)] + shift
             if len(b_labels):
                 label, inner = inner, first_at_least(b_labels, np.int64(0), b_height, inner)
-                if inner == b_height or b_labels[inner] != label:
+                if b_labels[inner] != label:
                     continue
-            elif not 0 <= inner < b_height:
-                continue
             elif entry + _ENTRIES_AHEAD < len(a_indices):
                 # The rows of b come in an order that the CPU cannot guess.
                 coming = a_indices[np.uint64(entry + _ENTRIES_AHEAD)] + shift
@@ -107,6 +109,9 @@ def _add_rows(acc: View, a: Any, b: Any, lower: bool) -> None:
                     for offset in range(0, 4 * LINE, LINE):
                         simd.prefetch(index_address + ahead * b_indices.itemsize + offset)
                         simd.prefetch(data_address + ahead * size + offset)
+            # Fetch the next row of acc meanwhile, a cache line for each entry.
+            if (entry - first) * LINE < min(last_column, width) * size:
+                simd.prefetch(target + acc[1] + (entry - first) * LINE)
             value = a_data[np.uint64(entry)]
             at, stop = np.uint64(b_indptr[inner]), np.uint64(b_indptr[inner + 1])
             while at < stop and b_indices[at] <= last_column:

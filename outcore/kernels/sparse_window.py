@@ -13,7 +13,7 @@ from outcore.kernels import strided
 from outcore.kernels.strided import compiled, read_only
 
 # What is converted at a time. These bound the workspace, however large the blocks are.
-MAX_ENTRIES = 2**19
+_CONVERTED_BYTES = 2**22
 MAX_LINES = 2**15
 _COMPRESSED_COLUMNS = 2048
 _STAGED_ROWS = 64
@@ -86,6 +86,39 @@ class Window:
         return dense if self.by_rows else dense.T
 
 
+def max_entries(dtype: np.dtype) -> int:
+    """How many entries to convert at a time, each with a 32-bit index."""
+    return _CONVERTED_BYTES // (max(4, dtype.itemsize) + 4)
+
+
+def is_well_formed(block: Any) -> bool:
+    """Whether the indices are sorted and in range: the loops follow them without checking."""
+    window = Window.of(block)
+    if len(block.indptr) != block.shape[not window.by_rows] + 1:
+        return False
+    entries = min(len(window.indices), len(window.data))
+    return _is_well_formed(read_only(block.indptr), window.indices[:entries], window.extent)
+
+
+@compiled
+def _is_well_formed(indptr: np.ndarray, indices: np.ndarray, extent: int) -> bool:
+    if indptr[0] < 0 or indptr[-1] > len(indices):
+        return False
+    # One vectorised count of the places where an index falls; each must be the start of a line.
+    falls, stored = 0, indices[indptr[0] : indptr[-1]]
+    for entry in range(len(stored) - 1):
+        falls += stored[entry + 1] < stored[entry]
+    for line in range(len(indptr) - 1):
+        start, stop = indptr[line], indptr[line + 1]
+        if not start <= stop <= indptr[-1]:
+            return False
+        if start < stop:
+            if indices[start] < 0 or indices[stop - 1] >= extent:
+                return False
+            falls -= start > indptr[0] and indices[start] < indices[start - 1]
+    return falls == 0
+
+
 def even_step(total: int, most: int) -> int:
     """The step that cuts `total` into the fewest parts of at most `most`, all about equal."""
     return -(-total // -(-total // most))
@@ -127,7 +160,7 @@ def compressed_parts(matrix: np.ndarray) -> Iterator[tuple[slice, slice, Window]
     """The non-zeros of a dense matrix as CSR windows, each valid until the next is made."""
     height, width = min(len(matrix), MAX_LINES), min(matrix.shape[1], _COMPRESSED_COLUMNS)
     indptr = np.zeros(height + 1, np.int64)
-    indices = np.empty(min(MAX_ENTRIES, height * width), np.int32)
+    indices = np.empty(min(max_entries(matrix.dtype), height * width), np.int32)
     data = np.empty(len(indices), matrix.dtype)
     compress, extra = strided.compress_scalars, []
     if strided.is_vectorised(matrix.dtype):

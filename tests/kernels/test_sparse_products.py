@@ -228,6 +228,7 @@ def peak_of(run):
         ((300, 70000, 300), ("csc", 0.03), ("csr", 0.002)),
         ((200, 100000, 200), ("csc", 0.03), ("csc", 0.03)),
         ((20, 300000, 20), ("csr", 0.02), ("csc", 0.02)),
+        ((9, 130000, 9), ("csr", 0.0001), ("csc", 0.0001)),
         ((300000, 20, 3), ("csc", 0.02), ("csr", 0.05)),
         ((70000, 30, 40), ("csr", 0.2), ("c", 1)),
         ((2100, 2100, 400), ("f", 0.14), ("c", 1)),
@@ -270,6 +271,13 @@ def test_mismatches_are_refused():
         add_sparse_product(acc, a.tocoo(), b)
     with pytest.raises(ValueError, match="kernel"):
         add_sparse_product(acc, a, b, kernel="other")
+
+
+@pytest.mark.parametrize("indices", [[1, 0, 2], [0, 3, 1], [0, 1, -1]])
+def test_unsorted_or_stray_indices_are_refused(indices):
+    a = csr_array((np.ones(3), indices, [0, 2, 2, 3]), shape=(3, 3))
+    with pytest.raises(AssertionError, match="sorted"):
+        add_sparse_product(np.zeros((3, 3)), a, np.eye(3))
 
 
 def test_a_second_process_compiles_nothing():
