@@ -30,7 +30,7 @@ def is_vectorised(dtype: np.dtype) -> bool:
 
 def read_only(vector: np.ndarray) -> np.ndarray:
     """Numba compiles again for each mix of writable and read-only arrays; this avoids that."""
-    vector = np.require(vector, requirements="CAE").view()
+    vector = np.require(np.asarray(vector), requirements=["C", "A"]).view()
     vector.flags.writeable = False
     return vector
 
