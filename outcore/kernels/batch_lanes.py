@@ -2,8 +2,6 @@
 
 `work` is a C-contiguous `(elements, lanes)` array: row `e` holds element `e` of every item.
 `items` is a C-contiguous `(batch, elements)` array. Nothing is bounds-checked.
-
-Numba does not notice edits to this file: delete the cached `*.nbi` files after changing it.
 """
 
 import operator
@@ -16,14 +14,13 @@ from numba import types
 from numba.extending import models, overload, register_model
 from numba.np.numpy_support import as_dtype
 
-from outcore.kernels.lane_values import Vector, intrinsic, vector_type
+from outcore.kernels.lane_values import CACHE_LINE, Vector, intrinsic, prefetch, vector_type
 
 _I64 = ir.IntType(64)
 
 
 def lane_count(dtype: np.dtype) -> int:
-    """One cache line's worth."""
-    return 64 // dtype.itemsize
+    return CACHE_LINE // dtype.itemsize
 
 
 class Lanes(types.Type):
@@ -106,10 +103,22 @@ def all_positive_and_finite(typing: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> ir.Value:
         values = Vector(builder, arguments[0], lanes.element)
         good = values.compare(">", 0) & values.compare("<", np.inf)
-        bits = builder.bitcast(good.value, ir.IntType(good.width))
-        return builder.icmp_unsigned("==", bits, bits.type(-1))
+        return good.all()
 
     return types.boolean(lanes), emit
+
+
+@intrinsic
+def fetch_soon(typing: Any, items: Any, first: Any, line: Any) -> Any:
+    """Prefetch the given cache line of the items from `first` on, whether or not it exists."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        array = context.make_array(items)(context, builder, arguments[0])
+        length = builder.extract_value(array.shape, 1)
+        address = builder.gep(array.data, [builder.mul(arguments[1], length)])
+        prefetch(builder, address, builder.mul(arguments[2], _I64(CACHE_LINE)), CACHE_LINE)
+
+    return types.void(items, types.int64, types.int64), emit
 
 
 def _transposed(rows: list[Vector]) -> list[Vector]:

@@ -36,9 +36,8 @@ def zero_if_empty(state: np.ndarray, out: np.ndarray) -> None:
 def product(state: np.ndarray, out: np.ndarray) -> None:
     if state.dtype.kind in "iu":
         return _cast(state[0], out)
-    powers = np.empty(out.shape, np.intc)
-    np.clip(state[1].real, -_BEYOND_RANGE, _BEYOND_RANGE, out=powers, casting="unsafe")
-    values = np.empty(out.shape, state.dtype)
+    powers = np.clip(state[1].real, -_BEYOND_RANGE, _BEYOND_RANGE).astype(np.intc)
+    values = out if out.dtype == state.dtype else np.empty(out.shape, state.dtype)
     for part, scaled in zip(components(state[0]), components(values), strict=True):
         np.ldexp(part, powers, out=scaled)
     return _cast(values, out)

@@ -1,7 +1,4 @@
-"""The arithmetic of `accumulators.py` on SIMD lanes, for the compiled segment loops.
-
-Numba does not notice edits to this file: delete the cached `*.nbi` files after changing it.
-"""
+"""The arithmetic of `accumulators.py` on SIMD lanes, for the compiled segment loops."""
 
 from dataclasses import dataclass
 from functools import reduce
@@ -9,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from outcore.base.dtypes import real_of
-from outcore.kernels.lane_values import INT64, Vector
+from outcore.kernels.lane_values import INT64, Vector, either
 
 # A number is one vector, or two if complex. A running value is its planes' numbers, end to end.
 Parts = tuple[Vector, ...]
@@ -17,6 +14,7 @@ Parts = tuple[Vector, ...]
 _FLOAT64 = np.dtype("float64")
 _UINT64 = np.dtype("uint64")
 _FIELD = 0x7FF  # The exponent bits of a float64, once shifted down.
+_MODERATE = 250  # Four factors within this power of two cannot leave float64's range.
 _BOOST = 54  # Scaling by 2**54 makes every subnormal number normal.
 
 
@@ -110,11 +108,11 @@ class WideSum(Arithmetic):
 
 
 # Mantissas are at least 1/2, so the product of this many is far from underflow.
-MOST_UNTIDY = 768
+MOST_UNTIDY = 512
 
 
 class ScaledProduct(Arithmetic):
-    """A mantissa, then an exponent. No step branches, so the speed is the same for all data."""
+    """A mantissa, then an exponent."""
 
     @property
     def part_types(self) -> tuple[np.dtype, ...]:
@@ -125,9 +123,16 @@ class ScaledProduct(Arithmetic):
         return (1, 0, 0) if self.dtype.kind == "c" else (1, 0)
 
     def lift(self, numbers: list[Parts], source: np.dtype) -> Parts:
-        if real_of(source).itemsize == 4:  # Four float32 factors cannot leave float64's range.
+        def plainly() -> Parts:
             return _split(reduce(_times, numbers))
-        return reduce(self.combine, map(_split_subnormal, numbers))
+
+        def carefully() -> Parts:
+            return reduce(self.combine, map(_split_subnormal, numbers))
+
+        if real_of(source).itemsize == 4:  # Every float32 is moderate.
+            return plainly()
+        moderate = reduce(Vector.__and__, map(_is_moderate, numbers))
+        return either(moderate.builder, moderate.all(), plainly, carefully)
 
     def combine(self, a: Parts, b: Parts) -> Parts:
         return *_times(a[:-1], b[:-1]), a[-1] + b[-1]
@@ -153,6 +158,13 @@ def _times(a: Parts, b: Parts) -> Parts:
 def _exponent_field(number: Parts) -> Vector:
     fields = [(part.view(INT64) >> 52) & _FIELD for part in number]
     return reduce(lambda a, b: a.where(a.compare(">", b), b), fields)
+
+
+def _is_moderate(number: Parts) -> Vector:
+    unsigned = [part.view(_UINT64) << 1 for part in number]
+    size = reduce(lambda a, b: a.where(a.compare(">", b), b), unsigned)
+    above_least = size - ((1023 - _MODERATE) << 53)
+    return above_least.compare("<", (2 * _MODERATE) << 53) | size.compare("==", 0)
 
 
 def _split(number: Parts) -> Parts:

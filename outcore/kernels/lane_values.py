@@ -2,13 +2,11 @@
 
 Spelling the lanes out fixes the order of floating-point operations, which the auto-vectoriser may
 change only under fastmath. LLVM cuts a vector to the registers that the CPU has.
-
-Numba does not notice edits to this file: delete the cached `*.nbi` files after changing it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +18,7 @@ from numba.core import cgutils
 # Untyped, because callers leave out the first parameter, which is numba's typing context.
 intrinsic: Any = extending.intrinsic
 
+CACHE_LINE = 64
 BOOL = np.dtype(bool)
 INT64 = np.dtype("int64")
 _I32 = ir.IntType(32)
@@ -164,7 +163,39 @@ class Vector:
         picked = self.builder.shuffle_vector(self.value, (then or self).value, indices)
         return Vector(self.builder, picked, self.dtype)
 
-    def first_set(self) -> ir.Value:
-        """The position of a mask's first set lane, or its width, as an int64."""
-        bits = self.builder.bitcast(self.value, ir.IntType(self.width))
-        return self.builder.zext(self.builder.cttz(bits, ir.IntType(1)(0)), ir.IntType(64))
+    def bits(self) -> ir.Value:
+        """A mask as an integer with one bit a lane."""
+        return self.builder.bitcast(self.value, ir.IntType(self.width))
+
+    def all(self) -> ir.Value:
+        return self.builder.icmp_unsigned("==", self.bits(), ir.IntType(self.width)(-1))
+
+
+def either(
+    builder: ir.IRBuilder,
+    condition: ir.Value,
+    usual: Callable[[], Sequence[Vector]],
+    otherwise: Callable[[], Sequence[Vector]],
+) -> tuple[Vector, ...]:
+    """A branch: the vectors that `usual` emits if `condition` holds, or else `otherwise`'s."""
+    outcomes, blocks = [], []
+    with builder.if_else(condition, likely=True) as branches:
+        for branch, emit in zip(branches, (usual, otherwise), strict=True):
+            with branch:
+                outcomes.append(emit())
+                blocks.append(builder.block)
+    merged = []
+    for options in zip(*outcomes, strict=True):
+        phi = builder.phi(options[0].value.type)
+        for option, block in zip(options, blocks, strict=True):
+            phi.add_incoming(option.value, block)
+        merged.append(Vector(builder, phi, options[0].dtype))
+    return tuple(merged)
+
+
+def prefetch(builder: ir.IRBuilder, address: ir.Value, ahead: ir.Value, size: int) -> None:
+    """Ask for `size` bytes from `ahead` bytes past `address`. Any address is harmless."""
+    start = builder.gep(builder.bitcast(address, cgutils.voidptr_t), [ahead])
+    for offset in range(0, size, CACHE_LINE):
+        line = builder.gep(start, [_I32(offset)])
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))

@@ -247,7 +247,7 @@ def _is_loop_ready(data: np.ndarray, state_dtype: np.dtype) -> bool:
 
 @np.errstate(all="ignore")
 def _converted(data: np.ndarray, state_dtype: np.dtype) -> np.ndarray:
-    return _bytes_for_bools(np.require(data, _loop_dtype(data.dtype, state_dtype), "CA"))
+    return _bytes_for_bools(np.require(data, _loop_dtype(data.dtype, state_dtype), ["C", "A"]))
 
 
 def _loop_inputs(
@@ -262,4 +262,4 @@ def _loop_inputs(
     step = max(1, _BLOCK // columns)
     for start in range(0, len(ids), step):
         rows = slice(start, start + step)
-        yield _converted(data[rows], state_dtype), np.require(ids[rows], id_dtype, "CA")
+        yield _converted(data[rows], state_dtype), np.require(ids[rows], id_dtype, ["C", "A"])

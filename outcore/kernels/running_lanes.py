@@ -2,11 +2,10 @@
 
 A place is an array and a tuple of indices. The lanes lie along the last axis, which must be
 contiguous. A `count` is the number of lanes in use, or None for all. Nothing is bounds-checked.
-
-Numba does not notice edits to this file: delete the cached `*.nbi` files after changing it.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,10 +17,13 @@ from numba.np.numpy_support import as_dtype
 
 from outcore.base.dtypes import real_of
 from outcore.kernels.lane_arithmetic import ARITHMETICS, Arithmetic, Parts
-from outcore.kernels.lane_values import INT64, Vector, call, intrinsic, vector_type
+from outcore.kernels.lane_values import INT64, Vector, either, intrinsic, prefetch, vector_type
 
-ID_LANES = 16
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
+WINDOW = 64  # The rows whose run ends fit one integer.
+# When a row takes several passes, this many rows stay in cache from one pass to the next.
+STRIP_ROWS = 16
+_PREFETCH_BYTES = 4096
+_I64 = ir.IntType(64)
 
 
 class Running(types.Type):
@@ -72,6 +74,20 @@ class _Place:
         mask = None if whole else Vector.leading(builder, arguments[3], running.width)
         return cls(builder, address, strides, as_dtype(array_type.dtype), running.width, mask)
 
+    def unmasked_if_full(self, emit: Callable[["_Place"], Parts]) -> Parts:
+        """`emit`, without the mask when every lane is in use: masked access is slow on AMD."""
+        if self.mask is None:
+            return emit(self)
+        whole = replace(self, mask=None)
+        return either(self.builder, self.mask.all(), lambda: emit(whole), lambda: emit(self))
+
+    def prefetch(self, steps: int) -> None:
+        builder, ahead = self.builder, _I64(_PREFETCH_BYTES)
+        if len(self.strides) > 1:
+            strip = builder.mul(self.strides[0], _I64(STRIP_ROWS))
+            ahead = builder.select(builder.icmp_unsigned(">", strip, ahead), strip, ahead)
+        prefetch(builder, self._ahead(steps), ahead, self.width * self.dtype.itemsize)
+
     def _paired_mask(self) -> Vector | None:
         return self.mask and self.mask.pick(lane // 2 for lane in range(2 * self.width))
 
@@ -81,6 +97,9 @@ class _Place:
         return self.builder.gep(self.address, [self.builder.mul(step, _I64(steps))])
 
     def load(self, steps: int) -> Parts:
+        return self.unmasked_if_full(lambda place: place._load(steps))
+
+    def _load(self, steps: int) -> Parts:
         address, lanes = self._ahead(steps), 2 * self.width
         if self.dtype.kind != "c":
             return (Vector.load(self.builder, address, self.dtype, self.width, self.mask),)
@@ -88,10 +107,15 @@ class _Place:
         return pairs.pick(range(0, lanes, 2)), pairs.pick(range(1, lanes, 2))
 
     def store(self, steps: int, number: Parts) -> None:
-        if self.dtype.kind != "c":
-            return number[0].store(self._ahead(steps), self.mask)
-        order = (lane // 2 + lane % 2 * self.width for lane in range(2 * self.width))
-        return number[0].pick(order, number[1]).store(self._ahead(steps), self._paired_mask())
+        self.unmasked_if_full(lambda place: place._store(steps, number))
+
+    def _store(self, steps: int, number: Parts) -> Parts:
+        if self.dtype.kind == "c":
+            order = (lane // 2 + lane % 2 * self.width for lane in range(2 * self.width))
+            number[0].pick(order, number[1]).store(self._ahead(steps), self._paired_mask())
+        else:
+            number[0].store(self._ahead(steps), self.mask)
+        return ()
 
     def load_running(self, arithmetic: Arithmetic, like: Parts) -> Parts:
         planes = len(arithmetic.to_planes(like))
@@ -125,6 +149,7 @@ def take(typing: Any, running: Any, data: Any, at: Any, count: Any, steps: Any) 
         place = _Place.of(context, builder, signature, arguments)
         numbers = []
         for step in range(steps.literal_value):
+            place.prefetch(step)
             number = tuple(part.astype(arithmetic.part_types[0]) for part in place.load(step))
             if place.mask and data.ndim == 1:
                 # These lanes will be folded together, so the idle ones must change nothing.
@@ -192,25 +217,24 @@ def record(typing: Any, running: Any, state: Any, at: Any, count: Any) -> Any:
 
 
 @intrinsic
-def count_equal(typing: Any, ids: Any, start: Any, wanted: Any) -> Any:
-    """How many of the `ID_LANES` ids from `start` on equal `wanted`, before one that does not."""
+def id_changes(typing: Any, ids: Any, start: Any) -> Any:
+    """One bit for each of the `WINDOW` ids from `start` on: whether the next id differs."""
+    dtype = as_dtype(ids.dtype)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> ir.Value:
         data = context.make_array(ids)(context, builder, arguments[0]).data
         address = builder.gep(data, [arguments[1]])
-        lanes = Vector.load(builder, address, as_dtype(ids.dtype), ID_LANES)
-        return lanes.compare("!=", arguments[2]).first_set()
+        prefetch(builder, address, _I64(_PREFETCH_BYTES), WINDOW * dtype.itemsize)
+        these = Vector.load(builder, address, dtype, WINDOW)
+        following = Vector.load(builder, builder.gep(address, [_I64(1)]), dtype, WINDOW)
+        return these.compare("!=", following).bits()
 
-    return types.int64(ids, types.int64, ids.dtype), emit
+    return types.int64(ids, types.int64), emit
 
 
 @intrinsic
-def prefetch(typing: Any, array: Any, offset: Any) -> Any:
-    """Ask for the cache line `offset` bytes into `array`. Any address is harmless."""
+def lowest_bit(typing: Any, bits: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> ir.Value:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        data = context.make_array(array)(context, builder, arguments[0]).data
-        address = builder.gep(builder.bitcast(data, cgutils.voidptr_t), [arguments[1]])
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
-
-    return types.void(array, types.int64), emit
+    return types.int64(types.int64), emit

@@ -8,11 +8,13 @@ from numba.extending import register_jitable
 
 from outcore.kernels.lane_arithmetic import MOST_UNTIDY
 from outcore.kernels.running_lanes import (
-    ID_LANES,
+    STRIP_ROWS,
+    WINDOW,
     begin,
-    count_equal,
     deposit,
     fold,
+    id_changes,
+    lowest_bit,
     recall,
     record,
     take,
@@ -20,8 +22,8 @@ from outcore.kernels.running_lanes import (
 from outcore.kernels.specialising import Loop, reads, specialise, writes
 
 _COLUMN_LANES = 8
-# When a row takes several passes, this many rows stay in cache and in the prefetcher's view.
-_STRIP_ROWS = 16
+_LAST_BIT = -(2 ** (WINDOW - 1))
+_STRIP_ENDS = _LAST_BIT + sum(2**bit for bit in range(STRIP_ROWS - 1, WINDOW - 1, STRIP_ROWS))
 
 
 def lanes_for(columns: int) -> int:
@@ -29,20 +31,16 @@ def lanes_for(columns: int) -> int:
 
 
 @register_jitable(forceinline=True)
-def _run_end(ids: np.ndarray, start: int, limit: int) -> int:
-    """Where the run of equal ids at `start` ends, at most `limit`."""
-    wanted = ids[np.uint64(start)]
-    end = start + 1
-    if end == limit or ids[np.uint64(end)] != wanted:
-        return end
-    while end + ID_LANES <= len(ids):
-        equal = count_equal(ids, end, wanted)
-        if equal < ID_LANES or end + ID_LANES >= limit:
-            return min(end + equal, limit)
-        end += ID_LANES
-    while end < limit and ids[np.uint64(end)] == wanted:
-        end += 1
-    return end
+def _run_ends(ids: np.ndarray, window: int, cuts: int) -> int:
+    """A bit for each row of the window that ends a run. `cuts` and tidying add some."""
+    if window + WINDOW < len(ids):
+        tidying_is_due = (window + WINDOW) % MOST_UNTIDY == 0
+        return id_changes(ids, window) | cuts | (_LAST_BIT if tidying_is_due else 0)
+    last = len(ids) - 1 - window
+    ends = 1 << last
+    for bit in range(last):
+        ends |= (ids[window + bit] != ids[window + bit + 1]) << bit
+    return ends
 
 
 @cache
@@ -54,27 +52,29 @@ def column_absorber(
 
     def absorb_column(state: np.ndarray, data: np.ndarray, ids: np.ndarray, first: int) -> None:
         end = 0
-        while end < len(ids):
-            row = end
-            end = _run_end(ids, row, min(row + MOST_UNTIDY, len(ids)))
-            segment, rows = ids[np.uint64(row)] - first, end - row
-            if not 0 <= segment < state.shape[1]:
-                continue
-            if rows == 1:
-                total = take(begin(name, state, 1), data, (row,), None, 1)
-            else:
-                running = begin(name, state, lanes)
-                while row + 4 * lanes <= end:
-                    running = take(running, data, (row,), None, 4)
-                    row += 4 * lanes
-                while row < end:
-                    running = take(running, data, (row,), min(lanes, end - row), 1)
-                    row += lanes
-                total = fold(running)
-            if counted:
-                deposit(total, state, (segment, 0), None, rows)
-            else:
-                deposit(total, state, (segment, 0), None, None)
+        for window in range(0, len(ids), WINDOW):
+            ends = _run_ends(ids, window, 0)
+            while ends:
+                row, end = end, window + lowest_bit(ends) + 1
+                ends &= ends - 1
+                segment, rows = ids[np.uint64(row)] - first, end - row
+                if not 0 <= segment < state.shape[1]:
+                    continue
+                if rows == 1:
+                    total = take(begin(name, state, 1), data, (row,), None, 1)
+                else:
+                    running = begin(name, state, lanes)
+                    while row + 4 * lanes <= end:
+                        running = take(running, data, (row,), None, 4)
+                        row += 4 * lanes
+                    while row < end:
+                        running = take(running, data, (row,), min(lanes, end - row), 1)
+                        row += lanes
+                    total = fold(running)
+                if counted:
+                    deposit(total, state, (segment, 0), None, rows)
+                else:
+                    deposit(total, state, (segment, 0), None, None)
 
     variant = name, counted, state_type, data_type, id_type
     arrays = writes(state_type, 3, "A"), reads(data_type, 1), reads(id_type, 1)
@@ -94,28 +94,30 @@ def row_absorber(
 
     def absorb_rows(state: np.ndarray, data: np.ndarray, ids: np.ndarray, first: int) -> None:
         columns = data.shape[1]
-        longest = MOST_UNTIDY if columns <= lanes else _STRIP_ROWS
+        cuts = 0 if columns <= lanes else _STRIP_ENDS
         end = 0
-        while end < len(ids):
-            start = end
-            end = _run_end(ids, start, min(start + longest, len(ids)))
-            segment = ids[np.uint64(start)] - first
-            if not 0 <= segment < state.shape[1]:
-                continue
-            for column in range(0, columns, lanes):
-                count = min(lanes, columns - column)
-                running = begin(name, state, lanes)
-                row = start
-                while row + 4 <= end:
-                    running = take(running, data, (row, column), count, 4)
-                    row += 4
-                while row < end:
-                    running = take(running, data, (row, column), count, 1)
-                    row += 1
-                if counted:
-                    deposit(running, state, (segment, column), count, end - start)
-                else:
-                    deposit(running, state, (segment, column), count, None)
+        for window in range(0, len(ids), WINDOW):
+            ends = _run_ends(ids, window, cuts)
+            while ends:
+                start, end = end, window + lowest_bit(ends) + 1
+                ends &= ends - 1
+                segment = ids[np.uint64(start)] - first
+                if not 0 <= segment < state.shape[1]:
+                    continue
+                for column in range(0, columns, lanes):
+                    count = min(lanes, columns - column)
+                    running = begin(name, state, lanes)
+                    row = start
+                    while row + 4 <= end:
+                        running = take(running, data, (row, column), count, 4)
+                        row += 4
+                    while row < end:
+                        running = take(running, data, (row, column), count, 1)
+                        row += 1
+                    if counted:
+                        deposit(running, state, (segment, column), count, end - start)
+                    else:
+                        deposit(running, state, (segment, column), count, None)
 
     variant = name, counted, state_type, data_type, id_type, lanes
     arrays = writes(state_type, 3, "A"), reads(data_type, 2, "A"), reads(id_type, 1)
@@ -132,7 +134,7 @@ def scanner(
         out: np.ndarray, data: np.ndarray, ids: np.ndarray, carry: np.ndarray, exclusive: bool
     ) -> None:
         rows, columns = data.shape
-        longest = MOST_UNTIDY if columns <= lanes else _STRIP_ROWS
+        longest = MOST_UNTIDY if columns <= lanes else STRIP_ROWS
         neutral = begin(name, out, lanes)
         for start in range(0, rows, longest):
             for column in range(0, columns, lanes):

@@ -5,7 +5,8 @@ import numpy as np
 from outcore.base.dtypes import LINALG, check_dtype, real_of
 from outcore.base.errors import InvalidArgumentError
 
-LARGEST = 32
+# Up to here, one matrix a SIMD lane is faster than one LAPACK call a matrix.
+LARGEST = 64
 
 
 def factor_batch(a: np.ndarray, out: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from outcore.base.dtypes import real_of
 from outcore.kernels.batch_lanes import (
     all_positive_and_finite,
     deinterleave,
+    fetch_soon,
     get,
     interleave,
     lane_count,
@@ -16,6 +17,7 @@ from outcore.kernels.batch_lanes import (
     splat,
     sqrt,
 )
+from outcore.kernels.lane_values import CACHE_LINE
 from outcore.kernels.specialising import Loop, reads, specialise, writes
 
 
@@ -23,7 +25,7 @@ def workspace(elements: int, real: np.dtype) -> np.ndarray:
     """Rows of lanes that each fill one cache line, with a spare square at the end."""
     lanes = lane_count(real)
     memory = np.zeros((elements + lanes + 1) * lanes, real)
-    skip = -memory.ctypes.data % 64 // real.itemsize
+    skip = -memory.ctypes.data % CACHE_LINE // real.itemsize
     return memory[skip : skip - lanes].reshape(-1, lanes)
 
 
@@ -43,6 +45,10 @@ def factorer(dtype: np.dtype) -> Loop:
                 interleave(work, a, first, element, min(lanes, elements - element))
             for j in range(n):
                 row_j, column = j * pitch, j * parts
+                # Memory would idle during the arithmetic, so fetch a share of the next matrices.
+                for line in range(row_j, row_j + pitch):
+                    fetch_soon(a, first + lanes, line)
+                    fetch_soon(out, first + lanes, line)
                 pivot = get(work, row_j + column)
                 for k in range(column):
                     entry = get(work, row_j + k)

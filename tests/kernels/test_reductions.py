@@ -176,6 +176,34 @@ def test_a_product_over_axes_may_leave_the_float_range(axes):
     np.testing.assert_array_equal(finished(PROD_EXPONENT, state, "i8"), powers.sum(axes) + 1)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64", "complex64"])
+def test_an_early_overflow_over_axes_is_not_forgotten(dtype):
+    # Longer than NumPy's casting buffer, across which the overflow flag has to survive.
+    for first, last, expected in [(2.0**100, 0, 0), (2.0**-100, 2.0**100, 1)]:
+        data = np.array([first] * 20 + [1] * 50000 + [last] * 20).astype(dtype)
+        state = PROD.start((), data.dtype)
+        PROD.absorb_axes(state, data, (0,))
+        assert finished(PROD, state, dtype) == expected
+
+
+@pytest.mark.parametrize("columns", [1, 37])
+def test_products_of_every_magnitude_keep_their_precision(columns):
+    rng = np.random.default_rng(5)
+    for spread in (240, 260, 1070):
+        powers = rng.integers(-spread, min(spread, 1020), (3000, columns))
+        data = np.ldexp(rng.uniform(0.5, 1, powers.shape), powers)
+        ids = np.sort(rng.integers(0, 50, len(data)))
+        mantissas, exponents = np.frexp(data)
+        starts = np.searchsorted(ids, range(50))
+        expected, extra = np.frexp(np.multiply.reduceat(mantissas, starts))
+        state = in_chunks(PROD, data, ids, 50, (63, 128, 193))
+        assert_close(finished(PROD_MANTISSA, state, "f8"), expected)
+        assert_close(
+            finished(PROD_EXPONENT, state, "i8"),
+            np.add.reduceat(exponents, starts, 0, "i8") + extra,
+        )
+
+
 @pytest.mark.parametrize("columns", [1, 37])
 @pytest.mark.parametrize(("reduction", "dtype"), [(MIN, "float32"), (MAX, "float64")])
 def test_extremes_keep_nan_and_inf(reduction, dtype, columns):
