@@ -14,6 +14,7 @@ from functools import lru_cache
 from outcore.base.errors import FormatError
 from outcore.base.units import MiB
 from outcore.storage.location import Location, Stat
+from outcore.storage.ranged_file import open_ranged
 from outcore.storage.unchanged import check_unchanged
 
 # A member's own header: its signature, and the lengths of the name and extra field that follow.
@@ -50,7 +51,7 @@ class Archive:
     @contextmanager
     def open(self, name: str, start: int = 0) -> Iterator[zipfile.ZipExtFile]:
         """A stream from byte `start`, which checks the member's CRC on reaching its end."""
-        with self._damage_named(), self.location.open() as file:
+        with self._damage_named(), open_ranged(self.location, self.stat.size) as file:
             file.seek(self.offset(name))
             with zipfile.ZipExtFile(file, "r", self.members[name]) as stream:
                 for position in range(0, start, MiB):  # `seek` would hold 16 MiB at a time
@@ -88,5 +89,9 @@ class Archive:
 
 @lru_cache(maxsize=4)
 def _directory(archive: Archive) -> dict[str, zipfile.ZipInfo]:
-    with archive._damage_named(), archive.location.open() as file, zipfile.ZipFile(file) as opened:
+    with (
+        archive._damage_named(),
+        open_ranged(archive.location, archive.stat.size) as file,
+        zipfile.ZipFile(file) as opened,
+    ):
         return {member.filename: member for member in opened.infolist() if not member.is_dir()}

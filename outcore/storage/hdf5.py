@@ -14,16 +14,17 @@ from outcore.base.units import KiB, MiB
 from outcore.storage.chunked import ChunkedArray
 from outcore.storage.hierarchy import Hierarchy, Node, label_of
 from outcore.storage.location import LocalLocation, Location, Stat
+from outcore.storage.ranged_file import open_ranged, read_ahead
 from outcore.storage.source import Data
 from outcore.storage.unchanged import check_unchanged
 
 
 @contextmanager
-def _open_file(location: Location) -> Iterator[Any]:
+def _open_file(location: Location, size: int) -> Iterator[Any]:
     h5py = require("h5py", "hdf5", f"Opening {location}")
     with ExitStack() as stack:
         local = isinstance(location, LocalLocation)
-        handle = location.path if local else stack.enter_context(location.open())
+        handle = location.path if local else stack.enter_context(open_ranged(location, size))
         try:
             # Whole chunks are read once each, so a chunk cache would only take memory.
             yield stack.enter_context(h5py.File(handle, "r", rdcc_nbytes=0))
@@ -48,7 +49,7 @@ class Hdf5Dataset(ChunkedArray):
         self.chunk = dataset.chunks or band(self.shape, KiB // self.dtype.itemsize)
         if dataset.chunks is None:
             self.chunks_at_once = 2**11
-        self.bookkeeping = MiB if isinstance(location, LocalLocation) else 11 * MiB
+        self.bookkeeping = MiB + 2 * read_ahead(location)
 
     def fingerprint(self) -> str:
         check_unchanged(self.location, self.stat)
@@ -57,13 +58,13 @@ class Hdf5Dataset(ChunkedArray):
     @contextmanager
     def _opened(self) -> Iterator[Any]:
         check_unchanged(self.location, self.stat)
-        with _open_file(self.location) as file:
+        with _open_file(self.location, self.stat.size) as file:
             yield file[self.key]
 
 
 class _Hdf5Groups(Hierarchy):
-    def __init__(self, location: Location, file: Any) -> None:
-        self.location, self.file, self.stat = location, file, location.stat()
+    def __init__(self, location: Location, stat: Stat, file: Any) -> None:
+        self.location, self.file, self.stat = location, file, stat
 
     def node(self, key: str) -> Node | None:
         import h5py
@@ -81,5 +82,6 @@ class _Hdf5Groups(Hierarchy):
 
 
 def open_hdf5(location: Location, key: str | None) -> Data:
-    with _open_file(location) as file:
-        return _Hdf5Groups(location, file).open(key)
+    stat = location.stat()
+    with _open_file(location, stat.size) as file:
+        return _Hdf5Groups(location, stat, file).open(key)

@@ -17,6 +17,7 @@ from outcore.storage.location import Location
 from outcore.storage.matrix_limits import DEFLATE_RATIO
 from outcore.storage.mtx_header import LONGEST_LINE, Header, read_header, refusal
 from outcore.storage.mtx_lines import Lines
+from outcore.storage.ranged_file import open_ranged, read_ahead
 from outcore.storage.sorting import joined, taken
 from outcore.storage.source import Entries, Triplets
 from outcore.storage.unchanged import check_unchanged
@@ -30,6 +31,7 @@ class MatrixMarket(Entries):
 
     def __init__(self, location: Location) -> None:
         self.location, self.label, self.stat = location, str(location), location.stat()
+        self.overhead = 2 * read_ahead(location)
         self._gzipped = location.name.lower().endswith(".gz")
         self._most_characters = self.stat.size * (DEFLATE_RATIO if self._gzipped else 1)
         with self._text() as file:
@@ -66,7 +68,7 @@ class MatrixMarket(Entries):
 
     @contextmanager
     def _text(self) -> Iterator[TextIO]:
-        with self.location.open() as raw:
+        with open_ranged(self.location, self.stat.size) as raw:
             binary: Any = gzip.GzipFile(fileobj=raw, mode="rb") if self._gzipped else raw
             try:
                 # Comments come in any encoding; a replaced byte in a number is refused later.

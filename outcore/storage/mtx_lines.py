@@ -98,7 +98,7 @@ class Lines:
 def _parse(text: str, record: np.dtype, exponents_in_integers: bool = False) -> np.ndarray:
     converters: Any = None
     if exponents_in_integers:
-        converters = {i: _whole for i in range(len(record)) if record[i].kind != "f"}
+        converters = {i: _whole for i in range(len(record.descr)) if record[i].kind != "f"}
     # Fortran writes 1.5D+02. No other number has a D, so nothing wrong becomes readable.
     file = io.StringIO(text.replace("D", "e").replace("d", "e"))
     return np.loadtxt(file, record, comments=None, converters=converters, ndmin=1)

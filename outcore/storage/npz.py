@@ -20,6 +20,7 @@ from outcore.storage.flat import open_flat
 from outcore.storage.hierarchy import key_error
 from outcore.storage.location import Location
 from outcore.storage.matrix_limits import DEFLATE_RATIO
+from outcore.storage.ranged_file import read_ahead
 from outcore.storage.source import Data, Source
 from outcore.storage.sparse_layouts import Compressed, Coordinates, Diagonals
 from outcore.storage.vectors import Take, Vector
@@ -46,7 +47,7 @@ class Member(Vector):
             raise FormatError(
                 f"{self.label} holds pickled objects, which outcore never loads; save numbers"
             )
-        self.size = math.prod(self.shape)
+        self.size, self.overhead = math.prod(self.shape), 2 * read_ahead(archive.location)
         held = min(archive.members[self.name].file_size, DEFLATE_RATIO * archive.stat.size)
         if min(self.shape, default=0) < 0 or self.start + self.size * self.dtype.itemsize > held:
             raise FormatError(
@@ -95,7 +96,7 @@ class _CoordinateRow(Vector):
                 "reshape the array to two dimensions and write it again"
             )
         self.member, self.row, self.label = member, row, f"{member.label}[{row}]"
-        self.size, self.dtype = member.shape[1], member.dtype
+        self.size, self.dtype, self.overhead = member.shape[1], member.dtype, member.overhead
 
     def fingerprint(self) -> str:
         return self.member.fingerprint()
@@ -126,7 +127,7 @@ class _DeflatedArray(Source):
 
     @property
     def overhead(self) -> int:
-        return self.member.size * self.dtype.itemsize + 4 * _PIECE
+        return self.member.size * self.dtype.itemsize + self.member.overhead + 4 * _PIECE
 
     def fingerprint(self) -> str:
         return self.member.fingerprint()
@@ -193,7 +194,9 @@ def _members(archive: Archive, *keys: str) -> list[Member]:
 def _layout_name(archive: Archive, keys: list[str]) -> str:
     if "format" in keys:
         names = Member(archive, "format").items()
-        return "".join(n.decode("latin-1") if isinstance(n, bytes) else str(n) for n in names)
+        name = "".join(n.decode("latin-1") if isinstance(n, bytes) else str(n) for n in names)
+        if name != "gcxs":
+            return name
     if "coords" in keys:
         return "coo"
     return "csc" if Member(archive, "compressed_axes").items() == [1] else "csr"

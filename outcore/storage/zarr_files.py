@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from outcore.storage.archive import Archive
 from outcore.storage.hierarchy import child_key
-from outcore.storage.location import Location
+from outcore.storage.location import Location, RemoteLocation
 
 METADATA_NAMES = ("zarr.json", ".zarray", ".zgroup")
 
@@ -19,6 +19,9 @@ class FolderFiles:
         """A file's bytes, or None if there is no such file."""
         path = self.location / name
         try:
+            if isinstance(path, RemoteLocation):
+                with path.filesystem() as (filesystem, inside):  # one request, not two
+                    return filesystem.cat_file(inside, start=part.start, end=part.stop)
             if part == slice(None):
                 return path.read_bytes()
             start = part.start or 0
