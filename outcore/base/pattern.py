@@ -72,6 +72,16 @@ class Pattern:
         rows, columns = self.grid.touching((region or whole(self.grid.shape))[-2:])
         return [(i, j) for i in rows for j in self.row(i, columns)]
 
+    def fills(self, region: Region) -> bool:
+        """Whether every tile that overlaps `region` is occupied."""
+        rows, columns = self.grid.touching(region[-2:])
+        return all(len(self._positions(i, columns)) == len(columns) for i in rows)
+
+    def misses(self, region: Region) -> bool:
+        """Whether `region` is known to be all zeros."""
+        rows, columns = self.grid.touching(region[-2:])
+        return not any(self._positions(i, columns) for i in rows)
+
     def bound(self, region: Region) -> int:
         """The most non-zeros that one matrix can have in `region`."""
         rows, columns = region[-2:]

@@ -1,5 +1,7 @@
 """Factoring and solving within one tile. Both recurse, so that gemm does nearly all the work."""
 
+import math
+
 import numpy as np
 
 from outcore.kernels import blas
@@ -37,8 +39,19 @@ def solve(t: np.ndarray, b: np.ndarray, *, lower: bool, left: bool) -> None:
     solve(t[second, second], rest, lower=lower, left=left)
 
 
-def substitute(t: np.ndarray, b: np.ndarray, *, lower: bool) -> None:
-    """b = t⁻¹ b in place for a stack of small matrices, a row of all of them at a time."""
+def solve_stack(t: np.ndarray, b: np.ndarray, *, lower: bool) -> None:
+    """b = t⁻¹ b in place, for stacks of matrices with `t` broadcast."""
+    batch = b.shape[:-2]
+    if t.shape[-1] * math.prod(b.shape[-2:]) <= 2**13 and math.prod(batch) > t.shape[-1]:
+        _substitute(t, b, lower=lower)
+        return
+    t = np.broadcast_to(t, (*batch, *t.shape[-2:]))
+    for position in np.ndindex(batch):
+        solve(t[position], b[position], lower=lower, left=True)
+
+
+def _substitute(t: np.ndarray, b: np.ndarray, *, lower: bool) -> None:
+    """Solve many small systems together, a row of all of them at a time."""
     size = t.shape[-1]
     for row in range(size) if lower else reversed(range(size)):
         known = slice(row) if lower else slice(row + 1, size)
@@ -76,13 +89,19 @@ def not_a_number(dtype: np.dtype) -> np.ndarray:
     return np.array(complex(np.nan, np.nan) if dtype.kind == "c" else np.nan, dtype)
 
 
-def zero_margins(block: np.ndarray) -> tuple[int, int]:
-    """The rows and columns that are left, from the top right, once zero ones are trimmed.
+def used_rows(block: np.ndarray) -> int:
+    """How many rows are left once the zero ones at the end, as in a band, are trimmed."""
+    if block[-1, -1] != 0:
+        return len(block)
+    occupied = np.flatnonzero(block.any(axis=1))
+    return int(occupied[-1]) + 1 if occupied.size else 0
 
-    Returns (how many rows to keep, the first column to keep). Cheap when nothing can be trimmed.
-    """
-    if block[-1, 0] != 0:
-        return len(block), 0
-    occupied = block != 0
-    rows, columns = np.flatnonzero(occupied.any(axis=1)), np.flatnonzero(occupied.any(axis=0))
-    return (int(rows[-1]) + 1, int(columns[0])) if rows.size else (0, block.shape[1])
+
+def factor_each(stack: np.ndarray) -> np.ndarray:
+    """`factor` each matrix of a stack, filling the failed ones with NaN. Returns the pivots."""
+    pivots = np.zeros(stack.shape[:-2], int)
+    for position in np.ndindex(pivots.shape):
+        pivots[position] = factor(stack[position])
+        if pivots[position]:
+            fill_failed(stack[position])
+    return pivots

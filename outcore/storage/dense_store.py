@@ -33,7 +33,7 @@ class DenseStore(TileStore):
         self, location: Location, layout: Layout, job: str, slab: Shape | None = None
     ) -> None:
         super().__init__(location, layout, job)
-        self.slab_shape = slab or _slab_shape(layout)
+        self.slab_shape = slab or slab_shape(layout)
         self.chunk_shape = tuple(map(round_up, layout.grid.tile, self.slab_shape))
         self._slab_grid = Grid.regular(self.shape, self.slab_shape)
         self._slabs_along = tuple(map(ceil_div, self.chunk_shape, self.slab_shape))
@@ -51,7 +51,7 @@ class DenseStore(TileStore):
         return 2 * self.slab_bytes
 
     def fetched(self, region: Region) -> int:
-        if self.pattern is None:
+        if self.pattern is None or self.pattern.fills(region):
             return super().fetched(region)
         tiles = map(self.layout.grid.region, self.layout.tiles(region))
         return sum(TileStore.fetched(self, overlap(region, tile)) for tile in tiles)
@@ -118,7 +118,7 @@ class DenseStore(TileStore):
             yield slot, buffer
 
 
-def _slab_shape(layout: Layout) -> Shape:
+def slab_shape(layout: Layout) -> Shape:
     """A box near the wanted size that divides the tile wherever another tile follows it."""
     tile, counts = layout.grid.tile, layout.grid.counts
     slab = [1] * len(tile)

@@ -27,6 +27,7 @@ class MemoryArray(Source):
     def __init__(self, array: np.ndarray, pattern: Pattern | None = None) -> None:
         self.dtype = as_dtype(array.dtype, "asarray")
         self.array, self.shape, self.pattern = array, array.shape, pattern
+        self.nbytes = array.nbytes
 
     def fingerprint(self) -> str:
         return hash_arrays(self.array)
@@ -49,6 +50,7 @@ class MemorySparse(Source):
 
     def __init__(self, matrix: sp.csr_array, most: int = 2**18) -> None:
         self.matrix, self.shape = matrix, matrix.shape
+        self.nbytes = matrix.data.nbytes + matrix.indices.nbytes + matrix.indptr.nbytes
         self.dtype = as_dtype(matrix.dtype, "asarray")
         rows = balanced_starts(matrix.indptr, most, MAX_SPARSE_EDGE)
         longest_row = np.diff(matrix.indptr).max(initial=0)

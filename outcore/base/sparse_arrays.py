@@ -1,0 +1,45 @@
+"""Between users' sparse arrays and the CSR buffers that kernels work on."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from outcore.base.errors import InvalidArgumentError, UnsupportedError
+
+
+def from_user(array: Any, op: str) -> sp.csr_array | None:
+    """A canonical CSR view or copy of a SciPy or pydata array; None for anything else.
+
+    A vector comes back as one row. The user's array is never modified.
+    """
+    pydata = sys.modules.get("sparse")  # importing it is slow, and its arrays imply that it was
+    is_pydata = pydata is not None and isinstance(array, pydata.SparseArray)
+    if not is_pydata and not sp.issparse(array):
+        return None
+    if array.ndim not in (1, 2):
+        raise UnsupportedError(f"{op}: a sparse array of shape {array.shape} is not a matrix")
+    if is_pydata and array.fill_value != 0:
+        raise InvalidArgumentError(
+            f"{op}: the sparse array's fill value is {array.fill_value}; subtract it, so it is 0"
+        )
+    if array.ndim == 1:
+        array = array.reshape((1, array.shape[0]))
+    if is_pydata:
+        array = (array if hasattr(array, "to_scipy_sparse") else array.to_coo()).to_scipy_sparse()
+    matrix = sp.csr_array(array)
+    if not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return matrix
+
+
+def to_pydata(matrix: sp.sparray) -> Any:
+    """A pydata/sparse GCXS array on the same buffers."""
+    import sparse
+
+    rows = matrix.tocsr()
+    width = np.result_type(rows.indices, rows.indptr)
+    buffers = rows.data, rows.indices.astype(width, copy=False), rows.indptr.astype(width, copy=False)
+    return sparse.GCXS(buffers, shape=rows.shape, compressed_axes=(0,))

@@ -1,0 +1,21 @@
+"""A rough model of time, for choosing between tilings and for weighting progress."""
+
+# One core of a recent server, reading through the page cache.
+FLOPS_PER_SECOND = 40e9
+READ_BYTES_PER_SECOND = 4e9
+WRITE_BYTES_PER_SECOND = 1.5e9
+TASK_SECONDS = 2e-3
+
+# What one element costs outside BLAS, in the flops that BLAS would do meanwhile.
+SIMPLE = 20.0
+TRANSCENDENTAL = 200.0
+SPARSE_TERM = 30.0
+
+
+def seconds(flops: float = 0, read: float = 0, written: float = 0, tasks: float = 0) -> float:
+    return (
+        flops / FLOPS_PER_SECOND
+        + read / READ_BYTES_PER_SECOND
+        + written / WRITE_BYTES_PER_SECOND
+        + tasks * TASK_SECONDS
+    )

@@ -1,0 +1,102 @@
+"""Sparse times sparse with a sparse result, tiled by a bound on each row's entries."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern, balanced_starts
+from outcore.base.regions import Coord, Grid, Region
+from outcore.graph import cost
+from outcore.graph.elementwise import STORED, elementwise
+from outcore.graph.lowering import Planner
+from outcore.graph.node import Node, Read, Stage, Work, node
+from outcore.graph.product_rule import ProductRule
+from outcore.graph.product_tiles import inner_spans, occupied_rows
+from outcore.graph.product_tiling import dense_product
+from outcore.graph.reader import Reader, footprint, heaviest_region
+from outcore.graph.reduce import FLOAT64, Reduce
+from outcore.kernels import sparse_products
+from outcore.kernels.reductions import SUM
+from outcore.storage.source import Block
+from outcore.storage.sparse_store import assemble
+from outcore.storage.tile_store import Layout
+
+# Above this share of non-zeros, dense tiles are faster and hardly larger.
+_DENSE_FROM = 0.3
+
+
+def sparse_product(planner: Planner, a: Node, b: Node, rule: ProductRule) -> Node | None:
+    """The stage for `a @ b`, or None if the result is better dense."""
+    assert a.pattern is not None and b.pattern is not None  # noqa: PT018
+    (rows, inner), columns = a.shape, b.shape[1]
+    area = rows * columns
+    expected_terms = a.pattern.total * b.pattern.total / max(1, inner)
+    if not a.size or not b.size or expected_terms > 4 * area or inner > max(area, 2**24):
+        return None
+    row_bounds = np.minimum(_terms_by_row(planner, a, b), columns)
+    if row_bounds.sum() > _DENSE_FROM * area:
+        return None
+    cumulative = np.concatenate([[0], row_bounds.cumsum()])
+
+    def candidate(most: int) -> SparseProductTiles:
+        balanced = balanced_starts(cumulative, most, planner.capped(MAX_SPARSE_EDGE))
+        row_starts = tuple(sorted({*balanced, *a.pattern.grid.starts[0]}))  # type: ignore[union-attr]
+        width = planner.capped(columns if row_bounds.max() <= most else most)
+        grid = Grid((rows, columns), (row_starts, range(0, columns, width)))
+        counts = np.diff(cumulative[grid.edges(0)])[:, None].repeat(grid.counts[1], axis=1)
+        layout = Layout(grid, a.dtype, True, Pattern.of(grid, counts))
+        return SparseProductTiles(a, b, rule.name, layout, planner.tiling.sparse_kernel)
+
+    largest = int(min(2**22, max(2**16, cumulative[-1] // (4 * planner.slots))))
+    return planner.first_fitting(candidate(largest >> halvings) for halvings in range(8))
+
+
+def _terms_by_row(planner: Planner, a: Node, b: Node) -> np.ndarray:
+    """For each row of the result, how many products of two entries go into it."""
+    lengths = Reduce(elementwise(STORED, b), SUM, (1,), FLOAT64).lower(planner)
+    terms = dense_product(planner, elementwise(STORED, a), lengths, ProductRule("count_terms"))
+    return planner.probe(terms)[:, 0]
+
+
+@node
+class SparseProductTiles(Stage):
+    a: Node
+    b: Node
+    name: str
+    layout: Layout
+    kernel: str
+    compiled = estimated = True
+
+    def __post_init__(self) -> None:
+        self.set_layout(self.layout)
+
+    def _spans(self, region: Region) -> list[range]:
+        return inner_spans(self.a.pattern, self.b.pattern, region, self.a.shape[1])
+
+    def work(self, coord: Coord) -> Work:
+        assert self.pattern is not None
+        rows, columns = region = self.layout.grid.region(coord)
+        reads = [
+            read
+            for span in self._spans(region)
+            for read in (Read(self.a, (rows, span)), Read(self.b, (span, columns)))
+        ]
+        return Work(2.0 * self.pattern.count(coord), reads, 10 * cost.SPARSE_TERM)
+
+    def workspace(self) -> int:
+        operands = sum(footprint(each, heaviest_region(each)) for each in (self.a, self.b))
+        return 4 * self.tile_bytes + 4 * operands + min(2**21, 8 * self.shape[1])
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        rows, all_columns = region = self.layout.grid.region(coord)
+        totals: dict[range, sp.csr_array] = {}
+        for span in self._spans(region):
+            left = reader.read(self.a, (rows, span))
+            for columns in occupied_rows(self.b, all_columns, span, True) if left.nnz else ():
+                right = reader.read(self.b, (span, columns))
+                term = sparse_products.sparse_product(left, right, kernel=self.kernel)
+                totals[columns] = totals[columns] + term if columns in totals else term
+        return assemble(region, [((rows, c), total) for c, total in totals.items()], self.dtype)

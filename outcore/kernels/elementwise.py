@@ -1,0 +1,87 @@
+"""Element-wise functions that NumPy has no ufunc for. Each may use `out`, and returns its result."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+
+def cast(x: np.ndarray, *, dtype: np.dtype, out: np.ndarray | None) -> np.ndarray:
+    if out is None:
+        return x.astype(dtype)
+    np.copyto(out, x, casting="unsafe")
+    return out
+
+
+def where(condition: Any, x: Any, y: Any, *, out: np.ndarray | None) -> np.ndarray:
+    return np.where(condition, x, y)
+
+
+def real(x: np.ndarray, *, out: np.ndarray | None) -> np.ndarray:
+    return np.array(x.real)
+
+
+def imag(x: np.ndarray, *, out: np.ndarray | None) -> np.ndarray:
+    return np.array(x.imag)
+
+
+def ones(x: np.ndarray, *, out: np.ndarray | None) -> np.ndarray:
+    return np.ones(x.shape)
+
+
+def relu(x: np.ndarray, *, out: np.ndarray | None) -> np.ndarray:
+    return np.maximum(x, x.dtype.type(0), out=out)
+
+
+def relu_grad(upstream: np.ndarray, x: np.ndarray, *, out: np.ndarray | None) -> np.ndarray:
+    return np.where(x > 0, upstream, upstream.dtype.type(0))
+
+
+def at_entries(block: np.ndarray, matrix: sp.csr_array | sp.csc_array) -> np.ndarray:
+    """The values of a dense block, broadcast over `matrix`, at each of its stored entries."""
+    spread = np.broadcast_to(block, matrix.shape)
+    if matrix.format == "csc":
+        spread = spread.T
+    if not spread.strides[0]:
+        return spread[0][matrix.indices]
+    lengths = np.diff(matrix.indptr)
+    if not spread.strides[1]:
+        return np.repeat(spread[:, 0], lengths)
+    return spread[np.repeat(np.arange(len(lengths)), lengths), matrix.indices]
+
+
+def regular_part(x: np.ndarray, *, out: np.ndarray | None) -> np.ndarray:
+    """`x` with zeros and NaNs turned to 1 and infinities to their sign."""
+    replacement = np.where(x.real == -np.inf, -1, 1).astype(x.dtype)
+    return np.where((x == 0) | ~np.isfinite(x), replacement, x)
+
+
+def product_of_others(
+    x: np.ndarray,
+    mantissa: np.ndarray,
+    exponent: np.ndarray,
+    zeros: np.ndarray,
+    infinities: np.ndarray,
+    nans: np.ndarray,
+    *,
+    out: np.ndarray | None,
+) -> np.ndarray:
+    """The product of a group without `x`.
+
+    The group is given as the product of its `regular_part`s, mantissa * 2**exponent, and counts
+    of its other members. Dividing in that form cannot overflow or underflow on the way.
+    """
+    own = regular_part(x, out=None).astype(mantissa.dtype)
+    shift = np.frexp(np.maximum(abs(own.real), abs(own.imag)))[1]
+    quotient = mantissa / _scaled(own, -shift)
+    result = _scaled(quotient, np.clip(exponent - shift, -5000, 5000).astype(np.int32))
+    zero, infinite = zeros > (x == 0), infinities > np.isinf(x)
+    result = np.where(zero, 0, np.where(infinite, quotient * np.inf, result))
+    return np.where((zero & infinite) | (nans > np.isnan(x)), np.nan, result)
+
+
+def _scaled(x: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+    result = np.array(np.ldexp(x.real, exponent), x.dtype)
+    if x.dtype.kind == "c":
+        result.imag = np.ldexp(x.imag, exponent)
+    return result
