@@ -41,5 +41,9 @@ def to_pydata(matrix: sp.sparray) -> Any:
 
     rows = matrix.tocsr()
     width = np.result_type(rows.indices, rows.indptr)
-    buffers = rows.data, rows.indices.astype(width, copy=False), rows.indptr.astype(width, copy=False)
+    buffers = (
+        rows.data,
+        rows.indices.astype(width, copy=False),
+        rows.indptr.astype(width, copy=False),
+    )
     return sparse.GCXS(buffers, shape=rows.shape, compressed_axes=(0,))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial, reduce as fold_left
+from functools import partial
+from functools import reduce as fold_left
 
 import numpy as np
 

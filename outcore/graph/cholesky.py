@@ -46,7 +46,9 @@ class Cholesky(Node):
         if size <= planner.capped(_LARGEST_BATCHED):
             elements = planner.streaming_elements(self.size, self.dtype.itemsize)
             boxes = planner.bands(self.shape[:-2], max(1, elements // size**2))
-            stage = planner.first_fitting(BatchedCholesky(dense(self.a), b, self.strict) for b in boxes)
+            stage = planner.first_fitting(
+                BatchedCholesky(dense(self.a), b, self.strict) for b in boxes
+            )
             if stage.peak <= planner.memory or size <= 32:
                 return stage
         factor = tiled_cholesky(planner, self.a, self.strict)
@@ -85,6 +87,10 @@ class LogDet(Node):
     def __post_init__(self) -> None:
         self.shape, self.dtype = self.value.shape, self.value.dtype
 
+    @property
+    def evaluated(self) -> tuple[Node, ...]:
+        return (self.value,)
+
     def lower(self, planner: Planner) -> Node:
         return self.value
 
@@ -94,7 +100,9 @@ class LogDet(Node):
     def gradient(self, upstream: Node, position: int) -> Node:
         if position:
             return upstream
-        return ufunc(np.multiply, unit_axes(upstream, (*self.shape, 1, 1)), cho_inverse(self.factor))
+        return ufunc(
+            np.multiply, unit_axes(upstream, (*self.shape, 1, 1)), cho_inverse(self.factor)
+        )
 
 
 def logdet(factor: Node) -> Node:

@@ -13,7 +13,7 @@ from outcore.graph.node import Node, Read, Stage, Work, node
 from outcore.graph.reader import Reader, footprint
 from outcore.kernels import dense_products, small_cholesky, triangular
 from outcore.storage.source import Block
-from outcore.storage.tile_store import Layout
+from outcore.storage.tiles import Layout
 
 # Fewer matrices than this are not worth loading the compiled kernel for.
 _COMPILED_FROM = 2000

@@ -26,7 +26,7 @@ from outcore.graph.node import Node, Read, Stage, Work
 from outcore.graph.reader import Reader, footprint
 from outcore.kernels import blas, dense_products, triangular
 from outcore.storage.source import Block
-from outcore.storage.tile_store import Layout
+from outcore.storage.tiles import Layout
 
 
 @dataclass(eq=False)
@@ -168,7 +168,9 @@ class CholeskyTiles(Stage):
             start = inner.start - columns.start
             used = tile[: triangular.used_rows(tile[:, start : start + len(inner)])]
             solved, rest = used[:, start : start + len(inner)], used[:, start + len(inner) :]
-            triangular.solve(triangular.adjoint(slab[: len(inner)]), solved, lower=False, left=False)
+            triangular.solve(
+                triangular.adjoint(slab[: len(inner)]), solved, lower=False, left=False
+            )
             blas.gemm(rest, solved, triangular.adjoint(slab[len(inner) :]), -1)
             del slab
 

@@ -26,7 +26,9 @@ _SPARSE_EDGES = (2048, 1024, 512, 256, 128, 64)
 def tiled_cholesky(planner: Planner, a: Node, strict: bool) -> CholeskyTiles:
     size = a.shape[-1]
     zeros = fine_pattern(planner, a, planner.capped(_SPARSE_EDGES[-1]))
-    tilings = list(_dense_tilings(planner, a) if zeros is None else _sparse_tilings(planner, a, zeros))
+    tilings = list(
+        _dense_tilings(planner, a) if zeros is None else _sparse_tilings(planner, a, zeros)
+    )
     ranked = sorted(tilings, key=lambda tiling: tiling[0])
 
     def factorization(operand: Node, pattern: Pattern, cuts: list[list[int]]) -> Factorization:
@@ -45,7 +47,9 @@ def tiled_cholesky(planner: Planner, a: Node, strict: bool) -> CholeskyTiles:
         _, edge, fill = next((t for t in ranked if fits(operand, t[1])), tilings[-1])
     count = ceil_div(size, edge)
     if count > 2**12 and fill is None:
-        planner.refuse(f"cholesky of size {size}", (size // 2**12 + SLAB_EDGE) ** 2 * 2 * a.dtype.itemsize)
+        planner.refuse(
+            f"cholesky of size {size}", (size // 2**12 + SLAB_EDGE) ** 2 * 2 * a.dtype.itemsize
+        )
     grid = Grid.regular((size, size), (edge, edge))
     pattern = Pattern.filled(grid, np.tri(count, dtype=bool) if fill is None else fill)
     slots = planner.slots / math.prod(a.shape[:-2])
@@ -99,7 +103,9 @@ def _sparse_tilings(planner: Planner, a: Node, zeros: Pattern) -> Iterator[Tilin
 def _fill(occupied: sp.csr_array) -> sp.csc_array:
     """Symbolic factorization over tiles: a column hands its rows on to the first of them."""
     lower, count = sp.tril(occupied, format="csc"), occupied.shape[0]
-    columns = [{j, *rows.tolist()} for j, rows in enumerate(np.split(lower.indices, lower.indptr[1:-1]))]
+    columns = [
+        {j, *rows.tolist()} for j, rows in enumerate(np.split(lower.indices, lower.indptr[1:-1]))
+    ]
     for j, rows in enumerate(columns):
         if below := rows - {j}:
             columns[min(below)] |= below

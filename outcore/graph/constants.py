@@ -42,7 +42,7 @@ class Constant(Leaf):
         if data.location is not None or not self.size:
             return lowered
         if isinstance(data, MemoryArray | MemorySparse) and (
-            not planner.tiling.remote or data.nbytes <= _INLINE_BYTES
+            not planner.tiling.portable or data.nbytes <= _INLINE_BYTES
         ):
             return lowered
         staged = materialized(planner, lowered)
@@ -59,6 +59,7 @@ class Upload(Materialize):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.name = "upload"
+        self.is_in_memory = isinstance(self.operand.data, MemoryArray | MemorySparse)
 
 
 @node

@@ -93,14 +93,18 @@ class MapBlocks(Fused):
         return tuple(max(1, n) if a in self.whole_axes else 1 for a, n in enumerate(self.shape))
 
     def _widened(self, region: Region) -> Region:
-        return tuple(range(self.shape[a]) if a in self.whole_axes else s for a, s in enumerate(region))
+        return tuple(
+            range(self.shape[a]) if a in self.whole_axes else s for a, s in enumerate(region)
+        )
 
     def needs(self, region: Region) -> Needs:
         return [(each, unbroadcast(self._widened(region), each.shape)) for each in self.operands]
 
     def workspace(self, region: Region) -> int:
         itemsize = max(each.dtype.itemsize for each in (self, *self.operands))
-        return _TEMPORARIES * self.block_bytes(self._widened(region)) * itemsize // self.dtype.itemsize
+        return (
+            _TEMPORARIES * self.block_bytes(self._widened(region)) * itemsize // self.dtype.itemsize
+        )
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
         block, given = self.function(*map(_read_only, blocks)), self._widened(region)

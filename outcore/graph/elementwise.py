@@ -110,7 +110,9 @@ class Elementwise(Fused):
             return _BETWEEN_SPARSE[self.name](*blocks).astype(self.dtype, copy=False)
         matrix = next(filter(sp.issparse, blocks))
         values = [b.data if b is matrix else kernels.at_entries(b, matrix) for b in blocks]
-        return type(matrix)((self._call(values, None), matrix.indices, matrix.indptr), extent(region))
+        return type(matrix)(
+            (self._call(values, None), matrix.indices, matrix.indptr), extent(region)
+        )
 
     def gradient(self, upstream: Node, position: int) -> Node | None:
         at = [i for i, each in enumerate(self.operands) if isinstance(each, Node)][position]
@@ -144,12 +146,12 @@ def elementwise(function: Function, *operands: Operand, **options: Any) -> Node:
             f"{function.name}: a sparse tensor cannot be {dtype.name}; use astype('float32') first"
         )
     dense_shapes = [each.shape for each in result.inputs if not each.sparse]
-    if not result.sparse and len(dense_shapes) < len(result.inputs):
-        if result.shape not in dense_shapes:
-            raise InvalidArgumentError(
-                f"{function.name} would fill in the zeros of a sparse tensor of shape "
-                f"{result.shape}; call .todense() on it if that is what you want"
-            )
+    densifies = not result.sparse and len(dense_shapes) < len(result.inputs)
+    if densifies and result.shape not in dense_shapes:
+        raise InvalidArgumentError(
+            f"{function.name} would fill in the zeros of a sparse tensor of shape "
+            f"{result.shape}; call .todense() on it if that is what you want"
+        )
     return result
 
 

@@ -12,13 +12,25 @@ from typing import Any
 
 import numpy as np
 
-from outcore.base.regions import Coord, Grid, Region, Shape, band, boxes, extent, index, meet, split, whole
+from outcore.base.regions import (
+    Coord,
+    Grid,
+    Region,
+    Shape,
+    band,
+    boxes,
+    extent,
+    index,
+    meet,
+    split,
+    whole,
+)
 from outcore.graph import cost
 from outcore.graph.lowering import Planner
 from outcore.graph.node import Node, Read, Stage, Work, node
 from outcore.graph.reader import Reader, expand
 from outcore.storage.source import Block
-from outcore.storage.tile_store import Layout
+from outcore.storage.tiles import Layout
 
 _LONGEST_TASK_SECONDS = 120
 

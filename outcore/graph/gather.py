@@ -13,7 +13,7 @@ from outcore.graph.node import Node, Read, Stage, Work, node
 from outcore.graph.reader import Reader, footprint
 from outcore.kernels.reductions import SUM
 from outcore.storage.source import Block
-from outcore.storage.tile_store import Layout
+from outcore.storage.tiles import Layout
 
 
 @node

@@ -27,7 +27,7 @@ class Tiling:
     memory: int  # for one task
     slots: int  # tasks that run at once
     max_tile: int | None
-    remote: bool  # whether tasks run in other processes
+    portable: bool  # whether tasks may run in other processes, now or after a resume
     sparse_kernel: str
 
 

@@ -12,7 +12,7 @@ from outcore.graph.lowering import SLAB_EDGE, Planner, matrix_slab
 from outcore.graph.node import Fused, Node, Read, Stage, Work, ancestors, node
 from outcore.graph.reader import Reader, footprint, heaviest_region, read_seconds
 from outcore.storage.source import Block
-from outcore.storage.tile_store import Layout
+from outcore.storage.tiles import Layout
 
 
 def fused_behind(target: Node) -> list[Node]:

@@ -13,6 +13,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, dataclass_transform
 
 import numpy as np
@@ -23,7 +24,7 @@ from outcore.base.regions import Coord, Region, Shape, extent, volume
 from outcore.storage.dense_store import slab_shape
 from outcore.storage.source import Block
 from outcore.storage.sparse_store import csr_bytes
-from outcore.storage.tile_store import Layout
+from outcore.storage.tiles import Layout
 
 if TYPE_CHECKING:
     from outcore.graph.lowering import Planner
@@ -74,6 +75,11 @@ class Node:
     def inputs(self) -> tuple[Node, ...]:
         values = (v if isinstance(v, tuple) else (v,) for v in self.arguments().values())
         return tuple(item for value in values for item in value if isinstance(item, Node))
+
+    @property
+    def evaluated(self) -> tuple[Node, ...]:
+        """The inputs whose values this node's value depends on directly."""
+        return self.inputs
 
     def rewired(self, replace: Callable[[Node], Node]) -> Self:
         """The same node over other inputs."""
@@ -138,7 +144,6 @@ class Stage(Node):
     """A tensor that is made one tile at a time. No tile is ever changed once it is made."""
 
     layout: Layout
-    index: int  # its place in the plan
     exhaustive = False  # every tile runs, wanted or not, because tiles check the input
     estimated = False  # its work is only a bound
     tiles_per_task = 1
@@ -157,6 +162,13 @@ class Stage(Node):
             return csr_bytes(self.layout.grid.tile, self.pattern.most, self.dtype)
         return math.prod(self.layout.grid.tile) * self.dtype.itemsize
 
+    @property
+    def tile_count(self) -> int:
+        counts = self.layout.grid.counts
+        if self.pattern is None:
+            return math.prod(counts)
+        return math.prod(counts[:-2]) * self.pattern.counts.nnz
+
     def tiles(self) -> Iterable[Coord]:
         """The tiles to make, each after those of this stage that it reads."""
         return self.layout.tiles()
@@ -164,7 +176,9 @@ class Stage(Node):
     def work(self, coord: Coord) -> Work:
         raise NotImplementedError
 
-    def waits_for(self, coord: Coord) -> tuple[Sequence[Read], Sequence[tuple[Stage, Coord]]] | None:
+    def waits_for(
+        self, coord: Coord
+    ) -> tuple[Sequence[Read], Sequence[tuple[Stage, Coord]]] | None:
         """For a stage that reads itself: a few reads and tiles that imply all the other reads."""
         return None
 
@@ -187,11 +201,11 @@ class Stage(Node):
 
 
 def ancestors(
-    roots: Iterable[Node], parents: Callable[[Node], Iterable[Node]] = lambda each: each.inputs
-) -> Iterator[Node]:
+    roots: Iterable[T], parents: Callable[[T], Iterable[T]] = attrgetter("inputs")
+) -> Iterator[T]:
     """`roots` and all they are made from, inputs first. Iterative, since graphs can be deep."""
-    seen: set[Node] = set()
-    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
+    seen: set[T] = set()
+    stack: list[tuple[T | None, Iterator[T]]] = [(None, iter(roots))]
     while stack:
         current, remaining = stack[-1]
         following = next((each for each in remaining if each not in seen), None)

@@ -13,7 +13,7 @@ from outcore.graph.lowering import Planner
 from outcore.graph.node import Node, Read, Stage, Work, node
 from outcore.graph.reader import Reader, footprint, heaviest_region
 from outcore.storage.source import Block
-from outcore.storage.tile_store import Layout
+from outcore.storage.tiles import Layout
 
 
 def fine_pattern(planner: Planner, matrix: Node, edge: int) -> Pattern | None:
@@ -34,7 +34,7 @@ def fine_pattern(planner: Planner, matrix: Node, edge: int) -> Pattern | None:
 
 @node
 class Occupancy(Stage):
-    """Row `t` marks the blocks, numbered in C order, in which the operand's tile `t` has entries."""
+    """Row `t` marks the blocks, numbered in C order, where the operand's tile `t` has entries."""
 
     operand: Node
     blocks: Grid

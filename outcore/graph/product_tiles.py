@@ -20,7 +20,7 @@ from outcore.graph.reader import Reader, footprint, heaviest_region
 from outcore.graph.views import unbroadcast
 from outcore.kernels import dense_products, sparse_products
 from outcore.storage.source import Block
-from outcore.storage.tile_store import Layout
+from outcore.storage.tiles import Layout
 
 
 def inner_spans(a: Pattern | None, b: Pattern | None, region: Region, size: int) -> list[range]:
@@ -123,7 +123,9 @@ class ProductTiles(Fold):
         for operand, part in zip((self.a, self.b), parts, strict=True):
             part = heaviest_region(operand) if operand.sparse else part
             reading += footprint(operand, part)
-            blocks.append(operand.block_bytes(part) * self.state_dtype.itemsize // self.dtype.itemsize)
+            blocks.append(
+                operand.block_bytes(part) * self.state_dtype.itemsize // self.dtype.itemsize
+            )
         if self.compiled:
             scratch = sparse_products.workspace(*blocks, self.state_bytes, self.kernel)
         else:
@@ -158,7 +160,9 @@ class ProductTiles(Fold):
                 return bool(np.isfinite(reader.read(*partner)).all())
         return False
 
-    def _absorb_slabs(self, total: np.ndarray, region: Region, inner: range, reader: Reader) -> None:
+    def _absorb_slabs(
+        self, total: np.ndarray, region: Region, inner: range, reader: Reader
+    ) -> None:
         def slab(operand: Node, part: Region) -> Block:
             return reader.read(operand, part).astype(self.state_dtype, copy=False)
 
@@ -169,7 +173,9 @@ class ProductTiles(Fold):
                 target = total[index((*region[:-2], rows, columns), region)]
                 if self._is_diagonal(region) and rows == columns:
                     left = right.T if self.b.sparse else right.mT
-                    self._add(target, left.conj() if self.symmetry == "hermitian" else left, right, True)
+                    self._add(
+                        target, left.conj() if self.symmetry == "hermitian" else left, right, True
+                    )
                 elif not self._is_diagonal(region) or rows.stop > columns.start:
                     self._add(target, slab(self.a, self._left(region, rows, inner)), right, False)
             del right  # or two would be held while the next is read

@@ -103,7 +103,9 @@ def _seconds(
     time = cost.seconds(flops, reads + result_bytes * slabs / 8, tasks=tiles * (1 + slabs / 8))
     idle = math.ceil(tiles / planner.slots) * planner.slots / tiles
     parts = math.ceil(planner.slots / tiles)
-    split = cost.seconds(0, result_bytes * parts * planner.slots, result_bytes * parts, planner.slots)
+    split = cost.seconds(
+        0, result_bytes * parts * planner.slots, result_bytes * parts, planner.slots
+    )
     can_split = slabs >= 2 * parts or a.sparse or b.sparse
     if can_split and parts > 1:
         return min(time * idle, time + split)

@@ -63,7 +63,9 @@ def footprint(target: Node, region: Region, *, into: bool = False) -> int:
     result = 0
     if (into or _is_banded(target, region)) and not target.sparse:
         result = 0 if into else target.block_bytes(region)
-        region = tuple(span[:size] for span, size in zip(region, _band(target, region), strict=True))
+        region = tuple(
+            span[:size] for span, size in zip(region, _band(target, region), strict=True)
+        )
     blocks = requests(target, region)
     held = sum(n.workspace(r) if isinstance(n, Fused) else n.block_bytes(r) for n, r in blocks)
     return result + held + max(_read_overhead(each, part) for each, part in blocks)

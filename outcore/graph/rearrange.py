@@ -21,7 +21,7 @@ from outcore.graph.node import Fused, Node, Read, Stage, Work, node
 from outcore.graph.reader import Reader, footprint
 from outcore.graph.views import Needs, Slice, dense, normal_axes, unit_axes, worst_part
 from outcore.storage.source import Block
-from outcore.storage.tile_store import Layout
+from outcore.storage.tiles import Layout
 
 
 @node
@@ -46,7 +46,9 @@ class Concatenate(Fused):
 
     def _joined(self, patterns: list[Pattern]) -> Pattern:
         across = (tuple(sorted({s for p in patterns for s in p.grid.starts[1 - self.axis]})),) * 2
-        grids = [Grid(p.grid.shape, self._along(across, p.grid.starts[self.axis])) for p in patterns]
+        grids = [
+            Grid(p.grid.shape, self._along(across, p.grid.starts[self.axis])) for p in patterns
+        ]
         counts = [p.regridded(grid).counts for p, grid in zip(patterns, grids, strict=True)]
         pairs = zip(self._spans, grids, strict=True)
         along = tuple(span.start + s for span, grid in pairs for s in grid.starts[self.axis])

@@ -31,7 +31,7 @@ from outcore.kernels.reductions import (
     SUM,
     Reduction,
 )
-from outcore.storage.tile_store import Layout
+from outcore.storage.tiles import Layout
 
 INT64, FLOAT64 = np.dtype("int64"), np.dtype("float64")
 _REGULAR_PART = Function("regular_part", kernels.regular_part, temporary_bytes=32)

@@ -23,7 +23,7 @@ from outcore.graph.segment_ids import check_range, one_id_a_row, read_sorted
 from outcore.graph.views import dense
 from outcore.kernels.reductions import PROD, SUM, Reduction
 from outcore.storage.source import Block
-from outcore.storage.tile_store import Layout
+from outcore.storage.tiles import Layout
 
 
 @node
@@ -73,9 +73,13 @@ class Scan(Node):
 
         def totals(values: Node) -> Node:
             products = conjugate(scanned(values, PROD, self.reverse, self.exclusive))
-            return scanned(ufunc(np.multiply, upstream, products), SUM, not self.reverse, self.exclusive)
+            return scanned(
+                ufunc(np.multiply, upstream, products), SUM, not self.reverse, self.exclusive
+            )
 
-        before = where(ufunc(np.equal, zeros_so_far, 0), ufunc(np.divide, totals(x), conjugate(x)), 0)
+        before = where(
+            ufunc(np.equal, zeros_so_far, 0), ufunc(np.divide, totals(x), conjugate(x)), 0
+        )
         return where(first_zero, totals(lifted), before)
 
 
@@ -97,7 +101,9 @@ class _ScanStage(Stage):
 
     def _chunk_work(self, region: Region) -> Work:
         ids = range(region[0].start, min(region[0].stop + 1, self.ids.size))
-        return Work(volume(region), [Read(self.operand, region), Read(self.ids, (ids,))], cost.SIMPLE)
+        return Work(
+            volume(region), [Read(self.operand, region), Read(self.ids, (ids,))], cost.SIMPLE
+        )
 
     def _chunk(self, region: Region, reader: Reader) -> tuple[np.ndarray, np.ndarray]:
         ids = read_sorted(self.op, reader, self.ids, region[0])
@@ -107,7 +113,9 @@ class _ScanStage(Stage):
     def workspace(self) -> int:
         tile = whole(self.chunks.tile)
         states = volume(tile) * (self.planes + 1) * self.state_dtype.itemsize
-        return footprint(self.operand, tile) + footprint(self.ids, tile[:1]) + states + self.tile_bytes
+        return (
+            footprint(self.operand, tile) + footprint(self.ids, tile[:1]) + states + self.tile_bytes
+        )
 
 
 class ChunkEnds(_ScanStage):
@@ -195,7 +203,9 @@ class ScanTiles(_ScanStage):
         carry = None
         if self.carries:
             carry = reader.read(self.carries, self._carry(coord)).reshape(self.planes, -1)
-        states = self.reduction.scan(data, ids, carry, reverse=self.reverse, exclusive=self.exclusive)
+        states = self.reduction.scan(
+            data, ids, carry, reverse=self.reverse, exclusive=self.exclusive
+        )
         self.reduction.finish(states.reshape(self.planes, *out.shape), out)
         return out
 

@@ -25,7 +25,7 @@ from outcore.graph.reduce import Reduce, ReductionFold, reduction_gradient
 from outcore.graph.segment_ids import as_ids, check_order, check_range, one_id_a_row, read_sorted
 from outcore.graph.views import Slice, dense
 from outcore.kernels.reductions import MAX, MIN, Reduction
-from outcore.storage.tile_store import Layout
+from outcore.storage.tiles import Layout
 
 _PIECE_ELEMENTS = 2**21
 
@@ -64,7 +64,9 @@ class SegmentReduce(Node):
         if self.ids.size:
             ones = Full(self.ids.shape, np.dtype("int8"), 1)
             if self.segments:
-                counted = SegmentReduce(ones, self.ids, MAX, self.segments, self.is_sorted, ones.dtype)
+                counted = SegmentReduce(
+                    ones, self.ids, MAX, self.segments, self.is_sorted, ones.dtype
+                )
                 planner.probe(Slice(counted.lower(planner), (range(1),)))
             else:
                 highest = planner.probe(Reduce(self.ids, MAX, (0,), self.ids.dtype).lower(planner))
@@ -117,7 +119,13 @@ class SegmentTiles(ReductionFold):
     exhaustive = compiled = estimated = True
 
     def __init__(
-        self, op: SegmentReduce, operand: Node, ids: Node, tile: Shape, step: int, borders: Borders | None
+        self,
+        op: SegmentReduce,
+        operand: Node,
+        ids: Node,
+        tile: Shape,
+        step: int,
+        borders: Borders | None,
     ) -> None:
         self.name, self.reduction, self.is_sorted = op.name, op.reduction, op.is_sorted
         self.operand, self.ids, self.inputs = operand, ids, (operand, ids)
@@ -179,7 +187,11 @@ def _segment_count(op: str, segments: int) -> int:
 
 
 def sorted_segments(
-    reduction: Reduction, data: Node, ids: Node, segments: int | None, last_id: Callable[[Node], int]
+    reduction: Reduction,
+    data: Node,
+    ids: Node,
+    segments: int | None,
+    last_id: Callable[[Node], int],
 ) -> Node:
     op = _op_name(reduction, True)
     ids = one_id_a_row(op, data, ids)
@@ -189,7 +201,9 @@ def sorted_segments(
         last = last_id(ids) if ids.size else -1
         check_range(op, last if ids.size else 0, last, last + 1)
         segments = last + 1
-    return SegmentReduce(dense(data), ids, reduction, _segment_count(op, segments), True, data.dtype)
+    return SegmentReduce(
+        dense(data), ids, reduction, _segment_count(op, segments), True, data.dtype
+    )
 
 
 def unsorted_segments(reduction: Reduction, data: Node, ids: Node, segments: int) -> Node:

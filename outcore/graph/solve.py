@@ -26,7 +26,7 @@ from outcore.graph.structure import Tril, check_matrices, triu
 from outcore.graph.views import broadcast_shape, broadcast_to, dense, unbroadcast, unit_axes
 from outcore.kernels import dense_products, triangular
 from outcore.storage.source import Block
-from outcore.storage.tile_store import Layout
+from outcore.storage.tiles import Layout
 
 _NAME = "solve_triangular"
 
@@ -123,7 +123,10 @@ class SolveTiles(Stage):
     def work(self, coord: Coord) -> Work:
         *batch, rows, columns = region = self.grid.region(coord)
         share = 0.5 + min(0.5, self.depth / len(rows) / 2)
-        reads = [Read(self.rhs, region), Read(self.matrix, self._of_matrix(region, rows, rows), share)]
+        reads = [
+            Read(self.rhs, region),
+            Read(self.matrix, self._of_matrix(region, rows, rows), share),
+        ]
         spans = self._spans(region)
         for span in spans:
             reads.append(Read(self.matrix, self._of_matrix(region, rows, span)))
@@ -152,7 +155,9 @@ class SolveTiles(Stage):
         reader.read_into(self.rhs, region, out)
         for inner in (piece for span in self._spans(region) for piece in split(span, self.depth)):
             left = reader.read(self.matrix, self._of_matrix(region, rows, inner))
-            dense_products.add_product(out, left, -reader.read(self, (*batch, inner, columns)), None)
+            dense_products.add_product(
+                out, left, -reader.read(self, (*batch, inner, columns)), None
+            )
             del left
         pieces = split(rows, self.depth)
         for inner in pieces if self.lower_triangle else reversed(pieces):

@@ -22,7 +22,7 @@ from outcore.kernels import sparse_products
 from outcore.kernels.reductions import SUM
 from outcore.storage.source import Block
 from outcore.storage.sparse_store import assemble
-from outcore.storage.tile_store import Layout
+from outcore.storage.tiles import Layout
 
 # Above this share of non-zeros, dense tiles are faster and hardly larger.
 _DENSE_FROM = 0.3

@@ -32,7 +32,7 @@ from outcore.graph.node import Fused, Node, Read, Stage, Work, node
 from outcore.graph.reader import Reader, footprint, heaviest_region
 from outcore.graph.views import Needs, broadcast_to, matrix_transpose, worst_part
 from outcore.storage.source import Block
-from outcore.storage.tile_store import Layout
+from outcore.storage.tiles import Layout
 
 
 def check_matrices(op: str, x: Node, square: bool = False) -> None:
@@ -244,7 +244,9 @@ class DiagonalTiles(Stage):
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region = self.layout.grid.region(coord)
         for span, square in self._squares(region):
-            out[index((*region[:-1], span), region)] = _diagonal_of(reader.read(self.operand, square))
+            out[index((*region[:-1], span), region)] = _diagonal_of(
+                reader.read(self.operand, square)
+            )
         return out
 
 

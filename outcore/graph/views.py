@@ -30,7 +30,9 @@ def normal_axes(op: str, axes: int | Sequence[int] | None, ndim: int) -> tuple[i
 
 
 def broadcast_shape(op: str, *shapes: Shape) -> Shape:
-    sizes = [{s[axis] for s in shapes if len(s) >= -axis} for axis in range(-max(map(len, shapes)), 0)]
+    sizes = [
+        {s[axis] for s in shapes if len(s) >= -axis} for axis in range(-max(map(len, shapes)), 0)
+    ]
     if any(len(found - {1}) > 1 for found in sizes):
         listed = " and ".join(map(str, shapes))
         raise InvalidArgumentError(f"{op}: shapes {listed} do not broadcast; add or resize an axis")
@@ -172,6 +174,7 @@ class Embed(Fused):
 
 def worst_part(target: Fused, region: Region, operands: Sequence[Node]) -> int:
     """The workspace of a node whose regions, elsewhere, rest on other operands than this one."""
+
     def taken(operand: Node) -> Region:
         if operand.sparse:
             return heaviest_region(operand)

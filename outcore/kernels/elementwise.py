@@ -1,4 +1,4 @@
-"""Element-wise functions that NumPy has no ufunc for. Each may use `out`, and returns its result."""
+"""Element-wise functions that NumPy has no ufunc for. Each may use `out`, and returns a block."""
 
 from typing import Any
 

@@ -107,6 +107,13 @@ def quantize(
     return out
 
 
+def check_dequantize(stored: np.dtype, mode: str, dtype: np.dtype) -> None:
+    _check_choice("dequantize", "mode", mode, MODES)
+    check_dtype("dequantize", "the input", stored, QUANTIZED.values())
+    allowed = [_FLOAT32, BFLOAT16] if mode == "MIN_COMBINED" else [_FLOAT32]
+    check_dtype("dequantize", f"the output dtype in {mode} mode", dtype, allowed)
+
+
 @np.errstate(all="ignore")
 def dequantize(
     codes: np.ndarray,
@@ -123,10 +130,7 @@ def dequantize(
 
     dtype, stored = np.dtype(dtype), _native(codes)
     lo, hi = _scalars("dequantize", min_range, max_range)
-    _check_choice("dequantize", "mode", mode, MODES)
-    check_dtype("dequantize", "the input", stored, QUANTIZED.values())
-    allowed = [_FLOAT32, BFLOAT16] if mode == "MIN_COMBINED" else [_FLOAT32]
-    check_dtype("dequantize", f"the output dtype in {mode} mode", dtype, allowed)
+    check_dequantize(stored, mode, dtype)
     lowest, highest = np.iinfo(stored).min, np.iinfo(stored).max
     if mode == "MIN_COMBINED":
         line = float32(lowest), (hi - lo) / float32(highest - lowest), lo

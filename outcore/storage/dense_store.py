@@ -22,7 +22,8 @@ from outcore.base.regions import (
 from outcore.base.units import KiB
 from outcore.storage import shards
 from outcore.storage.location import Location
-from outcore.storage.tile_store import Layout, TileStore
+from outcore.storage.tile_store import TileStore
+from outcore.storage.tiles import Layout
 
 # Small enough to be verified and copied while it is still in a core's cache.
 _SLAB_BYTES = 512 * KiB

@@ -16,7 +16,8 @@ from outcore.storage.sorting import canonical, capacity_of, sorted_on_disk, sort
 from outcore.storage.source import Entries, Triplets
 from outcore.storage.sparse_store import index_dtype
 from outcore.storage.spill import Spill
-from outcore.storage.tile_store import Layout, TileStore
+from outcore.storage.tile_store import TileStore
+from outcore.storage.tiles import Layout
 from outcore.storage.tiling import count_tiles, sparse_grid, tile_entries
 
 _MOST_TILES_ALONG = 2**20

@@ -132,6 +132,9 @@ class LocalLocation(Location):
     def is_folder(self) -> bool:
         return os.path.isdir(self.path)
 
+    def is_link(self) -> bool:
+        return os.path.islink(self.path)
+
     def stat(self) -> Stat:
         status = os.stat(self.path)
         return Stat(status.st_size, status.st_mtime_ns)
@@ -258,6 +261,10 @@ class RemoteLocation(Location):
         with self.filesystem() as (fs, path):
             return sorted(n.rstrip("/").rpartition("/")[2] for n in fs.ls(path, detail=False))
 
+    def read_bytes(self) -> bytes:
+        with self.filesystem() as (fs, path):
+            return fs.cat_file(path)
+
     def open(self) -> BinaryIO:
         with self.filesystem() as (fs, path):
             return fs.open(path, "rb", block_size=5 * 2**20)
@@ -292,8 +299,11 @@ class RemoteLocation(Location):
     def copy_to(self, target: RemoteLocation, names: Sequence[str]) -> None:
         """Copy files from below this folder to below `target`, inside the store."""
         with self.filesystem() as (fs, path), target.filesystem() as (_, target_path):
-            for name in names:
-                fs.cp_file(f"{path}/{name}", f"{target_path}/{name}")
+            sources, targets = (
+                [f"{root}/{name}" for name in names] for root in (path, target_path)
+            )
+            if names:
+                fs.copy(sources, targets, on_error="raise")
 
 
 class _RemoteReader(RangeReader):

@@ -19,7 +19,8 @@ from outcore.base.regions import Grid
 from outcore.storage.dense_store import DenseStore
 from outcore.storage.location import Location
 from outcore.storage.sparse_store import SparseStore
-from outcore.storage.tile_store import METADATA, Layout, TileStore
+from outcore.storage.tile_store import METADATA, TileStore
+from outcore.storage.tiles import Layout
 
 FORMAT_VERSION = 1
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -85,7 +86,7 @@ def read_record(location: Location) -> dict[str, Any] | None:
         raise IntegrityError(f"{location / METADATA} fails its checksum; restore it or save again")
     # Tools that copy an array into other chunks or codecs carry its attributes along.
     expected = _zarr_array(record)
-    same = all(document.get(key) == expected[key] for key in ("chunk_grid", "codecs"))
+    same = all(document.get(key) == expected[key] for key in ("shape", "chunk_grid", "codecs"))
     return record if same else None
 
 
@@ -95,6 +96,12 @@ def open_store(location: Location) -> TileStore | None:
 
 
 def _store_of(location: Location, record: Mapping[str, Any]) -> TileStore:
+    store = _bare_store(location, record)
+    store.notes = record["notes"]
+    return store
+
+
+def _bare_store(location: Location, record: Mapping[str, Any]) -> TileStore:
     shape, dtype = tuple(record["shape"]), as_dtype(record["dtype"], str(location))
     if record["sparse"]:
         starts = tuple(tuple(_unpack(axis).cumsum().tolist()) for axis in record["starts"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ class Data(ABC):
     label: str  # for people: a path, or "memory"
     location: Location | None = None
     sparse = False
+    notes: Mapping[str, Any] = {}  # what outcore recorded when it wrote the data
 
     @abstractmethod
     def fingerprint(self) -> str:
@@ -64,7 +65,7 @@ class Source(Data):
         A source that has to copy them anyway puts them in `out`, if given, and returns it.
         """
 
-    def prefetch(self, region: Region) -> None:  # noqa: B027
+    def prefetch(self, region: Region) -> None:
         """Say that `region` will be read soon."""
 
 

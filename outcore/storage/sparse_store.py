@@ -24,7 +24,8 @@ from outcore.base.regions import (
 from outcore.base.units import KiB
 from outcore.storage import shards
 from outcore.storage.location import Location
-from outcore.storage.tile_store import Layout, TileStore, chunk_name
+from outcore.storage.tile_store import TileStore, chunk_name
+from outcore.storage.tiles import Layout
 
 _OFFSET = np.dtype("<i4")
 
@@ -152,6 +153,8 @@ def assemble(
         return sp.csr_array(extent(region), dtype=dtype)
     total = sum(block.nnz for _, block in parts)
     width = index_dtype(max(*extent(region), total))
+    if all(part[1] == region[1] for part, _ in parts):
+        return _stacked(region, sorted(parts, key=lambda each: each[0][0].start), width, dtype)
     rows, columns, values = np.empty(total, width), np.empty(total, width), np.empty(total, dtype)
     first = 0
     for part, block in parts:
@@ -161,3 +164,14 @@ def assemble(
         columns[taken] += part[1].start - region[1].start
         first += block.nnz
     return sp.csr_array((values, (rows, columns)), shape=extent(region))
+
+
+def _stacked(
+    region: Region, bands: list[tuple[Region, sp.sparray]], width: np.dtype, dtype: np.dtype
+) -> sp.csr_array:
+    blocks, offsets = [block.tocsr() for _, block in bands], np.zeros(len(region[0]) + 1, width)
+    for (part, _), block in zip(bands, blocks, strict=True):
+        offsets[1:][index(part, region)[0]] = np.diff(block.indptr)
+    values = np.concatenate([block.data for block in blocks], dtype=dtype)
+    columns = np.concatenate([block.indices for block in blocks], dtype=width)
+    return sp.csr_array((values, columns, np.cumsum(offsets, out=offsets)), shape=extent(region))

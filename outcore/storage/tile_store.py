@@ -2,62 +2,39 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import numpy as np
 
 from outcore.base.errors import IntegrityError
-from outcore.base.pattern import Pattern
-from outcore.base.regions import Coord, Grid, Region, Shape, whole
+from outcore.base.regions import Coord, Region, Shape
 from outcore.storage import shards
 from outcore.storage.location import PARTIAL_SUFFIX, Location
-from outcore.storage.source import Block, Source
+from outcore.storage.source import Block
+from outcore.storage.tiles import Layout, Tiles
 
 METADATA = "zarr.json"
 _TOMBSTONE = "retired"
-
-
-@dataclass(frozen=True, eq=False)
-class Layout:
-    """How a tensor is cut into tiles, and which of them exist."""
-
-    grid: Grid
-    dtype: np.dtype
-    sparse: bool = False
-    pattern: Pattern | None = None  # on this grid's last two axes; required if sparse
-    slab: Shape | None = None  # of a dense tile; by default bands of whole rows
-
-    def tiles(self, region: Region | None = None) -> Iterator[Coord]:
-        """The tiles that overlap `region` and are not known to be zero."""
-        region = whole(self.grid.shape) if region is None else region
-        positions = self.grid.touching(region)
-        if self.pattern is None:
-            return itertools.product(*positions)
-        occupied = self.pattern.occupied(region)
-        return (batch + tile for batch in itertools.product(*positions[:-2]) for tile in occupied)
 
 
 def chunk_name(coord: Coord) -> str:
     return "/".join(["c", *map(str, coord)])
 
 
-class TileStore(Source):
+class TileStore(Tiles):
     """What dense and sparse stores share. `job` is mixed into every tile's stamp."""
 
     location: Location
     chunk_shape: Shape  # of a shard, in the Zarr array
     slab_shape: Shape
+    lease: object = None  # keeps a store in scratch from being removed
 
     def __init__(self, location: Location, layout: Layout, job: str) -> None:
-        self.location, self.layout, self.job = location, layout, job
-        self.shape, self.dtype = layout.grid.shape, layout.dtype
-        self.pattern, self.sparse = layout.pattern, layout.sparse
-        self.label = str(location)
+        super().__init__(layout)
+        self.location, self.job, self.label = location, job, str(location)
 
     @property
     @abstractmethod

@@ -18,7 +18,7 @@ from outcore.storage import metadata
 from outcore.storage.importing import import_entries, load_entries
 from outcore.storage.location import locate
 from outcore.storage.opening import open_data
-from outcore.storage.tile_store import Layout
+from outcore.storage.tiles import Layout
 
 DENSE = np.random.default_rng(0).normal(size=(60, 46))
 MATRIX = sp.random_array((60, 46), density=0.6, rng=0, format="csr")

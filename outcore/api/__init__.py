@@ -1,0 +1,1 @@
+"""What users touch: the tensor, its functions, and the calls that run them."""

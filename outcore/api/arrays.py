@@ -1,0 +1,160 @@
+"""Selecting and joining, users' own tile functions, and gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from outcore.api.conversion import TensorLike, as_node, as_nodes, as_operand, to_user
+from outcore.api.tensor import Tensor
+from outcore.base.dtypes import as_dtype
+from outcore.base.errors import InvalidArgumentError, UnsupportedError
+from outcore.base.sparse_arrays import from_user
+from outcore.graph import elementwise, rearrange
+from outcore.graph.autodiff import gradients
+from outcore.graph.custom import MapBlocks, Pairwise
+from outcore.graph.node import Node
+from outcore.graph.views import broadcast_shape, dense, normal_axes
+
+
+def where(condition: TensorLike, x: TensorLike, y: TensorLike) -> Tensor:
+    """`x` where `condition` holds and `y` elsewhere, broadcast as in NumPy.
+
+    >>> oc.where([True, False], 1.0, [5.0, 6.0]).compute()
+    array([1., 6.])
+    """
+    branches = as_operand(x, "where"), as_operand(y, "where")
+    return Tensor(elementwise.where(as_node(condition, "where"), *branches))
+
+
+def clip(x: TensorLike, min: TensorLike = None, max: TensorLike = None) -> Tensor:
+    """`x` limited to a range, either end of which may be None.
+
+    >>> oc.clip([-2, 0, 2], -1, 1).compute()
+    array([-1,  0,  1])
+    """
+    result = as_node(x, "clip")
+    for limit, bound in ((np.maximum, min), (np.minimum, max)):
+        if type(bound) is int and result.dtype.kind in "iu":  # as NumPy, if it is out of reach
+            reach = np.iinfo(result.dtype)
+            bound = (
+                None
+                if (bound <= reach.min if limit is np.maximum else bound >= reach.max)
+                else bound
+            )
+        if bound is not None:
+            result = elementwise.ufunc(limit, result, as_operand(bound, "clip"))
+    return Tensor(result)
+
+
+def relu(x: TensorLike) -> Tensor:
+    """`maximum(x, 0)`. As in TensorFlow, its gradient is hinted sparse to `sparse_matmul`'s.
+
+    >>> oc.relu([-1.0, 2.0]).compute()
+    array([0., 2.])
+    """
+    return Tensor(elementwise.elementwise(elementwise.RELU, as_node(x, "relu")))
+
+
+def concatenate(tensors: Sequence[TensorLike], axis: int = 0) -> Tensor:
+    """Join tensors along an axis, without copying them.
+
+    >>> oc.concatenate([[1, 2], [3]]).compute()
+    array([1, 2, 3])
+    """
+    return Tensor(rearrange.concatenate(as_nodes("concatenate", *tensors), axis))
+
+
+def pairwise(
+    function: Callable[[np.ndarray, np.ndarray], Any],
+    x: TensorLike,
+    y: TensorLike = None,
+    *,
+    dtype: Any = None,
+) -> Tensor:
+    """The matrix of `function` over the rows of `x` and of `y`, which defaults to `x`.
+
+    `function` gets `m` rows of `x` and `n` rows of `y`, and returns an `m` by `n` array. Tiles are
+    made when they are needed, so the matrix is not stored. Without `dtype`, `function` is tried
+    once on made-up points.
+
+    >>> oc.pairwise(lambda a, b: abs(a[:, None] - b), np.array([0.0, 3.0])).compute()
+    array([[0., 3.],
+           [3., 0.]])
+    """
+    left, right = map(dense, as_nodes("pairwise", x, x if y is None else y))
+    if not left.ndim or not right.ndim:
+        raise InvalidArgumentError("pairwise: a scalar is no set of points; give one point a row")
+    if dtype is None:
+        points = (
+            np.ones((count, *each.shape[1:]), each.dtype) for count, each in ((2, left), (3, right))
+        )
+        dtype = np.asarray(_tried("pairwise", function, list(points))).dtype
+    return Tensor(Pairwise(function, left, right, as_dtype(dtype, "pairwise")))
+
+
+def map_blocks(
+    function: Callable[..., Any],
+    *tensors: TensorLike,
+    dtype: Any = None,
+    whole_axes: int | Sequence[int] = (),
+) -> Tensor:
+    """Apply `function` to matching blocks of `tensors`. It returns a block of the same shape.
+
+    outcore chooses the blocks, so the result must not depend on where they are cut; those axes
+    along which it does go in `whole_axes`. Blocks are read-only, and pydata/sparse arrays if the
+    tensor is sparse. In that case, or without `dtype`, `function` is tried on a block of ones.
+
+    >>> oc.map_blocks(np.sort, [[2, 1], [4, 3]], whole_axes=1).compute()
+    array([[1, 2],
+           [3, 4]])
+    """
+    if not tensors:
+        raise InvalidArgumentError("map_blocks: expected at least one tensor after the function")
+    operands = tuple(as_nodes("map_blocks", *tensors))
+    shape = broadcast_shape("map_blocks", *(each.shape for each in operands))
+    axes, sparse = normal_axes("map_blocks", whole_axes, len(shape)), False
+    if dtype is None or operands[0].sparse:
+        sample = _tried(
+            "map_blocks", function, [_ones(each, axes, len(shape)) for each in operands]
+        )
+        sparse = from_user(sample, "map_blocks") is not None
+        dtype = dtype or (sample if sparse else np.asarray(sample)).dtype
+    return Tensor(MapBlocks(function, operands, as_dtype(dtype, "map_blocks"), axes, sparse))
+
+
+def _ones(x: Node, whole_axes: Sequence[int], ndim: int) -> Any:
+    sizes = enumerate(x.shape, ndim - x.ndim)
+    block = np.ones([n if a in whole_axes and n <= 2**20 else min(n, 2) for a, n in sizes], x.dtype)
+    return to_user(sp.csr_array(block)) if x.sparse else block
+
+
+def _tried(op: str, function: Callable[..., Any], samples: Sequence[Any]) -> Any:
+    if not callable(function):
+        raise UnsupportedError(f"{op}: the first argument is {function!r}; give a function")
+    try:
+        with np.errstate(all="ignore"):
+            return function(*samples)
+    except Exception as error:
+        raise InvalidArgumentError(
+            f"{op}: the function raised {error!r} on a small sample; mend it, or pass dtype="
+        ) from error
+
+
+def grad(y: Tensor, xs: Sequence[Tensor], upstream: TensorLike = None) -> list[Tensor]:
+    """The lazy gradient of `(y * upstream).sum()` with respect to each of `xs`.
+
+    >>> x = oc.asarray([1.0, 2.0])
+    >>> oc.grad((x * x).sum(), [x])[0].compute()
+    array([2., 4.])
+    """
+    xs = [xs] if isinstance(xs, Tensor) else list(xs)
+    if not all(isinstance(each, Tensor) for each in (y, *xs)):
+        raise UnsupportedError(
+            "grad: y and xs must be tensors; wrap each array with oc.asarray before you use it"
+        )
+    seed = None if upstream is None else as_node(upstream, "grad")
+    return [Tensor(each) for each in gradients(as_node(y, "grad"), as_nodes("grad", *xs), seed)]

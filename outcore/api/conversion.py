@@ -1,0 +1,84 @@
+"""From what users pass to nodes, and from computed blocks to what users get."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from outcore.base.dtypes import as_dtype
+from outcore.base.errors import InvalidArgumentError, UnsupportedError
+from outcore.base.regions import Shape
+from outcore.base.sparse_arrays import from_user, to_pydata
+from outcore.display.watching import watchers
+from outcore.graph.constants import Constant
+from outcore.graph.node import Node
+from outcore.graph.views import unit_axes
+from outcore.scheduling.options import resolve
+from outcore.scheduling.session import Session
+from outcore.storage.dask_arrays import dask_data
+from outcore.storage.flat import file_behind
+from outcore.storage.in_memory import MemoryArray, MemorySparse
+from outcore.storage.source import Block
+
+TensorLike = Any  # a Tensor; a NumPy, SciPy, pydata/sparse or Dask array; a number or a list
+
+
+def as_node(value: TensorLike, op: str) -> Node:
+    if hasattr(value, "_as_operand"):
+        return value._as_operand(op)
+    if (dask_array := sys.modules.get("dask.array")) and isinstance(value, dask_array.Array):
+        return Constant(dask_data(value))
+    if (matrix := from_user(value, op)) is not None:
+        return unit_axes(Constant(MemorySparse(matrix)), tuple(map(int, value.shape)))
+    if isinstance(value, str | os.PathLike) or type(value).__module__.startswith(("zarr", "h5py")):
+        raise UnsupportedError(f"{op}: {value!r} is not a tensor; open its file with oc.open")
+    if np.ma.isMaskedArray(value):
+        raise UnsupportedError(f"{op}: a masked array is not a tensor; call .filled() on it first")
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise InvalidArgumentError(f"{op}: {error}") from None
+    as_dtype(array.dtype, op)
+    return Constant((file_behind(array) if array.size else None) or MemoryArray(array))
+
+
+def as_operand(value: TensorLike, op: str) -> Node | complex:
+    """A Python number stays one, so that it takes the dtype of the tensor that it meets."""
+    return value if type(value) in (bool, int, float, complex) else as_node(value, op)
+
+
+def as_nodes(op: str, *values: TensorLike) -> list[Node]:
+    """An array that is passed twice becomes one node, so that `x.T @ x` is seen as symmetric."""
+    nodes = {id(value): as_node(value, op) for value in values}
+    return [nodes[id(value)] for value in values]
+
+
+def as_integer(value: Any, op: str, what: str, least: int | None = None) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or (least is not None and number < least):
+        wanted = "an integer" if least is None else f"an integer from {least} up"
+        raise InvalidArgumentError(f"{op}: {what} is {value!r}; give {wanted}")
+    return number
+
+
+def as_shape(sizes: Any, op: str, least: int = 0) -> Shape:
+    sizes = sizes if np.iterable(sizes) else (sizes,)
+    return tuple(as_integer(size, op, "a size in the shape", least) for size in sizes)
+
+
+def to_user(block: Block) -> Any:
+    return to_pydata(block) if sp.issparse(block) else block
+
+
+def new_session(op: str, given: Mapping[str, Any], also: tuple[str, ...] = ()) -> Session:
+    options = resolve(op, given, also)
+    return Session(options, watchers(options))

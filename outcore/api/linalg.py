@@ -1,0 +1,163 @@
+"""Products, factorizations, solves, and the parts of a matrix."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from outcore.api.conversion import TensorLike, as_integer, as_node, as_nodes, as_operand
+from outcore.api.tensor import Tensor
+from outcore.graph import cholesky as factors
+from outcore.graph import elementwise, structure
+from outcore.graph import matmul as products
+from outcore.graph.constants import constant
+from outcore.graph.node import Node
+from outcore.graph.solve import solve
+from outcore.graph.views import dense, matrix_transpose
+
+
+def _transposed(x: Node, wanted: Any) -> Node:
+    return matrix_transpose(x) if wanted and x.ndim > 1 else x
+
+
+def matmul(
+    a: TensorLike, b: TensorLike, transpose_a: bool = False, transpose_b: bool = False
+) -> Tensor:
+    """`a @ b` as in NumPy, for vectors, matrices and batches, dense or sparse.
+
+    >>> oc.matmul(np.ones((3, 2)), np.ones(3), transpose_a=True).compute()
+    array([3., 3.])
+    """
+    left, right = as_nodes("matmul", a, b)
+    return Tensor(products.matmul(_transposed(left, transpose_a), _transposed(right, transpose_b)))
+
+
+def sparse_matmul(
+    a: TensorLike,
+    b: TensorLike,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    a_is_sparse: bool = False,
+    b_is_sparse: bool = False,
+) -> Tensor:
+    """A product that skips zeros, of sparse operands or of dense ones that hold many.
+
+    Each tile's density is measured, so the hints do not affect finite results. They say whose
+    zeros cancel a NaN or an infinity, as in TensorFlow. 16-bit floats give float32.
+
+    >>> a, b = np.array([[0.0, 2.0]]), np.array([[np.nan], [3.0]])
+    >>> oc.sparse_matmul(a, b, a_is_sparse=True).compute()
+    array([[6.]])
+    """
+    left, right = as_nodes("sparse_matmul", a, b)
+    left, right = _transposed(left, transpose_a), _transposed(right, transpose_b)
+    return Tensor(products.sparse_matmul(left, right, a_is_sparse, b_is_sparse))
+
+
+def cholesky(a: TensorLike) -> Tensor:
+    """The lower factor `L` of each matrix, with `L @ L.conj().mT == a`.
+
+    Only the lower triangle is read. A sparse matrix costs only the tiles that fill in. Computing
+    it raises `numpy.linalg.LinAlgError`, naming the pivot, if a matrix is not positive definite.
+
+    >>> oc.cholesky([[4.0, 0.0], [2.0, 10.0]]).compute()
+    array([[2., 0.],
+           [1., 3.]])
+    """
+    return Tensor(factors.cholesky(as_node(a, "cholesky")))
+
+
+def solve_triangular(
+    a: TensorLike, b: TensorLike, lower: bool = True, transpose: bool = False, adjoint: bool = False
+) -> Tensor:
+    """Solve `T @ x = b` for the `lower` or upper triangle of `a`, or its transpose or adjoint.
+
+    `b` is a vector or a matrix, and batches broadcast. A zero on the diagonal gives inf or NaN.
+
+    >>> oc.solve_triangular([[2.0, 0.0], [1.0, 1.0]], [4.0, 3.0]).compute()
+    array([2., 1.])
+    """
+    matrix, rhs = as_nodes("solve_triangular", a, b)
+    flipped = bool(transpose) != bool(adjoint)
+    matrix = _transposed(elementwise.conjugate(matrix) if adjoint else matrix, flipped)
+    return Tensor(solve(matrix, rhs, bool(lower) != flipped))
+
+
+def cho_solve(factor: TensorLike, b: TensorLike) -> Tensor:
+    """Solve `A @ x = b`, given the lower Cholesky factor of `A`.
+
+    >>> oc.cho_solve(oc.cholesky(4 * oc.eye(2)), [4.0, 8.0]).compute()
+    array([1., 2.])
+    """
+    return Tensor(factors.cho_solve(*as_nodes("cho_solve", factor, b)))
+
+
+def cho_inverse(factor: TensorLike) -> Tensor:
+    """The inverse of `A`, given its lower Cholesky factor.
+
+    >>> oc.cho_inverse([[2.0]]).compute()
+    array([[0.25]])
+    """
+    return Tensor(factors.cho_inverse(as_node(factor, "cho_inverse")))
+
+
+def logdet(factor: TensorLike) -> Tensor:
+    """log det `A`, given its Cholesky factor.
+
+    >>> round(float(oc.logdet(oc.cholesky(np.e * oc.eye(3)))), 9)
+    3.0
+    """
+    return Tensor(factors.logdet(as_node(factor, "logdet")))
+
+
+def diagonal(a: TensorLike, offset: int = 0) -> Tensor:
+    """A diagonal of each matrix, that is, of the last two axes.
+
+    >>> oc.diagonal([[1, 2], [3, 4]]).compute()
+    array([1, 4])
+    """
+    op = "diagonal"
+    return Tensor(structure.Diagonal(as_node(a, op), as_integer(offset, op, "offset")))
+
+
+def trace(a: TensorLike, offset: int = 0) -> Tensor:
+    """The sum of `diagonal`.
+
+    >>> oc.trace([[1, 2], [3, 4]]).item()
+    5
+    """
+    return diagonal(a, offset).sum(-1)
+
+
+def tril(a: TensorLike, k: int = 0) -> Tensor:
+    """Each matrix with zeros above diagonal `k`.
+
+    >>> oc.tril([[1, 2], [3, 4]]).compute()
+    array([[1, 0],
+           [3, 4]])
+    """
+    return Tensor(structure.Tril(as_node(a, "tril"), as_integer(k, "tril", "k")))
+
+
+def triu(a: TensorLike, k: int = 0) -> Tensor:
+    """Each matrix with zeros below diagonal `k`.
+
+    >>> oc.triu([[1, 2], [3, 4]]).compute()
+    array([[1, 2],
+           [0, 4]])
+    """
+    return Tensor(structure.triu(as_node(a, "triu"), as_integer(k, "triu", "k")))
+
+
+def add_diagonal(a: TensorLike, values: TensorLike) -> Tensor:
+    """`a` with a number or a vector added to its diagonal. A sparse matrix stays sparse.
+
+    >>> oc.add_diagonal(np.ones((2, 2)), 0.5).compute()
+    array([[1.5, 1. ],
+           [1. , 1.5]])
+    """
+    matrix, added = as_node(a, "add_diagonal"), as_operand(values, "add_diagonal")
+    if not isinstance(added, Node):
+        added = constant(added, elementwise.ufunc(np.add, dense(matrix), added).dtype)
+    return Tensor(structure.add_diagonal(matrix, added))

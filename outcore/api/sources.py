@@ -1,0 +1,102 @@
+"""Where tensors come from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from outcore.api.conversion import TensorLike, as_integer, as_node, as_shape
+from outcore.api.quantized import with_stored_range
+from outcore.api.tensor import Tensor
+from outcore.base.dtypes import QUANTIZED, as_dtype
+from outcore.base.errors import InvalidArgumentError, UnsupportedError
+from outcore.graph.constants import Constant, Full
+from outcore.graph.structure import DiagonalMatrix, diagonal_shape
+from outcore.scheduling.disks import io_errors_named
+from outcore.storage.flat import open_flat
+from outcore.storage.location import locate
+from outcore.storage.opening import open_data
+
+
+def asarray(x: TensorLike, dtype: Any = None) -> Tensor:
+    """Wrap a NumPy, SciPy, pydata/sparse or Dask array without copying it.
+
+    An `np.memmap` is read from its file, a tile at a time.
+
+    >>> oc.asarray([[1, 2], [3, 4]], "float32").shape
+    (2, 2)
+    """
+    tensor = x if isinstance(x, Tensor) else Tensor(as_node(x, "asarray"))
+    return tensor if dtype is None else tensor.astype(dtype)
+
+
+def open(
+    path: Any, key: str | None = None, *, storage_options: Mapping[str, Any] | None = None
+) -> Tensor:
+    """Open Zarr, .npy, Matrix Market, .npz, HDF5 or an AnnData element, read-only.
+
+    Only metadata is read. `key` names one array among several, and `path` may be an fsspec URL.
+
+    >>> np.save("a.npy", np.arange(3))
+    >>> oc.open("a.npy").compute()
+    array([0, 1, 2])
+    """
+    with io_errors_named():
+        data = open_data(locate(path, storage_options), key)
+    return with_stored_range(Constant(data), data.notes)
+
+
+def immutable_const(
+    path: Any,
+    dtype: Any,
+    shape: Any,
+    offset: int = 0,
+    *,
+    order: str = "C",
+    storage_options: Mapping[str, Any] | None = None,
+) -> Tensor:
+    """A file of bare elements from byte `offset`, as `ndarray.tofile` writes them.
+
+    The file is mapped a tile at a time and never written to. `dtype` may name a byte order.
+
+    >>> np.arange(4, dtype=">i2").tofile("a.bin")
+    >>> oc.immutable_const("a.bin", ">i2", (2, 2), order="F").compute()
+    array([[0, 2],
+           [1, 3]], dtype=int16)
+    """
+    op = "immutable_const"
+    if str(path).startswith("memmapped_package://"):
+        raise UnsupportedError(f"{op}: {path} is a region of a package; name a file and an offset")
+    if order not in ("C", "F"):
+        raise InvalidArgumentError(f"{op}: order is {order!r}; use 'C' or 'F'")
+    native = as_dtype(dtype, op)
+    stored = native if isinstance(dtype, str) and dtype in QUANTIZED else np.dtype(dtype)
+    location, start = locate(path, storage_options), as_integer(offset, op, "offset", 0)
+    with io_errors_named():
+        return Tensor(
+            Constant(open_flat(location, stored, as_shape(shape, op), start, order == "F"))
+        )
+
+
+def eye(
+    rows: int,
+    columns: int | None = None,
+    k: int = 0,
+    dtype: Any = "float64",
+    *,
+    sparse: bool = False,
+) -> Tensor:
+    """Ones on diagonal `k`. It takes no memory, and its zero tiles cost nothing.
+
+    >>> oc.eye(2, 3, k=1).compute()
+    array([[0., 1., 0.],
+           [0., 0., 1.]])
+    """
+    shape, k = (
+        as_shape((rows, rows if columns is None else columns), "eye"),
+        as_integer(k, "eye", "k"),
+    )
+    ones = Full(diagonal_shape(shape, k), as_dtype(dtype, "eye"), 1)
+    return Tensor(DiagonalMatrix(ones, shape, k, bool(sparse)))

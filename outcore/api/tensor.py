@@ -1,0 +1,347 @@
+"""The lazy tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import dask.threaded
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from outcore.api.conversion import as_shape, new_session, to_user
+from outcore.base.dtypes import as_dtype
+from outcore.base.errors import InvalidArgumentError, UnsupportedError
+from outcore.display import tensor_view
+from outcore.graph import elementwise, rearrange, views
+from outcore.graph.constants import Constant
+from outcore.graph.node import Node
+from outcore.graph.reduce import reduce
+from outcore.kernels import reductions
+from outcore.scheduling import computing, dask_export
+
+Axis = int | Sequence[int] | None
+
+
+class Tensor(NDArrayOperatorsMixin):
+    """A lazy, immutable array. Nothing is read or computed before `compute` or `oc.save`.
+
+    Tensors come from `oc.asarray`, `oc.open` and the ops. They take NumPy's operators, ufuncs and
+    basic indexing.
+
+    >>> t = oc.asarray(np.arange(6.0).reshape(2, 3))
+    >>> (np.sqrt(t * t) @ t.T)[0].compute()
+    array([ 5., 14.])
+    """
+
+    __array_priority__ = 100  # so that SciPy's sparse arrays leave `matrix @ tensor` to us
+
+    def __init__(self, node: Node) -> None:
+        if not isinstance(node, Node):
+            raise UnsupportedError("a Tensor is not made directly; use oc.asarray or oc.open")
+        self._node = node
+
+    def _as_operand(self, op: str) -> Node:
+        return self._node
+
+    def _over(self, node: Node) -> Self:
+        """A tensor of this kind over the same elements, or some of them."""
+        return type(self)(node)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._node.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._node.ndim
+
+    @property
+    def size(self) -> int:
+        return self._node.size
+
+    @property
+    def nbytes(self) -> int:
+        """The size as a dense array."""
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether zeros are left out. A product of sparse tensors may still be planned as dense."""
+        return self._node.sparse
+
+    def __repr__(self) -> str:
+        return tensor_view.tensor_text(type(self).__name__, self._node)
+
+    def _repr_html_(self) -> str:
+        return tensor_view.tensor_html(type(self).__name__, self._node)
+
+    def compute(self, **options: Any) -> Any:
+        """The value, as a NumPy array or a pydata/sparse one. See `oc.compute` for the options.
+
+        >>> oc.eye(2).compute(memory="64MiB")
+        array([[1., 0.],
+               [0., 1.]])
+        """
+        return to_user(computing.compute(new_session("compute", options), [self._node])[0])
+
+    def persist(self, **options: Any) -> Self:
+        """Compute into scratch, for use in several runs. The scratch goes when the tensor does.
+
+        >>> factor = oc.cholesky(4 * oc.eye(2)).persist()
+        >>> float(factor[0, 0]), float(factor.sum())
+        (2.0, 4.0)
+        """
+        (store,) = computing.persist(new_session("persist", options), [self._node])
+        return self._over(Constant(store))
+
+    def to_dask(self, **options: Any) -> Any:
+        """A lazy Dask array. Its graph holds this tensor's tasks, and no data is gathered.
+
+        >>> float(oc.cholesky(4 * oc.eye(3)).to_dask().sum().compute())
+        6.0
+        """
+        return dask_export.to_dask(new_session("to_dask", options), self._node)
+
+    def plot(self, ax: Any = None, *, size: int = 400, **options: Any) -> Any:
+        """Draw a matrix of any size as a heat map or, if sparse, its pattern. Returns the axes.
+
+        Each of the picture's at most `size` by `size` cells stands for a block of elements.
+
+        >>> oc.eye(1000).plot().get_title()  # doctest: +ELLIPSIS
+        '...1,000 × 1,000...'
+        """
+        from outcore.display.plotting import plot
+
+        return plot(new_session("plot", options), self._node, ax, size)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if self.is_sparse:
+            raise UnsupportedError("a sparse tensor is not made dense silently; call .todense()")
+        return np.asarray(self.compute(), dtype)
+
+    def item(self) -> Any:
+        """The only element, computed now.
+
+        >>> oc.eye(3).sum().item()
+        3.0
+        """
+        if self.size != 1:
+            raise InvalidArgumentError(
+                f"a tensor of shape {self.shape} is not one number; reduce it, or use .compute()"
+            )
+        return self.todense().compute().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise UnsupportedError("a scalar tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[row] for row in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Self:
+        return self._over(views.getitem(self._node, key))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        from outcore.api.numpy_dispatch import call_ufunc
+
+        return call_ufunc(ufunc, method, inputs, keywords)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        from outcore.api.numpy_dispatch import call_function
+
+        return call_function(function, arguments, keywords)
+
+    def _rebind(self, other: Any) -> Any:
+        return NotImplemented  # `t += x` then means `t = t + x`
+
+    __iadd__ = __isub__ = __imul__ = __imatmul__ = __itruediv__ = __ifloordiv__ = _rebind
+    __imod__ = __ipow__ = __ilshift__ = __irshift__ = __iand__ = __ixor__ = __ior__ = _rebind
+
+    @property
+    def T(self) -> Self:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Self:
+        """Each matrix of a batch, transposed."""
+        return self._over(views.matrix_transpose(self._node))
+
+    def transpose(self, *axes: Any) -> Self:
+        """As in NumPy.
+
+        >>> oc.asarray(np.ones((2, 3, 4))).transpose(1, 0, 2).shape
+        (3, 2, 4)
+        """
+        order = axes[0] if len(axes) == 1 and (axes[0] is None or np.iterable(axes[0])) else axes
+        return self._over(views.transpose(self._node, order if axes else None))
+
+    def reshape(self, *shape: Any) -> Self:
+        """As in NumPy, in C order. It costs a copy unless only axes of size 1 come or go.
+
+        >>> oc.eye(2).reshape(-1).compute()
+        array([1., 0., 0., 1.])
+        """
+        sizes = as_shape(shape[0] if len(shape) == 1 else shape, "reshape", least=-1)
+        return self._over(rearrange.reshape(self._node, sizes))
+
+    def todense(self) -> Self:
+        """The same values with the zeros filled in, a tile at a time.
+
+        >>> oc.eye(2, sparse=True).todense().is_sparse
+        False
+        """
+        return self._over(views.dense(self._node))
+
+    def astype(self, dtype: Any) -> Tensor:
+        """As in NumPy; `"bfloat16"` is a dtype too.
+
+        >>> oc.eye(2).astype("bfloat16").dtype.name
+        'bfloat16'
+        """
+        return Tensor(elementwise.cast(self._as_operand("astype"), as_dtype(dtype, "astype")))
+
+    def conj(self) -> Tensor:
+        """As in NumPy.
+
+        >>> oc.asarray(1j).conj().item()
+        -1j
+        """
+        return Tensor(elementwise.conjugate(self._as_operand("conj")))
+
+    @property
+    def real(self) -> Tensor:
+        x = self._as_operand("real")
+        return Tensor(elementwise.elementwise(elementwise.REAL, x) if x.dtype.kind == "c" else x)
+
+    @property
+    def imag(self) -> Tensor:
+        return Tensor(elementwise.elementwise(elementwise.IMAG, self._as_operand("imag")))
+
+    def _reduced(
+        self, reduction: reductions.Reduction, axis: Axis, keepdims: bool, dtype: Any = None
+    ) -> Tensor:
+        dtype = None if dtype is None else as_dtype(dtype, reduction.name)
+        return Tensor(reduce(self._as_operand(reduction.name), reduction, axis, keepdims, dtype))
+
+    def sum(self, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        """As in NumPy. Floats are added in double precision.
+
+        >>> oc.eye(2, 3).sum(axis=0).compute()
+        array([1., 1., 0.])
+        """
+        return self._reduced(reductions.SUM, axis, keepdims, dtype)
+
+    def prod(self, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        """As in NumPy, but a partial product never overflows.
+
+        >>> oc.asarray([1e300, 1e300, 0.0]).prod().item()
+        0.0
+        """
+        return self._reduced(reductions.PROD, axis, keepdims, dtype)
+
+    def mean(self, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        """As in NumPy.
+
+        >>> oc.eye(4).mean().item()
+        0.25
+        """
+        return self._reduced(reductions.MEAN, axis, keepdims, dtype)
+
+    def var(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+        """As in NumPy, in two passes.
+
+        >>> oc.asarray([1.0, 3.0]).var().item()
+        1.0
+        """
+        deviations = abs(self.todense() - self.mean(axis, keepdims=True))
+        count = math.prod(self.shape[each] for each in views.normal_axes("var", axis, self.ndim))
+        return (deviations * deviations).sum(axis, keepdims=keepdims) / max(0, count - ddof)
+
+    def std(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+        """As in NumPy.
+
+        >>> oc.asarray([1.0, 5.0]).std().item()
+        2.0
+        """
+        return np.sqrt(self.var(axis, ddof=ddof, keepdims=keepdims))  # type: ignore[return-value]
+
+    def min(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+        """As in NumPy.
+
+        >>> oc.asarray([2, 1]).min().item()
+        1
+        """
+        return self._reduced(reductions.MIN, axis, keepdims)
+
+    def max(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+        """As in NumPy.
+
+        >>> oc.asarray([2, 1]).max().item()
+        2
+        """
+        return self._reduced(reductions.MAX, axis, keepdims)
+
+    def any(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+        """As in NumPy.
+
+        >>> bool(oc.eye(2).any())
+        True
+        """
+        return self._reduced(reductions.ANY, axis, keepdims)
+
+    def all(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+        """As in NumPy.
+
+        >>> bool(oc.eye(2).all())
+        False
+        """
+        return self._reduced(reductions.ALL, axis, keepdims)
+
+    # Dask's collection protocol, for `dask.compute(tensor)`.
+
+    @cached_property
+    def _collection(self) -> Any:
+        return self.to_dask()
+
+    def __dask_graph__(self) -> Any:
+        return self._collection.__dask_graph__()
+
+    def __dask_keys__(self) -> Any:
+        return self._collection.__dask_keys__()
+
+    def __dask_layers__(self) -> Any:
+        return self._collection.__dask_layers__()
+
+    def __dask_tokenize__(self) -> Any:
+        return self._collection.name
+
+    def __dask_postcompute__(self) -> Any:
+        return self._collection.__dask_postcompute__()
+
+    def __dask_postpersist__(self) -> Any:
+        return self._collection.__dask_postpersist__()
+
+    __dask_optimize__ = None
+    __dask_scheduler__ = staticmethod(dask.threaded.get)

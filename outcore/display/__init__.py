@@ -1,0 +1,1 @@
+"""Showing tensors, plans and runs: in a terminal, a notebook and the Dask dashboard."""

@@ -1,0 +1,396 @@
+"""TensorFlow's `tf.raw_ops`, with its names, keywords, dtypes, outputs and errors.
+
+Results are lazy tensors. Dtypes are never promoted, and quantized values go in and come out as
+their storage integers. As in TensorFlow, Python floats mean float32 and Python ints int32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from outcore.api import linalg, segments, sources
+from outcore.api.conversion import TensorLike, as_node
+from outcore.api.quantized import as_bound
+from outcore.api.tensor import Tensor
+from outcore.base import dtypes
+from outcore.base.dtypes import BFLOAT16, INEXACT, LINALG, NUMERIC, as_dtype, check_dtype
+from outcore.base.errors import InvalidArgumentError, UnsupportedError
+from outcore.graph import cholesky, quantized
+from outcore.graph.quantized import FLOAT32, QINT32, QUINT8, Quantized
+from outcore.graph.segment_ids import ID_DTYPES
+from outcore.graph.views import dense
+
+__all__ = [
+    "BatchMatMulV2",
+    "Cholesky",
+    "Dequantize",
+    "ImmutableConst",
+    "MatMul",
+    "MatrixTriangularSolve",
+    "QuantizeV2",
+    "QuantizedMul",
+    "RequantizationRange",
+    "Requantize",
+    "SegmentMax",
+    "SegmentMean",
+    "SegmentMin",
+    "SegmentProd",
+    "SegmentSum",
+    "SparseMatMul",
+    "UnsortedSegmentProd",
+    "UnsortedSegmentSum",
+]
+
+_MULTIPLIED = (*INEXACT, *ID_DTYPES)
+
+
+class QuantizedMulOutput(NamedTuple):
+    z: Tensor
+    min_z: Tensor
+    max_z: Tensor
+
+
+class QuantizedOutput(NamedTuple):
+    output: Tensor
+    output_min: Tensor
+    output_max: Tensor
+
+
+class RangeOutput(NamedTuple):
+    output_min: Tensor
+    output_max: Tensor
+
+
+def _input(op: str, name: str, value: TensorLike, allowed: Collection[np.dtype]) -> Tensor:
+    if type(value) in (list, tuple, int, float):
+        array = np.asarray(value)
+        usual = [FLOAT32] if array.dtype.kind == "f" and array.size else [ID_DTYPES[0], *allowed]
+        with np.errstate(all="ignore"):
+            fitting = (
+                d
+                for d in usual
+                if d in allowed and (usual == [d] or (array.astype(d) == array).all())
+            )
+            value = array.astype(next(fitting, array.dtype)) if array.dtype.kind in "if" else array
+    node = dense(as_node(value, op))
+    check_dtype(op, name, node.dtype, allowed)
+    return Tensor(node)
+
+
+def _operands(
+    op: str, allowed: Collection[np.dtype], batched: bool, **values: TensorLike
+) -> list[Tensor]:
+    tensors = [_input(op, name, value, allowed) for name, value in values.items()]
+    for name, tensor in zip(values, tensors, strict=True):
+        if tensor.ndim < 2 or (tensor.ndim > 2 and not batched):
+            rank = "at least 2" if batched else "2"
+            raise InvalidArgumentError(
+                f"{op}: {name} has shape {tensor.shape}; its rank must be {rank}"
+            )
+    return tensors
+
+
+def _same_dtype(op: str, a: Tensor, b: Tensor) -> None:
+    if a.dtype != b.dtype:
+        raise UnsupportedError(f"{op}: the operands are {a.dtype} and {b.dtype}; cast one of them")
+
+
+def SparseMatMul(
+    *,
+    a: TensorLike,
+    b: TensorLike,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    a_is_sparse: bool = False,
+    b_is_sparse: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """The float32 product of two float32 or bfloat16 matrices.
+
+    >>> oc.raw_ops.SparseMatMul(a=[[0.0, 2.0]], b=[[1.0], [3.0]], a_is_sparse=True).compute()
+    array([[6.]], dtype=float32)
+    """
+    a, b = _operands("SparseMatMul", (FLOAT32, BFLOAT16), False, a=a, b=b)
+    return linalg.sparse_matmul(a, b, transpose_a, transpose_b, a_is_sparse, b_is_sparse)
+
+
+def MatMul(
+    *,
+    a: TensorLike,
+    b: TensorLike,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    grad_a: bool = False,
+    grad_b: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """The product of two matrices. Transposing does not conjugate.
+
+    >>> oc.raw_ops.MatMul(a=[[1, 2]], b=[[3, 4]], transpose_b=True).compute()
+    array([[11]], dtype=int32)
+    """
+    a, b = _operands("MatMul", _MULTIPLIED, False, a=a, b=b)
+    _same_dtype("MatMul", a, b)
+    return linalg.matmul(a, b, transpose_a, transpose_b)
+
+
+def BatchMatMulV2(
+    *,
+    x: TensorLike,
+    y: TensorLike,
+    adj_x: bool = False,
+    adj_y: bool = False,
+    grad_x: bool = False,
+    grad_y: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """The products of two broadcast batches of matrices. The adjoint conjugates.
+
+    >>> oc.raw_ops.BatchMatMulV2(x=np.ones((5, 2, 3)), y=np.ones((2, 4)), adj_x=True).shape
+    (5, 3, 4)
+    """
+    x, y = _operands("BatchMatMulV2", _MULTIPLIED, True, x=x, y=y)
+    _same_dtype("BatchMatMulV2", x, y)
+    return linalg.matmul(x.conj() if adj_x else x, y.conj() if adj_y else y, adj_x, adj_y)
+
+
+def Cholesky(*, input: TensorLike, name: str | None = None) -> Tensor:
+    """Lower factors. That of a matrix which is not positive definite is a triangle of NaN.
+
+    >>> oc.raw_ops.Cholesky(input=[[[4.0]], [[-1.0]]]).compute().ravel()
+    array([ 2., nan], dtype=float32)
+    """
+    return Tensor(cholesky.Cholesky(_input("Cholesky", "input", input, LINALG)._node, strict=False))
+
+
+def MatrixTriangularSolve(
+    *,
+    matrix: TensorLike,
+    rhs: TensorLike,
+    lower: bool = True,
+    adjoint: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """Solve with one triangle of each matrix.
+
+    >>> oc.raw_ops.MatrixTriangularSolve(matrix=[[2.0]], rhs=[[6.0]]).compute()
+    array([[3.]], dtype=float32)
+    """
+    matrix, rhs = _operands("MatrixTriangularSolve", LINALG, True, matrix=matrix, rhs=rhs)
+    _same_dtype("MatrixTriangularSolve", matrix, rhs)
+    return linalg.solve_triangular(matrix, rhs, lower, adjoint=adjoint)
+
+
+def ImmutableConst(
+    *, dtype: Any, shape: Any, memory_region_name: Any, name: str | None = None
+) -> Tensor:
+    """The bare elements in a file, in C order.
+
+    >>> np.arange(3, dtype="uint8").tofile("a.bin")
+    >>> oc.raw_ops.ImmutableConst(dtype="quint8", shape=[2], memory_region_name="a.bin").compute()
+    array([0, 1], dtype=uint8)
+    """
+    return sources.immutable_const(memory_region_name, dtype, shape)
+
+
+def _segmented(op: str, data: TensorLike, ids: TensorLike) -> tuple[Tensor, Tensor]:
+    return _input(op, "data", data, NUMERIC), _input(op, "segment_ids", ids, ID_DTYPES)
+
+
+def SegmentProd(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
+    """The product of the rows with each sorted id.
+
+    >>> oc.raw_ops.SegmentProd(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
+    array([6, 1, 4], dtype=int32)
+    """
+    return segments.segment_prod(*_segmented("SegmentProd", data, segment_ids))
+
+
+def SegmentSum(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
+    """The sum of the rows with each sorted id.
+
+    >>> oc.raw_ops.SegmentSum(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
+    array([5, 0, 4], dtype=int32)
+    """
+    return segments.segment_sum(*_segmented("SegmentSum", data, segment_ids))
+
+
+def SegmentMean(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
+    """The mean of the rows with each sorted id.
+
+    >>> oc.raw_ops.SegmentMean(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
+    array([2, 0, 4], dtype=int32)
+    """
+    return segments.segment_mean(*_segmented("SegmentMean", data, segment_ids))
+
+
+def SegmentMin(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
+    """The least of the rows with each sorted id.
+
+    >>> oc.raw_ops.SegmentMin(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
+    array([2, 0, 4], dtype=int32)
+    """
+    return segments.segment_min(*_segmented("SegmentMin", data, segment_ids))
+
+
+def SegmentMax(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
+    """The greatest of the rows with each sorted id.
+
+    >>> oc.raw_ops.SegmentMax(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
+    array([3, 0, 4], dtype=int32)
+    """
+    return segments.segment_max(*_segmented("SegmentMax", data, segment_ids))
+
+
+def UnsortedSegmentProd(
+    *, data: TensorLike, segment_ids: TensorLike, num_segments: Any, name: str | None = None
+) -> Tensor:
+    """The product of the rows with each id, in any order.
+
+    >>> oc.raw_ops.UnsortedSegmentProd(data=[2, 3], segment_ids=[1, 1], num_segments=2).compute()
+    array([1, 6], dtype=int32)
+    """
+    operands = _segmented("UnsortedSegmentProd", data, segment_ids)
+    return segments.unsorted_segment_prod(*operands, num_segments)
+
+
+def UnsortedSegmentSum(
+    *, data: TensorLike, segment_ids: TensorLike, num_segments: Any, name: str | None = None
+) -> Tensor:
+    """The sum of the rows with each id, in any order.
+
+    >>> oc.raw_ops.UnsortedSegmentSum(data=[2, 3], segment_ids=[1, 1], num_segments=2).compute()
+    array([0, 5], dtype=int32)
+    """
+    operands = _segmented("UnsortedSegmentSum", data, segment_ids)
+    return segments.unsorted_segment_sum(*operands, num_segments)
+
+
+def _quantized(
+    op: str, codes: TensorLike, allowed: Collection[np.dtype], low: TensorLike, high: TensorLike
+) -> Quantized:
+    node = _input(op, "the quantized input", codes, allowed)._node
+    return Quantized(node, as_bound(low, op), as_bound(high, op))
+
+
+def _check_one_range(op: str, axis: int) -> None:
+    if axis != -1:
+        raise UnsupportedError(f"{op}: axis is {axis}; only -1, one range a tensor, is supported")
+
+
+def QuantizedMul(
+    *,
+    x: TensorLike,
+    y: TensorLike,
+    min_x: TensorLike,
+    max_x: TensorLike,
+    min_y: TensorLike,
+    max_y: TensorLike,
+    Toutput: Any = "qint32",
+    name: str | None = None,
+) -> QuantizedMulOutput:
+    """The qint32 product of two quint8 tensors, and its range.
+
+    >>> z = oc.raw_ops.QuantizedMul(x=[3], y=[4], min_x=0, max_x=1, min_y=0, max_y=1).z
+    >>> z.compute()
+    array([12], dtype=int32)
+    """
+    op = "QuantizedMul"
+    check_dtype(op, "Toutput", as_dtype(Toutput, op), [QINT32])
+    left, right = (
+        _quantized(op, x, [QUINT8], min_x, max_x),
+        _quantized(op, y, [QUINT8], min_y, max_y),
+    )
+    return QuantizedMulOutput(*map(Tensor, quantized.quantized_mul(left, right)))
+
+
+def QuantizeV2(
+    *,
+    input: TensorLike,
+    min_range: TensorLike,
+    max_range: TensorLike,
+    T: Any,
+    mode: str = "MIN_COMBINED",
+    round_mode: str = "HALF_AWAY_FROM_ZERO",
+    narrow_range: bool = False,
+    axis: int = -1,
+    ensure_minimum_range: float = 0.01,
+    name: str | None = None,
+) -> QuantizedOutput:
+    """The codes of float32 values, and the range that they stand for.
+
+    >>> oc.raw_ops.QuantizeV2(input=[1.0], min_range=0, max_range=1, T="quint8").output.compute()
+    array([255], dtype=uint8)
+    """
+    op = "QuantizeV2"
+    _check_one_range(op, axis)
+    parts = quantized.quantize(
+        *_quantized(op, input, [FLOAT32], min_range, max_range),
+        dtype=as_dtype(T, op),
+        mode=mode,
+        round_mode=round_mode,
+        narrow_range=bool(narrow_range),
+        ensure_minimum_range=float(ensure_minimum_range),
+    )
+    return QuantizedOutput(*map(Tensor, parts))
+
+
+def Dequantize(
+    *,
+    input: TensorLike,
+    min_range: TensorLike,
+    max_range: TensorLike,
+    mode: str = "MIN_COMBINED",
+    narrow_range: bool = False,
+    axis: int = -1,
+    dtype: Any = "float32",
+    name: str | None = None,
+) -> Tensor:
+    """The values that codes stand for.
+
+    >>> oc.raw_ops.Dequantize(input=np.uint8([255]), min_range=0, max_range=2).compute()
+    array([2.], dtype=float32)
+    """
+    op = "Dequantize"
+    _check_one_range(op, axis)
+    parts = _quantized(op, input, dtypes.QUANTIZED.values(), min_range, max_range)
+    return Tensor(quantized.dequantize(parts, mode, narrow_range, as_dtype(dtype, op)))
+
+
+def Requantize(
+    *,
+    input: TensorLike,
+    input_min: TensorLike,
+    input_max: TensorLike,
+    requested_output_min: TensorLike,
+    requested_output_max: TensorLike,
+    out_type: Any,
+    name: str | None = None,
+) -> QuantizedOutput:
+    """qint32 codes as 8-bit ones for the requested range.
+
+    >>> bounds = {"requested_output_min": 0, "requested_output_max": 1, "out_type": "quint8"}
+    >>> oc.raw_ops.Requantize(input=[2**30], input_min=-2, input_max=2, **bounds).output.compute()
+    array([255], dtype=uint8)
+    """
+    op = "Requantize"
+    parts = _quantized(op, input, [QINT32], input_min, input_max)
+    low, high = as_bound(requested_output_min, op), as_bound(requested_output_max, op)
+    return QuantizedOutput(
+        *map(Tensor, quantized.requantize(parts, low, high, as_dtype(out_type, op)))
+    )
+
+
+def RequantizationRange(
+    *, input: TensorLike, input_min: TensorLike, input_max: TensorLike, name: str | None = None
+) -> RangeOutput:
+    """The range that qint32 codes really use.
+
+    >>> float(oc.raw_ops.RequantizationRange(input=[2**30], input_min=-2, input_max=2).output_max)
+    1.0
+    """
+    parts = _quantized("RequantizationRange", input, [QINT32], input_min, input_max)
+    return RangeOutput(*map(Tensor, quantized.requantization_range(parts)))

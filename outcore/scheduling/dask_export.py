@@ -1,0 +1,76 @@
+"""A tensor as a Dask array. Its ops run, within their budget, when that array is computed."""
+
+from __future__ import annotations
+
+import pickle
+import uuid
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from outcore.base.regions import Grid
+from outcore.base.sparse_arrays import to_pydata
+from outcore.graph.lowering import Tiling
+from outcore.graph.materialize import fused_behind, materialized
+from outcore.graph.node import Node, Stage
+from outcore.graph.reader import Reader
+from outcore.scheduling.computing import new_planner
+from outcore.scheduling.dask_graph import task_keys
+from outcore.scheduling.fitting import Lowered, fitted
+from outcore.scheduling.plan import summarize
+from outcore.scheduling.programs import pickled, portable_tasks
+from outcore.scheduling.schedule import Schedule
+from outcore.scheduling.session import Prepared, Session
+from outcore.scheduling.workspace import Lease
+
+
+class _Blocks:
+    """Reads the array's blocks, and keeps the scratch for as long as a graph refers to it."""
+
+    def __init__(self, code: bytes, grid: Grid, lease: Lease) -> None:
+        self.code, self.grid, self.lease = code, grid, lease
+
+    def __call__(self, finished: None, block_id: tuple[int, ...] = ()) -> Any:
+        root, places = pickle.loads(self.code)
+        with np.errstate(all="ignore"):
+            block = Reader(places.__getitem__).read(root, self.grid.region(block_id or ()))
+        return to_pydata(block) if root.sparse else np.array(block)
+
+
+def to_dask(session: Session, output: Node) -> Any:
+    import dask.array as da
+    from dask.delayed import Delayed
+
+    grids = []
+
+    def lower(tiling: Tiling) -> Lowered:
+        planner = new_planner(session, tiling)
+        (root,) = planner.lower([output])
+        whole = materialized(planner, root)
+        grids.append(whole.layout.grid)
+        read = [each for each in fused_behind(root) if isinstance(each, Stage)]
+        return Lowered(tiling, [root], read, 0)
+
+    if not output.size:
+        return da.zeros(output.shape, dtype=output.dtype)
+    lease = Lease(session.scratch)
+    lowered = fitted([output], lower, session.budget, session.options, portable=True)
+    schedule = Schedule({s: session.temporary_store(s) for s in lowered.stages}, lowered.results)
+    prepared = Prepared(lowered, schedule, summarize(schedule, lowered, session.budget, {}))
+    session.set_up(prepared, [session.scratch])
+    (root,), grid, run = lowered.roots, grids[-1], uuid.uuid4().hex[:12]
+    end = f"outcore-0x{run}", 0
+    room = prepared.plan.threads * lowered.task_bytes
+    finished = Delayed(end, portable_tasks(schedule, task_keys(schedule, run), end, room))
+    read = {stage: schedule.places[stage] for stage in lowered.results}
+    blocks = _Blocks(pickled((root, read), None, schedule.places), grid, lease)
+    empty = np.empty((0,) * root.ndim, root.dtype)
+    return da.map_blocks(
+        blocks,
+        finished,
+        name=f"{root.name}-1x{run}",
+        chunks=tuple(tuple(np.diff(grid.edges(axis)).tolist()) for axis in range(root.ndim)),
+        dtype=root.dtype,
+        meta=to_pydata(sp.csr_array(empty)) if root.sparse else empty,
+    )

@@ -1,0 +1,98 @@
+"""The options that every run takes, from keywords and from `outcore.*` in Dask's config."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask.config
+from dask.utils import parse_bytes, parse_timedelta
+
+from outcore.base.errors import InvalidArgumentError
+from outcore.kernels.sparse_products import KERNELS
+from outcore.scheduling.tasks import inside_task
+
+
+@dataclass(frozen=True)
+class Options:
+    memory: int | None = None
+    max_tile: int | None = None
+    scratch: Any = None
+    storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+    client: Any = None  # None once resolved means this process's threads
+    threads: int | None = None
+    workers: int | None = None  # only to plan for a cluster that is not there
+    progress: bool | None = None
+    report: Any = None
+    sparse_kernel: str = KERNELS[0]
+    patience: float = 120  # seconds without a working cluster before a run stops
+
+
+def _positive(value: Any) -> int:
+    if isinstance(value, bool) or operator.index(value) < 1:
+        raise ValueError
+    return operator.index(value)
+
+
+def _size(value: Any) -> int:
+    # parse_bytes reads a bare unit, and the empty text, as one of that unit.
+    if isinstance(value, bool) or (isinstance(value, str) and not any(map(str.isdigit, value))):
+        raise ValueError
+    return _positive(parse_bytes(value if isinstance(value, str) else int(value)))
+
+
+def _seconds(value: Any) -> float:
+    if not (seconds := parse_timedelta(value)) > 0:
+        raise ValueError
+    return seconds
+
+
+_PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "memory": (_size, 'a size such as "512MiB", or a number of bytes'),
+    "max_tile": (_positive, "a positive integer"),
+    "threads": (_positive, "a positive integer"),
+    "workers": (_positive, "a positive integer"),
+    "patience": (_seconds, 'a time such as "10 minutes", or a number of seconds'),
+    "sparse_kernel": (lambda name: KERNELS[KERNELS.index(name)], " or ".join(map(repr, KERNELS))),
+    "storage_options": (dict, "a dict"),
+}
+_FOR_RUNS = [field.name for field in dataclasses.fields(Options) if field.name != "workers"]
+
+
+def resolve(op: str, given: Mapping[str, Any], also: Sequence[str] = ()) -> Options:
+    names = [*_FOR_RUNS, *also]
+    if unknown := sorted(set(given) - set(names)):
+        raise InvalidArgumentError(f"{op}: unknown option {unknown[0]}; use {', '.join(names)}")
+    values = {}
+    for name in names:
+        value = given.get(name)
+        if value is None and (value := dask.config.get(f"outcore.{name}", None)) is None:
+            continue
+        parse, wanted = _PARSERS.get(name, (lambda value: value, ""))
+        try:
+            values[name] = parse(value)
+        except (TypeError, ValueError, KeyError, IndexError, OverflowError):
+            shown = "not valid" if name == "storage_options" else repr(value)
+            raise InvalidArgumentError(f"{op}: {name} is {shown}; give {wanted}") from None
+    client = False if "workers" in values else values.get("client")
+    return Options(**values | {"client": _client(op, client)})
+
+
+def _client(op: str, client: Any) -> Any:
+    distributed = sys.modules.get("distributed")  # slow to import, and a client implies it was
+    if client is False or (client is None and (distributed is None or inside_task())):
+        return None
+    if client is None and distributed is not None:
+        try:
+            return distributed.default_client()
+        except ValueError:
+            return None
+    if distributed is None or not isinstance(client, distributed.Client):
+        raise InvalidArgumentError(
+            f"{op}: client is {client!r}; give a distributed.Client, or False to use no cluster"
+        )
+    return client

@@ -1,0 +1,69 @@
+"""Deciding, stage by stage, between memory and store."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from outcore.base.regions import whole
+from outcore.graph.constants import Upload
+from outcore.graph.node import Stage
+from outcore.scheduling.budget import Budget
+from outcore.scheduling.fitting import Lowered
+from outcore.scheduling.planner import stages_read_by
+from outcore.storage.memory_tiles import AlreadyThere, HeldTiles, SharedArray
+from outcore.storage.tiles import Tiles
+
+# Dask moves held tiles between workers whole, so only little is worth holding there.
+_MOST_HELD_BYTES = 2**24
+_MOST_HELD_TILES = 256
+
+
+def size_of(stage: Stage) -> int:
+    return stage.block_bytes(whole(stage.shape))
+
+
+def in_memory(lowered: Lowered, budget: Budget, stored: Collection[Stage]) -> dict[Stage, int]:
+    """The stages to keep in memory, those in `stored` aside, and the bytes that each adds."""
+    spare = lowered.room(budget) - lowered.concurrency(budget) * lowered.task_bytes
+    candidates = [stage for stage in lowered.stages if stage not in stored]
+    chosen: dict[Stage, int] = {}
+    if budget.workers:
+        spare = min(spare, _MOST_HELD_BYTES)
+        for stage in candidates:
+            if _can_travel(stage, chosen) and 2 * size_of(stage) <= spare:
+                chosen[stage] = 2 * size_of(stage)
+                spare -= chosen[stage]
+        return chosen
+    for stage in sorted(candidates, key=size_of):
+        free = stage in lowered.results or _is_there(stage)  # results are reserved already
+        if free or size_of(stage) <= spare:
+            chosen[stage] = 0 if free else size_of(stage)
+            spare -= chosen[stage]
+    return chosen
+
+
+def _is_there(stage: Stage) -> bool:
+    return isinstance(stage, Upload) and stage.is_in_memory
+
+
+def _can_travel(stage: Stage, held: Collection[Stage]) -> bool:
+    # A held tile dies with its worker, so it must not rest on scratch that may be freed by then.
+    if isinstance(stage, Upload) or stage.tile_count > _MOST_HELD_TILES:
+        return False
+    tiles = list(stage.tiles())
+    if len(tiles) > 1 and stage.waits_for(tiles[0]) is not None:
+        return False  # it reads tiles that it has no edge to
+    return all(each is stage or each in held for each in stages_read_by(stage))
+
+
+def placed(
+    lowered: Lowered, budget: Budget, memory: Collection[Stage], store: Callable[[Stage], Tiles]
+) -> dict[Stage, Tiles]:
+    def place(stage: Stage) -> Tiles:
+        if isinstance(stage, Upload) and stage.is_in_memory and not budget.workers:
+            return AlreadyThere(stage.layout, stage.operand.source)
+        if stage not in memory:
+            return store(stage)
+        return (HeldTiles if stage.sparse or budget.workers else SharedArray)(stage.layout)
+
+    return {stage: place(stage) for stage in lowered.stages}

@@ -1,0 +1,112 @@
+"""Checking, before any work, that a cluster can run the job."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Callable, Collection
+from typing import Any
+
+from outcore.base.errors import ClusterError
+from outcore.base.version import __version__
+from outcore.scheduling.budget import Worker, has_numba
+from outcore.scheduling.cluster import lost_cluster_named
+from outcore.scheduling.tasks import process_memory, retrying, serial_blas
+from outcore.storage.location import Location
+
+_ANSWER_SECONDS = 30
+
+
+def survey(client: Any, patience: float) -> list[Worker]:
+    """Each worker's size, once all of them and the scheduler are known to have this outcore."""
+
+    def version() -> str | None:  # nested, so that it is sent whole and needs no outcore to run
+        try:
+            from outcore.base.version import __version__ as found
+        except ImportError:
+            return None
+        return found
+
+    if client.status != "running" or client.asynchronous:
+        state = "asynchronous" if client.status == "running" else client.status
+        raise ClusterError(f"the client is {state}; give a blocking client that is connected")
+    with lost_cluster_named():
+        for _ in range(3):  # every worker that was there may leave before it answers
+            _wait_for_a_worker(client, patience)
+            versions = _ask_workers(client, version)
+            versions["the scheduler"] = client.run_on_scheduler(version)
+            _check_versions(versions)
+            if facts := _ask_workers(client, _facts):
+                here = _this_process()
+                return [Worker(*sizes, process == here) for *sizes, process in facts.values()]  # type: ignore[call-arg]
+    raise ClusterError("the workers do not answer; look in their logs for the cause")
+
+
+def _wait_for_a_worker(client: Any, patience: float) -> None:
+    if not client.nthreads():
+        try:  # an adaptive cluster starts workers only for a task
+            client.submit(int, pure=False).result(timeout=patience)
+        except TimeoutError:
+            raise ClusterError(
+                f"the cluster has had no worker for {patience:g} seconds; start one, or raise the "
+                "patience option"
+            ) from None
+
+
+def _check_versions(versions: dict[str, str | None]) -> None:
+    wrong = [
+        f"{where} has {f'outcore {found}' if found else 'no outcore'}"
+        for where, found in versions.items()
+        if found != __version__
+    ]
+    if wrong:
+        raise ClusterError(f"{'; '.join(wrong[:5])}. Install outcore {__version__} there")
+
+
+def _ask_workers(client: Any, question: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+    try:
+        answers = client.run(
+            question, *arguments, on_error="return", callback_timeout=_ANSWER_SECONDS
+        )
+    except TimeoutError:
+        raise ClusterError(
+            f"a worker did not answer within {_ANSWER_SECONDS} seconds; remove it and try again"
+        ) from None
+    for address, answer in answers.items():
+        if isinstance(answer, Exception) and not isinstance(answer, OSError):
+            raise ClusterError(f"worker {address} cannot run outcore: {answer!r}; mend its install")
+    # A worker that leaves while it is asked answers with a closed connection.
+    return {f"worker {at}": each for at, each in answers.items() if not isinstance(each, OSError)}
+
+
+def _this_process() -> str:
+    return f"{socket.gethostname()}/{os.getpid()}"
+
+
+def _facts(dask_worker: Any) -> tuple[int, int, int, bool, str]:
+    with serial_blas():  # loads the libraries, so that they count in the baseline
+        limit = dask_worker.memory_manager.memory_limit or 0
+        return limit, process_memory(), dask_worker.state.nthreads, has_numba(), _this_process()
+
+
+def check_visible(client: Any, inputs: Collection[Location], folders: Collection[Location]) -> None:
+    """`folders` each hold a file that only this run can have made."""
+    remedies = dict.fromkeys(inputs, "put the input on a shared disk or an object store")
+    remedies |= dict.fromkeys(folders, "put the output and scratch= where all workers can write")
+    if remedies:
+        with lost_cluster_named():
+            answers = _ask_workers(client, _unseen, list(remedies))
+        for worker, unseen in answers.items():
+            for position, cause in unseen[:1]:
+                location, remedy = list(remedies.items())[position]
+                raise ClusterError(f"{worker} cannot see {location}{cause}; {remedy}")
+
+
+def _unseen(locations: list[Location]) -> list[tuple[int, str]]:
+    for position, location in enumerate(locations):
+        try:
+            if not retrying(location.exists):
+                return [(position, "")]
+        except (OSError, ImportError) as error:
+            return [(position, f" ({error})")]
+    return []

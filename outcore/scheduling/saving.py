@@ -1,0 +1,279 @@
+"""Saving: a run that commits each tile, so that the same call carries on after any crash."""
+
+from __future__ import annotations
+
+import dataclasses
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from outcore.base.errors import (
+    BudgetError,
+    FormatError,
+    InputChangedError,
+    IntegrityError,
+    InvalidArgumentError,
+    JobStoppedError,
+    OutputExistsError,
+)
+from outcore.base.regions import Coord
+from outcore.base.version import __version__
+from outcore.graph.constants import value_of
+from outcore.graph.lowering import TaskTooLargeError, Tiling
+from outcore.graph.node import Node, Stage
+from outcore.scheduling.computing import compute, guarded, lower_for_storing, title_of
+from outcore.scheduling.disks import check_disks, io_errors_named
+from outcore.scheduling.fitting import Lowered, fitted, refusal
+from outcore.scheduling.identity import check_unchanged, digest, identify, inputs_of, what_changed
+from outcore.scheduling.job import TILES_PREFIX, Job
+from outcore.scheduling.outputs import Output
+from outcore.scheduling.placement import placed
+from outcore.scheduling.plan import PlanData, summarize
+from outcore.scheduling.schedule import Schedule
+from outcore.scheduling.session import Prepared, Session
+from outcore.scheduling.upkeep import suspect_tiles
+from outcore.scheduling.workspace import SCRATCH_PREFIX, Workspace, scratch_root
+from outcore.storage import metadata
+from outcore.storage.dask_arrays import DaskArray, DaskEntries
+from outcore.storage.location import Location
+from outcore.storage.tile_store import TileStore
+from outcore.storage.tiles import Tiles
+
+_ZARR_FILES = {"zarr.json", ".zarray", ".zgroup"}
+
+
+class Notes(NamedTuple):
+    """What a store records besides its elements: `write` applied to the values of `scalars`."""
+
+    scalars: Sequence[Node] = ()
+    settings: tuple[Any, ...] = ()  # all else that they depend on
+    write: Callable[..., Mapping[str, Any]] = dict
+
+
+class Saving:
+    def __init__(
+        self,
+        session: Session,
+        root: Node,
+        output: Output,
+        overwrite: bool,
+        notes: Notes = Notes(),  # noqa: B008
+    ) -> None:
+        self.session, self.root, self.output, self.overwrite = session, root, output, overwrite
+        self.graph, self.notes = [root, *notes.scalars], notes
+        self.job = Job(output.location, session.options.storage_options)
+
+    def dry_run(self) -> PlanData:
+        """The plan for the whole job. Nothing is written beside the output."""
+        with guarded(self.session, self.graph):
+            lowered = self._lowered(self.session.scratch, None)
+            places = self._places(lowered, "plan", None)
+            schedule = Schedule(places, lowered.results)
+            plan = summarize(schedule, lowered, self.session.budget, {})
+            check_disks(plan, places.values())
+            return plan
+
+    def run(self) -> None:
+        with guarded(self.session, []):
+            self.identity = identify(
+                self.graph, (self.output.format, self.output.key, self.notes.settings)
+            )
+            self.id = digest(self.identity)
+            if not self.job.folder.exists() and self._what_is_left() == set():
+                return
+            self.job.claim()
+            with self._kept_if_resumable():
+                damaged = self._what_is_left()
+                if damaged is None:
+                    self._make()
+                elif damaged:
+                    self._mend(damaged)
+                elif self.job.manifest.get("identity", self.identity) != self.identity:
+                    return  # another job, unfinished, is to replace this one's output
+                self.job.remove()
+
+    def _what_is_left(self) -> set[Coord] | None:
+        """The damaged tiles of this job's finished output, or None if there is no such output."""
+        location = self.output.location
+        if not location.exists() or (location.is_folder() and not location.children()):
+            return None
+        if self.output.is_marked(self.id):
+            return set()
+        record = None
+        with suppress(IntegrityError, *[FormatError][: self.overwrite]):
+            record = metadata.read_record(self.output.array) if location.is_folder() else None
+        origin = record["notes"].get("job", {}) if record else {}
+        if origin.get("id") == self.id:
+            store = metadata.open_store(self.output.array)
+            assert store is not None
+            suspects = suspect_tiles(store, self.job)
+            return suspects - self.session.sound_tiles(store, suspects) if suspects else suspects
+        if not self.overwrite:
+            cause = f" ({what_changed(origin['identity'], self.identity)})" if origin else ""
+            raise OutputExistsError(
+                f"{location} exists and is not this job's result{cause}; pass overwrite=True "
+                "(--overwrite) to replace it, or use another path"
+            )
+        if location.is_folder() and not _ZARR_FILES & set(location.children()):
+            raise OutputExistsError(
+                f"{location} is a folder that holds no Zarr metadata, so outcore will not replace "
+                "it; remove it yourself, or use another path"
+            )
+        return None
+
+    @contextmanager
+    def _kept_if_resumable(self) -> Iterator[None]:
+        try:
+            with io_errors_named():
+                yield
+        except BaseException as error:
+            ours = self.job.manifest.get("identity", self.identity) == self.identity
+            hopeless = isinstance(error, InvalidArgumentError | FormatError)
+            with suppress(OSError):
+                if ours and (hopeless or not self.job.has_tiles()):
+                    self.job.remove()
+            if isinstance(error, JobStoppedError) and ours:
+                error.args = (f"{error}. {self._how_to_resume()}",)
+            elif ours and self.job.is_claimed and not isinstance(error, InputChangedError):
+                error.add_note(self._how_to_resume())
+            raise
+        finally:
+            self.job.release()
+
+    def _how_to_resume(self) -> str:
+        return (
+            f"Run the same call or command again to resume; `outcore clean {self.output.location}` "
+            "gives the job up"
+        )
+
+    def _make(self) -> None:
+        job, options = self.job, self.session.options
+        job.adopt(self.identity, self.overwrite)
+        if options.scratch and "tiling" not in job.manifest and "scratch" not in job.manifest:
+            job.update(scratch=str(scratch_root(options) / f"{SCRATCH_PREFIX}{uuid.uuid4().hex}"))
+        lowered = self._resumed() if "tiling" in job.manifest and job.has_tiles() else None
+        lowered = lowered or self._lowered(job.scratch, None)
+        tiles = _tiles_id(self.id, lowered)
+        job.update(tiling=dataclasses.asdict(lowered.tiling), tiles=tiles)
+        place = self._execute(lowered, self._places(lowered, tiles, None), None)
+        origin = {"id": self.id, "identity": self.identity, "tiling": job.manifest["tiling"]}
+        notes = {**self._notes(), "job": origin | {"outcore": __version__}}
+        self._check_inputs()
+        finished = self.output.finish(place, notes, lowered.tiling.memory)
+        self._what_is_left()  # something else may have been put there meanwhile
+        job.publish(finished)
+
+    def _notes(self) -> Mapping[str, Any]:
+        values = [value_of(each) for each in self.notes.scalars]
+        if any(value is None for value in values):
+            values = compute(dataclasses.replace(self.session, watchers=()), self.notes.scalars)
+        return self.notes.write(*values)
+
+    def _resumed(self) -> Lowered | None:
+        try:
+            return self._pinned(self.job.manifest["tiling"], self.job.manifest["tiles"])
+        except (BudgetError, InputChangedError):
+            if not self.overwrite:
+                raise
+        self.job.restart(self.identity)
+        return None
+
+    def _pinned(self, tiling: Mapping[str, Any], tiles: str) -> Lowered:
+        budget, lowered = self.session.budget, self._lowered(self.job.scratch, Tiling(**tiling))
+        if not lowered.concurrency(budget):
+            what = f"resuming {self.output.location} with the tiles that it was started with"
+            error = refusal(what, lowered.task_bytes + lowered.reserved, lowered.compiled, budget)
+            raise BudgetError(f"{error}, or pass overwrite=True (--overwrite) to start again")
+        if _tiles_id(self.id, lowered) != tiles:
+            raise self.job.stale("this outcore would cut it into other tiles")
+        return lowered
+
+    def _mend(self, damaged: set[Coord]) -> None:
+        store = metadata.open_store(self.output.array)
+        record = metadata.read_record(self.output.array)
+        assert store is not None and record is not None  # noqa: PT018
+        self.job.adopt(self.identity, self.overwrite)
+        try:
+            lowered = self._pinned(record["notes"]["job"]["tiling"], store.job)
+        except (BudgetError, InputChangedError):
+            if not self.overwrite:
+                raise
+            self._make()
+            return
+        for coord in damaged:
+            store.discard(coord)
+        self._execute(lowered, self._places(lowered, store.job, store), store)
+        try:
+            self._check_inputs()
+        except InputChangedError:
+            for coord in damaged:
+                store.discard(coord)
+            raise
+
+    def _check_inputs(self) -> None:
+        pairs = zip(inputs_of(self.graph), self.identity["inputs"], strict=True)
+        # A Dask array was read once, at the start; hashing it again would compute it again.
+        rechecked = [pair for pair in pairs if not isinstance(pair[0], DaskArray | DaskEntries)]
+        try:
+            check_unchanged([data for data, _ in rechecked], [mark for _, mark in rechecked])
+        except InputChangedError:
+            self.job.remove()
+            raise
+
+    def _lowered(self, imports: Workspace, pinned: Tiling | None) -> Lowered:
+        session, outputs = self.session, [self.root]
+        lower = partial(lower_for_storing, session, outputs, imports, self.output.stage)
+        if pinned is None:
+            return fitted(outputs, lower, session.budget, session.options, portable=True)
+        try:
+            return lower(pinned)
+        except TaskTooLargeError as error:
+            raise refusal(error.what, error.task_bytes, True, session.budget) from None
+
+    def _places(self, lowered: Lowered, tiles: str, result: Tiles | None) -> dict[Stage, Tiles]:
+        positions = {stage: position for position, stage in enumerate(lowered.stages)}
+        scratch: Location = self.job.scratch.folder
+
+        def store(stage: Stage) -> Tiles:
+            # A task left over from another job finds its own folder gone, and cannot write here.
+            name = f"{TILES_PREFIX}{tiles}/{positions[stage]}-{stage.name}"
+            if stage is lowered.results[0]:
+                return result or self.output.place(self.job.folder / name, stage, tiles)
+            return metadata.new_store(scratch / name, stage.layout, f"{tiles}/{positions[stage]}")
+
+        return placed(lowered, self.session.budget, (), store)
+
+    def _execute(
+        self, lowered: Lowered, places: dict[Stage, Tiles], checked: TileStore | None
+    ) -> Tiles:
+        done, retired = {}, [stage for stage, place in places.items() if place.is_retired()]
+        for stage, place in places.items():
+            if stage in retired:
+                place.retire()  # it may have been cut short
+            elif committed := place.committed():
+                sound = (
+                    committed if place is checked else self.session.sound_tiles(place, committed)
+                )
+                for coord in committed - sound:
+                    place.discard(coord)
+                done[stage] = sound
+        schedule = Schedule(places, lowered.results, done, retired)
+        plan = summarize(schedule, lowered, self.session.budget, {})
+        title = f"{title_of(lowered)} to {self.output.location.name}"
+        workspaces = list({self.job, self.job.scratch})
+        self.session.execute(title, Prepared(lowered, schedule, plan, retired), workspaces)
+        result = places[lowered.results[0]]
+        if missing := lowered.results[0].tile_count - len(result.committed()):
+            raise JobStoppedError(
+                f"{missing} tiles that tasks wrote are not in {result.label}; check that every "
+                "worker shares that storage, and that nothing else removes files there"
+            )
+        return result
+
+
+def _tiles_id(job: str, lowered: Lowered) -> str:
+    """A name for the tiles that one job gives under one tiling."""
+    grids = [(s.name, s.dtype.name, s.layout.grid.starts, s.shape) for s in lowered.stages]
+    return digest(job, dataclasses.astuple(lowered.tiling), grids)

@@ -1,0 +1,152 @@
+"""One call's way from an op graph to finished tiles."""
+
+from __future__ import annotations
+
+import threading
+import uuid
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from outcore.base.errors import JobStoppedError
+from outcore.base.regions import Coord
+from outcore.graph.constants import Upload
+from outcore.graph.node import Stage
+from outcore.scheduling import budget as budgets
+from outcore.scheduling.disks import check_disks, io_errors_named
+from outcore.scheduling.fitting import Lowered
+from outcore.scheduling.identity import inputs_of
+from outcore.scheduling.options import Options
+from outcore.scheduling.placement import in_memory, placed
+from outcore.scheduling.plan import PlanData, summarize
+from outcore.scheduling.progress import Progress, Watcher
+from outcore.scheduling.schedule import Schedule
+from outcore.scheduling.tasks import make_tiles, retrying
+from outcore.scheduling.threads import run_on_threads
+from outcore.scheduling.workspace import MANIFEST, Workspace, new_scratch
+from outcore.storage import metadata
+from outcore.storage.dask_arrays import DaskArray
+from outcore.storage.tiles import Tiles
+
+
+@dataclass
+class Prepared:
+    """A run that is planned and has not started."""
+
+    lowered: Lowered
+    schedule: Schedule
+    plan: PlanData
+    retired: Collection[Stage] = ()
+    is_probe: bool = False
+
+
+@dataclass
+class Session:
+    options: Options
+    watchers: Sequence[Watcher] = ()
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+    @cached_property
+    def scratch(self) -> Workspace:
+        return new_scratch(self.options)
+
+    @cached_property
+    def budget(self) -> budgets.Budget:
+        if self.options.workers:
+            return budgets.for_imagined_cluster(self.options)
+        if self.options.client is None:
+            return budgets.for_this_process(self.options)
+        from outcore.scheduling.preflight import survey
+
+        return budgets.for_workers(self.options, survey(self.options.client, self.options.patience))
+
+    def checkpoint(self) -> None:
+        if self.cancelled.is_set():
+            raise JobStoppedError("the run was cancelled")
+
+    def temporary_store(self, stage: Stage) -> Tiles:
+        name = uuid.uuid4().hex
+        return metadata.new_store(self.scratch.folder / f"{stage.name}-{name}", stage.layout, name)
+
+    def prepare(self, lowered: Lowered, stored: Collection[Stage] = ()) -> Prepared:
+        """Plan a run that need not survive this process."""
+        memory = in_memory(lowered, self.budget, stored)
+        schedule = Schedule(
+            placed(lowered, self.budget, memory, self.temporary_store), lowered.results
+        )
+        return Prepared(lowered, schedule, summarize(schedule, lowered, self.budget, memory))
+
+    def set_up(self, prepared: Prepared, workspaces: Sequence[Workspace]) -> None:
+        """Check the disks and the workers, make the stores, and fill those that tasks cannot."""
+        schedule, client = prepared.schedule, self.options.client
+        busy = [s for s, steps in schedule.by_stage.items() if steps or s in schedule.uploads]
+        used = {stage: schedule.places[stage] for stage in (*busy, *schedule.results)}
+        stores = [place.location.path for place in used.values() if place.location is not None]
+        workspaces = [w for w in workspaces if any(s.startswith(w.folder.path) for s in stores)]
+        check_disks(prepared.plan, schedule.places.values())
+        for workspace in workspaces:
+            workspace.claim()
+        if client is not None:
+            from outcore.scheduling.preflight import check_visible
+
+            inputs = {data.location for data in inputs_of(prepared.lowered.roots) if data.location}
+            check_visible(client, inputs, [each.folder / MANIFEST for each in workspaces])
+        for stage, place in used.items():
+            place.prepare()
+            if isinstance(stage, Upload):
+                self._upload(stage, place)
+
+    def _upload(self, stage: Upload, place: Tiles) -> None:
+        source = stage.operand.source
+        if isinstance(source, DaskArray):
+            source.copy_into(place, self.options.client)
+        elif place.location is not None:
+            make_tiles(stage, list(stage.tiles()), {stage: place}, self.checkpoint)
+
+    def execute(self, title: str, prepared: Prepared, workspaces: Sequence[Workspace]) -> None:
+        schedule, options = prepared.schedule, self.options
+        progress = Progress(title, prepared.plan, schedule, prepared.retired, options.client)
+        progress.is_probe = prepared.is_probe
+        with self.watched(progress), io_errors_named():
+            self.set_up(prepared, workspaces)
+            if options.client is None:
+                run_on_threads(schedule, progress, prepared.plan.threads, self.checkpoint)
+            elif schedule.steps:
+                from outcore.scheduling.cluster import run_on_cluster
+
+                room = prepared.plan.threads * prepared.lowered.task_bytes
+                run_on_cluster(schedule, progress, room, options.patience, self.checkpoint)
+
+    @contextmanager
+    def watched(self, progress: Progress) -> Iterator[None]:
+        with ExitStack() as stack:
+            for watcher in self.watchers:
+                stack.enter_context(watcher(progress))
+            try:
+                yield
+            except BaseException as error:
+                stopped = self.cancelled.is_set() or not isinstance(error, Exception)
+                progress.end("cancelled" if stopped else "failed", str(error) or repr(error))
+                raise
+            progress.end("finished", None)
+
+    def sound_tiles(self, place: Tiles, coords: Collection[Coord]) -> set[Coord]:
+        """Those of `coords` that pass their checksums, read wherever the tasks run."""
+        ordered, client = sorted(coords), self.options.client
+        shares = [ordered[first :: self.budget.slots] for first in range(self.budget.slots)]
+        shares = [share for share in shares if share]
+        if client is None:
+            with ThreadPoolExecutor(self.budget.slots) as pool:
+                found = list(pool.map(_sound, [place] * len(shares), shares))
+        else:
+            from outcore.scheduling.cluster import call_on_workers
+
+            calls = [(_sound, place, tuple(share)) for share in shares]
+            found = call_on_workers(client, calls, self.options.patience, self.checkpoint)
+        return set().union(*found)
+
+
+def _sound(place: Tiles, coords: Sequence[Coord]) -> list[Coord]:
+    return [coord for coord in coords if retrying(place.is_sound, coord)]

@@ -1,0 +1,132 @@
+"""What a task does: make its tiles unless they are there, and commit them."""
+
+from __future__ import annotations
+
+import errno
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+
+from outcore.base.errors import OutcoreError
+from outcore.base.regions import Coord
+from outcore.graph.node import Stage
+from outcore.graph.reader import Reader
+from outcore.storage.tiles import Tiles
+
+# Seconds to wait before each new attempt after an I/O error that may pass.
+RETRY_PAUSES = (0.1, 0.5, 2.0, 5.0)
+_LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
+
+_thread = threading.local()
+
+
+class Receipt(NamedTuple):
+    tiles: int  # computed, rather than found committed
+    bytes_read: int
+    bytes_written: int
+    memory: int  # the most that the process was seen to hold
+
+
+def inside_task() -> bool:
+    return getattr(_thread, "busy", False)
+
+
+def make_tiles(
+    stage: Stage,
+    coords: Sequence[Coord],
+    places: Mapping[Stage, Tiles],
+    checkpoint: Callable[[], None] = lambda: None,
+) -> Receipt:
+    place, gauge = places[stage], _MemoryGauge()
+
+    def before_read() -> None:
+        checkpoint()
+        gauge.sample_now_and_then()
+
+    def make(coord: Coord) -> bool:
+        if place.has(coord) or place.is_retired():
+            return False
+        try:
+            with np.errstate(all="ignore"):
+                block = stage.compute(coord, reader, place.buffer(coord))
+            gauge.sample()
+            place.write(coord, block)
+        except (OutcoreError, OSError):
+            # A twin of this task may have finished, and the scratch that it read been freed.
+            if not place.has(coord) and not place.is_retired():
+                raise
+        return True
+
+    reader = Reader(places.__getitem__, before_read)
+    was_busy, _thread.busy = inside_task(), True
+    try:
+        made = [coord for coord in coords if retrying(make, coord)]
+    finally:
+        _thread.busy = was_busy
+    return Receipt(len(made), reader.bytes_read, sum(map(place.tile_bytes, made)), gauge.most)
+
+
+def retrying(action: Callable[..., Any], *arguments: Any) -> Any:
+    for pause in RETRY_PAUSES:
+        try:
+            return action(*arguments)
+        except OSError as error:
+            settled = OutcoreError | FileNotFoundError | PermissionError
+            if isinstance(error, settled) or error.errno in _LASTING:
+                raise
+        time.sleep(pause)
+    return action(*arguments)
+
+
+def process_memory() -> int:
+    return psutil.Process().memory_info().rss
+
+
+class _MemoryGauge:
+    def __init__(self) -> None:
+        self.most, self._last = 0, time.monotonic()
+
+    def sample(self) -> None:
+        self.most, self._last = max(self.most, process_memory()), time.monotonic()
+
+    def sample_now_and_then(self) -> None:
+        if time.monotonic() - self._last > 0.05:
+            self.sample()
+
+
+@cache
+def _blas_libraries() -> Any:
+    import scipy.linalg  # noqa: F401  # limits reach only the libraries that are loaded
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+class _SerialBlas:
+    """BLAS threads are set for the whole process, so overlapping users share one setting."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._limiter = _blas_libraries().limit(limits=1)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._limiter.restore_original_limits()
+
+
+serial_blas = _SerialBlas()

@@ -1,0 +1,93 @@
+"""Checking finished stores, and removing what failed runs left behind."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from outcore.base.errors import IntegrityError, OutputExistsError
+from outcore.base.regions import Coord
+from outcore.scheduling.job import Job
+from outcore.scheduling.workspace import JOB_SUFFIX, MANIFEST, SCRATCH_PREFIX, Workspace
+from outcore.storage.location import LocalLocation, Location
+from outcore.storage.tile_store import METADATA, TileStore
+
+
+def verify(store: TileStore, output: Location) -> dict[Coord, str]:
+    """The fault of each damaged tile. They are noted beside `output`, for its job to mend."""
+
+    def fault(coord: Coord) -> str | None:
+        try:
+            store.check(coord)
+        except IntegrityError as error:
+            return str(error)
+        return None
+
+    coords = list(store.layout.tiles())
+    with ThreadPoolExecutor(4) as pool:
+        faults = {c: text for c, text in zip(coords, pool.map(fault, coords), strict=True) if text}
+    if faults:
+        job = Job(output)
+        with suppress(OSError):  # a store on a read-only disk can still be checked
+            try:
+                job.claim()
+                job.update(damaged=list(faults))
+            finally:
+                job.release()
+    return faults
+
+
+def suspect_tiles(store: TileStore, job: Job) -> set[Coord]:
+    """The tiles that `verify` noted, and those whose files look wrong in a listing."""
+    files = store.location.files()
+    finished = files[METADATA].version
+
+    def looks_wrong(coord: Coord) -> bool:
+        stat = files.get(store.name(coord))
+        if stat is None or not stat.size:
+            return True
+        if isinstance(stat.version, int) and isinstance(finished, int) and stat.version > finished:
+            return True
+        return bool(store.shape) and stat.size != store.tile_bytes(coord)
+
+    noted = set(map(tuple, job.read().get("damaged", ())))
+    return {coord for coord in store.layout.tiles() if coord in noted or looks_wrong(coord)}
+
+
+class Leftover(NamedTuple):
+    folder: Location
+    size: int
+    outcome: str
+
+
+def clean(path: Location, storage_options: Any, dry_run: bool) -> Iterator[Leftover]:
+    """Remove the unfinished job for the output `path`, or the jobs and scratch in that folder."""
+    candidates = [path, path.suffixed(JOB_SUFFIX), *(path / name for name in path.children())]
+    for folder in candidates:
+        is_job = folder.name.endswith(JOB_SUFFIX)
+        if not is_job and not folder.name.startswith(SCRATCH_PREFIX):
+            continue
+        if not folder.is_folder() or not (folder / MANIFEST).exists():
+            continue
+        if isinstance(folder, LocalLocation) and folder.is_link():
+            continue
+        output = folder.parent / folder.name.removesuffix(JOB_SUFFIX)
+        workspace = Job(output, storage_options) if is_job else Workspace(folder)
+        size = sum(stat.size for stat in folder.files().values())
+        yield Leftover(folder, size, _remove(workspace, dry_run))
+
+
+def _remove(workspace: Workspace, dry_run: bool) -> str:
+    finishing = "finished" in workspace.read()
+    try:
+        # Claiming a job also completes its move into place, which a dry run must not.
+        Workspace.claim(workspace) if dry_run else workspace.claim()
+    except OutputExistsError:
+        return "in use"
+    if dry_run:
+        workspace.release()
+        return "would be removed"
+    workspace.remove()
+    return "moved into place" if finishing else "removed"

@@ -1,0 +1,29 @@
+import dask
+import pytest
+from distributed import Client
+from helpers import DATA, local_cluster
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path_factory):
+    """Each test has a scratch folder of its own."""
+    folder = tmp_path_factory.mktemp("scratch")
+    with dask.config.set({"temporary-directory": str(folder), "outcore.progress": False}):
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def client():
+    """Two worker processes. It is not the default client: pass it as `client=`."""
+    with (
+        local_cluster(2, memory_limit="1GiB") as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture
+def data():
+    if not DATA.is_dir():
+        pytest.skip("the public data files are not beside the checkout")
+    return DATA

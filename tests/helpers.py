@@ -1,0 +1,37 @@
+"""What several test modules share."""
+
+from pathlib import Path
+
+import numpy as np
+from distributed import LocalCluster
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA = ROOT.parent / "shared" / "data"
+GOLDEN = ROOT / "tests" / "golden"
+
+
+def local_cluster(workers, threads=1, **options):
+    """Worker processes that listen on loopback alone."""
+    return LocalCluster(
+        n_workers=workers,
+        threads_per_worker=threads,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        **options,
+    )
+
+
+def random(rng, shape, dtype="float64"):
+    values = rng.standard_normal(shape)
+    if np.dtype(dtype).kind == "c":
+        values = values + 1j * rng.standard_normal(shape)
+    return np.asarray(values, dtype)
+
+
+def positive_definite(rng, size, dtype="float64", batch=()):
+    half = random(rng, (*batch, size, min(size, 64)), dtype)
+    return (half @ half.conj().mT / 64 + np.eye(size)).astype(dtype)
+
+
+def dense(value):
+    return np.asarray(value.todense()) if hasattr(value, "todense") else np.asarray(value)
