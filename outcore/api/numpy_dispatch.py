@@ -18,7 +18,7 @@ from outcore.graph import elementwise, views
 from outcore.graph.constants import Full
 from outcore.graph.structure import DiagonalMatrix
 
-_REDUCING = {
+_REDUCING: dict[Any, str] = {
     **{np.add: "sum", np.multiply: "prod", np.minimum: "min", np.maximum: "max"},
     **{np.logical_or: "any", np.logical_and: "all"},
 }

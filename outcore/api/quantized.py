@@ -175,7 +175,7 @@ def requantize(
     """qint32 codes as 8-bit ones. A bound that is left out is the data's own.
 
     >>> x = oc.quantize([1.0, 2.0], 0, 255)
-    >>> oc.requantize(x * x).compute()
+    >>> oc.requantize(x * x, 0, 4).compute()
     array([ 64, 255], dtype=uint8)
     """
     op, parts = "requantize", _checked("requantize", x, "MIN_FIRST")._parts

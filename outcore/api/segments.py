@@ -34,7 +34,8 @@ def _unsorted(reduction: Reduction, data: TensorLike, ids: TensorLike, count: in
     count = as_integer(
         count.compute() if isinstance(count, Tensor) else count, op, "num_segments", 0
     )
-    return Tensor(unsorted_segments(reduction, *as_nodes(op, data, ids), count))  # type: ignore[call-arg]
+    rows, labels = as_nodes(op, data, ids)
+    return Tensor(unsorted_segments(reduction, rows, labels, count))
 
 
 def segment_prod(data: TensorLike, ids: TensorLike, num_segments: int | None = None) -> Tensor:

@@ -150,7 +150,7 @@ class Tensor(NDArrayOperatorsMixin):
     def __complex__(self) -> complex:
         return complex(self.item())
 
-    __hash__ = object.__hash__  # type: ignore[assignment]
+    __hash__ = object.__hash__
 
     def __len__(self) -> int:
         if not self.shape:
@@ -194,7 +194,9 @@ class Tensor(NDArrayOperatorsMixin):
         >>> oc.asarray(np.ones((2, 3, 4))).transpose(1, 0, 2).shape
         (3, 2, 4)
         """
-        order = axes[0] if len(axes) == 1 and (axes[0] is None or np.iterable(axes[0])) else axes
+        order: Any = (
+            axes[0] if len(axes) == 1 and (axes[0] is None or np.iterable(axes[0])) else axes
+        )
         return self._over(views.transpose(self._node, order if axes else None))
 
     def reshape(self, *shape: Any) -> Self:

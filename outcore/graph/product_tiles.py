@@ -127,7 +127,7 @@ class ProductTiles(Fold):
                 operand.block_bytes(part) * self.state_dtype.itemsize // self.dtype.itemsize
             )
         if self.compiled:
-            scratch = sparse_products.workspace(*blocks, self.state_bytes, self.kernel)
+            scratch = sparse_products.workspace(blocks[0], blocks[1], self.state_bytes, self.kernel)
         else:
             scratch = dense_products.workspace(self.grid.tile, self.state_dtype, sum(blocks))
         if self.state_dtype != self.dtype:

@@ -30,7 +30,7 @@ def dense_product(planner: Planner, a: Node, b: Node, rule: ProductRule) -> Node
     def chosen(a: Node, b: Node) -> ProductTiles:
         tilings = list(dict.fromkeys(_tilings(planner, a, b, shape, square=kind is not None)))
         smallest = tilings[-1]
-        tilings.sort(key=lambda tiling: _seconds(planner, a, b, shape, *tiling, kind is not None))
+        tilings.sort(key=lambda t: _seconds(planner, a, b, shape, t[0], t[1], kind is not None))
         return planner.first_fitting(
             ProductTiles(a, b, rule, Grid.regular(shape, tile), depth, kind, kernel)
             for tile, depth in [*tilings, smallest]

@@ -24,7 +24,7 @@ Needs = Sequence[tuple[Node, Region]]
 
 def normal_axes(op: str, axes: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
     try:
-        return np.lib.array_utils.normalize_axis_tuple(range(ndim) if axes is None else axes, ndim)  # type: ignore[arg-type]
+        return np.lib.array_utils.normalize_axis_tuple(range(ndim) if axes is None else axes, ndim)
     except (ValueError, TypeError) as error:
         raise InvalidIndexError(f"{op}: {error}") from None
 
@@ -82,7 +82,8 @@ def transpose(x: Node, axes: Sequence[int] | None = None) -> Node:
     if len(order) != x.ndim:
         raise InvalidArgumentError(f"transpose: axes {order} must name all axes of shape {x.shape}")
     if isinstance(x, Transpose):
-        x, order = x.operand, tuple(x.axes[axis] for axis in order)
+        order = tuple(x.axes[axis] for axis in order)
+        x = x.operand
     return x if order == tuple(range(x.ndim)) else Transpose(x, order)
 
 

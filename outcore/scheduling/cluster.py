@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
@@ -102,12 +103,14 @@ def _wait(
 ) -> None:
     last_busy = last_asked = time.monotonic()
     for future in futures:
+        ended = threading.Event()
+        if not future.done():
+            future.add_done_callback(lambda _, ended=ended: ended.set())
         while not future.done():
             checkpoint()
             if client.status != "running":
                 raise CancelledError
-            with suppress(TimeoutError):
-                distributed.wait([future], timeout=0.2)
+            ended.wait(0.2)
             now = time.monotonic()
             if now - max(last_news(), last_asked) > _QUIET_SECONDS:
                 last_asked = now

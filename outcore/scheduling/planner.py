@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -74,7 +74,7 @@ class GraphPlanner(Planner):
 
 def _deduplicated(outputs: Sequence[Node]) -> list[Node]:
     """The same graph with each subexpression once, however often it was written."""
-    first: dict[Hashable, Node] = {}
+    first: dict[Any, Node] = {}
     same: dict[Node, Node] = {}
     for each in ancestors(outputs):
         rewired = each.rewired(same.__getitem__)
@@ -83,7 +83,7 @@ def _deduplicated(outputs: Sequence[Node]) -> list[Node]:
     return [same[each] for each in outputs]
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map(_key, value))
     if isinstance(value, complex | float | int):
