@@ -1,0 +1,266 @@
+"""Every op, with inputs of any size `n` and a NumPy or SciPy reference, for the contract suite."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse as sp
+
+import outcore as oc
+from helpers import dense, positive_definite, random
+
+
+class Case(NamedTuple):
+    inputs: Callable  # (rng, n) -> arrays
+    op: Callable
+    reference: Callable  # gets the inputs dense
+    tolerance: float = 1e-9  # relative to the largest element
+
+
+def matrices(*shapes, dtype="float64"):
+    return lambda rng, n: [random(rng, shape(n), dtype) for shape in shapes]
+
+
+def square(n):
+    return n, n
+
+
+def tall(n):
+    return n + 5, n
+
+
+def wide(n):
+    return n, n + 3
+
+
+def vector(n):
+    return (n,)
+
+
+def spd(dtype="float64", batch=()):
+    return lambda rng, n: [positive_definite(rng, n, dtype, batch)]
+
+
+def small_matrices(rng, n):
+    return [positive_definite(rng, 4, batch=(n * n // 16,))]
+
+
+def triangle_and(rhs, dtype="float64"):
+    def inputs(rng, n):
+        factor = np.linalg.cholesky(positive_definite(rng, n, dtype))
+        return [factor, random(rng, rhs(n), dtype)]
+
+    return inputs
+
+
+def scattered(rng, shape, density):
+    return sp.random_array(shape, density=density, format="csr", rng=rng)
+
+
+def sparse_and(*shapes, density=0.1):
+    return lambda rng, n: [scattered(rng, tall(n), density), *matrices(*shapes)(rng, n)]
+
+
+def two_sparse(rng, n):
+    return [scattered(rng, (2 * n, 2 * n), 1.5 / n), scattered(rng, (2 * n, 2 * n), 1.5 / n)]
+
+
+def banded(rng, n):
+    width = max(2, n // 8)
+    bands = [np.full(2 * n - abs(k), 4.5 if k == 0 else -1.0) for k in (-width, -1, 0, 1, width)]
+    return [sp.diags_array(bands, offsets=(-width, -1, 0, 1, width), format="csr")]
+
+
+def mostly_zero(rng, n):
+    a, b = random(rng, tall(n), "float32"), random(rng, wide(n), "float32")
+    return [a * (rng.random(a.shape) < 0.03), b]
+
+
+def segmented(width=5, ordered=True):
+    def inputs(rng, n):
+        rows = n * n // width
+        ids = rng.integers(0, rows // 3, rows) // 7 * 5  # long runs, and gaps
+        ids[: rows // 3] = ids[0]
+        return [1 + random(rng, (rows, width)) / n, np.sort(ids) if ordered else ids]
+
+    return inputs
+
+
+def by_segment(ufunc, empty, count=None):
+    def reference(data, ids):
+        result = np.full((count(ids) if count else ids.max() + 1, *data.shape[1:]), float(empty))
+        order = np.argsort(ids, kind="stable")
+        found, starts = np.unique(ids[order], return_index=True)
+        result[found] = ufunc.reduceat(data[order], starts)
+        return result
+
+    return reference
+
+
+def segment_mean(data, ids):
+    return by_segment(np.add, 0)(data, ids) / np.maximum(1, np.bincount(ids))[:, None]
+
+
+def running(function, step=1):
+    def reference(data, ids):
+        runs = np.split(data, np.flatnonzero(np.diff(ids)) + 1)
+        return np.concatenate([function(run[::step], 0)[::step] for run in runs])
+
+    return reference
+
+
+def codes(rng, n):
+    return [rng.integers(0, 256, shape, dtype="uint8") for shape in ((2 * n, 2 * n), (2 * n, 1))]
+
+
+def quantized_product(x, y):
+    return oc.quantized_mul(oc.QuantizedTensor(x, -1, 254), oc.QuantizedTensor(y, 0, 1)).codes
+
+
+def quantized_round_trip(a, b):
+    return oc.dequantize(oc.requantize(oc.quantize(a) * oc.quantize(b)))
+
+
+def kernel(a, b):
+    return np.exp(-((a[:, None] - b) ** 2).sum(-1))
+
+
+def gradient_of(function):
+    return lambda x, *others: oc.grad(function(x, *others), [x])[0]
+
+
+def cholesky_gradient(a):
+    factor = np.linalg.cholesky(a)
+    half = np.tril(factor.T @ np.tril(np.ones_like(a)))
+    inverse = np.linalg.inv(factor)
+    both = inverse.T @ (half - np.diag(np.diag(half)) / 2) @ inverse
+    return (both + both.T) / 2
+
+
+def same(inputs, function, tolerance=1e-9):
+    """A case that is written alike for tensors and for NumPy."""
+    return Case(inputs, function, function, tolerance)
+
+
+CASES = {
+    "copy": same(matrices(tall), lambda a: a),
+    "elementwise": same(matrices(tall, vector), lambda a, v: np.exp(a / 4) * v - abs(a) ** 1.5),
+    "cast": same(matrices(tall), lambda a: (10 * a).astype("int16").astype("float32")),
+    "where": same(matrices(tall, vector), lambda a, v: np.where(a > v, np.clip(a, -1, 1), 0)),
+    "transpose": same(matrices(square), lambda a: a + a.T),
+    "slice": same(matrices(tall), lambda a: a[2:-1:2, None, ::-1]),
+    "wide_step": same(matrices(tall), lambda a: a[::9, 1::5]),
+    "reshape": same(matrices(lambda n: (n, 6, n // 4)), lambda a: a.reshape(3, -1, 2)),
+    "concatenate": same(matrices(tall, square), lambda a, b: np.concatenate([a, b, -a])),
+    "sum": same(matrices(tall), lambda a: a.sum()),
+    "sum_rows": same(matrices(tall), lambda a: a.sum(0)),
+    "prod": same(matrices(tall), lambda a: (1 + a / 100).prod(1, keepdims=True)),
+    "max": same(matrices(lambda n: (n, 3, n // 2)), lambda a: a.max((0, 2))),
+    "standardize": same(matrices(tall), lambda a: (a - a.mean(0)) / a.std(0)),
+    "tril": same(matrices(wide), lambda a: np.tril(a, -2) + 2 * np.triu(a, 1)),
+    "diagonal": same(matrices(wide), lambda a: np.diagonal(a, 1)),
+    "add_diagonal": Case(matrices(square, vector), oc.add_diagonal, lambda a, v: a + np.diag(v)),
+    "matmul": same(matrices(tall, wide), lambda a, b: a @ b),
+    "matmul_vector": same(matrices(tall, vector), lambda a, v: a @ v),
+    "matmul_long": same(matrices(lambda n: (n * n // 6, 6)), lambda a: a.T @ (a + 1)),
+    "matmul_batch": same(matrices(lambda n: (n * n // 20, 4, 5), lambda n: (5, 3)), np.matmul),
+    "gram_complex": same(matrices(tall, dtype="complex128"), lambda a: a.conj().T @ a),
+    "sparse_matmul": Case(
+        mostly_zero, lambda a, b: oc.sparse_matmul(a, b, a_is_sparse=True), np.matmul, 1e-5
+    ),
+    "sparse_dense": same(sparse_and(lambda n: (n, n // 3)), lambda x, w: x @ w),
+    "dense_sparse": same(sparse_and(lambda n: (n // 3, n + 5)), lambda x, w: w @ x),
+    "sparse_transposed": same(sparse_and(lambda n: (n + 5,)), lambda x, v: x.T @ v),
+    "sparse_gram": same(sparse_and(density=0.3), lambda x: x.T @ x),
+    "sparse_sparse": same(two_sparse, lambda a, b: a @ b.T),
+    "sparse_add": same(two_sparse, lambda a, b: a - 2 * b.T),
+    "sparse_scale": same(sparse_and(vector), lambda x, v: np.log1p(x * abs(v))[3:, ::2]),
+    "sparse_sum": same(sparse_and(), lambda x: x.sum(0) + x.mean(1)[5:]),
+    "sparse_diagonal": Case(
+        banded, lambda a: oc.add_diagonal(a, 2.0), lambda a: a + 2 * np.eye(len(a))
+    ),
+    "todense": Case(sparse_and(), lambda x: x.T.todense() + 1, lambda x: x.T + 1),
+    "cholesky": Case(spd(), oc.cholesky, np.linalg.cholesky),
+    "cholesky_complex": Case(spd("complex64"), oc.cholesky, np.linalg.cholesky, 1e-4),
+    "cholesky_raw": Case(
+        spd(batch=(2,)), lambda a: oc.raw_ops.Cholesky(input=a), np.linalg.cholesky
+    ),
+    "cholesky_batch": Case(small_matrices, oc.cholesky, np.linalg.cholesky),
+    "cholesky_banded": Case(banded, oc.cholesky, np.linalg.cholesky),
+    "logdet": Case(spd(), lambda a: oc.logdet(oc.cholesky(a)), lambda a: np.linalg.slogdet(a)[1]),
+    "solve": Case(triangle_and(wide), oc.solve_triangular, np.linalg.solve),
+    "solve_adjoint": Case(
+        triangle_and(vector, "complex128"),
+        lambda t, b: oc.solve_triangular(t, b, adjoint=True),
+        lambda t, b: np.linalg.solve(t.conj().T, b),
+    ),
+    "cho_solve": Case(
+        triangle_and(lambda n: (n, 3)),
+        oc.cho_solve,
+        lambda t, b: scipy.linalg.cho_solve((t, True), b),
+    ),
+    "cho_inverse": Case(spd(), lambda a: oc.cho_inverse(oc.cholesky(a)), np.linalg.inv),
+    "pairwise": Case(
+        matrices(lambda n: (n, 2)),
+        lambda x: oc.cholesky(oc.add_diagonal(oc.pairwise(kernel, x), 1)),
+        lambda x: np.linalg.cholesky(kernel(x, x) + np.eye(len(x))),
+    ),
+    "map_blocks": Case(matrices(tall), lambda a: oc.map_blocks(np.sort, a, whole_axes=1), np.sort),
+    "segment_prod": Case(segmented(), oc.segment_prod, by_segment(np.multiply, 1)),
+    "segment_prod_1d": Case(segmented(1), oc.segment_prod, by_segment(np.multiply, 1)),
+    "segment_sum": Case(segmented(), oc.segment_sum, by_segment(np.add, 0)),
+    "segment_mean": Case(segmented(), oc.segment_mean, segment_mean),
+    "segment_min": Case(segmented(), oc.segment_min, by_segment(np.minimum, 0)),
+    "segment_max": Case(segmented(), oc.segment_max, by_segment(np.maximum, 0)),
+    "unsorted_prod": Case(
+        segmented(ordered=False),
+        lambda data, ids: oc.unsorted_segment_prod(data, ids, len(ids) // 3),
+        by_segment(np.multiply, 1, lambda ids: len(ids) // 3),
+    ),
+    "unsorted_sum": Case(
+        segmented(ordered=False),
+        lambda data, ids: oc.unsorted_segment_sum(data, ids, len(ids) // 3),
+        by_segment(np.add, 0, lambda ids: len(ids) // 3),
+    ),
+    "cumprod": Case(segmented(), oc.segment_cumprod, running(np.cumprod)),
+    "cumsum_reverse": Case(
+        segmented(),
+        lambda data, ids: oc.segment_cumsum(data, ids, reverse=True),
+        running(np.cumsum, -1),
+    ),
+    "quantized_mul": Case(codes, quantized_product, lambda x, y: (x.astype("int32") - 1) * y, 0),
+    "quantized_chain": Case(
+        matrices(tall, vector, dtype="float32"), quantized_round_trip, np.multiply, 0.03
+    ),
+    "grad_logdet": Case(spd(), gradient_of(lambda a: oc.logdet(oc.cholesky(a))), np.linalg.inv),
+    "grad_cholesky": Case(spd(), gradient_of(oc.cholesky), cholesky_gradient),
+    "grad_segment_prod": Case(
+        segmented(),
+        gradient_of(oc.segment_prod),
+        lambda data, ids: by_segment(np.multiply, 1)(data, ids)[ids] / data,
+    ),
+    "grad_relu_layer": Case(
+        matrices(tall, wide),
+        gradient_of(lambda a, b: oc.relu(oc.sparse_matmul(a, b))),
+        lambda a, b: (a @ b > 0) @ b.T,
+    ),
+}
+
+
+def stored(arrays, folder, **options):
+    """The arrays as files, opened."""
+    tensors = []
+    for position, array in enumerate(arrays):
+        if sp.issparse(array):
+            tensors.append(oc.save(array, folder / f"{position}.zarr", **options))
+        else:
+            np.save(folder / f"{position}.npy", array)
+            tensors.append(oc.open(folder / f"{position}.npy"))
+    return tensors
+
+
+def assert_right(case, arrays, result):
+    expected, result = np.asarray(case.reference(*map(dense, arrays))), dense(result)
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(result, expected, rtol=0, atol=case.tolerance * abs(expected).max())
