@@ -1,13 +1,113 @@
 """A plan as text and as HTML."""
 
-import html
+from __future__ import annotations
 
-from outcore.scheduling.plan import PlanData
+import textwrap
+
+from outcore.display import wording
+from outcore.display.rendering import render
+from outcore.display.stage_diagram import stage_diagram
+from outcore.scheduling.plan import PlanData, StagePlan
+
+_WIDTH = 100
+_MOST_ROWS = 24
+_MOST_REMARKS = 8
+_COLUMNS = "#", "stage", "shape", "tile", "tiles", "tasks", "memory", "flops", "read", "written"
+_WORDY_COLUMNS = 4  # these come first, and are aligned left
+_BOUND = "≤"
 
 
 def plan_text(plan: PlanData) -> str:
-    return "\n".join(map(str, plan.stages))
+    by_time = sorted(range(len(plan.stages)), key=lambda at: -plan.stages[at].seconds)
+    shown, hidden = sorted(by_time[:_MOST_ROWS]), len(by_time[_MOST_ROWS:])
+    rows = [_row(position, plan.stages[position], compact=True) for position in shown]
+    lines = [f"Plan {_heading(plan)}", "", *_table(rows)]
+    if hidden:
+        lines.append(f"... and {wording.counted(hidden, 'quicker stage')}; see plan.stages")
+    lines += ["", *(f"{name:<13}{value}" for name, value in _totals(plan).items())]
+    if notes := _notes(plan):
+        lines += ["", *(textwrap.fill(note, _WIDTH) for note in notes)]
+    return "\n".join(lines)
 
 
 def plan_html(plan: PlanData) -> str:
-    return f"<pre>{html.escape(plan_text(plan))}</pre>"
+    return render(
+        "plan.html",
+        heading=_heading(plan),
+        totals=_totals(plan),
+        memory_percent=round(100 * plan.peak_memory / plan.memory),
+        stages=plan.stages,
+        diagram=stage_diagram(plan.stages),
+        columns=_COLUMNS,
+        rows=[_row(position, stage, compact=False) for position, stage in enumerate(plan.stages)],
+        notes=_notes(plan),
+    )
+
+
+def _heading(plan: PlanData) -> str:
+    where = wording.counted(plan.threads, "thread")
+    if plan.workers:
+        where = f"{wording.counted(plan.workers, 'worker')} of {where}"
+    tasks = wording.counted(sum(stage.tasks for stage in plan.stages), "task")
+    return f"for {where}: {wording.counted(len(plan.stages), 'stage')}, {tasks}"
+
+
+def _totals(plan: PlanData) -> dict[str, str]:
+    def mark(number: int) -> str:
+        return f"{_BOUND} " if number and any(stage.is_bound for stage in plan.stages) else ""
+
+    memory = f"{wording.size(plan.peak_memory)} of {wording.size(plan.memory)}"
+    return {
+        "memory": memory + " a worker" * bool(plan.workers),
+        "time": f"about {wording.duration(plan.seconds)}",
+        "arithmetic": mark(plan.flops) + wording.flops(plan.flops),
+        "read": mark(plan.bytes_read) + wording.size(plan.bytes_read),
+        "written": mark(plan.bytes_written) + wording.size(plan.bytes_written),
+        "scratch disk": mark(plan.scratch_bytes) + wording.size(plan.scratch_bytes),
+    }
+
+
+def _notes(plan: PlanData) -> list[str]:
+    notes = list(dict.fromkeys(plan.remarks))
+    if len(notes) > _MOST_REMARKS:
+        notes[_MOST_REMARKS:] = [f"... and {len(notes) - _MOST_REMARKS} more; see plan.remarks"]
+    if any(stage.is_bound for stage in plan.stages):
+        notes.append(f"{_BOUND} marks a bound: the work depends on values that are not read yet.")
+    return notes
+
+
+def _row(position: int, stage: StagePlan, compact: bool) -> list[str]:
+    def dimensions(shape: tuple[int, ...]) -> str:
+        text = wording.dimensions(shape)
+        return text.replace(",", "").replace(" ", "") if compact else text
+
+    def amount(number: int, text: str) -> str:
+        return _BOUND * stage.is_bound + text if number else "-"
+
+    return [
+        str(position + 1),
+        stage.name,
+        dimensions(stage.shape),
+        dimensions(stage.tile) if stage.shape else "-",
+        f"{stage.tiles:,}",
+        f"{stage.tasks:,}",
+        wording.size(stage.task_memory),
+        amount(stage.flops, wording.flops(stage.flops).removesuffix("FLOP").strip()),
+        amount(stage.bytes_read, wording.size(stage.bytes_read)),
+        amount(stage.bytes_written, wording.size(stage.bytes_written)),
+    ]
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(_COLUMNS, *rows, strict=True)]
+    gap = " " if sum(widths) + 2 * (len(widths) - 1) > _WIDTH else "  "
+    while sum(widths) + len(gap) * (len(widths) - 1) > _WIDTH:
+        widths[max(range(_WORDY_COLUMNS), key=widths.__getitem__)] -= 1
+
+    def cell(column: int, text: str) -> str:
+        width = widths[column]
+        text = text if len(text) <= width else text[: width - 1] + "…"
+        return text.ljust(width) if column < _WORDY_COLUMNS else text.rjust(width)
+
+    table = [_COLUMNS, ["-" * width for width in widths], *rows]
+    return [gap.join(cell(*each) for each in enumerate(row)) for row in table]

@@ -1,9 +1,65 @@
-"""A run as HTML."""
+"""A run in words and as HTML."""
 
-import html
+from __future__ import annotations
 
+from outcore.display import wording
+from outcore.display.rendering import render
 from outcore.scheduling.progress import Progress
+
+COLOURS = {"finished": "#2f9e6e", "failed": "#d9534f", "cancelled": "#d9962b"}
+RUNNING_COLOUR = "#3b82d6"
+
+
+def title(progress: Progress) -> str:
+    return wording.printable(
+        f"planning ({progress.title})" if progress.is_probe else progress.title
+    )
+
+
+def headline(progress: Progress) -> str:
+    percent, taken = f"{int(100 * progress.fraction)}%", wording.duration(progress.seconds)
+    if progress.status == "finished":
+        return f"finished in {taken}"
+    if progress.status != "running":
+        return f"{progress.status} at {percent} after {taken}"
+    return f"{percent}, {wording.duration(max(1, round(progress.seconds_left or 0)))} left"
+
+
+def rates(progress: Progress) -> list[str]:
+    seconds = max(progress.seconds, 1e-6)
+    moved = progress.bytes_read + progress.bytes_written
+    return [
+        *([f"{wording.flops(progress.flops / seconds)}/s"] if progress.flops else []),
+        *([f"I/O {wording.size(moved / seconds)}/s"] if moved else []),
+    ]
+
+
+def resumed(progress: Progress) -> list[str]:
+    count = progress.tiles_resumed
+    return [f"{wording.counted(count, 'tile')} resumed"] if count else []
+
+
+def details(progress: Progress) -> list[str]:
+    tasks = f"{progress.tasks_done:,} of {wording.counted(progress.tasks, 'task')}"
+    return [tasks, *resumed(progress), *rates(progress)]
+
+
+def run_line(progress: Progress) -> str:
+    return f"{title(progress)}: {headline(progress)} ({', '.join(details(progress))})"
 
 
 def run_html(status: str, progress: Progress | None) -> str:
-    return html.escape(status)
+    """`status` is the whole call's, which plans before its run and may fail after it."""
+    colour = COLOURS.get(status, RUNNING_COLOUR)
+    if progress is None:
+        percent = 100 * (status == "finished")
+        facts = {"title": "Run", "headline": status, "details": []}
+        return render("run.html", colour=colour, percent=percent, **facts)
+    return render(
+        "run.html",
+        colour=colour,
+        percent=round(100 * progress.fraction, 1),
+        title=title(progress),
+        headline=headline(progress) if status == progress.status else status,
+        details=details(progress),
+    )

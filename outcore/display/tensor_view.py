@@ -1,13 +1,76 @@
-"""A tensor as text and as HTML."""
+"""A tensor as text and as HTML, from metadata alone."""
 
-import html
+from __future__ import annotations
 
-from outcore.graph.node import Node
+import math
+
+from outcore.base.regions import Grid
+from outcore.display import wording
+from outcore.display.rendering import render
+from outcore.display.tile_picture import tile_picture
+from outcore.graph.constants import Constant
+from outcore.graph.node import Node, ancestors
+from outcore.storage.chunked import ChunkedArray
+from outcore.storage.tiles import Tiles
+
+_MOST_FILES = 3
 
 
 def tensor_text(kind: str, node: Node) -> str:
-    return f"<{kind} {node.name}, shape {node.shape}, {node.dtype.name}>"
+    dtype = f"sparse {node.dtype.name}" if node.sparse else node.dtype.name
+    return f"<{kind} {node.shape} {dtype}, {_size(node)}, {_source(node)}>"
 
 
 def tensor_html(kind: str, node: Node) -> str:
-    return html.escape(tensor_text(kind, node))
+    facts = {
+        "shape": wording.dimensions(node.shape),
+        "dtype": node.dtype.name + ", sparse" * node.sparse,
+        "size": _size(node),
+        "source": _source(node),
+    }
+    picture = None
+    if node.ndim and node.size:
+        grid, facts["tiles"] = _tiles(node)
+        if grid is not None:
+            grid = Grid((1, *grid.shape)[-2:], (range(1), *grid.starts)[-2:])
+        picture = tile_picture(node.shape, grid, node.pattern)
+    return render("tensor.html", kind=kind, facts=facts, picture=picture)
+
+
+def _size(node: Node) -> str:
+    dense = wording.size(node.size * node.dtype.itemsize)
+    if not node.sparse:
+        return dense
+    if node.pattern is None:
+        return f"{dense} if dense"
+    at_most = "" if isinstance(node, Constant) else "at most "
+    return f"{at_most}{wording.counted(node.pattern.total, 'non-zero')}"
+
+
+def _source(node: Node) -> str:
+    if isinstance(node, Constant):
+        return f"from {wording.printable(node.data.label)}"
+    constants = (each.data for each in ancestors([node]) if isinstance(each, Constant))
+    files = list(dict.fromkeys(data.location.name for data in constants if data.location))
+    if len(files) > _MOST_FILES:
+        files[_MOST_FILES - 1 :] = [f"{len(files) - _MOST_FILES + 1} more files"]
+    while node.name == "reshape" and not isinstance(node.inputs[0], Constant):
+        node = node.inputs[0]  # many ops end by dropping an axis
+    return wording.printable(f"lazy {node.name}" + f" of {', '.join(files)}" * bool(files))
+
+
+def _tiles(node: Node) -> tuple[Grid | None, str]:
+    data = node.data if isinstance(node, Constant) else None
+    if isinstance(data, Tiles):
+        grid = data.layout.grid
+    elif node.pattern is not None:
+        grid = node.pattern.grid
+    elif isinstance(data, ChunkedArray):
+        grid = Grid.regular(node.shape, node.grain)
+    else:
+        return None, "chosen when a run is planned"
+    text = f"{wording.dimensions(grid.counts)}, each up to {wording.dimensions(grid.tile)}"
+    if node.pattern is not None:
+        zero = 1 - node.pattern.counts.nnz / math.prod(node.pattern.grid.counts)
+        text += f"; {math.floor(100 * zero)}% are zero" * bool(zero)
+    return grid, text

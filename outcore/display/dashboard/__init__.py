@@ -1,0 +1,1 @@
+"""The outcore page of the Dask dashboard."""

@@ -1,0 +1,62 @@
+"""Sending a run's snapshots to the scheduler."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+from outcore.display.dashboard.tile_maps import TileMaps
+from outcore.display.following import Refresh, View
+from outcore.display.report import outcome
+from outcore.scheduling.options import Options
+from outcore.scheduling.progress import Progress
+
+_INTERVAL_SECONDS = 0.5
+_ANSWER_SECONDS = 10
+_LONGEST_ERROR = 4000
+
+_clients_with_page: WeakSet[Any] = WeakSet()
+
+
+def dashboard_view(options: Options) -> View:
+    # Without a brief wait, a client that closes at once would leave its run shown as lost.
+    return View(partial(_feed, options), _INTERVAL_SECONDS, 0.25, _INTERVAL_SECONDS)
+
+
+@contextmanager
+def _feed(options: Options, progress: Progress) -> Iterator[Refresh]:
+    client, maps = progress.client, TileMaps(progress)
+
+    def send() -> None:
+        with suppress(OSError):  # a busy scheduler may answer the next time
+            text = json.dumps(snapshot(progress, options, maps))
+            if client.status == "running":
+                handler = client.scheduler.outcore_snapshot
+                client.sync(handler, client=client.id, text=text, callback_timeout=_ANSWER_SECONDS)
+
+    if client not in _clients_with_page:
+        from outcore.display.dashboard.plugin import DashboardPage
+
+        client.register_plugin(DashboardPage())
+        _clients_with_page.add(client)
+    yield send
+    send()
+
+
+def snapshot(progress: Progress, options: Options, maps: TileMaps) -> dict[str, Any]:
+    facts = outcome(progress, options)
+    measured = facts["measured"]
+    seconds = max(measured["seconds"], 1e-6)
+    return facts | {
+        "error": facts["error"] and facts["error"][:_LONGEST_ERROR],
+        "seconds_left": progress.seconds_left,
+        "flops_per_second": measured["flops"] / seconds,
+        "read_bytes_per_second": measured["bytes_read"] / seconds,
+        "written_bytes_per_second": measured["bytes_written"] / seconds,
+        "stage_count": len(progress.plan.stages),
+        "stages": maps.current(),
+    }

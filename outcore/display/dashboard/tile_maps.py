@@ -1,0 +1,67 @@
+"""Small pictures of the state of each stage's tiles."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from outcore.base.regions import Shape, ceil_div
+from outcore.scheduling.progress import Progress, TileState
+
+MOST_CELLS_A_SIDE = 64
+MOST_STAGES = 12
+
+# A cell that stands for several tiles shows the last of these that any of them is in.
+_ORDER = [TileState.ZERO, TileState.RESUMED, TileState.DONE, TileState.WAITING, TileState.RUNNING]
+_LETTERS = np.frombuffer(b".sdwr", np.uint8)
+_RANKS = np.argsort(_ORDER).astype(np.uint8)
+
+
+class TileMaps:
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._cells: dict[int, tuple[Shape, np.ndarray]] = {}
+
+    def current(self) -> list[dict[str, Any]]:
+        """The running stages, then those that wait, and then the last to have ended."""
+        urgency = {}
+        for position in range(len(self._progress.plan.stages)):
+            states = self._progress.tile_states(position)[2]
+            if states.size:
+                rank = max(int(_RANKS[states].max()), _ORDER.index(TileState.DONE))
+                is_over = _ORDER[rank] == TileState.DONE
+                urgency[position] = rank, position if is_over else -position
+        shown = sorted(urgency, key=urgency.__getitem__)[-MOST_STAGES:]
+        return [self._map(position) for position in sorted(shown)]
+
+    def _map(self, position: int) -> dict[str, Any]:
+        counts, coords, states = self._progress.tile_states(position)
+        if position not in self._cells:
+            self._cells[position] = _cells(counts, coords)
+        shape, cells = self._cells[position]
+        ranks = np.zeros(math.prod(shape), np.uint8)
+        np.maximum.at(ranks, cells, _RANKS[states])
+        tally = np.bincount(states, minlength=len(TileState)).tolist()
+        tally[TileState.ZERO] = math.prod(counts) - len(states)
+        stage = self._progress.plan.stages[position]
+        return {
+            "number": position + 1,
+            "name": stage.name,
+            "shape": stage.shape,
+            "grid": counts,
+            "tiles": {state.name.lower(): tally[state] for state in TileState},
+            "map": [row.tobytes().decode() for row in _LETTERS[ranks].reshape(shape)],
+        }
+
+
+def _cells(counts: Shape, coords: np.ndarray) -> tuple[Shape, np.ndarray]:
+    """The map's shape, and each tile's cell. A line of tiles is wrapped, and a batch is stacked."""
+    total, long_axes = math.prod(counts), [count for count in counts if count > 1]
+    width = long_axes[-1] if len(long_axes) > 1 else math.isqrt(total - 1) + 1
+    height = ceil_div(total, width)
+    flat = np.ravel_multi_index(tuple(coords.T), counts) if counts else np.zeros(1, int)
+    down, across = ceil_div(height, MOST_CELLS_A_SIDE), ceil_div(width, MOST_CELLS_A_SIDE)
+    shape = ceil_div(height, down), ceil_div(width, across)
+    return shape, flat // width // down * shape[1] + flat % width // across

@@ -1,0 +1,48 @@
+"""Keeping a view of a run up to date from a thread, where it cannot fail or hold up the run."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
+
+from outcore.scheduling.progress import Progress
+
+# A run shorter than this is not worth a display that nobody asked for.
+MOMENT_SECONDS = 1.0
+
+Refresh = Callable[[], object]
+
+
+class View(NamedTuple):
+    open: Callable[[Progress], AbstractContextManager[Refresh]]  # left when the run has ended
+    interval: float
+    grace: float = 2.0  # how long the end of a run waits for the view to close
+    grace_from: float = 0.0  # a shorter run does not wait at all
+
+
+@contextmanager
+def following(view: View, progress: Progress, *, at_once: bool) -> Iterator[None]:
+    delay = 0 if at_once and not progress.is_probe else MOMENT_SECONDS
+    ended = threading.Event()
+
+    def follow() -> None:
+        if delay and ended.wait(delay):
+            return
+        try:
+            with view.open(progress) as refresh:
+                while not ended.wait(view.interval):
+                    refresh()
+        except Exception:
+            logging.getLogger(__name__).debug("a view of the run failed", exc_info=True)
+
+    thread = threading.Thread(target=follow, name="outcore-view", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        if progress.seconds >= max(delay, view.grace_from):
+            thread.join(view.grace)

@@ -1,0 +1,91 @@
+"""Progress for people: a bar in a notebook or a terminal, and plain lines anywhere else."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from outcore.display import run_view, wording
+from outcore.display.following import Refresh, View
+from outcore.scheduling.progress import Progress
+
+LOG_SECONDS = 10.0
+
+
+def progress_view() -> View:
+    ipython = sys.modules.get("IPython")
+    if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
+        return View(_notebook_bar, 0.5)
+    if _is_terminal():
+        return View(_terminal_bar, 0.2)
+    return View(_log_lines, LOG_SECONDS)
+
+
+def _is_terminal() -> bool:
+    try:
+        return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    except (AttributeError, ValueError):  # there is no stderr, or it is closed
+        return False
+
+
+@contextmanager
+def _log_lines(progress: Progress) -> Iterator[Refresh]:
+    def log(line: str) -> None:
+        sys.stderr.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} outcore {line}\n")
+        sys.stderr.flush()
+
+    tasks, resumed = progress.tasks, progress.tiles_resumed
+    log(
+        f"{run_view.title(progress)}: started ({wording.counted(tasks, 'task')} to run, "
+        f"{wording.counted(resumed, 'tile')} resumed)"
+    )
+    yield lambda: log(run_view.run_line(progress))
+    log(run_view.run_line(progress))
+
+
+@contextmanager
+def _notebook_bar(progress: Progress) -> Iterator[Refresh]:
+    from IPython.display import DisplayHandle
+
+    def bundle() -> dict[str, str]:
+        html = run_view.run_html(progress.status, progress)
+        return {"text/html": html, "text/plain": run_view.run_line(progress)}
+
+    handle = DisplayHandle()
+    handle.display(bundle(), raw=True)
+    yield lambda: handle.update(bundle(), raw=True)
+    handle.update(bundle(), raw=True)
+
+
+@contextmanager
+def _terminal_bar(progress: Progress) -> Iterator[Refresh]:
+    from rich.console import Console, Group
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    def picture() -> Any:
+        colour = run_view.COLOURS.get(progress.status, run_view.RUNNING_COLOUR)
+        name = Text(run_view.title(progress), "bold")
+        name.truncate(max(10, console.width - 56), overflow="ellipsis")
+        bar = ProgressBar(1, progress.fraction, 24, complete_style=colour, finished_style=colour)
+        line = Table.grid(padding=(0, 1))
+        line.add_row(name, bar, Text(run_view.headline(progress), no_wrap=True))
+        return Group(line, Text("  " + ", ".join(run_view.details(progress)), "dim"))
+
+    console = Console(stderr=True)
+    # Swapping the process's streams from this thread would race with the user's own code.
+    with Live(
+        console=console,
+        get_renderable=picture,
+        auto_refresh=False,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as live:
+        live.refresh()
+        yield live.refresh

@@ -1,0 +1,27 @@
+"""Filling in the HTML templates. Every value is escaped."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+from outcore.display import wording
+
+
+@cache
+def _environment() -> Any:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("outcore.display"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals["wording"] = wording
+    return environment
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)

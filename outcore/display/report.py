@@ -1,0 +1,89 @@
+"""The `report` option: a run's planned and measured figures, as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Any
+
+from outcore.base.errors import InvalidArgumentError
+from outcore.base.version import __version__
+from outcore.display.wording import without_secrets
+from outcore.scheduling.options import Options
+from outcore.scheduling.progress import Progress
+from outcore.storage.location import LocalLocation, Location, locate
+
+FORMAT_VERSION = 1
+
+
+def report_location(options: Options) -> Location:
+    if not isinstance(options.report, str | os.PathLike):
+        raise InvalidArgumentError(f"report is {options.report!r}; give the path of a JSON file")
+    location = locate(options.report, options.storage_options)
+    if isinstance(location, LocalLocation):
+        if not location.parent.is_folder():
+            raise _refusal(location, f"there is no folder {location.parent}")
+        # Renaming a report into place would replace a device or a pipe.
+        if os.path.exists(location.path) and not os.path.isfile(location.path):
+            raise _refusal(location, "it is not a regular file")
+    return location
+
+
+def _refusal(location: Location, cause: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"report: cannot write {location}: {cause}; give another path")
+
+
+def outcome(progress: Progress, options: Options) -> dict[str, Any]:
+    """What the report and the dashboard both say about a run."""
+    plan = progress.plan
+    shared = ("seconds", "peak_memory", "flops", "bytes_read", "bytes_written")
+    return {
+        "id": progress.id,
+        "title": progress.title,
+        "status": progress.status,
+        "error": progress.error and without_secrets(progress.error, options.storage_options),
+        "fraction": progress.fraction,
+        "workers": plan.workers,
+        "threads": plan.threads,
+        "memory_budget": plan.memory,
+        "tiles": {"computed": progress.tiles_computed, "resumed": progress.tiles_resumed},
+        "planned": {name: getattr(plan, name) for name in (*shared, "scratch_bytes")}
+        | {"tasks": progress.tasks},
+        "measured": {name: getattr(progress, name) for name in shared}
+        | {"tasks": progress.tasks_done},
+    }
+
+
+@contextmanager
+def reporting(location: Location, options: Options, progress: Progress) -> Iterator[None]:
+    """Writing at the start too proves the path, and leaves no old report if the driver dies."""
+    started = datetime.now(UTC).isoformat(timespec="seconds")
+
+    def write() -> InvalidArgumentError | None:
+        if progress.is_probe:
+            return None
+        report = {
+            "format_version": FORMAT_VERSION,
+            "outcore": __version__,
+            "started": started,
+            **outcome(progress, options),
+            "stages": [dataclasses.asdict(stage) for stage in progress.plan.stages],
+        }
+        try:
+            location.parent.put(location.name, [json.dumps(report, indent=2).encode(), b"\n"])
+        except Exception as error:  # each object store has errors of its own
+            return _refusal(location, without_secrets(str(error), options.storage_options))
+        return None
+
+    if refusal := write():
+        raise refusal
+    try:
+        yield
+    finally:
+        if refusal := write():  # the run's own result or error matters more
+            warnings.warn(str(refusal), RuntimeWarning, stacklevel=1)

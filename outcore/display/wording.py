@@ -1,0 +1,65 @@
+"""Figures and users' text, worded the same way in every view."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_URL_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+_URL_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\")]*")
+_SHORTEST_SECRET = 6
+_SIZES = "B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"
+
+
+def dimensions(shape: Sequence[int]) -> str:
+    return " × ".join(f"{size:,}" for size in shape) or "scalar"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(number: float) -> str:
+    """Three digits, so that columns stay narrow."""
+    power = sum(number >= 999.5 * 1024**each for each in range(6))
+    return f"{number / 1024**power:.3g} {_SIZES[power]}"
+
+
+def flops(number: float) -> str:
+    power = sum(number >= 999.5 * 1000**each for each in range(6))
+    return f"{number / 1000**power:.3g} {' kMGTPE'[power].strip()}FLOP"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 59.5:
+        return f"{seconds:.2g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} min {rest} s"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if hours < 100 else f"{hours / 24:,.0f} days"
+
+
+def printable(text: str) -> str:
+    """A file name may hold line breaks, terminal escapes and bytes that are not UTF-8."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def without_secrets(text: str, storage_options: Mapping[str, Any] | None) -> str:
+    """Other libraries' errors may quote a URL's login or query, or a storage option."""
+    text = _URL_QUERY.sub(r"\1", _URL_LOGIN.sub("", text))
+    for secret in _texts(storage_options):
+        text = text.replace(secret, "***")
+    return text
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str) and len(value) >= _SHORTEST_SECRET:
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(each)

@@ -1,0 +1,205 @@
+import json
+import shutil
+import threading
+import urllib.error
+import urllib.request
+
+import numpy as np
+import pytest
+from distributed import Client
+from held_runs import eventually, held_factor, interrupted_save
+from helpers import local_cluster
+
+import outcore as oc
+from outcore.api.conversion import new_session
+from outcore.display.dashboard import feed, plugin, tile_maps
+from outcore.scheduling.computing import fitted_for_storing
+from outcore.scheduling.progress import Progress
+from outcore.scheduling.tasks import Receipt
+
+
+def address(client, route):
+    return f"http://127.0.0.1:{client.cluster.scheduler.http_server.port}/{route}"
+
+
+def fetch(client, route, **request):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(urllib.request.Request(address(client, route), **request), timeout=30) as page:
+        return page.read().decode()
+
+
+def runs(client):
+    try:
+        return json.loads(fetch(client, "outcore.json"))["runs"]
+    except urllib.error.HTTPError:
+        return []
+
+
+def shown(client, title, status):
+    def find():
+        return [run for run in runs(client) if title in run["title"] and run["status"] == status]
+
+    return eventually(find)[0]
+
+
+@pytest.fixture
+def plain_client():
+    """A cluster in this process, with no Bokeh dashboard."""
+    options = {"processes": False, "protocol": "tcp", "scheduler_kwargs": {"dashboard": False}}
+    with local_cluster(1, **options) as cluster, Client(cluster, set_as_default=False) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if (program := shutil.which("chromium")) is None:
+        pytest.skip("there is no chromium on PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+COUNT_PIXELS = """state => {
+    const wanted = getComputedStyle(document.documentElement).getPropertyValue(`--${state}`);
+    const canvas = [...document.querySelectorAll(".run:first-child canvas")].at(-1);
+    const bytes = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
+    const colours = new DataView(bytes.buffer);
+    let count = 0;
+    for (let at = 0; at < bytes.length; at += 4) {
+        count += colours.getUint32(at) >>> 8 === parseInt(wanted.trim().slice(1), 16);
+    }
+    return count;
+}"""
+
+
+def test_a_browser_sees_tiles_change_state(client, browser, tmp_path):
+    gate, name = tmp_path / "gate", "<img src=x onerror=alert(1)>.zarr"
+    page, requests, faults = browser.new_page(), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("pageerror", faults.append)
+    run = oc.submit(held_factor(gate), tmp_path / name, client=client, max_tile=16)
+    try:
+        shown(client, name, "running")
+        page.goto(address(client, "outcore"))
+        card = page.locator(".run").first
+        card.locator("canvas").first.wait_for()
+        for state in ("done", "running", "waiting", "zero"):
+            eventually(lambda state=state: page.evaluate(COUNT_PIXELS, state))
+        done_before = page.evaluate(COUNT_PIXELS, "done")
+        assert card.locator(".worker").count() == 2
+    finally:
+        gate.touch()
+        run.result()
+    eventually(lambda: card.get_attribute("data-status") == "finished")
+    assert page.evaluate(COUNT_PIXELS, "done") > done_before
+    assert page.evaluate(COUNT_PIXELS, "running") == page.evaluate(COUNT_PIXELS, "waiting") == 0
+    assert card.locator("h2").inner_text() == f"cholesky to {name}"
+    assert page.locator("img").count() == 0
+    assert all(url.startswith(address(client, "outcore")) for url in requests)
+    assert not faults
+
+    with pytest.raises(np.linalg.LinAlgError):
+        oc.cholesky(-np.eye(3)).compute(client=client)
+    eventually(lambda: "positive definite" in card.locator(".error").inner_text())
+
+
+def test_the_dashboard_links_to_the_page_once(client):
+    pytest.importorskip("bokeh")
+    with Client(client.cluster, set_as_default=False) as other:
+        for each in (client, other):
+            oc.eye(3).max().compute(client=each)
+            eventually(lambda each=each: each in feed._clients_with_page)
+    assert fetch(client, "graph").count('href="outcore"') == 1
+
+
+def test_json_counts_resumed_and_zero_tiles(client, tmp_path):
+    gate, path = tmp_path / "gate", tmp_path / "resumed.zarr"
+    factor = held_factor(gate)
+    interrupted_save(factor, path, gate, client=client, max_tile=16)
+    assert shown(client, path.name, "cancelled")["fraction"] < 1
+    oc.save(factor, path, client=client, max_tile=16)
+    stage = shown(client, path.name, "finished")["stages"][-1]
+    tiles, letters = stage["tiles"], "".join(stage["map"])
+    assert tiles["resumed"] == letters.count("s") > 0
+    assert tiles["resumed"] + tiles["done"] == 10
+    assert tiles["zero"] == letters.count(".") == 6
+
+
+def test_tasks_are_named_for_their_op_and_a_run_is_a_span(client, tmp_path):
+    oc.save(oc.cholesky(np.eye(8)), tmp_path / "span.zarr", client=client, max_tile=4)
+    scheduler = client.cluster.scheduler
+    assert "cholesky" in scheduler.task_prefixes
+    (span,) = scheduler.extensions["spans"].spans_search_by_name[("outcore cholesky to span.zarr",)]
+    assert "cholesky" in {group.prefix.name for group in span.groups}
+
+
+def test_a_run_whose_client_left_is_lost(client):
+    oc.eye(3).min().compute(client=client)
+    run = shown(client, "min", "finished") | {"id": "x", "title": "orphan", "status": "running"}
+    with Client(client.cluster, set_as_default=False) as other:
+        other.sync(other.scheduler.outcore_snapshot, client=other.id, text=json.dumps(run))
+        assert shown(client, "orphan", "running")
+    assert shown(client, "orphan", "lost")["seconds_left"] is None
+
+
+def test_the_page_needs_no_bokeh_is_read_only_and_forgets_old_runs(plain_client):
+    for _ in range(plugin.ENDED_RUNS_KEPT + 2):
+        oc.eye(2).sum().compute(client=plain_client)
+    oc.eye(2).max().compute(client=plain_client)
+    shown(plain_client, "max", "finished")
+    eventually(lambda: len(runs(plain_client)) == plugin.ENDED_RUNS_KEPT)
+    assert "outcore/page.js" in fetch(plain_client, "outcore")
+    for route in ("outcore", "outcore.json"):
+        with pytest.raises(urllib.error.HTTPError, match="405"):
+            fetch(plain_client, route, data=b"{}")
+
+
+@pytest.mark.parametrize("fault", ["start", "receive", "hang"])
+def test_a_broken_page_does_not_touch_the_run(plain_client, monkeypatch, tmp_path, fault):
+    gate, released = tmp_path / "gate", threading.Event()
+
+    def broken(*args, **keywords):
+        gate.touch()  # so the run cannot end before the fault has happened
+        if fault == "hang":
+            released.wait(200)
+        raise RuntimeError("broken")
+
+    owner, name = {
+        "start": (plugin.DashboardPage, "start"),
+        "receive": (plugin.DashboardPage, "_receive"),
+        "hang": (feed, "snapshot"),
+    }[fault]
+    monkeypatch.setattr(owner, name, broken)
+    try:
+        factor = oc.submit(held_factor(gate, 8), client=plain_client, max_tile=4).result(100)
+    finally:
+        released.set()
+    assert gate.exists()
+    np.testing.assert_allclose(np.diag(factor @ factor.T), 1)
+
+
+def test_a_snapshot_of_100_000_tiles_is_small():
+    session = new_session("test", {"max_tile": 1})
+    lowered = fitted_for_storing(session, [(oc.asarray(np.ones((250, 400))) + 1)._node], False)
+    prepared = session.prepare(lowered)
+    progress = Progress("large", prepared.plan, prepared.schedule, (), None)
+    for position in range(50_000):
+        progress.record(position, Receipt(1, 0, 0, 0))
+    progress.record(99_999, None)
+    snapshot = feed.snapshot(progress, session.options, tile_maps.TileMaps(progress))
+    (stage,) = snapshot["stages"]
+    assert len(json.dumps(snapshot)) < 8_000
+    assert (stage["tiles"]["done"], stage["tiles"]["waiting"]) == (50_000, 49_999)
+    assert set(stage["map"][0]) == {"d"}
+    assert stage["map"][-1].endswith("wr")
+
+
+def test_a_snapshot_of_many_stages_shows_those_at_work():
+    session, tensor = new_session("test", {}), oc.asarray(np.eye(2))
+    for _ in range(40):
+        tensor = tensor @ tensor
+    prepared = session.prepare(fitted_for_storing(session, [tensor._node], False))
+    progress = Progress("chain", prepared.plan, prepared.schedule, (), None)
+    for position in range(20):
+        progress.record(position, Receipt(1, 0, 0, 0))
+    numbers = [stage["number"] for stage in tile_maps.TileMaps(progress).current()]
+    assert numbers == list(range(21, 21 + tile_maps.MOST_STAGES))
