@@ -40,6 +40,7 @@ from .base.errors import (
     OutputExistsError,
 )
 from .base.version import __version__
+from .graphdef.importing import import_graphdef
 
 __all__ = [
     "BudgetError",
@@ -67,6 +68,7 @@ __all__ = [
     "eye",
     "grad",
     "immutable_const",
+    "import_graphdef",
     "logdet",
     "map_blocks",
     "matmul",

@@ -1,0 +1,1 @@
+"""TensorFlow's frozen graphs as lazy tensors, without TensorFlow."""

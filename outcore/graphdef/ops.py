@@ -1,0 +1,142 @@
+"""What each supported op makes of its inputs and attributes."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from outcore import raw_ops
+from outcore.api.arrays import relu
+from outcore.api.conversion import as_shape
+from outcore.api.tensor import Tensor
+from outcore.base.dtypes import INEXACT, NUMERIC, REAL, as_dtype, check_dtype
+from outcore.base.errors import FormatError, UnsupportedError
+from outcore.graph.constants import Constant
+from outcore.graphdef.attributes import Attributes
+from outcore.graphdef.constants import tensor_of
+from outcore.scheduling.disks import io_errors_named
+from outcore.storage.flat import open_flat
+from outcore.storage.location import Location, locate
+
+
+class Call(NamedTuple):
+    op: str
+    inputs: Sequence[Tensor]
+    attributes: Attributes
+    folder: Location  # the graph file's
+
+
+class Op(NamedTuple):
+    arity: int
+    build: Callable[[Call], Any]  # gives a tensor, or a tuple of them
+
+
+# The input whose dtype each type parameter states.
+_TYPED_INPUT = {"T": 0, "Ta": 0, "T1": 0, "Tinput": 0, "SrcT": 0}
+_TYPED_INPUT |= {"Tb": 1, "T2": 1, "Tindices": 1, "Tnumsegments": 2}
+# The field of AttrValue for each annotation in raw_ops.
+_KINDS = {"bool": "b", "int": "i", "float": "f", "str": "s", "Any": "type"}
+_ELEMENTWISE: dict[str, tuple[Any, Sequence[np.dtype]]] = {
+    "Add": (np.add, NUMERIC),
+    "AddV2": (np.add, NUMERIC),
+    "Sub": (np.subtract, NUMERIC),
+    "Mul": (np.multiply, NUMERIC),
+    "RealDiv": (np.divide, INEXACT),
+    "Maximum": (np.maximum, REAL),
+    "Minimum": (np.minimum, REAL),
+    "Neg": (np.negative, NUMERIC),
+    "Square": (np.square, NUMERIC),
+    "Sqrt": (np.sqrt, INEXACT),
+    "Exp": (np.exp, INEXACT),
+    "Log": (np.log, INEXACT),
+    "Tanh": (np.tanh, INEXACT),
+    "Relu": (relu, REAL),
+}
+
+
+def outputs_of(call: Call) -> tuple[Tensor, ...]:
+    arity, build = OPS[call.op]
+    if len(call.inputs) != arity:
+        raise FormatError(f"it has {len(call.inputs)} inputs; give it {arity}")
+    for name, position in _TYPED_INPUT.items():
+        if position < arity and (call.op, name) != ("QuantizeV2", "T"):  # there, the output's type
+            _check_type(call, name, position)
+    result = build(call)
+    call.attributes.check_all_read()
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _check_type(call: Call, name: str, position: int) -> None:
+    stated, actual = call.attributes.get(name, "type", None), call.inputs[position].dtype
+    if stated and as_dtype(stated, call.op) != actual:
+        raise UnsupportedError(f"{name} is {stated}, and input {position} is {actual}; cast it")
+
+
+def _raw(function: Callable[..., Any]) -> Op:
+    """The signature has TensorFlow's inputs in order, and its attributes' names and defaults."""
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "name"]
+    inputs = [
+        p.name for p in parameters if p.annotation == "TensorLike" or p.name == "num_segments"
+    ]
+
+    def build(call: Call) -> Any:
+        keywords = dict(zip(inputs, call.inputs, strict=True))
+        for each in parameters[len(inputs) :]:
+            default = () if each.default is each.empty else (each.default,)
+            keywords[each.name] = call.attributes.get(each.name, _KINDS[each.annotation], *default)
+        return function(**keywords)
+
+    return Op(len(inputs), build)
+
+
+def _elementwise(function: Any, allowed: Sequence[np.dtype], call: Call) -> Tensor:
+    first, last = call.inputs[0].dtype, call.inputs[-1].dtype
+    check_dtype(call.op, "the input", first, allowed)
+    if first != last:
+        raise UnsupportedError(f"the inputs are {first} and {last}; cast one of them")
+    return function(*call.inputs).astype(first)
+
+
+def _cast(call: Call) -> Tensor:
+    (x,), dtype = call.inputs, as_dtype(call.attributes.get("DstT", "type"), call.op)
+    if call.attributes.get("Truncate", "b", False) and not np.can_cast(x.dtype, dtype):
+        raise UnsupportedError("Truncate is true, and outcore only rounds to nearest; unset it")
+    return (x.real if dtype.kind not in "cb" else x).astype(dtype)
+
+
+def _const(call: Call) -> Tensor:
+    value = tensor_of(call.attributes.get("value", "tensor"))
+    stated = call.attributes.get("dtype", "type", value.dtype)
+    if as_dtype(stated, call.op) != value.dtype:
+        raise FormatError(f"dtype is {stated}, and the value is {value.dtype}; mend one of them")
+    return value
+
+
+def _immutable_const(call: Call) -> Tensor:
+    name = call.attributes.get("memory_region_name", "s")
+    if "://" in name and not name.startswith("file://"):
+        raise UnsupportedError(f"{name} is not a file's path; feed this node as an input")
+    location = locate(name, None) if "://" in name or os.path.isabs(name) else call.folder / name
+    dtype = as_dtype(call.attributes.get("dtype", "type"), call.op)
+    shape = as_shape(call.attributes.get("shape", "shape"), call.op)
+    with io_errors_named():
+        return Tensor(Constant(open_flat(location, dtype, shape)))
+
+
+OPS: dict[str, Op] = {
+    **{name: _raw(getattr(raw_ops, name)) for name in raw_ops.__all__ if name != "ImmutableConst"},
+    **{
+        name: Op(getattr(function, "nin", 1), partial(_elementwise, function, allowed))
+        for name, (function, allowed) in _ELEMENTWISE.items()
+    },
+    "Cast": Op(1, _cast),
+    "Const": Op(0, _const),
+    "Identity": Op(1, lambda call: call.inputs[0]),
+    "ImmutableConst": Op(0, _immutable_const),
+    "NoOp": Op(0, lambda call: ()),
+}

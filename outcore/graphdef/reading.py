@@ -1,0 +1,57 @@
+"""From a .pb or .pbtxt file to its nodes."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import Any
+
+from outcore.base.errors import FormatError, MissingFileError
+from outcore.graphdef.schema import SKIPPED, Message, graph_class, protobuf
+from outcore.scheduling.disks import io_errors_named
+from outcore.storage.location import Location
+
+_FREEZE = "give a frozen GraphDef (a SavedModel has to be frozen first), named .pbtxt if it is text"
+
+
+def read_nodes(location: Location) -> dict[str, Message]:
+    with io_errors_named():
+        if not location.exists():
+            raise MissingFileError(f"{location} does not exist; check the path")
+        if location.is_folder():
+            raise FormatError(f"{location} is a folder; {_FREEZE}")
+        content = location.read_bytes()
+    parse = _from_text if location.name.lower().endswith(".pbtxt") else _from_binary
+    nodes: dict[str, Message] = {}
+    for node in parse(content, location).node:
+        if nodes.setdefault(node.name, node) is not node:
+            raise FormatError(f"{location} has two nodes named {node.name!r}; rename one")
+    if not nodes:
+        raise FormatError(f"{location} holds no nodes; {_FREEZE}")
+    return nodes
+
+
+def _from_binary(content: bytes, location: Location) -> Message:
+    try:
+        return graph_class().FromString(content)
+    except protobuf("message").DecodeError:
+        raise FormatError(f"{location} is not a whole binary GraphDef; {_FREEZE}") from None
+
+
+def _from_text(content: bytes, location: Location) -> Message:
+    text_format = protobuf("text_format")
+
+    # The public switch skips every unknown field, so a misspelt `float_val` would read as zeros.
+    class Parser(text_format._Parser):  # type: ignore[name-defined]
+        def _MergeField(self, tokenizer: Any, message: Message) -> None:
+            self.allow_unknown_field = tokenizer.token in SKIPPED.get(message.DESCRIPTOR.name, ())
+            super()._MergeField(tokenizer, message)
+
+    try:
+        return Parser().ParseLines(content.decode("utf-8-sig").split("\n"), graph_class()())
+    except UnicodeDecodeError:
+        raise FormatError(
+            f"{location} is not UTF-8 text; save it as UTF-8, or name it .pb if it is binary"
+        ) from None
+    except (text_format.ParseError, RecursionError) as error:
+        fault = textwrap.shorten(str(error), 300)  # it quotes the line, which may hold a tensor
+        raise FormatError(f"{location} is not a text GraphDef; mend line {fault}") from None
