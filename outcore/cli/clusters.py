@@ -1,0 +1,82 @@
+"""Starting a cluster on this machine, or joining one that runs."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import click
+
+
+def check_room(workers: int, threads: int, memory: int) -> None:
+    """Workers that are too small to start would be killed and restarted without end."""
+    from outcore.base.units import MiB, format_bytes
+    from outcore.scheduling.budget import for_imagined_cluster
+    from outcore.scheduling.options import Options
+
+    budget = for_imagined_cluster(Options(memory=memory, workers=workers, threads=threads))
+    if budget.room(compiled=False) <= 0:
+        raise click.ClickException(
+            f"a worker of {format_bytes(memory)} has no room for data; give --memory "
+            f"{budget.needed(8 * MiB, compiled=True) // MiB}MiB or more, or leave out --workers"
+        )
+
+
+@contextmanager
+def local_cluster(workers: int, threads: int, memory: int) -> Iterator[Any]:
+    """A client of worker processes that listen on loopback alone and leave no files."""
+    import dask.config
+    from distributed import Client, LocalCluster
+
+    with ExitStack() as stack:
+        stack.enter_context(_without_dask_logs())
+        parent = dask.config.get("temporary-directory", None)
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="outcore-", dir=parent))
+        with dask.config.set({"temporary-directory": folder}):
+            cluster = LocalCluster(
+                n_workers=workers,
+                threads_per_worker=threads,
+                memory_limit=memory,
+                host="127.0.0.1",
+                dashboard_address="127.0.0.1:0",
+                silence_logs=logging.CRITICAL,
+            )
+        stack.enter_context(cluster)
+        yield stack.enter_context(Client(cluster, set_as_default=False))
+
+
+@contextmanager
+def running_cluster(address: str) -> Iterator[Any]:
+    from distributed import Client
+
+    with _without_dask_logs():
+        try:
+            client = Client(address, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise click.ClickException(
+                f"no scheduler answers at {address} ({error}); check the address, which looks "
+                "like tcp://HOST:8786"
+            ) from None
+        with client:
+            yield client
+
+
+def dashboard_line(client: Any) -> str:
+    return f"Dashboard: {client.dashboard_link.removesuffix('/status')}/outcore"
+
+
+@contextmanager
+def _without_dask_logs() -> Iterator[None]:
+    """What goes wrong reaches the user as the job's own error."""
+    loggers = [logging.getLogger(name) for name in ("distributed", "tornado", "bokeh", "asyncio")]
+    levels = [each.level for each in loggers]
+    for each in loggers:
+        each.setLevel(logging.CRITICAL + 1)
+    try:
+        yield
+    finally:
+        for each, level in zip(loggers, levels, strict=True):
+            each.setLevel(level)

@@ -1,0 +1,64 @@
+"""An input file, and the flags that say how to read it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+from outcore.cli.flags import Decorator, gathered, parse_shape
+
+if TYPE_CHECKING:
+    from outcore.api.tensor import Tensor
+
+
+class Input(NamedTuple):
+    path: str
+    key: str | None = None
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+
+    def open(self, storage_options: Mapping[str, Any] | None) -> Tensor:
+        from outcore.api import sources
+
+        if self.dtype is None and self.shape is None:
+            return sources.open(self.path, self.key, storage_options=storage_options)
+        if self.dtype is None or self.shape is None or self.key is not None:
+            raise click.UsageError("a headerless input takes both a dtype and a shape, and no key")
+        if self.path.lower().endswith(".npy"):
+            raise click.UsageError("a .npy file has a header; leave out its dtype and shape")
+        return sources.immutable_const(
+            self.path, self.dtype, self.shape, storage_options=storage_options
+        )
+
+
+def open_pair(
+    first: Input, second: Input, storage_options: Mapping[str, Any] | None
+) -> tuple[Tensor, Tensor]:
+    """The same input twice is one tensor, so that `x.T @ x` is seen as symmetric."""
+    from outcore.storage.location import locate
+
+    tensor = first.open(storage_options)
+    paths = {locate(each.path, storage_options).path for each in (first, second)}
+    same = len(paths) == 1 and first._replace(path=second.path) == second
+    return tensor, tensor if same else second.open(storage_options)
+
+
+def input_argument(name: str, shown: str | None = None) -> Decorator:
+    """The argument `name`, with `--name-key` and so on; plain `--key` for one `shown` otherwise."""
+    prefix, label = ("--", shown) if shown else (f"--{name}-", name.upper())
+    fields = {field: f"{name}_{field}" for field in Input._fields}
+
+    def flag(field: str, text: str, **settings: Any) -> Decorator:
+        return click.option(
+            prefix + field, fields[field], metavar=field.upper(), help=text, **settings
+        )
+
+    flags = [
+        click.argument(fields["path"], metavar=label),
+        flag("key", f"The array inside {label}, such as layers/counts."),
+        flag("dtype", f"The dtype of a headerless {label}."),
+        flag("shape", "Its shape, such as 1000x64.", type=parse_shape),
+    ]
+    return gathered(name, Input, fields, flags)

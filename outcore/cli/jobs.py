@@ -1,0 +1,112 @@
+"""Saving a command's results as its flags say."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+
+from outcore.api.conversion import new_session
+from outcore.api.running import Plan, save_in, saving
+from outcore.api.tensor import Tensor
+from outcore.cli import clusters
+from outcore.cli.settings import Settings
+from outcore.graph.node import Node, ancestors
+from outcore.scheduling.budget import free_memory
+from outcore.scheduling.identity import inputs_of
+from outcore.scheduling.saving import Saving
+
+
+class Target(NamedTuple):
+    tensor: Tensor
+    path: str
+    format: str | None = None
+    key: str | None = None
+
+
+def save(settings: Settings, *targets: Target) -> list[Tensor]:
+    """The stored tensors; none after a dry run. A cluster starts only if the targets are sound."""
+    if settings.dense:
+        targets = tuple(each._replace(tensor=each.tensor.todense()) for each in targets)
+    _check_paths([_job(settings, each, {"client": False}) for each in targets], settings.report)
+    with _options(settings) as options:
+        if not settings.dry_run:
+            return _save_in_order(settings, targets, options)
+        for target in targets:
+            job = _job(settings, target, options)
+            click.echo(f"Plan for {job.output.location}\n{Plan(**vars(job.dry_run()))!r}")
+        return []
+
+
+def _job(settings: Settings, target: Target, options: dict[str, Any]) -> Saving:
+    names = ("memory", "threads", "scratch", "max_tile", "storage_options")
+    given = {name: getattr(settings, name) for name in names} | {"progress": not settings.quiet}
+    session = new_session("outcore", given | options, also=("workers",))
+    return saving(
+        session, target.tensor, target.path, settings.overwrite, target.format, target.key
+    )
+
+
+def _check_paths(jobs: Sequence[Saving], report: str | None) -> None:
+    if report and not Path(report).parent.is_dir():
+        raise click.UsageError(f"--report is {report}, whose folder does not exist; make it")
+    if len(jobs) == 1:
+        return
+    # Outputs are written one after another, so one could replace what a later one reads.
+    taken = {data.location.path for data in inputs_of([j.root for j in jobs]) if data.location}
+    for location in (job.output.location for job in jobs):
+        if any(f"{path}/".startswith(f"{location.path}/") for path in taken):
+            raise click.UsageError(f"{location} is an input or another output; use another path")
+        taken.add(location.path)
+
+
+@contextmanager
+def _options(settings: Settings) -> Iterator[dict[str, Any]]:
+    """The options that say where tasks run."""
+    options: dict[str, Any] = {"client": False}
+    with ExitStack() as stack:
+        if settings.scheduler:
+            options["client"] = stack.enter_context(clusters.running_cluster(settings.scheduler))
+        elif workers := settings.workers:
+            options["memory"] = memory = settings.memory or free_memory() // workers
+            size = workers, settings.threads or 1, memory
+            clusters.check_room(*size)
+            if settings.dry_run:
+                options["workers"] = workers
+            else:
+                options["client"] = stack.enter_context(clusters.local_cluster(*size))
+        if options["client"] and not settings.dry_run:
+            settings.say(clusters.dashboard_line(options["client"]))
+        yield options
+
+
+def _save_in_order(
+    settings: Settings, targets: Sequence[Target], options: dict[str, Any]
+) -> list[Tensor]:
+    """A target that another is made from is saved first, and is then read, not computed again."""
+    order = {node: at for at, node in enumerate(ancestors(t.tensor._node for t in targets))}
+    saved: dict[Node, Node] = {}
+    results: dict[int, Tensor] = {}
+    for at, target in sorted(enumerate(targets), key=lambda pair: order[pair[1].tensor._node]):
+        root, report = target.tensor._node, settings.report
+        if saved:
+            target = target._replace(tensor=Tensor(_substituted(root, saved)))
+        if report and len(targets) > 1:
+            report = str(Path(report).with_stem(f"{Path(report).stem}-{at + 1}"))
+        job = _job(settings, target, options | {"report": report})
+        results[at] = save_in(job)
+        if job.output.format in ("zarr", "npy", "bin"):  # the others change the dtype
+            saved[root] = results[at]._node
+        settings.say(f"Saved {job.output.location}")
+    return [results[at] for at in range(len(targets))]
+
+
+def _substituted(root: Node, saved: dict[Node, Node]) -> Node:
+    new = dict(saved)
+    for node in ancestors([root]):
+        if node not in new:
+            new[node] = node.rewired(new.__getitem__)
+    return new[root]

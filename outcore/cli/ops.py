@@ -1,0 +1,147 @@
+"""The commands that run one op from files to a file."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import click
+
+import outcore as oc
+from outcore.cli.inputs import Input, input_argument, open_pair
+from outcore.cli.settings import Settings, settings_flags
+
+_output_flag = click.option(
+    "-o", "--output", required=True, metavar="PATH", help="Zarr, or .npy, .bin, .mtx or .mtx.gz."
+)
+
+
+def _save(settings: Settings, *target: Any) -> list[Any]:
+    from outcore.cli import jobs
+
+    return jobs.save(settings, jobs.Target(*target))
+
+
+def _summary(settings: Settings, *scalars: oc.Tensor) -> list[float]:
+    """Figures about a saved result, worked out here and kept out of the job's report."""
+    options = {"memory": settings.memory, "scratch": settings.scratch}
+    values = oc.compute(
+        *scalars, client=False, progress=False, storage_options=settings.storage_options, **options
+    )
+    return [float(each) for each in values]
+
+
+@click.command()
+@_output_flag
+@input_argument("matrix", "INPUT")
+@settings_flags
+def cholesky(matrix: Input, output: str, settings: Settings) -> None:
+    """Factor a positive definite matrix, or a batch.
+
+    Writes the lower factor and prints the log-determinant. Only the lower triangle is read.
+    """
+    for factor in _save(settings, oc.cholesky(matrix.open(settings.storage_options)), output):
+        logs = oc.logdet(factor.real.astype("float64"))
+        if not logs.ndim:
+            click.echo(f"log-determinant: {_summary(settings, logs)[0]:.10g}")
+        elif logs.size:
+            low, high = _summary(settings, logs.min(), logs.max())
+            click.echo(f"log-determinants of {logs.size:,} matrices: {low:.10g} to {high:.10g}")
+
+
+@click.command()
+@_output_flag
+@click.option("--transpose-a", is_flag=True, help="Use the transpose of A.")
+@click.option("--transpose-b", is_flag=True, help="Use the transpose of B.")
+@click.option("--a-is-sparse", is_flag=True, help="Zeros in A cancel NaN and infinity in B.")
+@click.option("--b-is-sparse", is_flag=True, help="Zeros in B cancel NaN and infinity in A.")
+@input_argument("a")
+@input_argument("b")
+@settings_flags
+def sparse_matmul(a: Input, b: Input, output: str, settings: Settings, **switches: bool) -> None:
+    """Multiply two matrices, skipping their zeros.
+
+    For a Gram matrix, give one path twice with --transpose-a: only a triangle is computed.
+    """
+    operands = open_pair(a, b, settings.storage_options)
+    _save(settings, oc.sparse_matmul(*operands, **switches), output)
+
+
+@click.command()
+@_output_flag
+@click.option(
+    "--num-segments",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="The rows of the result; by default, the last id plus one.",
+)
+@input_argument("data")
+@input_argument("ids")
+@settings_flags
+def segment_prod(
+    data: Input, ids: Input, output: str, num_segments: int | None, settings: Settings
+) -> None:
+    """Multiply the rows that share an id.
+
+    IDS are sorted integers, one for each row of DATA. An id that does not occur gives 1.
+    """
+    rows, labels = open_pair(data, ids, settings.storage_options)
+    _save(settings, oc.segment_prod(rows, labels, num_segments), output)
+
+
+def _range_flag(name: str) -> Any:
+    text = f"The values that codes 0 and 255 of a plain uint8 {name.upper()} stand for."
+    return click.option(f"--{name}-range", type=(float, float), metavar="LO HI", help=text)
+
+
+def _quantized(tensor: oc.Tensor, bounds: tuple[float, float] | None, name: str) -> Any:
+    flag, has_range = f"--{name}-range", isinstance(tensor, oc.QuantizedTensor)
+    if has_range and bounds:
+        raise click.UsageError(f"{name.upper()} carries its own range; leave out {flag}")
+    if has_range:
+        return tensor
+    if not bounds or not all(map(math.isfinite, bounds)):
+        raise click.UsageError(f"{name.upper()} has no range; give a finite {flag} LO HI")
+    return oc.QuantizedTensor(tensor, *bounds)
+
+
+@click.command()
+@_output_flag
+@_range_flag("x")
+@_range_flag("y")
+@input_argument("x")
+@input_argument("y")
+@settings_flags
+def quantized_mul(
+    x: Input, y: Input, output: str, x_range: Any, y_range: Any, settings: Settings
+) -> None:
+    """Multiply two quint8 tensors into a qint32 one.
+
+    Prints the result's range. Zarr also stores it; other formats hold the codes alone.
+    """
+    from outcore.scheduling.outputs import output_for
+    from outcore.storage.location import locate
+
+    left, right = open_pair(x, y, settings.storage_options)
+    product = oc.quantized_mul(_quantized(left, x_range, "x"), _quantized(right, y_range, "y"))
+    place = output_for(product._node, locate(output, settings.storage_options), None, None)
+    if _save(settings, product if place.format == "zarr" else product.codes, output):
+        low, high = _summary(settings, product.min_range, product.max_range)
+        click.echo(f"range: {low:.9g} {high:.9g}")
+
+
+@click.command()
+@input_argument("source", "IN")
+@click.argument("output", metavar="OUT")
+@click.option(
+    "--format",
+    type=click.Choice(["zarr", "npy", "bin", "mtx", "anndata"]),
+    help="The output's format; by default, the one that its name says.",
+)
+@click.option("--output-key", metavar="NAME", help="Write a Zarr group with this one array.")
+@settings_flags
+def convert(
+    source: Input, output: str, format: str | None, output_key: str | None, settings: Settings
+) -> None:
+    """Copy a tensor into another format."""
+    _save(settings, source.open(settings.storage_options), output, format, output_key)

@@ -1,0 +1,65 @@
+"""The flags of every command that computes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import click
+
+from outcore.cli.flags import POSITIVE, gathered, parse_size, storage_flag
+
+
+@dataclass(frozen=True)
+class Settings:
+    memory: int | None
+    workers: int | None
+    scheduler: str | None
+    threads: int | None
+    scratch: str | None
+    max_tile: int | None
+    storage_options: dict[str, Any] | None
+    dense: bool
+    overwrite: bool
+    dry_run: bool
+    report: str | None
+    quiet: bool
+
+    def __post_init__(self) -> None:
+        if self.scheduler and (self.workers or self.threads):
+            other = "--workers" if self.workers else "--threads"
+            raise click.UsageError(f"--scheduler uses a cluster as it is; leave out {other}")
+
+    def say(self, text: str) -> None:
+        if not self.quiet:
+            click.echo(text, err=True)
+
+
+def _count(name: str, text: str) -> Any:
+    return click.option(name, type=POSITIVE, metavar="N", help=text)
+
+
+_FLAGS = [
+    click.option(
+        "--memory",
+        type=parse_size,
+        metavar="SIZE",
+        help="The peak size of each worker or, with none, how far this process may grow.",
+    ),
+    _count("--workers", "Start this many worker processes on this machine."),
+    click.option("--scheduler", metavar="ADDRESS", help="Use a running Dask cluster."),
+    _count("--threads", "Tasks at once in a process: one a core, or one in each of --workers."),
+    click.option("--scratch", metavar="PATH", help="Where intermediates go; beside the output."),
+    _count("--max-tile", "A cap on a tile's edge."),
+    storage_flag,
+    click.option("--dense", is_flag=True, help="Write a sparse result with its zeros."),
+    click.option("--overwrite", is_flag=True, help="Replace what is at the output."),
+    click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing."),
+    click.option(
+        "--report",
+        type=click.Path(dir_okay=False, writable=True),
+        help="Write planned and measured figures as JSON.",
+    ),
+    click.option("-q", "--quiet", is_flag=True, help="Print only results and errors."),
+]
+settings_flags = gathered("settings", Settings, {f.name: f.name for f in fields(Settings)}, _FLAGS)
