@@ -10,6 +10,8 @@ from typing import Any
 
 import click
 
+from outcore.cli import signals
+
 
 def check_room(workers: int, threads: int, memory: int) -> None:
     """Workers that are too small to start would be killed and restarted without end."""
@@ -35,7 +37,7 @@ def local_cluster(workers: int, threads: int, memory: int) -> Iterator[Any]:
         stack.enter_context(_without_dask_logs())
         parent = dask.config.get("temporary-directory", None)
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="outcore-", dir=parent))
-        with dask.config.set({"temporary-directory": folder}):
+        with signals.held_while_spawning(), dask.config.set({"temporary-directory": folder}):
             cluster = LocalCluster(
                 n_workers=workers,
                 threads_per_worker=threads,
@@ -44,8 +46,9 @@ def local_cluster(workers: int, threads: int, memory: int) -> Iterator[Any]:
                 dashboard_address="127.0.0.1:0",
                 silence_logs=logging.CRITICAL,
             )
-        stack.enter_context(cluster)
-        yield stack.enter_context(Client(cluster, set_as_default=False))
+            stack.enter_context(cluster)
+            client = stack.enter_context(Client(cluster, set_as_default=False))
+        yield client
 
 
 @contextmanager

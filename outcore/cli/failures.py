@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
+
+from outcore.cli import signals
+from outcore.cli.signals import Stopped
 
 # The library's remedies are for Python. These are the same ones in a shell.
 _REMEDIES = {
@@ -20,19 +20,12 @@ _REMEDIES = {
     ", or save its .codes": "",
     "use oc.dequantize, or its .codes": "give plain values",
 }
-_STOPPING = (signal.SIGINT, signal.SIGTERM)
-
-
-class Stopped(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        super().__init__(f"stopped by {signal.Signals(number).name}")
-        self.status = 128 + number
 
 
 class PlainFailures(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with _signals_raised():
+            with signals.raised():
                 return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
             raise
@@ -42,21 +35,6 @@ class PlainFailures(click.Group):
             failure = click.ClickException(_message(error))
             failure.exit_code = error.status if isinstance(error, Stopped) else 1  # type: ignore[misc]
             raise failure from None
-
-
-@contextmanager
-def _signals_raised() -> Iterator[None]:
-    def stop(number: int, frame: Any) -> None:
-        for each in _STOPPING:  # a second signal does not wait for the tidying up
-            signal.signal(each, signal.SIG_DFL)
-        raise Stopped(number)
-
-    before = {number: signal.signal(number, stop) for number in _STOPPING}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def _message(error: BaseException) -> str:

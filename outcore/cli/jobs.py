@@ -37,7 +37,7 @@ def save(settings: Settings, *targets: Target) -> list[Tensor]:
             return _save_in_order(settings, targets, options)
         for target in targets:
             job = _job(settings, target, options)
-            click.echo(f"Plan for {job.output.location}\n{Plan(**vars(job.dry_run()))!r}")
+            click.echo(f"Output: {job.output.location}\n{Plan(**vars(job.dry_run()))!r}")
         return []
 
 

@@ -1,0 +1,149 @@
+"""The scripts in examples/, run as programs."""
+
+import runpy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import scipy.linalg
+from helpers import ROOT
+
+import outcore as oc
+
+EXAMPLES = ROOT / "examples"
+
+
+def figures(text):
+    pairs = (line.split(": ") for line in text.splitlines())
+    return {label: [float(each) for each in numbers.split()] for label, numbers in pairs}
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return figures(capsys.readouterr().out)
+
+    return run
+
+
+def scipy_process(years, co2, trend=30, length=20, season=3, noise=0.6):
+    """The figures that the example prints, in its order."""
+
+    def parts(s, t):
+        gaps = s[:, None] - t
+        return gaps, np.exp(-0.5 * (gaps / length) ** 2), np.exp(np.cos(2 * np.pi * gaps) - 1)
+
+    y, eye = co2 - co2.mean(), np.eye(len(co2))
+    gaps, smooth, yearly = parts(years, years)
+    factor = scipy.linalg.cho_factor(trend**2 * smooth + season**2 * yearly + noise**2 * eye)
+    alpha = scipy.linalg.cho_solve(factor, y)
+    found = [-y @ alpha / 2 - np.log(factor[0].diagonal()).sum() - len(y) * np.log(2 * np.pi) / 2]
+    weights = (np.outer(alpha, alpha) - scipy.linalg.cho_solve(factor, eye)) / 2
+    by_length = trend**2 * smooth * gaps**2 / length**3
+    for slope in (2 * trend * smooth, by_length, 2 * season * yearly, 2 * noise * eye):
+        found.append((weights * slope).sum())
+    _, smooth, yearly = parts(years.max() + np.array([0.25, 0.5, 1, 2]), years)
+    for row in trend**2 * smooth + season**2 * yearly:
+        variance = trend**2 + season**2 - row @ scipy.linalg.cho_solve(factor, row)
+        found += [row @ alpha + co2.mean(), variance]
+    return found
+
+
+def assert_process_matches(printed, years, co2):
+    actual = np.concatenate(list(printed.values()))
+    np.testing.assert_allclose(actual, scipy_process(years, co2), rtol=1e-6, atol=1e-6)
+
+
+def test_gaussian_process_on_mauna_loa(example, data):
+    rows = [line.split(",") for line in (data / "mauna_loa_co2.csv").read_text().split()[1:]]
+    rows = [(f"{day[:4]}-{day[4:6]}-{day[6:]}", float(ppm)) for day, ppm in rows if ppm]
+    days, co2 = zip(*rows, strict=True)
+    years = 1970 + np.array(days, "datetime64[D]").astype(int) / 365.25
+    printed = example("gaussian_process", data / "mauna_loa_co2.csv", "--memory", "64MiB")
+    assert len(co2) == 2225
+    assert_process_matches(printed, years, np.array(co2))
+
+
+def test_gaussian_process_on_workers(monkeypatch):
+    script = EXAMPLES / "gaussian_process.py"
+    command = [sys.executable, script, "--size", "600", "--workers", "2", "--memory", "512MiB"]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    monkeypatch.syspath_prepend(EXAMPLES)
+    assert_process_matches(figures(printed), *runpy.run_path(str(script))["series"](None, 600))
+
+
+def test_least_squares_on_illc1033(example, data):
+    printed = example("least_squares", data / "illc1033.mtx.gz", data / "illc1033_rhs1.mtx.gz")
+    assert printed["residual norm"] == pytest.approx([0.7521578687], rel=1e-9)
+    assert printed["solution norm"] == pytest.approx([10302.3152], rel=1e-7)
+
+
+def test_least_squares_finds_made_up_weights_and_ridge_shrinks_them(example):
+    printed = example("least_squares")
+    assert printed["residual norm"] == pytest.approx([1], rel=0.03)
+    assert printed["solution norm"] == pytest.approx([10], rel=1e-3)
+    assert example("least_squares", "--ridge", 100)["solution norm"][0] < 9
+
+
+def test_kaplan_meier_on_gbsg2(example, data):
+    printed = example("kaplan_meier", data / "gbsg2.csv")
+    assert printed == {"survival in arm no": [0.4368057718], "survival in arm yes": [0.5812100669]}
+
+
+def test_kaplan_meier_finds_made_up_hazards(example):
+    shares = np.concatenate(list(example("kaplan_meier").values()))
+    assert shares == pytest.approx(np.exp(-1825 / np.array([2200, 3500])), abs=0.02)
+
+
+def test_compounded_returns_on_stocks(example, data):
+    printed = example("compounded_returns", data / "stocks.csv")
+    assert {label.split()[-1]: values[0] for label, values in printed.items()} == {
+        "AAPL": 8.597533,
+        "AMZN": 1.995353,
+        "GOOG": 5.472209,
+        "IBM": 1.249005,
+        "MSFT": 0.723436,
+    }
+
+
+def test_compounded_returns_on_made_up_prices(example):
+    walks = np.random.default_rng(0).normal(0.005, 0.05, (3, 120)).cumsum(axis=1)
+    values = np.exp(walks - walks[:, :1])
+    expected = np.stack([values[:, -1], values.min(axis=1)], axis=1)
+    np.testing.assert_allclose(list(example("compounded_returns").values()), expected, atol=1e-6)
+
+
+def test_a_table_as_a_spreadsheet_saves_it(example, tmp_path):
+    text = "Prices\n\nPrice; Date; Symbol;\n6;2000-03-01;A;\n;;;\n2;Jan 1 2000;A;\n1;Feb 1 2000;A;"
+    (tmp_path / "a.csv").write_text(text, "utf-8-sig", newline="\r\n")
+    assert list(example("compounded_returns", tmp_path / "a.csv").values()) == [[3, 0.5]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("symbol;date;price\nA;2000-01-01;1,5", "line 2: price is '1,5'"),
+        ("symbol,date,price\nA,2000-01-01,1,5", "line 2: more cells than columns"),
+        ("symbol,date,price\nA,01/02/2000,1", "line 2: date is '01/02/2000'"),
+        ("symbol,date,price\n", "no rows"),
+        ("A,2000-01-01,1", "add a header"),
+    ],
+)
+def test_a_bad_table(example, tmp_path, text, message):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        example("compounded_returns", tmp_path / "a.csv")
+
+
+def test_quantized_weights(example, tmp_path):
+    assert 0 < example("quantized_weights")["largest relative error"][0] < 0.01
+    weights = np.random.default_rng(1).uniform(-1, 1, (30, 20)).astype("float32")
+    weights.tofile(tmp_path / "w.bin")
+    example("quantized_weights", tmp_path / "w.bin", "--shape", 30, 20, "-o", tmp_path / "z.zarr")
+    product = oc.dequantize(oc.open(tmp_path / "z.zarr")).compute()
+    np.testing.assert_allclose(product, weights * np.linspace(0.5, 1.5, 20), atol=0.015)
