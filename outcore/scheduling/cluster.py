@@ -20,6 +20,8 @@ from outcore.scheduling.schedule import Schedule
 from outcore.scheduling.tasks import Receipt
 
 _QUIET_SECONDS = 2.0
+# Heartbeats are at most five seconds apart, up to a thousand workers.
+_SILENT_SECONDS = 6.0
 
 
 def run_on_cluster(
@@ -46,7 +48,7 @@ def run_on_cluster(
                 graph = HighLevelGraph({end[0]: layer}, {end[0]: set()})
                 futures = client.get(graph, wanted, sync=False)
             _wait(client, futures, patience, checkpoint, lambda: progress.last_news)
-            for blocks in client.gather(futures[1:]):
+            for blocks in _gathered(client, futures[1:], patience):
                 for (position, coord), block in blocks.items():
                     places[position].write(coord, block)
         finally:
@@ -61,7 +63,20 @@ def call_on_workers(
     with lost_cluster_named():
         futures = [client.submit(*call, pure=False) for call in calls]
         _wait(client, futures, patience, checkpoint, lambda: 0)
-        return client.gather(futures)
+        return _gathered(client, futures, patience)
+
+
+def _gathered(client: Any, futures: list[Any], patience: float) -> list[Any]:
+    async def gather() -> list[Any]:
+        return await client.gather(futures, asynchronous=True)
+
+    try:
+        return client.sync(gather, callback_timeout=patience) if futures else []
+    except TimeoutError:
+        raise JobStoppedError(
+            f"the workers did not hand over their results within {patience:g} seconds; check that "
+            "they are alive, or raise the patience option"
+        ) from None
 
 
 @contextmanager
@@ -112,13 +127,14 @@ def _wait(
                 raise CancelledError
             ended.wait(0.2)
             now = time.monotonic()
-            if now - max(last_news(), last_asked) > _QUIET_SECONDS:
+            if now - max(last_news(), last_asked) > min(_QUIET_SECONDS, patience / 4):
                 last_asked = now
                 last_busy = now if _is_busy(client, patience) else last_busy
             if time.monotonic() - max(last_news(), last_busy) > patience:
                 raise JobStoppedError(
                     f"no worker has run a task for {patience:g} seconds; check that the cluster "
-                    "has workers and that they are not paused, or raise the patience option"
+                    "has workers that are not paused and a scheduler that answers, or raise the "
+                    "patience option"
                 )
         if future.status != "finished":
             future.result(timeout=patience)
@@ -126,14 +142,25 @@ def _wait(
 
 def _is_busy(client: Any, patience: float) -> bool:
     try:
-        facts = client.sync(client.scheduler.identity, n_workers=-1, callback_timeout=5)
+        busy, silences, ttl = client.run_on_scheduler(activity, callback_timeout=5)
     except (TimeoutError, OSError, AttributeError):
         return False
-    workers = facts["workers"].values()
-    latest = max((worker["last_seen"] for worker in workers), default=0)
-    # A silent worker is not idle yet: the scheduler hands its tasks on after `worker-ttl`.
-    return any(
-        worker["metrics"].get("task_counts", {}).get("executing")
-        or latest - worker["last_seen"] > patience / 2
-        for worker in workers
-    )
+    # A silent worker is not lost yet: the scheduler hands its tasks on after `worker-ttl`, which
+    # it checks only that often.
+    for address, seconds in silences.items():
+        if not busy and seconds > patience + 2 * ttl:
+            raise JobStoppedError(
+                f"worker {address} has been silent for {seconds:.0f} seconds; stop it, or set "
+                "distributed.scheduler.worker-ttl so that its tasks are handed on"
+            )
+    return busy or bool(silences)
+
+
+def activity(dask_scheduler: Any) -> tuple[bool, dict[str, float], float]:
+    """Whether a live worker runs a task, how long the others have been silent, and their limit."""
+    workers, now = dask_scheduler.workers, distributed.metrics.time()
+    ages = {address: now - worker.last_seen for address, worker in workers.items()}
+    silences = {address: age for address, age in ages.items() if age > _SILENT_SECONDS}
+    live = (worker for address, worker in workers.items() if address not in silences)
+    busy = any(worker.metrics.get("task_counts", {}).get("executing") for worker in live)
+    return busy, silences, dask_scheduler.worker_ttl or 0

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dis
 import functools
+import importlib.util
 import os
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, TypedDict
 
 import numpy as np
@@ -21,8 +23,8 @@ from outcore.storage.in_memory import hash_arrays
 from outcore.storage.source import Data
 
 _LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    os.path.dirname(os.path.dirname(__file__)),
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
 )
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.dtype, np.generic)
 
@@ -114,7 +116,7 @@ def _described(value: Any, seen: dict[int, tuple[int, Any]]) -> Any:
     if isinstance(value, tuple):
         return tuple(map(inner, value))
     seen[id(value)] = len(seen), value
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+    if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
         return hash_arrays(value)
     if isinstance(value, list):
         return list(map(inner, value))
@@ -123,7 +125,16 @@ def _described(value: Any, seen: dict[int, tuple[int, Any]]) -> Any:
     if isinstance(value, dict):
         return [(inner(key), inner(item)) for key, item in value.items()]
     if isinstance(value, types.CodeType):
-        return value.co_code, inner(value.co_consts), value.co_names
+        arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
+        return (
+            value.co_code,
+            value.co_exceptiontable,
+            inner(value.co_consts),
+            value.co_names,
+            arguments,
+        )
+    if isinstance(value, types.MethodType):
+        return inner((value.__func__, value.__self__))
     if isinstance(value, types.ModuleType):
         return value.__name__
     if isinstance(value, types.FunctionType):
@@ -155,16 +166,44 @@ def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
             cells.append(cell.cell_contents)
         except ValueError:
             cells.append(None)
-    if _is_installed(function.__globals__.get("__name__")):
-        return function.__module__, function.__qualname__, cells
+    home = function.__globals__
+    if _is_installed(home.get("__name__")):
+        ours = home["__name__"].partition(".")[0] == "outcore"
+        source = None if ours else (_file_digest(home.get("__file__")), function.__code__)
+        return function.__module__, function.__qualname__, cells, source
     codes = list(ancestors([function.__code__], _nested_code))
-    loaded = (i.argval for c in codes for i in dis.get_instructions(c) if i.opname == "LOAD_GLOBAL")
-    used = {name: function.__globals__.get(name) for name in loaded}
-    for module in [*used.values(), *cells]:
-        if isinstance(module, types.ModuleType) and not _is_installed(module.__name__):
-            names = (name for code in codes for name in code.co_names)
-            used |= {f"{module.__name__}.{name}": vars(module).get(name) for name in names}
+    steps = [step for code in codes for step in dis.get_instructions(code)]
+    used = {s.argval: home.get(s.argval) for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    names = [name for code in codes for name in code.co_names]
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+
+    def own_modules(values: Iterable[Any]) -> list[types.ModuleType]:
+        modules = (each for each in values if isinstance(each, types.ModuleType))
+        return [module for module in modules if not _is_installed(module.__name__)]
+
+    reached = own_modules([*used.values(), *cells, *defaults, *_imported_by(codes, home)])
+    for module in ancestors(reached, lambda module: own_modules(map(vars(module).get, names))):
+        used |= {f"{module.__name__}.{name}": vars(module).get(name) for name in names}
     return function.__code__, function.__defaults__, function.__kwdefaults__, cells, used
+
+
+def _imported_by(codes: Iterable[types.CodeType], home: dict[str, Any]) -> Iterator[Any]:
+    """The user's own modules that the code imports as it runs."""
+    for code in codes:
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname != "IMPORT_NAME":
+                continue
+            with suppress(ImportError):
+                top = None if level.argval else importlib.util.find_spec(step.argval.split(".")[0])
+                if top is None or not (top.origin or "").startswith(_LIBRARIES):
+                    yield __import__(step.argval, home, None, members.argval or (), level.argval)
+
+
+def _file_digest(path: str | None) -> str | None:
+    with suppress(OSError), open(path or "", "rb") as file:
+        return xxhash.xxh3_128_hexdigest(file.read())
+    return None
 
 
 def _nested_code(code: types.CodeType) -> list[types.CodeType]:

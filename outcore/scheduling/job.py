@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import os
+import uuid
 from typing import Any
 
 from outcore.base.errors import InputChangedError, OutputExistsError
 from outcore.base.version import __version__
 from outcore.scheduling.identity import Identity, what_changed
-from outcore.scheduling.workspace import JOB_SUFFIX, SCRATCH_PREFIX, Workspace
-from outcore.storage.location import PARTIAL_SUFFIX, LocalLocation, Location, RemoteLocation, locate
-from outcore.storage.tile_store import METADATA
+from outcore.scheduling.publishing import move_into_place, occupant
+from outcore.scheduling.workspace import JOB_SUFFIX, MANIFEST, SCRATCH_PREFIX, Workspace
+from outcore.storage.location import PARTIAL_SUFFIX, LocalLocation, Location, locate
 
 TILES_PREFIX = "tiles-"
 
@@ -21,17 +21,38 @@ class Job(Workspace):
         self.output, self.storage_options = output, storage_options
         self.manifest: dict[str, Any] = {}
         self._scratch: Workspace | None = None
+        self._owner: str | None = None
 
     def claim(self) -> None:
-        if not self.is_claimed:
+        if self.is_claimed:
+            return
+        try:
             super().claim()
             self.manifest = self.read()
             if "finished" in self.manifest:
                 self._move_into_place()
+        except BaseException:
+            self.release()
+            raise
 
     def update(self, **fields: Any) -> None:
+        self.check_still_ours()
         self.manifest |= fields
         self.write(self.manifest)
+
+    def pin(self, **fields: Any) -> None:
+        """Update the manifest so that it outlasts a power cut: without it, the tiles are lost."""
+        self.update(**fields)
+        if isinstance(self.folder, LocalLocation):
+            (self.folder / MANIFEST).sync()
+
+    def use_scratch(self, root: Location) -> None:
+        """Keep intermediates below `root`, unless the job has some elsewhere already."""
+        if self.scratch is self and not self.has_tiles():
+            self.update(scratch=str(root / f"{SCRATCH_PREFIX}{uuid.uuid4().hex}"))
+        folder = root / self.scratch.folder.name
+        if self.manifest.get("scratch") == str(folder):
+            self._scratch = Workspace(folder)  # the manifest omits any credentials in the URL
 
     @property
     def scratch(self) -> Workspace:
@@ -56,6 +77,7 @@ class Job(Workspace):
         """Carry on the job that is here if it is this one, and otherwise start afresh."""
         old = self.manifest
         if old.get("identity") == identity and old.get("outcore") == __version__:
+            self._take_over()
             return
         if "identity" in old and not overwrite and self.has_tiles():
             upgraded = f"it was started by outcore {old.get('outcore')}"
@@ -72,39 +94,47 @@ class Job(Workspace):
     def restart(self, identity: Identity) -> None:
         self._remove_scratch()
         self.clear()
-        self.manifest = {}
-        self.update(outcore=__version__, identity=identity)
+        self.manifest = {"outcore": __version__, "identity": identity}
+        self._take_over()
+
+    def _take_over(self) -> None:
+        self.manifest["owner"] = self._owner = uuid.uuid4().hex
+        self.write(self.manifest)
 
     def check_still_ours(self) -> None:
-        if self.read().get("identity") != self.manifest["identity"]:
+        """An object store has no locks, so there the latest run wins and earlier ones stop."""
+        if self._owner and self.read().get("owner") != self._owner:
             self.release()
-            raise OutputExistsError(f"another job has taken over {self.output}; use another output")
+            raise OutputExistsError(
+                f"another job, or `outcore clean`, has taken over {self.folder}; wait for it, or "
+                "use another output"
+            )
 
     def publish(self, finished: Location) -> None:
         """Move a finished output into place. If this is cut short, the next `claim` goes on."""
-        self.check_still_ours()
-        if isinstance(finished, LocalLocation) and self.output.exists():
+        replaces = occupant(self.output)
+        if isinstance(finished, LocalLocation) and replaces:
             finished.sync()  # the old result is given up only for one that is on the disk
-        self.update(finished=finished.path[len(self.folder.path) + 1 :])
-        self._move_into_place()
+        record = self.pin if replaces else self.update
+        record(finished=finished.path[len(self.folder.path) + 1 :], replaces=replaces)
+        if not self._move_into_place():
+            raise OutputExistsError(f"something else was put at {self.output}; move it and rerun")
 
-    def _move_into_place(self) -> None:
-        name = self.manifest["finished"]
-        finished, output = self.folder / name, self.output
+    def _move_into_place(self) -> bool:
+        name, old = self.manifest["finished"], self.folder / "replaced"
         if ".." in name.split("/"):
             raise OutputExistsError(f"{self.folder} has a damaged manifest; remove the folder")
-        if isinstance(finished, RemoteLocation):
-            assert isinstance(output, RemoteLocation)
-            _copy_store(finished, output)
-        elif finished.exists():
-            if output.exists() and (output.is_folder() or finished.is_folder()):
-                (self.folder / "replaced").remove()
-                os.rename(output.path, (self.folder / "replaced").path)
-            os.replace(finished.path, output.path)
+        if self.output.exists():
+            old.remove()
+        if not move_into_place(self.folder / name, self.output, self.manifest["replaces"], old):
+            del self.manifest["finished"]  # the tiles stay, and a rerun needs overwrite=True
+            self.write(self.manifest)
+            return False
         self._remove_scratch()
-        self.manifest = {}
+        self.manifest, self._owner = {}, None
         self.write({})
         self.clear()
+        return True
 
     def _remove_scratch(self) -> None:
         if self.scratch is not self and self.scratch.folder.exists():
@@ -114,25 +144,12 @@ class Job(Workspace):
 
     def remove(self) -> None:
         if self.is_claimed:
+            self.check_still_ours()
             self._remove_scratch()
         super().remove()
 
     def release(self) -> None:
         if self._scratch is not None:
             self._scratch.release()
+        self._owner = None
         super().release()
-
-
-def _copy_store(finished: RemoteLocation, output: RemoteLocation) -> None:
-    """An object store cannot rename, so metadata, which marks a store finished, is copied last."""
-    names = list(finished.files())
-    documents = sorted((n for n in names if n.endswith(METADATA)), key=len, reverse=True)
-    if not documents:
-        return
-    for name in output.files():
-        if name.endswith(METADATA):
-            (output / name).remove()
-    output.remove()
-    finished.copy_to(output, [name for name in names if not name.endswith(METADATA)])
-    for name in documents:
-        finished.copy_to(output, [name])

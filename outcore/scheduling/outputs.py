@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from outcore.graph.lowering import Planner
 from outcore.graph.materialize import in_row_order
 from outcore.graph.node import Node, Stage
 from outcore.graph.views import dense
+from outcore.scheduling.identity import digest
 from outcore.scheduling.planner import own_stage
 from outcore.storage import exporting, metadata
 from outcore.storage.flat import npy_header, open_flat, open_npy
@@ -29,6 +31,7 @@ from outcore.storage.tiles import Tiles
 FORMATS = ("zarr", "npy", "bin", "mtx", "anndata")
 _SUFFIXES = {".npy": "npy", ".bin": "bin", ".mtx": "mtx", ".mtx.gz": "mtx"}
 _READ_ONLY_SUFFIXES = (".npz", ".h5ad", ".h5", ".hdf5", ".zip", ".gz")
+_BUCKET = re.compile(r"(s3a?|gc?s|az|abfss?)://[^/]*")
 _MARK = "user.outcore.job"
 
 
@@ -70,8 +73,7 @@ class Output:
         export.remove()
         if self.format == "anndata":
             exporting.write_anndata_csr(store, export, memory)
-            export.sync()
-            return export
+            return _marked(export, notes["job"]["id"])
         compress = self.location.name.lower().endswith(".gz")
         exporting.write_matrix_market(store, export, memory, compress)
         return _marked(export, notes["job"]["id"])
@@ -86,7 +88,7 @@ class Output:
         )
 
     def is_marked(self, job: str) -> bool:
-        """Whether this is a single file, untouched since `job` wrote it."""
+        """Whether this is in a format that has no notes, and untouched since `job` wrote it."""
         if isinstance(self.location, LocalLocation):
             with suppress(OSError, AttributeError):
                 return os.getxattr(self.location.path, _MARK) == _mark(self.location, job)
@@ -94,7 +96,7 @@ class Output:
 
 
 def _mark(file: LocalLocation, job: str) -> bytes:
-    return repr((job, tuple(file.stat()))).encode()
+    return digest(job, sorted(file.files().items()) if file.is_folder() else file.stat()).encode()
 
 
 def _marked(file: LocalLocation, job: str) -> LocalLocation:
@@ -119,6 +121,8 @@ def output_for(root: Node, location: Location, format: str | None, key: str | No
         raise UnsupportedError(
             f"save: only Zarr can be written to a URL, and {location} is {format}"
         )
+    if _BUCKET.fullmatch(str(location)):
+        raise InvalidArgumentError(f"save: {location} is a whole bucket; add a name for the store")
     if key is not None and (format != "zarr" or not str(key).replace("-", "_").isidentifier()):
         raise InvalidArgumentError(f"save: key is {key!r}; give a plain name, and only for Zarr")
     if format in ("mtx", "anndata") and root.ndim != 2:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from outcore.base.errors import ClusterError
 from outcore.base.version import __version__
 from outcore.scheduling.budget import Worker, has_numba
-from outcore.scheduling.cluster import lost_cluster_named
+from outcore.scheduling.cluster import activity, lost_cluster_named
 from outcore.scheduling.tasks import process_memory, retrying, serial_blas
 from outcore.storage.location import Location
 
@@ -30,11 +31,13 @@ def survey(client: Any, patience: float) -> list[Worker]:
     if client.status != "running" or client.asynchronous:
         state = "asynchronous" if client.status == "running" else client.status
         raise ClusterError(f"the client is {state}; give a blocking client that is connected")
-    with lost_cluster_named():
+    with _answer_due():
         for _ in range(3):  # every worker that was there may leave before it answers
             _wait_for_a_worker(client, patience)
             versions = _ask_workers(client, version)
-            versions["the scheduler"] = client.run_on_scheduler(version)
+            versions["the scheduler"] = client.run_on_scheduler(
+                version, callback_timeout=_ANSWER_SECONDS
+            )
             _check_versions(versions)
             if facts := _ask_workers(client, _facts):
                 here = _this_process()
@@ -42,8 +45,19 @@ def survey(client: Any, patience: float) -> list[Worker]:
     raise ClusterError("the workers do not answer; look in their logs for the cause")
 
 
+@contextmanager
+def _answer_due() -> Iterator[None]:
+    try:
+        with lost_cluster_named():
+            yield
+    except TimeoutError:
+        raise ClusterError(
+            f"the scheduler did not answer within {_ANSWER_SECONDS} seconds; check that it is alive"
+        ) from None
+
+
 def _wait_for_a_worker(client: Any, patience: float) -> None:
-    if not client.nthreads():
+    if not client.nthreads(callback_timeout=_ANSWER_SECONDS):
         try:  # an adaptive cluster starts workers only for a task
             client.submit(int, pure=False).result(timeout=patience)
         except TimeoutError:
@@ -69,8 +83,10 @@ def _ask_workers(client: Any, question: Callable[..., Any], *arguments: Any) -> 
             question, *arguments, on_error="return", callback_timeout=_ANSWER_SECONDS
         )
     except TimeoutError:
+        _, silent, _ = client.run_on_scheduler(activity, callback_timeout=5)
+        who = f"worker {max(silent, key=silent.get)}" if silent else "a worker"
         raise ClusterError(
-            f"a worker did not answer within {_ANSWER_SECONDS} seconds; remove it and try again"
+            f"{who} did not answer within {_ANSWER_SECONDS} seconds; remove it and try again"
         ) from None
     for address, answer in answers.items():
         if isinstance(answer, Exception) and not isinstance(answer, OSError):
@@ -94,7 +110,7 @@ def check_visible(client: Any, inputs: Collection[Location], folders: Collection
     remedies = dict.fromkeys(inputs, "put the input on a shared disk or an object store")
     remedies |= dict.fromkeys(folders, "put the output and scratch= where all workers can write")
     if remedies:
-        with lost_cluster_named():
+        with _answer_due():
             answers = _ask_workers(client, _unseen, list(remedies))
         for worker, unseen in answers.items():
             for position, cause in unseen[:1]:

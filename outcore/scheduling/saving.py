@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,9 +12,9 @@ from outcore.base.errors import (
     BudgetError,
     FormatError,
     InputChangedError,
-    IntegrityError,
     InvalidArgumentError,
     JobStoppedError,
+    NotPositiveDefiniteError,
     OutputExistsError,
 )
 from outcore.base.regions import Coord
@@ -26,22 +25,21 @@ from outcore.graph.node import Node, Stage
 from outcore.scheduling.computing import compute, guarded, lower_for_storing, title_of
 from outcore.scheduling.disks import check_disks, io_errors_named
 from outcore.scheduling.fitting import Lowered, fitted, refusal
-from outcore.scheduling.identity import check_unchanged, digest, identify, inputs_of, what_changed
+from outcore.scheduling.identity import check_unchanged, digest, identify, inputs_of
 from outcore.scheduling.job import TILES_PREFIX, Job
 from outcore.scheduling.outputs import Output
+from outcore.scheduling.overwriting import check_outside, own_result
 from outcore.scheduling.placement import placed
 from outcore.scheduling.plan import PlanData, summarize
 from outcore.scheduling.schedule import Schedule
 from outcore.scheduling.session import Prepared, Session
 from outcore.scheduling.upkeep import suspect_tiles
-from outcore.scheduling.workspace import SCRATCH_PREFIX, Workspace, scratch_root
+from outcore.scheduling.workspace import Workspace, scratch_root
 from outcore.storage import metadata
 from outcore.storage.dask_arrays import DaskArray, DaskEntries
 from outcore.storage.location import Location
 from outcore.storage.tile_store import TileStore
 from outcore.storage.tiles import Tiles
-
-_ZARR_FILES = {"zarr.json", ".zarray", ".zgroup"}
 
 
 class Notes(NamedTuple):
@@ -63,7 +61,8 @@ class Saving:
     ) -> None:
         self.session, self.root, self.output, self.overwrite = session, root, output, overwrite
         self.graph, self.notes = [root, *notes.scalars], notes
-        self.job = Job(output.location, session.options.storage_options)
+        self.job = Job(output.location.resolved(), session.options.storage_options)
+        self._is_resumed = False
 
     def dry_run(self) -> PlanData:
         """The plan for the whole job. Nothing is written beside the output."""
@@ -77,6 +76,7 @@ class Saving:
 
     def run(self) -> None:
         with guarded(self.session, []):
+            check_outside(inputs_of(self.graph), self.output.location)
             self.identity = identify(
                 self.graph, (self.output.format, self.output.key, self.notes.settings)
             )
@@ -96,32 +96,11 @@ class Saving:
 
     def _what_is_left(self) -> set[Coord] | None:
         """The damaged tiles of this job's finished output, or None if there is no such output."""
-        location = self.output.location
-        if not location.exists() or (location.is_folder() and not location.children()):
-            return None
-        if self.output.is_marked(self.id):
-            return set()
-        record = None
-        with suppress(IntegrityError, *[FormatError][: self.overwrite]):
-            record = metadata.read_record(self.output.array) if location.is_folder() else None
-        origin = record["notes"].get("job", {}) if record else {}
-        if origin.get("id") == self.id:
-            store = metadata.open_store(self.output.array)
-            assert store is not None
-            suspects = suspect_tiles(store, self.job)
-            return suspects - self.session.sound_tiles(store, suspects) if suspects else suspects
-        if not self.overwrite:
-            cause = f" ({what_changed(origin['identity'], self.identity)})" if origin else ""
-            raise OutputExistsError(
-                f"{location} exists and is not this job's result{cause}; pass overwrite=True "
-                "(--overwrite) to replace it, or use another path"
-            )
-        if location.is_folder() and not _ZARR_FILES & set(location.children()):
-            raise OutputExistsError(
-                f"{location} is a folder that holds no Zarr metadata, so outcore will not replace "
-                "it; remove it yourself, or use another path"
-            )
-        return None
+        result = own_result(self.output, self.identity, self.overwrite)
+        if isinstance(result, bool):
+            return set() if result else None
+        suspects = suspect_tiles(result, self.job)
+        return suspects - self.session.sound_tiles(result, suspects)
 
     @contextmanager
     def _kept_if_resumable(self) -> Iterator[None]:
@@ -129,18 +108,30 @@ class Saving:
             with io_errors_named():
                 yield
         except BaseException as error:
-            ours = self.job.manifest.get("identity", self.identity) == self.identity
-            hopeless = isinstance(error, InvalidArgumentError | FormatError)
-            with suppress(OSError):
-                if ours and (hopeless or not self.job.has_tiles()):
-                    self.job.remove()
-            if isinstance(error, JobStoppedError) and ours:
-                error.args = (f"{error}. {self._how_to_resume()}",)
-            elif ours and self.job.is_claimed and not isinstance(error, InputChangedError):
-                error.add_note(self._how_to_resume())
+            if self.job.manifest.get("identity", self.identity) == self.identity:
+                self._wind_up(error)
             raise
         finally:
             self.job.release()
+
+    def _wind_up(self, error: BaseException) -> None:
+        """Remove a job that holds nothing of use, and otherwise make `error` say how to go on."""
+        job = self.job
+        # A mistake in the call that resumes a job must not cost the work of the earlier calls.
+        final = NotPositiveDefiniteError if self._is_resumed else InvalidArgumentError | FormatError
+        try:
+            job.check_still_ours()
+            if "damaged" not in job.manifest and (isinstance(error, final) or not job.has_tiles()):
+                job.remove()
+        except OutputExistsError as cause:
+            if isinstance(error, Exception):
+                raise cause from None
+        except OSError:
+            pass
+        if isinstance(error, JobStoppedError):
+            error.args = (f"{error}. {self._how_to_resume()}",)
+        elif job.is_claimed and not isinstance(error, InputChangedError):
+            error.add_note(self._how_to_resume())
 
     def _how_to_resume(self) -> str:
         return (
@@ -148,21 +139,26 @@ class Saving:
             "gives the job up"
         )
 
+    def _adopt(self) -> None:
+        self._is_resumed = True  # until it is known not to be
+        self.job.adopt(self.identity, self.overwrite)
+        self._is_resumed = self.job.has_tiles()
+        if self.session.options.scratch:
+            self.job.use_scratch(scratch_root(self.session.options))
+
     def _make(self) -> None:
-        job, options = self.job, self.session.options
-        job.adopt(self.identity, self.overwrite)
-        if options.scratch and "tiling" not in job.manifest and "scratch" not in job.manifest:
-            job.update(scratch=str(scratch_root(options) / f"{SCRATCH_PREFIX}{uuid.uuid4().hex}"))
-        lowered = self._resumed() if "tiling" in job.manifest and job.has_tiles() else None
+        job = self.job
+        self._adopt()
+        lowered = self._resumed() if "tiling" in job.manifest and self._is_resumed else None
         lowered = lowered or self._lowered(job.scratch, None)
         tiles = _tiles_id(self.id, lowered)
-        job.update(tiling=dataclasses.asdict(lowered.tiling), tiles=tiles)
+        job.pin(tiling=dataclasses.asdict(lowered.tiling), tiles=tiles)
         place = self._execute(lowered, self._places(lowered, tiles, None), None)
         origin = {"id": self.id, "identity": self.identity, "tiling": job.manifest["tiling"]}
         notes = {**self._notes(), "job": origin | {"outcore": __version__}}
         self._check_inputs()
         finished = self.output.finish(place, notes, lowered.tiling.memory)
-        self._what_is_left()  # something else may have been put there meanwhile
+        own_result(self.output, self.identity, self.overwrite)  # it may be taken by now
         job.publish(finished)
 
     def _notes(self) -> Mapping[str, Any]:
@@ -178,6 +174,7 @@ class Saving:
             if not self.overwrite:
                 raise
         self.job.restart(self.identity)
+        self._adopt()
         return None
 
     def _pinned(self, tiling: Mapping[str, Any], tiles: str) -> Lowered:
@@ -192,11 +189,11 @@ class Saving:
 
     def _mend(self, damaged: set[Coord]) -> None:
         store = metadata.open_store(self.output.array)
-        record = metadata.read_record(self.output.array)
-        assert store is not None and record is not None  # noqa: PT018
-        self.job.adopt(self.identity, self.overwrite)
+        assert store is not None
+        self._adopt()
+        self.job.update(damaged=sorted(damaged))
         try:
-            lowered = self._pinned(record["notes"]["job"]["tiling"], store.job)
+            lowered = self._pinned(store.notes["job"]["tiling"], store.job)
         except (BudgetError, InputChangedError):
             if not self.overwrite:
                 raise
@@ -219,7 +216,9 @@ class Saving:
         try:
             check_unchanged([data for data, _ in rechecked], [mark for _, mark in rechecked])
         except InputChangedError:
-            self.job.remove()
+            # An input that is only out of reach has spoiled no tile.
+            if all(data.location.exists() for data, _ in rechecked if data.location):
+                self.job.remove()
             raise
 
     def _lowered(self, imports: Workspace, pinned: Tiling | None) -> Lowered:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from outcore.base.errors import JobStoppedError
 from outcore.base.regions import Coord
@@ -101,7 +101,8 @@ class Session:
     def _upload(self, stage: Upload, place: Tiles) -> None:
         source = stage.operand.source
         if isinstance(source, DaskArray):
-            source.copy_into(place, self.options.client)
+            if len(place.committed()) < stage.tile_count:
+                source.copy_into(place, self.options.client)
         elif place.location is not None:
             make_tiles(stage, list(stage.tiles()), {stage: place}, self.checkpoint)
 
@@ -135,17 +136,27 @@ class Session:
     def sound_tiles(self, place: Tiles, coords: Collection[Coord]) -> set[Coord]:
         """Those of `coords` that pass their checksums, read wherever the tasks run."""
         ordered, client = sorted(coords), self.options.client
-        shares = [ordered[first :: self.budget.slots] for first in range(self.budget.slots)]
-        shares = [share for share in shares if share]
-        if client is None:
-            with ThreadPoolExecutor(self.budget.slots) as pool:
-                found = list(pool.map(_sound, [place] * len(shares), shares))
-        else:
+        if not ordered:
+            return set()
+        sound: set[Coord] = set()
+        if client is not None:
             from outcore.scheduling.cluster import call_on_workers
+            from outcore.scheduling.preflight import check_visible
 
-            calls = [(_sound, place, tuple(share)) for share in shares]
-            found = call_on_workers(client, calls, self.options.patience, self.checkpoint)
-        return set().union(*found)
+            check_visible(client, (), [place.location] if place.location else [])
+            slots = min(self.budget.slots, len(ordered))
+            calls = [(_sound, place, tuple(ordered[first::slots])) for first in range(slots)]
+            sound.update(*call_on_workers(client, calls, self.options.patience, self.checkpoint))
+        # No tile is given up on a worker's word alone: that worker may have lost the disk.
+        doubted = [[coord] for coord in ordered if coord not in sound]
+        pool = ThreadPoolExecutor(self.budget.threads)
+        try:
+            for found in pool.map(partial(_sound, place), doubted):
+                self.checkpoint()
+                sound.update(found)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return sound
 
 
 def _sound(place: Tiles, coords: Sequence[Coord]) -> list[Coord]:

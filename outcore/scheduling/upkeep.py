@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from outcore.base.errors import IntegrityError, OutputExistsError
+from outcore.base.errors import FormatError, IntegrityError, OutputExistsError
 from outcore.base.regions import Coord
 from outcore.scheduling.job import Job
-from outcore.scheduling.workspace import JOB_SUFFIX, MANIFEST, SCRATCH_PREFIX, Workspace
+from outcore.scheduling.tasks import retrying
+from outcore.scheduling.workspace import JOB_SUFFIX, SCRATCH_PREFIX, Workspace
 from outcore.storage.location import LocalLocation, Location
 from outcore.storage.tile_store import METADATA, TileStore
 
@@ -20,7 +21,7 @@ def verify(store: TileStore, output: Location) -> dict[Coord, str]:
 
     def fault(coord: Coord) -> str | None:
         try:
-            store.check(coord)
+            retrying(store.check, coord)
         except IntegrityError as error:
             return str(error)
         return None
@@ -29,7 +30,7 @@ def verify(store: TileStore, output: Location) -> dict[Coord, str]:
     with ThreadPoolExecutor(4) as pool:
         faults = {c: text for c, text in zip(coords, pool.map(fault, coords), strict=True) if text}
     if faults:
-        job = Job(output)
+        job = Job(output.resolved())
         with suppress(OSError):  # a store on a read-only disk can still be checked
             try:
                 job.claim()
@@ -64,30 +65,42 @@ class Leftover(NamedTuple):
 
 def clean(path: Location, storage_options: Any, dry_run: bool) -> Iterator[Leftover]:
     """Remove the unfinished job for the output `path`, or the jobs and scratch in that folder."""
-    candidates = [path, path.suffixed(JOB_SUFFIX), *(path / name for name in path.children())]
-    for folder in candidates:
+    jobs = [each.suffixed(JOB_SUFFIX) for each in (path, path.resolved())]
+    seen = set()
+    for folder in (path, *jobs, *(path / name for name in path.children())):
         is_job = folder.name.endswith(JOB_SUFFIX)
         if not is_job and not folder.name.startswith(SCRATCH_PREFIX):
             continue
-        if not folder.is_folder() or not (folder / MANIFEST).exists():
+        if (isinstance(folder, LocalLocation) and folder.is_link()) or folder.resolved() in seen:
             continue
-        if isinstance(folder, LocalLocation) and folder.is_link():
-            continue
+        seen.add(folder.resolved())
         output = folder.parent / folder.name.removesuffix(JOB_SUFFIX)
         workspace = Job(output, storage_options) if is_job else Workspace(folder)
-        size = sum(stat.size for stat in folder.files().values())
-        yield Leftover(folder, size, _remove(workspace, dry_run))
+        if workspace.is_outcores():
+            yield _removed(workspace, dry_run)
 
 
-def _remove(workspace: Workspace, dry_run: bool) -> str:
-    finishing = "finished" in workspace.read()
+def _removed(workspace: Workspace, dry_run: bool) -> Leftover:
+    size = _size(workspace)
     try:
+        manifest = workspace.read()
+        if isinstance(workspace, Job):
+            workspace.manifest = manifest
+            size += _size(workspace.scratch) if workspace.scratch is not workspace else 0
         # Claiming a job also completes its move into place, which a dry run must not.
         Workspace.claim(workspace) if dry_run else workspace.claim()
+        moved = "finished" in manifest and "identity" not in workspace.read()
+        if not dry_run:
+            workspace.remove()
+        outcome = "would be removed" if dry_run else "moved into place" if moved else "removed"
     except OutputExistsError:
-        return "in use"
-    if dry_run:
+        outcome = "in use"
+    except FormatError:
+        outcome = "left for a newer outcore"
+    finally:
         workspace.release()
-        return "would be removed"
-    workspace.remove()
-    return "moved into place" if finishing else "removed"
+    return Leftover(workspace.folder, size, outcome)
+
+
+def _size(workspace: Workspace) -> int:
+    return sum(stat.size for stat in workspace.folder.files().values())

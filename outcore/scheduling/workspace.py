@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 import tempfile
 import uuid
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import dask.config
@@ -20,6 +23,8 @@ MANIFEST = "outcore-job.json"
 SCRATCH_PREFIX = "outcore-scratch-"
 JOB_SUFFIX = ".outcore-job"
 _LOCK = "outcore.lock"
+# On an object store, a task that outlives its run can leave tiles after the manifest has gone.
+_OUR_NAMES = re.compile(rf"{re.escape(_LOCK)}|.+-[0-9a-f]{{32}}|.+\.[0-9a-f]{{32}}{PARTIAL_SUFFIX}")
 
 
 class Workspace:
@@ -29,12 +34,16 @@ class Workspace:
         self.folder, self.is_claimed = folder, False
         self._lock: filelock.BaseFileLock | None = None
 
+    def is_outcores(self) -> bool:
+        names = self.folder.children()
+        return MANIFEST in names or (bool(names) and all(map(_OUR_NAMES.fullmatch, names)))
+
     def claim(self) -> None:
         """Make the folder and lock it. An object store has no locks; see `Job.check_still_ours`."""
         if self.is_claimed:
             return
-        names = [name for name in self.folder.children() if not name.endswith(PARTIAL_SUFFIX)]
-        if MANIFEST not in names and set(names) - {_LOCK}:
+        in_use = self.folder.children() if self.folder.is_folder() else self.folder.exists()
+        if in_use and not self.is_outcores():
             raise OutputExistsError(f"{self.folder} is not outcore's; move it out of the way")
         self.folder.make_folder()
         if isinstance(self.folder, LocalLocation):
@@ -56,6 +65,8 @@ class Workspace:
             manifest = json.loads((self.folder / MANIFEST).read_bytes())
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return {}
+        if not isinstance(manifest, dict):
+            return {}
         if manifest.get("format", 0) > MANIFEST_FORMAT:
             raise FormatError(f"{self.folder} was made by a newer outcore; upgrade to use it")
         return manifest
@@ -70,9 +81,18 @@ class Workspace:
                 (self.folder / name).remove()
 
     def remove(self) -> None:
-        if self.is_claimed:
+        if not self.is_claimed:
+            return
+        try:
             self.clear()  # the manifest goes last, so that an interrupted removal can be found
-            self.folder.remove()
+            if isinstance(self.folder, LocalLocation):
+                (self.folder / MANIFEST).remove()
+                (self.folder / _LOCK).remove()
+                with suppress(OSError):  # with the lock gone, another run may have moved in
+                    os.rmdir(self.folder.path)
+            else:
+                self.folder.remove()
+        finally:
             self.release()
 
     def release(self) -> None:

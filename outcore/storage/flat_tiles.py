@@ -1,17 +1,22 @@
-"""A .npy or headerless file, written in tiles that are each one run of its bytes.
+"""A .npy or headerless file, written a tile at a time.
 
 The file has no room for checksums, so a tile is committed by a marker beside it that holds one.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
 from outcore.base.errors import IntegrityError
-from outcore.base.regions import Coord, Region, volume
+from outcore.base.regions import Coord, Region, split, volume
+from outcore.base.units import MiB
 from outcore.storage import shards
 from outcore.storage.location import LocalLocation
 from outcore.storage.source import Block
@@ -32,24 +37,35 @@ class FlatTiles(Tiles):
             file.write(self.header)
             file.truncate(len(self.header) + math.prod(self.shape) * self.dtype.itemsize)
 
-    def _offset(self, coord: Coord) -> int:
-        starts = [span.start for span in self.layout.grid.region(coord)]
-        elements = sum(at * math.prod(self.shape[axis + 1 :]) for axis, at in enumerate(starts))
-        return len(self.header) + elements * self.dtype.itemsize
+    def _runs(self, coord: Coord) -> Iterator[range]:
+        """The stretches of the file that hold a tile: one, unless `max_tile` cut its rows."""
+        region, itemsize = self.layout.grid.region(coord), self.dtype.itemsize
+        strides = [math.prod(self.shape[axis + 1 :]) * itemsize for axis in range(len(region))]
+        cut = max((a for a, span in enumerate(region) if len(span) < self.shape[a]), default=0)
+        length = volume(region[cut:]) * itemsize
+        for corner in itertools.product(*region[:cut], *(span[:1] for span in region[cut:])):
+            start = len(self.header) + sum(map(operator.mul, corner, strides))
+            yield range(start, start + length)
 
     def _marker(self, coord: Coord) -> str:
-        return f"{self._offset(coord)}.crc"
+        return f"{'-'.join(map(str, coord)) or 0}.crc"
 
     def tile_bytes(self, coord: Coord) -> int:
         return volume(self.layout.grid.region(coord)) * self.dtype.itemsize
 
     def write(self, coord: Coord, block: Block) -> None:
         data = shards.as_bytes(block)
-        with open(self.file.path, "r+b") as file:
-            file.seek(self._offset(coord))
-            file.write(data.data)
-            file.flush()
-            os.fsync(file.fileno())  # other hosts must see it, and nothing checks it later
+        try:
+            with open(self.file.path, "r+b") as file:
+                written = 0
+                for run in self._runs(coord):
+                    file.seek(run.start)
+                    written += file.write(data[written : written + len(run)].data)
+                file.flush()
+                os.fsync(file.fileno())  # other hosts must see it, and nothing checks it later
+        except OSError as error:
+            error.filename = self.file.path
+            raise
         self.location.put(self._marker(coord), [shards.checksum(data)])
 
     def has(self, coord: Coord) -> bool:
@@ -60,12 +76,12 @@ class FlatTiles(Tiles):
         return {coord for coord in self.layout.tiles() if self._marker(coord) in names}
 
     def check(self, coord: Coord) -> None:
-        if self.file.exists():
-            with self.file.ranges() as file:
-                found = shards.checksum(file.read(self._offset(coord), self.tile_bytes(coord)))
+        pieces = [piece for run in self._runs(coord) for piece in split(run, MiB)]
+        with suppress(FileNotFoundError), self.file.ranges() as file:
+            found = shards.checksum_of(file.read_many([(p.start, len(p)) for p in pieces]))
             if found == (self.location / self._marker(coord)).read_bytes():
                 return
-        raise IntegrityError(f"{self.file}: the bytes from {self._offset(coord)} are damaged")
+        raise IntegrityError(f"{self.file}: tile {coord} is damaged")
 
     def discard(self, coord: Coord) -> None:
         (self.location / self._marker(coord)).remove()

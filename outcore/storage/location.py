@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import shutil
@@ -15,10 +16,12 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from outcore.base.errors import InvalidArgumentError, MissingExtraError
+from outcore.base.errors import InvalidArgumentError, MissingExtraError, OutcoreError
 from outcore.base.extras import require
 
 PARTIAL_SUFFIX = ".partial"
+# The smallest part of an upload that S3 takes.
+_PART_BYTES = 5 * 2**20
 
 
 class Stat(NamedTuple):
@@ -65,6 +68,10 @@ class Location(ABC):
 
     def suffixed(self, suffix: str) -> Self:
         return replace(self, path=self.path + suffix)
+
+    def resolved(self) -> Self:
+        """The same place, with symbolic links followed."""
+        return self
 
     def read_bytes(self) -> bytes:
         with self.open() as file:
@@ -135,6 +142,9 @@ class LocalLocation(Location):
     def is_link(self) -> bool:
         return os.path.islink(self.path)
 
+    def resolved(self) -> Self:
+        return replace(self, path=os.path.realpath(self.path))
+
     def stat(self) -> Stat:
         status = os.stat(self.path)
         return Stat(status.st_size, status.st_mtime_ns)
@@ -177,9 +187,11 @@ class LocalLocation(Location):
             with open(temporary, "wb") as file:
                 file.writelines(parts)
             os.replace(temporary, f"{self.path}/{name}")
-        except BaseException:
+        except BaseException as error:
             with suppress(OSError):
                 os.unlink(temporary)
+            if isinstance(error, OSError) and error.errno and not error.filename:
+                error.filename = f"{self.path}/{name}"
             raise
 
     def remove(self) -> None:
@@ -190,8 +202,9 @@ class LocalLocation(Location):
         # A replayed task may add or remove a file while the folder is being emptied.
         for _ in range(3):
             shutil.rmtree(self.path, ignore_errors=True)
-        if self.exists():
-            shutil.rmtree(self.path)
+            if not self.exists():
+                return
+        shutil.rmtree(self.path)
 
     def sync(self) -> None:
         """Force this file, or everything in this folder, to the disk."""
@@ -225,8 +238,13 @@ class RemoteLocation(Location):
             raise InvalidArgumentError(f"{self}: {error}") from error
         try:
             yield opened
-        except OSError:
-            raise
+        except OSError as error:
+            if error.errno or isinstance(error, OutcoreError):
+                raise
+            # A store's "Access Denied" or "Forbidden" does not say to what.
+            kinds = FileNotFoundError, PermissionError, OSError
+            kind = next(each for each in kinds if isinstance(error, each))
+            raise kind(f"{self}: {str(error).replace(self.path, str(self))}") from None
         except Exception as error:
             raise ConnectionError(f"{self}: {type(error).__name__}") from None
 
@@ -267,7 +285,7 @@ class RemoteLocation(Location):
 
     def open(self) -> BinaryIO:
         with self.filesystem() as (fs, path):
-            return fs.open(path, "rb", block_size=5 * 2**20)
+            return fs.open(path, "rb", block_size=_PART_BYTES)
 
     @contextmanager
     def ranges(self) -> Iterator[RangeReader]:
@@ -280,11 +298,19 @@ class RemoteLocation(Location):
 
     def put(self, name: str, parts: Iterable[Any]) -> None:
         (self / name).parent.make_folder()
+        head, rest = bytearray(), iter(parts)
+        while len(head) < _PART_BYTES and (part := next(rest, None)) is not None:
+            head += memoryview(part)
         with self.filesystem() as (fs, path):
-            file = fs.open(f"{path}/{name}", "wb", block_size=5 * 2**20, autocommit=False)
+            if len(head) < _PART_BYTES and fs.async_impl:  # one request rather than three
+                fs.pipe_file(f"{path}/{name}", bytes(head))
+                return
+            file = fs.open(f"{path}/{name}", "wb", block_size=_PART_BYTES, autocommit=False)
             try:
                 with file:
-                    for part in parts:
+                    file.write(head)
+                    del head
+                    for part in rest:
                         file.write(memoryview(part))
             except BaseException:
                 with suppress(Exception):
@@ -294,7 +320,11 @@ class RemoteLocation(Location):
 
     def remove(self) -> None:
         with self.filesystem() as (fs, path), suppress(FileNotFoundError):
-            fs.rm(path, recursive=True)
+            if not glob.has_magic(path):
+                fs.rm(path, recursive=True)
+                return
+            for name in fs.find(path):  # `rm` would take the name as a pattern
+                fs.rm_file(name)
 
     def copy_to(self, target: RemoteLocation, names: Sequence[str]) -> None:
         """Copy files from below this folder to below `target`, inside the store."""

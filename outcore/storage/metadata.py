@@ -87,7 +87,16 @@ def read_record(location: Location) -> dict[str, Any] | None:
     # Tools that copy an array into other chunks or codecs carry its attributes along.
     expected = _zarr_array(record)
     same = all(document.get(key) == expected[key] for key in ("shape", "chunk_grid", "codecs"))
+    if not same and _has_own_tiles(_bare_store(location, record)):
+        raise IntegrityError(
+            f"{location / METADATA} no longer describes its chunks; restore it or save again"
+        )
     return record if same else None
+
+
+def _has_own_tiles(store: TileStore) -> bool:
+    first = next(store.layout.tiles(), None)
+    return first is not None and first != () and store.is_sound(first)
 
 
 def open_store(location: Location) -> TileStore | None:

@@ -9,6 +9,7 @@ valid tile in the wrong place is caught too.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import google_crc32c
@@ -33,6 +34,11 @@ def stamp_for(identity: str) -> bytes:
 
 def checksum(data: np.ndarray) -> bytes:
     return google_crc32c.value(data).to_bytes(_CRC_SIZE, "little")
+
+
+def checksum_of(pieces: Iterable[np.ndarray]) -> bytes:
+    """The `checksum` of the pieces joined."""
+    return reduce(google_crc32c.extend, pieces, 0).to_bytes(_CRC_SIZE, "little")
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
