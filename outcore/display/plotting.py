@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,8 @@ def plot(session: Session, node: Node, ax: Any, size: int) -> Any:
     ax.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
     ax.set_title(f"{dimensions(node.shape)} {'sparse ' * node.sparse}{node.dtype.name}")
     ax.locator_params(integer=True, nbins=5)
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_formatter(pyplot.matplotlib.ticker.EngFormatter(sep=""))
     ax.figure.colorbar(image, ax=ax, label=_legend(node, cell), shrink=0.85)
     return ax
 
@@ -48,9 +51,11 @@ def _colouring(means: np.ndarray, sparse: bool) -> dict[str, Any]:
     finite = means[np.isfinite(means)]
     low, high = finite.min(initial=0), finite.max(initial=0)
     if sparse:
-        # Smoothing in colour space keeps a lone cell visible when the picture is shrunk.
-        scale = {"norm": "log"} if high else {"vmin": 0, "vmax": 1}
-        return {"cmap": "viridis_r", "interpolation_stage": "rgba", **scale}
+        # The scale starts well below the emptiest cell, so that a lone entry is not white.
+        high = high or 1.0
+        least = finite[finite > 0].min(initial=high)
+        scale = {"norm": "log", "vmin": least / max(10, math.sqrt(high / least)), "vmax": high}
+        return {"cmap": "Blues", "interpolation_stage": "rgba", **scale}
     if low < 0 < high:
         return {"cmap": "RdBu_r", "vmin": -max(-low, high), "vmax": max(-low, high)}
     return {"cmap": "viridis"}

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+from contextlib import suppress
 
 from outcore.base.regions import Grid
 from outcore.display import wording
@@ -49,7 +51,7 @@ def _size(node: Node) -> str:
 
 def _source(node: Node) -> str:
     if isinstance(node, Constant):
-        return f"from {wording.printable(node.data.label)}"
+        return f"from {wording.printable(_shortened(node.data.label))}"
     constants = (each.data for each in ancestors([node]) if isinstance(each, Constant))
     files = list(dict.fromkeys(data.location.name for data in constants if data.location))
     if len(files) > _MOST_FILES:
@@ -57,6 +59,12 @@ def _source(node: Node) -> str:
     while node.name == "reshape" and not isinstance(node.inputs[0], Constant):
         node = node.inputs[0]  # many ops end by dropping an axis
     return wording.printable(f"lazy {node.name}" + f" of {', '.join(files)}" * bool(files))
+
+
+def _shortened(label: str) -> str:
+    with suppress(OSError):  # the working folder may be gone
+        return label.removeprefix(os.getcwd() + os.sep)
+    return label
 
 
 def _tiles(node: Node) -> tuple[Grid | None, str]:
@@ -70,7 +78,9 @@ def _tiles(node: Node) -> tuple[Grid | None, str]:
     else:
         return None, "chosen when a run is planned"
     text = f"{wording.dimensions(grid.counts)}, each up to {wording.dimensions(grid.tile)}"
-    if node.pattern is not None:
+    if math.prod(grid.counts) == 1:
+        text = "one"
+    elif node.pattern is not None:
         zero = 1 - node.pattern.counts.nnz / math.prod(node.pattern.grid.counts)
         text += f"; {math.floor(100 * zero)}% are zero" * bool(zero)
     return grid, text

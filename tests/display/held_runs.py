@@ -24,7 +24,9 @@ def interrupted_save(tensor, path, gate, **options):
     run = oc.submit(tensor, path, **options)
     eventually(lambda: run.progress > 0.2)
     run._session.cancelled.set()
-    gate.touch()
+    if "client" in options:
+        eventually(run.done)
+    gate.touch()  # without a cluster, a run ends only when its tasks have
     assert run.cancel()
 
 

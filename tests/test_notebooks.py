@@ -1,0 +1,47 @@
+import re
+
+import pytest
+from helpers import ROOT
+
+nbclient = pytest.importorskip("nbclient")
+nbformat = pytest.importorskip("nbformat")
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+def outputs(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+def has_plot(notebook):
+    return any("image/png" in output.get("data", {}) for output in outputs(notebook))
+
+
+def execute(notebook, folder):
+    resources = {"metadata": {"path": folder}}
+    return nbclient.NotebookClient(notebook, timeout=120, resources=resources).execute()
+
+
+@each_notebook
+def test_a_notebook_runs_and_leaves_no_files(path, tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setenv("OUTCORE_NOTEBOOKS_SMALL", "1")
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    assert has_plot(execute(nbformat.read(path, 4), tmp_path))
+    assert not list(tmp_path.iterdir())
+
+
+@each_notebook
+def test_a_notebook_is_committed_with_small_clean_outputs(path):
+    notebook = nbformat.read(path, 4)
+    assert has_plot(notebook)
+    assert path.stat().st_size < 250_000
+    assert not re.search(r"/(tmp|home|Users)/|site-packages", path.read_text())
+    assert not [o for o in outputs(notebook) if "traceback" in o or o.get("name") == "stderr"]
+
+
+def test_progress_is_one_display_that_ends_finished(tmp_path):
+    cell = nbformat.v4.new_code_cell("import outcore as oc\noc.eye(2).compute(progress=True);")
+    (output,) = outputs(execute(nbformat.v4.new_notebook(cells=[cell]), tmp_path))
+    assert "finished in" in output.data["text/html"]
