@@ -14,6 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from outcore.api.conversion import as_shape, new_session, to_user
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
+from outcore.base.units import MiB, format_bytes
 from outcore.display import tensor_view
 from outcore.graph import elementwise, rearrange, views
 from outcore.graph.constants import Constant
@@ -23,6 +24,9 @@ from outcore.kernels import reductions
 from outcore.scheduling import computing, dask_export
 
 Axis = int | Sequence[int] | None
+
+# Other libraries call `np.asarray` on whatever they are given, which must not load huge data.
+_LARGEST_IMPLICIT = 256 * MiB
 
 
 class Tensor(NDArrayOperatorsMixin):
@@ -35,8 +39,6 @@ class Tensor(NDArrayOperatorsMixin):
     >>> (np.sqrt(t * t) @ t.T)[0].compute()
     array([ 5., 14.])
     """
-
-    __array_priority__ = 100  # so that SciPy's sparse arrays leave `matrix @ tensor` to us
 
     def __init__(self, node: Node) -> None:
         if not isinstance(node, Node):
@@ -124,6 +126,11 @@ class Tensor(NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if self.is_sparse:
             raise UnsupportedError("a sparse tensor is not made dense silently; call .todense()")
+        if self.nbytes > _LARGEST_IMPLICIT:
+            raise UnsupportedError(
+                f"a tensor of {format_bytes(self.nbytes)} is not loaded for another library's "
+                "function; use outcore's own (oc.matmul, say), or call .compute() first"
+            )
         return np.asarray(self.compute(), dtype)
 
     def item(self) -> Any:

@@ -23,7 +23,10 @@ def gradients(y: Node, xs: Sequence[Node], upstream: Node | None) -> list[Node]:
     order, wanted = list(ancestors([y])), set(xs)
     on_path = set(wanted)
     for each in order:
-        if each.dtype in INEXACT and not on_path.isdisjoint(each.inputs):
+        # Comparisons and ids end a path. Codes do not: they have no gradient, which is an error.
+        reached = on_path.intersection(each.inputs)
+        coded = each.quantizes or any(operand.dtype not in INEXACT for operand in reached)
+        if reached and (each.dtype in INEXACT or coded):
             on_path.add(each)
     seed = Full(y.shape, y.dtype, 1) if upstream is None else dense(upstream)
     flowing: dict[Node, list[Node]] = {y: [broadcast_to(cast(seed, y.dtype), y.shape)]}

@@ -59,7 +59,7 @@ class CholeskyTiles(Stage):
         if level is not None:
             has_level = np.array([len(cuts) > level for cuts in shared.cuts])
             pattern = Pattern.of(pattern.grid, pattern.counts * has_level)
-        slab = matrix_slab(shared.a.ndim)
+        slab = (*matrix_slab(shared.a.ndim)[:-1], shared.depth)
         self.set_layout(Layout(shared.grid, shared.a.dtype, pattern=pattern, slab=slab))
 
     def tiles(self) -> list[Coord]:

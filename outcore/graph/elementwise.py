@@ -30,6 +30,7 @@ class Function:
     cost: float = cost.SIMPLE
     temporary_bytes: int = 0
     compiled: bool = False
+    quantizes: bool = False
 
 
 _SIMPLE_UFUNCS = {
@@ -63,6 +64,7 @@ class Elementwise(Fused):
     def __post_init__(self) -> None:
         function = self.function
         self.name, self.cost, self.compiled = function.name, function.cost, function.compiled
+        self.quantizes = function.quantizes
         self.shape = broadcast_shape(self.name, *(each.shape for each in self.inputs))
         first, last = self.inputs[0], self.inputs[-1]
         sparse = [each for each in self.inputs if each.sparse]

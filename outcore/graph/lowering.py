@@ -74,9 +74,11 @@ class Planner(ABC):
 
     def bands(self, shape: Shape, elements: int, grain: Shape | None = None) -> Iterator[Shape]:
         """Ever smaller row-major tiles for `shape`: of whole grains first, then of any size."""
+        # Smaller tiles would fit any budget, but be too many or fetch each grain too often.
+        least = min(elements, max(2**10, min(elements, math.prod(grain or ())) // 16))
         for unit in dict.fromkeys([grain, None]):
             size, previous = elements, None
-            while size >= 1:
+            while size >= max(1, least):
                 tile = tuple(map(self.capped, band(shape, size, unit)))
                 if tile != previous:
                     yield tile
@@ -90,11 +92,10 @@ class Planner(ABC):
     def edges(self, size: int) -> list[int]:
         """Tile edges that cut `size` evenly into whole slabs, from the largest down."""
         largest = self.capped(size)
-        found = {largest}
+        found = {largest, SLAB_EDGE, 128, 64, 32}
         wanted = float(largest)
-        while wanted > 32:
-            even = ceil_div(size, ceil_div(size, int(wanted)))
-            found.add(round_up(even, SLAB_EDGE if even >= SLAB_EDGE else 32))
+        while wanted > SLAB_EDGE:
+            found.add(round_up(ceil_div(size, ceil_div(size, int(wanted))), SLAB_EDGE))
             wanted *= 0.88
         return sorted((edge for edge in found if edge <= largest), reverse=True)
 

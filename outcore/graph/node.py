@@ -51,6 +51,7 @@ class Node:
     sparse = False  # whether blocks are sparse; such a node is a matrix
     pattern: Pattern | None = None  # a sparse node has one once it is lowered
     compiled = False  # whether evaluating it loads Numba
+    quantizes = False  # whether its integers stand for the real values that it was given
 
     def __repr__(self) -> str:
         return f"<{self.name} {self.shape} {self.dtype.name}>"
@@ -154,7 +155,7 @@ class Stage(Node):
 
     @property
     def grain(self) -> Shape:
-        return self.layout.grid.tile if self.sparse else slab_shape(self.layout)
+        return (1, self.layout.grid.tile[1]) if self.sparse else slab_shape(self.layout)
 
     @property
     def tile_bytes(self) -> int:

@@ -25,7 +25,7 @@ FLOAT32 = np.dtype("float32")
 QUINT8, QINT8, QINT32 = QUANTIZED["quint8"], QUANTIZED["qint8"], QUANTIZED["qint32"]
 
 _MULTIPLY = Function("quantized_mul", kernels.quantized_mul, cost.SIMPLE / 2, compiled=True)
-_QUANTIZE = Function("quantize", kernels.quantize, compiled=True)
+_QUANTIZE = Function("quantize", kernels.quantize, compiled=True, quantizes=True)
 _DEQUANTIZE = Function("dequantize", kernels.dequantize, compiled=True)
 _REQUANTIZE = Function("requantize", kernels.requantize, compiled=True)
 

@@ -28,17 +28,17 @@ class Leaf(Node):
 def requests(target: Node, region: Region) -> dict[Request, list[Request]]:
     """Each distinct block behind a region with the blocks that it needs, those first."""
     found: dict[Request, list[Request]] = {}
-
-    def visit(request: Request) -> None:
-        if request not in found:
-            each, part = request
-            needs = list(each.needs(part)) if isinstance(each, Fused) else []
-            for need in needs:
-                visit(need)
-            found[request] = needs
-
-    visit((target, region))
+    _visit((target, region), found)
     return found
+
+
+def _visit(request: Request, found: dict[Request, list[Request]]) -> None:
+    if request not in found:
+        each, part = request
+        needs = list(each.needs(part)) if isinstance(each, Fused) else []
+        for need in needs:
+            _visit(need, found)
+        found[request] = needs
 
 
 def _band(target: Node, region: Region) -> Shape:
@@ -56,7 +56,7 @@ def _is_banded(target: Node, region: Region) -> bool:
 
 def footprint(target: Node, region: Region, *, into: bool = False) -> int:
     """The most bytes that reading `region` holds: with the result, unless read `into` a buffer."""
-    if not volume(region):
+    if not volume(region) or not target.size:
         return 0
     if into and not isinstance(target, Fused) and not target.sparse:
         return _read_overhead(target, region)

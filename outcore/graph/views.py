@@ -262,6 +262,10 @@ class ToDense(Fused):
         x = self.operand
         self.shape, self.dtype, self.pattern = x.shape, x.dtype, x.pattern
 
+    @property
+    def grain(self) -> Shape:
+        return self.operand.grain
+
     def needs(self, region: Region) -> Needs:
         empty = self.pattern is not None and self.pattern.misses(region)
         return [] if empty else [(self.operand, region)]

@@ -96,14 +96,14 @@ def _gathered(session: Session, lowered: Lowered, is_probe: bool = False) -> lis
     session.execute(title_of(lowered), prepared, [session.scratch])
     reader = Reader(prepared.schedule.places.__getitem__)
 
-    def value(root: Node) -> Block:
+    def value(root: Node, stage: Stage) -> Block:
         if root.sparse and not root.size:
             return sp.csr_array(root.shape, dtype=root.dtype)
         block = reader.read(root, whole(root.shape))
         # A sparse tile may share its buffers with the matrix that it was cut from.
-        return block.copy() if root.sparse and len(lowered.stages) == 1 else block
+        return block.copy() if root.sparse and stage.tile_count == 1 else block
 
-    return [value(root) for root in lowered.roots]
+    return list(map(value, lowered.roots, lowered.results))
 
 
 @contextmanager

@@ -15,6 +15,9 @@ from outcore.scheduling.budget import Budget
 from outcore.scheduling.options import Options
 from outcore.scheduling.planner import stages_behind
 
+# With less than this for each, fewer tasks at once are faster than more.
+_LEAST_TASK_BYTES = 2**23
+
 
 @dataclass
 class Lowered:
@@ -53,7 +56,8 @@ def fitted(
 ) -> Lowered:
     """Lower for all threads at once if possible, and otherwise for fewer."""
     compiled = any(each.compiled or each.sparse for each in ancestors(outputs))
-    threads, tried = budget.threads, set()
+    threads = max(1, min(budget.threads, (budget.room(compiled) - reserved) // _LEAST_TASK_BYTES))
+    tried = set()
     while True:
         memory = _rounded_down((budget.room(compiled) - reserved) // threads)
         slots = max(1, budget.slots * threads // budget.threads)

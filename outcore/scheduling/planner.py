@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from outcore.base.regions import Region, whole
+from outcore.graph import cost
 from outcore.graph.constants import Upload
 from outcore.graph.lowering import Planner, Tiling
-from outcore.graph.materialize import Materialize, fused_behind, materialized, worth_storing
+from outcore.graph.materialize import Materialize, fused_behind, materialized
 from outcore.graph.node import Fused, Node, Stage, ancestors
-from outcore.graph.reader import Reader
+from outcore.graph.reader import Reader, read_seconds
 from outcore.storage.importing import load_entries, loaded_bytes
 from outcore.storage.in_memory import MemoryArray, MemorySparse
 from outcore.storage.source import Block, Entries, Source
@@ -119,8 +120,11 @@ def _worth_sharing(target: Node, times: int) -> bool:
     stored = (each for each in fused_behind(target) if not isinstance(each, Fused))
     rests_on = sum(each.block_bytes(whole(each.shape)) for each in stored)
     # What is generated from far less data is generated again: it may not fit any disk.
-    generated = target.block_bytes(whole(target.shape)) > 16 * rests_on
-    return not generated and worth_storing(target, times)
+    size = target.block_bytes(whole(target.shape))
+    if size > 16 * rests_on:
+        return False
+    saved = (times - 1) * read_seconds(target, whole(target.shape))
+    return saved > cost.seconds(read=times * size, written=size)
 
 
 def stages_behind(roots: Sequence[Node]) -> list[Stage]:

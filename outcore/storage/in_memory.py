@@ -8,7 +8,7 @@ import xxhash
 
 from outcore.base.dtypes import as_dtype
 from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern, balanced_starts
-from outcore.base.regions import Grid, Region, band, boxes, extent, index, whole
+from outcore.base.regions import Grid, Region, Shape, band, boxes, extent, index, whole
 from outcore.storage.source import Source
 
 
@@ -64,6 +64,10 @@ class MemorySparse(Source):
             counts = sp.csr_array((ones, matrix.indices // width, offsets), shape=grid.counts)
             counts.sum_duplicates()
         self.pattern = Pattern.of(grid, counts)
+
+    @property
+    def grain(self) -> Shape:
+        return 1, self.pattern.grid.tile[1]
 
     def fingerprint(self) -> str:
         return hash_arrays(self.matrix.indptr, self.matrix.indices, self.matrix.data)

@@ -12,6 +12,7 @@ from outcore.base.pattern import Pattern
 from outcore.base.regions import (
     Coord,
     Region,
+    Shape,
     ceil_div,
     extent,
     index,
@@ -58,6 +59,10 @@ class SparseStore(TileStore):
     @property
     def slab_bytes(self) -> int:
         return self.slab_shape[2]
+
+    @property
+    def grain(self) -> Shape:
+        return 1, self.layout.grid.tile[1]
 
     @property
     def overhead(self) -> int:

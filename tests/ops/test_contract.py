@@ -6,10 +6,10 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
-
-import outcore as oc
 from cases import CASES, assert_right, stored
 from helpers import dense
+
+import outcore as oc
 from outcore.api.conversion import new_session
 from outcore.api.running import save_in, saving
 from outcore.scheduling import tasks, threads
@@ -64,9 +64,9 @@ def test_matches_the_reference_on_workers(name, rng, client, tmp_path, scratch):
 
 
 def test_tasks_hold_and_move_what_the_plan_says(name, rng, tmp_path, on_task):
-    case, options = CASES[name], {"memory": "12MiB", "threads": 1}
-    arrays = case.inputs(rng, 1100)
-    tensor = case.op(*stored(arrays, tmp_path, **options))
+    case, options = CASES[name], {"memory": "24MiB", "threads": 1}
+    arrays = case.inputs(rng, 1300)
+    tensor = case.op(*stored(arrays, tmp_path, memory="12MiB"))
     case.op(*map(oc.asarray, case.inputs(rng, 200))).compute(max_tile=150)  # loads the kernels
     excess = {}
 
@@ -86,11 +86,10 @@ def test_tasks_hold_and_move_what_the_plan_says(name, rng, tmp_path, on_task):
     result, run = save_watched(tensor, tmp_path / "out", **options)
     assert_right(case, arrays, result.compute())
     assert not excess
-    assert plan.peak_memory <= 12 * 2**20
-    if any(stage.is_bound for stage in plan.stages):
-        assert run.bytes_read <= 1.25 * plan.bytes_read
-    else:
-        assert run.bytes_read == pytest.approx(plan.bytes_read, rel=0.05)
+    assert plan.peak_memory <= 24 * 2**20
+    assert run.bytes_read <= 1.05 * plan.bytes_read
+    if len(plan.stages) == 1 and not plan.stages[0].is_bound:
+        assert run.bytes_read >= 0.95 * plan.bytes_read
     assert run.bytes_written == plan.bytes_written
 
 

@@ -1,0 +1,163 @@
+"""Cholesky on clusters that are not here: planning at scale, a simulation, and Dask's overhead.
+
+The simulation plays the real task graph, with its priorities, on a given number of workers. A task
+takes its flops at the measured rate, its bytes at the stated bandwidth, and a fixed latency; the
+scheduler hands out one task at a time. Nothing overlaps, so reading ahead is not credited.
+"""
+
+import heapq
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import numpy as np
+
+import outcore as oc
+from harness import in_new_process, peak_memory, workers
+from outcore.api.conversion import new_session
+from outcore.kernels import blas
+from outcore.scheduling.computing import fitted_for_storing
+from outcore.scheduling.tasks import serial_blas
+from workloads.common import write_positive_definite
+
+
+class Machine(NamedTuple):
+    flops: float  # a second, for one worker
+    read: float  # bytes a second, for one worker
+    write: float
+    latency: float = 0.005  # seconds a task, on its worker
+    dispatch: float = 0.001  # seconds a task, on the one scheduler
+
+
+def huge_factor(folder, size):
+    """The factor of a file that has no blocks on the disk."""
+    path = folder / f"{size}.bin"
+    with open(path, "wb") as file:
+        file.truncate(8 * size * size)
+    return oc.cholesky(oc.immutable_const(path, "float64", (size, size)))
+
+
+def schedule_of(tensor, **options):
+    session = new_session("plan", options, also=("workers",))
+    lowered = fitted_for_storing(session, [tensor._node], portable=True)
+    return session.prepare(lowered, stored=lowered.stages).schedule
+
+
+def simulate(schedule, count, machine):
+    """The seconds that `count` workers take."""
+    steps, priorities = schedule.steps, schedule.priorities
+    missing, followers = [len(step.after) for step in steps], [[] for _ in steps]
+    for step in steps:
+        for other in step.after:
+            followers[other.position].append(step.position)
+    ready = [(-priorities[at], at) for at, waits in enumerate(missing) if not waits]
+    heapq.heapify(ready)
+    running, now, scheduler_free = [], 0.0, 0.0
+    while ready or running:
+        while ready and len(running) < count:
+            step = steps[heapq.heappop(ready)[1]]
+            scheduler_free = max(now, scheduler_free) + machine.dispatch
+            io = step.bytes_read / machine.read + step.bytes_written / machine.write
+            seconds = step.flops / machine.flops + io + machine.latency
+            heapq.heappush(running, (scheduler_free + seconds, step.position))
+        now, ended = heapq.heappop(running)
+        for at in followers[ended]:
+            missing[at] -= 1
+            if not missing[at]:
+                heapq.heappush(ready, (-priorities[at], at))
+    return now
+
+
+def measure_machine(folder):
+    """One core's rates on a tile's update, and on reading and writing a stored tile."""
+    tile, slab = np.zeros((2048, 2048)), np.random.default_rng(0).random((2048, 256))
+    with serial_blas():
+        flops = 2 * tile.size * 256 / median_time(lambda: blas.gemm(tile, slab, slab.T), 20)
+    matrix, paths = np.ones((8192, 4096)), (folder / f"{n}.zarr" for n in range(9))
+    write = matrix.nbytes / median_time(
+        lambda: oc.save(matrix, next(paths), threads=1, progress=False), 3
+    )
+    stored = oc.open(folder / "0.zarr")._node.source
+    read = tile.nbytes / median_time(lambda: stored.read((range(2048), range(2048)), tile), 9)
+    return Machine(flops, read, write)
+
+
+def median_time(work, times):
+    def timed():
+        started = time.perf_counter()
+        work()
+        return time.perf_counter() - started
+
+    return float(np.median([timed() for _ in range(times)]))
+
+
+def check_against_real_runs(folder, machine, size=12288):
+    write_positive_definite(folder / "a.npy", size)
+    factor = oc.cholesky(oc.open(folder / "a.npy"))
+    for count in (1, 2):
+        simulated = simulate(schedule_of(factor, workers=count, memory="512MiB"), count, machine)
+        with workers(count=count):
+            oc.eye(2).compute()
+            path = folder / f"factor-{count}.zarr"
+            real = median_time(lambda path=path: oc.save(factor, path, progress=False), 1)
+        print(f"n = {size:,} on {count}: simulated {simulated:.1f} s, real {real:.1f} s")
+
+
+def time_planning(folder):
+    factor = huge_factor(folder, 10**6)
+    started = time.perf_counter()
+    plan = oc.plan(factor, workers=1000, memory="16GiB")
+    print(
+        f"planning n = 1,000,000 for 1,000 workers of 16 GiB: {time.perf_counter() - started:.1f} "
+        f"s, {peak_memory(os.getpid()) / 2**20:.0f} MiB, {plan.tasks:,} tasks, {plan.edges:,} edges"
+    )
+
+
+def simulate_wide(folder, machine):
+    """Efficiency is against every worker doing nothing but the factorization's flops."""
+    for size in (250_000, 10**6):
+        for count in (10, 100, 1000):
+            schedule = schedule_of(huge_factor(folder, size), workers=count, memory="16GiB")
+            seconds = simulate(schedule, count, machine)
+            efficiency = size**3 / 3 / machine.flops / count / seconds
+            print(
+                f"simulated: n = {size:>9,} on {count:>5,} workers: {seconds / 3600:6.2f} h, "
+                f"efficiency {efficiency:.0%}, {len(schedule.steps):,} tasks"
+            )
+
+
+def time_scheduler(folder, tasks):
+    """Tiles so small that all the time is overhead: planning, the scheduler, and committing."""
+    tensor = oc.asarray(np.broadcast_to(oc.asarray(1.0), 8 * tasks)) + 1
+    with workers("2GiB"):
+        seconds = median_time(
+            lambda: oc.save(tensor, folder / "many", max_tile=8, progress=False), 1
+        )
+    print(f"{tasks:,} tasks, real scheduler: {seconds:.0f} s, {1000 * seconds / tasks:.2f} ms each")
+
+
+@click.command()
+@click.option("--bandwidth", default=200, show_default=True, help="The store's MB/s for a worker.")
+@click.option("--tasks", default=100_000, show_default=True, help="For the scheduler; 0 skips it.")
+@click.option("--check/--no-check", default=True, help="Compare the simulation with real runs.")
+def main(bandwidth, tasks, check):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        in_new_process(time_planning, folder)
+        machine = measure_machine(folder)
+        print(
+            f"one core: {machine.flops / 1e9:.0f} GFLOP/s, reads {machine.read / 1e9:.1f} GB/s, "
+            f"writes {machine.write / 1e9:.1f} GB/s"
+        )
+        simulate_wide(folder, machine._replace(read=1e6 * bandwidth, write=1e6 * bandwidth))
+        if check:
+            check_against_real_runs(folder, machine)
+        if tasks:
+            time_scheduler(folder, tasks)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What is measured: the inputs, the contestants and the targets."""

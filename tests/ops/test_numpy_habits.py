@@ -1,0 +1,202 @@
+"""Tensors behave as NumPy arrays do, lazily, or refuse."""
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import scipy.special
+import sparse
+from helpers import dense, positive_definite
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+import outcore as oc
+
+QUICK = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+SHAPES = hnp.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=6)
+TILES = st.sampled_from([None, 2, 3])
+DTYPES = st.sampled_from(["bool", "int8", "uint16", "int64", "float32", "float64", "complex64"])
+A = np.arange(1.0, 25.0).reshape(2, 3, 4)
+M = positive_definite(np.random.default_rng(0), 5, "complex128")
+
+
+def counting(shape, dtype="float64"):
+    return (np.arange(np.prod(shape, dtype=int)) * 7 % 5).astype(dtype).reshape(shape)
+
+
+def assert_same(tensor, expected, **options):
+    expected = np.asarray(expected)
+    assert isinstance(tensor, oc.Tensor)
+    assert (tensor.shape, tensor.dtype) == (expected.shape, expected.dtype)
+    result = dense(tensor.compute(**options))
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(result, expected, rtol=2e-6, atol=1e-12)
+
+
+@QUICK
+@given(st.data(), SHAPES, TILES)
+def test_indexing(data, shape, max_tile):
+    array, key = counting(shape), data.draw(hnp.basic_indices(shape, allow_newaxis=True))
+    assert_same(oc.asarray(array)[key], array[key], max_tile=max_tile)
+
+
+@QUICK
+@given(st.data(), TILES)
+def test_indexing_a_sparse_matrix(data, max_tile):
+    array = counting((7, 9)) * (counting((7, 9)) > 2)
+    key = data.draw(hnp.basic_indices(array.shape))
+    assert_same(oc.asarray(sp.csr_array(array))[key], array[key], max_tile=max_tile)
+
+
+@QUICK
+@given(hnp.mutually_broadcastable_shapes(num_shapes=2, min_side=0), DTYPES, DTYPES, TILES)
+def test_broadcasting_and_promotion(shapes, first, second, max_tile):
+    a, b = map(counting, shapes.input_shapes, (first, second))
+    assert_same(oc.asarray(a) * b + 2, a * b + 2, max_tile=max_tile)
+    assert_same(a >= oc.asarray(b).real, a >= b.real, max_tile=max_tile)
+
+
+@QUICK
+@given(st.data(), SHAPES, DTYPES, st.sampled_from(["sum", "prod", "any", "all", "max"]), TILES)
+def test_reductions(data, shape, dtype, name, max_tile):
+    array = counting(shape, "float32" if (name, dtype) == ("max", "complex64") else dtype)
+    axis = data.draw(st.none() | hnp.valid_tuple_axes(len(shape)))
+    options = {"axis": axis, "keepdims": data.draw(st.booleans())}
+    try:
+        with np.errstate(all="raise"):
+            expected = getattr(np, name)(array, **options)
+    except ValueError:
+        with pytest.raises(oc.OutcoreError, match="empty"):
+            getattr(np, name)(oc.asarray(array), **options)
+    else:
+        assert_same(getattr(np, name)(oc.asarray(array), **options), expected, max_tile=max_tile)
+
+
+@QUICK
+@given(hnp.mutually_broadcastable_shapes(signature=np.matmul.signature, min_side=0), DTYPES, TILES)
+def test_matmul(shapes, dtype, max_tile):
+    a, b = (counting(shape, dtype) for shape in shapes.input_shapes)
+    assert_same(oc.asarray(a) @ b, a @ b, max_tile=max_tile)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        lambda a: np.exp(-a),
+        lambda a: scipy.special.erf(a / 10),
+        lambda a: divmod(a, 5)[1],
+        lambda a: 2**a // 3,
+        lambda a: ~(a > 3) | (a == 20),
+        lambda a: np.add.reduce(a),
+        lambda a: np.mean(a.astype("int8"), axis=(0, -1)),
+        lambda a: np.var(a, 1, ddof=1),
+        lambda a: np.clip(a, None, a[0]),
+        lambda a: np.clip(a.astype("uint8"), -5, 300),
+        lambda a: np.where(a > 5, 1, a),
+        lambda a: np.swapaxes(a, 0, -1),
+        lambda a: np.transpose(a, (1, 2, 0)).reshape(4, -1),
+        lambda a: np.squeeze(np.expand_dims(a, (0, 2))),
+        lambda a: np.broadcast_to(a[0, 0], (3, 4)),
+        lambda a: np.stack([a, A], -1),
+        lambda a: np.concatenate([a, a[:1]], axis=None),
+        lambda a: np.cumsum(a, 1),
+        lambda a: np.cumsum(a > 3),
+        lambda a: np.cumprod(a / 9, -1),
+        lambda a: np.dot(a, A[0].T),
+        lambda a: np.outer(a[0], a[1, 0]),
+        lambda a: np.diagonal(a),
+        lambda a: np.linalg.diagonal(a, offset=-1),
+        lambda a: np.trace(a, 1, 2, 1),
+        lambda a: np.diag(a[0, 0], -2),
+        lambda a: np.triu(a, -1),
+        lambda a: np.linalg.norm(a, axis=1),
+        lambda a: np.zeros_like(a) + np.ones_like(a, "int8"),
+        lambda a: (a * 1j).imag + a.imag,
+    ],
+)
+def test_numpy_functions(expression):
+    assert_same(expression(oc.asarray(A)), expression(A), max_tile=2)
+
+
+@pytest.mark.parametrize("upper", [False, True])
+def test_numpy_cholesky(upper):
+    one_triangle = np.triu(M) if upper else np.tril(M)
+    expected = np.linalg.cholesky(M, upper=upper)
+    assert_same(np.linalg.cholesky(oc.asarray(one_triangle), upper=upper), expected, max_tile=2)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        np.linalg.eigh,
+        np.sort,
+        np.fft.fft,
+        np.add.accumulate,
+        np.modf,
+        lambda t: np.add(t, 1, out=np.empty(A.shape)),
+        lambda t: np.sum(t, where=A > 1),
+        lambda t: np.linalg.norm(t[0], 2),
+        lambda t: t[[0, 1]],
+        lambda t: t[t > 1],
+    ],
+)
+def test_what_is_unsupported_raises(expression):
+    with pytest.raises(oc.OutcoreError):
+        expression(oc.asarray(A))
+
+
+def test_augmented_assignment_leaves_the_old_tensor():
+    old = new = oc.asarray(A)
+    new += 1
+    np.testing.assert_array_equal(oc.compute(old, new), [A, A + 1])
+
+
+def test_a_result_is_the_callers_own():
+    array, matrix = A.copy(), sp.csr_array(A[0])
+    results = oc.compute(array, oc.asarray(array).T, matrix, oc.asarray(matrix).T)
+    for result in results:
+        (result if isinstance(result, np.ndarray) else result.data)[...] = 0
+    np.testing.assert_array_equal(array, A)
+    np.testing.assert_array_equal(matrix.toarray(), A[0])
+
+
+def test_other_libraries_cannot_load_a_huge_tensor():
+    np.testing.assert_array_equal(sp.csr_array(A[0].T) @ oc.asarray(A[1]), A[0].T @ A[1])
+    with pytest.raises(oc.OutcoreError, match=r"oc\.matmul"):
+        sp.eye_array(10**5) @ oc.eye(10**5)
+
+
+@pytest.mark.parametrize("on_workers", [False, True])
+def test_dask_arrays_in_and_out(on_workers, client, tmp_path):
+    options = {"client": on_workers and client, "max_tile": 40}
+    scheduler = client if on_workers else "threads"
+    matrix = positive_definite(np.random.default_rng(1), 100)
+    factor = oc.cholesky(da.from_array(matrix, chunks=(33, 70)) * 1)
+    expected = np.linalg.cholesky(matrix)
+    assert_same(factor, expected, **options)
+    assert_same(oc.save(factor, tmp_path / "out", **options), expected)
+    exported = (factor + 1).to_dask(**options)
+    del factor
+    assert exported.npartitions > 1
+    for _ in range(2):
+        np.testing.assert_allclose(
+            exported.sum(0).compute(scheduler=scheduler), (expected + 1).sum(0)
+        )
+
+
+def test_sparse_dask_arrays_in_and_out():
+    matrix = counting((30, 20)) * (counting((30, 20)) > 3)
+    tensor = oc.asarray(da.from_array(sparse.COO(matrix), chunks=(7, 9), asarray=False))
+    assert tensor.is_sparse
+    exported = (2 * tensor).to_dask(max_tile=8)
+    assert isinstance(exported.blocks[0, 0].compute(), sparse.SparseArray)
+    np.testing.assert_array_equal(dense(exported.compute()), 2 * matrix)
+
+
+def test_dask_compute():
+    factor = oc.cholesky(M)
+    whole, total, other = dask.compute(factor, factor.sum(), da.ones(3).sum())
+    np.testing.assert_allclose(whole, np.linalg.cholesky(M))
+    np.testing.assert_allclose([total, other], [whole.sum(), 3])
