@@ -65,13 +65,19 @@ def year_of(text: str) -> float:
     return 1970 + (date.fromisoformat(text) - date(1970, 1, 1)).days / 365.25
 
 
+def reading(text: str) -> float:
+    return np.nan if text.lower() in ("", "na", "n/a", "nan") else positive(text)
+
+
 def series(path: Path | None, size: int) -> tuple[np.ndarray, np.ndarray]:
     if path is None:
         age = np.linspace(0, 44, size)
         noise = np.random.default_rng(0).normal(0, 0.6, size)
         return 1958 + age, 315 + 0.8 * age + 0.012 * age**2 + 3 * np.sin(2 * np.pi * age) + noise
-    years, co2 = read_columns(path, date=year_of, co2=lambda c: positive(c) if c else np.nan)
+    years, co2 = read_columns(path, date=year_of, co2=reading)
     measured = ~np.isnan(co2)
+    if not measured.any():
+        raise SystemExit(f"{path}: the co2 column is empty; give at least one reading")
     return years[measured], co2[measured]
 
 

@@ -2,7 +2,7 @@
 
     python kaplan_meier.py gbsg2.csv [--day 1825]
 
-The file has the columns horTh (the arm), time (days) and cens (1 for an event, 0 if censored).
+The file has the columns horTh (the arm), time (whole days) and cens (1 for an event, or else 0).
 """
 
 import argparse
@@ -21,6 +21,12 @@ def survival(arm: np.ndarray, time: np.ndarray, event: np.ndarray, day: float) -
     return oc.segment_min(oc.where(time <= day, curve, 1.0), arm)
 
 
+def days(cell: str) -> float:
+    if not positive(cell).is_integer():
+        raise ValueError("give whole days, with no thousands separator")
+    return float(cell)
+
+
 def indicator(cell: str) -> bool:
     if float(cell) not in (0, 1):
         raise ValueError("give 0 or 1")
@@ -29,7 +35,7 @@ def indicator(cell: str) -> bool:
 
 def patients(path: Path | None) -> list[np.ndarray]:
     if path is not None:
-        return read_columns(path, horTh=label, time=positive, cens=indicator)
+        return read_columns(path, horTh=label, time=days, cens=indicator)
     rng = np.random.default_rng(0)
     arm = rng.choice(["no", "yes"], 20_000)
     relapse = rng.exponential(np.where(arm == "yes", 3500, 2200))

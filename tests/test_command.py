@@ -21,9 +21,9 @@ import scipy.io
 import scipy.sparse as sp
 import zarr
 from click.testing import CliRunner
-from helpers import GOLDEN, dense, positive_definite
 
 import outcore as oc
+from helpers import GOLDEN, dense, positive_definite
 from outcore.cli import clusters, main
 
 MATRIX = positive_definite(np.random.default_rng(0), 40)
@@ -265,6 +265,13 @@ def test_a_scheduler_that_does_not_answer():
         address = f"tcp://127.0.0.1:{taken.getsockname()[1]}"
         result = outcore(f"cholesky a.npy -o l.zarr --scheduler {address}", 1)
     assert f"no scheduler answers at {address}" in result.stderr
+
+
+def test_a_malformed_address_is_one_line():
+    line = "cholesky a.npy -o l.zarr --scheduler foo://127.0.0.1"
+    command = [sys.executable, "-m", "outcore", *line.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert re.fullmatch(r"Error: .*tcp://HOST:8786\n", done.stderr)
 
 
 @pytest.mark.parametrize(

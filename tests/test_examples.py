@@ -7,9 +7,9 @@ import sys
 import numpy as np
 import pytest
 import scipy.linalg
-from helpers import ROOT
 
 import outcore as oc
+from helpers import ROOT
 
 EXAMPLES = ROOT / "examples"
 

@@ -8,10 +8,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from google.protobuf import text_format
-from helpers import GOLDEN
 from test_golden import assert_matches
 
 import outcore as oc
+from helpers import GOLDEN
 from outcore.graphdef.schema import graph_class
 
 GRAPHS = GOLDEN / "graphs"
@@ -114,6 +114,13 @@ def test_elementwise_ops(imported, op, expected):
     operands = ["x"] if isinstance(expected, np.ufunc) else ["x", "two"]
     text = X + const("two", "FLOAT", [], "float_val: 2") + node("y", op, *operands)
     assert_matches(imported(text, ROW).compute(), expected(ROW["x"]), {"rtol": 1e-6})
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("FLOAT", [0, 3]), ("BOOL", [False, True])])
+def test_a_cast_from_complex_takes_the_real_part(imported, dtype, expected):
+    text = const("z", "COMPLEX64", [2], "scomplex_val: [0, 2, 3, 4]")
+    text += node("y", "Cast", "z", DstT=f"type: DT_{dtype}")
+    assert imported(text).compute().tolist() == expected
 
 
 def test_a_count_of_segments_from_the_graph(imported):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -28,6 +27,20 @@ def check_room(workers: int, threads: int, memory: int) -> None:
 
 
 @contextmanager
+def temporary_folder() -> Iterator[str]:
+    """One that `outcore clean` finds if this process is killed."""
+    from outcore.scheduling.options import Options
+    from outcore.scheduling.workspace import new_scratch
+
+    workspace = new_scratch(Options())
+    try:
+        workspace.claim()
+        yield workspace.folder.path
+    finally:
+        workspace.remove()
+
+
+@contextmanager
 def local_cluster(workers: int, threads: int, memory: int) -> Iterator[Any]:
     """A client of worker processes that listen on loopback alone and leave no files."""
     import dask.config
@@ -35,8 +48,7 @@ def local_cluster(workers: int, threads: int, memory: int) -> Iterator[Any]:
 
     with ExitStack() as stack:
         stack.enter_context(_without_dask_logs())
-        parent = dask.config.get("temporary-directory", None)
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="outcore-", dir=parent))
+        folder = stack.enter_context(temporary_folder())
         with signals.held_while_spawning(), dask.config.set({"temporary-directory": folder}):
             cluster = LocalCluster(
                 n_workers=workers,
@@ -55,9 +67,17 @@ def local_cluster(workers: int, threads: int, memory: int) -> Iterator[Any]:
 def running_cluster(address: str) -> Iterator[Any]:
     from distributed import Client
 
+    class ClosingClient(Client):
+        def start(self, **options: Any) -> None:
+            try:
+                super().start(**options)
+            except BaseException:
+                self.close()  # left half open, it would hold up this process's exit for a minute
+                raise
+
     with _without_dask_logs():
         try:
-            client = Client(address, set_as_default=False)
+            client = ClosingClient(address, set_as_default=False)
         except (OSError, ValueError) as error:
             raise click.ClickException(
                 f"no scheduler answers at {address} ({error}); check the address, which looks "

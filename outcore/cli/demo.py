@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -36,8 +35,6 @@ def demo(size: int) -> None:
     import numpy as np
 
     from outcore.base.units import format_bytes
-    from outcore.scheduling.options import Options
-    from outcore.scheduling.workspace import scratch_root
 
     rng = np.random.default_rng(0)
     matrix = oc.add_diagonal(oc.pairwise(_kernel, rng.uniform(0, 100, size)), 0.1)
@@ -46,9 +43,7 @@ def demo(size: int) -> None:
         f"{_WORKERS} workers of {format_bytes(_MEMORY)}"
     )
     with (
-        tempfile.TemporaryDirectory(
-            prefix="outcore-demo-", dir=scratch_root(Options()).path
-        ) as folder,
+        clusters.temporary_folder() as folder,
         clusters.local_cluster(_WORKERS, 1, _MEMORY) as client,
     ):
         click.echo(clusters.dashboard_line(client))

@@ -106,7 +106,7 @@ def _cast(call: Call) -> Tensor:
     (x,), dtype = call.inputs, as_dtype(call.attributes.get("DstT", "type"), call.op)
     if call.attributes.get("Truncate", "b", False) and not np.can_cast(x.dtype, dtype):
         raise UnsupportedError("Truncate is true, and outcore only rounds to nearest; unset it")
-    return (x.real if dtype.kind not in "cb" else x).astype(dtype)
+    return (x.real if dtype.kind != "c" else x).astype(dtype)
 
 
 def _const(call: Call) -> Tensor:
