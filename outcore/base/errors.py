@@ -31,7 +31,14 @@ class NotPositiveDefiniteError(InvalidArgumentError, np.linalg.LinAlgError):
 
 
 class BudgetError(OutcoreError, MemoryError):
-    """Work that does not fit the memory budget or the disk."""
+    """Work that does not fit the memory budget or the disk.
+
+    >>> try:
+    ...     oc.eye(100_000).compute(memory="1GiB")
+    ... except oc.BudgetError as error:
+    ...     print(type(error).__name__)
+    BudgetError
+    """
 
 
 class MissingFileError(OutcoreError, FileNotFoundError):
@@ -43,23 +50,70 @@ class FormatError(OutcoreError, ValueError):
 
 
 class IntegrityError(OutcoreError):
-    """Stored data that is missing or damaged."""
+    """Stored data that is missing or damaged.
+
+    >>> stored = oc.save(np.ones(3), "a.zarr")
+    >>> _ = open("a.zarr/c/0", "wb").close()
+    >>> try:
+    ...     stored.compute()
+    ... except oc.IntegrityError as error:
+    ...     print(type(error).__name__)
+    IntegrityError
+    """
 
 
 class InputChangedError(OutcoreError):
-    """An input or a computation that is no longer the one a job started with."""
+    """An input or a computation that is no longer the one a job started with.
+
+    >>> np.save("a.npy", np.ones(3))
+    >>> opened = oc.open("a.npy")
+    >>> np.save("a.npy", np.ones(4))
+    >>> try:
+    ...     opened.compute()
+    ... except oc.InputChangedError as error:
+    ...     print(type(error).__name__)
+    InputChangedError
+    """
 
 
 class OutputExistsError(OutcoreError, FileExistsError):
-    """An output path that holds something else, or that another job is writing."""
+    """An output path that holds something else, or that another job is writing.
+
+    >>> _ = oc.save(np.ones(3), "a.zarr")
+    >>> try:
+    ...     oc.save(np.zeros(3), "a.zarr")
+    ... except oc.OutputExistsError as error:
+    ...     print(type(error).__name__)
+    OutputExistsError
+    """
 
 
 class ClusterError(OutcoreError):
-    """A cluster that cannot run the job as it is set up."""
+    """A cluster that cannot run the job as it is set up.
+
+    >>> from distributed import Client
+    >>> loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    >>> with Client(n_workers=0, **loopback):
+    ...     try:
+    ...         oc.eye(2).compute(patience=0.1)
+    ...     except oc.ClusterError as error:
+    ...         print(error)  # doctest: +ELLIPSIS
+    the cluster has had no worker for 0.1 seconds; ...
+    """
 
 
 class JobStoppedError(OutcoreError):
-    """A run that ended early for a reason outside its data: lost workers, I/O, cancellation."""
+    """A run that ended early for a reason outside its data: lost workers, I/O, cancellation.
+
+    >>> run = oc.submit(oc.cholesky(oc.eye(9000) + 1).sum())
+    >>> run.cancel()
+    True
+    >>> try:
+    ...     run.result()
+    ... except oc.JobStoppedError as error:
+    ...     print(type(error).__name__)
+    JobStoppedError
+    """
 
 
 class MissingExtraError(OutcoreError, ImportError):
