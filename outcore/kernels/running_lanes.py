@@ -230,11 +230,3 @@ def id_changes(typing: Any, ids: Any, start: Any) -> Any:
         return these.compare("!=", following).bits()
 
     return types.int64(ids, types.int64), emit
-
-
-@intrinsic
-def lowest_bit(typing: Any, bits: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> ir.Value:
-        return builder.cttz(arguments[0], ir.IntType(1)(0))
-
-    return types.int64(types.int64), emit

@@ -14,11 +14,11 @@ from outcore.kernels.running_lanes import (
     deposit,
     fold,
     id_changes,
-    lowest_bit,
     recall,
     record,
     take,
 )
+from outcore.kernels.simd import lowest_bit
 from outcore.kernels.specialising import Loop, reads, specialise, writes
 
 _COLUMN_LANES = 8

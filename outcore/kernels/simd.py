@@ -2,19 +2,17 @@
 
 Addresses are integers and strides are in bytes, so that one compiled loop serves every layout,
 read-only or not. A `like` argument only names a type. Nothing here assumes alignment.
-
-Numba's disk cache does not notice edits to this file: delete the `.nbi` files after one.
 """
 
 from typing import Any
 
 from llvmlite import ir
-from numba import extending, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-# Untyped, because callers leave out the first parameter, which is Numba's typing context.
-intrinsic: Any = extending.intrinsic
+from outcore.kernels import lane_values
+from outcore.kernels.lane_values import call, intrinsic
 
 SQUARE = 8  # The edge of the blocks that `transpose_square` moves.
 _BYTE, _INT32, _INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -90,9 +88,7 @@ def prefetch(_: Any, address: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointer = builder.inttoptr(arguments[0], _BYTE.as_pointer())
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [pointer, _INT32(0), _INT32(3), _INT32(1)])
+        lane_values.prefetch(builder, pointer, _INT64(0), 1)
 
     return types.void(types.int64), build
 
@@ -114,10 +110,7 @@ def multiply_add(_: Any, scalar: Any, vector: Any, total: Any) -> Any:
         first = builder.insert_element(ir.Constant(kind, None), arguments[0], _INT32(0))
         spread = _shuffle(builder, first, first, [0] * vector.count)
         name = f"llvm.fmuladd.v{vector.count}f{vector.dtype.bitwidth}"
-        function = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(kind, [kind] * 3), name
-        )
-        return builder.call(function, [spread, *arguments[1:]])
+        return call(builder, name, kind, spread, *arguments[1:])
 
     return vector(vector.dtype, vector, vector), build
 
