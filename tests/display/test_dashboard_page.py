@@ -86,6 +86,7 @@ def test_a_browser_sees_tiles_change_state(client, browser, tmp_path):
             eventually(lambda state=state: page.evaluate(COUNT_PIXELS, state))
         done_before = page.evaluate(COUNT_PIXELS, "done")
         assert card.locator(".worker").count() == 2
+        assert "Sampled by tasks" in card.inner_text()
     finally:
         gate.touch()
         run.result()
@@ -148,6 +149,7 @@ def test_the_page_needs_no_bokeh_is_read_only_and_forgets_old_runs(plain_client)
     shown(plain_client, "max", "finished")
     eventually(lambda: len(runs(plain_client)) == plugin.ENDED_RUNS_KEPT)
     assert "outcore/page.js" in fetch(plain_client, "outcore")
+    assert "/outcore" in fetch(plain_client, "sitemap.json")
     for route in ("outcore", "outcore.json"):
         with pytest.raises(urllib.error.HTTPError, match="405"):
             fetch(plain_client, route, data=b"{}")

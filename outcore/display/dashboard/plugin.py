@@ -14,7 +14,7 @@ from tornado import web
 FORMAT_VERSION = 1
 ENDED_RUNS_KEPT = 8
 
-_STATIC = Path(__file__).with_name("static")
+_STATIC = str(Path(__file__).with_name("static"))  # the scheduler's site map needs a str
 _POLICY = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'"
 
 

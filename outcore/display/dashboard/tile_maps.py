@@ -51,6 +51,7 @@ class TileMaps:
             "name": stage.name,
             "shape": stage.shape,
             "grid": counts,
+            "planned_seconds": stage.seconds,
             "tiles": {state.name.lower(): tally[state] for state in TileState},
             "map": [row.tobytes().decode() for row in _LETTERS[ranks].reshape(shape)],
         }

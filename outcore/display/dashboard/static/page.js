@@ -7,6 +7,7 @@ const LOST = "The process that started this run has left the cluster. If it was 
   "the same call or command resumes it.";
 
 const count = (number) => number.toLocaleString("en-US");
+const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const rounded = (number) => count(Number(number.toPrecision(3)));
 
 function size(bytes) {
@@ -48,7 +49,7 @@ function showAll(parent, template, items, keyOf, show) {
 
 function showStage(figure, stage, side) {
   const { done, resumed, waiting, running } = stage.tiles;
-  const tally = `${count(done + resumed)} of ${count(done + resumed + waiting + running)} tiles`;
+  const tally = `${count(done + resumed)} of ${counted(done + resumed + waiting + running, "tile")}`;
   const shape = stage.shape.map(count).join(" × ") || "scalar";
   fill(figure, { name: `${stage.number} ${stage.name}`, shape, tally });
 
@@ -101,15 +102,17 @@ function showRun(card, run, isNewest, workers) {
     writeRate: `${size(run.written_bytes_per_second)}/s`,
     written: `${size(measured.bytes_written)} of ${size(planned.bytes_written)}`,
     tasks: `${count(measured.tasks)} of ${count(planned.tasks)}`,
-    resumed: `${count(run.tiles.resumed)} tiles resumed`,
+    resumed: `${counted(run.tiles.resumed, "tile")} resumed`,
     shownStages: hidden ? `${run.stages.length} of ${run.stage_count} stages` : "",
-    memory: `Planned peak${isRunning ? " (the mark)" : ""}: ${size(planned.peak_memory)}. ` +
-      `Measured peak: ${size(measured.peak_memory)}.`,
+    peak: `Planned peak${isRunning ? " (the mark)" : ""}: ${size(planned.peak_memory)}. ` +
+      (measured.peak_memory ? `Sampled by tasks: ${size(measured.peak_memory)}.` : ""),
   });
   if (!card.open) return;
-  const side = run.stages.length > 4 ? 140 : 260;
+  // A map's size follows its stage's share of the work.
+  const work = run.stages.reduce((sum, stage) => sum + stage.planned_seconds, 0);
+  const side = (stage) => Math.max(90, 290 * Math.sqrt(work && stage.planned_seconds / work));
   showAll(card.querySelector(".stages"), "stage", run.stages, (stage) => stage.number,
-    (figure, stage) => showStage(figure, stage, side));
+    (figure, stage) => showStage(figure, stage, side(stage)));
   showAll(card.querySelector(".workers"), "worker", isRunning ? workers : [], (each) => each.name,
     (row, worker) => showWorker(row, worker, run));
 }
@@ -118,8 +121,7 @@ async function poll() {
   const notice = document.getElementById("notice");
   try {
     const { runs, workers, has_dashboard } = await (await fetch("outcore.json")).json();
-    notice.textContent = `${count(workers.length)} worker${workers.length === 1 ? "" : "s"}` +
-      (runs.length ? "" : ", no runs yet");
+    notice.textContent = counted(workers.length, "worker") + (runs.length ? "" : ", no runs yet");
     if (workers.length > MOST_WORKERS) {
       workers.sort((a, b) => b.memory - a.memory).length = MOST_WORKERS;
     }
