@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from distributed import Client
 from held_runs import eventually, held_factor, interrupted_save
-from helpers import local_cluster
 
 import outcore as oc
+from helpers import local_cluster
 from outcore.api.conversion import new_session
 from outcore.display.dashboard import feed, plugin, tile_maps
 from outcore.scheduling.computing import fitted_for_storing
