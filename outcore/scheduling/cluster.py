@@ -127,10 +127,12 @@ def _wait(
                 raise CancelledError
             ended.wait(0.2)
             now = time.monotonic()
-            if now - max(last_news(), last_asked) > min(_QUIET_SECONDS, patience / 4):
-                last_asked = now
-                last_busy = now if _is_busy(client, patience) else last_busy
-            if time.monotonic() - max(last_news(), last_busy) > patience:
+            if now - max(last_news(), last_asked) < min(_QUIET_SECONDS, patience / 4):
+                continue
+            if _is_busy(client, patience):
+                last_busy = now
+            last_asked = time.monotonic()
+            if now - max(last_news(), last_busy) > patience:
                 raise JobStoppedError(
                     f"no worker has run a task for {patience:g} seconds; check that the cluster "
                     "has workers that are not paused and a scheduler that answers, or raise the "

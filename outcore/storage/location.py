@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import glob
+import itertools
 import os
 import re
 import shutil
@@ -239,7 +241,10 @@ class RemoteLocation(Location):
         try:
             yield opened
         except OSError as error:
-            if error.errno or isinstance(error, OutcoreError):
+            if isinstance(error, OutcoreError):
+                raise
+            if error.errno:
+                error.filename = str(self)
                 raise
             # A store's "Access Denied" or "Forbidden" does not say to what.
             kinds = FileNotFoundError, PermissionError, OSError
@@ -274,10 +279,10 @@ class RemoteLocation(Location):
         }
 
     def children(self) -> list[str]:
-        if not self.is_folder():
-            return []
-        with self.filesystem() as (fs, path):
-            return sorted(n.rstrip("/").rpartition("/")[2] for n in fs.ls(path, detail=False))
+        with self.filesystem() as (fs, path), suppress(FileNotFoundError):
+            names = (name.rstrip("/") for name in fs.ls(path, detail=False))
+            return sorted(name.rpartition("/")[2] for name in names if name != path)
+        return []
 
     def read_bytes(self) -> bytes:
         with self.filesystem() as (fs, path):
@@ -306,17 +311,19 @@ class RemoteLocation(Location):
                 fs.pipe_file(f"{path}/{name}", bytes(head))
                 return
             file = fs.open(f"{path}/{name}", "wb", block_size=_PART_BYTES, autocommit=False)
-            try:
-                with file:
-                    file.write(head)
-                    del head
-                    for part in rest:
-                        file.write(memoryview(part))
-            except BaseException:
-                with suppress(Exception):
-                    file.discard()
-                raise
-            file.commit()
+        try:
+            for part in itertools.chain([head], rest):  # whose own errors are not the store's
+                with self.filesystem():
+                    file.write(memoryview(part))
+                head.clear()
+            with self.filesystem():
+                file.close()
+                file.commit()
+        except BaseException:
+            with suppress(Exception):
+                file.discard()
+            file.closed = True  # or collecting it would upload what it still holds
+            raise
 
     def remove(self) -> None:
         with self.filesystem() as (fs, path), suppress(FileNotFoundError):
@@ -349,10 +356,17 @@ class _RemoteReader(RangeReader):
             stops = [offset + length if offset >= 0 else None for offset, length in batch]
             with self.location.filesystem() as (fs, path):
                 found = fs.cat_ranges([path] * len(batch), starts, stops, on_error="return")
-                for data in found:
-                    if isinstance(data, BaseException):
+                for at, data in enumerate(found):
+                    if self._is_past_the_end(data, starts[at]):
+                        found[at] = b""
+                    elif isinstance(data, BaseException):
                         raise data
             yield from (np.frombuffer(data, np.uint8) for data in found)
+
+    def _is_past_the_end(self, answer: Any, start: int) -> bool:
+        """S3 refuses such a range, where a file gives no bytes."""
+        refused = isinstance(answer, OSError) and answer.errno == errno.EINVAL
+        return refused and max(start, 0) >= self.location.stat().size
 
 
 def _remote_stat(info: Mapping[str, Any]) -> Stat:

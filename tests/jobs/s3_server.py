@@ -1,10 +1,12 @@
 """A real S3 server, SeaweedFS, for the tests and for benchmarks/namespaces.py."""
 
 import json
+import os
 import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 KEY, SECRET, BUCKET = "outcore-test-key", "outcore-test-secret-4f1d", "bucket"
 # Explicit keys are always given; this also keeps botocore from asking a cloud host for more.
@@ -54,7 +56,9 @@ def s3_server(folder, host="127.0.0.1"):
     }
     command = ["weed", "server", *(f"-{name}={value}" for name, value in flags.items())]
     with open(folder / "log", "w") as log:
-        server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        # By default the first write waits for seven volumes to be made.
+        env = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+        server = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
     try:
         deadline = time.monotonic() + 90
         while not _listens(host, flags["s3.port"]):
@@ -66,6 +70,9 @@ def s3_server(folder, host="127.0.0.1"):
     finally:
         server.kill()
         server.wait()
+        for part in ("master", "volume", "filer", "s3"):
+            port = flags[f"{part}.port.grpc"]
+            Path(f"/tmp/seaweedfs-{part}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
 def _listens(host, port):

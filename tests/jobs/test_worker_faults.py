@@ -2,7 +2,9 @@
 
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -35,6 +37,18 @@ def start(source, gate, out):
         return run
 
     return start
+
+
+@pytest.fixture
+def hurry(monkeypatch):
+    """Once called, the driver's clock runs fast. A short patience would fail on a busy machine."""
+
+    def hurry():
+        began = time.monotonic()
+        clock = SimpleNamespace(monotonic=lambda: began + 300 * (time.monotonic() - began))
+        monkeypatch.setattr(cluster, "time", clock)
+
+    return hurry
 
 
 def assert_right(result):
@@ -81,9 +95,10 @@ def test_workers_join_and_leave(processes, start, gate):
     kill(processes.worker(first))
 
 
-def test_a_job_with_no_workers_left_stops_and_resumes(processes, start, source, gate, out):
-    run = start(processes.with_workers(1), patience=3)
+def test_a_job_with_no_workers_left_stops_and_resumes(processes, start, hurry, source, gate, out):
+    run = start(processes.with_workers(1))
     client = processes.with_workers(0)
+    hurry()
     with pytest.raises(oc.JobStoppedError, match=r"no worker has run a task.*again to resume"):
         run.result(TIMEOUT)
     with pytest.raises(oc.ClusterError, match="has had no worker"):
@@ -132,6 +147,7 @@ def test_a_frozen_worker_that_dask_never_drops_is_named(
     client = processes.with_workers(1)
     (address,) = client.nthreads()
     client.run_on_scheduler(lambda dask_scheduler: setattr(dask_scheduler, "worker_ttl", None))
+    oc.cholesky(matrix()).compute(client=client)  # a worker is silent while it loads libraries
     run = start(client, patience=cluster._SILENT_SECONDS + 1)
     frozen = processes.worker(gate.held()[0])
     frozen.send_signal(signal.SIGSTOP)
@@ -159,10 +175,12 @@ def test_a_task_that_kills_its_workers_stops_the_job(processes, out):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-def test_a_lost_scheduler_stops_the_job(number, start, source, gate, out, tmp_path_factory):
+def test_a_lost_scheduler_stops_the_job(number, start, hurry, source, gate, out, tmp_path_factory):
     with DaskProcesses(tmp_path_factory.mktemp("dask")) as own:
-        run = start(own.with_workers(1), patience=3)
+        run = start(own.with_workers(1))
         own.scheduler.send_signal(number)
+        if number == signal.SIGSTOP:
+            hurry()
         with pytest.raises(oc.JobStoppedError, match=r"scheduler.*again to resume"):
             run.result(TIMEOUT)
         kill(own.scheduler)
