@@ -12,7 +12,7 @@ from outcore.base.errors import ClusterError
 from outcore.base.version import __version__
 from outcore.scheduling.budget import Worker, has_numba
 from outcore.scheduling.cluster import activity, lost_cluster_named
-from outcore.scheduling.tasks import process_memory, retrying, serial_blas
+from outcore.scheduling.tasks import process_memory, retrying
 from outcore.storage.location import Location
 
 _ANSWER_SECONDS = 30
@@ -100,9 +100,12 @@ def _this_process() -> str:
 
 
 def _facts(dask_worker: Any) -> tuple[int, int, int, bool, str]:
-    with serial_blas():  # loads the libraries, so that they count in the baseline
-        limit = dask_worker.memory_manager.memory_limit or 0
-        return limit, process_memory(), dask_worker.state.nthreads, has_numba(), _this_process()
+    # Loaded so that it counts in the baseline. BLAS must not be limited from this thread:
+    # threadpoolctl would then ignore the threads that run tasks.
+    import scipy.linalg  # noqa: F401
+
+    limit = dask_worker.memory_manager.memory_limit or 0
+    return limit, process_memory(), dask_worker.state.nthreads, has_numba(), _this_process()
 
 
 def check_visible(client: Any, inputs: Collection[Location], folders: Collection[Location]) -> None:

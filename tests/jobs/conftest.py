@@ -3,6 +3,14 @@ import pytest
 from dask_processes import DaskProcesses
 from faults import Gate, matrix
 
+from outcore.scheduling import threads
+
+
+@pytest.fixture(autouse=True)
+def scheduled(monkeypatch):
+    """These jobs are tiny, but must be scheduled as large ones are."""
+    monkeypatch.setattr(threads, "_THREADS_FROM_SECONDS", -1)
+
 
 @pytest.fixture
 def gate(tmp_path_factory):

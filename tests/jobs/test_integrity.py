@@ -8,9 +8,9 @@ import pytest
 import scipy.sparse as sp
 import zarr
 from faults import chunks, contents, flip_bit, job_folder, matrix, watched_save, writings
-from helpers import dense
 
 import outcore as oc
+from helpers import dense
 from outcore.scheduling.upkeep import verify
 from outcore.storage import metadata
 from outcore.storage.location import locate

@@ -16,10 +16,10 @@ from faults import (
     pipeline_value,
     watched_save,
 )
-from helpers import dense
 from s3_server import BUCKET, ENVIRONMENT, KEY, SECRET, s3_server
 
 import outcore as oc
+from helpers import dense
 from outcore.scheduling.upkeep import clean, verify
 from outcore.storage import metadata
 from outcore.storage.location import RemoteLocation, locate

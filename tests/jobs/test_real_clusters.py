@@ -28,6 +28,21 @@ def test_workers_with_other_folders_several_threads_and_unequal_limits(
     assert sorted(os.listdir()) == ["a.npy", "b.zarr", "scratch"]
 
 
+def test_a_worker_with_no_nanny_runs_blas_on_one_thread(processes):
+    """With more, a resumed job would round differently."""
+
+    def blas_threads(block):
+        import threadpoolctl
+
+        libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+        return block * max((each["num_threads"] for each in libraries), default=1)
+
+    client = processes.with_workers(0)
+    processes.start_worker(env={"OPENBLAS_NUM_THREADS": "2"})
+    processes.wait_for_workers(1)
+    assert oc.map_blocks(blas_threads, [1], dtype=int).compute(client=client) == 1
+
+
 def test_a_worker_with_another_outcore_is_named(processes, out):
     client = processes.with_workers(2)
     address = min(client.nthreads())

@@ -23,9 +23,9 @@ from faults import (
     watched_save,
     writings,
 )
-from helpers import dense
 
 import outcore as oc
+from helpers import dense
 
 ONE_THREAD = {"max_tile": 16, "threads": 1, "memory": "64MiB"}
 
@@ -100,13 +100,13 @@ def test_a_job_on_large_inputs_in_memory_moves_from_threads_to_a_cluster(wrap, g
 
 
 def test_a_budget_too_small_for_the_pinned_tiles_is_refused_and_costs_nothing(gate, out):
-    tensor = gate.over(oc.eye(2048) + 1)
-    interrupted_save(tensor, gate, out, after=1, max_tile=2048)
+    tensor = gate.over(oc.cholesky(oc.eye(1024) + 1))
+    interrupted_save(tensor, gate, out, after=0, max_tile=512)
     before = writings(job_folder(out))
     with pytest.raises(oc.BudgetError, match=r"started with.*overwrite=True"):
         oc.save(tensor, out, memory="2MiB")
-    assert writings(job_folder(out)) == before
-    assert oc.save(tensor, out, overwrite=True, memory="2MiB").sum().compute() == 2049 * 2048
+    assert writings(job_folder(out)) == before != set()
+    assert oc.save(tensor, out, overwrite=True, memory="2MiB")[0, 0].compute() == np.sqrt(2)
 
 
 def test_a_mistake_in_the_resuming_call_keeps_the_tiles(gate, out, client):

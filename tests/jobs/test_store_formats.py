@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import zarr
 from faults import HERE, matrix, watched_save
-from helpers import dense
 
 import outcore as oc
+from helpers import dense
 
 # The stores in this folder are never made again: they stand for files that users hold.
 FORMAT_1 = HERE / "stores" / "format-1"
