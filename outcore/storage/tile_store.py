@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -95,7 +95,8 @@ class TileStore(Tiles):
 
     def retire(self) -> None:
         """Free the tiles, leaving word for a replayed producer that nothing needs them."""
-        self.location.put(_TOMBSTONE, [b""])
+        with suppress(FileNotFoundError):  # a run that needed none of its tiles made no folder
+            self.location.put(_TOMBSTONE, [b""])
         (self.location / "c").remove()
 
     def is_retired(self) -> bool:

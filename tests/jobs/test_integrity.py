@@ -60,6 +60,16 @@ def test_a_missing_chunk_is_mended_without_verify_and_on_a_cluster(out, client):
     assert contents(out) == sound
 
 
+def test_any_tile_is_mended_whichever_intermediates_it_needs(out):
+    tensor = oc.cholesky(oc.asarray(np.eye(200) + 1))
+    oc.save(tensor, out, max_tile=64, threads=2)
+    sound = contents(out)
+    for path in chunks(out):
+        path.unlink()
+        oc.save(tensor, out)
+        assert contents(out) == sound
+
+
 def test_what_verify_found_outlasts_a_refused_call(out):
     oc.save(TENSORS["dense"](), out, max_tile=16)
     flip_bit(chunks(out)[0])
