@@ -172,7 +172,7 @@ def value_at(path):
 
 class Soak:
     def __init__(self, folder):
-        self.jobs, self.outputs = make_jobs(folder), folder / "outputs"
+        self.jobs, self.outputs = in_passing_thread(make_jobs, folder), folder / "outputs"
         self.out, self.ledger = self.outputs / "out.zarr", Ledger(folder / "ledger")
         for tensor, _ in self.jobs.values():  # loads the kernels
             self._clear()
