@@ -75,8 +75,8 @@ def workers(memory="512MiB", count=2):
     """Single-threaded worker processes, of which none may restart or spill."""
     from distributed import Client, LocalCluster
 
-    def states():
-        return client.run(lambda dask_worker: (os.getpid(), dask_worker.data.cumulative_metrics))
+    def state(dask_worker):
+        return os.getpid(), dask_worker.data.cumulative_metrics.get(("disk-write", "count"), 0)
 
     with (
         LocalCluster(
@@ -89,9 +89,9 @@ def workers(memory="512MiB", count=2):
         ) as cluster,
         Client(cluster) as client,
     ):
-        before = states()
+        before = client.run(state)
         yield client
-        if memory == "512MiB" and states() != before:
+        if memory == "512MiB" and client.run(state) != before:
             raise AssertionError("a worker restarted or spilled")
 
 

@@ -1,6 +1,7 @@
 import dask
 import pytest
 from distributed import Client
+
 from helpers import DATA, local_cluster
 
 

@@ -5,9 +5,9 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import GOLDEN
 
 import outcore as oc
+from helpers import GOLDEN
 
 CASES = json.loads((GOLDEN / "cases.json").read_text())
 

@@ -10,9 +10,10 @@ import weakref
 import dask
 import numpy as np
 import pytest
-from helpers import ROOT, positive_definite
+import threadpoolctl
 
 import outcore as oc
+from helpers import ROOT, positive_definite
 
 
 def names(plan):
@@ -170,3 +171,14 @@ def test_importing_changes_no_global_setting():
         assert settings() == before
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, cwd=ROOT)
+
+
+def test_every_task_has_one_blas_thread_whichever_thread_ran_before():
+    def blas_threads(block):
+        pools = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+        return np.full(block.shape, max(pool["num_threads"] for pool in pools))
+
+    seen = oc.map_blocks(blas_threads, np.ones(2), dtype=int)
+    with threadpoolctl.threadpool_limits(2):
+        assert (seen.compute().max(), oc.submit(seen).result().max()) == (1, 1)
+        assert blas_threads(np.ones(1)) == 2

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import CASES, stored
 from distributed import Client
-from helpers import local_cluster
 
 import outcore as oc
+from cases import CASES, stored
+from helpers import local_cluster
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 

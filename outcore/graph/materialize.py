@@ -54,7 +54,7 @@ def materialized(planner: Planner, target: Node) -> Stage:
 
 
 def in_row_order(planner: Planner, target: Node) -> Stage:
-    """A stage that holds a dense `target` in tiles that are contiguous in C order."""
+    """A stage that holds a dense `target` in bands of rows, to be written to a flat file."""
     elements = planner.streaming_elements(target.size, target.dtype.itemsize)
     grids = (Grid.regular(target.shape, tile) for tile in planner.bands(target.shape, elements))
     return planner.first_fitting(Materialize(target, Layout(g, target.dtype)) for g in grids)

@@ -31,8 +31,9 @@ from outcore.storage.source import Block, Entries, Source
 from outcore.storage.tile_store import TileStore
 
 
-def title_of(lowered: Lowered) -> str:
-    return ", ".join(dict.fromkeys(stage.name for stage in lowered.results))
+def title_of(plan: PlanData) -> str:
+    """A run goes by the name of its costliest op."""
+    return max(plan.stages, key=lambda stage: stage.seconds).name.removesuffix("_partial")
 
 
 def new_planner(session: Session, tiling: Tiling, imports: Workspace | None = None) -> GraphPlanner:
@@ -93,7 +94,7 @@ def _check_gatherable(session: Session, size: int) -> None:
 
 def _gathered(session: Session, lowered: Lowered, is_probe: bool = False) -> list[Block]:
     prepared = replace(session.prepare(lowered), is_probe=is_probe)
-    session.execute(title_of(lowered), prepared, [session.scratch])
+    session.execute(title_of(prepared.plan), prepared, [session.scratch])
     reader = Reader(prepared.schedule.places.__getitem__)
 
     def value(root: Node, stage: Stage) -> Block:
@@ -171,7 +172,7 @@ def persist(session: Session, outputs: Sequence[Node]) -> list[TileStore]:
     with guarded(session, outputs):
         lowered = fitted_for_storing(session, outputs, portable=bool(session.budget.workers))
         prepared = session.prepare(lowered, stored=lowered.results)
-        session.execute(title_of(lowered), prepared, [session.scratch])
+        session.execute(title_of(prepared.plan), prepared, [session.scratch])
         places = [prepared.schedule.places[stage] for stage in lowered.results]
         stores = [metadata.finish(place) for place in places]  # type: ignore[arg-type]
         scratch = vars(session).pop("scratch")

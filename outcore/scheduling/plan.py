@@ -12,6 +12,9 @@ from outcore.scheduling.fitting import Lowered
 from outcore.scheduling.planner import stages_read_by
 from outcore.scheduling.schedule import Schedule
 
+# Python's own objects and what the allocator keeps back; the budget's margin has room for them.
+_SUNDRY_BYTES = 2**24
+
 
 @dataclass(frozen=True)
 class StagePlan:
@@ -58,7 +61,7 @@ def summarize(
     slots = max(1, budget.slots * threads // budget.threads)
     spread = sum(stage.seconds for stage in stages) / slots
     peaks = [stage.task_memory for stage in stages for _ in range(min(stage.tasks or 1, threads))]
-    held = lowered.reserved + sum(in_memory.values())
+    held = lowered.reserved + sum(in_memory.values()) + min(_SUNDRY_BYTES, budget.memory // 16)
     remarks = (stage.remark(plan.bytes_read) for stage, plan in zip(positions, stages, strict=True))
     return PlanData(
         stages=stages,

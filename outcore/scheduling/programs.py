@@ -18,10 +18,11 @@ from dask.task_spec import DataNode, TaskRef
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.regions import Coord
 from outcore.graph.node import Stage
+from outcore.scheduling.blas_threads import serial_blas
 from outcore.scheduling.dask_graph import Key, dask_tasks, nothing
 from outcore.scheduling.planner import stages_read_by
 from outcore.scheduling.schedule import Schedule, Step
-from outcore.scheduling.tasks import make_tiles, retrying, serial_blas
+from outcore.scheduling.tasks import make_tiles, retrying
 from outcore.storage.memory_tiles import HeldTiles
 from outcore.storage.source import Block
 from outcore.storage.tiles import Layout, Tiles

@@ -260,7 +260,7 @@ class Saving:
                 done[stage] = sound
         schedule = Schedule(places, lowered.results, done, retired)
         plan = summarize(schedule, lowered, self.session.budget, {})
-        title = f"{title_of(lowered)} to {self.output.location.name}"
+        title = f"{title_of(plan)} to {self.output.location.name}"
         workspaces = list({self.job, self.job.scratch})
         self.session.execute(title, Prepared(lowered, schedule, plan, retired), workspaces)
         result = places[lowered.results[0]]

@@ -12,10 +12,11 @@ import dask.threaded
 from dask.callbacks import Callback
 
 from outcore.graph.cost import TASK_SECONDS
+from outcore.scheduling.blas_threads import limit_this_thread, serial_blas
 from outcore.scheduling.dask_graph import Key, dask_tasks, task_keys
 from outcore.scheduling.progress import Progress
 from outcore.scheduling.schedule import Schedule, Step
-from outcore.scheduling.tasks import make_tiles, process_memory, retrying, serial_blas
+from outcore.scheduling.tasks import make_tiles, process_memory, retrying
 
 # Starting threads costs more than they gain on less work than this.
 _THREADS_FROM_SECONDS = 0.002
@@ -49,7 +50,7 @@ def run_on_threads(
         keys, end = task_keys(schedule, progress.id), ("end",)
         tasks = dask_tasks(schedule, keys, end, lambda step: (perform, step.position))
         order = _ByPriority({end: -1, **dict(zip(keys, schedule.priorities, strict=True))})
-        with ThreadPoolExecutor(threads, "outcore") as pool:
+        with ThreadPoolExecutor(threads, "outcore", limit_this_thread) as pool:
             try:
                 dask.threaded.get(tasks, end, pool=pool, callbacks=[order.hooks, *Callback.active])
             finally:

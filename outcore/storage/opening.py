@@ -57,6 +57,6 @@ def _missing(location: Location) -> MissingFileError:
     if location.suffixed(".outcore-job").exists():
         return MissingFileError(
             f"{location} does not exist yet: the job that writes it is unfinished. Rerun the "
-            "same save to resume it"
+            "same save to resume it; if it had only its last move left, `outcore clean` does that"
         )
     return MissingFileError(f"{location} does not exist; check the path")

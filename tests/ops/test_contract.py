@@ -6,10 +6,10 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
-from cases import CASES, assert_right, stored
-from helpers import dense
 
 import outcore as oc
+from cases import CASES, assert_right, stored
+from helpers import dense
 from outcore.api.conversion import new_session
 from outcore.api.running import save_in, saving
 from outcore.scheduling import tasks, threads

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import scipy.special
-from helpers import random
 
 import outcore as oc
+from helpers import random
 from outcore.graph.derivatives import RULES
 
 IDS = np.array([0, 0, 0, 2, 2, 3])

@@ -7,12 +7,12 @@ import pytest
 import scipy.sparse as sp
 import scipy.special
 import sparse
-from helpers import dense, positive_definite
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import outcore as oc
+from helpers import dense, positive_definite
 
 QUICK = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 SHAPES = hnp.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=6)

@@ -9,9 +9,9 @@ import scipy.linalg
 import scipy.sparse as sp
 import sparse
 import zarr
-from helpers import dense, positive_definite, random
 
 import outcore as oc
+from helpers import dense, positive_definite, random
 
 
 @pytest.fixture
