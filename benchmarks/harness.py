@@ -73,12 +73,16 @@ def peak_memory(pid):
 @contextmanager
 def workers(memory="512MiB", count=2):
     """Single-threaded worker processes, of which none may restart or spill."""
+    import dask
     from distributed import Client, LocalCluster
+
+    from outcore.cli.clusters import LEAN
 
     def state(dask_worker):
         return os.getpid(), dask_worker.data.cumulative_metrics.get(("disk-write", "count"), 0)
 
     with (
+        dask.config.set(LEAN),  # as `outcore --workers` has it; the peers get it too
         LocalCluster(
             n_workers=count,
             threads_per_worker=1,

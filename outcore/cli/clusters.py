@@ -11,6 +11,9 @@ import click
 
 from outcore.cli import signals
 
+# Dask's sampling profiler and its 20 ms tick take about 4% of each core from the tasks.
+LEAN = {"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"}
+
 
 def check_room(workers: int, threads: int, memory: int) -> None:
     """Workers that are too small to start would be killed and restarted without end."""
@@ -49,7 +52,7 @@ def local_cluster(workers: int, threads: int, memory: int) -> Iterator[Any]:
     with ExitStack() as stack:
         stack.enter_context(_without_dask_logs())
         folder = stack.enter_context(temporary_folder())
-        with signals.held_while_spawning(), dask.config.set({"temporary-directory": folder}):
+        with signals.held_while_spawning(), dask.config.set({"temporary-directory": folder} | LEAN):
             cluster = LocalCluster(
                 n_workers=workers,
                 threads_per_worker=threads,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from outcore.base import buffers
 from outcore.base.dtypes import HALVES, SUPPORTED, check_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import Region, Shape, extent, volume
@@ -31,6 +32,7 @@ class Function:
     temporary_bytes: int = 0
     compiled: bool = False
     quantizes: bool = False
+    uses_out: bool = False
 
 
 _SIMPLE_UFUNCS = {
@@ -45,7 +47,7 @@ _BETWEEN_SPARSE: dict[str, Callable[[Any, Any], Any]] = {
     "maximum": lambda a, b: a.maximum(b),
     "minimum": lambda a, b: a.minimum(b),
 }
-CAST = Function("cast", kernels.cast)
+CAST = Function("cast", kernels.cast, uses_out=True)
 WHERE = Function("where", kernels.where)
 REAL = Function("real", kernels.real)
 IMAG = Function("imag", kernels.imag)
@@ -107,6 +109,8 @@ class Elementwise(Fused):
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
         if not self.sparse:
+            if out is None and self.function.uses_out:
+                out = buffers.empty(extent(region), self.dtype)
             return self._call([b.toarray() if sp.issparse(b) else b for b in blocks], out)
         if len(blocks) == 2 and all(map(sp.issparse, blocks)):
             return _BETWEEN_SPARSE[self.name](*blocks).astype(self.dtype, copy=False)
@@ -159,8 +163,8 @@ def elementwise(function: Function, *operands: Operand, **options: Any) -> Node:
 
 def ufunc(kernel: np.ufunc, *operands: Operand) -> Node:
     simple = kernel.__name__ in _SIMPLE_UFUNCS
-    function = Function(kernel.__name__, kernel, cost.SIMPLE if simple else cost.TRANSCENDENTAL)
-    return elementwise(function, *operands)
+    flops = cost.SIMPLE if simple else cost.TRANSCENDENTAL
+    return elementwise(Function(kernel.__name__, kernel, flops, uses_out=True), *operands)
 
 
 def _dense_ufunc(kernel: np.ufunc, *operands: Operand) -> Node:

@@ -6,6 +6,7 @@ A range is a pair of float32 scalars, which may themselves be lazy.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,10 +25,11 @@ from outcore.kernels.reductions import MAX, MIN
 FLOAT32 = np.dtype("float32")
 QUINT8, QINT8, QINT32 = QUANTIZED["quint8"], QUANTIZED["qint8"], QUANTIZED["qint32"]
 
-_MULTIPLY = Function("quantized_mul", kernels.quantized_mul, cost.SIMPLE / 2, compiled=True)
-_QUANTIZE = Function("quantize", kernels.quantize, compiled=True, quantizes=True)
-_DEQUANTIZE = Function("dequantize", kernels.dequantize, compiled=True)
-_REQUANTIZE = Function("requantize", kernels.requantize, compiled=True)
+_loop = partial(Function, compiled=True, uses_out=True)
+_MULTIPLY = _loop("quantized_mul", kernels.quantized_mul, cost.SIMPLE / 2)
+_QUANTIZE = _loop("quantize", kernels.quantize, quantizes=True)
+_DEQUANTIZE = _loop("dequantize", kernels.dequantize)
+_REQUANTIZE = _loop("requantize", kernels.requantize)
 
 Range = tuple[Node, Node]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from outcore.base import buffers
 from outcore.base.regions import Region, Shape, band, boxes, extent, index, volume, whole
 from outcore.graph import cost
 from outcore.graph.node import Fused, Node, Read, Stage
@@ -138,7 +139,7 @@ class Reader:
     def read(self, target: Node, region: Region) -> Block:
         """A block that the caller must not modify."""
         if not target.sparse and (not volume(region) or _is_banded(target, region)):
-            return self.read_into(target, region, np.empty(extent(region), target.dtype))
+            return self.read_into(target, region, buffers.empty(extent(region), target.dtype))
         return self._evaluate(target, region, None)
 
     def read_into(self, target: Node, region: Region, out: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from outcore.base import buffers
 from outcore.base.errors import InvalidArgumentError, InvalidIndexError, UnsupportedError
 from outcore.base.regions import Region, Shape, ceil_div, extent
 from outcore.graph import cost
@@ -274,7 +275,12 @@ class ToDense(Fused):
         return worst_part(self, region, [self.operand])
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
-        return blocks[0].toarray() if blocks else np.zeros(extent(region), self.dtype)
+        if out is None or not out.flags.c_contiguous:
+            out = buffers.empty(extent(region), self.dtype)
+        if blocks:
+            return blocks[0].toarray(out=out)
+        out[...] = 0
+        return out
 
     def lower(self, planner: Planner) -> Node:
         return dense(self.operand)  # a sparse product may have been planned as dense

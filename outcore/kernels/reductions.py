@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from outcore.base import dtypes
+from outcore.base import buffers, dtypes
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import band, boxes, index, whole
 from outcore.kernels import accumulators, finishers
@@ -43,7 +43,7 @@ class Reduction:
     def start(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         """The state of no data."""
         planes, state_dtype = self.state_type(dtype)
-        state = np.empty((planes, *shape), state_dtype)
+        state = buffers.empty((planes, *shape), state_dtype)
         neutrals = *self.accumulator(state_dtype).neutral, 0
         for plane in range(planes):
             state[plane] = neutrals[plane]
@@ -139,7 +139,7 @@ class Reduction:
         columns = data.shape[1]
         carry = self.start((columns,), data.dtype) if carry is None else np.array(carry, order="C")
         self._check_state(carry, (columns,), data.dtype)
-        states = np.empty((len(carry), *data.shape), carry.dtype)
+        states = buffers.empty((len(carry), *data.shape), carry.dtype)
         if data.size:
             name, out = self.accumulator(data.dtype).name, _bytes_for_bools(states)
             if not _is_loop_ready(data, carry.dtype):

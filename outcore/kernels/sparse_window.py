@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from outcore.base import buffers
 from outcore.kernels import strided
 from outcore.kernels.strided import compiled, read_only
 
@@ -32,8 +33,8 @@ class Window:
     def of(cls, block: Any) -> "Window":
         by_rows = block.format == "csr"
         extent = int(block.shape[by_rows])
-        buffers = read_only(block.indices), read_only(block.data)
-        return cls(block.indptr, *buffers, range(extent), extent, by_rows)
+        parts = read_only(block.indices), read_only(block.data)
+        return cls(block.indptr, *parts, range(extent), extent, by_rows)
 
     @property
     def lines(self) -> int:
@@ -160,8 +161,8 @@ def compressed_parts(matrix: np.ndarray) -> Iterator[tuple[slice, slice, Window]
     """The non-zeros of a dense matrix as CSR windows, each valid until the next is made."""
     height, width = min(len(matrix), MAX_LINES), min(matrix.shape[1], _COMPRESSED_COLUMNS)
     indptr = np.zeros(height + 1, np.int64)
-    indices = np.empty(min(max_entries(matrix.dtype), height * width), np.int32)
-    data = np.empty(len(indices), matrix.dtype)
+    indices = buffers.empty((min(max_entries(matrix.dtype), height * width),), np.int32)
+    data = buffers.empty(indices.shape, matrix.dtype)
     compress, extra = strided.compress_scalars, []
     if strided.is_vectorised(matrix.dtype):
         staged_rows = 0 if matrix.strides[1] == matrix.itemsize else min(_STAGED_ROWS, height)
@@ -176,6 +177,6 @@ def compressed_parts(matrix: np.ndarray) -> Iterator[tuple[slice, slice, Window]
             rest = matrix[first : first + height, columns]
             done = compress(strided.view_of(rest), *rest.shape, indptr, indices, data, *extra)
             if count := indptr[done]:
-                buffers = indptr[: done + 1], read_only(indices[:count]), read_only(data[:count])
-                yield slice(first, first + done), columns, Window(*buffers, span, len(span), True)
+                parts = indptr[: done + 1], read_only(indices[:count]), read_only(data[:count])
+                yield slice(first, first + done), columns, Window(*parts, span, len(span), True)
             first += done

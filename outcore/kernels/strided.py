@@ -6,6 +6,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from outcore.base import buffers
 from outcore.kernels import simd
 
 # A view as compiled loops see it: its address, then the bytes to the next row and next column.
@@ -37,7 +38,8 @@ def read_only(vector: np.ndarray) -> np.ndarray:
 
 def aligned_zeros(size: int) -> np.ndarray:
     """Bytes that start on a cache line: a vector that straddles two takes twice as long to load."""
-    buffer = np.zeros(size + LINE, np.uint8)
+    buffer = buffers.empty((size + LINE,), np.uint8)
+    buffer[...] = 0
     return buffer[-buffer.ctypes.data % LINE :][:size]
 
 

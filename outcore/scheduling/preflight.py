@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from outcore.base import buffers
 from outcore.base.errors import ClusterError
 from outcore.base.version import __version__
 from outcore.scheduling.budget import Worker, has_numba
@@ -100,10 +101,9 @@ def _this_process() -> str:
 
 
 def _facts(dask_worker: Any) -> tuple[int, int, int, bool, str]:
-    # Loaded so that it counts in the baseline. BLAS must not be limited from this thread:
-    # threadpoolctl would then ignore the threads that run tasks.
-    import scipy.linalg  # noqa: F401
+    import scipy.linalg  # noqa: F401  # so that it counts in the baseline
 
+    buffers.release()
     limit = dask_worker.memory_manager.memory_limit or 0
     return limit, process_memory(), dask_worker.state.nthreads, has_numba(), _this_process()
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import errno
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 
+from outcore.base import buffers
 from outcore.base.errors import OutcoreError
 from outcore.base.regions import Coord
 from outcore.graph.node import Stage
@@ -64,7 +67,8 @@ def make_tiles(
     reader = Reader(places.__getitem__, before_read)
     was_busy, _thread.busy = inside_task(), True
     try:
-        made = [coord for coord in coords if retrying(make, coord)]
+        with buffers.reused(id(stage)):
+            made = [coord for coord in coords if retrying(make, coord)]
     finally:
         _thread.busy = was_busy
     return Receipt(len(made), reader.bytes_read, sum(map(place.tile_bytes, made)), gauge.most)
@@ -82,8 +86,11 @@ def retrying(action: Callable[..., Any], *arguments: Any) -> Any:
     return action(*arguments)
 
 
+_process = cache(psutil.Process)
+
+
 def process_memory() -> int:
-    return psutil.Process().memory_info().rss
+    return _process(os.getpid()).memory_info().rss
 
 
 class _MemoryGauge:

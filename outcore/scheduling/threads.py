@@ -6,11 +6,13 @@ import bisect
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any
 
 import dask.threaded
 from dask.callbacks import Callback
 
+from outcore.base import buffers
 from outcore.graph.cost import TASK_SECONDS
 from outcore.scheduling.blas_threads import limit_this_thread, serial_blas
 from outcore.scheduling.dask_graph import Key, dask_tasks, task_keys
@@ -42,7 +44,8 @@ def run_on_threads(
             receipt = make_tiles(step.stage, step.coords, schedule.places, carry_on)
             progress.record(position, receipt._replace(memory=receipt.memory - baseline))
 
-    with serial_blas():
+    with serial_blas(), ExitStack() as stack:
+        stack.callback(buffers.release)
         if progress.tasks < 2 or _busy_seconds(schedule) < _THREADS_FROM_SECONDS:
             for step in schedule.steps:
                 perform(step.position)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from outcore.base import buffers
 from outcore.base.regions import (
     Coord,
     Grid,
@@ -63,7 +64,7 @@ class DenseStore(TileStore):
 
     def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
         if out is None:
-            out = np.empty(extent(region), self.dtype)
+            out = buffers.empty(extent(region), self.dtype)
         if not self.shape:
             out[...] = self._read_scalar()
             return out
@@ -107,7 +108,7 @@ class DenseStore(TileStore):
 
     def _slabs(self, coord: Coord, block: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         region = self.layout.grid.region(coord)
-        buffer = np.empty(self.slab_shape, self.dtype)
+        buffer = buffers.empty(self.slab_shape, self.dtype)
         for slot, box in zip(*self._slabs_in(region), strict=True):
             part = block[index(box, region)]
             if part.shape != self.slab_shape:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.lib import format as npy
 
+from outcore.base import buffers
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import FormatError, InputChangedError, MissingFileError
 from outcore.base.regions import Region, Shape, boxes, extent, index, volume
@@ -86,7 +87,11 @@ class FlatFile(Source):
 
     def _empty_like_file(self, shape: Shape) -> np.ndarray:
         fortran = len(shape) > 1 and abs(self.strides[0]) < abs(self.strides[-1])
-        return np.empty(shape, self.dtype, order="F" if fortran else "C")
+        return (
+            buffers.empty(shape[::-1], self.dtype).T
+            if fortran
+            else buffers.empty(shape, self.dtype)
+        )
 
     def _window(self, region: Region) -> Shape:
         """A box whose first and last bytes are no further apart than the workspace."""

@@ -18,6 +18,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
+from outcore.base import buffers
 from outcore.base.errors import InvalidArgumentError, MissingExtraError, OutcoreError
 from outcore.base.extras import require
 
@@ -118,7 +119,7 @@ class _LocalReader(RangeReader):
         self.descriptor = descriptor
 
     def read_many(self, ranges: Sequence[tuple[int, int]]) -> Iterator[np.ndarray]:
-        buffer = np.empty(max((length for _, length in ranges), default=0), np.uint8)
+        buffer = buffers.empty((max((length for _, length in ranges), default=0),), np.uint8)
         for offset, length in ranges:
             if offset < 0:
                 offset = max(0, os.fstat(self.descriptor).st_size + offset)

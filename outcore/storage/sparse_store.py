@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import scipy.sparse as sp
 
+from outcore.base import buffers
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.pattern import Pattern
 from outcore.base.regions import (
@@ -117,7 +118,7 @@ class SparseStore(TileStore):
 
     def _array(self, shard: shards.Shard, start: int, items: range, dtype: np.dtype) -> np.ndarray:
         wanted = shifted(range(items.start * dtype.itemsize, items.stop * dtype.itemsize), start)
-        out = np.empty(len(wanted), np.uint8)
+        out = buffers.empty((len(wanted),), np.uint8)
         spans = split(wanted, self.slab_bytes)
         slots = [span.start // self.slab_bytes for span in spans]
         for span, data in zip(spans, shard.slabs(slots), strict=True):

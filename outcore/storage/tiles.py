@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from outcore.base import buffers
 from outcore.base.errors import IntegrityError
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Coord, Grid, Region, Shape, extent, whole
@@ -52,7 +53,11 @@ class Tiles(Source):
 
     def buffer(self, coord: Coord) -> np.ndarray | None:
         """Where to compute a dense tile."""
-        return None if self.sparse else np.empty(extent(self.layout.grid.region(coord)), self.dtype)
+        return (
+            None
+            if self.sparse
+            else buffers.empty(extent(self.layout.grid.region(coord)), self.dtype)
+        )
 
     @abstractmethod
     def write(self, coord: Coord, block: Block) -> None: ...
