@@ -1,8 +1,8 @@
 """Reusing large temporaries.
 
 Dask's workers hand freed memory straight back to the system, and faulting it in again takes longer
-than reading it from the page cache. A pool holds only what was once in use together, so a task's
-peak is what it would be without one.
+than reading it from the page cache. A pool holds little more than was once in use together, so a
+task's peak stays what it would be without one.
 """
 
 from __future__ import annotations
@@ -13,59 +13,80 @@ import time
 import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 _SMALLEST = 2**17  # malloc reuses anything smaller by itself
+_SPARE_SHARE = 1 / 8  # for small buffers that are never in use together
 _IDLE_SECONDS = 0.25
 
-_Pool = list[tuple[np.ndarray, "weakref.ref[np.ndarray]"]]  # memory, and its last use
+
+class _Buffer(NamedTuple):
+    memory: np.ndarray
+    use: weakref.ref[np.ndarray]
+
+
+class _Pool:
+    def __init__(self, kind: Hashable) -> None:
+        self.kind, self.most_used, self.idle_since = kind, 0, 0.0
+        self.buffers: list[_Buffer] = []  # the least recently used first
+
+    def take(self, count: int, dtype: np.dtype) -> np.ndarray:
+        size = count * dtype.itemsize
+        fitting = [
+            (len(memory), at)
+            for at, (memory, use) in enumerate(self.buffers)
+            if size <= len(memory) < 2 * size and use() is None
+        ]
+        memory = self.buffers.pop(min(fitting)[1]).memory if fitting else self._allocate(size)
+        array = np.frombuffer(memory.data, dtype, count)  # a memoryview, so views refer to `array`
+        self.buffers.append(_Buffer(memory, weakref.ref(array)))
+        return array
+
+    def _allocate(self, size: int) -> np.ndarray:
+        size += size // 64  # then it serves the next sparse tile too
+        used = size + sum(len(memory) for memory, use in self.buffers if use() is not None)
+        self.most_used = max(self.most_used, used)
+        room = self.most_used * (1 + _SPARE_SHARE) - used
+        for at in reversed(range(len(self.buffers))):
+            if self.buffers[at].use() is None:
+                if len(self.buffers[at].memory) > room:
+                    del self.buffers[at]
+                else:
+                    room -= len(self.buffers[at].memory)
+        return np.empty(size, np.uint8)
+
 
 _thread = threading.local()
 _lock = threading.Lock()
-_idle: list[tuple[Hashable, float, _Pool]] = []
+_idle: list[_Pool] = []
 _sweeper: threading.Thread | None = None
 
 
 def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """`np.empty`, but within `reused` its memory comes back once no view of it is left."""
-    size, pool = math.prod(shape) * np.dtype(dtype).itemsize, getattr(_thread, "pool", None)
-    if pool is None or size < _SMALLEST:
+    count, dtype, pool = math.prod(shape), np.dtype(dtype), getattr(_thread, "pool", None)
+    if pool is None or count * dtype.itemsize < _SMALLEST:
         return np.empty(shape, dtype)
-    free = (
-        at for at, (raw, use) in enumerate(pool) if size <= len(raw) < 2 * size and use() is None
-    )
-    if (best := min(free, key=lambda at: len(pool[at][0]), default=None)) is None:
-        pool[:] = [each for each in pool if each[1]() is not None]
-    raw = np.empty(size, np.uint8) if best is None else pool.pop(best)[0]
-    use = np.frombuffer(raw.data, np.uint8, size)  # through a memoryview, so views refer to `use`
-    pool.append((raw, weakref.ref(use)))
-    return use.view(dtype).reshape(shape)
+    return pool.take(count, dtype).reshape(shape)
 
 
 @contextmanager
 def reused(kind: Hashable) -> Iterator[None]:
     """Pool this thread's buffers, starting with those of the last work of the same `kind`."""
-    global _sweeper
     with _lock:
-        _idle.sort(key=lambda each: each[0] == kind)
-        last = _idle.pop() if _idle else None  # a pool of another kind makes way
-    outer, _thread.pool = (
-        getattr(_thread, "pool", None),
-        last[2] if last and last[0] == kind else [],
-    )
-    del last
+        _idle.sort(key=lambda each: each.kind == kind)
+        pool = _idle.pop() if _idle else _Pool(kind)
+    pool = pool if pool.kind == kind else _Pool(kind)  # one of another kind has made way
+    outer, _thread.pool = getattr(_thread, "pool", None), pool
     try:
         yield
     finally:
-        pool, _thread.pool = [each for each in _thread.pool if each[1]() is None], outer
-        with _lock:
-            if pool:
-                _idle.append((kind, time.monotonic(), pool))
-            if pool and (_sweeper is None or not _sweeper.is_alive()):
-                _sweeper = threading.Thread(target=_sweep, name="outcore-buffers", daemon=True)
-                _sweeper.start()
+        _thread.pool = outer
+        pool.buffers = [each for each in pool.buffers if each.use() is None]
+        if pool.buffers:
+            _set_aside(pool)
 
 
 def release() -> None:
@@ -73,12 +94,22 @@ def release() -> None:
         _idle.clear()
 
 
+def _set_aside(pool: _Pool) -> None:
+    global _sweeper
+    with _lock:
+        pool.idle_since = time.monotonic()
+        _idle.append(pool)
+        if _sweeper is None or not _sweeper.is_alive():
+            _sweeper = threading.Thread(target=_sweep, name="outcore-buffers", daemon=True)
+            _sweeper.start()
+
+
 def _sweep() -> None:
     global _sweeper
     while True:
         time.sleep(_IDLE_SECONDS)
         with _lock:
-            _idle[:] = [each for each in _idle if time.monotonic() - each[1] < _IDLE_SECONDS]
+            _idle[:] = [p for p in _idle if time.monotonic() - p.idle_since < _IDLE_SECONDS]
             if not _idle:
                 _sweeper = None
                 return

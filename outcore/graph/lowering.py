@@ -60,7 +60,7 @@ class Planner(ABC):
     @property
     def sparse_entries(self) -> int:
         """The most entries that a new sparse tile should hold."""
-        return max(64, min(2**20, self.memory // 160))
+        return max(64, min(2**19, self.memory // 160))
 
     def capped(self, size: int) -> int:
         return max(1, min(size, self.max_tile or size))

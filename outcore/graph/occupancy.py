@@ -11,7 +11,7 @@ from outcore.base.pattern import Pattern
 from outcore.base.regions import Coord, Grid, ceil_div, volume
 from outcore.graph.lowering import Planner
 from outcore.graph.node import Node, Read, Stage, Work, node
-from outcore.graph.reader import Reader, footprint, heaviest_region
+from outcore.graph.reader import Reader, tile_footprint
 from outcore.storage.source import Block
 from outcore.storage.tiles import Layout
 
@@ -54,7 +54,7 @@ class Occupancy(Stage):
         return Work(0, [Read(self.operand, self._regions[coord[0]])])
 
     def workspace(self) -> int:
-        return 4 * footprint(self.operand, heaviest_region(self.operand))
+        return tile_footprint(self.operand, 6)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         rows, columns = region = self._regions[coord[0]]

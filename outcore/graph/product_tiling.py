@@ -94,7 +94,11 @@ def _seconds(
     share = (counts[-1] + 1) / (2 * counts[-1]) if lower else 1
     tiles, result_bytes = math.prod(counts) * share, math.prod(shape) * a.dtype.itemsize * share
     flops, reads = 2.0 * math.prod(shape) * inner * share, 0.0
-    for operand, times in ((a, counts[-1]), (b, counts[-2])):
+    for operand, times, axis in ((a, counts[-1], -2), (b, counts[-2], -1)):
+        if operand.sparse:  # a stored row is read whole, and picking columns from it is slow
+            times *= (
+                4 * operand.grain[axis] // tile[axis] if operand.grain[axis] > tile[axis] else 1
+            )
         density = operand.pattern.total / operand.size if operand.sparse and operand.pattern else 1
         flops *= density * (3 if operand.sparse else 1)
         reads += operand.size * density * operand.dtype.itemsize * times * share
@@ -108,5 +112,5 @@ def _seconds(
     )
     can_split = slabs >= 2 * parts or a.sparse or b.sparse
     if can_split and parts > 1:
-        return min(time * idle, time + split)
+        return min(time * idle, (time + split) * (1 + 0.2 * (planner.slots - 1) / (tiles * parts)))
     return time * idle * (1 + 0.2 * (planner.slots - 1) / tiles)

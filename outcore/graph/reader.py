@@ -98,6 +98,12 @@ def heaviest_region(target: Node) -> Region:
     return target.pattern.grid.region((int(counts.row[most]), int(counts.col[most])))
 
 
+def tile_footprint(target: Node, copies: int) -> int:
+    """The bytes to read a sparse node's heaviest tile, and to hold that many more `copies`."""
+    region = heaviest_region(target)
+    return footprint(target, region) + copies * target.block_bytes(region)
+
+
 def expand(reads: Iterable[Read]) -> tuple[float, list[Read]]:
     """The weighted flops of the fused nodes behind `reads`, and the stored regions behind those."""
     flops, stored = 0.0, []

@@ -16,7 +16,7 @@ from outcore.graph.elementwise import Function, cast, conjugate, elementwise, uf
 from outcore.graph.fold import Fold, spread
 from outcore.graph.lowering import Planner
 from outcore.graph.node import Node, Read, Work, node
-from outcore.graph.reader import Reader, footprint, heaviest_region
+from outcore.graph.reader import Reader, footprint, tile_footprint
 from outcore.graph.views import broadcast_to, dense, normal_axes, unit_axes
 from outcore.kernels import elementwise as kernels
 from outcore.kernels.reductions import (
@@ -165,7 +165,7 @@ class SparseSumTiles(ReduceTiles):
         return Work(0, [Read(self.operand, piece) for piece in self._pieces(region, span)])
 
     def workspace(self) -> int:
-        return 4 * self.state_bytes + 3 * footprint(self.operand, heaviest_region(self.operand))
+        return 4 * self.state_bytes + tile_footprint(self.operand, 4)
 
     def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
         for piece in self._pieces(region, span):

@@ -8,15 +8,15 @@ import numpy as np
 import scipy.sparse as sp
 
 from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern, balanced_starts
-from outcore.base.regions import Coord, Grid, Region
+from outcore.base.regions import Coord, Grid, Region, index, meet
 from outcore.graph import cost
 from outcore.graph.elementwise import STORED, elementwise
 from outcore.graph.lowering import Planner
 from outcore.graph.node import Node, Read, Stage, Work, node
 from outcore.graph.product_rule import ProductRule
-from outcore.graph.product_tiles import inner_spans, occupied_rows
+from outcore.graph.product_tiles import inner_spans
 from outcore.graph.product_tiling import dense_product
-from outcore.graph.reader import Reader, footprint, heaviest_region
+from outcore.graph.reader import Reader, tile_footprint
 from outcore.graph.reduce import FLOAT64, Reduce
 from outcore.kernels import sparse_products
 from outcore.kernels.reductions import SUM
@@ -87,16 +87,29 @@ class SparseProductTiles(Stage):
         return Work(2.0 * self.pattern.count(coord), reads, 10 * cost.SPARSE_TERM)
 
     def workspace(self) -> int:
-        operands = sum(footprint(each, heaviest_region(each)) for each in (self.a, self.b))
-        return 4 * self.tile_bytes + 4 * operands + min(2**21, 8 * self.shape[1])
+        operands = tile_footprint(self.a, 5) + tile_footprint(self.b, 7)
+        return 4 * self.tile_bytes + operands + min(2**21, 8 * self.shape[1])
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        pattern = self.b.pattern
+        assert pattern is not None
         rows, all_columns = region = self.layout.grid.region(coord)
         totals: dict[range, sp.csr_array] = {}
         for span in self._spans(region):
-            left = reader.read(self.a, (rows, span))
-            for columns in occupied_rows(self.b, all_columns, span, True) if left.nnz else ():
-                right = reader.read(self.b, (span, columns))
+            left, used = _without_empty_columns(reader.read(self.a, (rows, span)))
+            for _, j in pattern.occupied((span, all_columns)) if left.nnz else ():
+                stored = pattern.grid.span(1, j)
+                # The few rows that matter are picked first, which makes all the rest cheap.
+                right = reader.read(self.b, (span, stored)).tocsr()[used]
+                if (columns := meet(stored, all_columns)) != stored:
+                    right = right[:, index((columns,), (stored,))[0]]
                 term = sparse_products.sparse_product(left, right, kernel=self.kernel)
                 totals[columns] = totals[columns] + term if columns in totals else term
         return assemble(region, [((rows, c), total) for c, total in totals.items()], self.dtype)
+
+
+def _without_empty_columns(block: Block) -> tuple[sp.csr_array, np.ndarray]:
+    block = block.tocsr()
+    used, indices = np.unique(block.indices, return_inverse=True)
+    parts = block.data, indices.astype(block.indptr.dtype), block.indptr
+    return sp.csr_array(parts, shape=(block.shape[0], len(used))), used

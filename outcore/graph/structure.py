@@ -29,7 +29,7 @@ from outcore.graph import cost
 from outcore.graph.elementwise import ufunc
 from outcore.graph.lowering import SLAB_EDGE, Planner
 from outcore.graph.node import Fused, Node, Read, Stage, Work, node
-from outcore.graph.reader import Reader, footprint, heaviest_region
+from outcore.graph.reader import Reader, footprint, tile_footprint
 from outcore.graph.views import Needs, broadcast_to, matrix_transpose, worst_part
 from outcore.storage.source import Block
 from outcore.storage.tiles import Layout
@@ -238,7 +238,7 @@ class DiagonalTiles(Stage):
 
     def workspace(self) -> int:
         if self.operand.sparse:
-            return 4 * footprint(self.operand, heaviest_region(self.operand))
+            return tile_footprint(self.operand, 3)
         return footprint(self.operand, self._squares(whole(self.layout.grid.tile))[0][1])
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:

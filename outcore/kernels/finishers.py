@@ -7,6 +7,7 @@ from outcore.kernels.accumulators import components
 
 # Scaling a mantissa by two to this power, or its negative, gives inf or zero.
 _BEYOND_RANGE = 2200
+_NORMAL_RANGE = 1000
 
 
 def _cast(values: np.ndarray, out: np.ndarray) -> None:
@@ -36,6 +37,10 @@ def zero_if_empty(state: np.ndarray, out: np.ndarray) -> None:
 def product(state: np.ndarray, out: np.ndarray) -> None:
     if state.dtype.kind in "iu":
         return _cast(state[0], out)
+    if out.dtype.kind == state.dtype.kind == "f" and abs(state[1]).max(initial=0) < _NORMAL_RANGE:
+        # Writing the exponents' bits is several times faster than ldexp.
+        scales = ((state[1] + (2.0**52 + 1023)).view(np.int64) << 52).view(np.float64)
+        return _cast(np.multiply(state[0], scales, out=scales), out)
     powers = np.clip(state[1].real, -_BEYOND_RANGE, _BEYOND_RANGE).astype(np.intc)
     values = out if out.dtype == state.dtype else np.empty(out.shape, state.dtype)
     for part, scaled in zip(components(state[0]), components(values), strict=True):

@@ -53,7 +53,7 @@ class SparseStore(TileStore):
         if self.pattern.most >= 2**31:
             raise InvalidArgumentError(f"{location}: a sparse tile holds at most 2**31 - 1 entries")
         self._largest = csr_bytes(layout.grid.tile, self.pattern.most, self.dtype)
-        slab = min(256 * KiB, round_up(ceil_div(self._largest, 64), 256))
+        slab = min(256 * KiB, round_up(ceil_div(self._largest, 16), 256))
         capacity, slab = packing or (round_up(self._largest, slab), slab)
         self.chunk_shape, self.slab_shape = (1, 1, capacity), (1, 1, slab)
 
@@ -118,13 +118,14 @@ class SparseStore(TileStore):
 
     def _array(self, shard: shards.Shard, start: int, items: range, dtype: np.dtype) -> np.ndarray:
         wanted = shifted(range(items.start * dtype.itemsize, items.stop * dtype.itemsize), start)
-        out = buffers.empty((len(wanted),), np.uint8)
+        array = buffers.empty((len(items),), dtype)  # SciPy would copy a view of a byte array
+        out = array.view(np.uint8)
         spans = split(wanted, self.slab_bytes)
         slots = [span.start // self.slab_bytes for span in spans]
         for span, data in zip(spans, shard.slabs(slots), strict=True):
             first = span.start % self.slab_bytes
             out[index((span,), (wanted,))] = data[first : first + len(span)]
-        return out.view(dtype)
+        return array
 
     def _slabs(self, coord: Coord, block: sp.sparray) -> Iterator[tuple[int, np.ndarray]]:
         block = block.tocsr()
