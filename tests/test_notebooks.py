@@ -46,3 +46,34 @@ def test_progress_is_one_display_that_ends_finished(tmp_path):
     cell = nbformat.v4.new_code_cell("import outcore as oc\noc.eye(2).compute(progress=True);")
     (output,) = outputs(execute(nbformat.v4.new_notebook(cells=[cell]), tmp_path))
     assert "finished in" in output.data["text/html"]
+
+
+INTERRUPTED = """
+import os, signal, time
+import distributed, numpy as np, outcore as oc
+
+loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+client = distributed.Client(n_workers=1, threads_per_worker=2, **loopback)
+workers = client.run(os.getpid)
+
+def interrupting(block):
+    if block[0] == 6 and not os.path.exists("once"):
+        os.mkdir("once")
+        os.killpg(os.getpgrp(), signal.SIGINT)  # as Jupyter does; the kernel leads its own group
+        time.sleep(1)
+    return block
+
+assert os.getpgrp() == os.getpid()
+tensor = oc.map_blocks(interrupting, np.arange(8.0), dtype="float64")
+try:
+    oc.save(tensor, "a.zarr", max_tile=1)
+except KeyboardInterrupt:
+    print(oc.save(tensor, "a.zarr", patience=10).compute().sum(), client.run(os.getpid) == workers)
+client.close()
+"""
+
+
+def test_an_interrupted_cell_leaves_a_job_to_resume_and_its_cluster(tmp_path):
+    cell = nbformat.v4.new_code_cell(INTERRUPTED)
+    found = outputs(execute(nbformat.v4.new_notebook(cells=[cell]), tmp_path))
+    assert "".join(each.text for each in found if each.get("name") == "stdout") == "28.0 True\n"

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
+import signal
 import socket
+import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -32,6 +35,7 @@ def survey(client: Any, patience: float) -> list[Worker]:
     if client.status != "running" or client.asynchronous:
         state = "asynchronous" if client.status == "running" else client.status
         raise ClusterError(f"the client is {state}; give a blocking client that is connected")
+    here = _process(os.getpid())
     with _answer_due():
         for _ in range(3):  # every worker that was there may leave before it answers
             _wait_for_a_worker(client, patience)
@@ -40,8 +44,7 @@ def survey(client: Any, patience: float) -> list[Worker]:
                 version, callback_timeout=_ANSWER_SECONDS
             )
             _check_versions(versions)
-            if facts := _ask_workers(client, _facts):
-                here = _this_process()
+            if facts := _ask_workers(client, _facts, here):
                 return [Worker(*sizes, process == here) for *sizes, process in facts.values()]  # type: ignore[call-arg]
     raise ClusterError("the workers do not answer; look in their logs for the cause")
 
@@ -96,16 +99,25 @@ def _ask_workers(client: Any, question: Callable[..., Any], *arguments: Any) -> 
     return {f"worker {at}": each for at, each in answers.items() if not isinstance(each, OSError)}
 
 
-def _this_process() -> str:
-    return f"{socket.gethostname()}/{os.getpid()}"
+def _process(pid: int | None) -> str:
+    return f"{socket.gethostname()}/{pid}"
 
 
-def _facts(dask_worker: Any) -> tuple[int, int, int, bool, str]:
+def _leave_interrupts_to(driver: str) -> None:
+    """Jupyter and terminals interrupt the driver's children too, and Dask's then close for good."""
+    parent = multiprocessing.parent_process()
+    is_child = parent is not None and _process(parent.pid) == driver
+    if is_child and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _facts(driver: str, dask_worker: Any) -> tuple[int, int, int, bool, str]:
     import scipy.linalg  # noqa: F401  # so that it counts in the baseline
 
+    _leave_interrupts_to(driver)
     buffers.release()
     limit = dask_worker.memory_manager.memory_limit or 0
-    return limit, process_memory(), dask_worker.state.nthreads, has_numba(), _this_process()
+    return limit, process_memory(), dask_worker.state.nthreads, has_numba(), _process(os.getpid())
 
 
 def check_visible(client: Any, inputs: Collection[Location], folders: Collection[Location]) -> None:
