@@ -14,6 +14,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import dask
+import fsspec
 import numpy as np
 import psutil
 import pytest
@@ -60,6 +61,25 @@ def test_cholesky():
     assert not result.stderr
     np.testing.assert_allclose(read("l.zarr"), FACTOR, atol=1e-12)
     assert "l.zarr" in json.dumps(json.loads(Path("run.json").read_text()))
+
+
+@pytest.mark.parametrize(
+    ("line", "report"),
+    [("cholesky gone.npy -o l", "r.json"), ("run gone.pb --output a=a --output b=b", "r-2.json")],
+)
+def test_a_refused_command_leaves_no_old_report(line, report):
+    Path(report).write_text('{"status": "finished"}')
+    outcore(f"{line} --report r.json --dry-run", 1)
+    assert Path(report).exists()
+    outcore(f"{line} --report r.json", 1)
+    assert not Path(report).exists()
+
+
+def test_a_report_may_be_a_url():
+    for _ in range(2):
+        outcore("cholesky a.npy -o l.zarr --report memory://reports/r.json")
+    with fsspec.open("memory://reports/r.json") as file:
+        assert json.load(file)["status"] == "finished"
 
 
 def test_cholesky_of_a_headerless_batch():
@@ -159,7 +179,8 @@ def test_a_dry_run_starts_and_writes_nothing(monkeypatch, scratch):
         ("cholesky a.npy -o l --scheduler tcp://127.0.0.1:1", 2, "leave out --workers"),
         ("cholesky a.npy -o l --memory lots", 2, "'lots' is not a size"),
         ("cholesky a.npy -o l --memory 64MiB", 1, "give --memory"),
-        ("cholesky a.npy -o l --report gone/r.json", 2, "folder does not exist"),
+        ("cholesky a.npy -o l --report gone/r.json", 1, "there is no folder"),
+        ("cholesky a.npy -o l --report a.npy", 1, "something other than JSON"),
         ("cholesky a.npy -o l --dtype float32", 2, "both a dtype and a shape"),
         ("cholesky a.npy -o l --dtype float32 --shape 2x2", 2, "has a header"),
         ("cholesky a.npy -o l --shape big", 2, "'big' is not a shape"),

@@ -54,6 +54,7 @@ def run(
     """
     from outcore.cli import jobs
 
+    settings.clear_reports(len(outputs))
     if stray := sorted({*keys, *dtypes, *shapes} - set(inputs)):
         raise click.UsageError(f"{stray[0]} is not an input; add --input {stray[0]}=PATH")
     fed = {}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
@@ -31,7 +30,7 @@ def save(settings: Settings, *targets: Target) -> list[Tensor]:
     """The stored tensors; none after a dry run. A cluster starts only if the targets are sound."""
     if settings.dense:
         targets = tuple(each._replace(tensor=each.tensor.todense()) for each in targets)
-    _check_paths([_job(settings, each, {"client": False}) for each in targets], settings.report)
+    _check_paths([_job(settings, each, {"client": False}) for each in targets])
     with _options(settings) as options:
         if not settings.dry_run:
             return _save_in_order(settings, targets, options)
@@ -43,16 +42,16 @@ def save(settings: Settings, *targets: Target) -> list[Tensor]:
 
 def _job(settings: Settings, target: Target, options: dict[str, Any]) -> Saving:
     names = ("memory", "threads", "scratch", "max_tile", "storage_options")
-    given = {name: getattr(settings, name) for name in names} | {"progress": not settings.quiet}
-    session = new_session("outcore", given | options, also=("workers",))
+    given = {name: getattr(settings, name) for name in names}
+    given |= {"progress": not settings.quiet, "report": False}
+    imagined = ("workers",) if "workers" in options else ()
+    session = new_session("outcore", given | options, also=imagined)
     return saving(
         session, target.tensor, target.path, settings.overwrite, target.format, target.key
     )
 
 
-def _check_paths(jobs: Sequence[Saving], report: str | None) -> None:
-    if report and not Path(report).parent.is_dir():
-        raise click.UsageError(f"--report is {report}, whose folder does not exist; make it")
+def _check_paths(jobs: Sequence[Saving]) -> None:
     if len(jobs) == 1:
         return
     # Outputs are written one after another, so one could replace what a later one reads.
@@ -91,12 +90,10 @@ def _save_in_order(
     saved: dict[Node, Node] = {}
     results: dict[int, Tensor] = {}
     for at, target in sorted(enumerate(targets), key=lambda pair: order[pair[1].tensor._node]):
-        root, report = target.tensor._node, settings.report
+        root = target.tensor._node
         if saved:
             target = target._replace(tensor=Tensor(_substituted(root, saved)))
-        if report and len(targets) > 1:
-            report = str(Path(report).with_stem(f"{Path(report).stem}-{at + 1}"))
-        job = _job(settings, target, options | {"report": report})
+        job = _job(settings, target, options | {"report": settings.reports(len(targets))[at]})
         results[at] = save_in(job)
         if job.output.format in ("zarr", "npy", "bin"):  # the others change the dtype
             saved[root] = results[at]._node

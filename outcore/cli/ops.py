@@ -24,7 +24,7 @@ def _save(settings: Settings, *target: Any) -> list[Any]:
 
 def _summary(settings: Settings, *scalars: oc.Tensor) -> list[float]:
     """Figures about a saved result, worked out here and kept out of the job's report."""
-    options = {"memory": settings.memory, "scratch": settings.scratch}
+    options = {"memory": settings.memory, "scratch": settings.scratch, "report": False}
     values = oc.compute(
         *scalars, client=False, progress=False, storage_options=settings.storage_options, **options
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
+from pathlib import PurePath
 from typing import Any
 
 import click
@@ -30,9 +31,30 @@ class Settings:
             other = "--workers" if self.workers else "--threads"
             raise click.UsageError(f"--scheduler uses a cluster as it is; leave out {other}")
 
+    def reports(self, count: int) -> list[str | None]:
+        """Where the report of each of `count` outputs goes."""
+        if not self.report or count == 1:
+            return [self.report] * count
+        suffix = PurePath(self.report).suffix
+        return [f"{self.report.removesuffix(suffix)}-{at + 1}{suffix}" for at in range(count)]
+
+    def clear_reports(self, count: int) -> None:
+        """Done first, so that no failure of the command leaves an earlier one's report."""
+        from outcore.display.report import cleared_report
+        from outcore.scheduling.options import Options
+
+        for report in filter(None, () if self.dry_run else self.reports(count)):
+            cleared_report(Options(report=report, storage_options=self.storage_options))
+
     def say(self, text: str) -> None:
         if not self.quiet:
             click.echo(text, err=True)
+
+
+def _settings(**flags: Any) -> Settings:
+    settings = Settings(**flags)
+    settings.clear_reports(1)
+    return settings
 
 
 def _count(name: str, text: str) -> Any:
@@ -55,11 +77,7 @@ _FLAGS = [
     click.option("--dense", is_flag=True, help="Write a sparse result with its zeros."),
     click.option("--overwrite", is_flag=True, help="Replace what is at the output."),
     click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing."),
-    click.option(
-        "--report",
-        type=click.Path(dir_okay=False, writable=True),
-        help="Write planned and measured figures as JSON.",
-    ),
+    click.option("--report", metavar="FILE", help="Write planned and measured figures as JSON."),
     click.option("-q", "--quiet", is_flag=True, help="Print only results and errors."),
 ]
-settings_flags = gathered("settings", Settings, {f.name: f.name for f in fields(Settings)}, _FLAGS)
+settings_flags = gathered("settings", _settings, {f.name: f.name for f in fields(Settings)}, _FLAGS)

@@ -25,7 +25,7 @@ class View(NamedTuple):
 
 @contextmanager
 def following(view: View, progress: Progress, *, at_once: bool) -> Iterator[None]:
-    delay = 0 if at_once and not progress.is_probe else MOMENT_SECONDS
+    delay = 0 if at_once and progress.plan.stages and not progress.is_probe else MOMENT_SECONDS
     ended = threading.Event()
 
     def follow() -> None:

@@ -21,9 +21,8 @@ from outcore.storage.location import LocalLocation, Location, locate
 FORMAT_VERSION = 1
 
 
-def report_location(options: Options) -> Location:
-    if not isinstance(options.report, str | os.PathLike):
-        raise InvalidArgumentError(f"report is {options.report!r}; give the path of a JSON file")
+def cleared_report(options: Options) -> Location:
+    """Where the report goes. An earlier one is removed, or it could pass for this call's."""
     location = locate(options.report, options.storage_options)
     if isinstance(location, LocalLocation):
         if not location.parent.is_folder():
@@ -31,6 +30,15 @@ def report_location(options: Options) -> Location:
         # Renaming a report into place would replace a device or a pipe.
         if os.path.exists(location.path) and not os.path.isfile(location.path):
             raise _refusal(location, "it is not a regular file")
+    try:
+        if location.exists():
+            with location.open() as file:
+                is_json = file.read(1) in (b"", b"{")
+            if not is_json:
+                raise _refusal(location, "it holds something other than JSON")
+            location.remove()
+    except OSError as error:
+        raise _refusal(location, without_secrets(str(error), options.storage_options)) from None
     return location
 
 
@@ -61,7 +69,7 @@ def outcome(progress: Progress, options: Options) -> dict[str, Any]:
 
 @contextmanager
 def reporting(location: Location, options: Options, progress: Progress) -> Iterator[None]:
-    """Writing at the start too proves the path, and leaves no old report if the driver dies."""
+    """Writing at the start too proves the path, and leaves a report if the driver dies."""
     started = datetime.now(UTC).isoformat(timespec="seconds")
 
     def write() -> InvalidArgumentError | None:

@@ -5,15 +5,15 @@ from functools import partial
 from outcore.display.dashboard.feed import dashboard_view
 from outcore.display.following import following
 from outcore.display.progress_bars import progress_view
-from outcore.display.report import report_location, reporting
+from outcore.display.report import cleared_report, reporting
 from outcore.scheduling.options import Options
 from outcore.scheduling.progress import Watcher
 
 
 def watchers(options: Options) -> list[Watcher]:
     found: list[Watcher] = []
-    if options.report is not None and options.report is not False:
-        found.append(partial(reporting, report_location(options), options))
+    if options.report:
+        found.append(partial(reporting, cleared_report(options), options))
     if options.client is not None:
         found.append(partial(following, dashboard_view(options), at_once=True))
     if options.progress is None or options.progress:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -51,6 +52,18 @@ def _seconds(value: Any) -> float:
     return seconds
 
 
+def _path(value: Any) -> Any:
+    if not os.fspath(value):
+        raise ValueError
+    return value
+
+
+def _switch(value: Any) -> bool:
+    if value not in (True, False):  # "no" would count as true
+        raise ValueError
+    return bool(value)
+
+
 _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "memory": (_size, 'a size such as "512MiB", or a number of bytes'),
     "max_tile": (_positive, "a positive integer"),
@@ -59,6 +72,9 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "patience": (_seconds, 'a time such as "10 minutes", or a number of seconds'),
     "sparse_kernel": (lambda name: KERNELS[KERNELS.index(name)], " or ".join(map(repr, KERNELS))),
     "storage_options": (dict, "a dict"),
+    "scratch": (_path, "a folder's path or URL"),
+    "report": (lambda value: None if value is False else _path(value), "the path of a JSON file"),
+    "progress": (_switch, "True or False"),
 }
 _FOR_RUNS = [field.name for field in dataclasses.fields(Options) if field.name != "workers"]
 
@@ -67,6 +83,11 @@ def resolve(op: str, given: Mapping[str, Any], also: Sequence[str] = ()) -> Opti
     names = [*_FOR_RUNS, *also]
     if unknown := sorted(set(given) - set(names)):
         raise InvalidArgumentError(f"{op}: unknown option {unknown[0]}; use {', '.join(names)}")
+    configured = {name.replace("-", "_") for name in dask.config.get("outcore", None) or ()}
+    if unknown := sorted(configured - {*names, "workers"}):
+        raise InvalidArgumentError(
+            f"{op}: unknown option outcore.{unknown[0]} in Dask's config; use {', '.join(names)}"
+        )
     values = {}
     for name in names:
         value = given.get(name)
@@ -78,6 +99,8 @@ def resolve(op: str, given: Mapping[str, Any], also: Sequence[str] = ()) -> Opti
         except (TypeError, ValueError, KeyError, IndexError, OverflowError):
             shown = "not valid" if name == "storage_options" else repr(value)
             raise InvalidArgumentError(f"{op}: {name} is {shown}; give {wanted}") from None
+    if op == "plan":  # it is no run, and leaves the last run's report alone
+        values.pop("report", None)
     client = False if "workers" in values else values.get("client")
     return Options(**values | {"client": _client(op, client)})
 

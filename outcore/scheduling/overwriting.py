@@ -88,6 +88,13 @@ def check_outside(inputs: Iterable[Data], output: Location) -> None:
                 )
 
 
+def check_report_outside(report: Location, output: Location) -> None:
+    if f"{report.resolved().path}/".startswith(f"{output.resolved().path}/"):
+        raise InvalidArgumentError(
+            f"save: the report {report} would be written over the output; give another path"
+        )
+
+
 def _is_array(folder: Location) -> bool:
     try:
         document = metadata.read_document(folder) or {}

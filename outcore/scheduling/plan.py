@@ -52,6 +52,23 @@ class PlanData:
     remarks: tuple[str, ...]
 
 
+NOTHING_TO_DO = PlanData(
+    stages=(),
+    memory=0,
+    peak_memory=0,
+    workers=0,
+    threads=0,
+    tasks=0,
+    edges=0,
+    flops=0,
+    bytes_read=0,
+    bytes_written=0,
+    scratch_bytes=0,
+    seconds=0.0,
+    remarks=(),
+)
+
+
 def summarize(
     schedule: Schedule, lowered: Lowered, budget: Budget, in_memory: Mapping[Stage, int]
 ) -> PlanData:

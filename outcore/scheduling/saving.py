@@ -28,7 +28,7 @@ from outcore.scheduling.fitting import Lowered, fitted, refusal
 from outcore.scheduling.identity import check_unchanged, digest, identify, inputs_of
 from outcore.scheduling.job import TILES_PREFIX, Job
 from outcore.scheduling.outputs import Output
-from outcore.scheduling.overwriting import check_outside, own_result
+from outcore.scheduling.overwriting import check_outside, check_report_outside, own_result
 from outcore.scheduling.placement import placed
 from outcore.scheduling.plan import PlanData, summarize
 from outcore.scheduling.schedule import Schedule
@@ -37,7 +37,7 @@ from outcore.scheduling.upkeep import suspect_tiles
 from outcore.scheduling.workspace import Workspace, scratch_root
 from outcore.storage import metadata
 from outcore.storage.dask_arrays import DaskArray, DaskEntries
-from outcore.storage.location import Location
+from outcore.storage.location import Location, locate
 from outcore.storage.tile_store import TileStore
 from outcore.storage.tiles import Tiles
 
@@ -59,6 +59,10 @@ class Saving:
         overwrite: bool,
         notes: Notes = Notes(),  # noqa: B008
     ) -> None:
+        if overwrite not in (True, False):  # "no" would count as true
+            raise InvalidArgumentError(f"save: overwrite is {overwrite!r}; give True or False")
+        if report := session.options.report:
+            check_report_outside(locate(report), output.location)
         self.session, self.root, self.output, self.overwrite = session, root, output, overwrite
         self.graph, self.notes = [root, *notes.scalars], notes
         self.job = Job(output.location.resolved(), session.options.storage_options)
@@ -81,18 +85,23 @@ class Saving:
                 self.graph, (self.output.format, self.output.key, self.notes.settings)
             )
             self.id = digest(self.identity)
-            if not self.job.folder.exists() and self._what_is_left() == set():
-                return
-            self.job.claim()
-            with self._kept_if_resumable():
-                damaged = self._what_is_left()
-                if damaged is None:
-                    self._make()
-                elif damaged:
-                    self._mend(damaged)
-                elif self.job.manifest.get("identity", self.identity) != self.identity:
-                    return  # another job, unfinished, is to replace this one's output
-                self.job.remove()
+            is_finished = not self.job.folder.exists() and self._what_is_left() == set()
+            if is_finished or not self._complete():
+                self.session.skip(f"{self.output.location.name} was finished already")
+
+    def _complete(self) -> bool:
+        """Make or mend the output, and say whether it needed either."""
+        self.job.claim()
+        with self._kept_if_resumable():
+            damaged = self._what_is_left()
+            if damaged is None:
+                self._make()
+            elif damaged:
+                self._mend(damaged)
+            elif self.job.manifest.get("identity", self.identity) != self.identity:
+                return False  # another job, unfinished, is to replace this one's output
+            self.job.remove()
+        return damaged != set()
 
     def _what_is_left(self) -> set[Coord] | None:
         """The damaged tiles of this job's finished output, or None if there is no such output."""

@@ -20,7 +20,7 @@ from outcore.scheduling.fitting import Lowered
 from outcore.scheduling.identity import inputs_of
 from outcore.scheduling.options import Options
 from outcore.scheduling.placement import in_memory, placed
-from outcore.scheduling.plan import PlanData, summarize
+from outcore.scheduling.plan import NOTHING_TO_DO, PlanData, summarize
 from outcore.scheduling.progress import Progress, Watcher
 from outcore.scheduling.schedule import Schedule
 from outcore.scheduling.tasks import make_tiles, retrying
@@ -119,6 +119,11 @@ class Session:
 
                 room = prepared.plan.threads * prepared.lowered.task_bytes
                 run_on_cluster(schedule, progress, room, options.patience, self.checkpoint)
+
+    def skip(self, title: str) -> None:
+        """Tell the watchers of a job that was finished already."""
+        with self.watched(Progress(title, NOTHING_TO_DO, Schedule({}, ()), (), None)):
+            pass
 
     @contextmanager
     def watched(self, progress: Progress) -> Iterator[None]:

@@ -102,6 +102,39 @@ def test_a_failure_is_reported_without_credentials(tmp_path):
     assert "no s3://bucket/a with ***" in report["error"]
 
 
+def test_a_call_that_starts_no_run_leaves_no_old_report(tmp_path):
+    report, output = tmp_path / "run.json", tmp_path / "a.zarr"
+    oc.save(oc.eye(2), output, report=report)
+    first = report.read_text()
+    oc.plan(oc.eye(2), report=report)
+    assert report.read_text() == first
+    oc.save(oc.eye(2), output, report=report)
+    repeat = json.loads(report.read_text())
+    assert (repeat["status"], repeat["fraction"], repeat["stages"]) == ("finished", 1, [])
+    with pytest.raises(oc.BudgetError):
+        oc.eye(10**6).compute(report=report)
+    assert not report.exists()
+
+
+def test_a_report_never_replaces_data(tmp_path):
+    np.save(source := tmp_path / "a.npy", np.ones(3))
+    for report in (source, tmp_path / "b.zarr"):
+        with pytest.raises(oc.OutcoreError, match="report"):
+            oc.save(oc.open(source), tmp_path / "b.zarr", report=report)
+    assert (np.load(source).sum(), os.listdir(tmp_path)) == (3, ["a.npy"])
+
+
+@pytest.mark.parametrize("option", [{"progress": "no"}, {"overwrite": "no"}, {"scratch": 3}])
+def test_an_option_of_the_wrong_type_is_named(tmp_path, option):
+    with pytest.raises(oc.OutcoreError, match=f"save: {next(iter(option))} is"):
+        oc.save(oc.eye(2), tmp_path / "a.zarr", **option)
+
+
+def test_a_misspelt_option_in_the_config_is_refused():
+    with dask.config.set({"outcore.memroy": 1}), pytest.raises(ValueError, match="memroy"):
+        oc.eye(2).compute()
+
+
 def test_probes_are_not_reported(tmp_path):
     oc.plan(oc.cholesky(oc.eye(600, sparse=True)), report=tmp_path / "run.json")
     assert not os.listdir(tmp_path)

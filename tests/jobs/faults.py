@@ -103,7 +103,7 @@ def watched_save(tensor, path, overwrite=False, *, format=None, key=None, **opti
     runs = []
     session = Session(resolve("save", options), [lambda run: nullcontext(runs.append(run))])
     save_in(saving(session, tensor, path, overwrite, format, key))
-    return next((run for run in runs if not run.is_probe), None)
+    return next((run for run in runs if run.plan.stages and not run.is_probe), None)
 
 
 def interrupted_save(tensor, gate, path, after=3, **options):
