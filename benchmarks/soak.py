@@ -17,7 +17,6 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import distributed
@@ -159,24 +158,18 @@ def drive(tensor, path, address):
     oc.save(tensor, path, client=client, max_tile=64, threads=2, memory="1GiB", progress=False)
 
 
-def in_passing_thread(function, *arguments):
-    """threadpoolctl obeys only the first live thread to limit BLAS, and forks would inherit it."""
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def value_at(path):
     stored = oc.open(path)
-    return in_passing_thread(lambda: getattr(stored, "codes", stored).compute(progress=False))
+    return getattr(stored, "codes", stored).compute(progress=False)
 
 
 class Soak:
     def __init__(self, folder):
-        self.jobs, self.outputs = in_passing_thread(make_jobs, folder), folder / "outputs"
+        self.jobs, self.outputs = make_jobs(folder), folder / "outputs"
         self.out, self.ledger = self.outputs / "out.zarr", Ledger(folder / "ledger")
         for tensor, _ in self.jobs.values():  # loads the kernels
             self._clear()
-            in_passing_thread(drive, tensor, self.out, None)
+            drive(tensor, self.out, None)
         self.cluster = Cluster(folder)
         self._uninterrupted = {}
 
