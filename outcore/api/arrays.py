@@ -123,7 +123,8 @@ def map_blocks(
         )
         sparse = from_user(sample, "map_blocks") is not None
         dtype = dtype or (sample if sparse else np.asarray(sample)).dtype
-    return Tensor(MapBlocks(function, operands, as_dtype(dtype, "map_blocks"), axes, sparse))
+    kinds = tuple(each.sparse for each in operands)
+    return Tensor(MapBlocks(function, operands, as_dtype(dtype, "map_blocks"), axes, sparse, kinds))
 
 
 def _ones(x: Node, whole_axes: Sequence[int], ndim: int) -> Any:

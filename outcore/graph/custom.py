@@ -80,6 +80,7 @@ class MapBlocks(Fused):
     dtype: np.dtype
     whole_axes: tuple[int, ...]
     sparse_result: bool
+    sparse_blocks: tuple[bool, ...]  # as promised, though a sparse product may be planned as dense
     name = "map_blocks"
     cost = cost.TRANSCENDENTAL
 
@@ -102,11 +103,15 @@ class MapBlocks(Fused):
 
     def workspace(self, region: Region) -> int:
         itemsize = max(each.dtype.itemsize for each in (self, *self.operands))
+        if self.sparse_blocks != tuple(each.sparse for each in self.operands):
+            itemsize += 8  # for the indices
         return (
             _TEMPORARIES * self.block_bytes(self._widened(region)) * itemsize // self.dtype.itemsize
         )
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
+        pairs = zip(blocks, self.sparse_blocks, strict=True)
+        blocks = [sp.csr_array(b) if sparse and not sp.issparse(b) else b for b, sparse in pairs]
         block, given = self.function(*map(_read_only, blocks)), self._widened(region)
         if not self.sparse:
             return _checked(self.name, block, extent(given), self.dtype)[index(region, given)]

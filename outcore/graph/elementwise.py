@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import scipy.sparse as sp
@@ -44,8 +44,8 @@ _BETWEEN_SPARSE: dict[str, Callable[[Any, Any], Any]] = {
     "add": lambda a, b: a + b,
     "subtract": lambda a, b: a - b,
     "multiply": lambda a, b: a.multiply(b),
-    "maximum": lambda a, b: a.maximum(b),
-    "minimum": lambda a, b: a.minimum(b),
+    "maximum": lambda a, b: kernels.with_nans_of(a.maximum(b), b),
+    "minimum": lambda a, b: kernels.with_nans_of(a.minimum(b), b),
 }
 CAST = Function("cast", kernels.cast, uses_out=True)
 WHERE = Function("where", kernels.where)
@@ -78,6 +78,15 @@ class Elementwise(Fused):
             self.pattern = first.pattern and last.pattern and first.pattern + last.pattern
         elif len(sparse) == 1 and len(self.inputs) == 2 and full and self._scales(first):
             self.sparse, self.pattern = True, sparse[0].pattern
+
+    def rewired(self, replace: Callable[[Node], Node]) -> Self:
+        result, sparse = super().rewired(replace), [each.sparse for each in self.inputs]
+        if result.sparse or not self.sparse or all(sparse) or self.dtype.kind not in "fc":
+            return result
+        # A sparse product was planned as dense. Scaling it must still leave its zeros alone.
+        function = Function(self.name, kernels.scaled, temporary_bytes=1, uses_out=True)
+        options = ("divide", self.name == "divide"), ("matrix", sparse.index(True))
+        return type(self)(function, result.operands, self.dtype, options)
 
     def _scales(self, first: Node) -> bool:
         return self.name == "multiply" or (self.name == "divide" and first.sparse)

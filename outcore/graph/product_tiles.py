@@ -185,9 +185,12 @@ class ProductTiles(Fold):
             sparse_products.add_sparse_product(total, a, b, lower=lower, kernel=self.kernel)
         elif self.rule.measured:
             skipped = self.rule.skips_zeros_of
-            sparse_products.add_measured_product(
-                total, a, b, skip_zeros_of=skipped, kernel=self.kernel
-            )
+            batch = total.shape[:-2]
+            a, b = (np.broadcast_to(x, batch + x.shape[-2:]) if batch else x for x in (a, b))
+            for at in np.ndindex(batch):
+                sparse_products.add_measured_product(
+                    total[at], a[at], b[at], skip_zeros_of=skipped, kernel=self.kernel
+                )
         else:
             dense_products.add_product(total, a, b, self.symmetry if lower else None)
 

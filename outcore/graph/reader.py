@@ -133,6 +133,13 @@ def read_seconds(target: Node, region: Region) -> float:
     return cost.seconds(flops, fetched)
 
 
+def _is_never_made(target: Node, region: Region) -> bool:
+    """Whether a dense stage has no tile here. One that makes no tile at all is never set up."""
+    if not isinstance(target, Stage) or target.sparse or target.pattern is None:
+        return False
+    return target.pattern.misses(region)
+
+
 class Reader:
     """A task's way to its operands. `checkpoint` is called before each read and may raise."""
 
@@ -179,6 +186,9 @@ class Reader:
             into = out if each is target else None
             if isinstance(each, Fused):
                 blocks[request] = each.apply(part, [blocks[need] for need in needs], into)
+            elif _is_never_made(each, part):
+                blocks[request] = buffers.empty(extent(part), each.dtype) if into is None else into
+                blocks[request][...] = 0
             else:
                 source = self._source(each)
                 blocks[request] = source.read(part, into)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from outcore.base.dtypes import widened
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.pattern import Pattern
 from outcore.base.regions import (
@@ -26,7 +27,7 @@ from outcore.base.regions import (
     whole,
 )
 from outcore.graph import cost
-from outcore.graph.elementwise import ufunc
+from outcore.graph.elementwise import cast, ufunc
 from outcore.graph.lowering import SLAB_EDGE, Planner
 from outcore.graph.node import Fused, Node, Read, Stage, Work, node
 from outcore.graph.reader import Reader, footprint, tile_footprint
@@ -188,6 +189,8 @@ def diagonal_shape(shape: Shape, k: int) -> Shape:
 
 def add_diagonal(x: Node, values: Node) -> Node:
     check_matrices("add_diagonal", x)
+    if x.sparse:  # SciPy has no 16-bit floats
+        values = cast(values, widened(values.dtype))
     spread = broadcast_to(values, diagonal_shape(x.shape, 0))
     return ufunc(np.add, x, DiagonalMatrix(spread, x.shape, 0, x.sparse))
 

@@ -37,6 +37,21 @@ def relu_grad(upstream: np.ndarray, x: np.ndarray, *, out: np.ndarray | None) ->
     return np.where(x > 0, upstream, upstream.dtype.type(0))
 
 
+def scaled(*operands: np.ndarray, divide: bool, matrix: int, out: np.ndarray | None) -> np.ndarray:
+    """A product or quotient in which the zeros of operand `matrix` stay zero, as if absent."""
+    result = (np.divide if divide else np.multiply)(operands[0], operands[1], out=out)
+    np.copyto(result, 0, where=operands[matrix] == 0)
+    return result
+
+
+def with_nans_of(result: sp.csr_array, matrix: sp.csr_array | sp.csc_array) -> sp.csr_array:
+    """SciPy's maximum and minimum drop the NaNs of their second operand. This puts them back."""
+    if not (nans := np.isnan(matrix.data)).any():
+        return result
+    parts = np.where(nans, matrix.data, 0), matrix.indices, matrix.indptr
+    return result + type(matrix)(parts, matrix.shape)
+
+
 def at_entries(block: np.ndarray, matrix: sp.csr_array | sp.csc_array) -> np.ndarray:
     """The values of a dense block, broadcast over `matrix`, at each of its stored entries."""
     spread = np.broadcast_to(block, matrix.shape)
