@@ -176,6 +176,7 @@ def test_a_dry_run_starts_and_writes_nothing(monkeypatch, scratch):
     [
         ("cholesky gone.npy -o l", 1, "gone.npy does not exist"),
         ("cholesky a.npy -o l.h5", 1, "does not write l.h5"),
+        ("cholesky a.npy -o l.csv", 1, "does not write l.csv"),
         ("cholesky a.npy -o l --scheduler tcp://127.0.0.1:1", 2, "leave out --workers"),
         ("cholesky a.npy -o l --memory lots", 2, "'lots' is not a size"),
         ("cholesky a.npy -o l --memory 64MiB", 1, "give --memory"),

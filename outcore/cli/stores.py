@@ -80,7 +80,7 @@ def verify(path: str, storage_options: Any) -> None:
 
 
 def _finished_store(location: Location) -> TileStore:
-    from outcore.scheduling.workspace import JOB_SUFFIX
+    from outcore.storage.location import JOB_SUFFIX
     from outcore.storage.metadata import open_store, read_document
 
     if location.is_folder():

@@ -9,8 +9,8 @@ from outcore.base.errors import InputChangedError, OutputExistsError
 from outcore.base.version import __version__
 from outcore.scheduling.identity import Identity, what_changed
 from outcore.scheduling.publishing import move_into_place, occupant
-from outcore.scheduling.workspace import JOB_SUFFIX, MANIFEST, SCRATCH_PREFIX, Workspace
-from outcore.storage.location import PARTIAL_SUFFIX, LocalLocation, Location, locate
+from outcore.scheduling.workspace import MANIFEST, SCRATCH_PREFIX, Workspace
+from outcore.storage.location import JOB_SUFFIX, PARTIAL_SUFFIX, LocalLocation, Location, locate
 
 TILES_PREFIX = "tiles-"
 

@@ -30,7 +30,7 @@ from outcore.storage.tiles import Tiles
 
 FORMATS = ("zarr", "npy", "bin", "mtx", "anndata")
 _SUFFIXES = {".npy": "npy", ".bin": "bin", ".mtx": "mtx", ".mtx.gz": "mtx"}
-_READ_ONLY_SUFFIXES = (".npz", ".h5ad", ".h5", ".hdf5", ".zip", ".gz")
+_READ_ONLY_SUFFIXES = (".npz", ".h5ad", ".h5", ".hdf5", ".hdf", ".mm", ".zip", ".gz", ".csv")
 _BUCKET = re.compile(r"(s3a?|gc?s|az|abfss?)://[^/]*")
 _MARK = "user.outcore.job"
 
@@ -126,7 +126,9 @@ def output_for(root: Node, location: Location, format: str | None, key: str | No
     if key is not None and (format != "zarr" or not str(key).replace("-", "_").isidentifier()):
         raise InvalidArgumentError(f"save: key is {key!r}; give a plain name, and only for Zarr")
     if format in ("mtx", "anndata") and root.ndim != 2:
-        raise InvalidArgumentError(f"save: {format} holds a matrix, and the shape is {root.shape}")
+        raise InvalidArgumentError(
+            f"save: {format} holds a matrix, and the shape is {root.shape}; save to .zarr"
+        )
     if format in ("npy", "bin") and root.sparse:
         raise InvalidArgumentError(f"save: {format} is dense; call .todense(), or save to .zarr")
     if format == "npy" and root.dtype == BFLOAT16:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -143,10 +144,8 @@ class Saving:
             error.add_note(self._how_to_resume())
 
     def _how_to_resume(self) -> str:
-        return (
-            f"Run the same call or command again to resume; `outcore clean {self.output.location}` "
-            "gives the job up"
-        )
+        clean = shlex.join(["outcore", "clean", str(self.output.location)])
+        return f"Run the same call or command again to resume; `{clean}` gives the job up"
 
     def _adopt(self) -> None:
         self._is_resumed = True  # until it is known not to be

@@ -11,8 +11,8 @@ from outcore.base.errors import FormatError, IntegrityError, OutputExistsError
 from outcore.base.regions import Coord
 from outcore.scheduling.job import Job
 from outcore.scheduling.tasks import retrying
-from outcore.scheduling.workspace import JOB_SUFFIX, SCRATCH_PREFIX, Workspace
-from outcore.storage.location import LocalLocation, Location
+from outcore.scheduling.workspace import SCRATCH_PREFIX, Workspace
+from outcore.storage.location import JOB_SUFFIX, LocalLocation, Location
 from outcore.storage.tile_store import METADATA, TileStore
 
 

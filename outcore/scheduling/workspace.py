@@ -21,7 +21,6 @@ from outcore.storage.location import PARTIAL_SUFFIX, LocalLocation, Location, lo
 MANIFEST_FORMAT = 1
 MANIFEST = "outcore-job.json"
 SCRATCH_PREFIX = "outcore-scratch-"
-JOB_SUFFIX = ".outcore-job"
 _LOCK = "outcore.lock"
 # On an object store, a task that outlives its run can leave tiles after the manifest has gone.
 _OUR_NAMES = re.compile(rf"{re.escape(_LOCK)}|.+-[0-9a-f]{{32}}|.+\.[0-9a-f]{{32}}{PARTIAL_SUFFIX}")

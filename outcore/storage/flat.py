@@ -7,6 +7,8 @@ import math
 import mmap
 import os
 from dataclasses import dataclass, field
+from tokenize import TokenError
+from typing import BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -148,14 +150,20 @@ def open_flat(
     return FlatFile(location, shape, dtype, offset, strides, stat)
 
 
+def read_npy_header(file: BinaryIO | io.BufferedIOBase, label: str) -> tuple[Shape, bool, np.dtype]:
+    """The shape, whether it is in Fortran order, and the dtype."""
+    try:
+        old = npy.read_magic(file) == (1, 0)
+        return (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    except (ValueError, SyntaxError, TokenError) as error:
+        raise FormatError(
+            f"{label} is not a .npy file ({error}); write it again with np.save"
+        ) from None
+
+
 def open_npy(location: Location) -> FlatFile:
     with location.open() as file:
-        try:
-            old = npy.read_magic(file) == (1, 0)
-            read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-            shape, fortran, dtype = read_header(file)
-        except (ValueError, SyntaxError) as error:
-            raise FormatError(f"{location} is not a .npy file ({error})") from None
+        shape, fortran, dtype = read_npy_header(file, str(location))
         return open_flat(location, dtype, shape, file.tell(), fortran)
 
 

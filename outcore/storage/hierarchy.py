@@ -117,5 +117,5 @@ def key_error(location: Location, key: str | None, keys: Iterable[str]) -> Inval
     if len(shown) > _KEYS_SHOWN:
         shown[-1] = "..."
     problem = "needs a key" if key is None else f"has no array at key {key!r}"
-    choice = f"pass key= one of {', '.join(shown)}" if shown else "there is no array to name"
+    choice = f"give as the key one of {', '.join(shown)}" if shown else "there is no array to name"
     return InvalidArgumentError(f"{location} {problem}; {choice}")

@@ -23,6 +23,7 @@ from outcore.base.errors import InvalidArgumentError, MissingExtraError, Outcore
 from outcore.base.extras import require
 
 PARTIAL_SUFFIX = ".partial"
+JOB_SUFFIX = ".outcore-job"
 # The smallest part of an upload that S3 takes.
 _PART_BYTES = 5 * 2**20
 

@@ -67,7 +67,7 @@ def read_document(location: Location) -> dict[str, Any] | None:
     except ValueError as error:
         raise IntegrityError(f"{location / METADATA} is damaged ({error}); restore it") from None
     if not isinstance(document, dict):
-        raise FormatError(f"{location / METADATA} is not Zarr metadata")
+        raise FormatError(f"{location / METADATA} is not Zarr metadata; restore it")
     return document
 
 

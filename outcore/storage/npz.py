@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
 
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import FormatError
 from outcore.base.regions import Region, Shape, index
 from outcore.base.units import KiB
 from outcore.storage.archive import Archive
-from outcore.storage.flat import open_flat
+from outcore.storage.flat import open_flat, read_npy_header
 from outcore.storage.hierarchy import key_error
 from outcore.storage.location import Location
 from outcore.storage.matrix_limits import DEFLATE_RATIO
@@ -36,12 +35,7 @@ class Member(Vector):
         if self.name not in archive.members:
             raise FormatError(f"{archive.location} lacks the array {key!r}; write it again")
         with archive.open(self.name) as file:
-            try:
-                old = npy.read_magic(file) == (1, 0)
-                read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-                self.shape, self.fortran, self.dtype = read_header(file)
-            except (ValueError, SyntaxError) as error:
-                raise FormatError(f"{self.label} is not a .npy array ({error})") from None
+            self.shape, self.fortran, self.dtype = read_npy_header(file, self.label)
             self.start = file.tell()
         if self.dtype.hasobject:
             raise FormatError(

@@ -7,7 +7,7 @@ from outcore.storage import metadata
 from outcore.storage.flat import open_npy
 from outcore.storage.foreign_zarr import open_zarr
 from outcore.storage.hdf5 import open_hdf5
-from outcore.storage.location import Location
+from outcore.storage.location import JOB_SUFFIX, Location
 from outcore.storage.matrix_market import MatrixMarket
 from outcore.storage.npz import open_npz
 from outcore.storage.source import Data
@@ -20,7 +20,7 @@ _HDF5 = (".h5ad", ".h5", ".hdf5", ".hdf")
 def open_data(location: Location, key: str | None = None) -> Data:
     """The tensor at `location`; `key` names one among several."""
     key = _normalized(key)
-    if not location.exists():
+    if not location.resolved().exists():
         raise _missing(location)
     name = location.name.lower()
     if location.is_folder():
@@ -39,7 +39,7 @@ def open_data(location: Location, key: str | None = None) -> Data:
             "elements, use oc.immutable_const"
         )
     if key is not None:
-        raise InvalidArgumentError(f"{location} holds one array; leave out key={key!r}")
+        raise InvalidArgumentError(f"{location} holds one array; leave out the key {key!r}")
     return open_npy(location) if name.endswith(".npy") else MatrixMarket(location)
 
 
@@ -54,7 +54,7 @@ def _normalized(key: str | None) -> str | None:
 
 
 def _missing(location: Location) -> MissingFileError:
-    if location.suffixed(".outcore-job").exists():
+    if location.suffixed(JOB_SUFFIX).exists():
         return MissingFileError(
             f"{location} does not exist yet: the job that writes it is unfinished. Rerun the "
             "same save to resume it; if it had only its last move left, `outcore clean` does that"

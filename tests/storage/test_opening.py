@@ -233,3 +233,13 @@ def test_format_libraries_load_only_when_used():
         "assert not {'zarr', 'h5py'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_broken_link_and_a_broken_npy_header_are_named(tmp_path):
+    (path := tmp_path / "a.npy").symlink_to("gone.npy")
+    with pytest.raises(errors.MissingFileError, match="does not exist"):
+        open_data(locate(path))
+    np.save(path, np.ones(3))
+    path.write_bytes(path.read_bytes().replace(b"}", b" ", 1))
+    with pytest.raises(errors.FormatError, match="write it again"):
+        open_data(locate(path))
