@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -102,7 +103,7 @@ class Elementwise(Fused):
         values = [next(remaining) if isinstance(each, Node) else each for each in self.operands]
         return np.asarray(self.function.kernel(*values, out=out, **dict(self.options)), self.dtype)
 
-    @property
+    @cached_property  # or an operand that is used twice would double the time at each level
     def grain(self) -> Shape:
         grains = [(1,) * (self.ndim - each.ndim) + each.grain for each in self.inputs]
         return tuple(map(max, zip(*grains, strict=True)))

@@ -86,13 +86,7 @@ class Node:
         """The same node over other inputs."""
         if all(replace(each) is each for each in self.inputs):
             return self
-
-        def swap(value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(map(swap, value))
-            return replace(value) if isinstance(value, Node) else value
-
-        return type(self)(**{name: swap(value) for name, value in self.arguments().items()})
+        return type(self)(**{name: _swapped(v, replace) for name, v in self.arguments().items()})
 
     def block_bytes(self, region: Region) -> int:
         if self.sparse and self.pattern is not None:
@@ -112,6 +106,13 @@ class Node:
         raise UnsupportedError(f"grad: {self.name} has no gradient; compute it outside the path")
 
 
+def _swapped(value: Any, replace: Callable[[Node], Node]) -> Any:
+    # As a closure this would be a cycle, which keeps persisted scratch until a collection.
+    if type(value) is tuple:
+        return tuple(_swapped(item, replace) for item in value)
+    return replace(value) if isinstance(value, Node) else value
+
+
 class Read(NamedTuple):
     node: Node
     region: Region
@@ -122,6 +123,7 @@ class Fused(Node):
     """A node of which any region can be worked out from regions of its inputs."""
 
     cost = 0.0  # flops an element, weighted by how slow they are; 0 for a view that copies nothing
+    levels = 1  # what it counts for in the depth of a fused chain, which the planner limits
 
     def needs(self, region: Region) -> Sequence[tuple[Node, Region]]:
         return ()

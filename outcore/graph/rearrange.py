@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,19 @@ from outcore.graph.elementwise import cast
 from outcore.graph.lowering import Planner
 from outcore.graph.node import Fused, Node, Read, Stage, Work, node
 from outcore.graph.reader import Reader, footprint
-from outcore.graph.views import Needs, Slice, dense, normal_axes, unit_axes, worst_part
+from outcore.graph.views import (
+    WORST_PART_LEVELS,
+    Needs,
+    Slice,
+    dense,
+    normal_axes,
+    unit_axes,
+    worst_part,
+)
 from outcore.storage.source import Block
 from outcore.storage.tiles import Layout
+
+_MOST_FLATTENED = 1024  # joining a tensor to itself doubles the parts each time
 
 
 @node
@@ -29,6 +40,7 @@ class Concatenate(Fused):
     operands: tuple[Node, ...]
     axis: int
     name = "concatenate"
+    levels = WORST_PART_LEVELS
     cost = cost.SIMPLE
 
     def __post_init__(self) -> None:
@@ -55,7 +67,7 @@ class Concatenate(Fused):
         stack = sp.hstack if self.axis else sp.vstack
         return Pattern.of(Grid(self.shape, self._along(across, along)), stack(counts))
 
-    @property
+    @cached_property
     def grain(self) -> Shape:
         return tuple(map(max, zip(*(each.grain for each in self.operands), strict=True)))
 
@@ -77,7 +89,11 @@ class Concatenate(Fused):
         return np.concatenate(blocks, self.axis, out=out)
 
     def lower(self, planner: Planner) -> Node:
-        return concatenate(self.operands, self.axis)
+        parts: list[Node] = []
+        for each in self.operands:  # appending in a loop nests joins, which would be cut and stored
+            nested = isinstance(each, Concatenate) and each.axis == self.axis
+            parts += each.inputs if nested else [each]
+        return concatenate(parts if len(parts) <= _MOST_FLATTENED else self.operands, self.axis)
 
     def gradient(self, upstream: Node, position: int) -> Node:
         return Slice(upstream, self._along(whole(self.shape), self._spans[position]))

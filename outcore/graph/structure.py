@@ -31,7 +31,7 @@ from outcore.graph.elementwise import cast, ufunc
 from outcore.graph.lowering import SLAB_EDGE, Planner
 from outcore.graph.node import Fused, Node, Read, Stage, Work, node
 from outcore.graph.reader import Reader, footprint, tile_footprint
-from outcore.graph.views import Needs, broadcast_to, matrix_transpose, worst_part
+from outcore.graph.views import WORST_PART_LEVELS, Needs, broadcast_to, matrix_transpose, worst_part
 from outcore.storage.source import Block
 from outcore.storage.tiles import Layout
 
@@ -59,6 +59,7 @@ class Tril(Fused):
     def __post_init__(self) -> None:
         x = self.operand
         check_matrices("tril", x)
+        self.levels = WORST_PART_LEVELS if self.k < 0 else 1
         self.shape, self.dtype, self.sparse = x.shape, x.dtype, x.sparse
         if x.pattern is None and (x.sparse or max(x.shape[-2:]) <= SLAB_EDGE or not x.size):
             return

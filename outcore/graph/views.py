@@ -11,16 +11,19 @@ import numpy as np
 
 from outcore.base import buffers
 from outcore.base.errors import InvalidArgumentError, InvalidIndexError, UnsupportedError
-from outcore.base.regions import Region, Shape, ceil_div, extent
+from outcore.base.regions import Grid, Region, Shape, band, ceil_div, extent
 from outcore.graph import cost
 from outcore.graph.constants import Full
 from outcore.graph.lowering import Planner
-from outcore.graph.materialize import materialized
+from outcore.graph.materialize import Materialize, materialized
 from outcore.graph.node import Fused, Node, node
 from outcore.graph.reader import footprint, heaviest_region
 from outcore.storage.source import Block
+from outcore.storage.tiles import Layout
 
 Needs = Sequence[tuple[Node, Region]]
+# `worst_part` counts all that is behind a node again, so each nested use doubles time and bound.
+WORST_PART_LEVELS = 10
 
 
 def normal_axes(op: str, axes: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
@@ -128,7 +131,13 @@ class Slice(Fused):
 
     def lower(self, planner: Planner) -> Node:
         # A wide step reads far more than it yields, which only a stage's own tiles can bound.
-        return materialized(planner, self) if self._spread > 16 else self
+        if self._spread <= 16:
+            return self
+        stage = materialized(planner, self)
+        if self.sparse or stage.peak <= planner.memory:
+            return stage
+        grids = (Grid.regular(self.shape, band(self.shape, 2**n)) for n in reversed(range(10)))
+        return planner.first_fitting(Materialize(self, Layout(g, self.dtype)) for g in grids)
 
     def gradient(self, upstream: Node, position: int) -> Node:
         return Embed(upstream, self.taken, self.operand.shape)
@@ -142,6 +151,7 @@ class Embed(Fused):
     taken: tuple[range, ...]
     shape: Shape
     name = "embed"
+    levels = WORST_PART_LEVELS
     cost = cost.SIMPLE
 
     def __post_init__(self) -> None:
@@ -182,7 +192,7 @@ def worst_part(target: Fused, region: Region, operands: Sequence[Node]) -> int:
             return heaviest_region(operand)
         return tuple(range(min(len(s), n)) for s, n in zip(region, operand.shape, strict=True))
 
-    return target.block_bytes(region) + max(footprint(each, taken(each)) for each in operands)
+    return target.block_bytes(region) + max(footprint(each, taken(each)) for each in set(operands))
 
 
 @node
@@ -257,6 +267,7 @@ def broadcast_to(x: Node, shape: Shape) -> Node:
 class ToDense(Fused):
     operand: Node
     name = "todense"
+    levels = WORST_PART_LEVELS
     cost = cost.SIMPLE
 
     def __post_init__(self) -> None:

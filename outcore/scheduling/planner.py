@@ -64,11 +64,13 @@ class GraphPlanner(Planner):
         for each in order:
             result = each.rewired(lowered.__getitem__).lower(self)
             if isinstance(result, Fused) and result.size:
-                chain = 1 + max((depth[operand] for operand in each.inputs), default=0)
+                chain = result.levels + max(
+                    (depth[operand] for operand in result.inputs), default=0
+                )
                 if chain > _DEEPEST_FUSION or _worth_sharing(result, shared.get(each, 1)):
                     result = materialized(self, result)
                 else:
-                    depth[each] = chain if isinstance(each, Fused) else 1
+                    depth[result] = chain
             lowered[each] = result
         return [lowered[each] for each in outputs]
 

@@ -53,3 +53,26 @@ def test_a_sparse_product_planned_as_dense_is_still_used_as_sparse(tmp_path):
 def test_adding_16_bit_floats_to_a_sparse_diagonal():
     result = oc.add_diagonal(sparse_tensor(np.eye(2)), np.float16([1, 2])).compute()
     np.testing.assert_array_equal(dense(result), np.diag([2, 3]))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: x + x.T / 2,
+        lambda x: np.tril(x + 1, -1),
+        lambda x: np.concatenate([x, np.ones((1, 6))]),
+        lambda x: np.concatenate([x[:1], x[:-2] + x[2:], x[-1:]]),
+    ],
+    ids=["forks", "triangles", "appends", "stencil"],
+)
+def test_long_loops_are_planned_quickly(step):
+    expected = random(np.random.default_rng(0), (6, 6))
+    tensor = oc.asarray(expected)
+    for _ in range(40):
+        tensor, expected = step(tensor), step(expected)
+    np.testing.assert_allclose(tensor.compute(), expected)
+
+
+def test_a_very_wide_step_fits_a_small_budget():
+    picked = oc.eye(10**6)[:: 10**5, :: 10**5]
+    np.testing.assert_array_equal(picked.compute(memory="256MiB"), np.eye(10))
