@@ -73,6 +73,7 @@ Tiling = tuple[float, int, sp.sparray | None]  # estimated seconds, tile edge, f
 def _seconds(planner: Planner, a: Node, edge: int, below: np.ndarray) -> float:
     """The time for a factor with `below[j]` tiles under the diagonal in column `j`."""
     matrices, tile_bytes = math.prod(a.shape[:-2]), edge * edge * a.dtype.itemsize
+    tile_bytes *= cost.SHARED_STORE_SLOWNESS if planner.slots > cost.MOST_LOCAL_SLOTS else 1
     # An uneven last tile is smaller than the others.
     cube = edge**3 * (a.shape[-1] / (edge * len(below))) ** 3
     tiles, updates = (below + 1).sum(), (below * (below + 1)).sum()

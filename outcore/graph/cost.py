@@ -6,6 +6,10 @@ READ_BYTES_PER_SECOND = 4e9
 WRITE_BYTES_PER_SECOND = 1.5e9
 TASK_SECONDS = 2e-3
 
+# More tasks at once than this mean many hosts, which reach their store through a network.
+MOST_LOCAL_SLOTS = 48
+SHARED_STORE_SLOWNESS = 20
+
 # What one element costs outside BLAS, in the flops that BLAS would do meanwhile.
 SIMPLE = 20.0
 TRANSCENDENTAL = 200.0
