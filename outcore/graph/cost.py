@@ -8,7 +8,7 @@ TASK_SECONDS = 2e-3
 
 # More tasks at once than this mean many hosts, which reach their store through a network.
 MOST_LOCAL_SLOTS = 48
-SHARED_STORE_SLOWNESS = 20
+SHARED_STORE_SLOWNESS = 10
 
 # What one element costs outside BLAS, in the flops that BLAS would do meanwhile.
 SIMPLE = 20.0
