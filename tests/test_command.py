@@ -80,6 +80,7 @@ def test_a_report_may_be_a_url():
         outcore("cholesky a.npy -o l.zarr --report memory://reports/r.json")
     with fsspec.open("memory://reports/r.json") as file:
         assert json.load(file)["status"] == "finished"
+    assert "is a folder" in outcore("cholesky a.npy -o l --report memory://reports", 1).stderr
 
 
 def test_cholesky_of_a_headerless_batch():

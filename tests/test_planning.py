@@ -81,6 +81,7 @@ def test_a_persisted_tensor_keeps_its_scratch_only_while_it_is_used(matrix, scra
     assert names(oc.plan(doubled)) == ["multiply"]
     assert doubled[0, 0].item() == pytest.approx(2 * matrix[0, 0].item() ** 0.5)
     del doubled
+    gc.collect()
     assert not any(scratch.iterdir())
 
 

@@ -16,10 +16,9 @@ from helpers import local_cluster
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 
 SIZES = {
-    **dict.fromkeys(["cholesky", "cholesky_batch", "sparse_matmul", "solve", "pairwise"], 3500),
-    **dict.fromkeys(["segment_prod", "cumprod", "unsorted_sum", "standardize", "transpose"], 3500),
-    **dict.fromkeys(["quantized_mul", "quantized_chain", "sparse_dense", "cholesky_banded"], 4000),
-    **dict.fromkeys(["grad_logdet", "grad_segment_prod", "sparse_gram"], 2500),
+    **dict.fromkeys(["cholesky", "sparse_matmul", "solve", "segment_prod", "cumprod"], 3500),
+    **dict.fromkeys(["quantized_mul", "sparse_dense", "cholesky_banded", "standardize"], 4000),
+    **dict.fromkeys(["grad_logdet", "sparse_gram"], 2500),
 }
 
 

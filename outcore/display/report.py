@@ -31,6 +31,8 @@ def cleared_report(options: Options) -> Location:
         if os.path.exists(location.path) and not os.path.isfile(location.path):
             raise _refusal(location, "it is not a regular file")
     try:
+        if location.is_folder():  # an object store may read one as an empty file
+            raise _refusal(location, "it is a folder")
         if location.exists():
             with location.open() as file:
                 is_json = file.read(1) in (b"", b"{")

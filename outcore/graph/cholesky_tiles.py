@@ -21,7 +21,7 @@ import numpy as np
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Coord, Grid, Region, split, whole
 from outcore.graph.cholesky_batches import not_positive_definite
-from outcore.graph.lowering import matrix_slab
+from outcore.graph.lowering import SLAB_EDGE, matrix_slab
 from outcore.graph.node import Node, Read, Stage, Work
 from outcore.graph.reader import Reader, footprint
 from outcore.kernels import blas, dense_products, triangular
@@ -89,7 +89,7 @@ class CholeskyTiles(Stage):
         if self.level is None:
             flops += len(rows) * len(columns) ** 2 // (3 if diagonal else 1)
             if not diagonal:
-                share = 0.5 + min(0.5, self.shared.depth / len(columns) / 2)
+                share = 0.5 + min(0.5, SLAB_EDGE / len(columns) / 2)
                 reads.append(Read(factor, (*batch, columns, columns), share))
         return Work(flops * (4 if self.dtype.kind == "c" else 1), reads)
 

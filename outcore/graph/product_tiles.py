@@ -10,7 +10,7 @@ import scipy.sparse as sp
 
 from outcore.base.dtypes import widened
 from outcore.base.pattern import Pattern
-from outcore.base.regions import Grid, Region, Shape, index, meet, split, volume, whole
+from outcore.base.regions import Grid, Region, Shape, ceil_div, index, meet, split, volume, whole
 from outcore.graph import cost
 from outcore.graph.fold import Fold
 from outcore.graph.lowering import SLAB_EDGE, matrix_slab
@@ -108,9 +108,15 @@ class ProductTiles(Fold):
         for operand, part in ((self.a, left), (self.b, right)):
             if operand.sparse and operand.pattern is not None:
                 flops *= operand.pattern.bound(part) / volume(part)
+        # A sparse operand's stored rows are read whole, for each slab that cuts across them.
+        slabs = ceil_div(span.stop, self.step) - span.start // self.step
+        reads = [
+            Read(operand, part, slabs if operand.sparse and operand.grain[axis] > 1 else 1)
+            for operand, part, axis in ((self.a, left, -1), (self.b, right, -2))
+        ]
         if self._is_diagonal(region):
-            return Work(flops / 2, [Read(self.a, left)], self._slowness)
-        return Work(flops, [Read(self.a, left), Read(self.b, right)], self._slowness)
+            return Work(flops / 2, reads[:1], self._slowness)
+        return Work(flops, reads, self._slowness)
 
     @property
     def _slowness(self) -> float:

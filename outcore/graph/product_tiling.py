@@ -76,7 +76,7 @@ def _lengthened(edge: int, other: int, inner: int) -> int:
 
 def _even(size: int, edge: int, planner: Planner) -> int:
     even = ceil_div(size, ceil_div(size, edge))
-    return planner.capped(min(size, round_up(even, SLAB_EDGE if even >= SLAB_EDGE else 32)))
+    return planner.capped(min(size, round_up(even, SLAB_EDGE if edge >= SLAB_EDGE else 32)))
 
 
 def _depths(planner: Planner, inner: int, dense_edges: int, edge: int) -> list[int]:
@@ -94,11 +94,13 @@ def _seconds(
     share = (counts[-1] + 1) / (2 * counts[-1]) if lower else 1
     tiles, result_bytes = math.prod(counts) * share, math.prod(shape) * a.dtype.itemsize * share
     flops, reads = 2.0 * math.prod(shape) * inner * share, 0.0
-    for operand, times, axis in ((a, counts[-1], -2), (b, counts[-2], -1)):
+    for operand, times, piece in (
+        (a, counts[-1], (tile[-2], depth)),
+        (b, counts[-2], (depth, tile[-1])),
+    ):
         if operand.sparse:  # a stored row is read whole, and picking columns from it is slow
-            times *= (
-                4 * operand.grain[axis] // tile[axis] if operand.grain[axis] > tile[axis] else 1
-            )
+            cuts = math.prod(map(ceil_div, operand.grain, piece))
+            times *= 4 * cuts if cuts > 1 else 1
         density = operand.pattern.total / operand.size if operand.sparse and operand.pattern else 1
         flops *= density * (3 if operand.sparse else 1)
         reads += operand.size * density * operand.dtype.itemsize * times * share

@@ -129,7 +129,7 @@ def slab_shape(layout: Layout) -> Shape:
         wanted = min(tile[axis], layout.slab[axis] if layout.slab else fitting)
         if counts[axis] > 1:
             slab[axis] = _divisor_near(tile[axis], wanted)
-        elif layout.slab and tile[axis] >= 8 * wanted:
+        elif layout.slab and tile[axis] >= 4 * wanted:
             slab[axis] = wanted  # readers are aligned with it, and the padding is small
         else:
             slab[axis] = ceil_div(tile[axis], ceil_div(tile[axis], wanted))

@@ -89,7 +89,7 @@ def test_cholesky_partials_for_a_wide_cluster_give_the_same_factor(rng):
 
 
 def test_a_block_sparse_factor_costs_only_its_fill(rng, tmp_path):
-    blocks = sp.block_diag([positive_definite(rng, 16)] * 10, format="lil")
+    blocks = sp.block_diag([sp.coo_array(positive_definite(rng, 16))] * 10, format="lil")
     blocks[150, 3] = 0.01
     factor = oc.save(oc.cholesky(blocks), tmp_path / "out", max_tile=16)
     assert len([path for path in (tmp_path / "out" / "c").rglob("*") if path.is_file()]) == 11
