@@ -67,6 +67,8 @@ def as_integer(value: Any, op: str, what: str, least: int | None = None) -> int:
     if number is None or (least is not None and number < least):
         wanted = "an integer" if least is None else f"an integer from {least} up"
         raise InvalidArgumentError(f"{op}: {what} is {value!r}; give {wanted}")
+    if abs(number) >= 2**62:
+        raise InvalidArgumentError(f"{op}: {what} is {number}; give one within ±2**62")
     return number
 
 

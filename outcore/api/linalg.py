@@ -44,7 +44,8 @@ def sparse_matmul(
     """A product that skips zeros, of sparse operands or of dense ones that hold many.
 
     Each tile's density is measured, so the hints do not affect finite results. They say whose
-    zeros cancel a NaN or an infinity, as in TensorFlow. 16-bit floats give float32.
+    zeros cancel a NaN or an infinity, as in TensorFlow, if both operands are dense. 16-bit floats
+    give float32.
 
     >>> a, b = np.array([[0.0, 2.0]]), np.array([[np.nan], [3.0]])
     >>> oc.sparse_matmul(a, b, a_is_sparse=True).compute()

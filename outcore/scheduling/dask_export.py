@@ -69,7 +69,7 @@ def to_dask(session: Session, output: Node) -> Any:
     return da.map_blocks(
         blocks,
         finished,
-        name=f"{root.name}-1x{run}",
+        name=f"{root.name}-{len(schedule.places)}x{run}",  # numbered after the stages, not like one
         chunks=tuple(tuple(np.diff(grid.edges(axis)).tolist()) for axis in range(root.ndim)),
         dtype=root.dtype,
         meta=to_pydata(sp.csr_array(empty)) if root.sparse else empty,

@@ -76,3 +76,15 @@ def test_long_loops_are_planned_quickly(step):
 def test_a_very_wide_step_fits_a_small_budget():
     picked = oc.eye(10**6)[:: 10**5, :: 10**5]
     np.testing.assert_array_equal(picked.compute(memory="256MiB"), np.eye(10))
+
+
+@pytest.mark.parametrize("max_tile", [None, 4])
+def test_a_dask_array_of_a_chain_of_like_ops(max_tile):
+    ones = np.ones((6, 6))
+    exported = (oc.triu(ones) @ ones @ ones).to_dask(max_tile=max_tile)
+    np.testing.assert_array_equal(exported.compute(), np.triu(ones) @ ones @ ones)
+
+
+def test_an_absurd_diagonal_is_refused():
+    with pytest.raises(oc.OutcoreError, match="k is"):
+        oc.eye(300, k=10**30)
