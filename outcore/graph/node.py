@@ -150,6 +150,7 @@ class Stage(Node):
     exhaustive = False  # every tile runs, wanted or not, because tiles check the input
     estimated = False  # its work is only a bound
     tiles_per_task = 1
+    recent_tiles = 0  # that such a task keeps in memory, while they are committed in the background
 
     def set_layout(self, layout: Layout) -> None:
         self.layout, self.shape, self.dtype = layout, layout.grid.shape, layout.dtype
@@ -192,7 +193,8 @@ class Stage(Node):
     @cached_property
     def peak(self) -> int:
         """The most bytes that a task holds, with the buffers for writing its tile."""
-        return self.tile_bytes + min(self.tile_bytes, 2**20) + self.workspace()
+        tiles = (1 + self.recent_tiles) * self.tile_bytes
+        return tiles + min(self.tile_bytes, 2**20) + self.workspace()
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         """Fill and return `out`, which holds garbage. A sparse stage gets None and returns CSR."""

@@ -276,7 +276,8 @@ class ToDense(Fused):
 
     @property
     def grain(self) -> Shape:
-        return self.operand.grain
+        # Each read of a sparse operand has a fixed cost that only a sizeable block repays.
+        return tuple(max(size, 512) for size in self.operand.grain)
 
     def needs(self, region: Region) -> Needs:
         empty = self.pattern is not None and self.pattern.misses(region)

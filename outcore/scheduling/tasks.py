@@ -6,7 +6,8 @@ import errno
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from outcore.base.errors import OutcoreError
 from outcore.base.regions import Coord
 from outcore.graph.node import Stage
 from outcore.graph.reader import Reader
+from outcore.scheduling.write_behind import WriteBehind
+from outcore.storage.source import Block
 from outcore.storage.tiles import Tiles
 
 # Seconds to wait before each new attempt after an I/O error that may pass.
@@ -50,24 +53,35 @@ def make_tiles(
         checkpoint()
         gauge.sample_now_and_then()
 
-    def make(coord: Coord) -> bool:
-        if place.has(coord) or place.is_retired():
-            return False
+    @contextmanager
+    def unless_overtaken(coord: Coord) -> Iterator[None]:
         try:
-            with np.errstate(all="ignore"):
-                block = stage.compute(coord, reader, place.buffer(coord))
-            gauge.sample()
-            place.write(coord, block)
+            yield
         except (OutcoreError, OSError):
             # A twin of this task may have finished, and the scratch that it read been freed.
             if not place.has(coord) and not place.is_retired():
                 raise
+
+    def commit(coord: Coord, block: Block) -> None:
+        with unless_overtaken(coord):
+            retrying(place.write, coord, block)
+
+    def make(coord: Coord) -> bool:
+        if place.has(coord) or place.is_retired():
+            return False
+        with unless_overtaken(coord):
+            with np.errstate(all="ignore"):
+                block = stage.compute(coord, reader, place.buffer(coord))
+            gauge.sample()
+            (behind or place).write(coord, block)
         return True
 
-    reader = Reader(places.__getitem__, before_read)
+    chained = stage.recent_tiles and place.location is not None
+    behind = WriteBehind(place, stage.recent_tiles, commit) if chained else None
+    reader = Reader(lambda each: behind if behind and each is stage else places[each], before_read)
     was_busy, _thread.busy = inside_task(), True
     try:
-        with buffers.reused(id(stage)):
+        with buffers.reused(id(stage)), behind or nullcontext():
             made = [coord for coord in coords if retrying(make, coord)]
     finally:
         _thread.busy = was_busy

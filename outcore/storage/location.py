@@ -23,6 +23,7 @@ from outcore.base.errors import InvalidArgumentError, MissingExtraError, Outcore
 from outcore.base.extras import require
 
 PARTIAL_SUFFIX = ".partial"
+_RESERVED_FROM = 2**23
 JOB_SUFFIX = ".outcore-job"
 # The smallest part of an upload that S3 takes.
 _PART_BYTES = 5 * 2**20
@@ -107,8 +108,11 @@ class Location(ABC):
     def make_folder(self) -> None: ...
 
     @abstractmethod
-    def put(self, name: str, parts: Iterable[Any]) -> None:
-        """Make the file `name` below this folder from buffers, all at once or not at all."""
+    def put(self, name: str, parts: Iterable[Any], size: int = 0) -> None:
+        """Make the file `name` below this folder from buffers, all at once or not at all.
+
+        `size`, if given, is no more than the buffers' total.
+        """
 
     @abstractmethod
     def remove(self) -> None:
@@ -179,7 +183,7 @@ class LocalLocation(Location):
     def make_folder(self) -> None:
         os.makedirs(self.path, exist_ok=True)
 
-    def put(self, name: str, parts: Iterable[Any]) -> None:
+    def put(self, name: str, parts: Iterable[Any], size: int = 0) -> None:
         # This folder itself is never made: a task that outlives its run must leave nothing.
         folder = self.path
         for level in name.split("/")[:-1]:
@@ -189,6 +193,9 @@ class LocalLocation(Location):
         temporary = f"{self.path}/{name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
         try:
             with open(temporary, "wb") as file:
+                if size >= _RESERVED_FROM and hasattr(os, "posix_fallocate"):
+                    with suppress(OSError):  # only faster; a full disk shows in the writing
+                        os.posix_fallocate(file.fileno(), 0, size)
                 file.writelines(parts)
             os.replace(temporary, f"{self.path}/{name}")
         except BaseException as error:
@@ -303,7 +310,7 @@ class RemoteLocation(Location):
             if not fs.async_impl:  # object stores have no folders, and would make a bucket
                 fs.makedirs(path, exist_ok=True)
 
-    def put(self, name: str, parts: Iterable[Any]) -> None:
+    def put(self, name: str, parts: Iterable[Any], size: int = 0) -> None:
         (self / name).parent.make_folder()
         head, rest = bytearray(), iter(parts)
         while len(head) < _PART_BYTES and (part := next(rest, None)) is not None:

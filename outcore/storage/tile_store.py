@@ -60,7 +60,7 @@ class TileStore(Tiles):
 
     def write(self, coord: Coord, block: Block) -> None:
         parts = shards.encode(self._slabs(coord, block), self.slots, self._stamp(coord))
-        self.location.put(self.name(coord), parts)
+        self.location.put(self.name(coord), parts, 0 if self.sparse else self.tile_bytes(coord))
 
     def has(self, coord: Coord) -> bool:
         return (self.location / self.name(coord)).exists()

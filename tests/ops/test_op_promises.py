@@ -1,5 +1,6 @@
 """What is particular to each op, beyond the contract suite."""
 
+import errno
 import hashlib
 
 import numpy as np
@@ -12,6 +13,7 @@ import zarr
 
 import outcore as oc
 from helpers import dense, positive_definite, random
+from outcore.storage.dense_store import DenseStore
 
 
 @pytest.fixture
@@ -250,3 +252,22 @@ def test_a_users_function_is_checked_and_cannot_change_its_input():
         oc.map_blocks(doubling, np.ones(4), dtype="float64").compute()
     squared = oc.map_blocks(lambda block: block**2, 3 * oc.eye(9, sparse=True))
     np.testing.assert_array_equal(squared.compute(max_tile=4).todense(), 9 * np.eye(9))
+
+
+def test_a_chain_of_banded_tiles_resumes_after_a_failed_commit(tmp_path, monkeypatch):
+    band = sp.diags_array([-1.0, 3, -1], offsets=[-90, 0, 90], shape=(3000, 3000))
+    factor, write, written = oc.cholesky(band), DenseStore.write, []
+    assert oc.plan(factor).tasks < oc.plan(factor).stages[-1].tiles
+
+    def failing_once(store, coord, block):
+        written.append(coord)
+        if len(written) == 4:
+            raise OSError(errno.ENOSPC, "full")
+        write(store, coord, block)
+
+    monkeypatch.setattr(DenseStore, "write", failing_once)
+    with pytest.raises(oc.JobStoppedError, match="full"):
+        oc.save(factor, tmp_path / "out")
+    result = oc.save(factor, tmp_path / "out").compute()
+    assert len(written) == len(set(written)) + 1
+    np.testing.assert_allclose(result, np.linalg.cholesky(band.toarray()), atol=1e-14)
