@@ -11,8 +11,13 @@ import click
 
 from outcore.cli import signals
 
-# Dask's sampling profiler and its 20 ms tick take about 4% of each core from the tasks.
-LEAN = {"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"}
+LEAN = {
+    # Dask's sampling profiler and its 20 ms tick take about 4% of each core from the tasks.
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+    # Or a task would wait behind a long one, on the critical path, while another worker idles.
+    "distributed.scheduler.worker-saturation": 1.0,
+}
 
 
 def check_room(workers: int, threads: int, memory: int) -> None:

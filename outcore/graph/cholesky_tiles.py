@@ -122,6 +122,8 @@ class CholeskyTiles(Stage):
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region, (*batch, i, j) = self.shared.grid.region(coord), coord
         spans, tile = self._spans(i, j), out[(0,) * len(batch)]
+        if self.tiles_per_task == 1:
+            reader.ahead(self._link(j)[0], region)
         self._read_ahead(reader, region, spans[0] if spans else None)
         reader.read_into(self._link(j)[0], region, out)
         self._update(tile, region, spans, reader)
@@ -168,9 +170,7 @@ class CholeskyTiles(Stage):
             start = inner.start - columns.start
             used = tile[: triangular.used_rows(tile[:, start : start + len(inner)])]
             solved, rest = used[:, start : start + len(inner)], used[:, start + len(inner) :]
-            triangular.solve(
-                triangular.adjoint(slab[: len(inner)]), solved, lower=False, left=False
-            )
+            triangular.divide_by_adjoint(solved, slab[: len(inner)])
             blas.gemm(rest, solved, triangular.adjoint(slab[len(inner) :]), -1)
             del slab
 

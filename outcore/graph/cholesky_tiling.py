@@ -83,7 +83,9 @@ def _seconds(planner: Planner, a: Node, edge: int, below: np.ndarray) -> float:
     work = cost.seconds(cube * (updates + len(below) / 3), tile_bytes * updates, 0, tiles)
     chain = cost.seconds(cube * (len(below) / 3 + 2 * np.count_nonzero(below)), tasks=len(below))
     spread = matrices * (work + cost.seconds(written=tiles * tile_bytes)) / planner.slots
-    return max(spread, chain) + min(spread, chain) * (1 - 1 / planner.slots) / 2
+    # Partials keep the workers busy, the better the further apart the two bounds are.
+    shorter, longer = sorted((spread, chain))
+    return longer + shorter**2 / longer * (1 - 1 / planner.slots) / 2
 
 
 def _dense_tilings(planner: Planner, a: Node) -> Iterator[Tiling]:
@@ -127,7 +129,7 @@ def _cuts(j: int, count: int, slots: float) -> list[int]:
     """
     if slots <= 1:
         return []
-    period = 0.75 * 2 * j * (count - j) / slots
+    period = 0.75 * j * (2 * (count - j) - 1) / slots
     cuts, lead = [], max(1, int(period / 3))
     while lead < j - 1:
         cuts.append(j - lead)

@@ -95,12 +95,28 @@ def rank_update(c: np.ndarray, a: np.ndarray, alpha: float, conjugate: bool) -> 
 
 def trsm(t: np.ndarray, b: np.ndarray, *, lower: bool, left: bool) -> None:
     """b = t⁻¹ b, or b t⁻¹, reading only one triangle of t."""
+    _with_triangle("trsm", t, b, lower, left)
+
+
+def trmm(t: np.ndarray, b: np.ndarray, *, lower: bool, left: bool) -> None:
+    """b = t b, or b t, reading only one triangle of t."""
+    _with_triangle("trmm", t, b, lower, left)
+
+
+def _with_triangle(name: str, t: np.ndarray, b: np.ndarray, lower: bool, left: bool) -> None:
     if not b.size:
         return
     flag, t, leading = _operand(t, b.dtype)
     side, triangle = b"R" if left else b"L", b"U" if lower == (flag == b"N") else b"L"
     sizes, one = b.shape[::-1], np.array(1, b.dtype)
-    _call("trsm", b.dtype, side, triangle, flag, b"N", *sizes, one, t, leading, *_target(b))
+    _call(name, b.dtype, side, triangle, flag, b"N", *sizes, one, t, leading, *_target(b))
+
+
+def trtri(t: np.ndarray) -> int:
+    """Invert the lower triangle in place. Returns LAPACK's `info`: a zero pivot, from 1."""
+    info = np.zeros((), np.int32)
+    _call("trtri", t.dtype, b"U", b"N", t.shape[0], *_target(t), info)
+    return int(info)
 
 
 def potrf(a: np.ndarray) -> int:

@@ -11,6 +11,10 @@ _SOLVE_LEAF = 32
 _FACTOR_LEAF = 128
 # A call from Python costs about as much as this many flops.
 _CALL_FLOPS = 2**20
+# Multiplying by an inverse is twice as fast as substituting, but loosens the error bound by the
+# triangle's (Skeel) condition number. So only small, well-conditioned blocks are inverted.
+_LARGEST_INVERTED = 256
+_MOST_CONDITION = 32
 
 
 def adjoint(matrix: np.ndarray) -> np.ndarray:
@@ -37,6 +41,28 @@ def solve(t: np.ndarray, b: np.ndarray, *, lower: bool, left: bool) -> None:
     else:
         blas.gemm(rest, solved, t[first, second], -1)
     solve(t[second, second], rest, lower=lower, left=left)
+
+
+def divide_by_adjoint(b: np.ndarray, lower: np.ndarray) -> None:
+    """b = b lower⁻ᴴ in place, for a Cholesky factor that has zeros above its diagonal."""
+    size = len(lower)
+    if size > _LARGEST_INVERTED:
+        half = _half(size)
+        divide_by_adjoint(b[:, :half], lower[:half, :half])
+        blas.gemm(b[:, half:], b[:, :half], adjoint(lower[half:, :half]), -1)
+        divide_by_adjoint(b[:, half:], lower[half:, half:])
+    elif len(b) >= 3 * size >= 3 * _FACTOR_LEAF and (inverse := _safe_inverse(lower)) is not None:
+        blas.trmm(adjoint(inverse), b, lower=False, left=False)
+    else:
+        solve(adjoint(lower), b, lower=False, left=False)
+
+
+def _safe_inverse(lower: np.ndarray) -> np.ndarray | None:
+    inverse = np.array(lower, order="C")
+    if blas.trtri(inverse):
+        return None
+    condition = (abs(inverse) @ abs(lower).sum(axis=1)).max()
+    return inverse if condition <= _MOST_CONDITION else None
 
 
 def solve_stack(t: np.ndarray, b: np.ndarray, *, lower: bool) -> None:
@@ -73,7 +99,7 @@ def factor(a: np.ndarray) -> int:
     a[:half, half:] = 0
     if pivot := factor(top):
         return pivot
-    solve(adjoint(top), below, lower=False, left=False)
+    divide_by_adjoint(below, top)
     blas.rank_update(corner, below, -1, conjugate=True)
     pivot = factor(corner)
     return half + pivot if pivot else 0

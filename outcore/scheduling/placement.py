@@ -22,6 +22,10 @@ def size_of(stage: Stage) -> int:
     return stage.block_bytes(whole(stage.shape))
 
 
+def _made_bytes(stage: Stage) -> int:
+    return stage.tile_count * stage.tile_bytes
+
+
 def in_memory(lowered: Lowered, budget: Budget, stored: Collection[Stage]) -> dict[Stage, int]:
     """The stages to keep in memory, those in `stored` aside, and the bytes that each adds."""
     spare = lowered.room(budget) - lowered.concurrency(budget) * lowered.task_bytes
@@ -64,6 +68,9 @@ def placed(
             return AlreadyThere(stage.layout, stage.operand.source)
         if stage not in memory:
             return store(stage)
-        return (HeldTiles if stage.sparse or budget.workers else SharedArray)(stage.layout)
+        # A few tiles strewn over one array would touch most of its huge pages.
+        scattered = stage not in lowered.results and 4 * _made_bytes(stage) < size_of(stage)
+        apart = stage.sparse or budget.workers or scattered
+        return (HeldTiles if apart else SharedArray)(stage.layout)
 
     return {stage: place(stage) for stage in lowered.stages}

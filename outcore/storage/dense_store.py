@@ -73,12 +73,19 @@ class DenseStore(TileStore):
             out[...] = 0
         for coord in tiles:
             slots, boxes = self._slabs_in(overlap(region, self.layout.grid.region(coord)))
+            parts = [overlap(box, region) for box in boxes]
+            views = [out[index(part, region)] for part in parts]
             with self._shard(coord) as shard:
-                for box, data in zip(boxes, shard.slabs(slots), strict=True):
-                    part = overlap(box, region)
-                    slab = data.view(self.dtype).reshape(self.slab_shape)
-                    out[index(part, region)] = slab[index(part, box)]
+                slabs = shard.slabs(slots, list(map(self._as_slab, views)))
+                for box, part, view, data in zip(boxes, parts, views, slabs, strict=True):
+                    if not np.may_share_memory(data, view):
+                        view[...] = data.view(self.dtype).reshape(self.slab_shape)[index(part, box)]
         return out
+
+    def _as_slab(self, view: np.ndarray) -> np.ndarray | None:
+        """The bytes of `view`, if a slab can be read straight into them."""
+        fits = view.shape == self.slab_shape and view.dtype == self.dtype
+        return shards.as_bytes(view) if fits and view.flags.c_contiguous else None
 
     def write(self, coord: Coord, block: np.ndarray) -> None:
         if self.shape:

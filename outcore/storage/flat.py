@@ -1,4 +1,4 @@
-"""Uncompressed arrays in a file (headerless or .npy), read through short-lived memory maps."""
+"""Uncompressed arrays in a file (headerless or .npy), read by short-lived maps or by rows."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ from outcore.storage.source import Source
 
 # Mapped pages count as the process's memory, so no more than this is mapped to copy a region.
 _WINDOW = 4 * MiB
+# Rows this long are worth a system call each, which fetches nothing that lies between them.
+_LONG_ROW = 2 * KiB
 
 
 @dataclass(eq=False)
@@ -48,9 +50,12 @@ class FlatFile(Source):
         except FileNotFoundError:
             unchanged = False
         if not unchanged:
-            raise InputChangedError(
-                f"{self.label} changed after it was opened; open it again and rerun"
-            )
+            raise self._changed()
+
+    def _changed(self) -> InputChangedError:
+        return InputChangedError(
+            f"{self.label} changed after it was opened; open it again and rerun"
+        )
 
     @property
     def overhead(self) -> int:
@@ -77,15 +82,39 @@ class FlatFile(Source):
                     return view
         if out is None:
             out = self._empty_like_file(extent(region))
+        fits = out.dtype == self.stored_dtype and out.strides[-1:] == (out.itemsize,)
+        if fits and (offsets := self._long_rows(region)):
+            self._read_rows(offsets, out[(0,) * (out.ndim - 2)].view(np.uint8))
+            return out
         for part in boxes(region, self._window(region)):
             out[index(part, region)] = self._view(part)
         return out
 
+    def _long_rows(self, region: Region) -> range:
+        """Where the rows of a region of one matrix start, if they are long and far apart."""
+        size = self.stored_dtype.itemsize
+        if len(region) < 2 or volume(region[:-2]) > 1 or self.strides[-1] != size:
+            return range(0)
+        length, step = len(region[-1]) * size, self.strides[-2]
+        if not isinstance(self.location, LocalLocation) or not _LONG_ROW <= length <= step // 2:
+            return range(0)
+        start = self._bytes(region)[0]
+        return range(start, start + len(region[-2]) * step, step)
+
+    def _read_rows(self, offsets: range, rows: np.ndarray) -> None:
+        with self.location.ranges() as file:
+            if not all(file.fill(zip(offsets, zip(rows), strict=True))):
+                raise self._changed()
+
     def prefetch(self, region: Region) -> None:
         start, length = self._bytes(region)
-        if isinstance(self.location, LocalLocation) and length <= 16 * self.fetched(region):
-            with self.location.ranges() as file:
-                file.prefetch(start, length)
+        if offsets := self._long_rows(region):
+            length = len(region[-1]) * self.stored_dtype.itemsize
+        elif isinstance(self.location, LocalLocation) and length <= 16 * self.fetched(region):
+            offsets = range(start, start + 1)
+        with self.location.ranges() as file:
+            for offset in offsets:
+                file.prefetch(offset, length)
 
     def _empty_like_file(self, shape: Shape) -> np.ndarray:
         fortran = len(shape) > 1 and abs(self.strides[0]) < abs(self.strides[-1])

@@ -34,6 +34,9 @@ class Stat(NamedTuple):
     version: int | str  # the modification time in nanoseconds, or an ETag
 
 
+Request = tuple[int, Sequence[np.ndarray]]  # an offset, and byte arrays for what follows it
+
+
 class RangeReader(ABC):
     """An open file. Offsets below zero count from its end."""
 
@@ -46,6 +49,16 @@ class RangeReader(ABC):
 
     def read(self, offset: int, length: int) -> np.ndarray:
         return next(self.read_many([(offset, length)]))
+
+    def fill(self, requests: Iterable[Request]) -> Iterator[bool]:
+        """Fill each request's arrays in turn, and say whether the file reached that far."""
+        requests = list(requests)
+        ranges = [(offset, sum(map(len, arrays))) for offset, arrays in requests]
+        for (_, arrays), data in zip(requests, self.read_many(ranges), strict=True):
+            is_whole = len(data) == sum(map(len, arrays))
+            for array in arrays if is_whole else ():
+                array[...], data = data[: len(array)], data[len(array) :]
+            yield is_whole
 
     def prefetch(self, offset: int, length: int) -> None:  # noqa: B027
         """Say that a range will be read soon."""
@@ -134,6 +147,13 @@ class _LocalReader(RangeReader):
             ):
                 filled += got
             yield buffer[:filled]
+
+    def fill(self, requests: Iterable[Request]) -> Iterator[bool]:
+        for offset, arrays in requests:
+            size = sum(map(len, arrays))
+            # After a short read, the general way tells an interruption from the end of the file.
+            is_whole = os.preadv(self.descriptor, arrays, offset) == size  # type: ignore[arg-type]
+            yield is_whole or next(super().fill([(offset, arrays)]))
 
     def prefetch(self, offset: int, length: int) -> None:
         if hasattr(os, "posix_fadvise"):

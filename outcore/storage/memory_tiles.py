@@ -38,7 +38,7 @@ class SharedArray(_InMemory):
 
 
 class HeldTiles(_InMemory):
-    """Tiles as separate blocks: sparse ones, and those that workers hand to each other."""
+    """Tiles as separate blocks: sparse ones, scattered ones, and those that workers hand to each other."""
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
@@ -55,6 +55,8 @@ class HeldTiles(_InMemory):
             parts.append((part, block if part == tile else block[index(part, tile)[:-1]]))
         if self.sparse:
             return assemble(region, parts, self.dtype)
+        if [part for part, _ in parts] == [region]:
+            return parts[0][1]
         result = np.zeros(extent(region), self.dtype)
         for part, block in parts:
             result[index(part, region)] = block

@@ -9,13 +9,13 @@ valid tile in the wrong place is caught too.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
 from typing import Any
 
-import google_crc32c
 import numpy as np
 import xxhash
+from fastcrc import crc32
 
+from outcore.base import buffers
 from outcore.storage.location import RangeReader
 
 _MAGIC = b"outcore1"
@@ -33,12 +33,16 @@ def stamp_for(identity: str) -> bytes:
 
 
 def checksum(data: np.ndarray) -> bytes:
-    return google_crc32c.value(data).to_bytes(_CRC_SIZE, "little")
+    # iSCSI's CRC is CRC-32C. Zarr's own library for it holds the GIL, and is a third as fast.
+    return crc32.iscsi(data.data).to_bytes(_CRC_SIZE, "little")
 
 
 def checksum_of(pieces: Iterable[np.ndarray]) -> bytes:
     """The `checksum` of the pieces joined."""
-    return reduce(google_crc32c.extend, pieces, 0).to_bytes(_CRC_SIZE, "little")
+    value = 0
+    for piece in pieces:
+        value = crc32.iscsi(piece.data, value)
+    return value.to_bytes(_CRC_SIZE, "little")
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -87,10 +91,22 @@ class Shard:
     def stored_slots(self) -> list[int]:
         return [slot for slot, offset in enumerate(self.offsets) if offset != _ABSENT]
 
-    def slabs(self, slots: Sequence[int]) -> Iterator[np.ndarray]:
-        """The verified bytes of each slab, valid until the next is asked for."""
+    def slabs(
+        self, slots: Sequence[int], targets: Sequence[np.ndarray | None] = ()
+    ) -> Iterator[np.ndarray]:
+        """The verified bytes of each slab: in its target, or valid until the next is asked for."""
         if any(self.offsets[slot] == _ABSENT for slot in slots):
             raise DamagedShardError("it lacks a slab")
-        ranges = [(self.offsets[slot], self.slab_bytes + _CRC_SIZE) for slot in slots]
-        for slot, data in zip(slots, self.file.read_many(ranges), strict=True):
-            yield verified(data, self.slab_bytes, f"slab {slot}")
+        targets, crc = targets or [None] * len(slots), np.empty(_CRC_SIZE, np.uint8)
+        spare = buffers.empty((self.slab_bytes * any(each is None for each in targets),), np.uint8)
+        requests = [
+            (self.offsets[slot], (spare if target is None else target, crc))
+            for slot, target in zip(slots, targets, strict=True)
+        ]
+        filled = self.file.fill(requests)
+        for slot, (_, (data, _)), is_whole in zip(slots, requests, filled, strict=True):
+            if not is_whole:
+                raise DamagedShardError(f"slab {slot} is cut short")
+            if checksum(data) != crc.tobytes():
+                raise DamagedShardError(f"slab {slot} fails its checksum")
+            yield data

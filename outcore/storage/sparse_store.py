@@ -122,9 +122,12 @@ class SparseStore(TileStore):
         out = array.view(np.uint8)
         spans = split(wanted, self.slab_bytes)
         slots = [span.start // self.slab_bytes for span in spans]
-        for span, data in zip(spans, shard.slabs(slots), strict=True):
-            first = span.start % self.slab_bytes
-            out[index((span,), (wanted,))] = data[first : first + len(span)]
+        views = [out[span.start - wanted.start : span.stop - wanted.start] for span in spans]
+        targets = [view if len(view) == self.slab_bytes else None for view in views]
+        for span, view, data in zip(spans, views, shard.slabs(slots, targets), strict=True):
+            if data is not view:
+                first = span.start % self.slab_bytes
+                view[...] = data[first : first + len(span)]
         return array
 
     def _slabs(self, coord: Coord, block: sp.sparray) -> Iterator[tuple[int, np.ndarray]]:
