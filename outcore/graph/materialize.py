@@ -14,6 +14,8 @@ from outcore.graph.reader import Reader, footprint, heaviest_region, read_second
 from outcore.storage.source import Block
 from outcore.storage.tiles import Layout
 
+_TASK_SECONDS = 0.25
+
 
 def fused_behind(target: Node) -> list[Node]:
     """The fused nodes that a read of `target` evaluates, and the nodes that they rest on."""
@@ -50,7 +52,14 @@ def materialized(planner: Planner, target: Node) -> Stage:
     if isinstance(target, Stage):
         return target
     layouts = _sparse_layouts if target.sparse else _dense_layouts
-    return planner.first_fitting(Materialize(target, each) for each in layouts(planner, target))
+    stage = planner.first_fitting(Materialize(target, each) for each in layouts(planner, target))
+    if not planner.max_tile and not stage.sparse and stage.size:
+        # A tile can take less time than a cluster needs to hand out a task.
+        each = read_seconds(target, whole(stage.layout.grid.tile))
+        each += cost.seconds(written=stage.tile_bytes)
+        most = stage.tile_count // (8 * planner.slots)
+        stage.tiles_per_task = max(1, min(most, int(_TASK_SECONDS / each)))
+    return stage
 
 
 def in_row_order(planner: Planner, target: Node) -> Stage:

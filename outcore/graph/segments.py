@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import math
 import operator
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from outcore.base.dtypes import NUMERIC, REAL, check_dtype
 from outcore.base.errors import InvalidArgumentError
-from outcore.base.regions import Grid, Region, Shape, ceil_div, meet, split, volume, whole
-from outcore.graph import cost
+from outcore.base.regions import ceil_div
 from outcore.graph.constants import Full
 from outcore.graph.fold import spread
 from outcore.graph.gather import Gather
 from outcore.graph.lowering import Planner
 from outcore.graph.materialize import streamed
-from outcore.graph.node import Node, Read, Work, node
-from outcore.graph.reader import Reader, footprint
+from outcore.graph.node import Node, node
 from outcore.graph.rearrange import concatenate, reshape
-from outcore.graph.reduce import Reduce, ReductionFold, reduction_gradient
-from outcore.graph.segment_ids import as_ids, check_order, check_range, one_id_a_row, read_sorted
+from outcore.graph.reduce import Reduce, reduction_gradient
+from outcore.graph.segment_ids import as_ids, check_order, check_range, one_id_a_row
+from outcore.graph.segment_tiles import Borders, SegmentTiles
 from outcore.graph.views import Slice, dense
 from outcore.kernels.reductions import MAX, MIN, Reduction
-from outcore.storage.tiles import Layout
 
 _PIECE_ELEMENTS = 2**21
 
@@ -75,7 +72,8 @@ class SegmentReduce(Node):
     def _borders(self, planner: Planner) -> Borders:
         """The ids at evenly spaced rows, which tell each output tile where its rows are."""
         rows, size = self.ids.size, self.operand.size * self.operand.dtype.itemsize
-        wanted = min(2**14, max(16 * planner.slots, size // 2**26), ceil_div(size, 2**20))
+        wanted = max(16 * planner.slots, size // 2**26, self.size // 2**21)
+        wanted = min(2**14, wanted, ceil_div(size, 2**20))
         step = planner.max_tile or 2 ** math.ceil(math.log2(ceil_div(rows, wanted)))
         positions = [*range(0, rows, step), rows - 1]
         blocks = planner.peek(self.ids, [(range(at, at + 1),) for at in positions])
@@ -110,70 +108,6 @@ class SegmentReduce(Node):
             return Gather(totals, self.ids, self.is_sorted)
 
         return reduction_gradient(self, self.operand, self.reduction, upstream, total, to_members)
-
-
-Borders = tuple[int, list[int]]  # a step in rows, and the ids at its multiples and at the end
-
-
-class SegmentTiles(ReductionFold):
-    exhaustive = compiled = estimated = True
-
-    def __init__(
-        self,
-        op: SegmentReduce,
-        operand: Node,
-        ids: Node,
-        tile: Shape,
-        step: int,
-        borders: Borders | None,
-    ) -> None:
-        self.name, self.reduction, self.is_sorted = op.name, op.reduction, op.is_sorted
-        self.operand, self.ids, self.inputs = operand, ids, (operand, ids)
-        self.tile, self.step, self.borders = tile, step, borders
-        self.set_layout(Layout(Grid.regular(op.shape, tile), op.dtype))
-
-    def spans(self, region: Region) -> Sequence[range]:
-        rows = range(self.ids.size)
-        if self.borders is not None:
-            step, ids = self.borders
-            first, last = bisect_left(ids, region[0].start), bisect_left(ids, region[0].stop)
-            rows = rows[max(0, first - 1) * step : last * step]
-        return [rows] if rows else []
-
-    def span_work(self, region: Region, span: range) -> Work:
-        share = 1.0
-        if self.borders is not None:
-            step, ids = self.borders
-            reach = range(ids[span.start // step], ids[ceil_div(span.stop, step)] + 1)
-            share = len(meet(reach, region[0])) / len(reach)
-        data, next_too = (span, *region[1:]), range(span.start, min(span.stop + 1, self.ids.size))
-        reads = [Read(self.operand, data, share), Read(self.ids, (next_too,))]
-        return Work(volume(data) * share, reads, cost.SIMPLE / 2)
-
-    def workspace(self) -> int:
-        rows = range(min(self.step + 1, self.ids.size))
-        data = (rows, *whole(self.tile[1:]))
-        reading = footprint(self.operand, data) + footprint(self.ids, (rows,))
-        converting = min(2**20, 16 * (volume(data) + math.prod(self.tile)))
-        return self.state_bytes + reading + self.operand.block_bytes(data) + converting
-
-    def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
-        segments = region[0]
-        flat = state.reshape(self.planes, len(segments), -1)
-        for rows in split(span, self.step):
-            if self.is_sorted:
-                ids = read_sorted(self.name, reader, self.ids, rows)
-                ends = np.array([segments.start - 1, segments.stop - 1], np.int64)
-                ends = ends.clip(max=np.iinfo(ids.dtype).max).astype(ids.dtype)
-                first, last = np.searchsorted(ids, ends, side="right")
-                rows, ids = rows[first:last], ids[first:last]
-            else:
-                ids = reader.read(self.ids, (rows,))
-                check_range(self.name, 0, int(ids.max()), self.shape[0])
-            if rows:
-                data = reader.read(self.operand, (rows, *region[1:]))
-                self.reduction.absorb_rows(flat, data.reshape(len(rows), -1), ids, segments.start)
-                del data
 
 
 def _segment_count(op: str, segments: int) -> int:

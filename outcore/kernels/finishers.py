@@ -6,7 +6,7 @@ from outcore.base.dtypes import BFLOAT16
 from outcore.kernels.accumulators import components
 
 # Scaling a mantissa by two to this power, or its negative, gives inf or zero.
-_BEYOND_RANGE = 2200
+BEYOND_RANGE = 2200
 _NORMAL_RANGE = 1000
 
 
@@ -41,7 +41,7 @@ def product(state: np.ndarray, out: np.ndarray) -> None:
         # Writing the exponents' bits is several times faster than ldexp.
         scales = ((state[1] + (2.0**52 + 1023)).view(np.int64) << 52).view(np.float64)
         return _cast(np.multiply(state[0], scales, out=scales), out)
-    powers = np.clip(state[1].real, -_BEYOND_RANGE, _BEYOND_RANGE).astype(np.intc)
+    powers = np.clip(state[1].real, -BEYOND_RANGE, BEYOND_RANGE).astype(np.intc)
     values = out if out.dtype == state.dtype else np.empty(out.shape, state.dtype)
     for part, scaled in zip(components(state[0]), components(values), strict=True):
         np.ldexp(part, powers, out=scaled)

@@ -22,7 +22,7 @@ from outcore.kernels.lane_values import INT64, Vector, either, intrinsic, prefet
 WINDOW = 64  # The rows whose run ends fit one integer.
 # When a row takes several passes, this many rows stay in cache from one pass to the next.
 STRIP_ROWS = 16
-_PREFETCH_BYTES = 4096
+PREFETCH_BYTES = 4096
 _I64 = ir.IntType(64)
 
 
@@ -82,7 +82,7 @@ class _Place:
         return either(self.builder, self.mask.all(), lambda: emit(whole), lambda: emit(self))
 
     def prefetch(self, steps: int) -> None:
-        builder, ahead = self.builder, _I64(_PREFETCH_BYTES)
+        builder, ahead = self.builder, _I64(PREFETCH_BYTES)
         if len(self.strides) > 1:
             strip = builder.mul(self.strides[0], _I64(STRIP_ROWS))
             ahead = builder.select(builder.icmp_unsigned(">", strip, ahead), strip, ahead)
@@ -224,7 +224,7 @@ def id_changes(typing: Any, ids: Any, start: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> ir.Value:
         data = context.make_array(ids)(context, builder, arguments[0]).data
         address = builder.gep(data, [arguments[1]])
-        prefetch(builder, address, _I64(_PREFETCH_BYTES), WINDOW * dtype.itemsize)
+        prefetch(builder, address, _I64(PREFETCH_BYTES), WINDOW * dtype.itemsize)
         these = Vector.load(builder, address, dtype, WINDOW)
         following = Vector.load(builder, builder.gep(address, [_I64(1)]), dtype, WINDOW)
         return these.compare("!=", following).bits()

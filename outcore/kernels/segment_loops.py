@@ -1,13 +1,18 @@
 """The compiled loops over rows with segment ids. Matrices must have contiguous rows."""
 
+import math
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numba import types
 from numba.extending import register_jitable
 
+from outcore.kernels.finishers import BEYOND_RANGE
 from outcore.kernels.lane_arithmetic import MOST_UNTIDY
+from outcore.kernels.lane_values import CACHE_LINE
 from outcore.kernels.running_lanes import (
+    PREFETCH_BYTES,
     STRIP_ROWS,
     WINDOW,
     begin,
@@ -18,12 +23,15 @@ from outcore.kernels.running_lanes import (
     record,
     take,
 )
-from outcore.kernels.simd import lowest_bit
+from outcore.kernels.simd import lowest_bit, prefetch
 from outcore.kernels.specialising import Loop, reads, specialise, writes
 
 _COLUMN_LANES = 8
 _LAST_BIT = -(2 ** (WINDOW - 1))
 _STRIP_ENDS = _LAST_BIT + sum(2**bit for bit in range(STRIP_ROWS - 1, WINDOW - 1, STRIP_ROWS))
+
+# This many factors, each zero or within this factor of one, cannot leave float64's range.
+_SHORT_RUN, _MODERATE = 24, 2.0**40
 
 
 def lanes_for(columns: int) -> int:
@@ -43,12 +51,22 @@ def _run_ends(ids: np.ndarray, window: int, cuts: int) -> int:
     return ends
 
 
+@register_jitable(forceinline=True)
+def _run_total(running: Any, column: np.ndarray, row: int, end: int) -> Any:
+    while row + 4 * _COLUMN_LANES <= end:
+        running = take(running, column, (row,), None, 4)
+        row += 4 * _COLUMN_LANES
+    while row < end:
+        running = take(running, column, (row,), min(_COLUMN_LANES, end - row), 1)
+        row += _COLUMN_LANES
+    return fold(running)
+
+
 @cache
 def column_absorber(
     name: str, counted: bool, state_type: np.dtype, data_type: np.dtype, id_type: np.dtype
 ) -> Loop:
     """For one column, whose runs are spread across the lanes."""
-    lanes = _COLUMN_LANES
 
     def absorb_column(state: np.ndarray, data: np.ndarray, ids: np.ndarray, first: int) -> None:
         end = 0
@@ -63,14 +81,7 @@ def column_absorber(
                 if rows == 1:
                     total = take(begin(name, state, 1), data, (row,), None, 1)
                 else:
-                    running = begin(name, state, lanes)
-                    while row + 4 * lanes <= end:
-                        running = take(running, data, (row,), None, 4)
-                        row += 4 * lanes
-                    while row < end:
-                        running = take(running, data, (row,), min(lanes, end - row), 1)
-                        row += lanes
-                    total = fold(running)
+                    total = _run_total(begin(name, state, _COLUMN_LANES), data, row, end)
                 if counted:
                     deposit(total, state, (segment, 0), None, rows)
                 else:
@@ -79,6 +90,79 @@ def column_absorber(
     variant = name, counted, state_type, data_type, id_type
     arrays = writes(state_type, 3, "A"), reads(data_type, 1), reads(id_type, 1)
     return specialise(absorb_column, variant, *arrays, types.int64)
+
+
+@register_jitable(forceinline=True)
+def _put_product(out: np.ndarray, segment: int, last: int, product: float) -> int:
+    for empty in range(last + 1, segment):
+        out[np.uint64(empty)] = 1
+    out[np.uint64(segment)] = product
+    return segment
+
+
+@register_jitable
+def _carried_product(
+    carry: np.ndarray, continues: bool, data: np.ndarray, start: int, end: int
+) -> float:
+    if not continues:
+        carry[0, 0, 0], carry[1, 0, 0] = 0.5, 1
+    running = begin("scaled_product", carry, _COLUMN_LANES)
+    deposit(_run_total(running, data, start, end), carry, (0, 0), None, None)
+    return math.ldexp(carry[0, 0, 0], int(min(max(carry[1, 0, 0], -BEYOND_RANGE), BEYOND_RANGE)))
+
+
+@cache
+def column_multiplier(data_type: np.dtype, id_type: np.dtype) -> Loop:
+    """`carry` is the state of segment `last`. Returns the new `last`, or -1 for bad ids.
+
+    Rows are taken in blocks. A block's first and last runs may go on outside it, so they are
+    always carried.
+    """
+    least, most = data_type.type(1 / _MODERATE), data_type.type(_MODERATE)
+    size, one = data_type.itemsize, np.uint64(1)
+
+    def multiply_column(
+        out: np.ndarray, data: np.ndarray, ids: np.ndarray, first: int, last: int, carry: np.ndarray
+    ) -> int:
+        for top in range(0, len(ids), MOST_UNTIDY):
+            bottom = min(top + MOST_UNTIDY, len(ids))
+            lowest, highest = ids[top] - first, ids[bottom - 1] - first
+            descents = repeats = extremes = False
+            for row in range(np.uint64(top + 1), np.uint64(bottom)):
+                descents |= ids[row] < ids[row - one]
+                repeats |= ids[row] == ids[row - one]
+            if descents or lowest < max(last, 0) or highest >= len(out):
+                return -1
+            if not repeats and 0 < highest - lowest == bottom - 1 - top:  # a segment a row
+                product = _carried_product(carry, lowest == last, data, top, top + 1)
+                _put_product(out, lowest, last, product)
+                for row in range(one, np.uint64(bottom - top)):
+                    out[np.uint64(lowest) + row] = data[np.uint64(top) + row]
+                _carried_product(carry, False, data, bottom - 1, bottom)
+                last = highest
+                continue
+            for row in range(np.uint64(top), np.uint64(bottom if highest - lowest > 1 else top)):
+                extremes |= ((abs(data[row]) < least) & (data[row] != 0)) | (abs(data[row]) > most)
+            longest, end = 0 if extremes or highest - lowest <= 1 else _SHORT_RUN, top
+            for window in range(top, bottom, WINDOW):
+                for ahead in range(0, WINDOW * size, CACHE_LINE):
+                    prefetch(np.int64(data.ctypes.data) + window * size + PREFETCH_BYTES + ahead)
+                ends = _run_ends(ids, window, 0)
+                while ends:
+                    start, end = end, window + lowest_bit(ends) + 1
+                    ends &= ends - 1
+                    segment, product = ids[np.uint64(start)] - first, 1.0
+                    if top < start and end < bottom and end - start <= longest:
+                        for row in range(np.uint64(start), np.uint64(end)):
+                            product *= data[row]
+                    else:
+                        product = _carried_product(carry, segment == last, data, start, end)
+                    last = _put_product(out, segment, last, product)
+        return last
+
+    arrays = writes(data_type, 1), reads(data_type, 1), reads(id_type, 1)
+    rest = types.int64, types.int64, writes(np.dtype("float64"), 3)
+    return specialise(multiply_column, (data_type, id_type), *arrays, *rest)
 
 
 @cache

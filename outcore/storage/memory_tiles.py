@@ -38,7 +38,7 @@ class SharedArray(_InMemory):
 
 
 class HeldTiles(_InMemory):
-    """Tiles as separate blocks: sparse ones, scattered ones, and those that workers hand to each other."""
+    """Tiles as separate blocks: sparse or scattered ones, and those that workers pass on."""
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
