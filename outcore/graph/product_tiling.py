@@ -19,6 +19,9 @@ from outcore.graph.structure import Mirror
 from outcore.graph.views import broadcast_shape
 
 _SLAB_ELEMENTS = 2**21
+# Assumed of operands that may be full of zeros. It favours large tiles, which suit dense ones too.
+_MEASURED_DENSITY = 0.02
+_PANEL_DEPTH = 2048  # what the sparse kernel takes in one pass over the accumulator
 
 
 def dense_product(planner: Planner, a: Node, b: Node, rule: ProductRule) -> Node:
@@ -30,10 +33,12 @@ def dense_product(planner: Planner, a: Node, b: Node, rule: ProductRule) -> Node
     def chosen(a: Node, b: Node) -> ProductTiles:
         tilings = list(dict.fromkeys(_tilings(planner, a, b, shape, square=kind is not None)))
         smallest = tilings[-1]
-        tilings.sort(key=lambda t: _seconds(planner, a, b, shape, t[0], t[1], kind is not None))
+        if _scans_for_zeros(a, b, rule) and not kind:
+            tilings += [each for tile, _ in tilings for each in _for_panels(planner, a, tile)]
+        tilings.sort(key=lambda tiling: _seconds(planner, a, b, rule, shape, *tiling))
         return planner.first_fitting(
             ProductTiles(a, b, rule, Grid.regular(shape, tile), depth, kind, kernel)
-            for tile, depth in [*tilings, smallest]
+            for tile, depth in [*dict.fromkeys(tilings), smallest]
         )
 
     stage = chosen(a, b)
@@ -70,6 +75,18 @@ def _tilings(
                 yield (*box, height, width), depth
 
 
+def _scans_for_zeros(a: Node, b: Node, rule: ProductRule) -> bool:
+    return rule.measured and not a.sparse and not b.sparse
+
+
+def _for_panels(planner: Planner, a: Node, tile: Shape) -> list[tuple[Shape, int]]:
+    """Deep slabs and tall tiles, so that the sparse kernel packs each panel less often."""
+    *batch, height, width = tile
+    depth = planner.capped(min(a.shape[-1], _PANEL_DEPTH))
+    taller = _even(a.shape[-2], 2 * height, planner)
+    return [(tile, depth), ((*batch, taller, width), depth)] if height >= SLAB_EDGE else []
+
+
 def _lengthened(edge: int, other: int, inner: int) -> int:
     return max(edge, min(2**20, edge * edge // max(other, min(inner, 2 * SLAB_EDGE))))
 
@@ -88,10 +105,10 @@ def _depths(planner: Planner, inner: int, dense_edges: int, edge: int) -> list[i
 
 
 def _seconds(
-    planner: Planner, a: Node, b: Node, shape: Shape, tile: Shape, depth: int, lower: bool
+    planner: Planner, a: Node, b: Node, rule: ProductRule, shape: Shape, tile: Shape, depth: int
 ) -> float:
     counts, inner = list(map(ceil_div, shape, tile)), a.shape[-1]
-    share = (counts[-1] + 1) / (2 * counts[-1]) if lower else 1
+    share = (counts[-1] + 1) / (2 * counts[-1]) if symmetry(a, b, rule) else 1
     tiles, result_bytes = math.prod(counts) * share, math.prod(shape) * a.dtype.itemsize * share
     flops, reads = 2.0 * math.prod(shape) * inner * share, 0.0
     for operand, times, piece in (
@@ -104,6 +121,8 @@ def _seconds(
         density = operand.pattern.total / operand.size if operand.sparse and operand.pattern else 1
         flops *= density * (3 if operand.sparse else 1)
         reads += operand.size * density * operand.dtype.itemsize * times * share
+    if _scans_for_zeros(a, b, rule):
+        flops *= _MEASURED_DENSITY
     slabs = ceil_div(inner, depth)
     # Each slab costs a pass over the accumulator, and some calls.
     time = cost.seconds(flops, reads + result_bytes * slabs / 8, tasks=tiles * (1 + slabs / 8))
