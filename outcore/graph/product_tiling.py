@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from outcore.base.pattern import MAX_SPARSE_EDGE
 from outcore.base.regions import Grid, Shape, ceil_div, round_up
 from outcore.graph import cost
@@ -99,7 +101,7 @@ def _even(size: int, edge: int, planner: Planner) -> int:
 def _depths(planner: Planner, inner: int, dense_edges: int, edge: int) -> list[int]:
     if not dense_edges:
         return [planner.capped(MAX_SPARSE_EDGE)]
-    deepest = max(2 * SLAB_EDGE, 2 ** int(math.log2(max(1, 2 * _SLAB_ELEMENTS // dense_edges))))
+    deepest = max(4 * SLAB_EDGE, 2 ** int(math.log2(max(1, 2 * _SLAB_ELEMENTS // dense_edges))))
     depths = [deepest, deepest // 2, deepest // 8, SLAB_EDGE, min(edge, SLAB_EDGE)]
     return [planner.capped(min(inner, d)) for d in depths if d >= min(edge, SLAB_EDGE)]
 
@@ -123,6 +125,8 @@ def _seconds(
         reads += operand.size * density * operand.dtype.itemsize * times * share
     if _scans_for_zeros(a, b, rule):
         flops *= _MEASURED_DENSITY
+    elif not a.sparse and not b.sparse and a.dtype == np.float32:
+        flops /= 2  # twice as many fit a register
     slabs = ceil_div(inner, depth)
     # Each slab costs a pass over the accumulator, and some calls.
     time = cost.seconds(flops, reads + result_bytes * slabs / 8, tasks=tiles * (1 + slabs / 8))
