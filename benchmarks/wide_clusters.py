@@ -6,7 +6,9 @@ scheduler hands out one task at a time. Nothing overlaps, so reading ahead is no
 """
 
 import heapq
+import itertools
 import os
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -72,16 +74,21 @@ def simulate(schedule, count, machine):
 
 
 def measure_machine(folder):
-    """One core's rates on a tile's update, and on reading and writing a stored tile."""
+    """One core's rates on a tile's update, and on reading a slab, and on saving."""
     tile, slab = np.zeros((2048, 2048)), np.random.default_rng(0).random((2048, 256))
     with serial_blas():
-        flops = 2 * tile.size * 256 / median_time(lambda: blas.gemm(tile, slab, slab.T), 20)
+        flops = 2 * tile.size * 256 / median_time(lambda: blas.gemm(tile, slab, slab.T), 200)
     matrix, paths = np.ones((8192, 4096)), (folder / f"{n}.zarr" for n in range(9))
     write = matrix.nbytes / median_time(
         lambda: oc.save(matrix, next(paths), threads=1, progress=False), 3
     )
-    stored = oc.open(folder / "0.zarr")._node.source
-    read = tile.nbytes / median_time(lambda: stored.read((range(2048), range(2048)), tile), 9)
+    stored, starts = oc.open(folder / "0.zarr")._node.source, iter(range(0, 4096, 256))
+
+    def read_slab():
+        start = next(starts)
+        stored.read((range(2048), range(start, start + 256)), slab)
+
+    read = slab.nbytes / median_time(read_slab, 15)
     return Machine(flops, read, write)
 
 
@@ -97,12 +104,15 @@ def median_time(work, times):
 def check_against_real_runs(folder, machine, size=12288):
     write_positive_definite(folder / "a.npy", size)
     factor = oc.cholesky(oc.open(folder / "a.npy"))
+
+    def save():
+        shutil.rmtree(folder / "factor", ignore_errors=True)
+        oc.save(factor, folder / "factor", progress=False)
+
     for count in (1, 2):
         simulated = simulate(schedule_of(factor, workers=count, memory="512MiB"), count, machine)
         with workers(count=count):
-            oc.eye(2).compute()
-            path = folder / f"factor-{count}.zarr"
-            real = median_time(lambda path=path: oc.save(factor, path, progress=False), 1)
+            real = median_time(save, 3)
         print(f"n = {size:,} on {count}: simulated {simulated:.1f} s, real {real:.1f} s")
 
 
@@ -116,17 +126,15 @@ def time_planning(folder):
     )
 
 
-def simulate_wide(folder, machine):
+def simulate_wide(folder, machine, bandwidths):
     """Efficiency is against every worker doing nothing but the factorization's flops."""
-    for size in (250_000, 10**6):
-        for count in (10, 100, 1000):
-            schedule = schedule_of(huge_factor(folder, size), workers=count, memory="16GiB")
-            seconds = simulate(schedule, count, machine)
-            efficiency = size**3 / 3 / machine.flops / count / seconds
-            print(
-                f"simulated: n = {size:>9,} on {count:>5,} workers: {seconds / 3600:6.2f} h, "
-                f"efficiency {efficiency:.0%}, {len(schedule.steps):,} tasks"
-            )
+    for size, count in itertools.product((10**6, 250_000), (10, 100, 1000)):
+        schedule = schedule_of(huge_factor(folder, size), workers=count, memory="16GiB")
+        ideal, figures = size**3 / 3 / machine.flops / count, []
+        for rate in bandwidths:
+            seconds = simulate(schedule, count, machine._replace(read=1e6 * rate, write=1e6 * rate))
+            figures.append(f"{ideal / seconds:.0%} ({seconds / 3600:.2f} h) at {rate} MB/s")
+        print(f"simulated: n = {size:>9,} on {count:>5,} workers: {', '.join(figures)}")
 
 
 def time_scheduler(folder, tasks):
@@ -140,7 +148,13 @@ def time_scheduler(folder, tasks):
 
 
 @click.command()
-@click.option("--bandwidth", default=200, show_default=True, help="The store's MB/s for a worker.")
+@click.option(
+    "--bandwidth",
+    multiple=True,
+    default=[200, 2000],
+    show_default=True,
+    help="The store's MB/s for a worker.",
+)
 @click.option("--tasks", default=100_000, show_default=True, help="For the scheduler; 0 skips it.")
 @click.option("--check/--no-check", default=True, help="Compare the simulation with real runs.")
 def main(bandwidth, tasks, check):
@@ -152,7 +166,7 @@ def main(bandwidth, tasks, check):
             f"one core: {machine.flops / 1e9:.0f} GFLOP/s, reads {machine.read / 1e9:.1f} GB/s, "
             f"writes {machine.write / 1e9:.1f} GB/s"
         )
-        simulate_wide(folder, machine._replace(read=1e6 * bandwidth, write=1e6 * bandwidth))
+        simulate_wide(folder, machine, bandwidth)
         if check:
             check_against_real_runs(folder, machine)
         if tasks:

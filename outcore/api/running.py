@@ -18,7 +18,7 @@ from outcore.scheduling.outputs import output_for
 from outcore.scheduling.plan import PlanData
 from outcore.scheduling.saving import Notes, Saving
 from outcore.scheduling.session import Session
-from outcore.storage.location import locate
+from outcore.storage.locating import locate
 
 
 @dataclass(frozen=True, repr=False)
@@ -117,7 +117,7 @@ def saving(
     key: str | None = None,
 ) -> Saving:
     (root,) = nodes_of("save", [tensor])
-    output = output_for(root, locate(path, session.options.storage_options), format, key)
+    output = output_for(root, locate(path, session.options.storage_options, "save"), format, key)
     if not isinstance(tensor, QuantizedTensor):
         return Saving(session, root, output, overwrite)
     if output.format != "zarr":

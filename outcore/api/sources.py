@@ -16,7 +16,7 @@ from outcore.graph.constants import Constant, Full
 from outcore.graph.structure import DiagonalMatrix, diagonal_shape
 from outcore.scheduling.disks import io_errors_named
 from outcore.storage.flat import open_flat
-from outcore.storage.location import locate
+from outcore.storage.locating import locate
 from outcore.storage.opening import open_data
 
 
@@ -44,7 +44,7 @@ def open(
     array([0, 1, 2])
     """
     with io_errors_named():
-        data = open_data(locate(path, storage_options), key)
+        data = open_data(locate(path, storage_options, "open"), key)
     return with_stored_range(Constant(data), data.notes)
 
 
@@ -73,7 +73,7 @@ def immutable_const(
         raise InvalidArgumentError(f"{op}: order is {order!r}; use 'C' or 'F'")
     native = as_dtype(dtype, op)
     stored = native if isinstance(dtype, str) and dtype in QUANTIZED else np.dtype(dtype)
-    location, start = locate(path, storage_options), as_integer(offset, op, "offset", 0)
+    location, start = locate(path, storage_options, op), as_integer(offset, op, "offset", 0)
     with io_errors_named():
         return Tensor(
             Constant(open_flat(location, stored, as_shape(shape, op), start, order == "F"))

@@ -96,6 +96,10 @@ def _range_flag(name: str) -> Any:
 
 def _quantized(tensor: oc.Tensor, bounds: tuple[float, float] | None, name: str) -> Any:
     flag, has_range = f"--{name}-range", isinstance(tensor, oc.QuantizedTensor)
+    if tensor.dtype != "uint8":
+        raise click.UsageError(
+            f"{name.upper()} holds {tensor.dtype}; give quint8 codes, as oc.quantize makes them"
+        )
     if has_range and bounds:
         raise click.UsageError(f"{name.upper()} carries its own range; leave out {flag}")
     if has_range:
@@ -120,7 +124,7 @@ def quantized_mul(
     Prints the result's range. Zarr also stores it; other formats hold the codes alone.
     """
     from outcore.scheduling.outputs import output_for
-    from outcore.storage.location import locate
+    from outcore.storage.locating import locate
 
     left, right = open_pair(x, y, settings.storage_options)
     product = oc.quantized_mul(_quantized(left, x_range, "x"), _quantized(right, y_range, "y"))

@@ -64,7 +64,7 @@ def verify(path: str, storage_options: Any) -> None:
     Names each damaged chunk. The command that wrote the store then mends only those.
     """
     from outcore.scheduling import upkeep
-    from outcore.storage.location import locate
+    from outcore.storage.locating import locate
 
     location = locate(path, storage_options)
     store = _finished_store(location)
@@ -118,7 +118,7 @@ def clean(path: str | None, dry_run: bool, storage_options: Any) -> None:
     from outcore.scheduling import upkeep
     from outcore.scheduling.options import resolve
     from outcore.scheduling.workspace import scratch_root
-    from outcore.storage.location import locate
+    from outcore.storage.locating import locate
 
     options = resolve("clean", {"storage_options": storage_options, "client": False})
     places = [

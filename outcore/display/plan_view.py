@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 
+from outcore.base.units import format_bytes
 from outcore.display import wording
 from outcore.display.rendering import render
 from outcore.display.stage_diagram import stage_diagram
@@ -56,14 +57,14 @@ def _totals(plan: PlanData) -> dict[str, str]:
     def mark(number: int) -> str:
         return f"{_BOUND} " if number and any(stage.is_bound for stage in plan.stages) else ""
 
-    memory = f"{wording.size(plan.peak_memory)} of {wording.size(plan.memory)}"
+    memory = f"{format_bytes(plan.peak_memory)} of {format_bytes(plan.memory)}"
     return {
         "memory": memory + " a worker" * bool(plan.workers),
         "time": f"about {wording.duration(plan.seconds)}",
         "arithmetic": mark(plan.flops) + wording.flops(plan.flops),
-        "read": mark(plan.bytes_read) + wording.size(plan.bytes_read),
-        "written": mark(plan.bytes_written) + wording.size(plan.bytes_written),
-        "scratch disk": mark(plan.scratch_bytes) + wording.size(plan.scratch_bytes),
+        "read": mark(plan.bytes_read) + format_bytes(plan.bytes_read),
+        "written": mark(plan.bytes_written) + format_bytes(plan.bytes_written),
+        "scratch disk": mark(plan.scratch_bytes) + format_bytes(plan.scratch_bytes),
     }
 
 
@@ -91,10 +92,10 @@ def _row(position: int, stage: StagePlan, compact: bool) -> list[str]:
         dimensions(stage.tile) if stage.shape else "-",
         f"{stage.tiles:,}",
         f"{stage.tasks:,}",
-        wording.size(stage.task_memory),
+        format_bytes(stage.task_memory),
         amount(stage.flops, wording.flops(stage.flops).removesuffix("FLOP").strip()),
-        amount(stage.bytes_read, wording.size(stage.bytes_read)),
-        amount(stage.bytes_written, wording.size(stage.bytes_written)),
+        amount(stage.bytes_read, format_bytes(stage.bytes_read)),
+        amount(stage.bytes_written, format_bytes(stage.bytes_written)),
     ]
 
 

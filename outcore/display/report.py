@@ -16,7 +16,9 @@ from outcore.base.version import __version__
 from outcore.display.wording import without_secrets
 from outcore.scheduling.options import Options
 from outcore.scheduling.progress import Progress
-from outcore.storage.location import LocalLocation, Location, locate
+from outcore.storage.local import LocalLocation
+from outcore.storage.locating import locate
+from outcore.storage.location import Location
 
 FORMAT_VERSION = 1
 

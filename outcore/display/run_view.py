@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from outcore.base.units import format_bytes
 from outcore.display import wording
 from outcore.display.rendering import render
 from outcore.scheduling.progress import Progress
@@ -30,7 +31,7 @@ def rates(progress: Progress) -> list[str]:
     moved = progress.bytes_read + progress.bytes_written
     return [
         *([f"{wording.flops(progress.flops / seconds)}/s"] if progress.flops else []),
-        *([f"I/O {wording.size(moved / seconds)}/s"] if moved else []),
+        *([f"I/O {format_bytes(moved / seconds)}/s"] if moved else []),
     ]
 
 

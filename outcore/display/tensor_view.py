@@ -7,6 +7,7 @@ import os
 from contextlib import suppress
 
 from outcore.base.regions import Grid
+from outcore.base.units import format_bytes
 from outcore.display import wording
 from outcore.display.rendering import render
 from outcore.display.tile_picture import tile_picture
@@ -40,7 +41,7 @@ def tensor_html(kind: str, node: Node) -> str:
 
 
 def _size(node: Node) -> str:
-    dense = wording.size(node.size * node.dtype.itemsize)
+    dense = format_bytes(node.size * node.dtype.itemsize)
     if not node.sparse:
         return dense
     if node.pattern is None:

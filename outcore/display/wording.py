@@ -10,7 +10,6 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 _URL_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\")]*")
 _SHORTEST_SECRET = 6
-_SIZES = "B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"
 
 
 def dimensions(shape: Sequence[int]) -> str:
@@ -19,12 +18,6 @@ def dimensions(shape: Sequence[int]) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def size(number: float) -> str:
-    """Three digits, so that columns stay narrow."""
-    power = sum(number >= 999.5 * 1024**each for each in range(6))
-    return f"{number / 1024**power:.3g} {_SIZES[power]}"
 
 
 def flops(number: float) -> str:

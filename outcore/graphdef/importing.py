@@ -15,7 +15,7 @@ from outcore.graphdef.ops import OPS, Call, outputs_of
 from outcore.graphdef.reading import read_nodes
 from outcore.graphdef.schema import Message
 from outcore.graphdef.wiring import Port, in_order, listed, needed, port_named, ports_read_by
-from outcore.storage.location import locate
+from outcore.storage.locating import locate
 
 
 def import_graphdef(
@@ -48,7 +48,7 @@ def import_graphdef(
             "import_graphdef: give inputs as a dict from names to tensors, and outputs as a list "
             "of names"
         )
-    location = locate(path, storage_options)
+    location = locate(path, storage_options, "import_graphdef")
     nodes = read_nodes(location)
     with _blaming(str(location)):
         wanted = [port_named(name, nodes, "an output") for name in outputs]

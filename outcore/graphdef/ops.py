@@ -21,7 +21,8 @@ from outcore.graphdef.attributes import Attributes
 from outcore.graphdef.constants import tensor_of
 from outcore.scheduling.disks import io_errors_named
 from outcore.storage.flat import open_flat
-from outcore.storage.location import Location, locate
+from outcore.storage.locating import locate
+from outcore.storage.location import Location
 
 
 class Call(NamedTuple):

@@ -25,7 +25,7 @@ class ColumnProducts:
 
         if data.shape != ids.shape or not self._out.flags.c_contiguous:
             raise AssertionError(f"{data.shape} rows with {ids.shape} ids, or a strided result")
-        data, ids = np.require(data, self._out.dtype, "CA"), np.require(ids, None, "CA")
+        data, ids = np.require(data, self._out.dtype, ["C", "A"]), np.require(ids, None, ["C", "A"])
         loop = column_multiplier(data.dtype, ids.dtype)
         self._last = loop(self._out, data, ids, self._first, self._last, self._carry)
         return self._last >= 0

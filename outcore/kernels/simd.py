@@ -10,23 +10,24 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
+from numba.np.numpy_support import as_dtype
 
 from outcore.kernels import lane_values
-from outcore.kernels.lane_values import call, intrinsic
+from outcore.kernels.lane_values import Vector, call, intrinsic
 
 SQUARE = 8  # The edge of the blocks that `transpose_square` moves.
-_BYTE, _INT32, _INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_BYTE, _INT64 = ir.IntType(8), ir.IntType(64)
 
 
-class Vector(types.Type):
+class VectorType(types.Type):
     def __init__(self, dtype: Any, count: int) -> None:
         self.dtype, self.count = dtype, count
         super().__init__(f"Vector({dtype}, {count})")
 
 
-@register_model(Vector)
+@register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
+    def __init__(self, manager: Any, vector: VectorType) -> None:
         lane = manager.lookup(vector.dtype).get_value_type()
         super().__init__(manager, vector, ir.VectorType(lane, vector.count))
 
@@ -34,11 +35,6 @@ class _VectorModel(models.PrimitiveModel):
 def _pointer(builder: Any, address: Any, offset: Any, target: Any) -> Any:
     byte = builder.gep(builder.inttoptr(address, _BYTE.as_pointer()), [offset])
     return builder.bitcast(byte, target.as_pointer())
-
-
-def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
-    mask = ir.Constant(ir.VectorType(_INT32, len(lanes)), lanes)
-    return builder.shuffle_vector(first, second, mask)
 
 
 @intrinsic
@@ -56,7 +52,7 @@ def zeros(_: Any, like: Any, size: Any) -> Any:
     """A vector of `size` bytes, a constant."""
     if not isinstance(size, types.IntegerLiteral):
         return None
-    vector = Vector(like, size.literal_value * 8 // like.bitwidth)
+    vector = VectorType(like, size.literal_value * 8 // like.bitwidth)
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return ir.Constant(context.get_value_type(vector), None)
@@ -106,11 +102,9 @@ def multiply_add(_: Any, scalar: Any, vector: Any, total: Any) -> Any:
     """scalar * vector + total"""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = arguments[1].type
-        first = builder.insert_element(ir.Constant(kind, None), arguments[0], _INT32(0))
-        spread = _shuffle(builder, first, first, [0] * vector.count)
+        spread = Vector.full(builder, arguments[0], as_dtype(vector.dtype), vector.count).value
         name = f"llvm.fmuladd.v{vector.count}f{vector.dtype.bitwidth}"
-        return call(builder, name, kind, spread, *arguments[1:])
+        return call(builder, name, spread.type, spread, *arguments[1:])
 
     return vector(vector.dtype, vector, vector), build
 
@@ -120,8 +114,8 @@ def nonzero_lanes(_: Any, vector: Any) -> Any:
     """A bit for each of up to 64 lanes that is not zero. NaN is not zero."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        flags = builder.fcmp_unordered("!=", arguments[0], ir.Constant(arguments[0].type, None))
-        return builder.zext(builder.bitcast(flags, ir.IntType(vector.count)), _INT64)
+        lanes = Vector(builder, arguments[0], as_dtype(vector.dtype))
+        return builder.zext(lanes.compare("!=", 0).bits(), _INT64)
 
     return types.int64(vector), build
 
@@ -141,19 +135,20 @@ def transpose_square(
     """Copy or add the transpose of a SQUARE x SQUARE block whose rows are contiguous."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        kind = ir.VectorType(context.get_value_type(like), SQUARE)
-
         def row_pointers(address: Any, step: Any) -> list[Any]:
             offsets = [builder.mul(step, _INT64(row)) for row in range(SQUARE)]
-            return [_pointer(builder, address, offset, kind) for offset in offsets]
+            return [_pointer(builder, address, offset, _BYTE) for offset in offsets]
 
-        rows = [builder.load(pointer, align=1) for pointer in row_pointers(*arguments[1:3])]
+        def load_row(pointer: Any) -> Vector:
+            return Vector.load(builder, pointer, as_dtype(like), SQUARE)
+
+        rows = list(map(load_row, row_pointers(*arguments[1:3])))
         half = SQUARE // 2
         zipped = [lane + side for lane in range(SQUARE) for side in (0, SQUARE)]
         # Interleaving the two halves log2(SQUARE) times is a transposition.
         for _ in range(half.bit_length()):
             rows = [
-                _shuffle(builder, rows[row], rows[row + half], lanes)
+                rows[row].pick(lanes, rows[row + half])
                 for row in range(half)
                 for lanes in (zipped[:SQUARE], zipped[SQUARE:])
             ]
@@ -161,10 +156,9 @@ def transpose_square(
         with builder.if_else(arguments[5]) as (when_adding, when_copying):
             with when_adding:
                 for row, pointer in pairs:
-                    total = builder.fadd(row, builder.load(pointer, align=1))
-                    builder.store(total, pointer, align=1)
+                    (row + load_row(pointer)).store(pointer)
             with when_copying:
                 for row, pointer in pairs:
-                    builder.store(row, pointer, align=1)
+                    row.store(pointer)
 
     return types.void(like, *[types.int64] * 4, types.boolean), build

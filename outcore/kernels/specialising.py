@@ -14,7 +14,7 @@ from numba import types
 Loop = Callable[..., Any]
 Layout = Literal["C", "A"]
 
-_INLINED_MODULES = ("lane_values", "lane_arithmetic", "running_lanes", "batch_lanes")
+_INLINED_MODULES = ("lane_values", "lane_arithmetic", "running_lanes", "batch_lanes", "simd")
 
 
 def reads(dtype: np.dtype, rank: int, layout: Layout = "C") -> types.Array:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from outcore.base.errors import BudgetError, JobStoppedError, OutcoreError
 from outcore.base.units import format_bytes
 from outcore.scheduling.plan import PlanData
-from outcore.storage.location import LocalLocation
+from outcore.storage.local import LocalLocation
 from outcore.storage.tiles import Tiles
 
 

@@ -10,7 +10,9 @@ from outcore.base.version import __version__
 from outcore.scheduling.identity import Identity, what_changed
 from outcore.scheduling.publishing import move_into_place, occupant
 from outcore.scheduling.workspace import MANIFEST, SCRATCH_PREFIX, Workspace
-from outcore.storage.location import JOB_SUFFIX, PARTIAL_SUFFIX, LocalLocation, Location, locate
+from outcore.storage.local import LocalLocation
+from outcore.storage.locating import locate
+from outcore.storage.location import JOB_SUFFIX, PARTIAL_SUFFIX, Location
 
 TILES_PREFIX = "tiles-"
 

@@ -21,7 +21,8 @@ from outcore.scheduling.planner import own_stage
 from outcore.storage import exporting, metadata
 from outcore.storage.flat import npy_header, open_flat, open_npy
 from outcore.storage.flat_tiles import FlatTiles
-from outcore.storage.location import LocalLocation, Location
+from outcore.storage.local import LocalLocation
+from outcore.storage.location import Location
 from outcore.storage.matrix_market import MatrixMarket
 from outcore.storage.opening import open_data
 from outcore.storage.source import Data

@@ -9,7 +9,8 @@ from outcore.base.errors import FormatError, IntegrityError, InvalidArgumentErro
 from outcore.scheduling.identity import Identity, digest, what_changed
 from outcore.scheduling.outputs import Output
 from outcore.storage import metadata
-from outcore.storage.location import LocalLocation, Location
+from outcore.storage.local import LocalLocation
+from outcore.storage.location import Location
 from outcore.storage.source import Data
 from outcore.storage.tile_store import METADATA, TileStore
 from outcore.storage.zarr_files import METADATA_NAMES

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 
 from outcore.scheduling.identity import digest
-from outcore.storage.location import Location, RemoteLocation
+from outcore.storage.location import Location
+from outcore.storage.remote import RemoteLocation
 from outcore.storage.zarr_files import METADATA_NAMES
 
 

@@ -38,7 +38,8 @@ from outcore.scheduling.upkeep import suspect_tiles
 from outcore.scheduling.workspace import Workspace, scratch_root
 from outcore.storage import metadata
 from outcore.storage.dask_arrays import DaskArray, DaskEntries
-from outcore.storage.location import Location, locate
+from outcore.storage.locating import locate
+from outcore.storage.location import Location
 from outcore.storage.tile_store import TileStore
 from outcore.storage.tiles import Tiles
 

@@ -12,7 +12,8 @@ from outcore.base.regions import Coord
 from outcore.scheduling.job import Job
 from outcore.scheduling.tasks import retrying
 from outcore.scheduling.workspace import SCRATCH_PREFIX, Workspace
-from outcore.storage.location import JOB_SUFFIX, LocalLocation, Location
+from outcore.storage.local import LocalLocation
+from outcore.storage.location import JOB_SUFFIX, Location
 from outcore.storage.tile_store import METADATA, TileStore
 
 

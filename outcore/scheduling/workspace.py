@@ -16,7 +16,9 @@ import filelock
 
 from outcore.base.errors import FormatError, OutputExistsError
 from outcore.scheduling.options import Options
-from outcore.storage.location import PARTIAL_SUFFIX, LocalLocation, Location, locate
+from outcore.storage.local import LocalLocation
+from outcore.storage.locating import locate
+from outcore.storage.location import PARTIAL_SUFFIX, Location
 
 MANIFEST_FORMAT = 1
 MANIFEST = "outcore-job.json"

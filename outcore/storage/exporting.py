@@ -13,7 +13,7 @@ from outcore.base.dtypes import widened
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.regions import Region, band, boxes, ceil_div, whole
 from outcore.base.version import __version__
-from outcore.storage.location import LocalLocation
+from outcore.storage.local import LocalLocation
 from outcore.storage.sorting import capacity_of, sorted_on_disk
 from outcore.storage.source import Source, Triplets
 from outcore.storage.sparse_store import index_dtype

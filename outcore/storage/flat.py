@@ -18,7 +18,8 @@ from outcore.base.dtypes import as_dtype
 from outcore.base.errors import FormatError, InputChangedError, MissingFileError
 from outcore.base.regions import Region, Shape, boxes, extent, index, volume
 from outcore.base.units import KiB, MiB
-from outcore.storage.location import LocalLocation, Location, Stat
+from outcore.storage.local import LocalLocation
+from outcore.storage.location import Location, Stat
 from outcore.storage.source import Source
 
 # Mapped pages count as the process's memory, so no more than this is mapped to copy a region.

@@ -18,7 +18,7 @@ from outcore.base.errors import IntegrityError
 from outcore.base.regions import Coord, Region, split, volume
 from outcore.base.units import MiB
 from outcore.storage import shards
-from outcore.storage.location import LocalLocation
+from outcore.storage.local import LocalLocation
 from outcore.storage.source import Block
 from outcore.storage.tiles import Layout, Tiles
 

@@ -13,7 +13,8 @@ from outcore.base.regions import band
 from outcore.base.units import KiB, MiB
 from outcore.storage.chunked import ChunkedArray
 from outcore.storage.hierarchy import Hierarchy, Node, label_of
-from outcore.storage.location import LocalLocation, Location, Stat
+from outcore.storage.local import LocalLocation
+from outcore.storage.location import Location, Stat
 from outcore.storage.ranged_file import open_ranged, read_ahead
 from outcore.storage.source import Data
 from outcore.storage.unchanged import check_unchanged

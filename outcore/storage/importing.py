@@ -11,7 +11,8 @@ from outcore.base.errors import BudgetError, InvalidArgumentError
 from outcore.base.regions import Grid, Shape, ceil_div, extent
 from outcore.base.units import KiB, MiB, format_bytes
 from outcore.storage import metadata
-from outcore.storage.location import LocalLocation, Location
+from outcore.storage.local import LocalLocation
+from outcore.storage.location import Location
 from outcore.storage.sorting import canonical, capacity_of, sorted_on_disk, sorting_bytes, taken
 from outcore.storage.source import Entries, Triplets
 from outcore.storage.sparse_store import index_dtype

@@ -6,7 +6,8 @@ import io
 from typing import Any
 
 from outcore.base.units import KiB, MiB
-from outcore.storage.location import LocalLocation, Location
+from outcore.storage.local import LocalLocation
+from outcore.storage.location import Location
 
 
 def read_ahead(location: Location) -> int:

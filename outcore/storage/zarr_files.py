@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from outcore.storage.archive import Archive
 from outcore.storage.hierarchy import child_key
-from outcore.storage.location import Location, RemoteLocation
+from outcore.storage.location import Location
+from outcore.storage.remote import RemoteLocation
 
 METADATA_NAMES = ("zarr.json", ".zarray", ".zgroup")
 

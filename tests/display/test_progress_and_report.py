@@ -10,6 +10,7 @@ import pytest
 from held_runs import eventually, held_factor, interrupted_save
 
 import outcore as oc
+from outcore.base.units import format_bytes
 from outcore.display import following, progress_bars, wording
 
 
@@ -163,7 +164,7 @@ def test_a_report_that_fails_at_the_end_leaves_the_result(tmp_path):
 
 
 def test_figures_round_across_their_units():
-    assert [wording.size(n) for n in (0, 999, 1000, 2**20)] == [
+    assert [format_bytes(n) for n in (0, 999, 1000, 2**20)] == [
         "0 B",
         "999 B",
         "0.977 KiB",

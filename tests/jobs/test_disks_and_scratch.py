@@ -24,7 +24,8 @@ from faults import (
 import outcore as oc
 from outcore.scheduling import tasks
 from outcore.scheduling.upkeep import clean
-from outcore.storage.location import LocalLocation, locate
+from outcore.storage.local import LocalLocation
+from outcore.storage.locating import locate
 
 
 @pytest.fixture

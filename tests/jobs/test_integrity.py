@@ -13,7 +13,7 @@ import outcore as oc
 from helpers import dense
 from outcore.scheduling.upkeep import verify
 from outcore.storage import metadata
-from outcore.storage.location import locate
+from outcore.storage.locating import locate
 
 TENSORS = {
     "dense": lambda: oc.cholesky(matrix()),

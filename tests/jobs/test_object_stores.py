@@ -22,7 +22,8 @@ import outcore as oc
 from helpers import dense
 from outcore.scheduling.upkeep import clean, verify
 from outcore.storage import metadata
-from outcore.storage.location import RemoteLocation, locate
+from outcore.storage.locating import locate
+from outcore.storage.remote import RemoteLocation
 
 s3fs = pytest.importorskip("s3fs")
 pytestmark = pytest.mark.skipif(not shutil.which("weed"), reason="SeaweedFS is not on PATH")

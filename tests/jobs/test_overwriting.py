@@ -18,7 +18,7 @@ from faults import (
 
 import outcore as oc
 from outcore.scheduling.upkeep import clean
-from outcore.storage.location import locate
+from outcore.storage.locating import locate
 
 
 def assert_holds(path, values):

@@ -9,7 +9,7 @@ from outcore.base.errors import InvalidArgumentError
 from outcore.storage.exporting import write_anndata_csr, write_matrix_market
 from outcore.storage.importing import load_entries
 from outcore.storage.in_memory import MemoryArray, MemorySparse
-from outcore.storage.location import locate
+from outcore.storage.locating import locate
 from outcore.storage.opening import open_data
 
 

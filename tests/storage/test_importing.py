@@ -9,7 +9,7 @@ from outcore.base.pattern import MAX_SPARSE_EDGE
 from outcore.base.regions import whole
 from outcore.base.units import MiB
 from outcore.storage.importing import import_entries, load_entries, loaded_bytes
-from outcore.storage.location import locate
+from outcore.storage.locating import locate
 from outcore.storage.source import Entries, Triplets
 
 

@@ -7,7 +7,7 @@ import scipy.sparse as sp
 
 from outcore.base.errors import FormatError, InputChangedError
 from outcore.storage.importing import load_entries
-from outcore.storage.location import locate
+from outcore.storage.locating import locate
 from outcore.storage.opening import open_data
 
 REAL = "%%MatrixMarket matrix coordinate real general\n"

@@ -16,7 +16,7 @@ from outcore.base.dtypes import BFLOAT16
 from outcore.base.regions import Grid, boxes, index, whole
 from outcore.storage import metadata
 from outcore.storage.importing import import_entries, load_entries
-from outcore.storage.location import locate
+from outcore.storage.locating import locate
 from outcore.storage.opening import open_data
 from outcore.storage.tiles import Layout
 

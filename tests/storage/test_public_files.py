@@ -8,7 +8,7 @@ import scipy.io
 
 from outcore.base.regions import whole
 from outcore.storage.importing import import_entries, load_entries
-from outcore.storage.location import locate
+from outcore.storage.locating import locate
 from outcore.storage.opening import open_data
 
 DATA = Path(__file__).parents[3] / "shared/data"
