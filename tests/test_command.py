@@ -158,6 +158,11 @@ def test_convert_and_info():
     assert "is sound" in outcore("verify group.zarr").stdout
 
 
+def test_bare_codes_need_a_range():
+    np.save("x.npy", np.ones(3, "uint8"))
+    assert "--x-range LO HI" in outcore("quantized-mul x.npy x.npy -o z", 2).stderr
+
+
 def test_only_overwrite_replaces_another_result():
     outcore("convert a.npy l.zarr")
     assert "pass --overwrite" in outcore("cholesky a.npy -o l.zarr", 1).stderr
@@ -187,7 +192,7 @@ def test_a_dry_run_starts_and_writes_nothing(monkeypatch, scratch):
         ("cholesky a.npy -o l --dtype float32 --shape 2x2", 2, "has a header"),
         ("cholesky a.npy -o l --shape big", 2, "'big' is not a shape"),
         ("segment-prod a.npy a.npy -o p", 1, "segment_prod"),
-        ("quantized-mul a.npy a.npy -o z", 2, "--x-range LO HI"),
+        ("quantized-mul a.npy a.npy -o z", 2, "X holds float64; give quint8 codes"),
         ("run g.pb --output y", 2, "NAME=PATH"),
         ("run g.pb --output y=a --output y:0=b", 2, "given twice"),
         ("run g.pb --output y=a --key x=X", 2, "x is not an input"),

@@ -11,6 +11,7 @@ import dask
 import numpy as np
 import pytest
 import threadpoolctl
+import zarr
 
 import outcore as oc
 from helpers import ROOT, positive_definite
@@ -183,3 +184,21 @@ def test_every_task_has_one_blas_thread_whichever_thread_ran_before():
     with threadpoolctl.threadpool_limits(2):
         assert (seen.compute().max(), oc.submit(seen).result().max()) == (1, 1)
         assert blas_threads(np.ones(1)) == 2
+
+
+@pytest.mark.parametrize("memory", range(14, 40, 2))
+def test_ids_in_large_chunks_are_not_decoded_again_for_each_small_piece(memory, tmp_path):
+    ids = np.sort(np.random.default_rng(0).integers(0, 700_000, 540_000))
+    zarr.create_array(tmp_path / "ids", data=ids, chunks=(108_001,))
+    product = oc.segment_prod(np.ones(len(ids), "float32"), oc.open(tmp_path / "ids"))
+    assert oc.plan(product, threads=2, memory=f"{memory}MiB").bytes_read < 16 * ids.nbytes
+
+
+def test_light_tiles_share_tasks_but_those_of_a_users_function_do_not(tmp_path):
+    with open(tmp_path / "a.bin", "wb") as file:
+        file.truncate(2**31)
+    data = oc.immutable_const(tmp_path / "a.bin", "float32", 2**29)
+    (light,) = oc.plan(data + 1, threads=2).stages
+    (unknown,) = oc.plan(oc.map_blocks(np.negative, data, dtype="float32"), threads=2).stages
+    assert 16 <= light.tasks < light.tiles
+    assert unknown.tasks == unknown.tiles

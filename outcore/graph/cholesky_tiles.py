@@ -115,6 +115,7 @@ class CholeskyTiles(Stage):
         slab = tile[-1] * min(tile[-1], self.shared.depth) * self.dtype.itemsize
         # Complex slabs are conjugated, and the blocks inside a diagonal tile too.
         conjugates = max(slab, self.tile_bytes // 4) if self.dtype.kind == "c" else 0
+        # The solve holds one slab, and an inverted block with its temporaries fits in the other.
         streaming = 2 * slab + conjugates + min(2**20, self.tile_bytes)
         reading = footprint(self.shared.a, whole(tile), into=True)
         return max(streaming, reading) + dense_products.packing_bytes(slab)

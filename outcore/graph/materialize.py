@@ -53,13 +53,19 @@ def materialized(planner: Planner, target: Node) -> Stage:
         return target
     layouts = _sparse_layouts if target.sparse else _dense_layouts
     stage = planner.first_fitting(Materialize(target, each) for each in layouts(planner, target))
-    if not planner.max_tile and not stage.sparse and stage.size:
-        # A tile can take less time than a cluster needs to hand out a task.
-        each = read_seconds(target, whole(stage.layout.grid.tile))
-        each += cost.seconds(written=stage.tile_bytes)
+    if not planner.max_tile and not stage.sparse and stage.size and _is_light(target):
+        # Such a tile can take less time than a cluster needs to hand out a task.
+        seconds = read_seconds(target, whole(stage.layout.grid.tile))
+        seconds += cost.seconds(written=stage.tile_bytes)
         most = stage.tile_count // (8 * planner.slots)
-        stage.tiles_per_task = max(1, min(most, int(_TASK_SECONDS / each)))
+        stage.tiles_per_task = max(1, min(most, int(_TASK_SECONDS / seconds)))
     return stage
+
+
+def _is_light(target: Node) -> bool:
+    """False for users' functions too, which may take any time."""
+    fused = (each for each in fused_behind(target) if isinstance(each, Fused))
+    return all(each.cost < cost.TRANSCENDENTAL for each in fused)
 
 
 def in_row_order(planner: Planner, target: Node) -> Stage:

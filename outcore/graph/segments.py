@@ -49,11 +49,12 @@ class SegmentReduce(Node):
             self._check_ids_alone(planner)
             return Full(self.shape, self.dtype, 0)
         borders = self._borders(planner) if self.is_sorted and self.ids.size else None
-        stage = planner.first_fitting(self._candidates(planner, self.operand, borders))
+        stage = planner.first_fitting(self._candidates(planner, self.operand, self.ids, borders))
         passes = stage.layout.grid.counts[0] if not self.is_sorted else 1
         operand = streamed(planner, self.operand, passes, (stage.step, *stage.tile[1:]))
-        if operand is not self.operand:
-            stage = planner.first_fitting(self._candidates(planner, operand, borders))
+        ids = streamed(planner, self.ids, passes, (stage.step,))
+        if operand is not self.operand or ids is not self.ids:
+            stage = planner.first_fitting(self._candidates(planner, operand, ids, borders))
         return spread(planner, stage)
 
     def _check_ids_alone(self, planner: Planner) -> None:
@@ -87,7 +88,7 @@ class SegmentReduce(Node):
         return step, ids.tolist()
 
     def _candidates(
-        self, planner: Planner, operand: Node, borders: Borders | None
+        self, planner: Planner, operand: Node, ids: Node, borders: Borders | None
     ) -> Iterator[SegmentTiles]:
         # Unsorted rows are read once for each output tile, so those are as large as can be.
         elements = 2**26
@@ -98,7 +99,7 @@ class SegmentReduce(Node):
             width = math.prod(tile[1:])
             for piece in (_PIECE_ELEMENTS, max(2**8, min(_PIECE_ELEMENTS, math.prod(tile)) // 4)):
                 step = planner.capped(2 ** int(math.log2(max(1, piece // (width + 1) * 2))))
-                yield SegmentTiles(self, operand, self.ids, tile, step, borders)
+                yield SegmentTiles(self, operand, ids, tile, step, borders)
 
     def gradient(self, upstream: Node, position: int) -> Node:
         def total(x: Node, reduction: Reduction, dtype: np.dtype) -> Node:

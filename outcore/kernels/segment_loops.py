@@ -126,13 +126,14 @@ def column_multiplier(data_type: np.dtype, id_type: np.dtype) -> Loop:
     ) -> int:
         for top in range(0, len(ids), MOST_UNTIDY):
             bottom = min(top + MOST_UNTIDY, len(ids))
-            lowest, highest = ids[top] - first, ids[bottom - 1] - first
             descents = repeats = extremes = False
             for row in range(np.uint64(top + 1), np.uint64(bottom)):
                 descents |= ids[row] < ids[row - one]
                 repeats |= ids[row] == ids[row - one]
-            if descents or lowest < max(last, 0) or highest >= len(out):
+            # Compared before subtracting, which could overflow.
+            if descents or ids[top] < first + max(last, 0) or ids[bottom - 1] >= first + len(out):
                 return -1
+            lowest, highest = ids[top] - first, ids[bottom - 1] - first
             if not repeats and 0 < highest - lowest == bottom - 1 - top:  # a segment a row
                 product = _carried_product(carry, lowest == last, data, top, top + 1)
                 _put_product(out, lowest, last, product)

@@ -6,6 +6,7 @@ import io
 import math
 import mmap
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from tokenize import TokenError
 from typing import BinaryIO
@@ -113,7 +114,8 @@ class FlatFile(Source):
             length = len(region[-1]) * self.stored_dtype.itemsize
         elif isinstance(self.location, LocalLocation) and length <= 16 * self.fetched(region):
             offsets = range(start, start + 1)
-        with self.location.ranges() as file:
+        # If the file is gone, the read that follows says so.
+        with suppress(FileNotFoundError), self.location.ranges() as file:
             for offset in offsets:
                 file.prefetch(offset, length)
 

@@ -72,6 +72,14 @@ def test_every_descent_and_stray_id_is_refused():
         assert not ColumnProducts(np.empty(1100, "float32"), 0).add(data, ids), (row, change)
 
 
+@pytest.mark.parametrize("row", [0, 512, 1023, 1099])
+@pytest.mark.parametrize("stray", [-(2**63), 2**63 - 1])
+def test_an_id_that_wraps_is_refused(row, stray):
+    ids = np.arange(1100) // 2 + 5
+    ids[row] = stray
+    assert not ColumnProducts(np.empty(550), 5).add(np.ones(1100), ids)
+
+
 @pytest.mark.parametrize("change", [-(2**19), -2, 2, 2**19])
 def test_disorder_is_found_at_and_between_the_borders_of_tiles(change):
     size, rng = 2**22, np.random.default_rng(0)

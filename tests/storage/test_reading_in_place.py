@@ -70,3 +70,10 @@ def test_long_rows_of_any_mapped_view(dtype, order, step, tmp_path):
     for key in (np.s_[1:, 3:200, 100:500], np.s_[:, 3:200, 100:500], np.s_[1, 7, 100:500]):
         np.testing.assert_array_equal(mapped[key].compute(), whole[:, ::step][key])
         np.testing.assert_array_equal((mapped[key].T * 2).compute(), whole[:, ::step][key].T * 2)
+
+
+def test_a_deleted_file_is_reported_by_the_read_and_not_by_reading_ahead(flat, tmp_path):
+    (tmp_path / "a.npy").unlink()
+    flat.prefetch(COLUMN_OF_SLABS)
+    with pytest.raises(oc.InputChangedError):
+        flat.read(COLUMN_OF_SLABS)
