@@ -22,6 +22,7 @@ from outcore.kernels.lane_values import INT64, Vector, either, intrinsic, prefet
 WINDOW = 64  # The rows whose run ends fit one integer.
 # When a row takes several passes, this many rows stay in cache from one pass to the next.
 STRIP_ROWS = 16
+PLAIN_LANES = 16
 PREFETCH_BYTES = 4096
 _I64 = ir.IntType(64)
 
@@ -230,3 +231,20 @@ def id_changes(typing: Any, ids: Any, start: Any) -> Any:
         return these.compare("!=", following).bits()
 
     return types.int64(ids, types.int64), emit
+
+
+@intrinsic
+def plain_product(typing: Any, column: Any, start: Any, count: Any) -> Any:
+    """The float64 product of the first `count` of `PLAIN_LANES` elements, which must all exist."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> ir.Value:
+        data = context.make_array(column)(context, builder, arguments[0]).data
+        address = builder.gep(data, [arguments[1]])
+        lanes = Vector.load(builder, address, as_dtype(column.dtype), PLAIN_LANES)
+        lanes = lanes.where(Vector.leading(builder, arguments[2], PLAIN_LANES), 1)
+        lanes = lanes.astype(np.dtype("float64"))
+        while half := lanes.width // 2:
+            lanes = lanes.pick(range(half)) * lanes.pick(range(half, 2 * half))
+        return builder.extract_element(lanes.value, _I64(0))
+
+    return types.float64(column, types.int64, types.int64), emit

@@ -12,6 +12,7 @@ from outcore.kernels.finishers import BEYOND_RANGE
 from outcore.kernels.lane_arithmetic import MOST_UNTIDY
 from outcore.kernels.lane_values import CACHE_LINE
 from outcore.kernels.running_lanes import (
+    PLAIN_LANES,
     PREFETCH_BYTES,
     STRIP_ROWS,
     WINDOW,
@@ -19,6 +20,7 @@ from outcore.kernels.running_lanes import (
     deposit,
     fold,
     id_changes,
+    plain_product,
     recall,
     record,
     take,
@@ -30,8 +32,8 @@ _COLUMN_LANES = 8
 _LAST_BIT = -(2 ** (WINDOW - 1))
 _STRIP_ENDS = _LAST_BIT + sum(2**bit for bit in range(STRIP_ROWS - 1, WINDOW - 1, STRIP_ROWS))
 
-# This many factors, each zero or within this factor of one, cannot leave float64's range.
-_SHORT_RUN, _MODERATE = 24, 2.0**40
+# Twice `PLAIN_LANES` numbers, each zero or within this factor of one, stay in float64's range.
+_MODERATE = 2.0**31
 
 
 def lanes_for(columns: int) -> int:
@@ -144,7 +146,8 @@ def column_multiplier(data_type: np.dtype, id_type: np.dtype) -> Loop:
                 continue
             for row in range(np.uint64(top), np.uint64(bottom if highest - lowest > 1 else top)):
                 extremes |= ((abs(data[row]) < least) & (data[row] != 0)) | (abs(data[row]) > most)
-            longest, end = 0 if extremes or highest - lowest <= 1 else _SHORT_RUN, top
+            is_plain, end = highest - lowest > 1 and not extremes, top
+            plain_until = min(bottom, len(data) - PLAIN_LANES) if is_plain else top
             for window in range(top, bottom, WINDOW):
                 for ahead in range(0, WINDOW * size, CACHE_LINE):
                     prefetch(np.int64(data.ctypes.data) + window * size + PREFETCH_BYTES + ahead)
@@ -152,10 +155,11 @@ def column_multiplier(data_type: np.dtype, id_type: np.dtype) -> Loop:
                 while ends:
                     start, end = end, window + lowest_bit(ends) + 1
                     ends &= ends - 1
-                    segment, product = ids[np.uint64(start)] - first, 1.0
-                    if top < start and end < bottom and end - start <= longest:
-                        for row in range(np.uint64(start), np.uint64(end)):
-                            product *= data[row]
+                    segment, rows = ids[np.uint64(start)] - first, end - start
+                    if top < start and end < plain_until and rows <= 2 * PLAIN_LANES:
+                        product = plain_product(data, start, rows)
+                        if rows > PLAIN_LANES:
+                            product *= plain_product(data, start + PLAIN_LANES, rows - PLAIN_LANES)
                     else:
                         product = _carried_product(carry, segment == last, data, start, end)
                     last = _put_product(out, segment, last, product)

@@ -31,7 +31,7 @@ def exact(data, ids, segments):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("spread", [0.1, 39, 120])
+@pytest.mark.parametrize("spread", [0.1, 31, 120])
 @pytest.mark.parametrize(
     "steps", [(1,), (1, 1, 1, 3), (0, 0, 1), (0,) * 20 + (2,), (0,) * 700 + (1,)]
 )
@@ -55,12 +55,13 @@ def test_any_lengths_gaps_and_sizes(dtype, spread, steps):
         ([0, np.inf], np.nan),
         ([np.nan, 2], np.nan),
         ([2.0**-120] * 10 + [2.0**120] * 10, 1),
-        ([2.0**40] * 30 + [2.0**-40] * 30, 1),
+        ([2.0**31] * 40 + [2.0**-31] * 40, 1),
+        ([2.0**-31] * 16 + [2.0**31] * 16, 1),
     ],
 )
 def test_a_short_segment_among_others_keeps_its_range(factors, expected):
-    data = np.array([1, 1, *factors, 1, 1], "float32")
-    ids = np.array([0, 1, *[2] * len(factors), 3, 4])
+    data = np.array([1, 1, *factors, *[1] * 30], "float32")
+    ids = np.array([0, 1, *[2] * len(factors), 3, *[4] * 29])
     np.testing.assert_array_equal(products(data, ids, 5), [1, 1, expected, 1, 1])
 
 
