@@ -77,11 +77,13 @@ def _seconds(planner: Planner, a: Node, edge: int, below: np.ndarray) -> float:
     """The time for a factor with `below[j]` tiles under the diagonal in column `j`."""
     matrices, tile_bytes = math.prod(a.shape[:-2]), edge * edge * a.dtype.itemsize
     tile_bytes *= cost.SHARED_STORE_SLOWNESS if planner.slots > cost.MOST_LOCAL_SLOTS else 1
-    # An uneven last tile is smaller than the others.
-    cube = edge**3 * (a.shape[-1] / (edge * len(below))) ** 3
+    count = len(below)
+    cube = (a.shape[-1] / count) ** 3  # not the edge's: an uneven last tile is smaller
     tiles, updates = (below + 1).sum(), (below * (below + 1)).sum()
-    work = cost.seconds(cube * (updates + len(below) / 3), tile_bytes * updates, 0, tiles)
-    chain = cost.seconds(cube * (len(below) / 3 + 2 * np.count_nonzero(below)), tasks=len(below))
+    # Cutting a tile out of a sparse store costs about as much as the task's own overhead.
+    overhead, solves = 2 if a.sparse else 1, np.count_nonzero(below)
+    work = cost.seconds(cube * (updates + count / 3), tile_bytes * updates, 0, overhead * tiles)
+    chain = cost.seconds(cube * (count / 3 + 2 * solves), tasks=overhead * (count + solves))
     spread = matrices * (work + cost.seconds(written=tiles * tile_bytes)) / planner.slots
     # Partials keep the workers busy, the better the further apart the two bounds are.
     shorter, longer = sorted((spread, chain))

@@ -24,7 +24,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 def _routine(name: str) -> Any:
     from scipy.linalg import cython_blas, cython_lapack
 
-    module: Any = cython_lapack if name.endswith(("potrf", "trtri")) else cython_blas
+    module: Any = cython_lapack if name.endswith(("potrf", "trtri", "laset")) else cython_blas
     capsule = module.__pyx_capi__[name]
     signature = _capsule_name(capsule)
     if b", int *" not in signature:
@@ -124,3 +124,10 @@ def potrf(a: np.ndarray) -> int:
     info = np.zeros((), np.int32)
     _call("potrf", a.dtype, b"U", a.shape[0], *_target(a), info)
     return int(info)
+
+
+def clear_upper(a: np.ndarray) -> None:
+    """Zero a square matrix above its diagonal."""
+    if len(a) > 1:
+        above, zero = a[:-1, 1:], np.zeros((), a.dtype)
+        _call("laset", a.dtype, b"L", *above.shape, zero, zero, *_target(above))

@@ -8,12 +8,12 @@ from outcore.kernels import blas
 
 # OpenBLAS's own trsm and potrf run well below its gemm; they get only blocks this small.
 _SOLVE_LEAF = 32
-_FACTOR_LEAF = 128
+_FACTOR_LEAF = 512
 # A call from Python costs about as much as this many flops.
 _CALL_FLOPS = 2**20
 # Multiplying by an inverse is twice as fast as substituting, but loosens the error bound by the
 # triangle's (Skeel) condition number. So only small, well-conditioned blocks are inverted.
-_LARGEST_INVERTED = 256
+_LEAST_INVERTED, _MOST_INVERTED = 128, 256
 _MOST_CONDITION = 32
 
 
@@ -46,12 +46,12 @@ def solve(t: np.ndarray, b: np.ndarray, *, lower: bool, left: bool) -> None:
 def divide_by_adjoint(b: np.ndarray, lower: np.ndarray) -> None:
     """b = b lower⁻ᴴ in place, for a Cholesky factor that has zeros above its diagonal."""
     size = len(lower)
-    if size > _LARGEST_INVERTED:
+    if size > _MOST_INVERTED:
         half = _half(size)
         divide_by_adjoint(b[:, :half], lower[:half, :half])
         blas.gemm(b[:, half:], b[:, :half], adjoint(lower[half:, :half]), -1)
         divide_by_adjoint(b[:, half:], lower[half:, half:])
-    elif len(b) >= 3 * size >= 3 * _FACTOR_LEAF and (inverse := _safe_inverse(lower)) is not None:
+    elif _LEAST_INVERTED <= size <= len(b) // 3 and (inverse := _safe_inverse(lower)) is not None:
         blas.trmm(adjoint(inverse), b, lower=False, left=False)
     else:
         solve(adjoint(lower), b, lower=False, left=False)
@@ -90,7 +90,7 @@ def factor(a: np.ndarray) -> int:
     size = len(a)
     if size <= _FACTOR_LEAF:
         info = blas.potrf(a)
-        np.copyto(a, 0, where=~np.tri(size, dtype=bool))
+        blas.clear_upper(a)
         # LAPACK lets NaN and infinite pivots through.
         unbounded = np.flatnonzero(~np.isfinite(a.diagonal()[: info - 1 if info else size]))
         return int(unbounded[0]) + 1 if unbounded.size else info
@@ -119,7 +119,12 @@ def used_rows(block: np.ndarray) -> int:
     """How many rows are left once the zero ones at the end, as in a band, are trimmed."""
     if block[-1, -1] != 0:
         return len(block)
-    occupied = np.flatnonzero(block.any(axis=1))
+    known = _through_last(block[:, -1])  # in a band this is the answer, and the rest a check
+    return known + _through_last(block[known:].any(axis=1))
+
+
+def _through_last(values: np.ndarray) -> int:
+    occupied = np.flatnonzero(values)
     return int(occupied[-1]) + 1 if occupied.size else 0
 
 

@@ -41,3 +41,33 @@ def test_a_large_tile_is_factored_to_rounding(matrix_of):
     lower = matrix.copy()
     assert triangular.factor(lower) == 0
     assert abs(lower @ lower.T - matrix).max() < 1e-14
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
+@pytest.mark.parametrize("size", [1, 2, 300, 513])
+def test_factoring_a_view_zeroes_its_upper_triangle_and_nothing_around_it(dtype, size):
+    matrix = well_conditioned(np.random.default_rng(0), size, dtype).astype(dtype)
+    around = np.pad(np.where(np.tri(size), matrix, np.nan), 1, constant_values=7)
+    assert triangular.factor(around[1:-1, 1:-1]) == 0
+    expected = np.pad(np.linalg.cholesky(matrix), 1, constant_values=7)
+    np.testing.assert_allclose(around, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("value", [-1, 0, np.nan, np.inf])
+@pytest.mark.parametrize("row", [0, 127, 300, 511, 700])
+def test_the_first_bad_pivot_is_named(row, value):
+    matrix = well_conditioned(np.random.default_rng(0), 1024, "float64")
+    matrix[row, row], matrix[row + 9, row + 9] = value, -1
+    assert triangular.factor(matrix) == row + 1
+
+
+@pytest.mark.parametrize("value", [1, np.nan])
+@pytest.mark.parametrize(
+    ("places", "rows"),
+    [([], 0), ([(2, 3)], 3), ([(2, 0)], 3), ([(1, 3), (4, 0)], 5), ([(5, 3)], 6)],
+)
+def test_only_rows_of_zeros_are_trimmed(places, rows, value):
+    block = np.zeros((6, 4))
+    for place in places:
+        block[place] = value
+    assert triangular.used_rows(block) == rows
