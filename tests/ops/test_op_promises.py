@@ -254,6 +254,13 @@ def test_a_users_function_is_checked_and_cannot_change_its_input():
     np.testing.assert_array_equal(squared.compute(max_tile=4).todense(), 9 * np.eye(9))
 
 
+@pytest.mark.parametrize("workers", [1, 2, 100])
+def test_a_band_is_cut_into_two_tiles_a_column_on_any_cluster(workers):
+    band = sp.diags_array([-1.0, 3, -1], offsets=[-500, 0, 500], shape=(512 * 40, 512 * 40))
+    plan = oc.plan(oc.cholesky(band), workers=workers, memory="512MiB")
+    assert plan.stages[-1].tiles == 2 * 40 - 1
+
+
 def test_a_chain_of_banded_tiles_resumes_after_a_failed_commit(tmp_path, monkeypatch):
     band = sp.diags_array([-1.0, 3, -1], offsets=[-90, 0, 90], shape=(3000, 3000))
     factor, write, written = oc.cholesky(band), DenseStore.write, []
