@@ -81,7 +81,7 @@ def _seconds(planner: Planner, a: Node, edge: int, below: np.ndarray) -> float:
     cube = (a.shape[-1] / count) ** 3  # not the edge's: an uneven last tile is smaller
     tiles, updates = (below + 1).sum(), (below * (below + 1)).sum()
     # Cutting a tile out of a sparse store costs about as much as the task's own overhead.
-    overhead, solves = 2 if a.sparse else 1, np.count_nonzero(below)
+    overhead, solves = 2 if a.sparse else 1, int(np.count_nonzero(below))
     work = cost.seconds(cube * (updates + count / 3), tile_bytes * updates, 0, overhead * tiles)
     chain = cost.seconds(cube * (count / 3 + 2 * solves), tasks=overhead * (count + solves))
     spread = matrices * (work + cost.seconds(written=tiles * tile_bytes)) / planner.slots

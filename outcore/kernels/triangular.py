@@ -120,7 +120,7 @@ def used_rows(block: np.ndarray) -> int:
     if block[-1, -1] != 0:
         return len(block)
     known = _through_last(block[:, -1])  # in a band this is the answer, and the rest a check
-    return known + _through_last(block[known:].any(axis=1))
+    return known + _through_last(np.asarray(block[known:].any(axis=1)))
 
 
 def _through_last(values: np.ndarray) -> int:
