@@ -59,7 +59,7 @@ def tiled_cholesky(planner: Planner, a: Node, strict: bool) -> CholeskyTiles:
     factor = factorization(operand, pattern, cuts).factor
     if pattern.counts.nnz < 4 * count and not full and not planner.max_tile:
         # A narrow band is one chain of small tiles, which a task each would only slow down.
-        factor.tiles_per_task = max(1, int(0.25 / cost.seconds(edge**3, 0, factor.tile_bytes)))
+        factor.tiles_per_task = cost.tiles_per_task(cost.seconds(edge**3, 0, factor.tile_bytes))
         spare = planner.memory - factor.workspace() - 2 * factor.tile_bytes
         factor.recent_tiles = max(0, min(12, factor.tiles_per_task - 1, spare // factor.tile_bytes))
         factor.estimated = True  # the tiles that it keeps are not read again

@@ -5,6 +5,7 @@ FLOPS_PER_SECOND = 40e9
 READ_BYTES_PER_SECOND = 4e9
 WRITE_BYTES_PER_SECOND = 1.5e9
 TASK_SECONDS = 2e-3
+_SHARED_TASK_SECONDS = 0.25
 
 # More tasks at once than this mean many hosts, which reach their store through a network.
 MOST_LOCAL_SLOTS = 48
@@ -23,3 +24,8 @@ def seconds(flops: float = 0, read: float = 0, written: float = 0, tasks: float 
         + written / WRITE_BYTES_PER_SECOND
         + tasks * TASK_SECONDS
     )
+
+
+def tiles_per_task(tile_seconds: float) -> int:
+    """How many quick tiles repay handing out a task."""
+    return max(1, int(_SHARED_TASK_SECONDS / tile_seconds))

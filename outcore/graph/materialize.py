@@ -14,8 +14,6 @@ from outcore.graph.reader import Reader, footprint, heaviest_region, read_second
 from outcore.storage.source import Block
 from outcore.storage.tiles import Layout
 
-_TASK_SECONDS = 0.25
-
 
 def fused_behind(target: Node) -> list[Node]:
     """The fused nodes that a read of `target` evaluates, and the nodes that they rest on."""
@@ -57,8 +55,8 @@ def materialized(planner: Planner, target: Node) -> Stage:
         # Such a tile can take less time than a cluster needs to hand out a task.
         seconds = read_seconds(target, whole(stage.layout.grid.tile))
         seconds += cost.seconds(written=stage.tile_bytes)
-        most = stage.tile_count // (8 * planner.slots)
-        stage.tiles_per_task = max(1, min(most, int(_TASK_SECONDS / seconds)))
+        most = max(1, stage.tile_count // (8 * planner.slots))
+        stage.tiles_per_task = min(most, cost.tiles_per_task(seconds))
     return stage
 
 

@@ -19,7 +19,7 @@ from outcore.graph.lowering import Planner
 from outcore.graph.node import Node, Read, Stage, Work, node
 from outcore.graph.reader import Reader, footprint
 from outcore.graph.reduce import INT64, widest
-from outcore.graph.segment_ids import check_range, one_id_a_row, read_sorted
+from outcore.graph.segment_ids import check_range, one_id_a_row, read_sorted, with_next_row
 from outcore.graph.views import dense
 from outcore.kernels.reductions import PROD, SUM, Reduction
 from outcore.storage.source import Block
@@ -100,7 +100,7 @@ class _ScanStage(Stage):
         return Layout(Grid.regular(shape, tile), self.state_dtype, slab=(1, *tile[1:]))
 
     def _chunk_work(self, region: Region) -> Work:
-        ids = range(region[0].start, min(region[0].stop + 1, self.ids.size))
+        ids = with_next_row(self.ids, region[0])
         return Work(
             volume(region), [Read(self.operand, region), Read(self.ids, (ids,))], cost.SIMPLE
         )

@@ -49,9 +49,14 @@ def check_order(op: str, ids: np.ndarray, rows: range | list[int]) -> None:
         )
 
 
+def with_next_row(ids: Node, rows: range) -> range:
+    """The rows to read so that order is checked across their end too."""
+    return range(rows.start, min(rows.stop + 1, ids.size))
+
+
 def read_sorted(op: str, reader: Reader, ids: Node, rows: range) -> np.ndarray:
     """The ids of `rows`, checked for order up to the first id after them."""
-    extended = range(rows.start, min(rows.stop + 1, ids.shape[0]))
+    extended = with_next_row(ids, rows)
     block = reader.read(ids, (extended,))
     check_order(op, block, extended)
     return block[: len(rows)]

@@ -15,7 +15,7 @@ from outcore.graph import cost
 from outcore.graph.node import Node, Read, Work
 from outcore.graph.reader import Reader, footprint
 from outcore.graph.reduce import ReductionFold
-from outcore.graph.segment_ids import check_order, check_range, read_sorted
+from outcore.graph.segment_ids import check_order, check_range, read_sorted, with_next_row
 from outcore.kernels.column_products import ColumnProducts
 from outcore.kernels.reductions import PROD
 from outcore.storage.source import Block
@@ -58,7 +58,7 @@ class SegmentTiles(ReductionFold):
             step, ids = self.borders
             reach = range(ids[span.start // step], ids[ceil_div(span.stop, step)] + 1)
             share = len(meet(reach, region[0])) / len(reach)
-        data, next_too = (span, *region[1:]), range(span.start, min(span.stop + 1, self.ids.size))
+        data, next_too = (span, *region[1:]), with_next_row(self.ids, span)
         reads = [Read(self.operand, data, share), Read(self.ids, (next_too,))]
         return Work(volume(data) * share, reads, cost.SIMPLE / 2)
 
@@ -114,7 +114,7 @@ class SegmentTiles(ReductionFold):
         step, borders = self.borders or (0, [])
         duty = bisect_left(borders, region[0].start) * step
         for rows in (piece for span in self.spans(region) for piece in split(span, self.step)):
-            next_too = range(rows.start, min(rows.stop + 1, self.ids.size))
+            next_too = with_next_row(self.ids, rows)
             ids = reader.read(self.ids, (next_too,))
             own = _own_rows(ids[: len(rows)], region[0])
             before = slice(max(0, duty - rows.start), own.start + 1)

@@ -114,6 +114,8 @@ class FlatFile(Source):
             length = len(region[-1]) * self.stored_dtype.itemsize
         elif isinstance(self.location, LocalLocation) and length <= 16 * self.fetched(region):
             offsets = range(start, start + 1)
+        else:
+            return
         # If the file is gone, the read that follows says so.
         with suppress(FileNotFoundError), self.location.ranges() as file:
             for offset in offsets:

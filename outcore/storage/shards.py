@@ -69,11 +69,15 @@ def encode(slabs: Iterable[tuple[int, np.ndarray]], slots: int, stamp: bytes) ->
 
 def verified(data: np.ndarray, size: int, what: str) -> np.ndarray:
     """`data` less its trailing checksum, which must match."""
-    if data.size != size + _CRC_SIZE:
+    return _checked(data[:size], data[size:], data.size == size + _CRC_SIZE, what)
+
+
+def _checked(data: np.ndarray, crc: np.ndarray, is_whole: bool, what: str) -> np.ndarray:
+    if not is_whole:
         raise DamagedShardError(f"{what} is cut short")
-    if checksum(data[:size]) != data[size:].tobytes():
+    if checksum(data) != crc.tobytes():
         raise DamagedShardError(f"{what} fails its checksum")
-    return data[:size]
+    return data
 
 
 class Shard:
@@ -105,8 +109,4 @@ class Shard:
         ]
         filled = self.file.fill(requests)
         for slot, (_, (data, _)), is_whole in zip(slots, requests, filled, strict=True):
-            if not is_whole:
-                raise DamagedShardError(f"slab {slot} is cut short")
-            if checksum(data) != crc.tobytes():
-                raise DamagedShardError(f"slab {slot} fails its checksum")
-            yield data
+            yield _checked(data, crc, is_whole, f"slab {slot}")

@@ -122,7 +122,7 @@ class SparseStore(TileStore):
         out = array.view(np.uint8)
         spans = split(wanted, self.slab_bytes)
         slots = [span.start // self.slab_bytes for span in spans]
-        views = [out[span.start - wanted.start : span.stop - wanted.start] for span in spans]
+        views = [out[index((span,), (wanted,))] for span in spans]
         targets = [view if len(view) == self.slab_bytes else None for view in views]
         for span, view, data in zip(spans, views, shard.slabs(slots, targets), strict=True):
             if data is not view:
