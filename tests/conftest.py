@@ -13,9 +13,12 @@ def scratch(tmp_path_factory):
         yield folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def client():
-    """Two worker processes. It is not the default client: pass it as `client=`."""
+    """Two worker processes. It is not the default client: pass it as `client=`.
+
+    It ends with its module: tracemalloc would count the scheduler's buffers against later tests.
+    """
     with (
         local_cluster(2, memory_limit="1GiB") as cluster,
         Client(cluster, set_as_default=False) as client,

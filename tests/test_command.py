@@ -107,7 +107,8 @@ def test_one_path_twice_is_one_tensor():
     x = sp.random_array((60, 48), density=0.5, rng=0).tocsr()
     sp.save_npz("x.npz", x)
     shutil.copy("x.npz", "copy.npz")
-    flags = "--transpose-a --max-tile 8 --dense -o g.npy"
+    # The default budget follows the free memory, which moves between the plans.
+    flags = "--transpose-a --max-tile 8 --dense --memory 1GiB -o g.npy"
     plans = [
         outcore(f"sparse-matmul x.npz {b} {flags} --dry-run")
         for b in ("./x.npz", "x.npz", "copy.npz")

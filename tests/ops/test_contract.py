@@ -52,17 +52,6 @@ def test_matches_the_reference_at_random_tilings(name, rng):
             np.testing.assert_array_equal(dense(array), dense(copy))
 
 
-def test_matches_the_reference_on_workers(name, rng, client, tmp_path, scratch):
-    case = CASES[name]
-    arrays = case.inputs(rng, 97)
-    tensor = case.op(*map(oc.asarray, arrays))
-    assert_right(case, arrays, tensor.compute(client=client))
-    assert_right(
-        case, arrays, oc.save(tensor, tmp_path / "out", client=client, max_tile=64).compute()
-    )
-    assert not list(scratch.iterdir())
-
-
 def test_tasks_hold_and_move_what_the_plan_says(name, rng, tmp_path, on_task):
     case, options = CASES[name], {"memory": "24MiB", "threads": 1}
     arrays = case.inputs(rng, 1300)
@@ -126,3 +115,15 @@ def test_resumes_at_the_tile_with_the_same_bits(name, rng, tmp_path, on_task):
     assert rest.tiles_computed == whole.tiles_computed - len(made)
     assert dense(result.compute()).tobytes() == dense(expected.compute()).tobytes()
     assert not (tmp_path / "out.outcore-job").exists()
+
+
+# Last, so that no scheduler runs in this process while allocations are traced above.
+def test_matches_the_reference_on_workers(name, rng, client, tmp_path, scratch):
+    case = CASES[name]
+    arrays = case.inputs(rng, 97)
+    tensor = case.op(*map(oc.asarray, arrays))
+    assert_right(case, arrays, tensor.compute(client=client))
+    assert_right(
+        case, arrays, oc.save(tensor, tmp_path / "out", client=client, max_tile=64).compute()
+    )
+    assert not list(scratch.iterdir())
