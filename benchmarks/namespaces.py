@@ -18,7 +18,7 @@ import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "jobs"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "scheduling" / "jobs"))
 
 from s3_server import BUCKET, ENVIRONMENT, s3_server
 

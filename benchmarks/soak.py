@@ -23,7 +23,7 @@ import distributed
 import numpy as np
 
 import outcore as oc
-from outcore.storage.tile_store import TileStore
+from outcore.storage.tiles.store import TileStore
 
 HANG_SECONDS = 120
 WORKERS = 2

@@ -20,9 +20,9 @@ import numpy as np
 import outcore as oc
 from harness import in_new_process, peak_memory, workers
 from outcore.api.conversion import new_session
-from outcore.kernels import blas
-from outcore.scheduling.blas_threads import serial_blas
+from outcore.kernels.dense import blas
 from outcore.scheduling.computing import fitted_for_storing
+from outcore.scheduling.running.blas_threads import serial_blas
 from workloads.common import write_positive_definite
 
 

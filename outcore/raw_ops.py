@@ -18,10 +18,11 @@ from outcore.api.tensor import Tensor
 from outcore.base import dtypes
 from outcore.base.dtypes import BFLOAT16, INEXACT, LINALG, NUMERIC, as_dtype, check_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
-from outcore.graph import cholesky, quantized
-from outcore.graph.quantized import FLOAT32, QINT32, QUINT8, Quantized
-from outcore.graph.segment_ids import ID_DTYPES
-from outcore.graph.views import dense
+from outcore.graph.array import quantized
+from outcore.graph.array.quantized import FLOAT32, QINT32, QUINT8, Quantized
+from outcore.graph.array.views import dense
+from outcore.graph.linalg.cholesky import op as cholesky
+from outcore.graph.segments.ids import ID_DTYPES
 
 __all__ = [
     "BatchMatMulV2",

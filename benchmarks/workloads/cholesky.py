@@ -35,7 +35,7 @@ def factor(folder):
 
 
 def skip_checksums():
-    from outcore.storage import shards
+    from outcore.storage.tiles import shards
 
     shards.checksum = lambda data: bytes(4)
 

@@ -13,11 +13,11 @@ from outcore.api.tensor import Tensor
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.sparse_arrays import from_user
-from outcore.graph import elementwise, rearrange
+from outcore.graph.array import elementwise, rearrange
+from outcore.graph.array.custom import MapBlocks, Pairwise
+from outcore.graph.array.views import broadcast_shape, dense, normal_axes
 from outcore.graph.autodiff import gradients
-from outcore.graph.custom import MapBlocks, Pairwise
-from outcore.graph.node import Node
-from outcore.graph.views import broadcast_shape, dense, normal_axes
+from outcore.graph.core.node import Node
 
 
 def where(condition: TensorLike, x: TensorLike, y: TensorLike) -> Tensor:

@@ -12,7 +12,7 @@ from outcore.api.conversion import TensorLike, new_session
 from outcore.api.running import compute_in, nodes_of, save_in, saving
 from outcore.base.errors import InvalidArgumentError
 from outcore.display import run_view
-from outcore.scheduling.progress import Progress
+from outcore.scheduling.running.progress import Progress
 from outcore.scheduling.session import Session
 
 

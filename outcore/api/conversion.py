@@ -16,14 +16,14 @@ from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import Shape
 from outcore.base.sparse_arrays import from_user, to_pydata
 from outcore.display.watching import watchers
-from outcore.graph.constants import Constant
-from outcore.graph.node import Node
-from outcore.graph.views import unit_axes
+from outcore.graph.array.views import unit_axes
+from outcore.graph.core.leaves import Constant
+from outcore.graph.core.node import Node
 from outcore.scheduling.options import resolve
 from outcore.scheduling.session import Session
-from outcore.storage.dask_arrays import dask_data
-from outcore.storage.flat import file_behind
-from outcore.storage.in_memory import MemoryArray, MemorySparse
+from outcore.storage.formats.arrays import MemoryArray, MemorySparse
+from outcore.storage.formats.dask import dask_data
+from outcore.storage.formats.npy import file_behind
 from outcore.storage.source import Block
 
 TensorLike = Any  # a Tensor; a NumPy, SciPy, pydata/sparse or Dask array; a number or a list

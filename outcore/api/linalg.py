@@ -8,13 +8,14 @@ import numpy as np
 
 from outcore.api.conversion import TensorLike, as_integer, as_node, as_nodes, as_operand
 from outcore.api.tensor import Tensor
-from outcore.graph import cholesky as factors
-from outcore.graph import elementwise, structure
-from outcore.graph import matmul as products
-from outcore.graph.constants import constant
-from outcore.graph.node import Node
-from outcore.graph.solve import solve
-from outcore.graph.views import dense, matrix_transpose
+from outcore.graph.array import elementwise
+from outcore.graph.array.views import dense, matrix_transpose
+from outcore.graph.core.leaves import constant
+from outcore.graph.core.node import Node
+from outcore.graph.linalg import matrices
+from outcore.graph.linalg.cholesky import op as factors
+from outcore.graph.linalg.matmul import op as products
+from outcore.graph.linalg.solve import solve
 
 
 def _transposed(x: Node, wanted: Any) -> Node:
@@ -119,7 +120,7 @@ def diagonal(a: TensorLike, offset: int = 0) -> Tensor:
     array([1, 4])
     """
     op = "diagonal"
-    return Tensor(structure.Diagonal(as_node(a, op), as_integer(offset, op, "offset")))
+    return Tensor(matrices.Diagonal(as_node(a, op), as_integer(offset, op, "offset")))
 
 
 def trace(a: TensorLike, offset: int = 0) -> Tensor:
@@ -138,7 +139,7 @@ def tril(a: TensorLike, k: int = 0) -> Tensor:
     array([[1, 0],
            [3, 4]])
     """
-    return Tensor(structure.Tril(as_node(a, "tril"), as_integer(k, "tril", "k")))
+    return Tensor(matrices.Tril(as_node(a, "tril"), as_integer(k, "tril", "k")))
 
 
 def triu(a: TensorLike, k: int = 0) -> Tensor:
@@ -148,7 +149,7 @@ def triu(a: TensorLike, k: int = 0) -> Tensor:
     array([[1, 2],
            [0, 4]])
     """
-    return Tensor(structure.triu(as_node(a, "triu"), as_integer(k, "triu", "k")))
+    return Tensor(matrices.triu(as_node(a, "triu"), as_integer(k, "triu", "k")))
 
 
 def add_diagonal(a: TensorLike, values: TensorLike) -> Tensor:
@@ -161,4 +162,4 @@ def add_diagonal(a: TensorLike, values: TensorLike) -> Tensor:
     matrix, added = as_node(a, "add_diagonal"), as_operand(values, "add_diagonal")
     if not isinstance(added, Node):
         added = constant(added, elementwise.ufunc(np.add, dense(matrix), added).dtype)
-    return Tensor(structure.add_diagonal(matrix, added))
+    return Tensor(matrices.add_diagonal(matrix, added))

@@ -14,9 +14,9 @@ from outcore.api.sources import asarray
 from outcore.api.tensor import Axis, Tensor
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import UnsupportedError
-from outcore.graph import elementwise, views
-from outcore.graph.constants import Full
-from outcore.graph.structure import DiagonalMatrix
+from outcore.graph.array import elementwise, views
+from outcore.graph.core.leaves import Full
+from outcore.graph.linalg.matrices import DiagonalMatrix
 
 _REDUCING: dict[Any, str] = {
     **{np.add: "sum", np.multiply: "prod", np.minimum: "min", np.maximum: "max"},

@@ -11,15 +11,15 @@ from outcore.api.conversion import TensorLike, as_node, new_session
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import QUANTIZED, REAL, as_dtype, check_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
-from outcore.graph import quantized
-from outcore.graph.constants import Constant, constant, value_of
-from outcore.graph.elementwise import cast
-from outcore.graph.node import Node
-from outcore.graph.quantized import FLOAT32, Quantized
-from outcore.graph.reduce import reduce
-from outcore.graph.views import dense
-from outcore.kernels.quantization import MODES
-from outcore.kernels.reductions import MAX, MIN
+from outcore.graph.array import quantized
+from outcore.graph.array.elementwise import cast
+from outcore.graph.array.quantized import FLOAT32, Quantized
+from outcore.graph.array.reduce import reduce
+from outcore.graph.array.views import dense
+from outcore.graph.core.leaves import Constant, constant, value_of
+from outcore.graph.core.node import Node
+from outcore.kernels.quantized.ops import MODES
+from outcore.kernels.reductions.declared import MAX, MIN
 from outcore.scheduling import computing
 
 

@@ -11,14 +11,14 @@ from outcore.api.quantized import QuantizedTensor, with_stored_range
 from outcore.api.tensor import Tensor
 from outcore.base.errors import InvalidArgumentError
 from outcore.display import plan_view
-from outcore.graph.constants import Constant
-from outcore.graph.node import Node
+from outcore.graph.core.leaves import Constant
+from outcore.graph.core.node import Node
 from outcore.scheduling import computing
-from outcore.scheduling.outputs import output_for
-from outcore.scheduling.plan import PlanData
-from outcore.scheduling.saving import Notes, Saving
+from outcore.scheduling.jobs.outputs import output_for
+from outcore.scheduling.jobs.save import Notes, Saving
+from outcore.scheduling.planning.summary import PlanData
 from outcore.scheduling.session import Session
-from outcore.storage.locating import locate
+from outcore.storage.files.locate import locate
 
 
 @dataclass(frozen=True, repr=False)

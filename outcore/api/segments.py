@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from outcore.api.conversion import TensorLike, as_integer, as_nodes
 from outcore.api.tensor import Tensor
-from outcore.graph.materialize import fused_behind
-from outcore.graph.node import Fused, Node
-from outcore.graph.reader import Leaf
-from outcore.graph.scans import scan
-from outcore.graph.segments import sorted_segments, unsorted_segments
-from outcore.graph.views import getitem
-from outcore.kernels.reductions import MAX, MEAN, MIN, PROD, SUM, Reduction
+from outcore.graph.array.views import getitem
+from outcore.graph.core.materialize import fused_behind
+from outcore.graph.core.node import Fused, Node
+from outcore.graph.core.reader import Leaf
+from outcore.graph.segments.op import sorted_segments, unsorted_segments
+from outcore.graph.segments.scan import scan
+from outcore.kernels.reductions.declared import MAX, MEAN, MIN, PROD, SUM, Reduction
 from outcore.storage.source import Source
 
 

@@ -12,12 +12,12 @@ from outcore.api.quantized import with_stored_range
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import QUANTIZED, as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
-from outcore.graph.constants import Constant, Full
-from outcore.graph.structure import DiagonalMatrix, diagonal_shape
+from outcore.graph.core.leaves import Constant, Full
+from outcore.graph.linalg.matrices import DiagonalMatrix, diagonal_shape
 from outcore.scheduling.disks import io_errors_named
-from outcore.storage.flat import open_flat
-from outcore.storage.locating import locate
-from outcore.storage.opening import open_data
+from outcore.storage.files.locate import locate
+from outcore.storage.formats.npy import open_flat
+from outcore.storage.formats.registry import open_data
 
 
 def asarray(x: TensorLike, dtype: Any = None) -> Tensor:

@@ -16,11 +16,11 @@ from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.units import MiB, format_bytes
 from outcore.display import tensor_view
-from outcore.graph import elementwise, rearrange, views
-from outcore.graph.constants import Constant
-from outcore.graph.node import Node
-from outcore.graph.reduce import reduce
-from outcore.kernels import reductions
+from outcore.graph.array import elementwise, rearrange, views
+from outcore.graph.array.reduce import reduce
+from outcore.graph.core.leaves import Constant
+from outcore.graph.core.node import Node
+from outcore.kernels.reductions import declared as reductions
 from outcore.scheduling import computing, dask_export
 
 Axis = int | Sequence[int] | None

@@ -23,8 +23,8 @@ LEAN = {
 def check_room(workers: int, threads: int, memory: int) -> None:
     """Workers that are too small to start would be killed and restarted without end."""
     from outcore.base.units import MiB, format_bytes
-    from outcore.scheduling.budget import for_imagined_cluster
     from outcore.scheduling.options import Options
+    from outcore.scheduling.planning.budget import for_imagined_cluster
 
     budget = for_imagined_cluster(Options(memory=memory, workers=workers, threads=threads))
     if budget.room(compiled=False) <= 0:

@@ -37,7 +37,7 @@ def open_pair(
     first: Input, second: Input, storage_options: Mapping[str, Any] | None
 ) -> tuple[Tensor, Tensor]:
     """The same input twice is one tensor, so that `x.T @ x` is seen as symmetric."""
-    from outcore.storage.locating import locate
+    from outcore.storage.files.locate import locate
 
     tensor = first.open(storage_options)
     paths = {locate(each.path, storage_options).path for each in (first, second)}

@@ -13,10 +13,10 @@ from outcore.api.running import Plan, save_in, saving
 from outcore.api.tensor import Tensor
 from outcore.cli import clusters
 from outcore.cli.settings import Settings
-from outcore.graph.node import Node, ancestors
-from outcore.scheduling.budget import free_memory
-from outcore.scheduling.identity import inputs_of
-from outcore.scheduling.saving import Saving
+from outcore.graph.core.node import Node, ancestors
+from outcore.scheduling.jobs.identity import inputs_of
+from outcore.scheduling.jobs.save import Saving
+from outcore.scheduling.planning.budget import free_memory
 
 
 class Target(NamedTuple):

@@ -123,8 +123,8 @@ def quantized_mul(
 
     Prints the result's range. Zarr also stores it; other formats hold the codes alone.
     """
-    from outcore.scheduling.outputs import output_for
-    from outcore.storage.locating import locate
+    from outcore.scheduling.jobs.outputs import output_for
+    from outcore.storage.files.locate import locate
 
     left, right = open_pair(x, y, settings.storage_options)
     product = oc.quantized_mul(_quantized(left, x_range, "x"), _quantized(right, y_range, "y"))

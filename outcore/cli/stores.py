@@ -11,9 +11,9 @@ from outcore.cli.flags import storage_flag
 from outcore.cli.inputs import Input, input_argument
 
 if TYPE_CHECKING:
-    from outcore.storage.location import Location
+    from outcore.storage.files.location import Location
     from outcore.storage.source import Data
-    from outcore.storage.tile_store import TileStore
+    from outcore.storage.tiles.store import TileStore
 
 
 @click.command()
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @storage_flag
 def info(source: Input, storage_options: Any) -> None:
     """Describe a file from its metadata."""
-    from outcore.scheduling.identity import inputs_of
+    from outcore.scheduling.jobs.identity import inputs_of
 
     (data,) = inputs_of([source.open(storage_options)._node])
     for name, value in _facts(data):
@@ -33,8 +33,8 @@ def _facts(data: Data) -> Iterator[tuple[str, Any]]:
 
     from outcore.base.units import format_bytes
     from outcore.storage.source import Entries
-    from outcore.storage.sparse_store import SparseStore
-    from outcore.storage.tile_store import TileStore
+    from outcore.storage.tiles.sparse import SparseStore
+    from outcore.storage.tiles.store import TileStore
 
     yield "path", data.label
     yield "shape", data.shape
@@ -63,8 +63,8 @@ def verify(path: str, storage_options: Any) -> None:
 
     Names each damaged chunk. The command that wrote the store then mends only those.
     """
-    from outcore.scheduling import upkeep
-    from outcore.storage.locating import locate
+    from outcore.scheduling.jobs import upkeep
+    from outcore.storage.files.locate import locate
 
     location = locate(path, storage_options)
     store = _finished_store(location)
@@ -80,8 +80,8 @@ def verify(path: str, storage_options: Any) -> None:
 
 
 def _finished_store(location: Location) -> TileStore:
-    from outcore.storage.location import JOB_SUFFIX
-    from outcore.storage.metadata import open_store, read_document
+    from outcore.storage.files.location import JOB_SUFFIX
+    from outcore.storage.tiles.metadata import open_store, read_document
 
     if location.is_folder():
         # Saving with a key makes a group around one array.
@@ -115,10 +115,10 @@ def clean(path: str | None, dry_run: bool, storage_options: Any) -> None:
     Running jobs, finished results and other files are left alone.
     """
     from outcore.base.units import format_bytes
-    from outcore.scheduling import upkeep
+    from outcore.scheduling.jobs import upkeep
     from outcore.scheduling.options import resolve
     from outcore.scheduling.workspace import scratch_root
-    from outcore.storage.locating import locate
+    from outcore.storage.files.locate import locate
 
     options = resolve("clean", {"storage_options": storage_options, "client": False})
     places = [

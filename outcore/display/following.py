@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
-from outcore.scheduling.progress import Progress
+from outcore.scheduling.running.progress import Progress
 
 # A run shorter than this is not worth a display that nobody asked for.
 MOMENT_SECONDS = 1.0

@@ -8,7 +8,7 @@ from outcore.base.units import format_bytes
 from outcore.display import wording
 from outcore.display.rendering import render
 from outcore.display.stage_diagram import stage_diagram
-from outcore.scheduling.plan import PlanData, StagePlan
+from outcore.scheduling.planning.summary import PlanData, StagePlan
 
 _WIDTH = 100
 _MOST_ROWS = 24

@@ -10,8 +10,8 @@ import numpy as np
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.extras import require
 from outcore.display.wording import dimensions
-from outcore.graph.node import Node
-from outcore.graph.thumbnail import Thumbnail
+from outcore.graph.array.thumbnail import Thumbnail
+from outcore.graph.core.node import Node
 from outcore.scheduling.computing import compute
 from outcore.scheduling.session import Session
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from outcore.display import run_view, wording
 from outcore.display.following import Refresh, View
-from outcore.scheduling.progress import Progress
+from outcore.scheduling.running.progress import Progress
 
 LOG_SECONDS = 10.0
 

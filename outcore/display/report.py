@@ -15,10 +15,10 @@ from outcore.base.errors import InvalidArgumentError
 from outcore.base.version import __version__
 from outcore.display.wording import without_secrets
 from outcore.scheduling.options import Options
-from outcore.scheduling.progress import Progress
-from outcore.storage.local import LocalLocation
-from outcore.storage.locating import locate
-from outcore.storage.location import Location
+from outcore.scheduling.running.progress import Progress
+from outcore.storage.files.local import LocalLocation
+from outcore.storage.files.locate import locate
+from outcore.storage.files.location import Location
 
 FORMAT_VERSION = 1
 

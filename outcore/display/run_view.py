@@ -5,7 +5,7 @@ from __future__ import annotations
 from outcore.base.units import format_bytes
 from outcore.display import wording
 from outcore.display.rendering import render
-from outcore.scheduling.progress import Progress
+from outcore.scheduling.running.progress import Progress
 
 COLOURS = {"finished": "#2f9e6e", "failed": "#d9534f", "cancelled": "#d9962b"}
 RUNNING_COLOUR = "#3b82d6"

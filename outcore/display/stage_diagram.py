@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from outcore.scheduling.plan import StagePlan
+from outcore.scheduling.planning.summary import StagePlan
 
 # A box's width and height, and the distances from one to the next.
 _LABELLED, _SMALL = (128, 38, 150, 52), (12, 12, 22, 18)

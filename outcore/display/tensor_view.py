@@ -11,10 +11,10 @@ from outcore.base.units import format_bytes
 from outcore.display import wording
 from outcore.display.rendering import render
 from outcore.display.tile_picture import tile_picture
-from outcore.graph.constants import Constant
-from outcore.graph.node import Node, ancestors
-from outcore.storage.chunked import ChunkedArray
-from outcore.storage.tiles import Tiles
+from outcore.graph.core.leaves import Constant
+from outcore.graph.core.node import Node, ancestors
+from outcore.storage.formats.chunked import ChunkedArray
+from outcore.storage.tiles.layout import Tiles
 
 _MOST_FILES = 3
 

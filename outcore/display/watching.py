@@ -7,7 +7,7 @@ from outcore.display.following import following
 from outcore.display.progress_bars import progress_view
 from outcore.display.report import cleared_report, reporting
 from outcore.scheduling.options import Options
-from outcore.scheduling.progress import Watcher
+from outcore.scheduling.running.progress import Watcher
 
 
 def watchers(options: Options) -> list[Watcher]:

@@ -9,12 +9,12 @@ from functools import reduce as fold_left
 import numpy as np
 
 from outcore.base.dtypes import INEXACT, check_dtype
-from outcore.graph.constants import Full
-from outcore.graph.elementwise import cast, ufunc
-from outcore.graph.node import Node, ancestors
-from outcore.graph.reduce import reduce
-from outcore.graph.views import broadcast_to, dense, unit_axes, zeros_like
-from outcore.kernels.reductions import SUM
+from outcore.graph.array.elementwise import cast, ufunc
+from outcore.graph.array.reduce import reduce
+from outcore.graph.array.views import broadcast_to, dense, unit_axes, zeros_like
+from outcore.graph.core.leaves import Full
+from outcore.graph.core.node import Node, ancestors
+from outcore.kernels.reductions.declared import SUM
 
 
 def gradients(y: Node, xs: Sequence[Node], upstream: Node | None) -> list[Node]:

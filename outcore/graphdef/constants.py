@@ -11,7 +11,7 @@ from outcore.api.sources import asarray
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import HALVES, as_dtype
 from outcore.base.errors import FormatError
-from outcore.graph.constants import Full
+from outcore.graph.core.leaves import Full
 from outcore.graphdef.attributes import check_nothing_dropped, dtype_name, shape_of
 from outcore.graphdef.schema import Message
 

@@ -8,7 +8,7 @@ from outcore.api.conversion import TensorLike, as_node
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import INEXACT, as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
-from outcore.graph.constants import value_of
+from outcore.graph.core.leaves import value_of
 from outcore.graphdef.attributes import Attributes
 from outcore.graphdef.schema import Message
 

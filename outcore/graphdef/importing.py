@@ -15,7 +15,7 @@ from outcore.graphdef.ops import OPS, Call, outputs_of
 from outcore.graphdef.reading import read_nodes
 from outcore.graphdef.schema import Message
 from outcore.graphdef.wiring import Port, in_order, listed, needed, port_named, ports_read_by
-from outcore.storage.locating import locate
+from outcore.storage.files.locate import locate
 
 
 def import_graphdef(

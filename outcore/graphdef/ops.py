@@ -16,13 +16,13 @@ from outcore.api.conversion import as_shape
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import INEXACT, NUMERIC, REAL, as_dtype, check_dtype
 from outcore.base.errors import FormatError, UnsupportedError
-from outcore.graph.constants import Constant
+from outcore.graph.core.leaves import Constant
 from outcore.graphdef.attributes import Attributes
 from outcore.graphdef.constants import tensor_of
 from outcore.scheduling.disks import io_errors_named
-from outcore.storage.flat import open_flat
-from outcore.storage.locating import locate
-from outcore.storage.location import Location
+from outcore.storage.files.locate import locate
+from outcore.storage.files.location import Location
+from outcore.storage.formats.npy import open_flat
 
 
 class Call(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 from outcore.base.errors import FormatError, MissingFileError
 from outcore.graphdef.schema import SKIPPED, Message, graph_class, protobuf
 from outcore.scheduling.disks import io_errors_named
-from outcore.storage.location import Location
+from outcore.storage.files.location import Location
 
 _FREEZE = "give a frozen GraphDef (a SavedModel has to be frozen first), named .pbtxt if it is text"
 

@@ -13,22 +13,22 @@ import scipy.sparse as sp
 from outcore.base.errors import BudgetError
 from outcore.base.regions import whole
 from outcore.base.units import format_bytes
-from outcore.graph.lowering import Planner, TaskTooLargeError, Tiling
-from outcore.graph.node import Node, Stage
-from outcore.graph.reader import Reader
-from outcore.scheduling.budget import free_memory
+from outcore.graph.core.lowering import Planner, TaskTooLargeError, Tiling
+from outcore.graph.core.node import Node, Stage
+from outcore.graph.core.reader import Reader
 from outcore.scheduling.disks import io_errors_named
-from outcore.scheduling.fitting import Lowered, fitted
-from outcore.scheduling.identity import check_unchanged, digest, fingerprints, inputs_of
-from outcore.scheduling.placement import size_of
-from outcore.scheduling.plan import PlanData
-from outcore.scheduling.planner import GraphPlanner, kept, own_stage
+from outcore.scheduling.jobs.identity import check_unchanged, digest, fingerprints, inputs_of
+from outcore.scheduling.planning.budget import free_memory
+from outcore.scheduling.planning.fit import Lowered, fitted
+from outcore.scheduling.planning.lower import GraphPlanner, kept, own_stage
+from outcore.scheduling.planning.placement import size_of
+from outcore.scheduling.planning.summary import PlanData
 from outcore.scheduling.session import Session
 from outcore.scheduling.workspace import Lease, Workspace
-from outcore.storage import metadata
-from outcore.storage.importing import import_entries
+from outcore.storage.importing.run import import_entries
 from outcore.storage.source import Block, Entries, Source
-from outcore.storage.tile_store import TileStore
+from outcore.storage.tiles import metadata
+from outcore.storage.tiles.store import TileStore
 
 
 def title_of(plan: PlanData) -> str:

@@ -11,16 +11,16 @@ import scipy.sparse as sp
 
 from outcore.base.regions import Grid
 from outcore.base.sparse_arrays import to_pydata
-from outcore.graph.lowering import Tiling
-from outcore.graph.materialize import fused_behind, materialized
-from outcore.graph.node import Node, Stage
-from outcore.graph.reader import Reader
+from outcore.graph.core.lowering import Tiling
+from outcore.graph.core.materialize import fused_behind, materialized
+from outcore.graph.core.node import Node, Stage
+from outcore.graph.core.reader import Reader
 from outcore.scheduling.computing import new_planner
-from outcore.scheduling.dask_graph import task_keys
-from outcore.scheduling.fitting import Lowered, fitted
-from outcore.scheduling.plan import summarize
-from outcore.scheduling.programs import pickled, portable_tasks
-from outcore.scheduling.schedule import Schedule
+from outcore.scheduling.planning.fit import Lowered, fitted
+from outcore.scheduling.planning.schedule import Schedule
+from outcore.scheduling.planning.summary import summarize
+from outcore.scheduling.running.dask_graph import task_keys
+from outcore.scheduling.running.programs import pickled, portable_tasks
 from outcore.scheduling.session import Prepared, Session
 from outcore.scheduling.workspace import Lease
 

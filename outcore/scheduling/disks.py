@@ -11,9 +11,9 @@ from contextlib import contextmanager
 
 from outcore.base.errors import BudgetError, JobStoppedError, OutcoreError
 from outcore.base.units import format_bytes
-from outcore.scheduling.plan import PlanData
-from outcore.storage.local import LocalLocation
-from outcore.storage.tiles import Tiles
+from outcore.scheduling.planning.summary import PlanData
+from outcore.storage.files.local import LocalLocation
+from outcore.storage.tiles.layout import Tiles
 
 
 @contextmanager

@@ -14,8 +14,8 @@ import dask.config
 from dask.utils import parse_bytes, parse_timedelta
 
 from outcore.base.errors import InvalidArgumentError
-from outcore.kernels.sparse_products import KERNELS
-from outcore.scheduling.tasks import inside_task
+from outcore.kernels.sparse.products import KERNELS
+from outcore.scheduling.running.task import inside_task
 
 
 @dataclass(frozen=True)

@@ -12,23 +12,23 @@ from functools import cached_property, partial
 
 from outcore.base.errors import JobStoppedError
 from outcore.base.regions import Coord
-from outcore.graph.constants import Upload
-from outcore.graph.node import Stage
-from outcore.scheduling import budget as budgets
+from outcore.graph.core.leaves import Upload
+from outcore.graph.core.node import Stage
 from outcore.scheduling.disks import check_disks, io_errors_named
-from outcore.scheduling.fitting import Lowered
-from outcore.scheduling.identity import inputs_of
+from outcore.scheduling.jobs.identity import inputs_of
 from outcore.scheduling.options import Options
-from outcore.scheduling.placement import in_memory, placed
-from outcore.scheduling.plan import NOTHING_TO_DO, PlanData, summarize
-from outcore.scheduling.progress import Progress, Watcher
-from outcore.scheduling.schedule import Schedule
-from outcore.scheduling.tasks import make_tiles, retrying
-from outcore.scheduling.threads import run_on_threads
+from outcore.scheduling.planning import budget as budgets
+from outcore.scheduling.planning.fit import Lowered
+from outcore.scheduling.planning.placement import in_memory, placed
+from outcore.scheduling.planning.schedule import Schedule
+from outcore.scheduling.planning.summary import NOTHING_TO_DO, PlanData, summarize
+from outcore.scheduling.running.progress import Progress, Watcher
+from outcore.scheduling.running.task import make_tiles, retrying
+from outcore.scheduling.running.threads import run_on_threads
 from outcore.scheduling.workspace import MANIFEST, Workspace, new_scratch
-from outcore.storage import metadata
-from outcore.storage.dask_arrays import DaskArray
-from outcore.storage.tiles import Tiles
+from outcore.storage.formats.dask import DaskArray
+from outcore.storage.tiles import metadata
+from outcore.storage.tiles.layout import Tiles
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Session:
             return budgets.for_imagined_cluster(self.options)
         if self.options.client is None:
             return budgets.for_this_process(self.options)
-        from outcore.scheduling.preflight import survey
+        from outcore.scheduling.running.preflight import survey
 
         return budgets.for_workers(self.options, survey(self.options.client, self.options.patience))
 
@@ -89,7 +89,7 @@ class Session:
         for workspace in workspaces:
             workspace.claim()
         if client is not None:
-            from outcore.scheduling.preflight import check_visible
+            from outcore.scheduling.running.preflight import check_visible
 
             inputs = {data.location for data in inputs_of(prepared.lowered.roots) if data.location}
             check_visible(client, inputs, [each.folder / MANIFEST for each in workspaces])
@@ -115,7 +115,7 @@ class Session:
             if options.client is None:
                 run_on_threads(schedule, progress, prepared.plan.threads, self.checkpoint)
             elif schedule.steps:
-                from outcore.scheduling.cluster import run_on_cluster
+                from outcore.scheduling.running.cluster import run_on_cluster
 
                 room = prepared.plan.threads * prepared.lowered.task_bytes
                 run_on_cluster(schedule, progress, room, options.patience, self.checkpoint)
@@ -145,8 +145,8 @@ class Session:
             return set()
         sound: set[Coord] = set()
         if client is not None:
-            from outcore.scheduling.cluster import call_on_workers
-            from outcore.scheduling.preflight import check_visible
+            from outcore.scheduling.running.cluster import call_on_workers
+            from outcore.scheduling.running.preflight import check_visible
 
             check_visible(client, (), [place.location] if place.location else [])
             slots = min(self.budget.slots, len(ordered))

@@ -16,9 +16,9 @@ import filelock
 
 from outcore.base.errors import FormatError, OutputExistsError
 from outcore.scheduling.options import Options
-from outcore.storage.local import LocalLocation
-from outcore.storage.locating import locate
-from outcore.storage.location import PARTIAL_SUFFIX, Location
+from outcore.storage.files.local import LocalLocation
+from outcore.storage.files.locate import locate
+from outcore.storage.files.location import PARTIAL_SUFFIX, Location
 
 MANIFEST_FORMAT = 1
 MANIFEST = "outcore-job.json"

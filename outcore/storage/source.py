@@ -11,7 +11,7 @@ import numpy as np
 
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Region, Shape, round_up
-from outcore.storage.location import Location
+from outcore.storage.files.location import Location
 
 Block = Any  # a NumPy array; for sparse data, a SciPy CSR or CSC array with sorted indices
 

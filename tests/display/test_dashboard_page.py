@@ -14,8 +14,8 @@ from helpers import local_cluster
 from outcore.api.conversion import new_session
 from outcore.display.dashboard import feed, plugin, tile_maps
 from outcore.scheduling.computing import fitted_for_storing
-from outcore.scheduling.progress import Progress
-from outcore.scheduling.tasks import Receipt
+from outcore.scheduling.running.progress import Progress
+from outcore.scheduling.running.task import Receipt
 
 
 def address(client, route):

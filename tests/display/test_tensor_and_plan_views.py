@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse as sp
 
 import outcore as oc
-from outcore.graph.reader import Reader
+from outcore.graph.core.reader import Reader
 from outcore.scheduling.session import Session
 
 

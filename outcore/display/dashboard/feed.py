@@ -13,7 +13,7 @@ from outcore.display.dashboard.tile_maps import TileMaps
 from outcore.display.following import Refresh, View
 from outcore.display.report import outcome
 from outcore.scheduling.options import Options
-from outcore.scheduling.progress import Progress
+from outcore.scheduling.running.progress import Progress
 
 _INTERVAL_SECONDS = 0.5
 _ANSWER_SECONDS = 10

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from outcore.base.regions import Shape, ceil_div
-from outcore.scheduling.progress import Progress, TileState
+from outcore.scheduling.running.progress import Progress, TileState
 
 MOST_CELLS_A_SIDE = 64
 MOST_STAGES = 12

@@ -1,0 +1,1 @@
+"""Element-wise ops, views, reductions and users' own functions."""

@@ -1,0 +1,204 @@
+"""Element-wise functions with NumPy's broadcasting, on dense and sparse operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse as sp
+
+from outcore.base import buffers
+from outcore.base.dtypes import HALVES, SUPPORTED, check_dtype
+from outcore.base.errors import InvalidArgumentError, UnsupportedError
+from outcore.base.regions import Region, Shape, extent, volume
+from outcore.graph.array import derivatives
+from outcore.graph.array.views import Needs, broadcast_shape, dense, matrix_transpose, unbroadcast
+from outcore.graph.core import cost
+from outcore.graph.core.node import Fused, Node, node
+from outcore.kernels import elementwise as kernels
+from outcore.storage.source import Block
+
+Operand = Node | complex  # a Python number stays one, and so adapts to the tensor's dtype
+
+
+@dataclass(frozen=True)
+class Function:
+    """`kernel(*blocks, out=None, **options)`, and what an element of it costs."""
+
+    name: str
+    kernel: Callable[..., Any]
+    cost: float = cost.SIMPLE
+    temporary_bytes: int = 0
+    compiled: bool = False
+    quantizes: bool = False
+    uses_out: bool = False
+
+
+_SIMPLE_UFUNCS = {
+    *("add", "subtract", "multiply", "divide", "negative", "positive", "absolute", "conjugate"),
+    *("square", "maximum", "minimum", "equal", "not_equal", "less", "less_equal", "greater"),
+    *("greater_equal", "logical_and", "logical_or", "logical_not", "isnan", "isfinite", "isinf"),
+}
+_BETWEEN_SPARSE: dict[str, Callable[[Any, Any], Any]] = {
+    "add": lambda a, b: a + b,
+    "subtract": lambda a, b: a - b,
+    "multiply": lambda a, b: a.multiply(b),
+    "maximum": lambda a, b: kernels.with_nans_of(a.maximum(b), b),
+    "minimum": lambda a, b: kernels.with_nans_of(a.minimum(b), b),
+}
+CAST = Function("cast", kernels.cast, uses_out=True)
+WHERE = Function("where", kernels.where)
+REAL = Function("real", kernels.real)
+IMAG = Function("imag", kernels.imag)
+RELU = Function("relu", kernels.relu)
+RELU_GRAD = Function("relu_grad", kernels.relu_grad, temporary_bytes=1)
+STORED = Function("stored", kernels.ones)
+
+
+@node
+class Elementwise(Fused):
+    function: Function
+    operands: tuple[Operand, ...]
+    dtype: np.dtype
+    options: tuple[tuple[str, Any], ...] = ()
+
+    def __post_init__(self) -> None:
+        function = self.function
+        self.name, self.cost, self.compiled = function.name, function.cost, function.compiled
+        self.quantizes = function.quantizes
+        self.shape = broadcast_shape(self.name, *(each.shape for each in self.inputs))
+        first, last = self.inputs[0], self.inputs[-1]
+        sparse = [each for each in self.inputs if each.sparse]
+        full = all(each.shape == self.shape for each in sparse)
+        if len(self.inputs) == 1 and (first.sparse or first.pattern) and self._keeps_zero():
+            self.sparse, self.pattern = first.sparse, first.pattern
+        elif len(sparse) == 2 and full and self.name in _BETWEEN_SPARSE:
+            self.sparse = True
+            self.pattern = first.pattern and last.pattern and first.pattern + last.pattern
+        elif len(sparse) == 1 and len(self.inputs) == 2 and full and self._scales(first):
+            self.sparse, self.pattern = True, sparse[0].pattern
+
+    def rewired(self, replace: Callable[[Node], Node]) -> Self:
+        result, sparse = super().rewired(replace), [each.sparse for each in self.inputs]
+        if result.sparse or not self.sparse or all(sparse) or self.dtype.kind not in "fc":
+            return result
+        # A sparse product was planned as dense. Scaling it must still leave its zeros alone.
+        function = Function(self.name, kernels.scaled, temporary_bytes=1, uses_out=True)
+        options = ("divide", self.name == "divide"), ("matrix", sparse.index(True))
+        return type(self)(function, result.operands, self.dtype, options)
+
+    def _scales(self, first: Node) -> bool:
+        return self.name == "multiply" or (self.name == "divide" and first.sparse)
+
+    def _keeps_zero(self) -> bool:
+        if self.function is STORED:
+            return True
+        with np.errstate(all="ignore"):
+            return not self._call([np.zeros(1, self.inputs[0].dtype)], None).any()
+
+    def _call(self, blocks: Sequence[np.ndarray], out: np.ndarray | None) -> np.ndarray:
+        remaining = iter(blocks)
+        values = [next(remaining) if isinstance(each, Node) else each for each in self.operands]
+        return np.asarray(self.function.kernel(*values, out=out, **dict(self.options)), self.dtype)
+
+    @cached_property  # or an operand that is used twice would double the time at each level
+    def grain(self) -> Shape:
+        grains = [(1,) * (self.ndim - each.ndim) + each.grain for each in self.inputs]
+        return tuple(map(max, zip(*grains, strict=True)))
+
+    def needs(self, region: Region) -> Needs:
+        return [(each, unbroadcast(region, each.shape)) for each in self.inputs]
+
+    def workspace(self, region: Region) -> int:
+        if self.sparse:
+            return (1 + len(self.inputs)) * self.block_bytes(region)
+        densified = sum(each.dtype.itemsize for each in self.inputs if each.sparse)
+        return volume(region) * (self.dtype.itemsize + self.function.temporary_bytes + densified)
+
+    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
+        if not self.sparse:
+            if out is None and self.function.uses_out:
+                out = buffers.empty(extent(region), self.dtype)
+            return self._call([b.toarray() if sp.issparse(b) else b for b in blocks], out)
+        if len(blocks) == 2 and all(map(sp.issparse, blocks)):
+            return _BETWEEN_SPARSE[self.name](*blocks).astype(self.dtype, copy=False)
+        matrix = next(filter(sp.issparse, blocks))
+        values = [b.data if b is matrix else kernels.at_entries(b, matrix) for b in blocks]
+        return type(matrix)(
+            (self._call(values, None), matrix.indices, matrix.indptr), extent(region)
+        )
+
+    def gradient(self, upstream: Node, position: int) -> Node | None:
+        at = [i for i, each in enumerate(self.operands) if isinstance(each, Node)][position]
+        if self.function in (CAST, REAL):
+            return upstream
+        if self.function is IMAG:
+            return ufunc(np.multiply, upstream, 1j)
+        if self.function in (RELU, RELU_GRAD):
+            return None if at else elementwise(RELU_GRAD, upstream, self.operands[-1])
+        if self.function is WHERE:
+            branches = (upstream, 0) if at == 1 else (0, upstream)
+            return where(self.operands[0], *branches) if at else None
+        if self.name not in derivatives.RULES:
+            return super().gradient(upstream, position)
+        return derivatives.chain(self.name, at, upstream, self.operands, self, _dense_ufunc)
+
+
+def elementwise(function: Function, *operands: Operand, **options: Any) -> Node:
+    """Apply `function`, whose result's dtype is found by trying it on empty arrays."""
+    samples = [np.empty(0, each.dtype) if isinstance(each, Node) else each for each in operands]
+    try:
+        with np.errstate(all="ignore"):
+            dtype = np.asarray(function.kernel(*samples, out=None, **options)).dtype
+    except (TypeError, OverflowError, ValueError) as error:
+        kinds = ", ".join(str(getattr(each, "dtype", each)) for each in operands)
+        raise UnsupportedError(f"{function.name} of ({kinds}): {error}; use astype") from None
+    check_dtype(function.name, "the result", dtype, SUPPORTED)
+    result = Elementwise(function, operands, dtype, tuple(options.items()))
+    if result.sparse and dtype in HALVES:
+        raise UnsupportedError(
+            f"{function.name}: a sparse tensor cannot be {dtype.name}; use astype('float32') first"
+        )
+    dense_shapes = [each.shape for each in result.inputs if not each.sparse]
+    densifies = not result.sparse and len(dense_shapes) < len(result.inputs)
+    if densifies and result.shape not in dense_shapes:
+        raise InvalidArgumentError(
+            f"{function.name} would fill in the zeros of a sparse tensor of shape "
+            f"{result.shape}; call .todense() on it if that is what you want"
+        )
+    return result
+
+
+def ufunc(kernel: np.ufunc, *operands: Operand) -> Node:
+    simple = kernel.__name__ in _SIMPLE_UFUNCS
+    flops = cost.SIMPLE if simple else cost.TRANSCENDENTAL
+    return elementwise(Function(kernel.__name__, kernel, flops, uses_out=True), *operands)
+
+
+def _dense_ufunc(kernel: np.ufunc, *operands: Operand) -> Node:
+    return ufunc(kernel, *(dense(each) if isinstance(each, Node) else each for each in operands))
+
+
+def cast(x: Node, dtype: np.dtype) -> Node:
+    if x.dtype.kind == "c" and dtype.kind not in "cb":
+        x = elementwise(REAL, x)
+    return x if x.dtype == dtype else elementwise(CAST, x, dtype=dtype)
+
+
+def where(condition: Operand, x: Operand, y: Operand) -> Node:
+    return elementwise(WHERE, condition, x, y)
+
+
+def conjugate(x: Node) -> Node:
+    if x.dtype.kind != "c":
+        return x
+    if isinstance(x, Elementwise) and x.name == "conjugate":
+        return x.inputs[0]
+    return ufunc(np.conjugate, x)
+
+
+def adjoint(x: Node) -> Node:
+    return matrix_transpose(conjugate(x))

@@ -1,0 +1,105 @@
+"""The quantized ops. Codes are element-wise, so a chain of them is one pass over the data.
+
+A range is a pair of float32 scalars, which may themselves be lazy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from outcore.base.dtypes import QUANTIZED, check_dtype
+from outcore.base.errors import InvalidArgumentError
+from outcore.graph.array.elementwise import Elementwise, Function
+from outcore.graph.array.reduce import reduce
+from outcore.graph.array.views import dense
+from outcore.graph.core import cost
+from outcore.graph.core.leaves import constant, value_of
+from outcore.graph.core.node import Node
+from outcore.kernels.quantized import ops as kernels
+from outcore.kernels.reductions.declared import MAX, MIN
+
+FLOAT32 = np.dtype("float32")
+QUINT8, QINT8, QINT32 = QUANTIZED["quint8"], QUANTIZED["qint8"], QUANTIZED["qint32"]
+
+_loop = partial(Function, compiled=True, uses_out=True)
+_MULTIPLY = _loop("quantized_mul", kernels.quantized_mul, cost.SIMPLE / 2)
+_QUANTIZE = _loop("quantize", kernels.quantize, quantizes=True)
+_DEQUANTIZE = _loop("dequantize", kernels.dequantize)
+_REQUANTIZE = _loop("requantize", kernels.requantize)
+
+Range = tuple[Node, Node]
+
+
+class Quantized(NamedTuple):
+    codes: Node
+    low: Node
+    high: Node
+
+
+def _bound(*operands: np.ndarray, out: Any, rule: Any, which: int, **options: Any) -> Any:
+    return rule(*operands, **options)[which]
+
+
+_BOUND = Function("quantized_range", _bound)
+
+
+def _range(op: str, rule: Callable[..., Any], *operands: Node, **options: Any) -> Range:
+    """The pair that `rule` gives: at once, errors included, if its operands are known."""
+    _check_scalars(op, *operands)
+    values = [value_of(each) for each in operands]
+    if all(value is not None for value in values):
+        low, high = rule(*values, **options)
+        return constant(low, FLOAT32), constant(high, FLOAT32)
+    settings = (("rule", rule), *options.items())
+    low, high = (Elementwise(_BOUND, operands, FLOAT32, (*settings, ("which", i))) for i in (0, 1))
+    return low, high
+
+
+def _check_scalars(op: str, *bounds: Node) -> None:
+    for bound in bounds:
+        if bound.ndim:
+            raise InvalidArgumentError(f"{op}: a bound has shape {bound.shape}; pass a scalar")
+
+
+def quantized_mul(x: Quantized, y: Quantized) -> Quantized:
+    check_dtype("quantized_mul", "x", x.codes.dtype, [QUINT8])
+    check_dtype("quantized_mul", "y", y.codes.dtype, [QUINT8])
+    bounds = x.low, x.high, y.low, y.high
+    result = _range("quantized_mul", kernels.product_range, *bounds)
+    operands = dense(x.codes), dense(y.codes), *bounds
+    return Quantized(Elementwise(_MULTIPLY, operands, QINT32), *result)
+
+
+def quantize(x: Node, low: Node, high: Node, **options: Any) -> Quantized:
+    """`options` are those of the kernel."""
+    check_dtype("quantize", "the input", x.dtype, [FLOAT32])
+    kernels.quantize_range(0, 1, **options)  # checks the options, even if the range is lazy
+    result = _range("quantize", kernels.quantize_range, low, high, **options)
+    codes = Elementwise(_QUANTIZE, (dense(x), low, high), options["dtype"], tuple(options.items()))
+    return Quantized(codes, *result)
+
+
+def dequantize(x: Quantized, mode: str, narrow_range: bool, dtype: np.dtype) -> Node:
+    _check_scalars("dequantize", x.low, x.high)
+    kernels.check_dequantize(x.codes.dtype, mode, dtype)
+    options = ("mode", mode), ("narrow_range", bool(narrow_range)), ("dtype", dtype)
+    return Elementwise(_DEQUANTIZE, (dense(x.codes), x.low, x.high), dtype, options)
+
+
+def requantize(x: Quantized, low: Node, high: Node, dtype: np.dtype) -> Quantized:
+    check_dtype("requantize", "the input", x.codes.dtype, [QINT32])
+    check_dtype("requantize", "the output dtype", dtype, [QUINT8, QINT8])
+    _check_scalars("requantize", x.low, x.high)
+    result = _range("requantize", kernels.requantize_range, low, high)
+    operands = dense(x.codes), x.low, x.high, low, high
+    return Quantized(Elementwise(_REQUANTIZE, operands, dtype, (("dtype", dtype),)), *result)
+
+
+def requantization_range(x: Quantized) -> Range:
+    check_dtype("requantization_range", "the input", x.codes.dtype, [QINT32])
+    extremes = reduce(x.codes, MIN), reduce(x.codes, MAX)
+    return _range("requantization_range", kernels.requantization_range, *extremes, x.low, x.high)

@@ -1,0 +1,347 @@
+"""Views: transposes, slices, new and dropped axes, broadcasts."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from outcore.base import buffers
+from outcore.base.errors import InvalidArgumentError, InvalidIndexError, UnsupportedError
+from outcore.base.regions import Grid, Region, Shape, band, ceil_div, extent
+from outcore.graph.core import cost
+from outcore.graph.core.leaves import Full
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.materialize import Materialize, materialized
+from outcore.graph.core.node import Fused, Node, node
+from outcore.graph.core.reader import footprint, heaviest_region
+from outcore.storage.source import Block
+from outcore.storage.tiles.layout import Layout
+
+Needs = Sequence[tuple[Node, Region]]
+# `worst_part` counts all that is behind a node again, so each nested use doubles time and bound.
+WORST_PART_LEVELS = 10
+
+
+def normal_axes(op: str, axes: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
+    try:
+        return np.lib.array_utils.normalize_axis_tuple(range(ndim) if axes is None else axes, ndim)
+    except (ValueError, TypeError) as error:
+        raise InvalidIndexError(f"{op}: {error}") from None
+
+
+def broadcast_shape(op: str, *shapes: Shape) -> Shape:
+    sizes = [
+        {s[axis] for s in shapes if len(s) >= -axis} for axis in range(-max(map(len, shapes)), 0)
+    ]
+    if any(len(found - {1}) > 1 for found in sizes):
+        listed = " and ".join(map(str, shapes))
+        raise InvalidArgumentError(f"{op}: shapes {listed} do not broadcast; add or resize an axis")
+    return tuple(min(found - {1}, default=1) for found in sizes)
+
+
+def unbroadcast(region: Region, shape: Shape) -> Region:
+    """The region of an operand with `shape` that is broadcast over `region`."""
+    spans = region[len(region) - len(shape) :]
+    return tuple(range(1) if size == 1 else span for span, size in zip(spans, shape, strict=True))
+
+
+@node
+class Transpose(Fused):
+    operand: Node
+    axes: tuple[int, ...]
+    name = "transpose"
+
+    def __post_init__(self) -> None:
+        x = self.operand
+        self.shape, self.dtype, self.sparse = self._permuted(x.shape), x.dtype, x.sparse
+        if x.pattern is not None and self.axes[-2:] == (x.ndim - 1, x.ndim - 2):
+            self.pattern = x.pattern.T
+
+    def _permuted(self, sizes: Shape) -> Shape:
+        return tuple(sizes[axis] for axis in self.axes)
+
+    @property
+    def grain(self) -> Shape:
+        return self._permuted(self.operand.grain)
+
+    def needs(self, region: Region) -> Needs:
+        return [(self.operand, tuple(region[self.axes.index(a)] for a in range(self.ndim)))]
+
+    def workspace(self, region: Region) -> int:
+        return 0
+
+    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
+        return blocks[0].T if self.sparse else blocks[0].transpose(self.axes)
+
+    def gradient(self, upstream: Node, position: int) -> Node:
+        return transpose(upstream, [self.axes.index(axis) for axis in range(self.ndim)])
+
+
+def transpose(x: Node, axes: Sequence[int] | None = None) -> Node:
+    order = normal_axes("transpose", range(x.ndim)[::-1] if axes is None else axes, x.ndim)
+    if len(order) != x.ndim:
+        raise InvalidArgumentError(f"transpose: axes {order} must name all axes of shape {x.shape}")
+    if isinstance(x, Transpose):
+        order = tuple(x.axes[axis] for axis in order)
+        x = x.operand
+    return x if order == tuple(range(x.ndim)) else Transpose(x, order)
+
+
+def matrix_transpose(x: Node) -> Node:
+    return transpose(x, (*range(x.ndim - 2), -1, -2))
+
+
+@node
+class Slice(Fused):
+    operand: Node
+    taken: tuple[range, ...]
+    name = "slice"
+
+    def __post_init__(self) -> None:
+        x = self.operand
+        self.shape, self.dtype, self.sparse = extent(self.taken), x.dtype, x.sparse
+        self.pattern = x.pattern and x.pattern.sliced(*self.taken[-2:])
+        self._spread = math.prod(abs(span.step) for span in self.taken if len(span) > 1)
+        self.cost = cost.SIMPLE if self._spread > 1 else 0
+
+    @property
+    def grain(self) -> Shape:
+        steps = (abs(span.step) for span in self.taken)
+        return tuple(map(ceil_div, self.operand.grain, steps))
+
+    def _picked(self, region: Region) -> list[range]:
+        return [span[part.start : part.stop] for span, part in zip(self.taken, region, strict=True)]
+
+    def needs(self, region: Region) -> Needs:
+        ends = [sorted((span[0], span[-1])) for span in self._picked(region)]
+        return [(self.operand, tuple(range(low, high + 1) for low, high in ends))]
+
+    def workspace(self, region: Region) -> int:
+        return 2 * self.block_bytes(region) if self.sparse else 0
+
+    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
+        if all(span.step == 1 for span in self.taken):
+            return blocks[0]
+        block = blocks[0][tuple(slice(None, None, span.step) for span in self.taken)]
+        return block.sorted_indices() if self.sparse else block
+
+    def lower(self, planner: Planner) -> Node:
+        # A wide step reads far more than it yields, which only a stage's own tiles can bound.
+        if self._spread <= 16:
+            return self
+        stage = materialized(planner, self)
+        if self.sparse or stage.peak <= planner.memory:
+            return stage
+        grids = (Grid.regular(self.shape, band(self.shape, 2**n)) for n in reversed(range(10)))
+        return planner.first_fitting(Materialize(self, Layout(g, self.dtype)) for g in grids)
+
+    def gradient(self, upstream: Node, position: int) -> Node:
+        return Embed(upstream, self.taken, self.operand.shape)
+
+
+@node
+class Embed(Fused):
+    """Zeros with `operand` at the places `taken`: the gradient of a slice."""
+
+    operand: Node
+    taken: tuple[range, ...]
+    shape: Shape
+    name = "embed"
+    levels = WORST_PART_LEVELS
+    cost = cost.SIMPLE
+
+    def __post_init__(self) -> None:
+        self.dtype = self.operand.dtype
+
+    def _inside(self, region: Region) -> Region:
+        spans = []
+        for taken, part in zip(self.taken, region, strict=True):
+            first, last = (part[0], part[-1]) if taken.step > 0 else (part[-1], part[0])
+            start = max(0, ceil_div(first - taken.start, taken.step))
+            spans.append(range(start, min(len(taken), (last - taken.start) // taken.step + 1)))
+        return tuple(spans)
+
+    def needs(self, region: Region) -> Needs:
+        inside = self._inside(region)
+        return [(self.operand, inside)] if all(inside) else []
+
+    def workspace(self, region: Region) -> int:
+        return worst_part(self, region, [self.operand])
+
+    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
+        result = np.zeros(extent(region), self.dtype)
+        if blocks:
+            spans = zip(self.taken, self._inside(region), region, strict=True)
+            places = [np.array(taken[i.start : i.stop]) - part.start for taken, i, part in spans]
+            result[np.ix_(*places)] = blocks[0]
+        return result
+
+    def gradient(self, upstream: Node, position: int) -> Node:
+        return Slice(upstream, self.taken)
+
+
+def worst_part(target: Fused, region: Region, operands: Sequence[Node]) -> int:
+    """The workspace of a node whose regions, elsewhere, rest on other operands than this one."""
+
+    def taken(operand: Node) -> Region:
+        if operand.sparse:
+            return heaviest_region(operand)
+        return tuple(range(min(len(s), n)) for s, n in zip(region, operand.shape, strict=True))
+
+    return target.block_bytes(region) + max(footprint(each, taken(each)) for each in set(operands))
+
+
+@node
+class UnitAxes(Fused):
+    """`operand` with axes of size 1 added or dropped."""
+
+    operand: Node
+    shape: Shape
+    name = "reshape"
+
+    def __post_init__(self) -> None:
+        x, self.dtype = self.operand, self.operand.dtype
+        if x.shape[-2:] == self.shape[-2:]:
+            self.pattern = x.pattern
+
+    @staticmethod
+    def _moved(items: Sequence[Any], source: Shape, target: Shape, unit: Any) -> tuple[Any, ...]:
+        kept = (item for item, size in zip(items, source, strict=True) if size != 1)
+        return tuple(unit if size == 1 else next(kept) for size in target)
+
+    @property
+    def grain(self) -> Shape:
+        return self._moved(self.operand.grain, self.operand.shape, self.shape, 1)
+
+    def needs(self, region: Region) -> Needs:
+        return [(self.operand, self._moved(region, self.shape, self.operand.shape, range(1)))]
+
+    def workspace(self, region: Region) -> int:
+        return 0
+
+    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
+        return blocks[0].reshape(extent(region))
+
+    def gradient(self, upstream: Node, position: int) -> Node:
+        return unit_axes(upstream, self.operand.shape)
+
+
+def unit_axes(x: Node, shape: Shape) -> Node:
+    return x if x.shape == shape else UnitAxes(dense(x), shape)
+
+
+@node
+class Broadcast(Fused):
+    operand: Node
+    shape: Shape
+    name = "broadcast"
+
+    def __post_init__(self) -> None:
+        self.dtype = self.operand.dtype
+
+    @property
+    def grain(self) -> Shape:
+        return (1,) * (self.ndim - self.operand.ndim) + self.operand.grain
+
+    def needs(self, region: Region) -> Needs:
+        return [(self.operand, unbroadcast(region, self.operand.shape))]
+
+    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
+        return np.broadcast_to(blocks[0], extent(region))
+
+    def gradient(self, upstream: Node, position: int) -> Node:
+        return upstream
+
+
+def broadcast_to(x: Node, shape: Shape) -> Node:
+    if broadcast_shape("broadcast_to", x.shape, shape) != shape:
+        raise InvalidArgumentError(f"broadcast_to: shape {x.shape} does not fit into {shape}")
+    return x if x.shape == shape else Broadcast(dense(x), shape)
+
+
+@node
+class ToDense(Fused):
+    operand: Node
+    name = "todense"
+    levels = WORST_PART_LEVELS
+    cost = cost.SIMPLE
+
+    def __post_init__(self) -> None:
+        x = self.operand
+        self.shape, self.dtype, self.pattern = x.shape, x.dtype, x.pattern
+
+    @property
+    def grain(self) -> Shape:
+        # Each read of a sparse operand has a fixed cost that only a sizeable block repays.
+        return tuple(max(size, 512) for size in self.operand.grain)
+
+    def needs(self, region: Region) -> Needs:
+        empty = self.pattern is not None and self.pattern.misses(region)
+        return [] if empty else [(self.operand, region)]
+
+    def workspace(self, region: Region) -> int:
+        return worst_part(self, region, [self.operand])
+
+    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
+        if out is None or not out.flags.c_contiguous:
+            out = buffers.empty(extent(region), self.dtype)
+        if blocks:
+            return blocks[0].toarray(out=out)
+        out[...] = 0
+        return out
+
+    def lower(self, planner: Planner) -> Node:
+        return dense(self.operand)  # a sparse product may have been planned as dense
+
+    def gradient(self, upstream: Node, position: int) -> Node:
+        return upstream
+
+
+def dense(x: Node) -> Node:
+    return ToDense(x) if x.sparse else x
+
+
+def zeros_like(x: Node) -> Node:
+    return Full(x.shape, x.dtype, 0)
+
+
+def getitem(x: Node, key: Any) -> Node:
+    """NumPy's basic indexing."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    given = sum(item is not None and item is not ... for item in items)
+    ellipses = [position for position, item in enumerate(items) if item is ...]
+    if given > x.ndim or len(ellipses) > 1:
+        raise InvalidIndexError(f"index {key!r} does not fit a tensor of shape {x.shape}")
+    at = ellipses[0] if ellipses else len(items)
+    items[at : at + 1] = [slice(None)] * (x.ndim - given)
+    taken: list[range] = []
+    shape = []
+    for item in items:
+        if item is not None:
+            taken.append(_taken(item, x.shape[len(taken)]))
+        if item is None or isinstance(item, slice):
+            shape.append(1 if item is None else len(taken[-1]))
+    unchanged = all(span == range(size) for span, size in zip(taken, x.shape, strict=True))
+    return unit_axes(x if unchanged else Slice(x, tuple(taken)), tuple(shape))
+
+
+def _taken(item: Any, size: int) -> range:
+    try:
+        if isinstance(item, slice):
+            span = range(size)[item]
+            return span if len(span) > 1 else range(span[0], span[0] + 1) if span else range(0)
+        if isinstance(item, bool | np.bool_):
+            raise TypeError
+        position = range(size)[operator.index(item)]
+    except IndexError:
+        raise InvalidIndexError(f"index {item} is outside an axis of size {size}") from None
+    except (TypeError, ValueError):
+        raise UnsupportedError(
+            f"a tensor is indexed by integers, slices, None and ..., not by {item!r}; "
+            "for a mask, use oc.where"
+        ) from None
+    return range(position, position + 1)

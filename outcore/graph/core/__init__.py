@@ -1,0 +1,1 @@
+"""The three kinds of node, and how they are lowered, read and costed."""

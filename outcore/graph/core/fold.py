@@ -1,0 +1,213 @@
+"""Stages whose tiles accumulate along an inner dimension, and their splitting into partials.
+
+A tile that is too large a share of its stage, or too long to lose in a crash, is combined in a
+fixed order from immutable partial states, each over one part of the inner dimension.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from outcore.base.regions import (
+    Coord,
+    Grid,
+    Region,
+    Shape,
+    band,
+    boxes,
+    extent,
+    index,
+    meet,
+    split,
+    whole,
+)
+from outcore.graph.core import cost
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.node import Node, Read, Stage, Work, node
+from outcore.graph.core.reader import Reader, expand
+from outcore.storage.source import Block
+from outcore.storage.tiles.layout import Layout
+
+_LONGEST_TASK_SECONDS = 120
+
+
+class Fold(Stage):
+    """A state has shape (planes, *tile)."""
+
+    step: int  # the inner dimension is cut only at multiples of this
+    planes: int
+    state_dtype: np.dtype
+
+    def spans(self, region: Region) -> Sequence[range]:
+        """The parts of the inner dimension that contribute to a tile, in order."""
+        raise NotImplementedError
+
+    def span_work(self, region: Region, span: range) -> Work:
+        raise NotImplementedError
+
+    def start(self, shape: Shape, out: np.ndarray | None) -> np.ndarray:
+        """An empty state, which may live in `out`."""
+        raise NotImplementedError
+
+    def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
+        raise NotImplementedError
+
+    def merge(self, state: np.ndarray, other: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def finish(self, state: np.ndarray, region: Region, out: np.ndarray) -> None:
+        raise NotImplementedError
+
+    @property
+    def state_bytes(self) -> int:
+        return self.planes * math.prod(self.layout.grid.tile) * self.state_dtype.itemsize
+
+    def work(self, coord: Coord) -> Work:
+        region = self.layout.grid.region(coord)
+        return self.work_over(region, self.spans(region))
+
+    def work_over(self, region: Region, spans: Sequence[range]) -> Work:
+        works = [self.span_work(region, span) for span in spans]
+        reads = [read for work in works for read in work.reads]
+        return Work(sum(work.flops for work in works), reads, works[0].slowness if works else 1)
+
+    def state_over(
+        self, region: Region, spans: Sequence[range], reader: Reader, out: np.ndarray | None
+    ) -> np.ndarray:
+        state = self.start(extent(region), out)
+        for span in spans:
+            self.absorb(state, region, span, reader)
+        return state
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        region = self.layout.grid.region(coord)
+        self.finish(self.state_over(region, self.spans(region), reader, out), region, out)
+        return out
+
+
+def _behaving_like(stage: Stage, fold: Fold) -> None:
+    stage.exhaustive, stage.estimated = fold.exhaustive, fold.estimated
+    stage.compiled = fold.compiled
+
+
+@node
+class Partials(Stage):
+    """The states of the parts of split tiles, stacked along a new first axis."""
+
+    fold: Fold
+    parts: list[tuple[Coord, Sequence[range]]]
+
+    def __post_init__(self) -> None:
+        state = (self.fold.planes, *self.fold.layout.grid.tile)
+        grid = Grid.regular((len(self.parts), *state), (1, *state))
+        self.set_layout(Layout(grid, self.fold.state_dtype))
+        self.name, self.inputs = f"{self.fold.name}_partial", self.fold.inputs
+        _behaving_like(self, self.fold)
+        self.exhaustive = False  # the combining stage is, and it reads every partial
+
+    def work(self, coord: Coord) -> Work:
+        tile, spans = self.parts[coord[0]]
+        return self.fold.work_over(self.fold.layout.grid.region(tile), spans)
+
+    def workspace(self) -> int:
+        return self.fold.workspace()
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        tile, spans = self.parts[coord[0]]
+        region = self.fold.layout.grid.region(tile)
+        used = out[0][index(whole((self.fold.planes, *extent(region))))]
+        if used.size < out.size:
+            out[...] = 0
+        state = self.fold.state_over(region, spans, reader, used[0, ...])
+        if not np.may_share_memory(state, used):
+            used[...] = state
+        return out
+
+
+@node
+class Combine(Stage):
+    fold: Fold
+    partials: Partials
+    positions: dict[Coord, range]  # of each split tile's partials
+
+    def __post_init__(self) -> None:
+        self.set_layout(self.fold.layout)
+        self.name, self.inputs = self.fold.name, (*self.fold.inputs, self.partials)
+        _behaving_like(self, self.fold)
+        self._piece = band(self.layout.grid.tile, math.prod(self.layout.grid.tile) // 8 + 2**12)
+
+    def work(self, coord: Coord) -> Work:
+        if coord not in self.positions:
+            return self.fold.work(coord)
+        state = whole((self.fold.planes, *extent(self.layout.grid.region(coord))))
+        return Work(0, [Read(self.partials, (self.positions[coord], *state))])
+
+    def workspace(self) -> int:
+        return self.fold.workspace() + self.fold.state_bytes // 8
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        if coord not in self.positions:
+            return self.fold.compute(coord, reader, out)
+        region, planes = self.layout.grid.region(coord), range(self.fold.planes)
+        state = self.fold.start(extent(region), out)
+        for box in boxes(whole(extent(region)), self._piece):
+            for position in self.positions[coord]:
+                partial = reader.read(self.partials, (range(position, position + 1), planes, *box))
+                self.fold.merge(state[index((planes, *box))], partial[0])
+        self.fold.finish(state, region, out)
+        return out
+
+
+def spread(planner: Planner, fold: Fold) -> Node:
+    """`fold`, with its longest tiles split into partials."""
+    grid = fold.layout.grid
+    if math.prod(grid.counts) > 2**14:
+        return fold
+    times = {coord: _seconds(fold.work(coord)) for coord in fold.tiles()}
+    share = sum(times.values()) / planner.slots
+    parts: list[tuple[Coord, Sequence[range]]] = []
+    positions = {}
+    for coord, time in times.items():
+        wanted = _part_count(planner, time, share, fold.state_bytes)
+        groups = _divided(fold.spans(grid.region(coord)), fold.step, wanted) if wanted > 1 else []
+        if len(groups) > 1:
+            positions[coord] = range(len(parts), len(parts) + len(groups))
+            parts += [(coord, spans) for spans in groups]
+    if not parts:
+        return fold
+    partials = Partials(fold, parts)
+    combine = Combine(fold, partials, positions)
+    return combine if max(partials.peak, combine.peak) <= planner.memory else fold
+
+
+def _part_count(planner: Planner, time: float, share: float, state_bytes: int) -> int:
+    if planner.max_tile:
+        return 3  # so that small tests take the path that large data does
+    overhead = cost.seconds(0, state_bytes, state_bytes, tasks=1)
+    count = 1
+    if planner.slots > 1 and time > 0.6 * share:
+        count = max(2, round(time / share))
+        count *= max(1, min(4, int(time / count / (30 * overhead))))
+    return min(max(count, math.ceil(time / _LONGEST_TASK_SECONDS)), int(time / (2 * overhead)))
+
+
+def _divided(spans: Sequence[range], step: int, wanted: int) -> list[list[range]]:
+    """Up to `wanted` runs of `spans`, each of as many pieces as the next, and at least two."""
+    pieces = [(span, piece) for span in spans for piece in split(span, step)]
+    count = min(wanted, len(pieces) // 2)
+    groups = []
+    for part in range(count):
+        run = pieces[len(pieces) * part // count : len(pieces) * (part + 1) // count]
+        reach = range(run[0][1].start, run[-1][1].stop)
+        groups.append([meet(span, reach) for span in dict.fromkeys(span for span, _ in run)])
+    return groups
+
+
+def _seconds(work: Work) -> float:
+    flops, stored = expand(work.reads)
+    size = sum(read.node.block_bytes(read.region) * read.times for read in stored)
+    return cost.seconds(work.flops * work.slowness + flops, size)

@@ -1,0 +1,84 @@
+"""Leaves: data in files or memory, and tensors filled with one value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from outcore.base.pattern import Pattern
+from outcore.base.regions import Region, Shape, extent
+from outcore.base.units import KiB
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.materialize import Materialize, materialized
+from outcore.graph.core.node import Fused, Node, node
+from outcore.graph.core.reader import Leaf
+from outcore.storage.formats.arrays import MemoryArray, MemorySparse
+from outcore.storage.source import Block, Data, Entries, Source
+
+# Data up to this size travels inside tasks; anything larger goes through scratch.
+_INLINE_BYTES = 64 * KiB
+
+
+@node
+class Constant(Leaf):
+    data: Data
+    name = "constant"
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype, self.sparse = self.data.shape, self.data.dtype, self.data.sparse
+        self.pattern: Pattern | None = getattr(self.data, "pattern", None)
+
+    @property
+    def grain(self) -> Shape:
+        return self.data.grain if isinstance(self.data, Source) else super().grain
+
+    def lower(self, planner: Planner) -> Node:
+        data = planner.imported(self.data) if isinstance(self.data, Entries) else self.source
+        if isinstance(data, MemorySparse):
+            data = MemorySparse(data.matrix, planner.sparse_entries)
+        lowered = Constant(data)
+        if data.location is not None or not self.size:
+            return lowered
+        if isinstance(data, MemoryArray | MemorySparse) and (
+            not planner.tiling.portable or data.nbytes <= _INLINE_BYTES
+        ):
+            return lowered
+        staged = materialized(planner, lowered)
+        assert isinstance(staged, Materialize)
+        return Upload(lowered, staged.layout)
+
+
+@node
+class Upload(Materialize):
+    """Data that tasks cannot reach. The calling process stores it before they start."""
+
+    operand: Constant
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.name = "upload"
+        self.is_in_memory = isinstance(self.operand.data, MemoryArray | MemorySparse)
+
+
+@node
+class Full(Fused):
+    shape: Shape
+    dtype: np.dtype
+    value: Any
+    name = "full"
+
+    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
+        return np.broadcast_to(np.array(self.value, self.dtype), extent(region))
+
+
+def constant(array: Any, dtype: np.dtype | None = None) -> Constant:
+    return Constant(MemoryArray(np.asarray(array, dtype)))
+
+
+def value_of(target: Node) -> np.ndarray | None:
+    """The value of a constant in memory, for checks that can be made at once."""
+    if isinstance(target, Constant) and isinstance(target.data, MemoryArray):
+        return target.data.array
+    return None

@@ -1,0 +1,104 @@
+"""What an op may ask while it is lowered, and helpers for choosing tiles."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NoReturn, TypeVar
+
+import numpy as np
+
+from outcore.base.regions import Region, Shape, band, ceil_div, round_up
+from outcore.graph.core.node import Node, Stage
+from outcore.storage.source import Block, Entries, Source
+
+AnyStage = TypeVar("AnyStage", bound=Stage)
+
+# The edge of the square slabs in which matrices are stored and streamed.
+SLAB_EDGE = 256
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """All that tile sizes and reduction orders depend on. A job pins it, to resume bit for bit."""
+
+    memory: int  # for one task
+    slots: int  # tasks that run at once
+    max_tile: int | None
+    portable: bool  # whether tasks may run in other processes, now or after a resume
+    sparse_kernel: str
+
+
+class TaskTooLargeError(Exception):
+    """Work whose smallest sensible task needs `task_bytes`. The planner words it for the user."""
+
+    def __init__(self, what: str, task_bytes: int) -> None:
+        self.what, self.task_bytes = what, task_bytes
+
+
+class Planner(ABC):
+    def __init__(self, tiling: Tiling) -> None:
+        self.tiling = tiling
+        self.memory, self.slots, self.max_tile = tiling.memory, tiling.slots, tiling.max_tile
+
+    @abstractmethod
+    def probe(self, target: Node) -> Block:
+        """The value of a small lowered node on which sizes depend."""
+
+    @abstractmethod
+    def peek(self, target: Node, regions: Sequence[Region]) -> list[np.ndarray] | None:
+        """A few elements of a lowered node, or None if getting them would run an op."""
+
+    @abstractmethod
+    def imported(self, entries: Entries) -> Source: ...
+
+    def refuse(self, what: str, task_bytes: int) -> NoReturn:
+        raise TaskTooLargeError(what, task_bytes)
+
+    @property
+    def sparse_entries(self) -> int:
+        """The most entries that a new sparse tile should hold."""
+        return max(64, min(2**19, self.memory // 160))
+
+    def capped(self, size: int) -> int:
+        return max(1, min(size, self.max_tile or size))
+
+    def first_fitting(self, stages: Iterable[AnyStage]) -> AnyStage:
+        """The first stage within the budget, or else the last, for the plan to be refused."""
+        for stage in stages:
+            if stage.peak <= self.memory:
+                break
+        return stage
+
+    def bands(self, shape: Shape, elements: int, grain: Shape | None = None) -> Iterator[Shape]:
+        """Ever smaller row-major tiles for `shape`: of whole grains first, then of any size."""
+        # Smaller tiles would fit any budget, but be too many or fetch each grain too often.
+        least = min(elements, max(2**10, min(elements, math.prod(grain or ())) // 16))
+        for unit in dict.fromkeys([grain, None]):
+            size, previous = elements, None
+            while size >= max(1, least):
+                tile = tuple(map(self.capped, band(shape, size, unit)))
+                if tile != previous:
+                    yield tile
+                size, previous = size // 2, tile
+
+    def streaming_elements(self, size: int, itemsize: int) -> int:
+        """A tile size for one pass over `size` elements: enough tasks, but not too many."""
+        tile_bytes = min(2**25, max(2**21, size * itemsize // (4 * self.slots)))
+        return 2 ** math.ceil(math.log2(max(tile_bytes // itemsize, size // 2**15)))
+
+    def edges(self, size: int) -> list[int]:
+        """Tile edges that cut `size` evenly into whole slabs, from the largest down."""
+        largest = self.capped(size)
+        found = {largest, SLAB_EDGE, 128, 64, 32}
+        wanted = float(largest)
+        while wanted > SLAB_EDGE:
+            found.add(round_up(ceil_div(size, ceil_div(size, int(wanted))), SLAB_EDGE))
+            wanted *= 0.88
+        return sorted((edge for edge in found if edge <= largest), reverse=True)
+
+
+def matrix_slab(ndim: int) -> Shape:
+    return (1,) * (ndim - 2) + (SLAB_EDGE, SLAB_EDGE)

@@ -1,0 +1,1 @@
+"""Products, factorizations, solves and the parts of a matrix."""

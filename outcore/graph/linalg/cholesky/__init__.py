@@ -1,0 +1,1 @@
+"""Cholesky factorizations."""

@@ -1,0 +1,65 @@
+"""A probe for where, in fine detail, a sparse matrix has its entries."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from outcore.base.pattern import Pattern
+from outcore.base.regions import Coord, Grid, ceil_div, volume
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.node import Node, Read, Stage, Work, node
+from outcore.graph.core.reader import Reader, tile_footprint
+from outcore.storage.source import Block
+from outcore.storage.tiles.layout import Layout
+
+
+def fine_pattern(planner: Planner, matrix: Node, edge: int) -> Pattern | None:
+    """The pattern of a matrix; for a sparse one, measured in blocks of `edge`."""
+    if not matrix.sparse:
+        return matrix.pattern
+    assert matrix.pattern is not None
+    while ceil_div(max(matrix.shape), edge) > 2**16:
+        edge *= 2
+    grid = Grid.regular(matrix.shape, (edge, edge))
+    tiles = matrix.pattern.occupied()
+    if not tiles:
+        return Pattern.of(grid, sp.csr_array(grid.counts))
+    blocks = np.unique(planner.probe(Occupancy(matrix, grid, tiles)).indices)
+    places = np.divmod(blocks, grid.counts[1])
+    return Pattern.filled(grid, sp.coo_array((np.ones(len(blocks)), places), shape=grid.counts))
+
+
+@node
+class Occupancy(Stage):
+    """Row `t` marks the blocks, numbered in C order, where the operand's tile `t` has entries."""
+
+    operand: Node
+    blocks: Grid
+    occupied: list[Coord]
+    name = "occupancy"
+
+    def __post_init__(self) -> None:
+        pattern = self.operand.pattern
+        assert pattern is not None
+        self._regions = [pattern.grid.region(tile) for tile in self.occupied]
+        width = self.blocks.counts[0] * self.blocks.counts[1]
+        grid = Grid.regular((len(self.occupied), width), (1, width))
+        bounds = [[min(pattern.bound(r), volume(self.blocks.touching(r)))] for r in self._regions]
+        self.set_layout(Layout(grid, np.dtype(bool), True, Pattern.of(grid, np.array(bounds))))
+
+    def work(self, coord: Coord) -> Work:
+        return Work(0, [Read(self.operand, self._regions[coord[0]])])
+
+    def workspace(self) -> int:
+        return tile_footprint(self.operand, 6)
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        rows, columns = region = self._regions[coord[0]]
+        entries, (height, width) = reader.read(self.operand, region).tocoo(), self.blocks.tile
+        blocks = (entries.row.astype(np.int64) + rows.start) // height * self.blocks.counts[1]
+        blocks = np.unique(blocks + (entries.col.astype(np.int64) + columns.start) // width)
+        marks = np.ones(len(blocks), bool), blocks, [0, len(blocks)]
+        return sp.csr_array(marks, shape=(1, self.shape[1]))

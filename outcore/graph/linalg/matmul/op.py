@@ -1,0 +1,76 @@
+"""Matrix products: their shape rule, their gradient, and which stage computes them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from outcore.base.dtypes import promoted, widened
+from outcore.base.errors import InvalidArgumentError
+from outcore.graph.array.elementwise import RELU_GRAD, Elementwise, adjoint, cast
+from outcore.graph.array.views import broadcast_shape, dense, unit_axes
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.node import Node, node
+from outcore.graph.linalg.matmul.rule import ProductRule
+from outcore.graph.linalg.matmul.sparse import sparse_product
+from outcore.graph.linalg.matmul.tiling import dense_product
+
+
+@node
+class MatMul(Node):
+    a: Node
+    b: Node
+    rule: ProductRule
+
+    def __post_init__(self) -> None:
+        a, b, self.name = self.a, self.b, self.rule.name
+        if a.shape[-1] != b.shape[-2]:
+            raise InvalidArgumentError(
+                f"{self.name}: cannot multiply shapes {a.shape} and {b.shape}: the inner sizes "
+                f"{a.shape[-1]} and {b.shape[-2]} differ; check the transposes"
+            )
+        batch = broadcast_shape(self.name, a.shape[:-2], b.shape[:-2])
+        self.shape, self.dtype = (*batch, a.shape[-2], b.shape[-1]), a.dtype
+        self.sparse = a.sparse and b.sparse
+
+    def lower(self, planner: Planner) -> Node:
+        product = sparse_product(planner, self.a, self.b, self.rule) if self.sparse else None
+        return product or dense_product(planner, self.a, self.b, self.rule)
+
+    def gradient(self, upstream: Node, position: int) -> Node:
+        rule = self.rule
+        # TensorFlow's Relu rule: the upstream gradient is hinted sparse by what produced it.
+        relu = isinstance(upstream, Elementwise) and upstream.function is RELU_GRAD
+        hinted = rule.measured and relu
+        if position == 0:
+            return matmul(upstream, adjoint(self.b), rule.hinting(hinted, rule.b_is_sparse))
+        return matmul(adjoint(self.a), upstream, rule.hinting(rule.a_is_sparse, hinted))
+
+
+def matmul(a: Node, b: Node, rule: ProductRule | None = None) -> Node:
+    """NumPy's matmul: vectors, matrices and broadcast batches."""
+    rule = rule or ProductRule()
+    if not a.ndim or not b.ndim:
+        raise InvalidArgumentError(
+            f"{rule.name}: got shapes {a.shape} and {b.shape}; multiply by a scalar with *"
+        )
+    if max(a.ndim, b.ndim) > 2:
+        a, b = dense(a), dense(b)
+    dtype = promoted(a.dtype, b.dtype)
+    if a.sparse or b.sparse:
+        dtype = widened(dtype)
+    left = cast(unit_axes(a, (1, *a.shape)) if a.ndim == 1 else a, dtype)
+    right = cast(unit_axes(b, (*b.shape, 1)) if b.ndim == 1 else b, dtype)
+    product = MatMul(left, right, rule)
+    *batch, rows, columns = product.shape
+    return unit_axes(product, (*batch, *[rows][: a.ndim - 1], *[columns][: b.ndim - 1]))
+
+
+def sparse_matmul(a: Node, b: Node, a_is_sparse: bool, b_is_sparse: bool) -> Node:
+    dtype = np.result_type(widened(a.dtype), widened(b.dtype))
+    rule = ProductRule("sparse_matmul", True, bool(a_is_sparse), bool(b_is_sparse))
+    return matmul(cast(a, dtype), cast(b, dtype), rule)
+
+
+def structured_matmul(a: Node, b: Node) -> Node:
+    """A product inside another op, in which tiles known to be zero may be left out unread."""
+    return matmul(a, b, ProductRule(trusts_patterns=True))

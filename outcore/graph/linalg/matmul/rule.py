@@ -1,0 +1,55 @@
+"""Which terms of a product exist, and how its operands are related."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from outcore.graph.array.elementwise import Elementwise
+from outcore.graph.array.views import Transpose
+from outcore.graph.core.node import Node
+
+Symmetry = Literal["symmetric", "hermitian"]
+
+
+@dataclass(frozen=True)
+class ProductRule:
+    name: str = "matmul"
+    measured: bool = False  # whether dense slabs are examined for zeros
+    a_is_sparse: bool = False
+    b_is_sparse: bool = False
+    trusts_patterns: bool = False
+
+    def hinting(self, a_is_sparse: bool, b_is_sparse: bool) -> ProductRule:
+        return replace(self, a_is_sparse=a_is_sparse, b_is_sparse=b_is_sparse)
+
+    @property
+    def skips_zeros_of(self) -> Literal["a", "b"] | None:
+        """The dense operand whose zeros cancel even a NaN, as TensorFlow has it."""
+        return "a" if self.a_is_sparse else "b" if self.b_is_sparse else None
+
+    def ignores_zero_tiles(self, operand: Node, side: str) -> bool:
+        """Whether the operand's empty tiles add nothing, whatever they are multiplied by."""
+        trusted = operand.sparse or self.trusts_patterns or self.skips_zeros_of == side
+        return trusted and operand.pattern is not None
+
+
+def symmetry(a: Node, b: Node, rule: ProductRule) -> Symmetry | None:
+    """Whether `a @ b` is a matrix times its own transpose or adjoint."""
+    (left, *left_changes), (right, *right_changes) = _unwrapped(a), _unwrapped(b)
+    # A hint treats NaN on its two sides differently, which can make the result unsymmetric.
+    if left is not right or left_changes[0] == right_changes[0] or rule.skips_zeros_of:
+        return None
+    return "symmetric" if left_changes[1] == right_changes[1] else "hermitian"
+
+
+def _unwrapped(x: Node) -> tuple[Node, bool, bool]:
+    """What is under transposes and conjugates, and whether each was applied."""
+    transposed = conjugated = False
+    while True:
+        if isinstance(x, Transpose) and x.axes == (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2):
+            x, transposed = x.operand, not transposed
+        elif isinstance(x, Elementwise) and x.name == "conjugate":
+            x, conjugated = x.inputs[0], not conjugated
+        else:
+            return x, transposed, conjugated

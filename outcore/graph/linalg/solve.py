@@ -1,0 +1,202 @@
+"""Triangular solves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from outcore.base.dtypes import LINALG, check_dtype, promoted
+from outcore.base.errors import InvalidArgumentError
+from outcore.base.pattern import Pattern
+from outcore.base.regions import Coord, Grid, Region, ceil_div, index, meet, split, volume, whole
+from outcore.graph.array.elementwise import adjoint, cast, ufunc
+from outcore.graph.array.views import broadcast_shape, broadcast_to, dense, unbroadcast, unit_axes
+from outcore.graph.core import cost
+from outcore.graph.core.leaves import Full
+from outcore.graph.core.lowering import SLAB_EDGE, Planner, matrix_slab
+from outcore.graph.core.materialize import streamed
+from outcore.graph.core.node import Node, Read, Stage, Work, node
+from outcore.graph.core.reader import Reader, footprint
+from outcore.graph.linalg.matmul.dense import inner_spans
+from outcore.graph.linalg.matmul.op import matmul
+from outcore.graph.linalg.matrices import Tril, check_matrices, triu
+from outcore.kernels.dense import products as dense_products
+from outcore.kernels.dense import triangular
+from outcore.storage.source import Block
+from outcore.storage.tiles.layout import Layout
+
+_NAME = "solve_triangular"
+
+
+@node
+class Solve(Node):
+    matrix: Node
+    rhs: Node
+    lower_triangle: bool
+    name = _NAME
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype = self.rhs.shape, self.rhs.dtype
+
+    def lower(self, planner: Planner) -> Node:
+        if not self.size:
+            return Full(self.shape, self.dtype, 0)
+
+        def chosen(matrix: Node) -> SolveTiles:
+            return planner.first_fitting(
+                SolveTiles(matrix, self.rhs, self.lower_triangle, grid, depth)
+                for grid, depth in self._tilings(planner)
+            )
+
+        stage = chosen(self.matrix)
+        piece = (*stage.grid.tile[:-1], stage.depth)[-self.matrix.ndim :]
+        matrix = streamed(planner, self.matrix, stage.grid.counts[-1] / 2, piece)
+        return stage if matrix is self.matrix else chosen(matrix)
+
+    def _tilings(self, planner: Planner) -> Iterator[tuple[Grid, int]]:
+        *batch, size, columns = self.shape
+        # Tiles in one column wait for each other, so the columns are shared out first.
+        shared = max(SLAB_EDGE, ceil_div(columns, 2 * planner.slots))
+        if cost.seconds(size * size * columns) < 0.02:
+            shared = columns
+        for edge in planner.edges(min(max(size, columns), 2048)):
+            height, depth = min(size, edge), planner.capped(min(size, edge, SLAB_EDGE))
+            width = planner.capped(min(shared, max(edge, edge * edge // height)))
+            width = next(each for each in planner.edges(columns) if each <= max(32, width))
+            for elements in (2**20, 2**14) if batch else (1,):
+                box = next(planner.bands(tuple(batch), max(1, elements // (size * (size + width)))))
+                yield Grid.regular(self.shape, (*box, height, width)), depth
+
+    def gradient(self, upstream: Node, position: int) -> Node:
+        for_rhs = solve(adjoint(self.matrix), upstream, not self.lower_triangle)
+        if position == 1:
+            return for_rhs
+        full = ufunc(np.negative, matmul(for_rhs, adjoint(self)))
+        return Tril(full) if self.lower_triangle else triu(full)
+
+
+@node
+class SolveTiles(Stage):
+    """X[i] = T[i, i]⁻¹ (B[i] - Σ T[i, k] X[k]), over the tiles k that are solved before i."""
+
+    matrix: Node
+    rhs: Node
+    lower_triangle: bool
+    grid: Grid
+    depth: int
+    name = _NAME
+
+    def __post_init__(self) -> None:
+        square = min(self.grid.tile[-2:]) >= SLAB_EDGE
+        slab = matrix_slab(self.rhs.ndim) if square else None
+        self.set_layout(Layout(self.grid, self.rhs.dtype, pattern=self._fill(), slab=slab))
+        self.exhaustive = self.grid.counts[-2] > 1
+
+    def _fill(self) -> Pattern | None:
+        """The solution is zero until the right-hand side is not, as in an inverse."""
+        grid = self.grid.select((-2, -1))
+        if self.rhs.pattern is None or math.prod(grid.counts) == 1:
+            return None
+        order = slice(None, None, 1 if self.lower_triangle else -1)
+        occupied = self.rhs.pattern.regridded(grid).counts.toarray()[order] > 0
+        return Pattern.filled(grid, sp.csr_array(np.logical_or.accumulate(occupied)[order]))
+
+    def tiles(self) -> list[Coord]:
+        return sorted(self.layout.tiles(), key=lambda c: c[-2] * (1 if self.lower_triangle else -1))
+
+    def _of_matrix(self, region: Region, rows: range, columns: range) -> Region:
+        return (*unbroadcast(region[:-2], self.matrix.shape[:-2]), rows, columns)
+
+    def _before(self, rows: range, within: range) -> range:
+        if self.lower_triangle:
+            return range(within.start, rows.start)
+        return range(rows.stop, within.stop)
+
+    def _spans(self, region: Region) -> list[range]:
+        before = self._before(region[-2], range(self.shape[-2]))
+        spans = inner_spans(self.matrix.pattern, self.pattern, region, self.shape[-2])
+        return [s for span in spans if (s := meet(span, before))]
+
+    def work(self, coord: Coord) -> Work:
+        *batch, rows, columns = region = self.grid.region(coord)
+        share = 0.5 + min(0.5, self.depth / len(rows) / 2)
+        reads = [
+            Read(self.rhs, region),
+            Read(self.matrix, self._of_matrix(region, rows, rows), share),
+        ]
+        spans = self._spans(region)
+        for span in spans:
+            reads.append(Read(self.matrix, self._of_matrix(region, rows, span)))
+            reads.append(Read(self, (*batch, span, columns)))
+        flops = volume(region) * (len(rows) + 2 * sum(map(len, spans)))
+        return Work(flops * (4 if self.dtype.kind == "c" else 1), reads)
+
+    def waits_for(self, coord: Coord) -> tuple[Sequence[Read], Sequence[tuple[Stage, Coord]]]:
+        *batch, i, j = coord
+        i += -1 if self.lower_triangle else 1
+        exists = 0 <= i < self.grid.counts[-2] and (not self.pattern or self.pattern.count((i, j)))
+        others = [read for read in self.work(coord).reads if read.node is not self]
+        return others, [(self, (*batch, i, j))] if exists else []
+
+    def workspace(self) -> int:
+        *batch, rows, columns = tile = whole(self.grid.tile)
+        left = self._of_matrix(tile, rows, range(self.depth))
+        right = volume((*batch, range(self.depth), columns)) * self.dtype.itemsize
+        slabs = self.matrix.block_bytes(left) + right
+        product = dense_products.workspace(self.grid.tile, self.dtype, slabs)
+        streaming = footprint(self.matrix, left) + 2 * right + product + min(2**20, self.tile_bytes)
+        return max(streaming, footprint(self.rhs, tile, into=True))
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        *batch, rows, columns = region = self.grid.region(coord)
+        reader.read_into(self.rhs, region, out)
+        for inner in (piece for span in self._spans(region) for piece in split(span, self.depth)):
+            left = reader.read(self.matrix, self._of_matrix(region, rows, inner))
+            dense_products.add_product(
+                out, left, -reader.read(self, (*batch, inner, columns)), None
+            )
+            del left
+        pieces = split(rows, self.depth)
+        for inner in pieces if self.lower_triangle else reversed(pieces):
+            self._solve_rows(out, region, inner, reader)
+        return out
+
+    def _solve_rows(self, out: np.ndarray, region: Region, inner: range, reader: Reader) -> None:
+        """Solve the rows `inner` of the tile, and take them off the rows that are still to do."""
+        *batch, rows, columns = region
+        if self.lower_triangle:
+            needed, rest = range(inner.start, rows.stop), range(inner.stop, rows.stop)
+        else:
+            needed, rest = range(rows.start, inner.stop), range(rows.start, inner.start)
+        part = self._of_matrix(region, needed, inner)
+        slab = reader.read(self.matrix, part)
+        diagonal = slab[index(self._of_matrix(region, inner, inner), part)]
+        solved = out[index((*batch, inner, columns), region)]
+        triangular.solve_stack(diagonal, solved, lower=self.lower_triangle)
+        if rest:
+            beside = slab[index(self._of_matrix(region, rest, inner), part)]
+            remaining = out[index((*batch, rest, columns), region)]
+            dense_products.add_product(remaining, beside, -solved, None)
+
+
+def solve(matrix: Node, rhs: Node, lower: bool) -> Node:
+    """`matrix`⁻¹ `rhs`, for a stack of right-hand sides or one vector."""
+    check_matrices(_NAME, matrix, square=True)
+    vector = rhs.ndim == 1
+    columns = unit_axes(rhs, (*rhs.shape, 1)) if vector else rhs
+    if columns.ndim < 2 or columns.shape[-2] != matrix.shape[-1]:
+        raise InvalidArgumentError(
+            f"{_NAME}: the matrix has shape {matrix.shape} and the right-hand side {rhs.shape}; "
+            "they need the same number of rows"
+        )
+    dtype = promoted(matrix.dtype, rhs.dtype)
+    dtype = np.dtype("float64") if dtype.kind in "biu" else dtype
+    check_dtype(_NAME, "the operands' dtype", dtype, LINALG)
+    shape = (*broadcast_shape(_NAME, matrix.shape[:-2], columns.shape[:-2]), *columns.shape[-2:])
+    operands = dense(cast(matrix, dtype)), broadcast_to(dense(cast(columns, dtype)), shape)
+    solution = Solve(*operands, lower)
+    return unit_axes(solution, shape[:-1]) if vector else solution

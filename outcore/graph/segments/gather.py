@@ -1,0 +1,77 @@
+"""Handing each segment's row back to its members, which gradients of segment ops need."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from outcore.base.regions import Coord, Grid, Shape, split, whole
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.materialize import materialized
+from outcore.graph.core.node import Node, Read, Stage, Work, node
+from outcore.graph.core.reader import Reader, footprint
+from outcore.kernels.reductions.declared import SUM
+from outcore.storage.source import Block
+from outcore.storage.tiles.layout import Layout
+
+
+@node
+class Gather(Node):
+    """`table[ids]`, with zeros for an id outside the table."""
+
+    table: Node
+    ids: Node
+    is_sorted: bool
+    name = "gather"
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype = (self.ids.size, *self.table.shape[1:]), self.table.dtype
+
+    def lower(self, planner: Planner) -> Node:
+        table = self.table if self.is_sorted else materialized(planner, self.table)
+        elements = planner.streaming_elements(self.size, self.dtype.itemsize)
+        tiles = planner.bands(self.shape, elements)
+        return planner.first_fitting(GatherTiles(table, self.ids, self.is_sorted, t) for t in tiles)
+
+    def gradient(self, upstream: Node, position: int) -> Node:
+        from outcore.graph.segments.op import SegmentReduce  # each is the other's gradient
+
+        rows = self.table.shape[0]
+        return SegmentReduce(upstream, self.ids, SUM, rows, self.is_sorted, upstream.dtype)
+
+
+@node
+class GatherTiles(Stage):
+    table: Node
+    ids: Node
+    is_sorted: bool
+    tile: Shape
+    name = "gather"
+    estimated = True
+
+    def __post_init__(self) -> None:
+        shape = (self.ids.size, *self.table.shape[1:])
+        self.set_layout(Layout(Grid.regular(shape, self.tile), self.table.dtype))
+
+    def work(self, coord: Coord) -> Work:
+        rows, *rest = self.layout.grid.region(coord)
+        share = len(rows) / self.shape[0] if self.is_sorted else 1
+        table = Read(self.table, (range(self.table.shape[0]), *rest), share)
+        return Work(0, [Read(self.ids, (rows,)), table])
+
+    def workspace(self) -> int:
+        slab = whole((min(self.tile[0], self.table.shape[0]), *self.tile[1:]))
+        indexing = 32 * self.tile[0] + self.tile_bytes
+        return footprint(self.table, slab) + footprint(self.ids, whole(self.tile[:1])) + indexing
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        rows, *rest = self.layout.grid.region(coord)
+        ids = reader.read(self.ids, (rows,))
+        out[...] = 0
+        reach = range(max(0, int(ids.min())), min(int(ids.max()) + 1, self.table.shape[0]))
+        for span in split(reach, self.tile[0]):
+            members = np.flatnonzero((ids >= span.start) & (ids < span.stop))
+            if members.size:
+                out[members] = reader.read(self.table, (span, *rest))[ids[members] - span.start]
+        return out

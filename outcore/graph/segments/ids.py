@@ -1,0 +1,62 @@
+"""Checking segment ids."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from outcore.base.dtypes import INTEGERS, NUMERIC, check_dtype
+from outcore.base.errors import InvalidArgumentError
+from outcore.graph.array.elementwise import cast
+from outcore.graph.core.node import Node
+from outcore.graph.core.reader import Reader
+from outcore.kernels.reductions.declared import first_descent
+
+ID_DTYPES = (np.dtype("int32"), np.dtype("int64"))
+
+
+def as_ids(op: str, ids: Node) -> Node:
+    if ids.size:  # an empty list comes as floats
+        check_dtype(op, "the ids' dtype", ids.dtype, INTEGERS)
+    return ids if ids.dtype in ID_DTYPES else cast(ids, ID_DTYPES[1])
+
+
+def one_id_a_row(op: str, data: Node, ids: Node) -> Node:
+    check_dtype(op, "the data", data.dtype, NUMERIC)
+    if not data.ndim or ids.shape != data.shape[:1]:
+        raise InvalidArgumentError(
+            f"{op}: the data has shape {data.shape} and the ids {ids.shape}; give a vector with "
+            "one id for each row"
+        )
+    return as_ids(op, ids)
+
+
+def check_range(op: str, lowest: int, highest: int, segments: int) -> None:
+    if lowest < 0:
+        raise InvalidArgumentError(f"{op}: id {lowest} is negative; ids start from 0")
+    if highest >= segments:
+        raise InvalidArgumentError(
+            f"{op}: id {highest} does not fit {segments} segments; the ids must be below "
+            "num_segments and, without it, sorted"
+        )
+
+
+def check_order(op: str, ids: np.ndarray, rows: range | list[int]) -> None:
+    """`ids` were taken from `rows`."""
+    if (at := first_descent(ids)) >= 0:
+        raise InvalidArgumentError(
+            f"{op}: the ids are not sorted: row {rows[at]} has id {ids[at]}, after {ids[at - 1]} "
+            f"in row {rows[at - 1]}; sort the rows by id, or use an unsorted segment op"
+        )
+
+
+def with_next_row(ids: Node, rows: range) -> range:
+    """The rows to read so that order is checked across their end too."""
+    return range(rows.start, min(rows.stop + 1, ids.size))
+
+
+def read_sorted(op: str, reader: Reader, ids: Node, rows: range) -> np.ndarray:
+    """The ids of `rows`, checked for order up to the first id after them."""
+    extended = with_next_row(ids, rows)
+    block = reader.read(ids, (extended,))
+    check_order(op, block, extended)
+    return block[: len(rows)]

@@ -1,0 +1,153 @@
+"""Reductions over segments of rows, with sorted or unsorted ids."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from outcore.base.dtypes import NUMERIC, REAL, check_dtype
+from outcore.base.errors import InvalidArgumentError
+from outcore.base.regions import ceil_div
+from outcore.graph.array.rearrange import concatenate, reshape
+from outcore.graph.array.reduce import Reduce, reduction_gradient
+from outcore.graph.array.views import Slice, dense
+from outcore.graph.core.fold import spread
+from outcore.graph.core.leaves import Full
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.materialize import streamed
+from outcore.graph.core.node import Node, node
+from outcore.graph.segments.gather import Gather
+from outcore.graph.segments.ids import as_ids, check_order, check_range, one_id_a_row
+from outcore.graph.segments.tiles import Borders, SegmentTiles
+from outcore.kernels.reductions.declared import MAX, MIN, Reduction
+
+_PIECE_ELEMENTS = 2**21
+
+
+def _op_name(reduction: Reduction, is_sorted: bool) -> str:
+    return f"{'' if is_sorted else 'unsorted_'}segment_{reduction.name}"
+
+
+@node
+class SegmentReduce(Node):
+    operand: Node
+    ids: Node
+    reduction: Reduction
+    segments: int
+    is_sorted: bool
+    dtype: np.dtype
+
+    def __post_init__(self) -> None:
+        self.name = _op_name(self.reduction, self.is_sorted)
+        self.shape = (self.segments, *self.operand.shape[1:])
+
+    def lower(self, planner: Planner) -> Node:
+        if not self.size:
+            self._check_ids_alone(planner)
+            return Full(self.shape, self.dtype, 0)
+        borders = self._borders(planner) if self.is_sorted and self.ids.size else None
+        stage = planner.first_fitting(self._candidates(planner, self.operand, self.ids, borders))
+        passes = stage.layout.grid.counts[0] if not self.is_sorted else 1
+        operand = streamed(planner, self.operand, passes, (stage.step, *stage.tile[1:]))
+        ids = streamed(planner, self.ids, passes, (stage.step,))
+        if operand is not self.operand or ids is not self.ids:
+            stage = planner.first_fitting(self._candidates(planner, operand, ids, borders))
+        return spread(planner, stage)
+
+    def _check_ids_alone(self, planner: Planner) -> None:
+        """An empty result has no task that would notice bad ids."""
+        if self.ids.size:
+            ones = Full(self.ids.shape, np.dtype("int8"), 1)
+            if self.segments:
+                counted = SegmentReduce(
+                    ones, self.ids, MAX, self.segments, self.is_sorted, ones.dtype
+                )
+                planner.probe(Slice(counted.lower(planner), (range(1),)))
+            else:
+                highest = planner.probe(Reduce(self.ids, MAX, (0,), self.ids.dtype).lower(planner))
+                check_range(self.name, int(highest[0]) * self.is_sorted, int(highest[0]), 0)
+
+    def _borders(self, planner: Planner) -> Borders:
+        """The ids at evenly spaced rows, which tell each output tile where its rows are."""
+        rows, size = self.ids.size, self.operand.size * self.operand.dtype.itemsize
+        wanted = max(16 * planner.slots, size // 2**26, self.size // 2**21)
+        wanted = min(2**14, wanted, ceil_div(size, 2**20))
+        step = planner.max_tile or 2 ** math.ceil(math.log2(ceil_div(rows, wanted)))
+        positions = [*range(0, rows, step), rows - 1]
+        blocks = planner.peek(self.ids, [(range(at, at + 1),) for at in positions])
+        if blocks is None:
+            spans = range(0, rows, step), range(rows - 1, rows)
+            samples = [Slice(self.ids, (span,)).lower(planner) for span in spans]
+            blocks = [planner.probe(concatenate(samples, 0))]
+        ids = np.concatenate(blocks)
+        check_order(self.name, ids, positions)
+        check_range(self.name, int(ids[0]), int(ids[-1]), self.segments)
+        return step, ids.tolist()
+
+    def _candidates(
+        self, planner: Planner, operand: Node, ids: Node, borders: Borders | None
+    ) -> Iterator[SegmentTiles]:
+        # Unsorted rows are read once for each output tile, so those are as large as can be.
+        elements = 2**26
+        if self.is_sorted:
+            tasks = min(4 * planner.slots, ceil_div(operand.size + self.size, 2**20))
+            elements = min(2**21, max(2**12, self.size // tasks))
+        for tile in planner.bands(self.shape, elements):
+            width = math.prod(tile[1:])
+            for piece in (_PIECE_ELEMENTS, max(2**8, min(_PIECE_ELEMENTS, math.prod(tile)) // 4)):
+                step = planner.capped(2 ** int(math.log2(max(1, piece // (width + 1) * 2))))
+                yield SegmentTiles(self, operand, ids, tile, step, borders)
+
+    def gradient(self, upstream: Node, position: int) -> Node:
+        def total(x: Node, reduction: Reduction, dtype: np.dtype) -> Node:
+            return SegmentReduce(x, self.ids, reduction, self.segments, self.is_sorted, dtype)
+
+        def to_members(totals: Node) -> Node:
+            return Gather(totals, self.ids, self.is_sorted)
+
+        return reduction_gradient(self, self.operand, self.reduction, upstream, total, to_members)
+
+
+def _segment_count(op: str, segments: int) -> int:
+    try:
+        count = operator.index(segments)
+    except TypeError:
+        count = -1
+    if count < 0:
+        raise InvalidArgumentError(f"{op}: num_segments is {segments!r}; give an integer from 0 up")
+    return count
+
+
+def sorted_segments(
+    reduction: Reduction,
+    data: Node,
+    ids: Node,
+    segments: int | None,
+    last_id: Callable[[Node], int],
+) -> Node:
+    op = _op_name(reduction, True)
+    ids = one_id_a_row(op, data, ids)
+    if reduction in (MIN, MAX):
+        check_dtype(op, "the data", data.dtype, REAL)
+    if segments is None:
+        last = last_id(ids) if ids.size else -1
+        check_range(op, last if ids.size else 0, last, last + 1)
+        segments = last + 1
+    return SegmentReduce(
+        dense(data), ids, reduction, _segment_count(op, segments), True, data.dtype
+    )
+
+
+def unsorted_segments(reduction: Reduction, data: Node, ids: Node, segments: int) -> Node:
+    op = _op_name(reduction, False)
+    check_dtype(op, "the data", data.dtype, NUMERIC)
+    if data.shape[: ids.ndim] != ids.shape:
+        raise InvalidArgumentError(
+            f"{op}: the data has shape {data.shape}, which must start with the ids' {ids.shape}"
+        )
+    rows = reshape(dense(data), (ids.size, *data.shape[ids.ndim :]))
+    ids = reshape(as_ids(op, ids), (ids.size,))
+    return SegmentReduce(rows, ids, reduction, _segment_count(op, segments), False, data.dtype)

@@ -1,0 +1,318 @@
+"""The quantized ops, bit for bit as TensorFlow computes them on a CPU.
+
+The precision and the order of every step matter: a symmetric range puts zero on a rounding tie.
+Each array op is one pass, and allocates only buffers of 2**16 elements, for strided operands.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from numpy import float32, float64
+
+from outcore.base.dtypes import BFLOAT16, QUANTIZED, check_dtype
+from outcore.base.errors import InvalidArgumentError
+from outcore.kernels.quantized.flat_pieces import flat_pieces
+
+Bound = float | np.floating | np.ndarray
+Range = tuple[float32, float32]
+
+MODES = ("MIN_COMBINED", "MIN_FIRST", "SCALED")
+ROUND_MODES = ("HALF_AWAY_FROM_ZERO", "HALF_TO_EVEN")
+
+_FLOAT32 = np.dtype("float32")
+_QUINT8, _QINT8, _QINT32 = QUANTIZED["quint8"], QUANTIZED["qint8"], QUANTIZED["qint32"]
+_ZERO, _LARGEST = float32(0), np.finfo(float32).max
+
+
+@np.errstate(all="ignore")
+def product_range(min_x: Bound, max_x: Bound, min_y: Bound, max_y: Bound) -> Range:
+    """The bounds of `quantized_mul`'s result."""
+    (x_lo, x_hi), (y_lo, y_hi) = _factor_range("x", min_x, max_x), _factor_range("y", min_y, max_y)
+    step = ((x_hi - x_lo) / 255) * ((y_hi - y_lo) / 255)
+    return step * float32(-(2**31)), step * float32(2**31)
+
+
+@np.errstate(all="ignore")
+def quantized_mul(
+    x: np.ndarray,
+    y: np.ndarray,
+    min_x: Bound,
+    max_x: Bound,
+    min_y: Bound,
+    max_y: Bound,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """The qint32 product of two quint8 arrays, broadcast as in NumPy. Overflow wraps."""
+    from outcore.kernels.quantized.loops import multiplier
+
+    x_zero = _code_of_zero(*_factor_range("x", min_x, max_x))
+    y_zero = _code_of_zero(*_factor_range("y", min_y, max_y))
+    check_dtype("quantized_mul", "x", _native(x), [_QUINT8])
+    check_dtype("quantized_mul", "y", _native(y), [_QUINT8])
+    try:
+        shape = np.broadcast_shapes(x.shape, y.shape)
+    except ValueError:
+        raise InvalidArgumentError(
+            f"quantized_mul: shapes {x.shape} and {y.shape} do not broadcast; "
+            "each pair of trailing sizes must be equal, or one of them 1"
+        ) from None
+    out = _output("quantized_mul", out, shape, _QINT32)
+    for pieces in flat_pieces([x, y], out, _QINT32):
+        multiplier()(*pieces, x_zero, y_zero)
+    return out
+
+
+@np.errstate(all="ignore")
+def quantize_range(
+    min_range: Bound,
+    max_range: Bound,
+    *,
+    dtype: np.dtype,
+    mode: str,
+    round_mode: str,
+    narrow_range: bool,
+    ensure_minimum_range: float,
+) -> Range:
+    """The bounds of `quantize`'s result."""
+    options = np.dtype(dtype), mode, round_mode, narrow_range, ensure_minimum_range
+    return _quantize_scaling(min_range, max_range, *options)[:2]
+
+
+@np.errstate(all="ignore")
+def quantize(
+    values: np.ndarray,
+    min_range: Bound,
+    max_range: Bound,
+    *,
+    dtype: np.dtype,
+    mode: str,
+    round_mode: str,
+    narrow_range: bool,
+    ensure_minimum_range: float,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """The codes of float32 `values`, saturating. NaN gets the code of the lower bound or less."""
+    from outcore.kernels.quantized.loops import quantizer
+
+    dtype = np.dtype(dtype)
+    options = dtype, mode, round_mode, narrow_range, ensure_minimum_range
+    lo, hi, scale = _quantize_scaling(min_range, max_range, *options)
+    check_dtype("quantize", "the input", _native(values), [_FLOAT32])
+    shift = _round(lo * scale) - float32(np.iinfo(dtype).min)
+    out = _output("quantize", out, values.shape, dtype)
+    loop = quantizer(dtype, round_mode if mode == "SCALED" else mode)
+    for pieces in flat_pieces([values], out, dtype):
+        loop(*pieces, lo, hi, scale, shift)
+    return out
+
+
+def check_dequantize(stored: np.dtype, mode: str, dtype: np.dtype) -> None:
+    _check_choice("dequantize", "mode", mode, MODES)
+    check_dtype("dequantize", "the input", stored, QUANTIZED.values())
+    allowed = [_FLOAT32, BFLOAT16] if mode == "MIN_COMBINED" else [_FLOAT32]
+    check_dtype("dequantize", f"the output dtype in {mode} mode", dtype, allowed)
+
+
+@np.errstate(all="ignore")
+def dequantize(
+    codes: np.ndarray,
+    min_range: Bound,
+    max_range: Bound,
+    *,
+    mode: str,
+    narrow_range: bool,
+    dtype: np.dtype,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """The values that `codes` stand for. The bounds are used as given."""
+    from outcore.kernels.quantized.loops import dequantizer
+
+    dtype, stored = np.dtype(dtype), _native(codes)
+    lo, hi = _scalars("dequantize", min_range, max_range)
+    check_dequantize(stored, mode, dtype)
+    lowest, highest = np.iinfo(stored).min, np.iinfo(stored).max
+    if mode == "MIN_COMBINED":
+        line = float32(lowest), (hi - lo) / float32(highest - lowest), lo
+    elif mode == "MIN_FIRST":
+        line = _ZERO, *_min_first_line(lo, hi, stored)
+    else:
+        step = hi / float32(highest)
+        line = (
+            _ZERO,
+            max(lo / float32(lowest + int(narrow_range)), step) if lowest else step,
+            -_ZERO,
+        )
+    out = _output("dequantize", out, codes.shape, dtype)
+    for pieces in flat_pieces([codes], out, _FLOAT32):
+        dequantizer(stored)(*pieces, *line)
+    return out
+
+
+@np.errstate(all="ignore")
+def requantize_range(output_min: Bound, output_max: Bound) -> Range:
+    """The bounds of `requantize`'s result, which are those requested."""
+    lo, hi = _ordered("requantize", output_min, output_max)
+    if lo > 0:
+        raise InvalidArgumentError(
+            f"requantize: the requested minimum is {lo!s}; pass one that is 0 or less"
+        )
+    return lo, hi
+
+
+@np.errstate(all="ignore")
+def requantize(
+    codes: np.ndarray,
+    input_min: Bound,
+    input_max: Bound,
+    output_min: Bound,
+    output_max: Bound,
+    *,
+    dtype: np.dtype,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """qint32 `codes` as quint8 or qint8 codes for the output bounds."""
+    from outcore.kernels.quantized import loops
+
+    dtype = np.dtype(dtype)
+    lo, hi = _scalars("requantize", input_min, input_max)
+    new_lo, new_hi = requantize_range(output_min, output_max)
+    check_dtype("requantize", "the input", _native(codes), [_QINT32])
+    check_dtype("requantize", "the output dtype", dtype, [_QUINT8, _QINT8])
+    if not np.isfinite(hi - lo):
+        raise InvalidArgumentError(
+            f"requantize: the input range is [{lo!s}, {hi!s}]; pass bounds of finite width"
+        )
+    constants: tuple[Any, ...]
+    if dtype == _QUINT8:
+        loop, constants = loops.fixed_point_requantizer(), _fixed_point(lo, hi, new_lo, new_hi)
+    else:
+        scale = float32(255 / float64(new_hi - new_lo)) if new_hi > new_lo else _ZERO
+        shift = _round(new_lo * scale) + 128
+        loop = loops.float_requantizer()
+        constants = *_min_first_line(lo, hi, _QINT32), scale, shift
+    out = _output("requantize", out, codes.shape, dtype)
+    for pieces in flat_pieces([codes], out, dtype):
+        loop(*pieces, *constants)
+    return out
+
+
+@np.errstate(all="ignore")
+def requantization_range(
+    smallest_code: Any, largest_code: Any, input_min: Bound, input_max: Bound
+) -> Range:
+    """The values of two qint32 codes, the first lowered to 0 if it is positive."""
+    lo, hi = _scalars("requantization_range", input_min, input_max)
+    step = float64(hi - lo) * (2**32 / (2**32 - 1)) / 2**32
+    base = float64(_round(lo / float32(step)) * float32(step))
+    smallest, largest = (
+        lo if lo == hi else float32(base + (float64(float32(code)) + 2**31) * step)
+        for code in (smallest_code, largest_code)
+    )
+    return min(_ZERO, smallest), largest
+
+
+def _round(value: Any) -> Any:
+    """To nearest, ties away from zero, in the precision of `value`."""
+    whole = np.trunc(value)
+    return whole + np.sign(value) if abs(value - whole) >= 0.5 else whole
+
+
+def _code_of_zero(lo: float32, hi: float32) -> int:
+    return -int(_round(float64(lo) * (256 / (float64(hi - lo) * (256 / 255)))))
+
+
+def _quantize_scaling(
+    min_range: Bound,
+    max_range: Bound,
+    dtype: np.dtype,
+    mode: str,
+    round_mode: str,
+    narrow_range: bool,
+    ensure_minimum_range: float,
+) -> tuple[float32, float32, float32]:
+    """The final bounds, and the number of codes in a unit."""
+    check_dtype("quantize", "the output dtype", dtype, QUANTIZED.values())
+    _check_choice("quantize", "mode", mode, MODES)
+    round_modes = ROUND_MODES if mode == "SCALED" else ROUND_MODES[:1]
+    _check_choice("quantize", f"round_mode in {mode} mode", round_mode, round_modes)
+    given_lo, given_hi = _ordered("quantize", min_range, max_range)
+    least_width = max(float32(1), abs(given_lo), abs(given_hi)) * float32(ensure_minimum_range)
+    lo = min(_ZERO, given_lo)
+    hi = max(_ZERO, given_hi, lo + least_width)
+    lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
+    if mode != "SCALED":
+        return lo, hi, float32((highest - lowest) / float64(hi - lo))
+    bottom, top = float32(lowest + int(narrow_range)), float32(highest)
+    scale = min(bottom / lo if bottom * lo > 0 else _LARGEST, top / hi if hi > 0 else _LARGEST)
+    return bottom / scale, top / scale, scale
+
+
+def _min_first_line(lo: float32, hi: float32, dtype: np.dtype) -> tuple[float32, float32]:
+    """The value of one step, and that of code 0."""
+    lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
+    step = float32(float64(hi - lo) / (highest - lowest))
+    base = lo if lo == hi else _round(lo / step) * step
+    return step, base - float32(lowest) * step
+
+
+def _fixed_point(lo: float32, hi: float32, new_lo: float32, new_hi: float32) -> tuple[int, int]:
+    """The gain and the offset, with 16 fractional bits, that take qint32 to quint8."""
+    width = float64(new_hi - new_lo)
+    if not width:
+        return 0, 32768
+    gain = 255 * 65536 * float64(hi - lo) / width
+    middle = (lo + hi) / 2 * float32(255 / width) * 65536
+    if not (abs(gain) < 2**63 and abs(middle) < 2**62):
+        raise InvalidArgumentError(
+            f"requantize: the requested range [{new_lo!s}, {new_hi!s}] is too narrow for the "
+            f"input range [{lo!s}, {hi!s}] in 64-bit fixed point; request a wider one"
+        )
+    return int(gain), int(middle) - int(_round(65536 * (float64(new_lo) * 255) / width)) + 32768
+
+
+def _scalars(op: str, lo: Bound, hi: Bound) -> Range:
+    if np.ndim(lo) or np.ndim(hi):
+        raise InvalidArgumentError(
+            f"{op}: the bounds have shapes {np.shape(lo)} and {np.shape(hi)}; pass scalars"
+        )
+    return float32(np.asarray(lo)[()]), float32(np.asarray(hi)[()])
+
+
+def _ordered(op: str, min_range: Bound, max_range: Bound) -> Range:
+    lo, hi = _scalars(op, min_range, max_range)
+    if not 0 <= hi - lo < np.inf:
+        raise InvalidArgumentError(
+            f"{op}: the range is [{lo!s}, {hi!s}]; pass a maximum that is no less than the "
+            "minimum, and a finite float32 distance from it"
+        )
+    return lo, hi
+
+
+def _factor_range(name: str, min_range: Bound, max_range: Bound) -> Range:
+    lo, hi = _scalars("quantized_mul", min_range, max_range)
+    if not 0 < hi - lo < np.inf:
+        raise InvalidArgumentError(
+            f"quantized_mul: min_{name} is {lo!s} and max_{name} is {hi!s}; pass a max_{name} "
+            f"that is greater than min_{name}, and a finite float32 distance from it"
+        )
+    return lo, hi
+
+
+def _check_choice(op: str, what: str, choice: str, allowed: Collection[str]) -> None:
+    if choice not in allowed:
+        raise InvalidArgumentError(f"{op}: {what} is {choice!r}; use {' or '.join(allowed)}")
+
+
+def _native(array: np.ndarray) -> np.dtype:
+    return np.dtype(array.dtype.type)
+
+
+def _output(op: str, out: np.ndarray | None, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    if out is None:
+        return np.empty(shape, dtype)
+    if out.shape != shape or out.dtype != dtype:
+        raise InvalidArgumentError(
+            f"{op}: out is {out.dtype} of shape {out.shape}; pass {dtype} of shape {shape}"
+        )
+    return out

@@ -1,0 +1,1 @@
+"""Saves that resume, and what they leave on the disk."""

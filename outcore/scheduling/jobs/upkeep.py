@@ -1,0 +1,107 @@
+"""Checking finished stores, and removing what failed runs left behind."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from outcore.base.errors import FormatError, IntegrityError, OutputExistsError
+from outcore.base.regions import Coord
+from outcore.scheduling.jobs.job import Job
+from outcore.scheduling.running.task import retrying
+from outcore.scheduling.workspace import SCRATCH_PREFIX, Workspace
+from outcore.storage.files.local import LocalLocation
+from outcore.storage.files.location import JOB_SUFFIX, Location
+from outcore.storage.tiles.store import METADATA, TileStore
+
+
+def verify(store: TileStore, output: Location) -> dict[Coord, str]:
+    """The fault of each damaged tile. They are noted beside `output`, for its job to mend."""
+
+    def fault(coord: Coord) -> str | None:
+        try:
+            retrying(store.check, coord)
+        except IntegrityError as error:
+            return str(error)
+        return None
+
+    coords = list(store.layout.tiles())
+    with ThreadPoolExecutor(4) as pool:
+        faults = {c: text for c, text in zip(coords, pool.map(fault, coords), strict=True) if text}
+    if faults:
+        job = Job(output.resolved())
+        with suppress(OSError):  # a store on a read-only disk can still be checked
+            try:
+                job.claim()
+                job.update(damaged=list(faults))
+            finally:
+                job.release()
+    return faults
+
+
+def suspect_tiles(store: TileStore, job: Job) -> set[Coord]:
+    """The tiles that `verify` noted, and those whose files look wrong in a listing."""
+    files = store.location.files()
+    finished = files[METADATA].version
+
+    def looks_wrong(coord: Coord) -> bool:
+        stat = files.get(store.name(coord))
+        if stat is None or not stat.size:
+            return True
+        if isinstance(stat.version, int) and isinstance(finished, int) and stat.version > finished:
+            return True
+        return bool(store.shape) and stat.size != store.tile_bytes(coord)
+
+    noted = set(map(tuple, job.read().get("damaged", ())))
+    return {coord for coord in store.layout.tiles() if coord in noted or looks_wrong(coord)}
+
+
+class Leftover(NamedTuple):
+    folder: Location
+    size: int
+    outcome: str
+
+
+def clean(path: Location, storage_options: Any, dry_run: bool) -> Iterator[Leftover]:
+    """Remove the unfinished job for the output `path`, or the jobs and scratch in that folder."""
+    jobs = [each.suffixed(JOB_SUFFIX) for each in (path, path.resolved())]
+    seen = set()
+    for folder in (path, *jobs, *(path / name for name in path.children())):
+        is_job = folder.name.endswith(JOB_SUFFIX)
+        if not is_job and not folder.name.startswith(SCRATCH_PREFIX):
+            continue
+        if (isinstance(folder, LocalLocation) and folder.is_link()) or folder.resolved() in seen:
+            continue
+        seen.add(folder.resolved())
+        output = folder.parent / folder.name.removesuffix(JOB_SUFFIX)
+        workspace = Job(output, storage_options) if is_job else Workspace(folder)
+        if workspace.is_outcores():
+            yield _removed(workspace, dry_run)
+
+
+def _removed(workspace: Workspace, dry_run: bool) -> Leftover:
+    size = _size(workspace)
+    try:
+        manifest = workspace.read()
+        if isinstance(workspace, Job):
+            workspace.manifest = manifest
+            size += _size(workspace.scratch) if workspace.scratch is not workspace else 0
+        # Claiming a job also completes its move into place, which a dry run must not.
+        Workspace.claim(workspace) if dry_run else workspace.claim()
+        moved = "finished" in manifest and "identity" not in workspace.read()
+        if not dry_run:
+            workspace.remove()
+        outcome = "would be removed" if dry_run else "moved into place" if moved else "removed"
+    except OutputExistsError:
+        outcome = "in use"
+    except FormatError:
+        outcome = "left for a newer outcore"
+    finally:
+        workspace.release()
+    return Leftover(workspace.folder, size, outcome)
+
+
+def _size(workspace: Workspace) -> int:
+    return sum(stat.size for stat in workspace.folder.files().values())

@@ -1,0 +1,1 @@
+"""From an op graph and a budget to a schedule of tasks."""

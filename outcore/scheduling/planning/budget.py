@@ -1,0 +1,98 @@
+"""How much memory tasks may use, here or on each worker."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import psutil
+from dask.system import CPU_COUNT
+
+from outcore.base.units import MiB
+from outcore.scheduling.options import Options
+from outcore.scheduling.running.task import process_memory
+
+# Dask starts spilling at 0.70 of a worker's limit.
+_WORKER_SHARE = 0.70
+# The rest is for the task graph and for what the allocator does not hand back at once.
+_PROCESS_SHARE = 0.90
+# Measured on Linux: a worker that has imported outcore, and what loading Numba adds to it.
+_WORKER_BYTES = 110 * MiB
+_NUMBA_BYTES = 120 * MiB
+
+
+class Worker(NamedTuple):
+    limit: int  # 0 if it has none
+    used: int
+    threads: int
+    has_numba: bool
+    is_this_process: bool
+
+
+@dataclass(frozen=True)
+class Budget:
+    """For one process: the smallest worker, or this one."""
+
+    memory: int
+    share: float  # of `memory` that is planned for
+    baseline: int
+    numba: int  # what a compiled kernel adds to the baseline
+    workers: int  # 0 without a cluster
+    threads: int  # the most in one process
+    slots: int  # in all
+
+    def fixed(self, compiled: bool) -> int:
+        return self.baseline + self.numba * compiled
+
+    def room(self, compiled: bool) -> int:
+        return int(self.memory * self.share) - self.fixed(compiled)
+
+    def needed(self, data: int, compiled: bool) -> int:
+        """A budget that would leave room for `data` bytes."""
+        return math.ceil((self.fixed(compiled) + 1.25 * data) / self.share / MiB) * MiB
+
+
+def has_numba() -> bool:
+    return "numba.np.arraymath" in sys.modules  # imported when the first kernel is loaded
+
+
+def free_memory() -> int:
+    """What this process can safely take, its container's limit considered."""
+    from distributed.system import MEMORY_LIMIT
+
+    within_limit = MEMORY_LIMIT - process_memory()
+    return int(0.8 * min(psutil.virtual_memory().available, within_limit))
+
+
+def for_this_process(options: Options) -> Budget:
+    memory, threads = options.memory or free_memory(), options.threads or CPU_COUNT
+    # Here the budget is for growth. One too small to hold Numba's code is taken as meant for data.
+    numba = 0 if has_numba() or memory < 2 * _NUMBA_BYTES else _NUMBA_BYTES
+    return Budget(memory, _PROCESS_SHARE, 0, numba, 0, threads, threads)
+
+
+def for_imagined_cluster(options: Options) -> Budget:
+    assert options.workers
+    worker = Worker(
+        options.memory or free_memory(), _WORKER_BYTES, options.threads or 1, False, False
+    )
+    return for_workers(options, [worker] * options.workers)
+
+
+def for_workers(options: Options, workers: Sequence[Worker]) -> Budget:
+    threads, slots = max(each.threads for each in workers), sum(each.threads for each in workers)
+
+    def budget(worker: Worker) -> Budget:
+        memory, share = worker.limit or free_memory() // len(workers), _WORKER_SHARE
+        if options.memory and (not worker.limit or options.memory <= memory):
+            share = min(_PROCESS_SHARE, share * (worker.limit or math.inf) / options.memory)
+            memory = options.memory
+        if worker.is_this_process:  # its size is the user's session, not a worker's baseline
+            return Budget(memory, share, 0, 0, len(workers), slots, slots)
+        numba = 0 if worker.has_numba else _NUMBA_BYTES
+        return Budget(memory, share, worker.used, numba, len(workers), threads, slots)
+
+    return min(map(budget, set(workers)), key=lambda each: each.room(compiled=True))

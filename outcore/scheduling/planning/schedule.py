@@ -1,0 +1,200 @@
+"""The task graph: which tiles to make, what each waits for, and when scratch can be freed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from outcore.base.errors import BudgetError
+from outcore.base.regions import Coord, volume
+from outcore.graph.core import cost
+from outcore.graph.core.leaves import Upload
+from outcore.graph.core.node import Read, Stage, ancestors
+from outcore.graph.core.reader import Leaf, expand
+from outcore.scheduling.planning.lower import stages_read_by
+from outcore.storage.tiles.layout import Tiles
+
+MOST_TILES = 2_000_000
+# A read of more tiles goes through one gate, which every task that reads the same tiles shares.
+_WIDEST_READ = 8
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """A task. A gate does nothing but wait, and a release frees its stage."""
+
+    kind: Literal["tiles", "gate", "release"]
+    stage: Stage | None = None
+    coords: Sequence[Coord] = ()
+    after: list[Step] = field(default_factory=list)
+    flops: float = 0
+    bytes_read: float = 0
+    bytes_written: float = 0
+    seconds: float = 0
+    position: int = 0  # in the schedule
+
+
+class Schedule:
+    """`done` holds the tiles that an earlier run committed, and `retired` the stages it freed."""
+
+    def __init__(
+        self,
+        places: Mapping[Stage, Tiles],
+        results: Collection[Stage],
+        done: Mapping[Stage, Collection[Coord]] | None = None,
+        retired: Collection[Stage] = (),
+    ) -> None:
+        _check_size(places)
+        self.places, self.results, self.done = places, results, done or {}
+        self._steps: dict[Stage, dict[Coord, Step]] = defaultdict(dict)
+        self._gates: dict[Hashable, list[Step]] = {}
+        self.uploads: set[Stage] = {stage for stage in results if isinstance(stage, Upload)}
+        wanted = [s for s in places if s in results or (s.exhaustive and s not in retired)]
+        roots = [step for stage in wanted for step in self._steps_for(stage, stage.tiles())]
+        self.steps = _without_idle_gates(ancestors(roots, self._connect))
+        self.by_stage: dict[Stage, list[Step]] = {stage: [] for stage in places}
+        for step in self.steps:
+            if step.stage is not None:
+                self.by_stage[step.stage].append(step)
+        self._add_releases()
+        for position, step in enumerate(self.steps):
+            step.position = position
+        del self._steps, self._gates
+
+    def _steps_for(self, stage: Stage, coords: Iterable[Coord]) -> list[Step]:
+        if isinstance(stage, Upload):
+            self.uploads.add(stage)
+            return []
+        steps, done = self._steps[stage], self.done.get(stage, ())
+        if stage.tiles_per_task > 1 and not steps:
+            missing = [coord for coord in stage.tiles() if coord not in done]
+            for first in range(0, len(missing), stage.tiles_per_task):
+                run = missing[first : first + stage.tiles_per_task]
+                steps.update(dict.fromkeys(run, Step("tiles", stage, run)))
+        found = []
+        for coord in coords:
+            if coord not in steps:
+                steps[coord] = Step("gate" if coord in done else "tiles", stage, (coord,))
+            found.append(steps[coord])
+        return found
+
+    def _connect(self, step: Step) -> list[Step]:
+        """Cost `step`, and find the steps that it waits for."""
+        stage = step.stage
+        if stage is None:
+            return step.after
+        after: list[Step] = []
+        for coord in step.coords:
+            implied = stage.waits_for(coord)
+            if step.kind == "gate":
+                # A committed tile still stands for the earlier tiles, which may have been lost.
+                own = [tile for other, tile in (implied[1] if implied else ()) if other is stage]
+                after += self._steps_for(stage, own)
+                continue
+            reads = self._add_cost(step, stage, coord)
+            for other, tile in implied[1] if implied else ():
+                after += self._steps_for(other, [tile])
+            for read in expand(implied[0])[1] if implied else reads:
+                after += self._behind(read)
+        if step.kind == "gate":
+            step.stage, step.coords = None, ()
+        step.after = [each for each in dict.fromkeys(after) if each is not step]
+        return step.after
+
+    def _add_cost(self, step: Step, stage: Stage, coord: Coord) -> list[Read]:
+        work = stage.work(coord)
+        fused, reads = expand(work.reads)
+        fetched = 0.0
+        for node, region, times in reads:
+            source = node.source if isinstance(node, Leaf) else self.places[node]  # type: ignore[index]
+            fetched += source.fetched(region) * times
+        written = self.places[stage].tile_bytes(coord)
+        elements = volume(stage.layout.grid.region(coord))
+        step.flops += work.flops or (elements if fused and not stage.sparse else 0)
+        step.bytes_read += fetched
+        step.bytes_written += written
+        tasks = 1 / len(step.coords)
+        step.seconds += cost.seconds(work.flops * work.slowness + fused, fetched, written, tasks)
+        return reads
+
+    def _behind(self, read: Read) -> list[Step]:
+        stage = read.node
+        if not isinstance(stage, Stage):
+            return []
+        key = stage, stage.layout.grid.touching(read.region)
+        if key not in self._gates:
+            steps = self._steps_for(stage, stage.layout.tiles(read.region))
+            # Tiles that workers hold travel along the edges, so theirs must be direct.
+            if len(steps) > _WIDEST_READ and self.places[stage].location is not None:
+                steps = [Step("gate", after=list(dict.fromkeys(steps)))]
+            self._gates[key] = steps
+        return self._gates[key]
+
+    def _add_releases(self) -> None:
+        readers: dict[Stage, list[Stage]] = {stage: [stage] for stage in self.places}
+        for stage in self.places:
+            for other in stages_read_by(stage):
+                readers[other].append(stage)
+        finished: dict[Stage, Step] = {}
+        for stage, users in readers.items():
+            users = [user for user in dict.fromkeys(users) if self.by_stage[user]]
+            if stage in self.results or not users or not self._is_worth_freeing(stage):
+                continue
+            for user in users:
+                if user not in finished:
+                    finished[user] = Step("gate", after=self.by_stage[user])
+                    self.steps.append(finished[user])
+            self.steps.append(Step("release", stage, after=[finished[user] for user in users]))
+
+    def _is_worth_freeing(self, stage: Stage) -> bool:
+        return self.places[stage].location is not None or stage.size > 2**17
+
+    @cached_property
+    def remaining_seconds(self) -> list[float]:
+        """For each step, the longest chain of work from its start to the end of the run."""
+        longest = [0.0] * len(self.steps)
+        for step in reversed(self.steps):
+            total = longest[step.position] = longest[step.position] + step.seconds
+            for other in step.after:
+                longest[other.position] = max(longest[other.position], total)
+        return longest
+
+    @cached_property
+    def priorities(self) -> list[int]:
+        """Higher runs first: what takes no time, and then the critical path."""
+        remaining = self.remaining_seconds
+
+        def urgency(step: Step) -> tuple[Any, ...]:
+            return step.kind != "tiles", remaining[step.position], -step.position
+
+        ranks = [0] * len(self.steps)
+        for rank, step in enumerate(sorted(self.steps, key=urgency)):
+            ranks[step.position] = rank
+        return ranks
+
+    @property
+    def last_steps(self) -> list[Step]:
+        """The steps that nothing waits for."""
+        awaited = {other for step in self.steps for other in step.after}
+        return [step for step in self.steps if step not in awaited]
+
+
+def _without_idle_gates(steps: Iterable[Step]) -> list[Step]:
+    needed: dict[Step, None] = {}
+    for step in steps:
+        step.after = [other for other in step.after if other in needed]
+        if step.after or step.kind != "gate":
+            needed[step] = None
+    return list(needed)
+
+
+def _check_size(stages: Collection[Stage]) -> None:
+    if (total := sum(stage.tile_count for stage in stages)) > MOST_TILES:
+        largest = max(stages, key=lambda stage: stage.tile_count)
+        raise BudgetError(
+            f"{largest.name} of shape {largest.shape} brings the run to {total:,} tiles, and the "
+            f"limit is {MOST_TILES:,}; raise memory or max_tile, or save it in parts"
+        )

@@ -1,0 +1,1 @@
+"""Running a schedule, on threads or on a cluster."""

@@ -1,0 +1,42 @@
+"""A schedule as Dask tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dask.task_spec import Task, TaskRef
+
+from outcore.scheduling.planning.schedule import Schedule, Step
+
+Key = tuple[Any, ...]
+
+
+def nothing(*_: Any) -> None:
+    return None
+
+
+def task_keys(schedule: Schedule, run: str) -> list[Key]:
+    """Keys hold the run's id, since a scheduler answers a key that it knows with the old result."""
+    groups = {stage: f"{stage.name}-{at}x{run}" for at, stage in enumerate(schedule.places)}
+
+    def key(step: Step) -> Key:
+        if step.stage is None or step.kind == "release":
+            return f"{'wait' if step.kind == 'gate' else 'free_scratch'}-0x{run}", step.position
+        return groups[step.stage], *(step.coords[0] or (0,))
+
+    return [key(step) for step in schedule.steps]
+
+
+def dask_tasks(
+    schedule: Schedule, keys: list[Key], end: Key, call: Callable[[Step], tuple[Any, ...]]
+) -> dict[Key, Task]:
+    """`call` gives a step's function and first arguments. The task `end` waits for all."""
+    tasks = {}
+    for step, key in zip(schedule.steps, keys, strict=True):
+        head = (nothing,) if step.kind == "gate" else call(step)
+        waits = (TaskRef(keys[other.position]) for other in step.after)
+        # Data producers queue on the scheduler by priority, rather than pile up on one worker.
+        tasks[key] = Task(key, *head, *waits, _data_producer=step.kind == "tiles")
+    tasks[end] = Task(end, nothing, *(TaskRef(keys[step.position]) for step in schedule.last_steps))
+    return tasks

@@ -1,0 +1,143 @@
+"""Checking, before any work, that a cluster can run the job."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from outcore.base import buffers
+from outcore.base.errors import ClusterError
+from outcore.base.version import __version__
+from outcore.scheduling.planning.budget import Worker, has_numba
+from outcore.scheduling.running.cluster import activity, lost_cluster_named
+from outcore.scheduling.running.task import process_memory, retrying
+from outcore.storage.files.location import Location
+
+_ANSWER_SECONDS = 30
+
+
+def survey(client: Any, patience: float) -> list[Worker]:
+    """Each worker's size, once all of them and the scheduler are known to have this outcore."""
+
+    def version() -> str | None:  # nested, so that it is sent whole and needs no outcore to run
+        try:
+            from outcore.base.version import __version__ as found
+        except ImportError:
+            return None
+        return found
+
+    if client.status != "running" or client.asynchronous:
+        state = "asynchronous" if client.status == "running" else client.status
+        raise ClusterError(f"the client is {state}; give a blocking client that is connected")
+    here = _process(os.getpid())
+    with _answer_due():
+        for _ in range(3):  # every worker that was there may leave before it answers
+            _wait_for_a_worker(client, patience)
+            versions = _ask_workers(client, version)
+            versions["the scheduler"] = client.run_on_scheduler(
+                version, callback_timeout=_ANSWER_SECONDS
+            )
+            _check_versions(versions)
+            if facts := _ask_workers(client, _facts, here):
+                return [Worker(*sizes, process == here) for *sizes, process in facts.values()]  # type: ignore[call-arg]
+    raise ClusterError("the workers do not answer; look in their logs for the cause")
+
+
+@contextmanager
+def _answer_due() -> Iterator[None]:
+    try:
+        with lost_cluster_named():
+            yield
+    except TimeoutError:
+        raise ClusterError(
+            f"the scheduler did not answer within {_ANSWER_SECONDS} seconds; check that it is alive"
+        ) from None
+
+
+def _wait_for_a_worker(client: Any, patience: float) -> None:
+    if not client.nthreads(callback_timeout=_ANSWER_SECONDS):
+        try:  # an adaptive cluster starts workers only for a task
+            client.submit(int, pure=False).result(timeout=patience)
+        except TimeoutError:
+            raise ClusterError(
+                f"the cluster has had no worker for {patience:g} seconds; start one, or raise the "
+                "patience option"
+            ) from None
+
+
+def _check_versions(versions: dict[str, str | None]) -> None:
+    wrong = [
+        f"{where} has {f'outcore {found}' if found else 'no outcore'}"
+        for where, found in versions.items()
+        if found != __version__
+    ]
+    if wrong:
+        raise ClusterError(f"{'; '.join(wrong[:5])}. Install outcore {__version__} there")
+
+
+def _ask_workers(client: Any, question: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+    try:
+        answers = client.run(
+            question, *arguments, on_error="return", callback_timeout=_ANSWER_SECONDS
+        )
+    except TimeoutError:
+        _, silent, _ = client.run_on_scheduler(activity, callback_timeout=5)
+        who = f"worker {max(silent, key=silent.get)}" if silent else "a worker"
+        raise ClusterError(
+            f"{who} did not answer within {_ANSWER_SECONDS} seconds; remove it and try again"
+        ) from None
+    for address, answer in answers.items():
+        if isinstance(answer, Exception) and not isinstance(answer, OSError):
+            raise ClusterError(f"worker {address} cannot run outcore: {answer!r}; mend its install")
+    # A worker that leaves while it is asked answers with a closed connection.
+    return {f"worker {at}": each for at, each in answers.items() if not isinstance(each, OSError)}
+
+
+def _process(pid: int | None) -> str:
+    return f"{socket.gethostname()}/{pid}"
+
+
+def _leave_interrupts_to(driver: str) -> None:
+    """Jupyter and terminals interrupt the driver's children too, and Dask's then close for good."""
+    parent = multiprocessing.parent_process()
+    is_child = parent is not None and _process(parent.pid) == driver
+    if is_child and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _facts(driver: str, dask_worker: Any) -> tuple[int, int, int, bool, str]:
+    import scipy.linalg  # noqa: F401  # so that it counts in the baseline
+
+    _leave_interrupts_to(driver)
+    buffers.release()
+    limit = dask_worker.memory_manager.memory_limit or 0
+    return limit, process_memory(), dask_worker.state.nthreads, has_numba(), _process(os.getpid())
+
+
+def check_visible(client: Any, inputs: Collection[Location], folders: Collection[Location]) -> None:
+    """`folders` each hold a file that only this run can have made."""
+    remedies = dict.fromkeys(inputs, "put the input on a shared disk or an object store")
+    remedies |= dict.fromkeys(folders, "put the output and scratch= where all workers can write")
+    if remedies:
+        with _answer_due():
+            answers = _ask_workers(client, _unseen, list(remedies))
+        for worker, unseen in answers.items():
+            for position, cause in unseen[:1]:
+                location, remedy = list(remedies.items())[position]
+                raise ClusterError(f"{worker} cannot see {location}{cause}; {remedy}")
+
+
+def _unseen(locations: list[Location]) -> list[tuple[int, str]]:
+    for position, location in enumerate(locations):
+        try:
+            if not retrying(location.exists):
+                return [(position, "")]
+        except (OSError, ImportError) as error:
+            return [(position, f" ({error})")]
+    return []

@@ -1,0 +1,161 @@
+"""Steps in a form that other processes can run."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import cloudpickle
+from dask.task_spec import DataNode, TaskRef
+
+from outcore.base.errors import InvalidArgumentError
+from outcore.base.regions import Coord
+from outcore.graph.core.node import Stage
+from outcore.scheduling.planning.lower import stages_read_by
+from outcore.scheduling.planning.schedule import Schedule, Step
+from outcore.scheduling.running.blas_threads import serial_blas
+from outcore.scheduling.running.dask_graph import Key, dask_tasks, nothing
+from outcore.scheduling.running.task import make_tiles, retrying
+from outcore.storage.source import Block
+from outcore.storage.tiles.layout import Layout, Tiles
+from outcore.storage.tiles.memory import HeldTiles
+
+# A larger program is sent to each worker once, rather than with each task.
+_INLINE_BYTES = 2**14
+
+Held = dict[tuple[int, Coord], Block]  # by the stage's position in the plan
+
+
+@dataclass(frozen=True)
+class Program:
+    """One stage, and where the tiles that it reads and writes are."""
+
+    topic: str
+    position: int
+    room: int  # the bytes that all tasks in one process may hold together
+    peak: int
+    code: bytes = field(repr=False)  # it may hold credentials
+
+
+class _Elsewhere(Stage):
+    """Stands for a stage that a program only reads, and so keeps the program small."""
+
+    def __init__(self, name: str, layout: Layout) -> None:
+        self.name = name
+        self.set_layout(layout)
+
+
+class _StagePickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, stage: Stage | None, planned: Mapping[Stage, Any]) -> None:
+        super().__init__(file)
+        self.stage, self.planned = stage, planned
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Stage) and value is not self.stage and value in self.planned:
+            return _Elsewhere, (value.name, value.layout)
+        return super().reducer_override(value)
+
+
+def pickled(value: Any, stage: Stage | None, planned: Mapping[Stage, Any]) -> bytes:
+    """`value`, with every planned stage but `stage` reduced to its layout."""
+    file = io.BytesIO()
+    try:
+        _StagePickler(file, stage, planned).dump(value)
+    except (TypeError, pickle.PicklingError) as error:
+        raise InvalidArgumentError(
+            f"a function cannot be sent to the workers ({error}); make it use no "
+            "locks, open files or clients from outside"
+        ) from error
+    return file.getvalue()
+
+
+def portable_tasks(schedule: Schedule, keys: list[Key], end: Key, room: int) -> dict[Key, Any]:
+    """Tasks that report to the topic `end[0]`, if they run on a worker."""
+    positions = {stage: position for position, stage in enumerate(schedule.places)}
+    programs: dict[Stage, Any] = {}
+    shared = {}
+    for stage, position in positions.items():
+        if schedule.by_stage[stage]:
+            used = [(s, positions[s], schedule.places[s]) for s in {stage, *stages_read_by(stage)}]
+            code = pickled((stage, used), stage, positions)
+            programs[stage] = Program(end[0], position, room, stage.peak, code)
+            if len(code) > _INLINE_BYTES:
+                key = f"program-0x{end[0]}", position
+                shared[key], programs[stage] = DataNode(key, programs[stage]), TaskRef(key)
+
+    def call(step: Step) -> tuple[Any, ...]:
+        assert step.stage is not None
+        place = schedule.places[step.stage]
+        if step.kind == "tiles":
+            return run_program, programs[step.stage], step.position, tuple(step.coords)
+        return (nothing,) if place.location is None else (_release, place)
+
+    return dask_tasks(schedule, keys, end, call) | shared
+
+
+def _release(place: Tiles, *_: Any) -> None:
+    retrying(place.retire)
+
+
+@lru_cache(maxsize=8)
+def _loaded(code: bytes) -> tuple[Stage, list[tuple[Stage, int, Tiles]]]:
+    return pickle.loads(code)
+
+
+def run_program(
+    program: Program, position: int, coords: Sequence[Coord], *inputs: Held | None
+) -> Held | None:
+    stage, used = _loaded(program.code)
+    places, held = {}, {}
+    for each, at, place in used:
+        if place.location is None:
+            place = held[at] = HeldTiles(place.layout)
+        places[each] = place
+    for blocks in filter(None, inputs):
+        for (at, coord), block in blocks.items():
+            held[at].write(coord, block)
+    with _memory.taken(program.peak, program.room), serial_blas():
+        _tell(program.topic, [position])
+        receipt = make_tiles(stage, coords, places)
+    _tell(program.topic, [position, *map(int, receipt)])
+    if program.position not in held:
+        return None
+    return {(program.position, coord): held[program.position].blocks[coord] for coord in coords}
+
+
+def _tell(topic: str, news: list[int]) -> None:
+    if (distributed := sys.modules.get("distributed")) is not None:
+        try:
+            worker = distributed.get_worker()
+        except ValueError:
+            return
+        worker.log_event(topic, news)
+
+
+class _MemoryGate:
+    """Keeps a process within its room however many threads it has, and runs share it."""
+
+    def __init__(self) -> None:
+        self._changed, self._taken = threading.Condition(), 0
+
+    @contextmanager
+    def taken(self, size: int, room: int) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._taken or self._taken + size <= room)
+            self._taken += size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._taken -= size
+                self._changed.notify_all()
+
+
+_memory = _MemoryGate()

@@ -1,0 +1,127 @@
+"""The state of a run, for whoever watches it."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+import uuid
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from enum import IntEnum
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from outcore.graph.core import cost
+from outcore.graph.core.node import Stage
+from outcore.scheduling.planning.schedule import Schedule
+from outcore.scheduling.planning.summary import PlanData
+from outcore.scheduling.running.task import Receipt
+
+
+class TileState(IntEnum):
+    ZERO = 0  # known to be zero, or not needed
+    WAITING = 1
+    RUNNING = 2
+    DONE = 3
+    RESUMED = 4
+
+
+class Progress:
+    """Work is measured in estimated seconds. Any thread may read this while a run updates it."""
+
+    def __init__(
+        self,
+        title: str,
+        plan: PlanData,
+        schedule: Schedule,
+        retired: Collection[Stage],
+        client: Any,
+    ) -> None:
+        self.id, self.title, self.plan, self.client = uuid.uuid4().hex[:12], title, plan, client
+        self.status: Literal["running", "finished", "failed", "cancelled"] = "running"
+        self.error: str | None = None
+        self.is_probe = False  # a small run that planning needs, before the user's own
+        self.flops = self.bytes_read = self.bytes_written = self.peak_memory = 0
+        self.tasks_done = self.tiles_computed = 0
+        self.last_news = self._started = time.monotonic()
+        self._ended: float | None = None
+        self._schedule, self._lock = schedule, threading.Lock()
+        self._states = np.full(len(schedule.steps), TileState.WAITING, np.uint8)
+        freed = {stage: list(stage.tiles()) for stage in retired if not schedule.by_stage[stage]}
+        self._resumed = {**schedule.done, **freed}
+        self.tiles_resumed = sum(map(len, self._resumed.values()))
+        self.tasks = sum(stage.tasks for stage in plan.stages)
+        self._work, self._work_done = sum(stage.seconds for stage in plan.stages), 0.0
+        self._tile_steps: dict[Stage, tuple[np.ndarray, np.ndarray]] = {}
+
+    def record(self, position: int, receipt: Receipt | None) -> None:
+        """Note that a step has started or, with a receipt, ended. Replays are counted once."""
+        with self._lock:
+            self.last_news = time.monotonic()
+            if receipt is not None:
+                self.bytes_read += receipt.bytes_read
+                self.bytes_written += receipt.bytes_written
+                self.tiles_computed += receipt.tiles
+                self.peak_memory = max(self.peak_memory, receipt.memory)
+            if self._states[position] != TileState.DONE:
+                self._states[position] = TileState.RUNNING if receipt is None else TileState.DONE
+                if receipt is not None:
+                    step = self._schedule.steps[position]
+                    self._work_done += step.seconds
+                    self.flops += round(step.flops)
+                    self.tasks_done += 1
+
+    def end(self, status: Literal["finished", "failed", "cancelled"], error: str | None) -> None:
+        with self._lock:
+            self._states[self._states == TileState.RUNNING] = TileState.WAITING
+            self.status, self.error, self._ended = status, error, time.monotonic()
+
+    @cached_property
+    def _work_resumed(self) -> float:
+        total = 0.0
+        for stage, coords in self._resumed.items():
+            for work in map(stage.work, coords):
+                size = sum(read.node.block_bytes(read.region) * read.times for read in work.reads)
+                total += cost.seconds(work.flops * work.slowness, size, stage.tile_bytes, 1)
+        return total
+
+    @property
+    def fraction(self) -> float:
+        """The share of the whole job that is done, resumed work included."""
+        if self.status == "finished" or not self._work:
+            return 1.0
+        return min(1.0, (self._work_resumed + self._work_done) / (self._work_resumed + self._work))
+
+    @property
+    def seconds(self) -> float:
+        return (self._ended or time.monotonic()) - self._started
+
+    @property
+    def seconds_left(self) -> float | None:
+        if self.status != "running":
+            return 0.0 if self.status == "finished" else None
+        # The plan's estimate gives way to the measured pace as work is done.
+        done, weight = self._work_done, self._work / 50
+        pace = self.plan.seconds / self._work if self._work else 0
+        pace = (self.last_news - self._started + pace * weight) / (done + weight) if weight else 0
+        return max(0.0, (self._work - done) * pace - (time.monotonic() - self.last_news))
+
+    def tile_states(self, position: int) -> tuple[tuple[int, ...], np.ndarray, np.ndarray]:
+        """A stage's tiles along each axis, its non-zero tiles' coordinates, and their states."""
+        stage = list(self._schedule.places)[position]
+        if stage not in self._tile_steps:
+            steps, resumed = self._schedule.by_stage[stage], self._resumed.get(stage, ())
+            coords = [*resumed, *itertools.chain.from_iterable(step.coords for step in steps)]
+            owners = [-1] * len(resumed) + [step.position for step in steps for _ in step.coords]
+            table = np.array(coords, np.int64).reshape(len(coords), stage.ndim)
+            self._tile_steps[stage] = table, np.array(owners, np.int64)
+        table, owned_by = self._tile_steps[stage]
+        states = np.append(self._states, np.uint8(TileState.RESUMED))[owned_by]
+        return stage.layout.grid.counts, table, states
+
+
+# Entered when a run starts and left when it has ended, however it ended.
+Watcher = Callable[[Progress], AbstractContextManager[Any]]

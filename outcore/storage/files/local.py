@@ -1,0 +1,136 @@
+"""Files and folders on a disk."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+
+from outcore.base import buffers
+from outcore.storage.files.location import PARTIAL_SUFFIX, Location, RangeReader, Request, Stat
+
+_RESERVED_FROM = 2**23
+
+
+class _LocalReader(RangeReader):
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    def read_many(self, ranges: Sequence[tuple[int, int]]) -> Iterator[np.ndarray]:
+        buffer = buffers.empty((max((length for _, length in ranges), default=0),), np.uint8)
+        for offset, length in ranges:
+            if offset < 0:
+                offset = max(0, os.fstat(self.descriptor).st_size + offset)
+            filled = 0
+            while filled < length and (
+                got := os.preadv(self.descriptor, [buffer[filled:length].data], offset + filled)
+            ):
+                filled += got
+            yield buffer[:filled]
+
+    def fill(self, requests: Iterable[Request]) -> Iterator[bool]:
+        for offset, arrays in requests:
+            size = sum(map(len, arrays))
+            # After a short read, the general way tells an interruption from the end of the file.
+            is_whole = os.preadv(self.descriptor, arrays, offset) == size  # type: ignore[arg-type]
+            yield is_whole or next(super().fill([(offset, arrays)]))
+
+    def prefetch(self, offset: int, length: int) -> None:
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.descriptor, offset, length, os.POSIX_FADV_WILLNEED)
+
+
+class LocalLocation(Location):
+    def exists(self) -> bool:
+        return os.path.lexists(self.path)
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.path)
+
+    def is_link(self) -> bool:
+        return os.path.islink(self.path)
+
+    def resolved(self) -> Self:
+        return replace(self, path=os.path.realpath(self.path))
+
+    def stat(self) -> Stat:
+        status = os.stat(self.path)
+        return Stat(status.st_size, status.st_mtime_ns)
+
+    def files(self) -> dict[str, Stat]:
+        found = {}
+        for folder, _, names in os.walk(self.path):
+            for name in names:
+                path = os.path.join(folder, name)
+                with suppress(FileNotFoundError):
+                    found[path[len(self.path) + 1 :]] = LocalLocation(path).stat()
+        return found
+
+    def children(self) -> list[str]:
+        return sorted(os.listdir(self.path)) if self.is_folder() else []
+
+    def open(self) -> BinaryIO:
+        return open(self.path, "rb")
+
+    @contextmanager
+    def ranges(self) -> Iterator[RangeReader]:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            yield _LocalReader(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def make_folder(self) -> None:
+        os.makedirs(self.path, exist_ok=True)
+
+    def put(self, name: str, parts: Iterable[Any], size: int = 0) -> None:
+        # This folder itself is never made: a task that outlives its run must leave nothing.
+        folder = self.path
+        for level in name.split("/")[:-1]:
+            folder = f"{folder}/{level}"
+            with suppress(FileExistsError):
+                os.mkdir(folder)
+        temporary = f"{self.path}/{name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+        try:
+            with open(temporary, "wb") as file:
+                if size >= _RESERVED_FROM and hasattr(os, "posix_fallocate"):
+                    with suppress(OSError):  # only faster; a full disk shows in the writing
+                        os.posix_fallocate(file.fileno(), 0, size)
+                file.writelines(parts)
+            os.replace(temporary, f"{self.path}/{name}")
+        except BaseException as error:
+            with suppress(OSError):
+                os.unlink(temporary)
+            if isinstance(error, OSError) and error.errno and not error.filename:
+                error.filename = f"{self.path}/{name}"
+            raise
+
+    def remove(self) -> None:
+        if os.path.islink(self.path) or os.path.isfile(self.path):
+            with suppress(FileNotFoundError):
+                os.unlink(self.path)
+            return
+        # A replayed task may add or remove a file while the folder is being emptied.
+        for _ in range(3):
+            shutil.rmtree(self.path, ignore_errors=True)
+            if not self.exists():
+                return
+        shutil.rmtree(self.path)
+
+    def sync(self) -> None:
+        """Force this file, or everything in this folder, to the disk."""
+        paths = [self.path]
+        for folder, folders, names in os.walk(self.path):
+            paths += [os.path.join(folder, name) for name in folders + names]
+        for path in paths:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)

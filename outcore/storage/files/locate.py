@@ -1,0 +1,27 @@
+"""From what users write to a location."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from outcore.base.errors import InvalidArgumentError
+from outcore.storage.files.local import LocalLocation
+from outcore.storage.files.location import Location
+from outcore.storage.files.remote import RemoteLocation
+
+
+def locate(
+    path: Any, storage_options: Mapping[str, Any] | None = None, op: str = "outcore"
+) -> Location:
+    """The location that a path or URL names. Local ones become absolute: workers run elsewhere."""
+    if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
+        raise InvalidArgumentError(f"{op}: got {path!r} as a location; give a path or URL")
+    text = os.fsdecode(path)
+    if text.startswith("file://"):
+        text = unquote(text.removeprefix("file://"))
+    elif "://" in text:
+        return RemoteLocation(text.rstrip("/"), dict(storage_options or {}))
+    return LocalLocation(os.path.abspath(os.path.expanduser(text)))

@@ -1,0 +1,1 @@
+"""The files and arrays that users bring and take away."""

@@ -1,0 +1,152 @@
+"""SciPy's sparse layouts, streamed from their arrays and checked on the way."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from outcore.base.dtypes import as_dtype, widened
+from outcore.base.errors import FormatError
+from outcore.base.regions import Shape
+from outcore.storage.files.location import Location
+from outcore.storage.formats.vectors import Vector
+from outcore.storage.importing.sort import taken
+from outcore.storage.importing.spill import steps
+from outcore.storage.matrix_limits import check_matrix_shape
+from outcore.storage.source import Entries, Triplets
+
+
+class _Layout(Entries):
+    sparse = True
+
+    def __init__(
+        self, location: Location, label: str, shape: Shape, values: Vector, *indices: Vector
+    ) -> None:
+        check_matrix_shape(shape, label)
+        self.location, self.label, self.shape = location, label, shape
+        # SciPy's sparse arrays have no 16-bit floats.
+        self.dtype = widened(as_dtype(values.dtype, label))
+        self.values, self.indices, self.count = values, indices, values.size
+        self.overhead = sum(vector.overhead for vector in (values, *indices))
+        for vector in indices:
+            if vector.dtype.kind not in "iu" and vector.size:
+                raise self._fault(f"{vector.label} holds {vector.dtype}, and indices are integers")
+
+    def fingerprint(self) -> str:
+        return repr((self.shape, [v.fingerprint() for v in (self.values, *self.indices)]))
+
+    def _fault(self, problem: str) -> FormatError:
+        return FormatError(f"{self.label} is not a valid sparse matrix: {problem}; write it again")
+
+    def _check_size(self, vector: Vector, size: int) -> None:
+        if vector.size != size:
+            raise self._fault(f"{vector.label} has {vector.size} elements and needs {size}")
+
+    def _checked(self, found: np.ndarray, size: int, vector: Vector, first: int) -> np.ndarray:
+        wrong = (found < 0) | (found >= size)
+        if wrong.any():
+            at = int(wrong.argmax())
+            raise self._fault(
+                f"element {first + at} of {vector.label} is {found[at]}, outside 0 to {size - 1}"
+            )
+        return found.astype(np.int64, copy=False)
+
+    def _batch_size(self, memory: int) -> int:
+        return min(max(memory // (96 + 4 * self.dtype.itemsize), 1024), 2**19)
+
+
+class Coordinates(_Layout):
+    """COO. Its index vectors are the rows and the columns."""
+
+    def batches(self, memory: int) -> Iterator[Triplets]:
+        rows, columns = self.indices
+        self._check_size(rows, self.count)
+        self._check_size(columns, self.count)
+        with rows.reading() as i, columns.reading() as j, self.values.reading() as values:
+            for span in steps(range(self.count), self._batch_size(memory)):
+                yield Triplets(
+                    self._checked(i(len(span)), self.shape[0], rows, span.start),
+                    self._checked(j(len(span)), self.shape[1], columns, span.start),
+                    values(len(span)).astype(self.dtype, copy=False),
+                )
+
+
+class Compressed(_Layout):
+    """CSR if `axis` is 0 and CSC if it is 1; BSR if each index stands for a `block` of values."""
+
+    def __init__(
+        self,
+        location: Location,
+        label: str,
+        shape: Shape,
+        values: Vector,
+        indices: Vector,
+        offsets: Vector,
+        axis: int,
+        block: Shape = (1, 1),
+    ) -> None:
+        super().__init__(location, label, shape, values, indices, offsets)
+        if len(block) != 2 or not all(block) or shape[0] % block[0] or shape[1] % block[1]:
+            raise self._fault(f"blocks of {block} do not tile shape {shape}")
+        self.axis, self.block = axis, block
+        self._check_size(offsets, shape[axis] // block[axis] + 1)
+        self._check_size(values, indices.size * math.prod(block))
+
+    def batches(self, memory: int) -> Iterator[Triplets]:
+        indices, area = self.indices[0], math.prod(self.block)
+        limit = self.shape[1 - self.axis] // self.block[1 - self.axis]
+        with indices.reading() as take_indices, self.values.reading() as take_values:
+            for span, major in self._major_indices(max(1, self._batch_size(memory) // area)):
+                minor = self._checked(take_indices(len(span)), limit, indices, span.start)
+                rows, columns = (minor, major) if self.axis else (major, minor)
+                if area > 1:
+                    down, across = np.indices(self.block).reshape(2, -1)
+                    rows = (rows[:, None] * self.block[0] + down).ravel()
+                    columns = (columns[:, None] * self.block[1] + across).ravel()
+                values = take_values(len(rows)).astype(self.dtype, copy=False)
+                yield Triplets(rows, columns, values)
+
+    def _major_indices(self, step: int) -> Iterator[tuple[range, np.ndarray]]:
+        """Consecutive runs of entries, each with its entries' rows (columns, if CSC)."""
+        total, offsets = self.indices[0].size, self.indices[1]
+        with offsets.reading() as take:
+            reached = int(take(1)[0])
+            if reached:
+                raise self._fault(f"{offsets.label} starts at {reached} and must start at 0")
+            for lines in steps(range(offsets.size - 1), step):
+                ends = self._checked(take(len(lines)), total + 1, offsets, lines.start + 1)
+                edges = np.append(reached, ends)
+                if (falls := np.flatnonzero(edges[1:] < edges[:-1])).size:
+                    at = lines.start + 1 + falls[0]
+                    raise self._fault(f"{offsets.label} decreases at element {at}")
+                for span in steps(range(reached, int(edges[-1])), step):
+                    first, last = edges.searchsorted([span.start, span[-1]], "right") - 1
+                    counts = np.diff(edges[first : last + 2].clip(span.start, span.stop))
+                    yield span, np.repeat(np.arange(first, last + 1) + lines.start, counts)
+                reached = int(edges[-1])
+        if reached != total:
+            raise self._fault(f"{offsets.label} ends at {reached}, and there are {total} entries")
+
+
+class Diagonals(_Layout):
+    """DIA. Its one index vector has the diagonals' offsets; its values are one row for each."""
+
+    fortran = False  # whether the values are stored column after column
+
+    def batches(self, memory: int) -> Iterator[Triplets]:
+        diagonals = self.indices[0].size
+        with self.indices[0].reading() as take:
+            offsets = take(diagonals).astype(np.int64)
+        with self.values.reading() as take:
+            for span in steps(range(self.count), self._batch_size(memory)):
+                which, columns = np.unravel_index(
+                    np.arange(span.start, span.stop),
+                    (diagonals, self.count // diagonals),
+                    order="F" if self.fortran else "C",
+                )
+                rows, values = columns - offsets[which], take(len(span)).astype(self.dtype)
+                inside = (rows >= 0) & (rows < self.shape[0]) & (columns < self.shape[1])
+                # This layout cannot tell a stored zero from padding.
+                yield taken(Triplets(rows, columns, values), inside & (values != 0))

@@ -1,0 +1,176 @@
+"""Matrix Market files, plain or gzipped, read as a stream of checked entries."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+import numpy as np
+
+from outcore.base.errors import FormatError
+from outcore.base.units import KiB
+from outcore.storage.files.location import Location
+from outcore.storage.files.ranged_file import open_ranged, read_ahead
+from outcore.storage.files.unchanged import check_unchanged
+from outcore.storage.formats.matrix_market.header import LONGEST_LINE, Header, read_header, refusal
+from outcore.storage.formats.matrix_market.lines import Lines
+from outcore.storage.importing.sort import joined, taken
+from outcore.storage.matrix_limits import DEFLATE_RATIO
+from outcore.storage.source import Entries, Triplets
+
+# At worst a line of two characters becomes two triplets, with their temporaries.
+_BYTES_PER_CHARACTER = 80
+
+
+class MatrixMarket(Entries):
+    location: Location
+
+    def __init__(self, location: Location) -> None:
+        self.location, self.label, self.stat = location, str(location), location.stat()
+        self.overhead = 2 * read_ahead(location)
+        self._gzipped = location.name.lower().endswith(".gz")
+        self._most_characters = self.stat.size * (DEFLATE_RATIO if self._gzipped else 1)
+        with self._text() as file:
+            self.header = header = read_header(file, self.label, self._most_characters)
+        self.shape, self.dtype, self.sparse = header.shape, header.dtype, header.coordinate
+        self.count = header.listed * (1 if header.symmetry == "general" else 2)
+
+    def fingerprint(self) -> str:
+        check_unchanged(self.location, self.stat)
+        return repr((tuple(self.stat), self.header))
+
+    def batches(self, memory: int) -> Iterator[Triplets]:
+        check_unchanged(self.location, self.stat)
+        size = min(max(memory // _BYTES_PER_CHARACTER, 4 * KiB), 512 * KiB)
+        body, number = _Body(self.header), self.header.size_line + 1
+        with self._text() as file:
+            read_header(file, self.label, self._most_characters)
+            while text := file.read(size):
+                rest = file.readline(LONGEST_LINE)
+                if len(rest) == LONGEST_LINE:
+                    problem = f"the line has over {LONGEST_LINE} characters; put one entry on each"
+                    raise refusal(self.label, number + text.count("\n"), problem)
+                text += rest
+                yield body.entries(Lines(text, number, self.header, self.label))
+                number += text.count("\n")
+        check_unchanged(self.location, self.stat)
+        if body.seen < self.header.listed:
+            raise refusal(
+                self.label,
+                self.header.size_line,
+                f"the size line calls for {self.header.listed} entries, and the file ends after "
+                f"{body.seen}; correct the size line, or fetch the whole file",
+            )
+
+    @contextmanager
+    def _text(self) -> Iterator[TextIO]:
+        with open_ranged(self.location, self.stat.size) as raw:
+            binary: Any = gzip.GzipFile(fileobj=raw, mode="rb") if self._gzipped else raw
+            try:
+                # Comments come in any encoding; a replaced byte in a number is refused later.
+                with io.TextIOWrapper(binary, "utf-8-sig", errors="replace") as text:
+                    yield text
+            except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+                raise FormatError(
+                    f"{self.label} is not a whole gzip file ({error}); fetch it again, or drop "
+                    "'.gz' from its name if it is plain text"
+                ) from None
+
+
+class _Body:
+    """Turns lines into triplets, keeping what the checks need to know of earlier lines."""
+
+    def __init__(self, header: Header) -> None:
+        self.header, self.seen = header, 0
+        self.side = 0  # 1 if the listed triangle is the lower, -1 if the upper
+
+    def entries(self, lines: Lines) -> Triplets:
+        header, records = self.header, lines.records()
+        if self.seen + len(records) > header.listed:
+            raise lines.refuse(
+                header.listed - self.seen,
+                f"is one more than the {header.listed} entries that line {header.size_line} "
+                "calls for; correct the size line",
+            )
+        if header.coordinate:
+            rows, columns = (self._indices(records, axis, lines) for axis in (0, 1))
+        else:
+            rows, columns = self._array_positions(len(records))
+        self.seen += len(records)
+        listed = Triplets(rows, columns, self._values(records))
+        if header.symmetry == "general":
+            return listed
+        self._check_triangle(listed, lines)
+        return joined([listed, self._mirrored(listed)])
+
+    def _indices(self, records: np.ndarray, axis: int, lines: Lines) -> np.ndarray:
+        name, size = self.header.names[axis], self.header.shape[axis]
+        indices = records[name]
+        _refuse_any(
+            (indices < 1) | (indices > size),
+            lines,
+            f"has a {name} outside 1 to {size}; indices count from 1, up to the size on line "
+            f"{self.header.size_line}",
+        )
+        return indices - 1
+
+    def _array_positions(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The array format lists column after column; of a symmetric matrix, the lower part."""
+        positions, height = np.arange(self.seen, self.seen + count), self.header.shape[0]
+        if self.header.symmetry == "general":
+            return np.divmod(positions, max(1, height))[::-1]
+        # Counted from the end, the columns have 1, 2, 3, ... entries.
+        back = self.header.listed - 1 - positions
+        column = ((np.sqrt(8.0 * back + 1) - 1) / 2).astype(np.int64)
+        column -= column * (column + 1) // 2 > back
+        column += (column + 1) * (column + 2) // 2 <= back
+        last_column = height - (2 if self.header.symmetry == "skew-symmetric" else 1)
+        return height - 1 - (back - column * (column + 1) // 2), last_column - column
+
+    def _values(self, records: np.ndarray) -> np.ndarray:
+        if self.header.field == "pattern":
+            return np.ones(len(records))
+        if self.header.field != "complex":
+            return records["value"].copy()
+        values = np.empty(len(records), self.header.dtype)
+        values.real, values.imag = records["real part"], records["imaginary part"]
+        return values
+
+    def _check_triangle(self, listed: Triplets, lines: Lines) -> None:
+        symmetry, sides = self.header.symmetry, np.sign(listed.rows - listed.columns)
+        remedy = "or write 'general' in the banner and list every entry"
+        if not self.side and sides.any():
+            self.side = int(sides[np.flatnonzero(sides)[0]])
+        here, earlier = ("above", "below") if self.side > 0 else ("below", "above")
+        _refuse_any(
+            sides * self.side < 0,
+            lines,
+            f"is {here} the diagonal and earlier entries are {earlier} it, but a {symmetry} file "
+            f"lists one triangle; remove the other, {remedy}",
+        )
+        if symmetry == "hermitian":
+            problem = f"is on a Hermitian matrix's diagonal and is not real; correct it, {remedy}"
+            _refuse_any((sides == 0) & (np.abs(listed.values.imag) > 0), lines, problem)
+        if symmetry == "skew-symmetric":
+            problem = f"is on a skew-symmetric matrix's diagonal and is not 0; remove it, {remedy}"
+            _refuse_any((sides == 0) & (listed.values != 0), lines, problem)
+            if self.header.field == "integer":
+                problem = "has no negative in int64; write 'real' in the banner"
+                _refuse_any(listed.values == np.iinfo(np.int64).min, lines, problem)
+
+    def _mirrored(self, listed: Triplets) -> Triplets:
+        rows, columns, values = taken(listed, listed.rows != listed.columns)
+        if self.header.symmetry == "skew-symmetric":
+            values = -values
+        elif self.header.symmetry == "hermitian":
+            values = values.conj()
+        return Triplets(columns, rows, values)
+
+
+def _refuse_any(wrong: np.ndarray, lines: Lines, problem: str) -> None:
+    if wrong.any():
+        raise lines.refuse(int(wrong.argmax()), problem)

@@ -1,0 +1,1 @@
+"""Turning files that cannot be read by region into tiles."""

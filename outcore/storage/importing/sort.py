@@ -1,0 +1,157 @@
+"""Putting triplets in row-major order with duplicates summed: in memory, or by merging on disk."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from outcore.base.errors import FormatError
+from outcore.base.regions import Shape
+from outcore.storage.importing.spill import Spill
+from outcore.storage.source import Triplets
+
+_MOST_RUNS_MERGED = 64
+
+
+def sorting_bytes(dtype: np.dtype) -> int:
+    """The peak memory for each triplet being sorted: three copies, a key and a permutation."""
+    return 3 * (16 + dtype.itemsize) + 24
+
+
+def capacity_of(memory: int, dtype: np.dtype) -> int:
+    """How many triplets to handle at once. Past a few million, more only misses the cache."""
+    return min(max(memory // sorting_bytes(dtype), 1024), 2**22)
+
+
+def taken(triplets: Triplets, which: Any) -> Triplets:
+    return Triplets(*(array[which] for array in triplets))
+
+
+def joined(parts: Sequence[Triplets]) -> Triplets:
+    return Triplets(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def canonical(triplets: Triplets, shape: Shape, label: str) -> Triplets:
+    rows, columns = triplets.rows, triplets.columns
+    if np.all((rows[1:] > rows[:-1]) | ((rows[1:] == rows[:-1]) & (columns[1:] > columns[:-1]))):
+        return triplets
+    if shape[0] * shape[1] < 2**63:
+        order = np.argsort(rows.astype(np.int64, copy=False) * shape[1] + columns, kind="stable")
+    else:
+        order = np.lexsort((columns, rows))
+    ordered = taken(triplets, order)
+    del order
+    return _summed(ordered, label)
+
+
+def _summed(triplets: Triplets, label: str) -> Triplets:
+    rows, columns, values = triplets
+    is_new = np.append(True, (rows[1:] != rows[:-1]) | (columns[1:] != columns[:-1]))
+    if is_new.all():
+        return triplets
+    firsts = np.flatnonzero(is_new)
+    sums = np.add.reduceat(values, firsts, dtype=values.dtype)
+    if values.dtype.kind in "iu":
+        # A sum that wrapped is off by a multiple of the type's range; rounding is far less.
+        error = np.add.reduceat(values, firsts, dtype=np.float64)
+        error -= sums
+        wrapped = firsts[np.abs(error, out=error) > 2.0 ** (8 * values.itemsize - 1)]
+        if wrapped.size:
+            raise FormatError(
+                f"{label}: the duplicate entries at [{rows[wrapped[0]]}, {columns[wrapped[0]]}] "
+                f"(counting from 0) overflow {values.dtype} when summed; store them as floats"
+            )
+        del error
+    return Triplets(rows[firsts], columns[firsts], sums)
+
+
+@contextmanager
+def sorted_on_disk(
+    batches: Iterable[Triplets],
+    shape: Shape,
+    dtype: np.dtype,
+    folder: str | None,
+    capacity: int,
+    label: str,
+) -> Iterator[Spill]:
+    """All of `batches` in canonical order, holding at most `capacity` triplets in memory."""
+    spill = Spill(shape, dtype, folder)
+    try:
+        runs = _write_runs(batches, spill, capacity, label)
+        at_once = min(max(capacity // 1024, 4), _MOST_RUNS_MERGED)
+        while len(runs) > 1:
+            with spill as unmerged:
+                spill = unmerged.empty_like()
+                runs = [
+                    _merge(unmerged, runs[first : first + at_once], spill, capacity, label)
+                    for first in range(0, len(runs), at_once)
+                ]
+        yield spill
+    finally:
+        spill.close()
+
+
+def _write_runs(
+    batches: Iterable[Triplets], spill: Spill, capacity: int, label: str
+) -> list[range]:
+    runs: list[range] = []
+    for block in _regrouped(batches, capacity):
+        block = canonical(block, spill.shape, label)
+        start = spill.size
+        # A file that is already in order stays one run, and needs no merge.
+        if runs and _key(block, 0) > (spill.rows[start - 1], spill.columns[start - 1]):
+            start = runs.pop().start
+        spill.append(block)
+        runs.append(range(start, spill.size))
+        del block
+    return runs
+
+
+def _regrouped(batches: Iterable[Triplets], capacity: int) -> Iterator[Triplets]:
+    held: list[Triplets] = []
+    room = capacity
+    for batch in batches:
+        while len(batch.rows):
+            held.append(taken(batch, slice(room)))
+            batch, room = taken(batch, slice(room, None)), room - len(held[-1].rows)
+            if not room:
+                yield _drained(held)
+                room = capacity
+    if held:
+        yield _drained(held)
+
+
+def _drained(parts: list[Triplets]) -> Triplets:
+    block = joined(parts)
+    parts.clear()
+    return block
+
+
+def _key(triplets: Triplets, position: int) -> tuple[int, int]:
+    return int(triplets.rows[position]), int(triplets.columns[position])
+
+
+def _merge(source: Spill, runs: list[range], target: Spill, capacity: int, label: str) -> range:
+    start, share = target.size, capacity // len(runs)
+    heads = [source.read(run[:share]) for run in runs]
+    while runs:
+        # Nothing still on disk comes before the least of the heads' last keys.
+        row, column = min(_key(head, -1) for head in heads)
+        counts = [_count_through(head, row, column) for head in heads]
+        ready = [taken(head, slice(n)) for head, n in zip(heads, counts, strict=True) if n]
+        target.append(canonical(_drained(ready), source.shape, label))
+        for which in reversed(np.flatnonzero(counts)):
+            runs[which] = runs[which][counts[which] :]
+            heads[which] = source.read(runs[which][:share])
+            if not runs[which]:
+                del runs[which], heads[which]
+    return range(start, target.size)
+
+
+def _count_through(triplets: Triplets, row: int, column: int) -> int:
+    rows, columns = triplets.rows, triplets.columns
+    first, stop = rows.searchsorted(np.array([row, row + 1], rows.dtype))
+    return int(first + columns[first:stop].searchsorted(columns.dtype.type(column), "right"))

@@ -1,0 +1,1 @@
+"""Where a stage's tiles are kept."""

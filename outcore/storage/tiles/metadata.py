@@ -1,0 +1,169 @@
+"""A finished store's `zarr.json`. It is written last, so its presence marks the store finished."""
+
+from __future__ import annotations
+
+import base64
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+import xxhash
+
+from outcore.base.dtypes import BFLOAT16, as_dtype
+from outcore.base.errors import FormatError, IntegrityError
+from outcore.base.pattern import Pattern
+from outcore.base.regions import Grid
+from outcore.storage.files.location import Location
+from outcore.storage.tiles.dense import DenseStore
+from outcore.storage.tiles.layout import Layout
+from outcore.storage.tiles.sparse import SparseStore
+from outcore.storage.tiles.store import METADATA, TileStore
+
+FORMAT_VERSION = 1
+_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_CHECKED = [_BYTES, {"name": "crc32c"}]
+
+
+def new_store(location: Location, layout: Layout, job: str) -> TileStore:
+    return (SparseStore if layout.sparse else DenseStore)(location, layout, job)
+
+
+def finish(store: TileStore, notes: Mapping[str, Any] | None = None) -> TileStore:
+    """Write the metadata of a store whose tiles are all committed, and open it anew."""
+    grid = store.layout.grid
+    record: dict[str, Any] = {
+        "format": FORMAT_VERSION,
+        "job": store.job,
+        "shape": list(store.shape),
+        "dtype": store.dtype.name,
+        "sparse": store.sparse,
+        "chunk": list(store.chunk_shape),
+        "slab": list(store.slab_shape),
+        "notes": dict(notes or {}),
+    }
+    if store.pattern is not None:
+        occupied = store.pattern.occupied()
+        record["occupied"] = _pack(
+            np.diff([i * grid.counts[-1] + j for i, j in occupied], prepend=0)
+        )
+    if isinstance(store, SparseStore):
+        record["starts"] = [_pack(np.diff(grid.edges(axis)[:-1], prepend=0)) for axis in (0, 1)]
+        record["entries"] = _pack([store.entries_in(coord) for coord in occupied])
+    record["checksum"] = _checksum(record)
+    document = _zarr_array(record) | {"attributes": {"outcore": record}}
+    store.location.put(METADATA, [json.dumps(document, indent=1).encode()])
+    return _store_of(store.location, record)
+
+
+def read_document(location: Location) -> dict[str, Any] | None:
+    """The Zarr v3 metadata in a folder, if it has any."""
+    try:
+        document = json.loads((location / METADATA).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError as error:
+        raise IntegrityError(f"{location / METADATA} is damaged ({error}); restore it") from None
+    if not isinstance(document, dict):
+        raise FormatError(f"{location / METADATA} is not Zarr metadata; restore it")
+    return document
+
+
+def read_record(location: Location) -> dict[str, Any] | None:
+    """outcore's record of the finished store at `location`; None if it is anything else."""
+    document = read_document(location) or {}
+    record = document.get("attributes", {}).get("outcore")
+    if not isinstance(record, dict):
+        return None
+    if isinstance(record.get("format"), int) and record["format"] > FORMAT_VERSION:
+        raise FormatError(
+            f"{location} has store format {record['format']}, and this outcore reads formats up "
+            f"to {FORMAT_VERSION}; upgrade outcore"
+        )
+    if record.get("checksum") != _checksum(record):
+        raise IntegrityError(f"{location / METADATA} fails its checksum; restore it or save again")
+    # Tools that copy an array into other chunks or codecs carry its attributes along.
+    expected = _zarr_array(record)
+    same = all(document.get(key) == expected[key] for key in ("shape", "chunk_grid", "codecs"))
+    if not same and _has_own_tiles(_bare_store(location, record)):
+        raise IntegrityError(
+            f"{location / METADATA} no longer describes its chunks; restore it or save again"
+        )
+    return record if same else None
+
+
+def _has_own_tiles(store: TileStore) -> bool:
+    first = next(store.layout.tiles(), None)
+    return first is not None and first != () and store.is_sound(first)
+
+
+def open_store(location: Location) -> TileStore | None:
+    record = read_record(location)
+    return None if record is None else _store_of(location, record)
+
+
+def _store_of(location: Location, record: Mapping[str, Any]) -> TileStore:
+    store = _bare_store(location, record)
+    store.notes = record["notes"]
+    return store
+
+
+def _bare_store(location: Location, record: Mapping[str, Any]) -> TileStore:
+    shape, dtype = tuple(record["shape"]), as_dtype(record["dtype"], str(location))
+    if record["sparse"]:
+        starts = tuple(tuple(_unpack(axis).cumsum().tolist()) for axis in record["starts"])
+        grid = Grid(shape, starts)
+        pattern = Pattern.of(grid, _tile_table(grid, record, _unpack(record["entries"])))
+        packing = record["chunk"][2], record["slab"][2]
+        return SparseStore(location, Layout(grid, dtype, True, pattern), record["job"], packing)
+    grid, zeros = Grid.regular(shape, record["chunk"]), None
+    if "occupied" in record:
+        matrix = grid.select((-2, -1))
+        zeros = Pattern.filled(matrix, _tile_table(matrix, record, 1))
+    slab = tuple(record["slab"])
+    return DenseStore(location, Layout(grid, dtype, False, zeros), record["job"], slab)
+
+
+def _tile_table(grid: Grid, record: Mapping[str, Any], values: Any) -> sp.coo_array:
+    rows, columns = np.divmod(_unpack(record["occupied"]).cumsum(), max(1, grid.counts[1]))
+    return sp.coo_array((np.broadcast_to(values, rows.shape), (rows, columns)), shape=grid.counts)
+
+
+def _zarr_array(record: Mapping[str, Any]) -> dict[str, Any]:
+    shape, dtype = record["shape"], np.dtype(record["dtype"])
+    names = [f"dim_{axis}" for axis in range(len(shape))]
+    if record["sparse"]:
+        shape = [*(len(_unpack(axis)) for axis in record["starts"]), record["chunk"][2]]
+        dtype, names = np.dtype("uint8"), ["tile_row", "tile_column", "byte"]
+    sharding = {
+        "chunk_shape": record["slab"],
+        "codecs": _CHECKED,
+        "index_codecs": _CHECKED,
+        "index_location": "end",
+    }
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": shape,
+        "data_type": "uint16" if dtype == BFLOAT16 else dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": record["chunk"]}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "fill_value": {"b": False, "c": [0.0, 0.0], "f": 0.0}.get(dtype.kind, 0),
+        "codecs": [{"name": "sharding_indexed", "configuration": sharding}] if shape else _CHECKED,
+        "dimension_names": names,
+    }
+
+
+def _checksum(record: Mapping[str, Any]) -> str:
+    fields = {key: value for key, value in record.items() if key != "checksum"}
+    return xxhash.xxh3_64_hexdigest(json.dumps(fields, sort_keys=True).encode())
+
+
+def _pack(numbers: Sequence[int] | np.ndarray) -> str:
+    return base64.b64encode(zlib.compress(np.asarray(numbers, "<i8").tobytes())).decode()
+
+
+def _unpack(text: str) -> np.ndarray:
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)), "<i8")

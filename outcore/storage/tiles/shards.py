@@ -1,0 +1,112 @@
+"""One tile as one file: a Zarr v3 shard whose slabs can each be read and verified alone.
+
+    slab, crc32c | slab, crc32c | ... | stamp | index of (offset, length) | crc32c
+
+The stamp sits in bytes that Zarr readers skip. It ties the file to its job and position, so a
+valid tile in the wrong place is caught too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+from fastcrc import crc32
+
+from outcore.base import buffers
+from outcore.storage.files.location import RangeReader
+
+_MAGIC = b"outcore1"
+_STAMP_SIZE = len(_MAGIC) + 16
+_CRC_SIZE = 4
+_ABSENT = 2**64 - 1
+
+
+class DamagedShardError(Exception):
+    """What is wrong with a shard; the store adds which one it is."""
+
+
+def stamp_for(identity: str) -> bytes:
+    return _MAGIC + xxhash.xxh3_128_digest(identity.encode())
+
+
+def checksum(data: np.ndarray) -> bytes:
+    # iSCSI's CRC is CRC-32C. Zarr's own library for it holds the GIL, and is a third as fast.
+    return crc32.iscsi(data.data).to_bytes(_CRC_SIZE, "little")
+
+
+def checksum_of(pieces: Iterable[np.ndarray]) -> bytes:
+    """The `checksum` of the pieces joined."""
+    value = 0
+    for piece in pieces:
+        value = crc32.iscsi(piece.data, value)
+    return value.to_bytes(_CRC_SIZE, "little")
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def shard_size(slabs: int, slab_bytes: int, slots: int) -> int:
+    return slabs * (slab_bytes + _CRC_SIZE) + _STAMP_SIZE + 16 * slots + _CRC_SIZE
+
+
+def encode(slabs: Iterable[tuple[int, np.ndarray]], slots: int, stamp: bytes) -> Iterator[Any]:
+    """The buffers of a shard that holds each (slot, slab)."""
+    table = np.full((slots, 2), _ABSENT, "<u8")
+    offset = 0
+    for slot, slab in slabs:
+        data = as_bytes(slab)
+        crc = checksum(data)
+        yield data.data
+        yield crc
+        table[slot] = offset, data.size + _CRC_SIZE
+        offset += data.size + _CRC_SIZE
+    yield stamp + table.tobytes() + checksum(as_bytes(table))
+
+
+def verified(data: np.ndarray, size: int, what: str) -> np.ndarray:
+    """`data` less its trailing checksum, which must match."""
+    return _checked(data[:size], data[size:], data.size == size + _CRC_SIZE, what)
+
+
+def _checked(data: np.ndarray, crc: np.ndarray, is_whole: bool, what: str) -> np.ndarray:
+    if not is_whole:
+        raise DamagedShardError(f"{what} is cut short")
+    if checksum(data) != crc.tobytes():
+        raise DamagedShardError(f"{what} fails its checksum")
+    return data
+
+
+class Shard:
+    """An open shard."""
+
+    def __init__(self, file: RangeReader, slots: int, slab_bytes: int, stamp: bytes) -> None:
+        self.file, self.slab_bytes = file, slab_bytes
+        size = _STAMP_SIZE + 16 * slots + _CRC_SIZE
+        tail = file.read(-size, size)
+        table = verified(tail[_STAMP_SIZE:], 16 * slots, "its index")
+        if tail[:_STAMP_SIZE].tobytes() != stamp:
+            raise DamagedShardError("it is not the tile that outcore wrote in this place")
+        self.offsets: list[int] = table.view("<u8")[::2].tolist()
+
+    def stored_slots(self) -> list[int]:
+        return [slot for slot, offset in enumerate(self.offsets) if offset != _ABSENT]
+
+    def slabs(
+        self, slots: Sequence[int], targets: Sequence[np.ndarray | None] = ()
+    ) -> Iterator[np.ndarray]:
+        """The verified bytes of each slab: in its target, or valid until the next is asked for."""
+        if any(self.offsets[slot] == _ABSENT for slot in slots):
+            raise DamagedShardError("it lacks a slab")
+        targets, crc = targets or [None] * len(slots), np.empty(_CRC_SIZE, np.uint8)
+        spare = buffers.empty((self.slab_bytes * any(each is None for each in targets),), np.uint8)
+        requests = [
+            (self.offsets[slot], (spare if target is None else target, crc))
+            for slot, target in zip(slots, targets, strict=True)
+        ]
+        filled = self.file.fill(requests)
+        for slot, (_, (data, _)), is_whole in zip(slots, requests, filled, strict=True):
+            yield _checked(data, crc, is_whole, f"slab {slot}")

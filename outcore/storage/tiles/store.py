@@ -1,0 +1,128 @@
+"""A folder of write-once tiles. A tile is committed exactly when its file exists."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+
+from outcore.base.errors import IntegrityError
+from outcore.base.regions import Coord, Region, Shape
+from outcore.storage.files.location import PARTIAL_SUFFIX, Location
+from outcore.storage.source import Block
+from outcore.storage.tiles import shards
+from outcore.storage.tiles.layout import Layout, Tiles
+
+METADATA = "zarr.json"
+_TOMBSTONE = "retired"
+
+
+def chunk_name(coord: Coord) -> str:
+    return "/".join(["c", *map(str, coord)])
+
+
+class TileStore(Tiles):
+    """What dense and sparse stores share. `job` is mixed into every tile's stamp."""
+
+    location: Location
+    chunk_shape: Shape  # of a shard, in the Zarr array
+    slab_shape: Shape
+    lease: object = None  # keeps a store in scratch from being removed
+
+    def __init__(self, location: Location, layout: Layout, job: str) -> None:
+        super().__init__(layout)
+        self.location, self.job, self.label = location, job, str(location)
+
+    @property
+    @abstractmethod
+    def slab_bytes(self) -> int: ...
+
+    @abstractmethod
+    def _slabs(self, coord: Coord, block: Block) -> Iterable[tuple[int, np.ndarray]]: ...
+
+    @abstractmethod
+    def tile_bytes(self, coord: Coord) -> int:
+        """The size of a tile's file; at most, if sparse."""
+
+    @property
+    def slots(self) -> int:
+        return math.prod(self.chunk_shape) // math.prod(self.slab_shape)
+
+    def name(self, coord: Coord) -> str:
+        return chunk_name(coord)
+
+    def fingerprint(self) -> str:
+        # Stamps bind every tile to the job, so the job's name stands for the contents.
+        return self.job
+
+    def write(self, coord: Coord, block: Block) -> None:
+        parts = shards.encode(self._slabs(coord, block), self.slots, self._stamp(coord))
+        self.location.put(self.name(coord), parts, 0 if self.sparse else self.tile_bytes(coord))
+
+    def has(self, coord: Coord) -> bool:
+        return (self.location / self.name(coord)).exists()
+
+    def committed(self) -> set[Coord]:
+        files = self.location.files()
+        return (
+            {tile for tile in self.layout.tiles() if self.name(tile) in files} if files else set()
+        )
+
+    def check(self, coord: Coord) -> None:
+        """Read the whole tile, and raise IntegrityError if it is damaged."""
+        with self._shard(coord) as shard:
+            for _ in shard.slabs(shard.stored_slots()):
+                pass
+
+    def discard(self, coord: Coord) -> None:
+        (self.location / self.name(coord)).remove()
+
+    def prefetch(self, region: Region) -> None:
+        for coord in self.layout.tiles(region):
+            try:
+                with (self.location / self.name(coord)).ranges() as file:
+                    file.prefetch(0, 0)
+            except FileNotFoundError:
+                return  # the read that follows reports it
+
+    def prepare(self) -> None:
+        """Make the store ready to take tiles, also if it was retired."""
+        self.location.make_folder()
+        (self.location / _TOMBSTONE).remove()
+
+    def retire(self) -> None:
+        """Free the tiles, leaving word for a replayed producer that nothing needs them."""
+        with suppress(FileNotFoundError):  # a run that needed none of its tiles made no folder
+            self.location.put(_TOMBSTONE, [b""])
+        (self.location / "c").remove()
+
+    def is_retired(self) -> bool:
+        return (self.location / _TOMBSTONE).exists()
+
+    def sweep(self) -> None:
+        """Remove what killed writers left."""
+        for name in self.location.files():
+            if name.endswith(PARTIAL_SUFFIX):
+                (self.location / name).remove()
+
+    def _stamp(self, coord: Coord) -> bytes:
+        return shards.stamp_for(f"{self.job}/{chunk_name(coord)}")
+
+    @contextmanager
+    def _damage_named(self, coord: Coord) -> Iterator[None]:
+        try:
+            yield
+        except (shards.DamagedShardError, FileNotFoundError) as error:
+            fault = "it is missing" if isinstance(error, FileNotFoundError) else error
+            raise IntegrityError(
+                f"{self.label}: chunk {self.name(coord)} cannot be read: {fault}. "
+                "Run `outcore verify` on the store, then rerun the job that wrote it"
+            ) from None
+
+    @contextmanager
+    def _shard(self, coord: Coord) -> Iterator[shards.Shard]:
+        with self._damage_named(coord), (self.location / self.name(coord)).ranges() as file:
+            yield shards.Shard(file, self.slots, self.slab_bytes, self._stamp(coord))

@@ -1,0 +1,130 @@
+"""What every op promises: the right result at any tiling, an honest plan, and resuming."""
+
+import tracemalloc
+import zlib
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+
+import outcore as oc
+from cases import CASES, assert_right, stored
+from helpers import dense
+from outcore.api.conversion import new_session
+from outcore.api.running import save_in, saving
+from outcore.scheduling.running import task as tasks
+from outcore.scheduling.running import threads
+
+pytestmark = pytest.mark.parametrize("name", CASES)
+
+
+@pytest.fixture
+def rng(request):
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture
+def on_task(monkeypatch):
+    """Puts `wrapper(run, stage, coords)` around each task."""
+
+    def install(wrapper):
+        def make_tiles(stage, coords, *rest):
+            return wrapper(lambda: tasks.make_tiles(stage, coords, *rest), stage, coords)
+
+        monkeypatch.setattr(threads, "make_tiles", make_tiles)
+
+    return install
+
+
+def save_watched(tensor, path, **options):
+    session, runs = new_session("save", options), []
+    session.watchers = [lambda progress: nullcontext(runs.append(progress))]
+    return save_in(saving(session, tensor, path, overwrite=False)), runs[-1]
+
+
+def test_matches_the_reference_at_random_tilings(name, rng):
+    case = CASES[name]
+    for max_tile in (None, *rng.integers(4, 24, 2).tolist()):
+        arrays = case.inputs(rng, int(rng.integers(20, 42)))
+        untouched = [array.copy() for array in arrays]
+        result = case.op(*map(oc.asarray, arrays)).compute(max_tile=max_tile)
+        assert_right(case, arrays, result)
+        for array, copy in zip(arrays, untouched, strict=True):
+            np.testing.assert_array_equal(dense(array), dense(copy))
+
+
+def test_tasks_hold_and_move_what_the_plan_says(name, rng, tmp_path, on_task):
+    case, options = CASES[name], {"memory": "24MiB", "threads": 1}
+    arrays = case.inputs(rng, 1300)
+    tensor = case.op(*stored(arrays, tmp_path, memory="12MiB"))
+    case.op(*map(oc.asarray, case.inputs(rng, 200))).compute(max_tile=150)  # loads the kernels
+    excess = {}
+
+    def measured(run, stage, coords):
+        tracemalloc.start()
+        try:
+            receipt = run()
+            # Python's own objects are not planned; they come out of the budget's margin.
+            if (peak := tracemalloc.get_traced_memory()[1]) > stage.peak + 2**18:
+                excess[stage.name] = peak, stage.peak
+        finally:
+            tracemalloc.stop()
+        return receipt
+
+    plan = oc.plan(tensor, **options)
+    on_task(measured)
+    result, run = save_watched(tensor, tmp_path / "out", **options)
+    assert_right(case, arrays, result.compute())
+    assert not excess
+    assert plan.peak_memory <= 24 * 2**20
+    # One stage's reads that straddle another's slabs fetch a little more than is planned.
+    assert run.bytes_read <= (1.05 if len(plan.stages) == 1 else 1.15) * plan.bytes_read
+    if len(plan.stages) == 1 and not plan.stages[0].is_bound:
+        assert run.bytes_read >= 0.95 * plan.bytes_read
+    assert run.bytes_written == plan.bytes_written
+
+
+def test_planning_runs_no_op(name, rng, tmp_path, on_task):
+    case, ran = CASES[name], set()
+    inputs = stored(case.inputs(rng, 40), tmp_path)
+    tensor = case.op(*inputs)
+    on_task(lambda run, stage, coords: ran.add(stage.name) or run())
+    assert oc.plan(tensor, max_tile=16).tasks > 0
+    # Only a sparse result's size and a sparse factor's fill are probed.
+    probes = {"sum", "sum_partial", "count_terms", "count_terms_partial", "occupancy"}
+    assert ran <= (probes if inputs[0].is_sparse else set())
+
+
+def test_resumes_at_the_tile_with_the_same_bits(name, rng, tmp_path, on_task):
+    case, options = CASES[name], {"max_tile": 11, "threads": 1}
+    tensor = case.op(*stored(case.inputs(rng, 40), tmp_path))
+    expected, whole = save_watched(tensor, tmp_path / "whole", **options)
+    made = []
+
+    def crash_midway(run, stage, coords):
+        if (stage.name, stage.shape) in planned and len(made) >= whole.tiles_computed // 2:
+            raise KeyboardInterrupt
+        made.extend(coords if (stage.name, stage.shape) in planned else ())
+        return run()
+
+    planned = {(stage.name, stage.shape) for stage in whole.plan.stages}
+    on_task(crash_midway)
+    with pytest.raises(KeyboardInterrupt):
+        oc.save(tensor, tmp_path / "out", **options)
+    on_task(lambda run, stage, coords: run())
+    result, rest = save_watched(tensor, tmp_path / "out", **options | {"threads": 2})
+    assert rest.tiles_computed == whole.tiles_computed - len(made)
+    assert dense(result.compute()).tobytes() == dense(expected.compute()).tobytes()
+    assert not (tmp_path / "out.outcore-job").exists()
+
+
+# Last, so that no scheduler runs in this process while allocations are traced above.
+def test_matches_the_reference_on_workers(name, rng, client, tmp_path, scratch):
+    case = CASES[name]
+    arrays = case.inputs(rng, 97)
+    tensor = case.op(*map(oc.asarray, arrays))
+    assert_right(case, arrays, tensor.compute(client=client))
+    assert_right(
+        case, arrays, oc.save(tensor, tmp_path / "out", client=client, max_tile=64).compute()
+    )
+    assert not list(scratch.iterdir())
