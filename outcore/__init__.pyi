@@ -37,6 +37,7 @@ from .base.errors import (
     IntegrityError,
     JobStoppedError,
     OutcoreError,
+    OutcoreWarning,
     OutputExistsError,
 )
 from .base.version import __version__
@@ -49,6 +50,7 @@ __all__ = [
     "IntegrityError",
     "JobStoppedError",
     "OutcoreError",
+    "OutcoreWarning",
     "OutputExistsError",
     "Plan",
     "QuantizedTensor",

@@ -14,7 +14,7 @@ from outcore.api.sources import asarray
 from outcore.api.tensor import Axis, Tensor
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import UnsupportedError
-from outcore.graph.array import elementwise, views
+from outcore.graph.array import elementwise, statistics, views
 from outcore.graph.core.leaves import Full
 from outcore.graph.linalg.matrices import DiagonalMatrix
 
@@ -96,8 +96,7 @@ def _norm(x: Tensor, ord: Any = None, axis: Axis = None, keepdims: bool = False)
     axes = views.normal_axes("norm", axis, x.ndim)
     if ord is not None and (ord, len(axes)) not in ((2, 1), ("fro", 2)):
         raise _refusal(f"numpy.linalg.norm with ord={ord!r}")
-    magnitudes = abs(x.astype("float64") if x.dtype.kind in "biu" else x)
-    return np.sqrt(np.square(magnitudes).sum(axes, keepdims=keepdims))
+    return Tensor(statistics.norm(as_node(x, "norm"), axes, keepdims))
 
 
 def _expand_dims(a: Tensor, axis: int | Sequence[int]) -> Tensor:

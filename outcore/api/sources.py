@@ -14,7 +14,7 @@ from outcore.base.dtypes import QUANTIZED, as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.graph.core.leaves import Constant, Full
 from outcore.graph.linalg.matrices import DiagonalMatrix, diagonal_shape
-from outcore.scheduling.disks import io_errors_named
+from outcore.scheduling.disks import name_io_errors
 from outcore.storage.files.locate import locate
 from outcore.storage.formats.npy import open_flat
 from outcore.storage.formats.registry import open_data
@@ -43,7 +43,7 @@ def open(
     >>> oc.open("a.npy").compute()
     array([0, 1, 2])
     """
-    with io_errors_named():
+    with name_io_errors():
         data = open_data(locate(path, storage_options, "open"), key)
     return with_stored_range(Constant(data), data.notes)
 
@@ -74,7 +74,7 @@ def immutable_const(
     native = as_dtype(dtype, op)
     stored = native if isinstance(dtype, str) and dtype in QUANTIZED else np.dtype(dtype)
     location, start = locate(path, storage_options, op), as_integer(offset, op, "offset", 0)
-    with io_errors_named():
+    with name_io_errors():
         return Tensor(
             Constant(open_flat(location, stored, as_shape(shape, op), start, order == "F"))
         )

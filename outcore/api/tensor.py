@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -16,7 +15,7 @@ from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.units import MiB, format_bytes
 from outcore.display import tensor_view
-from outcore.graph.array import elementwise, rearrange, views
+from outcore.graph.array import elementwise, rearrange, statistics, views
 from outcore.graph.array.reduce import reduce
 from outcore.graph.core.leaves import Constant
 from outcore.graph.core.node import Node
@@ -284,9 +283,7 @@ class Tensor(NDArrayOperatorsMixin):
         >>> oc.asarray([1.0, 3.0]).var().item()
         1.0
         """
-        deviations = abs(self.todense() - self.mean(axis, keepdims=True))
-        count = math.prod(self.shape[each] for each in views.normal_axes("var", axis, self.ndim))
-        return (deviations * deviations).sum(axis, keepdims=keepdims) / max(0, count - ddof)
+        return Tensor(statistics.variance(self._as_operand("var"), axis, ddof, keepdims))
 
     def std(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
         """As in NumPy.
@@ -294,7 +291,7 @@ class Tensor(NDArrayOperatorsMixin):
         >>> oc.asarray([1.0, 5.0]).std().item()
         2.0
         """
-        return np.sqrt(self.var(axis, ddof=ddof, keepdims=keepdims))  # type: ignore[return-value]
+        return Tensor(statistics.standard_deviation(self._as_operand("std"), axis, ddof, keepdims))
 
     def min(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
         """As in NumPy.

@@ -65,7 +65,7 @@ _sweeper: threading.Thread | None = None
 
 
 def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """`np.empty`, but within `reused` its memory comes back once no view of it is left."""
+    """`np.empty`, but within `reuse` its memory comes back once no view of it is left."""
     count, dtype, pool = math.prod(shape), np.dtype(dtype), getattr(_thread, "pool", None)
     if pool is None or count * dtype.itemsize < _SMALLEST:
         return np.empty(shape, dtype)
@@ -73,7 +73,7 @@ def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 @contextmanager
-def reused(kind: Hashable) -> Iterator[None]:
+def reuse(kind: Hashable) -> Iterator[None]:
     """Pool this thread's buffers, starting with those of the last work of the same `kind`."""
     with _lock:
         _idle.sort(key=lambda each: each.kind == kind)

@@ -51,7 +51,7 @@ def check_dtype(op: str, what: str, dtype: np.dtype, allowed: Collection[np.dtyp
         raise UnsupportedError(f"{op}: {what} is {dtype.name}; convert it to one of {names}")
 
 
-def widened(dtype: np.dtype) -> np.dtype:
+def widen(dtype: np.dtype) -> np.dtype:
     """The type that arithmetic on `dtype` is carried out in: float32 for the 16-bit floats."""
     return np.dtype("float32") if dtype in HALVES else dtype
 
@@ -60,8 +60,8 @@ def real_of(dtype: np.dtype) -> np.dtype:
     return np.empty(0, dtype).real.dtype
 
 
-def promoted(*dtypes: np.dtype) -> np.dtype:
+def promote(*dtypes: np.dtype) -> np.dtype:
     """NumPy's common type, with bfloat16 acting as float32 where NumPy has no rule."""
     if len(set(dtypes)) == 1:
         return dtypes[0]
-    return np.result_type(*(widened(dtype) if dtype == BFLOAT16 else dtype for dtype in dtypes))
+    return np.result_type(*(widen(dtype) if dtype == BFLOAT16 else dtype for dtype in dtypes))

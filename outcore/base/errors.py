@@ -1,4 +1,4 @@
-"""Every error that outcore raises on purpose."""
+"""Every error that outcore raises on purpose, and its warning."""
 
 import numpy as np
 
@@ -118,3 +118,14 @@ class JobStoppedError(OutcoreError):
 
 class MissingExtraError(OutcoreError, ImportError):
     """An optional dependency that is not installed."""
+
+
+class OutcoreWarning(UserWarning):
+    """Base of every warning: the result is the documented one, but probably not the intended one.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", oc.OutcoreWarning)
+    ...     oc.eye(2).sum().item()
+    2.0
+    """

@@ -93,12 +93,12 @@ class Pattern:
             for i, j in self.occupied(region)
         )
 
-    def regridded(self, grid: Grid) -> Pattern:
+    def regrid(self, grid: Grid) -> Pattern:
         """The same bounds, for another tiling of the same matrix."""
         rows, columns = (_overlaps(grid.edges(axis), self.grid.edges(axis)) for axis in (0, 1))
         return Pattern.of(grid, rows @ self.counts @ columns.T)
 
-    def sliced(self, rows: range, columns: range) -> Pattern:
+    def slice(self, rows: range, columns: range) -> Pattern:
         """The pattern of `matrix[rows][:, columns]`, for ranges of any step."""
         row_tiles, row_starts = _slice_axis(self.grid.edges(0), rows)
         column_tiles, column_starts = _slice_axis(self.grid.edges(1), columns)
@@ -108,10 +108,10 @@ class Pattern:
     def __add__(self, other: Pattern) -> Pattern:
         starts = zip(self.grid.starts, other.grid.starts, strict=True)
         grid = Grid(self.grid.shape, tuple(tuple(sorted({*a, *b})) for a, b in starts))
-        return Pattern.of(grid, self.regridded(grid).counts + other.regridded(grid).counts)
+        return Pattern.of(grid, self.regrid(grid).counts + other.regrid(grid).counts)
 
 
-def subdivided(starts: Sequence[int], size: int, longest: int) -> tuple[int, ...]:
+def subdivide(starts: Sequence[int], size: int, longest: int) -> tuple[int, ...]:
     """`starts`, with every span longer than `longest` cut evenly."""
     cuts: list[int] = []
     for start, stop in zip(starts, [*starts[1:], size], strict=False):

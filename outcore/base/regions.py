@@ -32,7 +32,7 @@ def meet(a: range, b: range) -> range:
     return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
-def shifted(span: range, by: int) -> range:
+def shift(span: range, by: int) -> range:
     return range(span.start + by, span.stop + by)
 
 

@@ -105,5 +105,5 @@ def _substituted(root: Node, saved: dict[Node, Node]) -> Node:
     new = dict(saved)
     for node in ancestors([root]):
         if node not in new:
-            new[node] = node.rewired(new.__getitem__)
+            new[node] = node.rewire(new.__getitem__)
     return new[root]

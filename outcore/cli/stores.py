@@ -92,7 +92,7 @@ def _finished_store(location: Location) -> TileStore:
             return stores[0]
         if stores:
             raise click.ClickException(f"{location} holds {len(stores)} stores; verify each")
-    if location.suffixed(JOB_SUFFIX).exists() or location.name.endswith(JOB_SUFFIX):
+    if location.with_suffix(JOB_SUFFIX).exists() or location.name.endswith(JOB_SUFFIX):
         raise click.ClickException(
             f"{location} is unfinished; run the job that writes it again to resume it"
         )

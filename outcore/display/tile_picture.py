@@ -56,7 +56,7 @@ def _coarse(grid: Grid) -> Grid:
 
 def _shaded(pattern: Pattern, cells: Grid) -> list[tuple[int, int, float]]:
     """The cells that may hold non-zeros, darker where they are denser."""
-    counts = pattern.regridded(cells).counts.tocoo()
+    counts = pattern.regrid(cells).counts.tocoo()
     heights, widths = (np.diff(cells.edges(axis)).astype(float) for axis in (0, 1))
     density = counts.data / (heights[counts.row] * widths[counts.col])
     opacities = np.round(0.2 + 0.4 * np.sqrt(density / density.max(initial=0)), 1)

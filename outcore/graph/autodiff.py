@@ -35,7 +35,7 @@ def gradients(y: Node, xs: Sequence[Node], upstream: Node | None) -> list[Node]:
         if each not in flowing:
             continue
         totals[each] = total = fold_left(partial(ufunc, np.add), flowing.pop(each))
-        for position in each.differentiated(wanted):
+        for position in each.select_differentiated(wanted):
             operand = each.inputs[position]
             if operand in on_path and (share := each.gradient(total, position)) is not None:
                 flowing.setdefault(operand, []).append(_shaped_like(operand, dense(share)))

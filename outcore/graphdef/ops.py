@@ -19,7 +19,7 @@ from outcore.base.errors import FormatError, UnsupportedError
 from outcore.graph.core.leaves import Constant
 from outcore.graphdef.attributes import Attributes
 from outcore.graphdef.constants import tensor_of
-from outcore.scheduling.disks import io_errors_named
+from outcore.scheduling.disks import name_io_errors
 from outcore.storage.files.locate import locate
 from outcore.storage.files.location import Location
 from outcore.storage.formats.npy import open_flat
@@ -125,7 +125,7 @@ def _immutable_const(call: Call) -> Tensor:
     location = locate(name, None) if "://" in name or os.path.isabs(name) else call.folder / name
     dtype = as_dtype(call.attributes.get("dtype", "type"), call.op)
     shape = as_shape(call.attributes.get("shape", "shape"), call.op)
-    with io_errors_named():
+    with name_io_errors():
         return Tensor(Constant(open_flat(location, dtype, shape)))
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from outcore.base.errors import FormatError, MissingFileError
 from outcore.graphdef.schema import SKIPPED, Message, graph_class, protobuf
-from outcore.scheduling.disks import io_errors_named
+from outcore.scheduling.disks import name_io_errors
 from outcore.storage.files.location import Location
 
 _FREEZE = "give a frozen GraphDef (a SavedModel has to be frozen first), named .pbtxt if it is text"
 
 
 def read_nodes(location: Location) -> dict[str, Message]:
-    with io_errors_named():
+    with name_io_errors():
         if not location.exists():
             raise MissingFileError(f"{location} does not exist; check the path")
         if location.is_folder():

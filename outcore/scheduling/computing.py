@@ -13,14 +13,14 @@ import scipy.sparse as sp
 from outcore.base.errors import BudgetError
 from outcore.base.regions import whole
 from outcore.base.units import format_bytes
-from outcore.graph.core.lowering import Planner, TaskTooLargeError, Tiling
+from outcore.graph.core.lowering import Planner, TaskLimits, TaskTooLargeError
 from outcore.graph.core.node import Node, Stage
 from outcore.graph.core.reader import Reader
-from outcore.scheduling.disks import io_errors_named
+from outcore.scheduling.disks import name_io_errors
 from outcore.scheduling.jobs.identity import check_unchanged, digest, fingerprints, inputs_of
 from outcore.scheduling.planning.budget import free_memory
-from outcore.scheduling.planning.fit import Lowered, fitted
-from outcore.scheduling.planning.lower import GraphPlanner, kept, own_stage
+from outcore.scheduling.planning.fit import Lowered, fit_to_budget
+from outcore.scheduling.planning.lower import GraphPlanner, own_stage, result_stage
 from outcore.scheduling.planning.placement import size_of
 from outcore.scheduling.planning.summary import PlanData
 from outcore.scheduling.session import Session
@@ -36,9 +36,11 @@ def title_of(plan: PlanData) -> str:
     return max(plan.stages, key=lambda stage: stage.seconds).name.removesuffix("_partial")
 
 
-def new_planner(session: Session, tiling: Tiling, imports: Workspace | None = None) -> GraphPlanner:
+def new_planner(
+    session: Session, limits: TaskLimits, imports: Workspace | None = None
+) -> GraphPlanner:
     store = partial(_imported, imports or session.scratch)
-    return GraphPlanner(tiling, partial(_probe, session), store)
+    return GraphPlanner(limits, partial(_probe, session), store)
 
 
 def _imported(workspace: Workspace, planner: Planner, entries: Entries) -> Source:
@@ -68,13 +70,13 @@ def _without_cluster(session: Session) -> Session:
 
 
 def _for_gathering(session: Session, planner: Planner, roots: list[Node], loaded: int) -> Lowered:
-    pairs = {root: kept(planner, root) for root in roots}
+    pairs = {root: result_stage(planner, root) for root in roots}
     views, stages = ([pairs[root][which] for root in roots] for which in (0, 1))
     size = sum(map(_gathered_bytes, set(stages)))  # type: ignore[arg-type]
     reserved = 0 if session.budget.workers else size + loaded
     if session.budget.workers:
         _check_gatherable(session, size)
-    return Lowered(planner.tiling, views, stages, reserved)  # type: ignore[arg-type]
+    return Lowered(planner.limits, views, stages, reserved)  # type: ignore[arg-type]
 
 
 def _gathered_bytes(stage: Stage) -> int:
@@ -111,7 +113,7 @@ def _gathered(session: Session, lowered: Lowered, is_probe: bool = False) -> lis
 def guarded(session: Session, outputs: Sequence[Node]) -> Iterator[None]:
     """Removes the scratch at the end, and raises if an input file changed meanwhile."""
     try:
-        with io_errors_named():
+        with name_io_errors():
             files = [data for data in inputs_of(outputs) if data.location is not None]
             before = fingerprints(files)
             yield
@@ -122,8 +124,8 @@ def guarded(session: Session, outputs: Sequence[Node]) -> Iterator[None]:
 
 
 def compute(session: Session, outputs: Sequence[Node]) -> list[np.ndarray | sp.csr_array]:
-    def lower(tiling: Tiling) -> Lowered:
-        planner = new_planner(session, tiling)
+    def lower(limits: TaskLimits) -> Lowered:
+        planner = new_planner(session, limits)
         lowered = _for_gathering(session, planner, planner.lower(outputs), planner.loaded)
         if not session.budget.workers:
             _check_gatherable(session, lowered.reserved - planner.loaded)
@@ -137,7 +139,7 @@ def compute(session: Session, outputs: Sequence[Node]) -> list[np.ndarray | sp.c
     with guarded(session, outputs):
         portable, reserved = bool(budget.workers), 0 if budget.workers else size
         return _gathered(
-            session, fitted(outputs, lower, budget, session.options, portable, reserved)
+            session, fit_to_budget(outputs, lower, budget, session.options, portable, reserved)
         )
 
 
@@ -146,18 +148,18 @@ def lower_for_storing(
     outputs: Sequence[Node],
     imports: Workspace | None,
     stage_of: Callable[[Planner, Node], Stage],
-    tiling: Tiling,
+    limits: TaskLimits,
 ) -> Lowered:
-    planner = new_planner(session, tiling, imports)
+    planner = new_planner(session, limits, imports)
     roots = planner.lower(outputs)
     stages = {root: stage_of(planner, root) for root in roots}
     results = [stages[root] for root in roots]
-    return Lowered(tiling, [*results], results, 0 if session.budget.workers else planner.loaded)
+    return Lowered(limits, [*results], results, 0 if session.budget.workers else planner.loaded)
 
 
 def fitted_for_storing(session: Session, outputs: Sequence[Node], portable: bool) -> Lowered:
     lower = partial(lower_for_storing, session, outputs, None, own_stage)
-    return fitted(outputs, lower, session.budget, session.options, portable)
+    return fit_to_budget(outputs, lower, session.budget, session.options, portable)
 
 
 def plan(session: Session, outputs: Sequence[Node]) -> PlanData:

@@ -11,16 +11,16 @@ import scipy.sparse as sp
 
 from outcore.base.regions import Grid
 from outcore.base.sparse_arrays import to_pydata
-from outcore.graph.core.lowering import Tiling
-from outcore.graph.core.materialize import fused_behind, materialized
+from outcore.graph.core.lowering import TaskLimits
+from outcore.graph.core.materialize import fused_behind, materialize
 from outcore.graph.core.node import Node, Stage
 from outcore.graph.core.reader import Reader
 from outcore.scheduling.computing import new_planner
-from outcore.scheduling.planning.fit import Lowered, fitted
+from outcore.scheduling.planning.fit import Lowered, fit_to_budget
 from outcore.scheduling.planning.schedule import Schedule
 from outcore.scheduling.planning.summary import summarize
 from outcore.scheduling.running.dask_graph import task_keys
-from outcore.scheduling.running.programs import pickled, portable_tasks
+from outcore.scheduling.running.programs import pickle_stage, portable_tasks
 from outcore.scheduling.session import Prepared, Session
 from outcore.scheduling.workspace import Lease
 
@@ -44,18 +44,18 @@ def to_dask(session: Session, output: Node) -> Any:
 
     grids = []
 
-    def lower(tiling: Tiling) -> Lowered:
-        planner = new_planner(session, tiling)
+    def lower(limits: TaskLimits) -> Lowered:
+        planner = new_planner(session, limits)
         (root,) = planner.lower([output])
-        whole = materialized(planner, root)
+        whole = materialize(planner, root)
         grids.append(whole.layout.grid)
         read = [each for each in fused_behind(root) if isinstance(each, Stage)]
-        return Lowered(tiling, [root], read, 0)
+        return Lowered(limits, [root], read, 0)
 
     if not output.size:
         return da.zeros(output.shape, dtype=output.dtype)
     lease = Lease(session.scratch)
-    lowered = fitted([output], lower, session.budget, session.options, portable=True)
+    lowered = fit_to_budget([output], lower, session.budget, session.options, portable=True)
     schedule = Schedule({s: session.temporary_store(s) for s in lowered.stages}, lowered.results)
     prepared = Prepared(lowered, schedule, summarize(schedule, lowered, session.budget, {}))
     session.set_up(prepared, [session.scratch])
@@ -64,7 +64,7 @@ def to_dask(session: Session, output: Node) -> Any:
     room = prepared.plan.threads * lowered.task_bytes
     finished = Delayed(end, portable_tasks(schedule, task_keys(schedule, run), end, room))
     read = {stage: schedule.places[stage] for stage in lowered.results}
-    blocks = _Blocks(pickled((root, read), None, schedule.places), grid, lease)
+    blocks = _Blocks(pickle_stage((root, read), None, schedule.places), grid, lease)
     empty = np.empty((0,) * root.ndim, root.dtype)
     return da.map_blocks(
         blocks,

@@ -17,7 +17,7 @@ from outcore.storage.tiles.layout import Tiles
 
 
 @contextmanager
-def io_errors_named() -> Iterator[None]:
+def name_io_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -12,18 +12,19 @@ from functools import cached_property, partial
 
 from outcore.base.errors import JobStoppedError
 from outcore.base.regions import Coord
+from outcore.base.warning import warn
 from outcore.graph.core.leaves import Upload
 from outcore.graph.core.node import Stage
-from outcore.scheduling.disks import check_disks, io_errors_named
+from outcore.scheduling.disks import check_disks, name_io_errors
 from outcore.scheduling.jobs.identity import inputs_of
 from outcore.scheduling.options import Options
 from outcore.scheduling.planning import budget as budgets
 from outcore.scheduling.planning.fit import Lowered
-from outcore.scheduling.planning.placement import in_memory, placed
+from outcore.scheduling.planning.placement import in_memory, place_stages
 from outcore.scheduling.planning.schedule import Schedule
 from outcore.scheduling.planning.summary import NOTHING_TO_DO, PlanData, summarize
 from outcore.scheduling.running.progress import Progress, Watcher
-from outcore.scheduling.running.task import make_tiles, retrying
+from outcore.scheduling.running.task import make_tiles, retry
 from outcore.scheduling.running.threads import run_on_threads
 from outcore.scheduling.workspace import MANIFEST, Workspace, new_scratch
 from outcore.storage.formats.dask import DaskArray
@@ -74,7 +75,7 @@ class Session:
         """Plan a run that need not survive this process."""
         memory = in_memory(lowered, self.budget, stored)
         schedule = Schedule(
-            placed(lowered, self.budget, memory, self.temporary_store), lowered.results
+            place_stages(lowered, self.budget, memory, self.temporary_store), lowered.results
         )
         return Prepared(lowered, schedule, summarize(schedule, lowered, self.budget, memory))
 
@@ -110,7 +111,7 @@ class Session:
         schedule, options = prepared.schedule, self.options
         progress = Progress(title, prepared.plan, schedule, prepared.retired, options.client)
         progress.is_probe = prepared.is_probe
-        with self.watched(progress), io_errors_named():
+        with self.watched(progress), name_io_errors():
             self.set_up(prepared, workspaces)
             if options.client is None:
                 run_on_threads(schedule, progress, prepared.plan.threads, self.checkpoint)
@@ -119,6 +120,8 @@ class Session:
 
                 room = prepared.plan.threads * prepared.lowered.task_bytes
                 run_on_cluster(schedule, progress, room, options.patience, self.checkpoint)
+        for message in sorted(progress.warnings):
+            warn(message)
 
     def skip(self, title: str) -> None:
         """Tell the watchers of a job that was finished already."""
@@ -165,4 +168,4 @@ class Session:
 
 
 def _sound(place: Tiles, coords: Sequence[Coord]) -> list[Coord]:
-    return [coord for coord in coords if retrying(place.is_sound, coord)]
+    return [coord for coord in coords if retry(place.is_sound, coord)]

@@ -46,11 +46,11 @@ class Source(Data):
         """The bytes that a read holds besides its result."""
         return 0
 
-    def workspace(self, region: Region) -> int:
+    def working_bytes(self, region: Region) -> int:
         """`overhead`, for a source that needs less to read a small region."""
         return self.overhead
 
-    def fetched(self, region: Region) -> int:
+    def fetched_bytes(self, region: Region) -> int:
         """The bytes that reading `region` takes from storage, after decompression."""
         sizes = (
             min(round_up(span.stop, grain), size) - span.start // grain * grain if span else 0

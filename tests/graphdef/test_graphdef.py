@@ -38,7 +38,7 @@ ROW = {"x": np.float32([[1, 4]])}
 
 
 @pytest.fixture
-def imported(tmp_path):
+def import_entries(tmp_path):
     def load(text, inputs=None, output="y"):
         (tmp_path / "graph.pbtxt").write_text(text)
         return oc.import_graphdef(tmp_path / "graph.pbtxt", inputs or {}, [output])[0]

@@ -14,7 +14,7 @@ from outcore.base.sparse_arrays import from_user, to_pydata
 from outcore.graph.array.views import Needs, broadcast_shape, unbroadcast
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.materialize import materialized
+from outcore.graph.core.materialize import materialize
 from outcore.graph.core.node import Fused, Node, node
 from outcore.storage.source import Block
 
@@ -63,7 +63,7 @@ class Pairwise(Fused):
         pairs = zip((self.x, self.y), region, strict=True)
         return [(points, (span, *whole(points.shape[1:]))) for points, span in pairs]
 
-    def workspace(self, region: Region) -> int:
+    def working_bytes(self, region: Region) -> int:
         # Differences taken by broadcasting have an axis of features; sensible code with many
         # features uses a product instead.
         return 8 * volume(region) * (_TEMPORARIES + 2 * min(self._features, 16))
@@ -101,7 +101,7 @@ class MapBlocks(Fused):
     def needs(self, region: Region) -> Needs:
         return [(each, unbroadcast(self._widened(region), each.shape)) for each in self.operands]
 
-    def workspace(self, region: Region) -> int:
+    def working_bytes(self, region: Region) -> int:
         itemsize = max(each.dtype.itemsize for each in (self, *self.operands))
         if self.sparse_blocks != tuple(each.sparse for each in self.operands):
             itemsize += 8  # for the indices
@@ -125,4 +125,4 @@ class MapBlocks(Fused):
 
     def lower(self, planner: Planner) -> Node:
         # Stored, so that the function runs once for each element however often it is read.
-        return materialized(planner, self)
+        return materialize(planner, self)

@@ -81,8 +81,8 @@ class Elementwise(Fused):
         elif len(sparse) == 1 and len(self.inputs) == 2 and full and self._scales(first):
             self.sparse, self.pattern = True, sparse[0].pattern
 
-    def rewired(self, replace: Callable[[Node], Node]) -> Self:
-        result, sparse = super().rewired(replace), [each.sparse for each in self.inputs]
+    def rewire(self, replace: Callable[[Node], Node]) -> Self:
+        result, sparse = super().rewire(replace), [each.sparse for each in self.inputs]
         if result.sparse or not self.sparse or all(sparse) or self.dtype.kind not in "fc":
             return result
         # A sparse product was planned as dense. Scaling it must still leave its zeros alone.
@@ -112,7 +112,7 @@ class Elementwise(Fused):
     def needs(self, region: Region) -> Needs:
         return [(each, unbroadcast(region, each.shape)) for each in self.inputs]
 
-    def workspace(self, region: Region) -> int:
+    def working_bytes(self, region: Region) -> int:
         if self.sparse:
             return (1 + len(self.inputs)) * self.block_bytes(region)
         densified = sum(each.dtype.itemsize for each in self.inputs if each.sparse)

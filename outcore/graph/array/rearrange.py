@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from outcore.base.dtypes import promoted
+from outcore.base.dtypes import promote
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.pattern import Pattern
-from outcore.base.regions import Coord, Grid, Region, Shape, band, meet, shifted, volume, whole
+from outcore.base.regions import Coord, Grid, Region, Shape, band, meet, shift, volume, whole
 from outcore.graph.array.elementwise import cast
 from outcore.graph.array.views import (
     WORST_PART_LEVELS,
@@ -61,7 +61,7 @@ class Concatenate(Fused):
         grids = [
             Grid(p.grid.shape, self._along(across, p.grid.starts[self.axis])) for p in patterns
         ]
-        counts = [p.regridded(grid).counts for p, grid in zip(patterns, grids, strict=True)]
+        counts = [p.regrid(grid).counts for p, grid in zip(patterns, grids, strict=True)]
         pairs = zip(self._spans, grids, strict=True)
         along = tuple(span.start + s for span, grid in pairs for s in grid.starts[self.axis])
         stack = sp.hstack if self.axis else sp.vstack
@@ -73,12 +73,12 @@ class Concatenate(Fused):
 
     def needs(self, region: Region) -> Needs:
         return [
-            (each, self._along(region, shifted(part, -span.start)))
+            (each, self._along(region, shift(part, -span.start)))
             for each, span in zip(self.operands, self._spans, strict=True)
             if (part := meet(span, region[self.axis]))
         ]
 
-    def workspace(self, region: Region) -> int:
+    def working_bytes(self, region: Region) -> int:
         return self.block_bytes(region) + worst_part(self, region, self.operands)
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
@@ -108,7 +108,7 @@ def concatenate(operands: Sequence[Node], axis: int) -> Node:
         raise InvalidArgumentError(f"concatenate: shapes {shapes} may differ only in axis {axis}")
     if not all(each.sparse for each in operands):
         operands = [dense(each) for each in operands]
-    dtype = promoted(*(each.dtype for each in operands))
+    dtype = promote(*(each.dtype for each in operands))
     return Concatenate(tuple(cast(each, dtype) for each in operands), axis)
 
 
@@ -152,7 +152,7 @@ class ReshapeTiles(Stage):
     def work(self, coord: Coord) -> Work:
         return Work(0, [Read(self.operand, box) for box in self._boxes(coord)])
 
-    def workspace(self) -> int:
+    def working_bytes(self) -> int:
         largest = whole(band(self.operand.shape, math.prod(self.grid.tile)))
         return 2 * self.tile_bytes + footprint(self.operand, largest)
 

@@ -138,7 +138,7 @@ class ReduceTiles(ReductionFold):
         behind = self._behind(region, span)
         return Work(volume(behind), [Read(self.operand, behind)], cost.SIMPLE)
 
-    def workspace(self) -> int:
+    def working_bytes(self) -> int:
         widened = 2 * math.prod(self.piece) * self.state_dtype.itemsize
         return 3 * self.state_bytes + widened + footprint(self.operand, whole(self.piece))
 
@@ -164,7 +164,7 @@ class SparseSumTiles(ReduceTiles):
     def span_work(self, region: Region, span: range) -> Work:
         return Work(0, [Read(self.operand, piece) for piece in self._pieces(region, span)])
 
-    def workspace(self) -> int:
+    def working_bytes(self) -> int:
         return 4 * self.state_bytes + tile_footprint(self.operand, 4)
 
     def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:

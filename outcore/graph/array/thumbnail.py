@@ -100,7 +100,7 @@ class CellSums(Stage):
         size = sum(self.operand.block_bytes(read.region) for read in reads)
         return Work(size / self.operand.dtype.itemsize, reads, cost.SIMPLE)
 
-    def workspace(self) -> int:
+    def working_bytes(self) -> int:
         sums = 6 * _FLOAT.itemsize * max(map(volume, self._windows), default=0)
         if self.operand.sparse:
             return sums + 6 * footprint(self.operand, heaviest_region(self.operand))

@@ -14,8 +14,8 @@ from outcore.base.errors import InvalidArgumentError, InvalidIndexError, Unsuppo
 from outcore.base.regions import Grid, Region, Shape, band, ceil_div, extent
 from outcore.graph.core import cost
 from outcore.graph.core.leaves import Full
-from outcore.graph.core.lowering import Planner
-from outcore.graph.core.materialize import Materialize, materialized
+from outcore.graph.core.lowering import Planner, TaskTooLargeError
+from outcore.graph.core.materialize import Materialize, materialize
 from outcore.graph.core.node import Fused, Node, node
 from outcore.graph.core.reader import footprint, heaviest_region
 from outcore.storage.source import Block
@@ -71,7 +71,7 @@ class Transpose(Fused):
     def needs(self, region: Region) -> Needs:
         return [(self.operand, tuple(region[self.axes.index(a)] for a in range(self.ndim)))]
 
-    def workspace(self, region: Region) -> int:
+    def working_bytes(self, region: Region) -> int:
         return 0
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
@@ -104,7 +104,7 @@ class Slice(Fused):
     def __post_init__(self) -> None:
         x = self.operand
         self.shape, self.dtype, self.sparse = extent(self.taken), x.dtype, x.sparse
-        self.pattern = x.pattern and x.pattern.sliced(*self.taken[-2:])
+        self.pattern = x.pattern and x.pattern.slice(*self.taken[-2:])
         self._spread = math.prod(abs(span.step) for span in self.taken if len(span) > 1)
         self.cost = cost.SIMPLE if self._spread > 1 else 0
 
@@ -120,7 +120,7 @@ class Slice(Fused):
         ends = [sorted((span[0], span[-1])) for span in self._picked(region)]
         return [(self.operand, tuple(range(low, high + 1) for low, high in ends))]
 
-    def workspace(self, region: Region) -> int:
+    def working_bytes(self, region: Region) -> int:
         return 2 * self.block_bytes(region) if self.sparse else 0
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
@@ -133,9 +133,11 @@ class Slice(Fused):
         # A wide step reads far more than it yields, which only a stage's own tiles can bound.
         if self._spread <= 16:
             return self
-        stage = materialized(planner, self)
-        if self.sparse or stage.peak <= planner.memory:
-            return stage
+        try:
+            return materialize(planner, self)
+        except TaskTooLargeError:
+            if self.sparse:
+                raise
         grids = (Grid.regular(self.shape, band(self.shape, 2**n)) for n in reversed(range(10)))
         return planner.first_fitting(Materialize(self, Layout(g, self.dtype)) for g in grids)
 
@@ -169,7 +171,7 @@ class Embed(Fused):
         inside = self._inside(region)
         return [(self.operand, inside)] if all(inside) else []
 
-    def workspace(self, region: Region) -> int:
+    def working_bytes(self, region: Region) -> int:
         return worst_part(self, region, [self.operand])
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
@@ -220,7 +222,7 @@ class UnitAxes(Fused):
     def needs(self, region: Region) -> Needs:
         return [(self.operand, self._moved(region, self.shape, self.operand.shape, range(1)))]
 
-    def workspace(self, region: Region) -> int:
+    def working_bytes(self, region: Region) -> int:
         return 0
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
@@ -283,7 +285,7 @@ class ToDense(Fused):
         empty = self.pattern is not None and self.pattern.misses(region)
         return [] if empty else [(self.operand, region)]
 
-    def workspace(self, region: Region) -> int:
+    def working_bytes(self, region: Region) -> int:
         return worst_part(self, region, [self.operand])
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:

@@ -113,8 +113,8 @@ class Partials(Stage):
         tile, spans = self.parts[coord[0]]
         return self.fold.work_over(self.fold.layout.grid.region(tile), spans)
 
-    def workspace(self) -> int:
-        return self.fold.workspace()
+    def working_bytes(self) -> int:
+        return self.fold.working_bytes()
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         tile, spans = self.parts[coord[0]]
@@ -146,8 +146,8 @@ class Combine(Stage):
         state = whole((self.fold.planes, *extent(self.layout.grid.region(coord))))
         return Work(0, [Read(self.partials, (self.positions[coord], *state))])
 
-    def workspace(self) -> int:
-        return self.fold.workspace() + self.fold.state_bytes // 8
+    def working_bytes(self) -> int:
+        return self.fold.working_bytes() + self.fold.state_bytes // 8
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         if coord not in self.positions:

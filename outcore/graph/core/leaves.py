@@ -11,7 +11,7 @@ from outcore.base.pattern import Pattern
 from outcore.base.regions import Region, Shape, extent
 from outcore.base.units import KiB
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.materialize import Materialize, materialized
+from outcore.graph.core.materialize import Materialize, materialize
 from outcore.graph.core.node import Fused, Node, node
 from outcore.graph.core.reader import Leaf
 from outcore.storage.formats.arrays import MemoryArray, MemorySparse
@@ -35,17 +35,17 @@ class Constant(Leaf):
         return self.data.grain if isinstance(self.data, Source) else super().grain
 
     def lower(self, planner: Planner) -> Node:
-        data = planner.imported(self.data) if isinstance(self.data, Entries) else self.source
+        data = planner.import_entries(self.data) if isinstance(self.data, Entries) else self.source
         if isinstance(data, MemorySparse):
             data = MemorySparse(data.matrix, planner.sparse_entries)
         lowered = Constant(data)
         if data.location is not None or not self.size:
             return lowered
         if isinstance(data, MemoryArray | MemorySparse) and (
-            not planner.tiling.portable or data.nbytes <= _INLINE_BYTES
+            not planner.limits.portable or data.nbytes <= _INLINE_BYTES
         ):
             return lowered
-        staged = materialized(planner, lowered)
+        staged = materialize(planner, lowered)
         assert isinstance(staged, Materialize)
         return Upload(lowered, staged.layout)
 

@@ -21,7 +21,7 @@ SLAB_EDGE = 256
 
 
 @dataclass(frozen=True)
-class Tiling:
+class TaskLimits:
     """All that tile sizes and reduction orders depend on. A job pins it, to resume bit for bit."""
 
     memory: int  # for one task
@@ -34,14 +34,14 @@ class Tiling:
 class TaskTooLargeError(Exception):
     """Work whose smallest sensible task needs `task_bytes`. The planner words it for the user."""
 
-    def __init__(self, what: str, task_bytes: int) -> None:
-        self.what, self.task_bytes = what, task_bytes
+    def __init__(self, what: str, task_bytes: int, smallest: Stage | None = None) -> None:
+        self.what, self.task_bytes, self.smallest = what, task_bytes, smallest
 
 
 class Planner(ABC):
-    def __init__(self, tiling: Tiling) -> None:
-        self.tiling = tiling
-        self.memory, self.slots, self.max_tile = tiling.memory, tiling.slots, tiling.max_tile
+    def __init__(self, limits: TaskLimits) -> None:
+        self.limits = limits
+        self.memory, self.slots, self.max_tile = limits.memory, limits.slots, limits.max_tile
 
     @abstractmethod
     def probe(self, target: Node) -> Block:
@@ -52,7 +52,7 @@ class Planner(ABC):
         """A few elements of a lowered node, or None if getting them would run an op."""
 
     @abstractmethod
-    def imported(self, entries: Entries) -> Source: ...
+    def import_entries(self, entries: Entries) -> Source: ...
 
     def refuse(self, what: str, task_bytes: int) -> NoReturn:
         raise TaskTooLargeError(what, task_bytes)
@@ -62,15 +62,19 @@ class Planner(ABC):
         """The most entries that a new sparse tile should hold."""
         return max(64, min(2**19, self.memory // 160))
 
-    def capped(self, size: int) -> int:
+    def cap(self, size: int) -> int:
         return max(1, min(size, self.max_tile or size))
 
     def first_fitting(self, stages: Iterable[AnyStage]) -> AnyStage:
-        """The first stage within the budget, or else the last, for the plan to be refused."""
+        """The first stage within the budget. Raises TaskTooLargeError if there is none."""
+        smallest = None
         for stage in stages:
             if stage.peak <= self.memory:
-                break
-        return stage
+                return stage
+            if smallest is None or stage.peak < smallest.peak:
+                smallest = stage
+        assert smallest is not None
+        raise TaskTooLargeError(smallest.name, smallest.peak, smallest)
 
     def bands(self, shape: Shape, elements: int, grain: Shape | None = None) -> Iterator[Shape]:
         """Ever smaller row-major tiles for `shape`: of whole grains first, then of any size."""
@@ -79,7 +83,7 @@ class Planner(ABC):
         for unit in dict.fromkeys([grain, None]):
             size, previous = elements, None
             while size >= max(1, least):
-                tile = tuple(map(self.capped, band(shape, size, unit)))
+                tile = tuple(map(self.cap, band(shape, size, unit)))
                 if tile != previous:
                     yield tile
                 size, previous = size // 2, tile
@@ -91,7 +95,7 @@ class Planner(ABC):
 
     def edges(self, size: int) -> list[int]:
         """Tile edges that cut `size` evenly into whole slabs, from the largest down."""
-        largest = self.capped(size)
+        largest = self.cap(size)
         found = {largest, SLAB_EDGE, 128, 64, 32}
         wanted = float(largest)
         while wanted > SLAB_EDGE:

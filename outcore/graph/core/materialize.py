@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, cast
 
-from outcore.base.pattern import MAX_SPARSE_EDGE, subdivided
+from outcore.base.pattern import MAX_SPARSE_EDGE, subdivide
 from outcore.base.regions import Coord, Grid, Shape, round_up, volume, whole
 from outcore.graph.core import cost
-from outcore.graph.core.lowering import SLAB_EDGE, Planner, matrix_slab
+from outcore.graph.core.lowering import SLAB_EDGE, AnyStage, Planner, TaskTooLargeError, matrix_slab
 from outcore.graph.core.node import Fused, Node, Read, Stage, Work, ancestors, node
 from outcore.graph.core.reader import Reader, footprint, heaviest_region, read_seconds
 from outcore.storage.source import Block
@@ -33,7 +33,7 @@ class Materialize(Stage):
     def work(self, coord: Coord) -> Work:
         return Work(0, [Read(self.operand, self.layout.grid.region(coord))])
 
-    def workspace(self) -> int:
+    def working_bytes(self) -> int:
         if self.sparse:
             return footprint(self.operand, heaviest_region(self))
         return footprint(self.operand, whole(self.layout.grid.tile), into=True)
@@ -45,7 +45,7 @@ class Materialize(Stage):
         return reader.read_into(self.operand, region, out)
 
 
-def materialized(planner: Planner, target: Node) -> Stage:
+def materialize(planner: Planner, target: Node) -> Stage:
     """A stage that holds `target`."""
     if isinstance(target, Stage):
         return target
@@ -83,11 +83,11 @@ def _dense_layouts(planner: Planner, target: Node) -> Iterator[Layout]:
     tiles: Iterator[Shape] = planner.bands(target.shape, elements, grain)
     if target.pattern is not None and slab is not None:
         # Square tiles keep a triangular or banded matrix's zeros out of the store.
-        squares = ((*slab[:-2], *(planner.capped(edge),) * 2) for edge in (1024, 512, SLAB_EDGE))
+        squares = ((*slab[:-2], *(planner.cap(edge),) * 2) for edge in (1024, 512, SLAB_EDGE))
         tiles = iter([*squares, *tiles])
     for tile in tiles:
         grid = Grid.regular(target.shape, tile)
-        pattern = target.pattern and target.pattern.regridded(grid.select((-2, -1)))
+        pattern = target.pattern and target.pattern.regrid(grid.select((-2, -1)))
         yield Layout(grid, target.dtype, pattern=pattern, slab=slab)
 
 
@@ -95,11 +95,11 @@ def _sparse_layouts(planner: Planner, target: Node) -> Iterator[Layout]:
     assert target.pattern is not None
     (rows, columns), (row_starts, column_starts) = target.shape, target.pattern.grid.starts
     if planner.max_tile:
-        column_starts = subdivided(column_starts, columns, planner.max_tile)
-    height = planner.capped(min(MAX_SPARSE_EDGE, target.pattern.grid.tile[0]))
+        column_starts = subdivide(column_starts, columns, planner.max_tile)
+    height = planner.cap(min(MAX_SPARSE_EDGE, target.pattern.grid.tile[0]))
     while height:
-        grid = Grid(target.shape, (subdivided(row_starts, rows, height), column_starts))
-        yield Layout(grid, target.dtype, True, target.pattern.regridded(grid))
+        grid = Grid(target.shape, (subdivide(row_starts, rows, height), column_starts))
+        yield Layout(grid, target.dtype, True, target.pattern.regrid(grid))
         # Shorter tiles help only if a dense operand is read beside the sparse one.
         height = height // 2 if height > 16 and grid.counts[0] < 2**14 else 0
 
@@ -117,6 +117,30 @@ def worth_storing(target: Node, times: float, piece: Shape | None = None) -> boo
     return times * pieced > 1.25 * (once + cost.seconds(0, times * size, size, tasks=5))
 
 
-def streamed(planner: Planner, target: Node, times: float, piece: Shape | None = None) -> Node:
+def store_if_cheaper(
+    planner: Planner, target: Node, times: float, piece: Shape | None = None
+) -> Node:
     """`target`, stored first if it is costly to evaluate or chunked against the way it is read."""
-    return materialized(planner, target) if worth_storing(target, times, piece) else target
+    return materialize(planner, target) if worth_storing(target, times, piece) else target
+
+
+def choose_streaming_stage(
+    planner: Planner,
+    candidates: Callable[..., Iterable[AnyStage]],
+    operands: Sequence[Node],
+    passes: Callable[[AnyStage], Sequence[tuple[float, Shape]]],
+) -> AnyStage:
+    """The first of `candidates(*operands)` that fits, with operands stored first where that pays.
+
+    `passes` says, for each operand, how often a stage reads it and in pieces of what shape.
+    """
+    try:
+        stage = planner.first_fitting(candidates(*operands))
+    except TaskTooLargeError as error:
+        # Reading a stored operand may take less memory, so the work can still fit.
+        stage = cast(AnyStage, error.smallest)
+    uses = zip(operands, passes(stage), strict=True)
+    stored = [store_if_cheaper(planner, operand, *use) for operand, use in uses]
+    if stored == list(operands) and stage.peak <= planner.memory:
+        return stage
+    return planner.first_fitting(candidates(*stored))

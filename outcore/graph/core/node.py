@@ -39,6 +39,21 @@ def node(kind: type[T]) -> type[T]:
     return dataclasses.dataclass(eq=False, repr=False)(kind)
 
 
+def added_field(default: T) -> T:
+    """A field that is newer than its class. At its default, saved jobs keep their identity."""
+    return dataclasses.field(default=default, metadata={"identity": "unless default"})
+
+
+def check_field(default: T) -> T:
+    """A field that switches an error or a warning. It changes no value, and so no identity."""
+    return dataclasses.field(default=default, metadata={"identity": "never"})
+
+
+def _is_identifying(field: dataclasses.Field[Any], value: Any) -> bool:
+    rule = field.metadata.get("identity", "always")
+    return rule == "always" or (rule == "unless default" and value != field.default)
+
+
 @cache
 def _field_names(kind: type) -> tuple[str, ...]:
     return tuple(f.name for f in dataclasses.fields(kind)) if dataclasses.is_dataclass(kind) else ()
@@ -72,6 +87,15 @@ class Node:
     def arguments(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _field_names(type(self))}  # type: ignore[arg-type]
 
+    def identifying_arguments(self) -> tuple[Any, ...]:
+        """The arguments on which the value depends, as a job's identity records them."""
+        pairs = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))  # type: ignore[arg-type]
+        return tuple(
+            (field.name, value) if field.metadata else value
+            for field, value in pairs
+            if _is_identifying(field, value)
+        )
+
     @cached_property
     def inputs(self) -> tuple[Node, ...]:
         values = (v if isinstance(v, tuple) else (v,) for v in self.arguments().values())
@@ -82,7 +106,7 @@ class Node:
         """The inputs whose values this node's value depends on directly."""
         return self.inputs
 
-    def rewired(self, replace: Callable[[Node], Node]) -> Self:
+    def rewire(self, replace: Callable[[Node], Node]) -> Self:
         """The same node over other inputs."""
         if all(replace(each) is each for each in self.inputs):
             return self
@@ -97,7 +121,7 @@ class Node:
         """The fused nodes and stages that compute this node. Its inputs are already lowered."""
         return self
 
-    def differentiated(self, wanted: Collection[Node]) -> Sequence[int]:
+    def select_differentiated(self, wanted: Collection[Node]) -> Sequence[int]:
         """The positions of the inputs through which gradients flow to the `wanted` nodes."""
         return range(len(self.inputs))
 
@@ -132,7 +156,7 @@ class Fused(Node):
         """The block for `region`, from the blocks that it `needs`. May use and return `out`."""
         raise NotImplementedError
 
-    def workspace(self, region: Region) -> int:
+    def working_bytes(self, region: Region) -> int:
         """The bytes that `apply` allocates, its result included."""
         return self.block_bytes(region)
 
@@ -186,7 +210,7 @@ class Stage(Node):
         """For a stage that reads itself: a few reads and tiles that imply all the other reads."""
         return None
 
-    def workspace(self) -> int:
+    def working_bytes(self) -> int:
         """The most bytes that `compute` holds besides a dense tile's `out`."""
         raise NotImplementedError
 
@@ -194,7 +218,7 @@ class Stage(Node):
     def peak(self) -> int:
         """The most bytes that a task holds, with the buffers for writing its tile."""
         tiles = (1 + self.recent_tiles) * self.tile_bytes
-        return tiles + min(self.tile_bytes, 2**20) + self.workspace()
+        return tiles + min(self.tile_bytes, 2**20) + self.working_bytes()
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         """Fill and return `out`, which holds garbage. A sparse stage gets None and returns CSR."""

@@ -12,7 +12,7 @@ from outcore.graph.core import cost
 from outcore.graph.core.node import Fused, Node, Read, Stage
 from outcore.storage.source import Block, Data, Source
 
-Request = tuple[Node, Region]
+Need = tuple[Node, Region]
 
 
 class Leaf(Node):
@@ -26,14 +26,14 @@ class Leaf(Node):
         return self.data
 
 
-def requests(target: Node, region: Region) -> dict[Request, list[Request]]:
+def requests(target: Node, region: Region) -> dict[Need, list[Need]]:
     """Each distinct block behind a region with the blocks that it needs, those first."""
-    found: dict[Request, list[Request]] = {}
+    found: dict[Need, list[Need]] = {}
     _visit((target, region), found)
     return found
 
 
-def _visit(request: Request, found: dict[Request, list[Request]]) -> None:
+def _visit(request: Need, found: dict[Need, list[Need]]) -> None:
     if request not in found:
         each, part = request
         needs = list(each.needs(part)) if isinstance(each, Fused) else []
@@ -68,7 +68,7 @@ def footprint(target: Node, region: Region, *, into: bool = False) -> int:
             span[:size] for span, size in zip(region, _band(target, region), strict=True)
         )
     blocks = requests(target, region)
-    held = sum(n.workspace(r) if isinstance(n, Fused) else n.block_bytes(r) for n, r in blocks)
+    held = sum(n.working_bytes(r) if isinstance(n, Fused) else n.block_bytes(r) for n, r in blocks)
     return result + held + max(_read_overhead(each, part) for each, part in blocks)
 
 
@@ -76,7 +76,7 @@ def _read_overhead(target: Node, region: Region) -> int:
     # Joining several sparse tiles goes through coordinates, which triples them for a moment.
     joining = 3 * target.block_bytes(region) if target.sparse and _joins(target, region) else 0
     if isinstance(target, Leaf):
-        return target.source.workspace(region) + joining
+        return target.source.working_bytes(region) + joining
     if isinstance(target, Stage):
         slabs = 2 * min(target.tile_bytes, 2**20)
         return slabs + (target.tile_bytes + joining if target.sparse else 0)
@@ -127,7 +127,7 @@ def read_seconds(target: Node, region: Region) -> float:
     for each, part, _ in stored:
         if each.sparse:
             fetched += each.block_bytes(part)
-        elif not isinstance(each, Leaf) or each.source.fetched(part):
+        elif not isinstance(each, Leaf) or each.source.fetched_bytes(part):
             sizes = zip(extent(part), each.grain, each.shape, strict=True)
             fetched += each.block_bytes(whole([min(n, max(size, g)) for size, g, n in sizes]))
     return cost.seconds(flops, fetched)
@@ -180,7 +180,7 @@ class Reader:
 
     def _evaluate(self, target: Node, region: Region, out: np.ndarray | None) -> Block:
         self._checkpoint()
-        blocks: dict[Request, Block] = {}
+        blocks: dict[Need, Block] = {}
         for request, needs in requests(target, region).items():
             each, part = request
             into = out if each is target else None
@@ -192,5 +192,5 @@ class Reader:
             else:
                 source = self._source(each)
                 blocks[request] = source.read(part, into)
-                self.bytes_read += source.fetched(part)
+                self.bytes_read += source.fetched_bytes(part)
         return blocks[target, region]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from outcore.base.dtypes import widened
+from outcore.base.dtypes import widen
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.pattern import Pattern
 from outcore.base.regions import (
@@ -22,7 +22,7 @@ from outcore.base.regions import (
     index,
     meet,
     round_up,
-    shifted,
+    shift,
     split,
     whole,
 )
@@ -82,7 +82,7 @@ class Tril(Fused):
         above = region[-1].start >= region[-2].stop + self.k
         return [] if above else [(self.operand, region)]
 
-    def workspace(self, region: Region) -> int:
+    def working_bytes(self, region: Region) -> int:
         if self.k < 0:
             return self.block_bytes(region) + worst_part(self, region, [self.operand])
         return (4 if self.sparse else 2) * self.block_bytes(region)
@@ -128,7 +128,7 @@ class Mirror(Fused):
         above = [(self.operand, (*batch, columns, rows))] if rows.start < columns.stop - 1 else []
         return below + above
 
-    def workspace(self, region: Region) -> int:
+    def working_bytes(self, region: Region) -> int:
         return 3 * self.block_bytes(region)
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
@@ -166,13 +166,13 @@ class DiagonalMatrix(Fused):
             self.pattern = Pattern.of(grid, np.zeros(grid.counts))
 
     def _on_diagonal(self, region: Region) -> range:
-        return meet(region[-2], shifted(region[-1], -self.k))
+        return meet(region[-2], shift(region[-1], -self.k))
 
     def needs(self, region: Region) -> Needs:
         rows = self._on_diagonal(region)
-        return [(self.operand, (*region[:-2], shifted(rows, min(0, self.k))))] if rows else []
+        return [(self.operand, (*region[:-2], shift(rows, min(0, self.k))))] if rows else []
 
-    def workspace(self, region: Region) -> int:
+    def working_bytes(self, region: Region) -> int:
         return (4 if self.sparse else 1) * self.block_bytes(region)
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
@@ -191,13 +191,13 @@ class DiagonalMatrix(Fused):
 
 
 def diagonal_shape(shape: Shape, k: int) -> Shape:
-    return (*shape[:-2], len(meet(range(shape[-2]), shifted(range(shape[-1]), -k))))
+    return (*shape[:-2], len(meet(range(shape[-2]), shift(range(shape[-1]), -k))))
 
 
 def add_diagonal(x: Node, values: Node) -> Node:
     check_matrices("add_diagonal", x)
     if x.sparse:  # SciPy has no 16-bit floats
-        values = cast(values, widened(values.dtype))
+        values = cast(values, widen(values.dtype))
     spread = broadcast_to(values, diagonal_shape(x.shape, 0))
     return ufunc(np.add, x, DiagonalMatrix(spread, x.shape, 0, x.sparse))
 
@@ -214,9 +214,9 @@ class Diagonal(Node):
 
     def lower(self, planner: Planner) -> Node:
         def candidate(elements: int) -> DiagonalTiles:
-            step = planner.capped(min(self.shape[-1], SLAB_EDGE, math.isqrt(elements)))
+            step = planner.cap(min(self.shape[-1], SLAB_EDGE, math.isqrt(elements)))
             batch = next(planner.bands(self.shape[:-1], max(1, elements // step**2)))
-            length = planner.capped(step * max(1, 4 * elements // (math.prod(batch) * step**2)))
+            length = planner.cap(step * max(1, 4 * elements // (math.prod(batch) * step**2)))
             return DiagonalTiles(self.operand, self.k, (*batch, length), step)
 
         return planner.first_fitting(candidate(4**power) for power in range(10, 0, -1))
@@ -240,13 +240,13 @@ class DiagonalTiles(Stage):
     def _squares(self, region: Region) -> list[tuple[range, Region]]:
         up, down = max(0, self.k), max(0, -self.k)
         spans = split(region[-1], self.step)
-        return [(span, (*region[:-1], shifted(span, down), shifted(span, up))) for span in spans]
+        return [(span, (*region[:-1], shift(span, down), shift(span, up))) for span in spans]
 
     def work(self, coord: Coord) -> Work:
         squares = self._squares(self.layout.grid.region(coord))
         return Work(0, [Read(self.operand, square) for _, square in squares])
 
-    def workspace(self) -> int:
+    def working_bytes(self) -> int:
         if self.operand.sparse:
             return tile_footprint(self.operand, 3)
         return footprint(self.operand, self._squares(whole(self.layout.grid.tile))[0][1])

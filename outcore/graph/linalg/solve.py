@@ -9,16 +9,27 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from outcore.base.dtypes import LINALG, check_dtype, promoted
+from outcore.base.dtypes import LINALG, check_dtype, promote
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.pattern import Pattern
-from outcore.base.regions import Coord, Grid, Region, ceil_div, index, meet, split, volume, whole
+from outcore.base.regions import (
+    Coord,
+    Grid,
+    Region,
+    Shape,
+    ceil_div,
+    index,
+    meet,
+    split,
+    volume,
+    whole,
+)
 from outcore.graph.array.elementwise import adjoint, cast, ufunc
 from outcore.graph.array.views import broadcast_shape, broadcast_to, dense, unbroadcast, unit_axes
 from outcore.graph.core import cost
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import SLAB_EDGE, Planner, matrix_slab
-from outcore.graph.core.materialize import streamed
+from outcore.graph.core.materialize import choose_streaming_stage
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader, footprint
 from outcore.graph.linalg.matmul.dense import inner_spans
@@ -46,16 +57,15 @@ class Solve(Node):
         if not self.size:
             return Full(self.shape, self.dtype, 0)
 
-        def chosen(matrix: Node) -> SolveTiles:
-            return planner.first_fitting(
-                SolveTiles(matrix, self.rhs, self.lower_triangle, grid, depth)
-                for grid, depth in self._tilings(planner)
-            )
+        def candidates(matrix: Node) -> Iterator[SolveTiles]:
+            for grid, depth in self._tilings(planner):
+                yield SolveTiles(matrix, self.rhs, self.lower_triangle, grid, depth)
 
-        stage = chosen(self.matrix)
-        piece = (*stage.grid.tile[:-1], stage.depth)[-self.matrix.ndim :]
-        matrix = streamed(planner, self.matrix, stage.grid.counts[-1] / 2, piece)
-        return stage if matrix is self.matrix else chosen(matrix)
+        def passes(stage: SolveTiles) -> list[tuple[float, Shape]]:
+            piece = (*stage.grid.tile[:-1], stage.depth)[-self.matrix.ndim :]
+            return [(stage.grid.counts[-1] / 2, piece)]
+
+        return choose_streaming_stage(planner, candidates, [self.matrix], passes)
 
     def _tilings(self, planner: Planner) -> Iterator[tuple[Grid, int]]:
         *batch, size, columns = self.shape
@@ -64,8 +74,8 @@ class Solve(Node):
         if cost.seconds(size * size * columns) < 0.02:
             shared = columns
         for edge in planner.edges(min(max(size, columns), 2048)):
-            height, depth = min(size, edge), planner.capped(min(size, edge, SLAB_EDGE))
-            width = planner.capped(min(shared, max(edge, edge * edge // height)))
+            height, depth = min(size, edge), planner.cap(min(size, edge, SLAB_EDGE))
+            width = planner.cap(min(shared, max(edge, edge * edge // height)))
             width = next(each for each in planner.edges(columns) if each <= max(32, width))
             for elements in (2**20, 2**14) if batch else (1,):
                 box = next(planner.bands(tuple(batch), max(1, elements // (size * (size + width)))))
@@ -102,7 +112,7 @@ class SolveTiles(Stage):
         if self.rhs.pattern is None or math.prod(grid.counts) == 1:
             return None
         order = slice(None, None, 1 if self.lower_triangle else -1)
-        occupied = self.rhs.pattern.regridded(grid).counts.toarray()[order] > 0
+        occupied = self.rhs.pattern.regrid(grid).counts.toarray()[order] > 0
         return Pattern.filled(grid, sp.csr_array(np.logical_or.accumulate(occupied)[order]))
 
     def tiles(self) -> list[Coord]:
@@ -142,12 +152,12 @@ class SolveTiles(Stage):
         others = [read for read in self.work(coord).reads if read.node is not self]
         return others, [(self, (*batch, i, j))] if exists else []
 
-    def workspace(self) -> int:
+    def working_bytes(self) -> int:
         *batch, rows, columns = tile = whole(self.grid.tile)
         left = self._of_matrix(tile, rows, range(self.depth))
         right = volume((*batch, range(self.depth), columns)) * self.dtype.itemsize
         slabs = self.matrix.block_bytes(left) + right
-        product = dense_products.workspace(self.grid.tile, self.dtype, slabs)
+        product = dense_products.working_bytes(self.grid.tile, self.dtype, slabs)
         streaming = footprint(self.matrix, left) + 2 * right + product + min(2**20, self.tile_bytes)
         return max(streaming, footprint(self.rhs, tile, into=True))
 
@@ -193,7 +203,7 @@ def solve(matrix: Node, rhs: Node, lower: bool) -> Node:
             f"{_NAME}: the matrix has shape {matrix.shape} and the right-hand side {rhs.shape}; "
             "they need the same number of rows"
         )
-    dtype = promoted(matrix.dtype, rhs.dtype)
+    dtype = promote(matrix.dtype, rhs.dtype)
     dtype = np.dtype("float64") if dtype.kind in "biu" else dtype
     check_dtype(_NAME, "the operands' dtype", dtype, LINALG)
     shape = (*broadcast_shape(_NAME, matrix.shape[:-2], columns.shape[:-2]), *columns.shape[-2:])

@@ -8,7 +8,7 @@ import numpy as np
 
 from outcore.base.regions import Coord, Grid, Shape, split, whole
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.materialize import materialized
+from outcore.graph.core.materialize import materialize
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader, footprint
 from outcore.kernels.reductions.declared import SUM
@@ -29,7 +29,7 @@ class Gather(Node):
         self.shape, self.dtype = (self.ids.size, *self.table.shape[1:]), self.table.dtype
 
     def lower(self, planner: Planner) -> Node:
-        table = self.table if self.is_sorted else materialized(planner, self.table)
+        table = self.table if self.is_sorted else materialize(planner, self.table)
         elements = planner.streaming_elements(self.size, self.dtype.itemsize)
         tiles = planner.bands(self.shape, elements)
         return planner.first_fitting(GatherTiles(table, self.ids, self.is_sorted, t) for t in tiles)
@@ -60,7 +60,7 @@ class GatherTiles(Stage):
         table = Read(self.table, (range(self.table.shape[0]), *rest), share)
         return Work(0, [Read(self.ids, (rows,)), table])
 
-    def workspace(self) -> int:
+    def working_bytes(self) -> int:
         slab = whole((min(self.tile[0], self.table.shape[0]), *self.tile[1:]))
         indexing = 32 * self.tile[0] + self.tile_bytes
         return footprint(self.table, slab) + footprint(self.ids, whole(self.tile[:1])) + indexing

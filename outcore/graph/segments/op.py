@@ -5,19 +5,20 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
 from outcore.base.dtypes import NUMERIC, REAL, check_dtype
 from outcore.base.errors import InvalidArgumentError
-from outcore.base.regions import ceil_div
+from outcore.base.regions import Shape, ceil_div
 from outcore.graph.array.rearrange import concatenate, reshape
 from outcore.graph.array.reduce import Reduce, reduction_gradient
 from outcore.graph.array.views import Slice, dense
 from outcore.graph.core.fold import spread
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.materialize import streamed
+from outcore.graph.core.materialize import choose_streaming_stage
 from outcore.graph.core.node import Node, node
 from outcore.graph.segments.gather import Gather
 from outcore.graph.segments.ids import as_ids, check_order, check_range, one_id_a_row
@@ -49,12 +50,13 @@ class SegmentReduce(Node):
             self._check_ids_alone(planner)
             return Full(self.shape, self.dtype, 0)
         borders = self._borders(planner) if self.is_sorted and self.ids.size else None
-        stage = planner.first_fitting(self._candidates(planner, self.operand, self.ids, borders))
-        passes = stage.layout.grid.counts[0] if not self.is_sorted else 1
-        operand = streamed(planner, self.operand, passes, (stage.step, *stage.tile[1:]))
-        ids = streamed(planner, self.ids, passes, (stage.step,))
-        if operand is not self.operand or ids is not self.ids:
-            stage = planner.first_fitting(self._candidates(planner, operand, ids, borders))
+
+        def passes(stage: SegmentTiles) -> list[tuple[float, Shape]]:
+            times = 1 if self.is_sorted else stage.layout.grid.counts[0]
+            return [(times, (stage.step, *stage.tile[1:])), (times, (stage.step,))]
+
+        candidates = partial(self._candidates, planner, borders=borders)
+        stage = choose_streaming_stage(planner, candidates, [self.operand, self.ids], passes)
         return spread(planner, stage)
 
     def _check_ids_alone(self, planner: Planner) -> None:
@@ -98,7 +100,7 @@ class SegmentReduce(Node):
         for tile in planner.bands(self.shape, elements):
             width = math.prod(tile[1:])
             for piece in (_PIECE_ELEMENTS, max(2**8, min(_PIECE_ELEMENTS, math.prod(tile)) // 4)):
-                step = planner.capped(2 ** int(math.log2(max(1, piece // (width + 1) * 2))))
+                step = planner.cap(2 ** int(math.log2(max(1, piece // (width + 1) * 2))))
                 yield SegmentTiles(self, operand, ids, tile, step, borders)
 
     def gradient(self, upstream: Node, position: int) -> Node:

@@ -43,8 +43,8 @@ class Scan(Node):
             return Full(self.shape, self.dtype, 0)
         for stages in self._candidates(planner):
             if max(stage.peak for stage in stages) <= planner.memory:
-                break
-        return stages[-1]
+                return stages[-1]
+        planner.refuse(self.name, max(stage.peak for stage in stages))
 
     def _candidates(self, planner: Planner) -> Iterator[list[Stage]]:
         elements = planner.streaming_elements(self.size, 16)
@@ -110,7 +110,7 @@ class _ScanStage(Stage):
         check_range(self.op, int(ids[0]), 0, 1)
         return reader.read(self.operand, region).reshape(len(ids), -1), ids
 
-    def workspace(self) -> int:
+    def working_bytes(self) -> int:
         tile = whole(self.chunks.tile)
         states = volume(tile) * (self.planes + 1) * self.state_dtype.itemsize
         return (
@@ -168,7 +168,7 @@ class Carries(_ScanStage):
         tails = Read(self.tails, self.layout.grid.region(coord))
         return Work(0, [Read(self.ends, whole(self.ends.shape)), tails])
 
-    def workspace(self) -> int:
+    def working_bytes(self) -> int:
         return 2 * self.tile_bytes + 8 * self.ends.size * INT64.itemsize
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:

@@ -62,7 +62,7 @@ class SegmentTiles(ReductionFold):
         reads = [Read(self.operand, data, share), Read(self.ids, (next_too,))]
         return Work(volume(data) * share, reads, cost.SIMPLE / 2)
 
-    def workspace(self) -> int:
+    def working_bytes(self) -> int:
         rows = range(min(self.step + 1, self.ids.size))
         data = (rows, *whole(self.tile[1:]))
         reading = footprint(self.operand, data) + footprint(self.ids, (rows,))

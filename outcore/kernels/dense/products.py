@@ -20,7 +20,7 @@ def _is_one_blas_call(shape: tuple[int, ...], dtype: np.dtype) -> bool:
     return dtype in LINALG and math.prod(shape[:-2]) == 1
 
 
-def workspace(shape: tuple[int, ...], dtype: np.dtype, operand_bytes: int) -> int:
+def working_bytes(shape: tuple[int, ...], dtype: np.dtype, operand_bytes: int) -> int:
     """The most that `add_product` allocates for an accumulator of `shape`."""
     if _is_one_blas_call(shape, dtype):
         return packing_bytes(operand_bytes)

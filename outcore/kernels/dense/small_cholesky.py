@@ -16,7 +16,7 @@ def factor_batch(a: np.ndarray, out: np.ndarray) -> np.ndarray:
     0, or the first pivot, from 1, that is not positive and finite. The lower triangle of such a
     matrix is all NaN. Allocates room for 16 matrices, and a few bytes for each of the batch.
     """
-    from outcore.kernels.dense.small_cholesky_loops import factorer, workspace
+    from outcore.kernels.dense.small_cholesky_loops import factorer, working_bytes
 
     check_dtype("cholesky", "the output", out.dtype, LINALG)
     square = a.ndim == 3 and a.shape[1] == a.shape[2]
@@ -34,7 +34,7 @@ def factor_batch(a: np.ndarray, out: np.ndarray) -> np.ndarray:
         a = out
     real = real_of(out.dtype)
     source, target = (stack.reshape(batch, -1).view(real) for stack in (a, out))
-    factorer(out.dtype)(source, target, n, workspace(source.shape[1], real), info)
+    factorer(out.dtype)(source, target, n, working_bytes(source.shape[1], real), info)
     if info.any():
         nan = complex(np.nan, np.nan) if out.dtype.kind == "c" else np.nan
         out[info != 0] = np.where(np.tri(n, dtype=bool), nan, 0).astype(out.dtype)

@@ -21,7 +21,7 @@ from outcore.kernels.jit.compile import Loop, reads, specialise, writes
 from outcore.kernels.jit.lanes import CACHE_LINE
 
 
-def workspace(elements: int, real: np.dtype) -> np.ndarray:
+def working_bytes(elements: int, real: np.dtype) -> np.ndarray:
     """Rows of lanes that each fill one cache line, with a spare square at the end."""
     lanes = lane_count(real)
     memory = np.zeros((elements + lanes + 1) * lanes, real)

@@ -239,7 +239,7 @@ def _loop_dtype(dtype: np.dtype, state_dtype: np.dtype) -> np.dtype:
     """The dtype in which the compiled loops read data of `dtype`."""
     if state_dtype.kind == "b" or (state_dtype.kind == "f" and dtype.kind in "biu"):
         return state_dtype
-    return dtypes.widened(np.dtype(dtype.type))
+    return dtypes.widen(np.dtype(dtype.type))
 
 
 def _is_loop_ready(data: np.ndarray, state_dtype: np.dtype) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 
 from outcore.kernels.jit import memory as simd
 from outcore.kernels.sparse import strided
-from outcore.kernels.sparse.strided import LINE, View, compiled, move, shifted, view_of
+from outcore.kernels.sparse.strided import LINE, View, compiled, move, shift, view_of
 from outcore.kernels.sparse.window import Window, even_step, first_at_least
 
 _WIDE = 4 * LINE  # The bytes of a panel's row: as many as the registers of common CPUs hold.
@@ -65,12 +65,12 @@ def _in_place(
     step = width if contiguous else 8
     for column in range(0, width, step):
         count = min(step, width - column)
-        origin = shifted(indexed, -low, column)[0]
+        origin = shift(indexed, -low, column)[0]
         for line in range(len(indptr) - 1):
             start = first_at_least(indices, indptr[line], indptr[line + 1], low)
             stop = first_at_least(indices, start, indptr[line + 1], high)
             entries = range(np.uint64(start), np.uint64(stop))
-            own = shifted(streamed, line, column)[0]
+            own = shift(streamed, line, column)[0]
             if count == 1 and gathering:
                 total = zero
                 for entry in entries:
@@ -129,7 +129,7 @@ def _by_panels(
         while column < width:
             wide = (width - column) * size > 2 * LINE
             count = min(width - column, (_WIDE if wide else LINE) // size)
-            dense = shifted(indexed, top - low, column), shifted(streamed, 0, column), count
+            dense = shift(indexed, top - low, column), shift(streamed, 0, column), count
             if wide:
                 _one_panel(simd.zeros(zero, _WIDE), sparse, dense, scratch)
             else:
@@ -145,7 +145,7 @@ def _one_panel(row: Any, sparse: Any, dense: Any, scratch: np.ndarray) -> None:
     zero = data.dtype.type(0)
     size, row_bytes = simd.size_of(zero), simd.size_of(row)
     staging = np.int64(scratch.ctypes.data), row_bytes, size
-    panel = shifted(staging, _GROUP, 0)
+    panel = shift(staging, _GROUP, 0)
     origin = panel[0] - top * row_bytes
     staged = streamed[2] != size or count * size != row_bytes
     if gathering:
@@ -154,7 +154,7 @@ def _one_panel(row: Any, sparse: Any, dense: Any, scratch: np.ndarray) -> None:
         for index in range(top, bottom):
             simd.store(row, origin, index * row_bytes, row)
     for first in range(0, len(starts), _GROUP):
-        height, group = min(_GROUP, len(starts) - first), shifted(streamed, first, 0)
+        height, group = min(_GROUP, len(starts) - first), shift(streamed, first, 0)
         if staged and not gathering:
             move(zero, group, staging, height, count, gathering)
         for line in range(height):

@@ -4,7 +4,7 @@ Every function runs on one thread, releases the GIL and leaves its operands alon
 is a SciPy CSR or CSC array with sorted indices and no duplicates; a dense one is any 2-D view.
 Operands have the result's dtype. `kernel` is "compiled" or "pydata".
 
-Numba is imported on the first product, so planning with `workspace` does not pay for it.
+Numba is imported on the first product, so planning with `working_bytes` does not pay for it.
 """
 
 from typing import Any
@@ -89,7 +89,7 @@ def sparse_product(a: Any, b: Any, *, kernel: str = "compiled") -> csr_array:
     return by_sparse.product(a, b, columns, width)
 
 
-def workspace(a_bytes: int, b_bytes: int, acc_bytes: int, kernel: str = "compiled") -> int:
+def working_bytes(a_bytes: int, b_bytes: int, acc_bytes: int, kernel: str = "compiled") -> int:
     """The most that an `add_*` function allocates, BLAS's own buffers and compilation aside.
 
     The bytes of a sparse block are those of its three buffers.

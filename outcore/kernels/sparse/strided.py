@@ -44,7 +44,7 @@ def aligned_zeros(size: int) -> np.ndarray:
 
 
 @compiled
-def shifted(view: View, row: int, column: int) -> View:
+def shift(view: View, row: int, column: int) -> View:
     return view[0] + row * view[1] + column * view[2], view[1], view[2]
 
 
@@ -97,7 +97,7 @@ def move(zero: Any, source: View, target: View, rows: int, columns: int, adding:
         (done_rows, 0, rows - done_rows, columns),
     ):
         if width:
-            rest, rest_target = shifted(source, row, column), shifted(target, row, column)
+            rest, rest_target = shift(source, row, column), shift(target, row, column)
             _move_scalars(zero, rest, rest_target, height, width, adding)
 
 
@@ -186,7 +186,7 @@ def compress_floats(
         if matrix[2] != size:
             if row % staged_rows == 0:
                 height = min(staged_rows, rows - row)
-                move(zero, shifted(matrix, row, 0), staging, height, columns, np.bool_(False))
+                move(zero, shift(matrix, row, 0), staging, height, columns, np.bool_(False))
             address = staging[0] + row % staged_rows * staging[1]
         for first in range(0, whole, lanes):
             found = simd.nonzero_lanes(simd.load(strip, address, first * size))

@@ -76,7 +76,7 @@ def identify(outputs: Sequence[Node], extra: Any) -> Identity:
 
     nodes = []
     for each in ancestors(outputs):
-        nodes.append((type(each).__name__, argument(tuple(each.arguments().values()))))
+        nodes.append((type(each).__name__, argument(each.identifying_arguments())))
         positions[each] = len(positions)
     graph = digest(nodes, [positions[each] for each in outputs], extra)
     return Identity(graph=graph, inputs=fingerprints(inputs), functions=functions)

@@ -19,7 +19,7 @@ TILES_PREFIX = "tiles-"
 
 class Job(Workspace):
     def __init__(self, output: Location, storage_options: Any = None) -> None:
-        super().__init__(output.suffixed(JOB_SUFFIX))
+        super().__init__(output.with_suffix(JOB_SUFFIX))
         self.output, self.storage_options = output, storage_options
         self.manifest: dict[str, Any] = {}
         self._scratch: Workspace | None = None

@@ -70,7 +70,7 @@ class Output:
             store.location.parent.put(METADATA, [json.dumps(group).encode()])
         if self.format == "zarr":
             return store.location.parent if self.key else store.location
-        export = store.location.suffixed("-export")
+        export = store.location.with_suffix("-export")
         assert isinstance(export, LocalLocation)
         export.remove()
         if self.format == "anndata":

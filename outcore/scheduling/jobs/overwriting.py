@@ -21,7 +21,7 @@ def own_result(output: Output, identity: Identity, overwrite: bool) -> TileStore
 
     Raises if something is in the way.
     """
-    location = output.location.resolved()
+    location = output.location.resolve()
     if not location.exists() or _is_empty_folder(location):
         return False
     if output.is_marked(digest(identity)):
@@ -79,7 +79,7 @@ def check_outside(inputs: Iterable[Data], output: Location) -> None:
     for data in inputs:
         if data.location is None:
             continue
-        root, folder = data.location.resolved(), output.resolved()
+        root, folder = data.location.resolve(), output.resolve()
         while folder.path.startswith(f"{root.path}/"):
             folder = folder.parent
             if data.label == str(data.location) or _is_array(folder):
@@ -90,7 +90,7 @@ def check_outside(inputs: Iterable[Data], output: Location) -> None:
 
 
 def check_report_outside(report: Location, output: Location) -> None:
-    if f"{report.resolved().path}/".startswith(f"{output.resolved().path}/"):
+    if f"{report.resolve().path}/".startswith(f"{output.resolve().path}/"):
         raise InvalidArgumentError(
             f"save: the report {report} would be written over the output; give another path"
         )

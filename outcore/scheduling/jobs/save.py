@@ -21,17 +21,17 @@ from outcore.base.errors import (
 from outcore.base.regions import Coord
 from outcore.base.version import __version__
 from outcore.graph.core.leaves import value_of
-from outcore.graph.core.lowering import TaskTooLargeError, Tiling
+from outcore.graph.core.lowering import TaskLimits, TaskTooLargeError
 from outcore.graph.core.node import Node, Stage
 from outcore.scheduling.computing import compute, guarded, lower_for_storing, title_of
-from outcore.scheduling.disks import check_disks, io_errors_named
+from outcore.scheduling.disks import check_disks, name_io_errors
 from outcore.scheduling.jobs.identity import check_unchanged, digest, identify, inputs_of
 from outcore.scheduling.jobs.job import TILES_PREFIX, Job
 from outcore.scheduling.jobs.outputs import Output
 from outcore.scheduling.jobs.overwriting import check_outside, check_report_outside, own_result
 from outcore.scheduling.jobs.upkeep import suspect_tiles
-from outcore.scheduling.planning.fit import Lowered, fitted, refusal
-from outcore.scheduling.planning.placement import placed
+from outcore.scheduling.planning.fit import Lowered, fit_to_budget, refusal
+from outcore.scheduling.planning.placement import place_stages
 from outcore.scheduling.planning.schedule import Schedule
 from outcore.scheduling.planning.summary import PlanData, summarize
 from outcore.scheduling.session import Prepared, Session
@@ -67,7 +67,7 @@ class Saving:
             check_report_outside(locate(report), output.location)
         self.session, self.root, self.output, self.overwrite = session, root, output, overwrite
         self.graph, self.notes = [root, *notes.scalars], notes
-        self.job = Job(output.location.resolved(), session.options.storage_options)
+        self.job = Job(output.location.resolve(), session.options.storage_options)
         self._is_resumed = False
 
     def dry_run(self) -> PlanData:
@@ -116,7 +116,7 @@ class Saving:
     @contextmanager
     def _kept_if_resumable(self) -> Iterator[None]:
         try:
-            with io_errors_named():
+            with name_io_errors():
                 yield
         except BaseException as error:
             if self.job.manifest.get("identity", self.identity) == self.identity:
@@ -161,12 +161,12 @@ class Saving:
         lowered = self._resumed() if "tiling" in job.manifest and self._is_resumed else None
         lowered = lowered or self._lowered(job.scratch, None)
         tiles = _tiles_id(self.id, lowered)
-        job.pin(tiling=dataclasses.asdict(lowered.tiling), tiles=tiles)
+        job.pin(tiling=dataclasses.asdict(lowered.limits), tiles=tiles)
         place = self._execute(lowered, self._places(lowered, tiles, None), None)
         origin = {"id": self.id, "identity": self.identity, "tiling": job.manifest["tiling"]}
         notes = {**self._notes(), "job": origin | {"outcore": __version__}}
         self._check_inputs()
-        finished = self.output.finish(place, notes, lowered.tiling.memory)
+        finished = self.output.finish(place, notes, lowered.limits.memory)
         own_result(self.output, self.identity, self.overwrite)  # it may be taken by now
         job.publish(finished)
 
@@ -187,7 +187,7 @@ class Saving:
         return None
 
     def _pinned(self, tiling: Mapping[str, Any], tiles: str) -> Lowered:
-        budget, lowered = self.session.budget, self._lowered(self.job.scratch, Tiling(**tiling))
+        budget, lowered = self.session.budget, self._lowered(self.job.scratch, TaskLimits(**tiling))
         if not lowered.concurrency(budget):
             what = f"resuming {self.output.location} with the tiles that it was started with"
             error = refusal(what, lowered.task_bytes + lowered.reserved, lowered.compiled, budget)
@@ -230,11 +230,11 @@ class Saving:
                 self.job.remove()
             raise
 
-    def _lowered(self, imports: Workspace, pinned: Tiling | None) -> Lowered:
+    def _lowered(self, imports: Workspace, pinned: TaskLimits | None) -> Lowered:
         session, outputs = self.session, [self.root]
         lower = partial(lower_for_storing, session, outputs, imports, self.output.stage)
         if pinned is None:
-            return fitted(outputs, lower, session.budget, session.options, portable=True)
+            return fit_to_budget(outputs, lower, session.budget, session.options, portable=True)
         try:
             return lower(pinned)
         except TaskTooLargeError as error:
@@ -251,7 +251,7 @@ class Saving:
                 return result or self.output.place(self.job.folder / name, stage, tiles)
             return metadata.new_store(scratch / name, stage.layout, f"{tiles}/{positions[stage]}")
 
-        return placed(lowered, self.session.budget, (), store)
+        return place_stages(lowered, self.session.budget, (), store)
 
     def _execute(
         self, lowered: Lowered, places: dict[Stage, Tiles], checked: TileStore | None
@@ -284,4 +284,4 @@ class Saving:
 def _tiles_id(job: str, lowered: Lowered) -> str:
     """A name for the tiles that one job gives under one tiling."""
     grids = [(s.name, s.dtype.name, s.layout.grid.starts, s.shape) for s in lowered.stages]
-    return digest(job, dataclasses.astuple(lowered.tiling), grids)
+    return digest(job, dataclasses.astuple(lowered.limits), grids)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from outcore.base.errors import FormatError, IntegrityError, OutputExistsError
 from outcore.base.regions import Coord
 from outcore.scheduling.jobs.job import Job
-from outcore.scheduling.running.task import retrying
+from outcore.scheduling.running.task import retry
 from outcore.scheduling.workspace import SCRATCH_PREFIX, Workspace
 from outcore.storage.files.local import LocalLocation
 from outcore.storage.files.location import JOB_SUFFIX, Location
@@ -22,7 +22,7 @@ def verify(store: TileStore, output: Location) -> dict[Coord, str]:
 
     def fault(coord: Coord) -> str | None:
         try:
-            retrying(store.check, coord)
+            retry(store.check, coord)
         except IntegrityError as error:
             return str(error)
         return None
@@ -31,7 +31,7 @@ def verify(store: TileStore, output: Location) -> dict[Coord, str]:
     with ThreadPoolExecutor(4) as pool:
         faults = {c: text for c, text in zip(coords, pool.map(fault, coords), strict=True) if text}
     if faults:
-        job = Job(output.resolved())
+        job = Job(output.resolve())
         with suppress(OSError):  # a store on a read-only disk can still be checked
             try:
                 job.claim()
@@ -66,15 +66,15 @@ class Leftover(NamedTuple):
 
 def clean(path: Location, storage_options: Any, dry_run: bool) -> Iterator[Leftover]:
     """Remove the unfinished job for the output `path`, or the jobs and scratch in that folder."""
-    jobs = [each.suffixed(JOB_SUFFIX) for each in (path, path.resolved())]
+    jobs = [each.with_suffix(JOB_SUFFIX) for each in (path, path.resolve())]
     seen = set()
     for folder in (path, *jobs, *(path / name for name in path.children())):
         is_job = folder.name.endswith(JOB_SUFFIX)
         if not is_job and not folder.name.startswith(SCRATCH_PREFIX):
             continue
-        if (isinstance(folder, LocalLocation) and folder.is_link()) or folder.resolved() in seen:
+        if (isinstance(folder, LocalLocation) and folder.is_link()) or folder.resolve() in seen:
             continue
-        seen.add(folder.resolved())
+        seen.add(folder.resolve())
         output = folder.parent / folder.name.removesuffix(JOB_SUFFIX)
         workspace = Job(output, storage_options) if is_job else Workspace(folder)
         if workspace.is_outcores():

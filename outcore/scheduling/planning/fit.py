@@ -9,7 +9,7 @@ from functools import cached_property
 
 from outcore.base.errors import BudgetError
 from outcore.base.units import format_bytes
-from outcore.graph.core.lowering import TaskTooLargeError, Tiling
+from outcore.graph.core.lowering import TaskLimits, TaskTooLargeError
 from outcore.graph.core.node import Node, Stage, ancestors
 from outcore.scheduling.options import Options
 from outcore.scheduling.planning.budget import Budget
@@ -21,7 +21,7 @@ _LEAST_TASK_BYTES = 2**23
 
 @dataclass
 class Lowered:
-    tiling: Tiling
+    limits: TaskLimits
     roots: list[Node]
     results: list[Stage]  # the stage behind each root
     reserved: int  # the bytes that the process running the tasks holds besides them
@@ -46,9 +46,9 @@ class Lowered:
         return max(0, min(budget.threads, self.room(budget) // self.task_bytes))
 
 
-def fitted(
+def fit_to_budget(
     outputs: Sequence[Node],
-    lower: Callable[[Tiling], Lowered],
+    lower: Callable[[TaskLimits], Lowered],
     budget: Budget,
     options: Options,
     portable: bool,
@@ -61,10 +61,10 @@ def fitted(
     while True:
         memory = _rounded_down((budget.room(compiled) - reserved) // threads)
         slots = max(1, budget.slots * threads // budget.threads)
-        tiling = Tiling(memory, slots, options.max_tile, portable, options.sparse_kernel)
+        limits = TaskLimits(memory, slots, options.max_tile, portable, options.sparse_kernel)
         tried.add((threads, compiled, reserved))
         try:
-            lowered = lower(tiling)
+            lowered = lower(limits)
         except TaskTooLargeError as error:
             what, task_bytes = error.what, error.task_bytes
         else:

@@ -12,8 +12,8 @@ import numpy as np
 from outcore.base.regions import Region, whole
 from outcore.graph.core import cost
 from outcore.graph.core.leaves import Upload
-from outcore.graph.core.lowering import Planner, Tiling
-from outcore.graph.core.materialize import Materialize, fused_behind, materialized
+from outcore.graph.core.lowering import Planner, TaskLimits
+from outcore.graph.core.materialize import Materialize, fused_behind, materialize
 from outcore.graph.core.node import Fused, Node, Stage, ancestors
 from outcore.graph.core.reader import Reader, read_seconds
 from outcore.storage.formats.arrays import MemoryArray, MemorySparse
@@ -29,11 +29,11 @@ class GraphPlanner(Planner):
 
     def __init__(
         self,
-        tiling: Tiling,
+        limits: TaskLimits,
         run: Callable[[Planner, Node], Block],
         store: Callable[[Planner, Entries], Source],
     ) -> None:
-        super().__init__(tiling)
+        super().__init__(limits)
         self._run, self._store = run, store
         self.loaded = 0  # the bytes of the files that were read into memory
 
@@ -47,7 +47,7 @@ class GraphPlanner(Planner):
         reader = Reader(attrgetter("operand.source"))
         return [np.array(reader.read(target, region)) for region in regions]
 
-    def imported(self, entries: Entries) -> Source:
+    def import_entries(self, entries: Entries) -> Source:
         if self.loaded + loaded_bytes(entries) > self.memory // 3:
             return self._store(self, entries)
         matrix = load_entries(entries)
@@ -62,13 +62,13 @@ class GraphPlanner(Planner):
         lowered: dict[Node, Node] = {}
         depth: dict[Node, int] = defaultdict(int)
         for each in order:
-            result = each.rewired(lowered.__getitem__).lower(self)
+            result = each.rewire(lowered.__getitem__).lower(self)
             if isinstance(result, Fused) and result.size:
                 chain = result.levels + max(
                     (depth[operand] for operand in result.inputs), default=0
                 )
                 if chain > _DEEPEST_FUSION or _worth_sharing(result, shared.get(each, 1)):
-                    result = materialized(self, result)
+                    result = materialize(self, result)
                 else:
                     depth[result] = chain
             lowered[each] = result
@@ -80,7 +80,7 @@ def _deduplicated(outputs: Sequence[Node]) -> list[Node]:
     first: dict[Any, Node] = {}
     same: dict[Node, Node] = {}
     for each in ancestors(outputs):
-        rewired = each.rewired(same.__getitem__)
+        rewired = each.rewire(same.__getitem__)
         key = type(rewired), _key(tuple(rewired.arguments().values()))
         same[each] = first.setdefault(key, rewired)
     return [same[each] for each in outputs]
@@ -138,7 +138,7 @@ def stages_read_by(stage: Stage) -> list[Stage]:
     return [each for each in dict.fromkeys(behind) if isinstance(each, Stage)]
 
 
-def kept(planner: Planner, root: Node) -> tuple[Node, Stage]:
+def result_stage(planner: Planner, root: Node) -> tuple[Node, Stage]:
     """`root` as a stage, or as a view of all of one, and that stage."""
     base, *views = fused_behind(root)
     is_view = all(isinstance(v, Fused) and not v.cost and v.size == base.size for v in views)
@@ -152,4 +152,4 @@ def own_stage(planner: Planner, root: Node) -> Stage:
     """`root` as a stage whose tiles can be handed to the user."""
     if isinstance(root, Upload) and root.is_in_memory:
         return Materialize(root, root.layout)  # without a cluster, its tiles are the user's own
-    return materialized(planner, root)
+    return materialize(planner, root)

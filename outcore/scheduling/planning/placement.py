@@ -60,7 +60,7 @@ def _can_travel(stage: Stage, held: Collection[Stage]) -> bool:
     return all(each is stage or each in held for each in stages_read_by(stage))
 
 
-def placed(
+def place_stages(
     lowered: Lowered, budget: Budget, memory: Collection[Stage], store: Callable[[Stage], Tiles]
 ) -> dict[Stage, Tiles]:
     def place(stage: Stage) -> Tiles:

@@ -110,7 +110,7 @@ class Schedule:
         fetched = 0.0
         for node, region, times in reads:
             source = node.source if isinstance(node, Leaf) else self.places[node]  # type: ignore[index]
-            fetched += source.fetched(region) * times
+            fetched += source.fetched_bytes(region) * times
         written = self.places[stage].tile_bytes(coord)
         elements = volume(stage.layout.grid.region(coord))
         step.flops += work.flops or (elements if fused and not stage.sparse else 0)

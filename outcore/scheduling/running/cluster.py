@@ -42,7 +42,7 @@ def run_on_cluster(
     held = [s for s in schedule.results if schedule.places[s].location is None]
     wanted = [end, *(keys[step.position] for stage in held for step in schedule.by_stage[stage])]
     futures: list[Any] = []
-    with lost_cluster_named(), _listening(progress, end[0]):
+    with name_lost_cluster(), _listening(progress, end[0]):
         try:
             with distributed.span(f"outcore {progress.title}"):
                 graph = HighLevelGraph({end[0]: layer}, {end[0]: set()})
@@ -60,7 +60,7 @@ def call_on_workers(
     client: Any, calls: Sequence[tuple[Any, ...]], patience: float, checkpoint: Callable[[], None]
 ) -> list[Any]:
     """The result of each (function, *arguments)."""
-    with lost_cluster_named():
+    with name_lost_cluster():
         futures = [client.submit(*call, pure=False) for call in calls]
         _wait(client, futures, patience, checkpoint, lambda: 0)
         return _gathered(client, futures, patience)
@@ -80,7 +80,7 @@ def _gathered(client: Any, futures: list[Any], patience: float) -> list[Any]:
 
 
 @contextmanager
-def lost_cluster_named() -> Iterator[None]:
+def name_lost_cluster() -> Iterator[None]:
     try:
         yield
     except distributed.KilledWorker as error:
@@ -94,7 +94,7 @@ def lost_cluster_named() -> Iterator[None]:
 
 @contextmanager
 def _listening(progress: Progress, topic: str) -> Iterator[None]:
-    def hear(event: tuple[float, Sequence[int]]) -> None:
+    def hear(event: tuple[float, Sequence[Any]]) -> None:
         position, *receipt = event[1]
         progress.record(position, Receipt(*receipt) if receipt else None)
 

@@ -15,8 +15,8 @@ from outcore.base import buffers
 from outcore.base.errors import ClusterError
 from outcore.base.version import __version__
 from outcore.scheduling.planning.budget import Worker, has_numba
-from outcore.scheduling.running.cluster import activity, lost_cluster_named
-from outcore.scheduling.running.task import process_memory, retrying
+from outcore.scheduling.running.cluster import activity, name_lost_cluster
+from outcore.scheduling.running.task import process_memory, retry
 from outcore.storage.files.location import Location
 
 _ANSWER_SECONDS = 30
@@ -52,7 +52,7 @@ def survey(client: Any, patience: float) -> list[Worker]:
 @contextmanager
 def _answer_due() -> Iterator[None]:
     try:
-        with lost_cluster_named():
+        with name_lost_cluster():
             yield
     except TimeoutError:
         raise ClusterError(
@@ -136,7 +136,7 @@ def check_visible(client: Any, inputs: Collection[Location], folders: Collection
 def _unseen(locations: list[Location]) -> list[tuple[int, str]]:
     for position, location in enumerate(locations):
         try:
-            if not retrying(location.exists):
+            if not retry(location.exists):
                 return [(position, "")]
         except (OSError, ImportError) as error:
             return [(position, f" ({error})")]

@@ -22,7 +22,7 @@ from outcore.scheduling.planning.lower import stages_read_by
 from outcore.scheduling.planning.schedule import Schedule, Step
 from outcore.scheduling.running.blas_threads import serial_blas
 from outcore.scheduling.running.dask_graph import Key, dask_tasks, nothing
-from outcore.scheduling.running.task import make_tiles, retrying
+from outcore.scheduling.running.task import make_tiles, retry
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout, Tiles
 from outcore.storage.tiles.memory import HeldTiles
@@ -63,7 +63,7 @@ class _StagePickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def pickled(value: Any, stage: Stage | None, planned: Mapping[Stage, Any]) -> bytes:
+def pickle_stage(value: Any, stage: Stage | None, planned: Mapping[Stage, Any]) -> bytes:
     """`value`, with every planned stage but `stage` reduced to its layout."""
     file = io.BytesIO()
     try:
@@ -84,7 +84,7 @@ def portable_tasks(schedule: Schedule, keys: list[Key], end: Key, room: int) -> 
     for stage, position in positions.items():
         if schedule.by_stage[stage]:
             used = [(s, positions[s], schedule.places[s]) for s in {stage, *stages_read_by(stage)}]
-            code = pickled((stage, used), stage, positions)
+            code = pickle_stage((stage, used), stage, positions)
             programs[stage] = Program(end[0], position, room, stage.peak, code)
             if len(code) > _INLINE_BYTES:
                 key = f"program-0x{end[0]}", position
@@ -101,7 +101,7 @@ def portable_tasks(schedule: Schedule, keys: list[Key], end: Key, room: int) -> 
 
 
 def _release(place: Tiles, *_: Any) -> None:
-    retrying(place.retire)
+    retry(place.retire)
 
 
 @lru_cache(maxsize=8)
@@ -124,13 +124,13 @@ def run_program(
     with _memory.taken(program.peak, program.room), serial_blas():
         _tell(program.topic, [position])
         receipt = make_tiles(stage, coords, places)
-    _tell(program.topic, [position, *map(int, receipt)])
+    _tell(program.topic, [position, *map(int, receipt[:-1]), receipt.warnings])
     if program.position not in held:
         return None
     return {(program.position, coord): held[program.position].blocks[coord] for coord in coords}
 
 
-def _tell(topic: str, news: list[int]) -> None:
+def _tell(topic: str, news: list[Any]) -> None:
     if (distributed := sys.modules.get("distributed")) is not None:
         try:
             worker = distributed.get_worker()

@@ -46,6 +46,7 @@ class Progress:
         self.is_probe = False  # a small run that planning needs, before the user's own
         self.flops = self.bytes_read = self.bytes_written = self.peak_memory = 0
         self.tasks_done = self.tiles_computed = 0
+        self.warnings: set[str] = set()
         self.last_news = self._started = time.monotonic()
         self._ended: float | None = None
         self._schedule, self._lock = schedule, threading.Lock()
@@ -65,6 +66,7 @@ class Progress:
                 self.bytes_read += receipt.bytes_read
                 self.bytes_written += receipt.bytes_written
                 self.tiles_computed += receipt.tiles
+                self.warnings.update(receipt.warnings)
                 self.peak_memory = max(self.peak_memory, receipt.memory)
             if self._states[position] != TileState.DONE:
                 self._states[position] = TileState.RUNNING if receipt is None else TileState.DONE

@@ -17,6 +17,7 @@ import psutil
 from outcore.base import buffers
 from outcore.base.errors import OutcoreError
 from outcore.base.regions import Coord
+from outcore.base.warning import collect_warnings
 from outcore.graph.core.node import Stage
 from outcore.graph.core.reader import Reader
 from outcore.scheduling.running.write_behind import WriteBehind
@@ -35,6 +36,7 @@ class Receipt(NamedTuple):
     bytes_read: int
     bytes_written: int
     memory: int  # the most that the process was seen to hold
+    warnings: tuple[str, ...] = ()
 
 
 def inside_task() -> bool:
@@ -64,7 +66,7 @@ def make_tiles(
 
     def commit(coord: Coord, block: Block) -> None:
         with unless_overtaken(coord):
-            retrying(place.write, coord, block)
+            retry(place.write, coord, block)
 
     def make(coord: Coord) -> bool:
         if place.has(coord) or place.is_retired():
@@ -81,14 +83,15 @@ def make_tiles(
     reader = Reader(lambda each: behind if behind and each is stage else places[each], before_read)
     was_busy, _thread.busy = inside_task(), True
     try:
-        with buffers.reused(id(stage)), behind or nullcontext():
-            made = [coord for coord in coords if retrying(make, coord)]
+        with buffers.reuse(id(stage)), behind or nullcontext(), collect_warnings() as warned:
+            made = [coord for coord in coords if retry(make, coord)]
     finally:
         _thread.busy = was_busy
-    return Receipt(len(made), reader.bytes_read, sum(map(place.tile_bytes, made)), gauge.most)
+    written = sum(map(place.tile_bytes, made))
+    return Receipt(len(made), reader.bytes_read, written, gauge.most, tuple(warned))
 
 
-def retrying(action: Callable[..., Any], *arguments: Any) -> Any:
+def retry(action: Callable[..., Any], *arguments: Any) -> Any:
     for pause in RETRY_PAUSES:
         try:
             return action(*arguments)

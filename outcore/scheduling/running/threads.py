@@ -18,7 +18,7 @@ from outcore.scheduling.planning.schedule import Schedule, Step
 from outcore.scheduling.running.blas_threads import limit_this_thread, serial_blas
 from outcore.scheduling.running.dask_graph import Key, dask_tasks, task_keys
 from outcore.scheduling.running.progress import Progress
-from outcore.scheduling.running.task import make_tiles, process_memory, retrying
+from outcore.scheduling.running.task import make_tiles, process_memory, retry
 
 # Starting threads costs more than they gain on less work than this.
 _THREADS_FROM_SECONDS = 0.002
@@ -38,7 +38,7 @@ def run_on_threads(
         step = schedule.steps[position]
         carry_on()
         if step.stage is not None and step.kind == "release":
-            retrying(schedule.places[step.stage].retire)
+            retry(schedule.places[step.stage].retire)
         elif step.stage is not None:
             progress.record(position, None)
             receipt = make_tiles(step.stage, step.coords, schedule.places, carry_on)

@@ -52,8 +52,8 @@ class WriteBehind(Source):
         self._flush()
         return self._place.read(region, out)
 
-    def fetched(self, region: Region) -> int:
-        return self._place.fetched(region) if self._holding(region) is None else 0
+    def fetched_bytes(self, region: Region) -> int:
+        return self._place.fetched_bytes(region) if self._holding(region) is None else 0
 
     def fingerprint(self) -> str:
         return self._place.fingerprint()

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 
 from outcore.base import buffers
-from outcore.storage.files.location import PARTIAL_SUFFIX, Location, RangeReader, Request, Stat
+from outcore.storage.files.location import PARTIAL_SUFFIX, FillRequest, Location, RangeReader, Stat
 
 _RESERVED_FROM = 2**23
 
@@ -34,7 +34,7 @@ class _LocalReader(RangeReader):
                 filled += got
             yield buffer[:filled]
 
-    def fill(self, requests: Iterable[Request]) -> Iterator[bool]:
+    def fill(self, requests: Iterable[FillRequest]) -> Iterator[bool]:
         for offset, arrays in requests:
             size = sum(map(len, arrays))
             # After a short read, the general way tells an interruption from the end of the file.
@@ -56,7 +56,7 @@ class LocalLocation(Location):
     def is_link(self) -> bool:
         return os.path.islink(self.path)
 
-    def resolved(self) -> Self:
+    def resolve(self) -> Self:
         return replace(self, path=os.path.realpath(self.path))
 
     def stat(self) -> Stat:

@@ -20,7 +20,7 @@ class Stat(NamedTuple):
     version: int | str  # the modification time in nanoseconds, or an ETag
 
 
-Request = tuple[int, Sequence[np.ndarray]]  # an offset, and byte arrays for what follows it
+FillRequest = tuple[int, Sequence[np.ndarray]]  # an offset, and byte arrays for what follows it
 
 
 class RangeReader(ABC):
@@ -36,7 +36,7 @@ class RangeReader(ABC):
     def read(self, offset: int, length: int) -> np.ndarray:
         return next(self.read_many([(offset, length)]))
 
-    def fill(self, requests: Iterable[Request]) -> Iterator[bool]:
+    def fill(self, requests: Iterable[FillRequest]) -> Iterator[bool]:
         """Fill each request's arrays in turn, and say whether the file reached that far."""
         requests = list(requests)
         ranges = [(offset, sum(map(len, arrays))) for offset, arrays in requests]
@@ -70,10 +70,10 @@ class Location(ABC):
     def parent(self) -> Self:
         return replace(self, path=self.path.rpartition("/")[0] or "/")
 
-    def suffixed(self, suffix: str) -> Self:
+    def with_suffix(self, suffix: str) -> Self:
         return replace(self, path=self.path + suffix)
 
-    def resolved(self) -> Self:
+    def resolve(self) -> Self:
         """The same place, with symbolic links followed."""
         return self
 

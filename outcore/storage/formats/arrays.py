@@ -32,7 +32,7 @@ class MemoryArray(Source):
     def fingerprint(self) -> str:
         return hash_arrays(self.array)
 
-    def fetched(self, region: Region) -> int:
+    def fetched_bytes(self, region: Region) -> int:
         return 0
 
     def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
@@ -72,7 +72,7 @@ class MemorySparse(Source):
     def fingerprint(self) -> str:
         return hash_arrays(self.matrix.indptr, self.matrix.indices, self.matrix.data)
 
-    def fetched(self, region: Region) -> int:
+    def fetched_bytes(self, region: Region) -> int:
         return 0
 
     def read(self, region: Region, out: np.ndarray | None = None) -> sp.csr_array:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from outcore.base.dtypes import as_dtype, widened
+from outcore.base.dtypes import as_dtype, widen
 from outcore.base.errors import FormatError
 from outcore.base.regions import Shape
 from outcore.storage.files.location import Location
@@ -27,7 +27,7 @@ class _Layout(Entries):
         check_matrix_shape(shape, label)
         self.location, self.label, self.shape = location, label, shape
         # SciPy's sparse arrays have no 16-bit floats.
-        self.dtype = widened(as_dtype(values.dtype, label))
+        self.dtype = widen(as_dtype(values.dtype, label))
         self.values, self.indices, self.count = values, indices, values.size
         self.overhead = sum(vector.overhead for vector in (values, *indices))
         for vector in indices:

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from outcore.base.dtypes import widened
+from outcore.base.dtypes import widen
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.regions import Region, band, boxes, ceil_div, whole
 from outcore.base.version import __version__
 from outcore.storage.files.local import LocalLocation
-from outcore.storage.importing.sort import capacity_of, sorted_on_disk
+from outcore.storage.importing.sort import capacity_of, sort_on_disk
 from outcore.storage.importing.spill import Spill, steps
 from outcore.storage.source import Source, Triplets
 from outcore.storage.tiles.sparse import index_dtype
@@ -27,13 +27,13 @@ _CHUNK = 2**18
 def write_matrix_market(source: Source, path: LocalLocation, memory: int, compress: bool) -> None:
     """Write a sparse source in the coordinate format, and a dense one in the array format."""
     capacity = _capacity(source, memory, "Matrix Market")
-    dtype = widened(source.dtype)
+    dtype = widen(source.dtype)
     field = "unsigned-integer" if dtype == np.uint64 else _FIELDS.get(dtype.kind, "integer")
     layout = "coordinate" if source.sparse else "array"
     entries = _sparse_entries(source, capacity) if source.sparse else _transposed(source, capacity)
     shape = source.shape if source.sparse else source.shape[::-1]
     with (
-        sorted_on_disk(entries, shape, dtype, path.parent.path, capacity, source.label) as spill,
+        sort_on_disk(entries, shape, dtype, path.parent.path, capacity, source.label) as spill,
         open(path.path, "wb") as raw,
         # With no name or time in the header, the same matrix gives the same bytes.
         gzip.GzipFile("", "wb", 4, raw, mtime=0) if compress else nullcontext(raw) as file,
@@ -68,8 +68,8 @@ def write_anndata_csr(source: Source, folder: LocalLocation, memory: int) -> Non
     chunk = min(capacity, _CHUNK)
     entries = (_sparse_entries if source.sparse else _non_zeros)(source, capacity)
     folder.make_folder()
-    with sorted_on_disk(
-        entries, source.shape, widened(source.dtype), folder.path, capacity, source.label
+    with sort_on_disk(
+        entries, source.shape, widen(source.dtype), folder.path, capacity, source.label
     ) as spill:
         group = zarr.create_group(folder.path, zarr_format=3, overwrite=True)
         # SciPy copies both index arrays unless they have one type.
@@ -119,7 +119,7 @@ def _capacity(source: Source, memory: int, target: str) -> int:
             f"{target} holds a matrix, and this tensor has shape {source.shape}; reshape it to "
             "two dimensions, or save it as .zarr"
         )
-    return capacity_of(max(memory - source.overhead, memory // 4) // 3, widened(source.dtype))
+    return capacity_of(max(memory - source.overhead, memory // 4) // 3, widen(source.dtype))
 
 
 def _sparse_entries(source: Source, capacity: int) -> Iterator[Triplets]:
@@ -142,7 +142,7 @@ def _dense_blocks(source: Source, capacity: int) -> Iterator[tuple[Region, np.nd
         for rows, columns in boxes(whole(block.shape), band(block.shape, capacity)):
             part = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
             place = region[0][part[0]], region[1][part[1]]
-            yield place, block[part].astype(widened(source.dtype), copy=False)
+            yield place, block[part].astype(widen(source.dtype), copy=False)
 
 
 def _non_zeros(source: Source, capacity: int) -> Iterator[Triplets]:

@@ -63,21 +63,21 @@ class FlatFile(Source):
     def overhead(self) -> int:
         return min(_WINDOW, self.stat.size)
 
-    def workspace(self, region: Region) -> int:
-        return min(self.overhead, max(64 * KiB, self.fetched(region)))
+    def working_bytes(self, region: Region) -> int:
+        return min(self.overhead, max(64 * KiB, self.fetched_bytes(region)))
 
     @property
     def grain(self) -> Shape:
         # Fetching less than this much in a row costs as much as fetching it all.
         return tuple(max(1, 1024 // abs(stride or 1024)) for stride in self.strides)
 
-    def fetched(self, region: Region) -> int:
+    def fetched_bytes(self, region: Region) -> int:
         return volume(region) * self.dtype.itemsize
 
     def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
         if isinstance(self.location, LocalLocation):
             self._check_unchanged()
-            contiguous = self._bytes(region)[1] == self.fetched(region)
+            contiguous = self._bytes(region)[1] == self.fetched_bytes(region)
             if out is None and contiguous and self.stored_dtype == self.dtype:
                 view = self._view(region)
                 if view.flags.aligned:
@@ -112,7 +112,7 @@ class FlatFile(Source):
         start, length = self._bytes(region)
         if offsets := self._long_rows(region):
             length = len(region[-1]) * self.stored_dtype.itemsize
-        elif isinstance(self.location, LocalLocation) and length <= 16 * self.fetched(region):
+        elif isinstance(self.location, LocalLocation) and length <= 16 * self.fetched_bytes(region):
             offsets = range(start, start + 1)
         else:
             return
@@ -134,7 +134,7 @@ class FlatFile(Source):
         box, spanned = list(self.shape), self.stored_dtype.itemsize
         for axis in sorted(range(len(box)), key=lambda axis: abs(self.strides[axis])):
             step = abs(self.strides[axis])
-            fitting = max(0, self.workspace(region) - spanned) // max(step, 1) + 1
+            fitting = max(0, self.working_bytes(region) - spanned) // max(step, 1) + 1
             if fitting < len(region[axis]):
                 box[axis] = fitting
             spanned += (min(fitting, len(region[axis])) - 1) * step

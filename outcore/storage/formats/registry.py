@@ -20,7 +20,7 @@ _HDF5 = (".h5ad", ".h5", ".hdf5", ".hdf")
 def open_data(location: Location, key: str | None = None) -> Data:
     """The tensor at `location`; `key` names one among several."""
     key = _normalized(key)
-    if not location.resolved().exists():
+    if not location.resolve().exists():
         raise _missing(location)
     name = location.name.lower()
     if location.is_folder():
@@ -54,7 +54,7 @@ def _normalized(key: str | None) -> str | None:
 
 
 def _missing(location: Location) -> MissingFileError:
-    if location.suffixed(JOB_SUFFIX).exists():
+    if location.with_suffix(JOB_SUFFIX).exists():
         return MissingFileError(
             f"{location} does not exist yet: the job that writes it is unfinished. Rerun the "
             "same save to resume it; if it had only its last move left, `outcore clean` does that"

@@ -9,8 +9,8 @@ from collections.abc import Generator
 import numpy as np
 import scipy.sparse as sp
 
-from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern, subdivided
-from outcore.base.regions import Coord, Grid, ceil_div, shifted
+from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern, subdivide
+from outcore.base.regions import Coord, Grid, ceil_div, shift
 from outcore.storage.importing.sort import taken
 from outcore.storage.importing.spill import Spill, steps
 from outcore.storage.source import Triplets
@@ -26,14 +26,12 @@ def sparse_grid(spill: Spill, most: int, max_tile: int | None, capacity: int) ->
     """A grid in which no tile has more than `most` entries."""
     height, width = spill.shape
     if not height or not width:
-        return Grid(
-            spill.shape, tuple(subdivided([0][:n], n, MAX_SPARSE_EDGE) for n in spill.shape)
-        )
-    columns = list(subdivided(_even_columns(spill, most, capacity), width, max_tile or width))
+        return Grid(spill.shape, tuple(subdivide([0][:n], n, MAX_SPARSE_EDGE) for n in spill.shape))
+    columns = list(subdivide(_even_columns(spill, most, capacity), width, max_tile or width))
     _split_long_rows(spill, columns, most, capacity)
     tallest = min(max_tile or height, MAX_SPARSE_EDGE)
     rows = _row_starts(spill, np.array(columns), most, tallest, capacity)
-    return Grid(spill.shape, (subdivided(rows, height, tallest), tuple(columns)))
+    return Grid(spill.shape, (subdivide(rows, height, tallest), tuple(columns)))
 
 
 def _even_columns(spill: Spill, most: int, capacity: int) -> list[int]:
@@ -59,7 +57,7 @@ def _split_long_rows(spill: Spill, starts: list[int], most: int, capacity: int) 
     half = ceil_div(most, 2)
     for span in steps(range(max(0, spill.size - most)), capacity):
         # A tile's row is too long exactly if it holds two entries that are `most` places apart.
-        far = shifted(span, most)
+        far = shift(span, most)
         suspects = np.flatnonzero(spill.rows.read(span) == spill.rows.read(far))
         if not suspects.size:
             continue

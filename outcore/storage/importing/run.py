@@ -16,7 +16,7 @@ from outcore.storage.importing.grid import count_tiles, sparse_grid, tile_entrie
 from outcore.storage.importing.sort import (
     canonical,
     capacity_of,
-    sorted_on_disk,
+    sort_on_disk,
     sorting_bytes,
     taken,
 )
@@ -45,7 +45,7 @@ def import_entries(
     capacity = capacity_of(free // 2, entries.dtype)
     folder.make_folder()
     scratch = folder.path if isinstance(folder, LocalLocation) else None
-    with sorted_on_disk(
+    with sort_on_disk(
         entries.batches(free // 4), entries.shape, entries.dtype, scratch, capacity, entries.label
     ) as spill:
         if entries.sparse:

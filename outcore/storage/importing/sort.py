@@ -69,7 +69,7 @@ def _summed(triplets: Triplets, label: str) -> Triplets:
 
 
 @contextmanager
-def sorted_on_disk(
+def sort_on_disk(
     batches: Iterable[Triplets],
     shape: Shape,
     dtype: np.dtype,

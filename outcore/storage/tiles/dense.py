@@ -52,11 +52,11 @@ class DenseStore(TileStore):
     def overhead(self) -> int:
         return 2 * self.slab_bytes
 
-    def fetched(self, region: Region) -> int:
+    def fetched_bytes(self, region: Region) -> int:
         if self.pattern is None or self.pattern.fills(region):
-            return super().fetched(region)
+            return super().fetched_bytes(region)
         tiles = map(self.layout.grid.region, self.layout.tiles(region))
-        return sum(TileStore.fetched(self, overlap(region, tile)) for tile in tiles)
+        return sum(TileStore.fetched_bytes(self, overlap(region, tile)) for tile in tiles)
 
     def tile_bytes(self, coord: Coord) -> int:
         slabs = math.prod(map(ceil_div, extent(self.layout.grid.region(coord)), self.slab_shape))
@@ -103,7 +103,9 @@ class DenseStore(TileStore):
     def _read_scalar(self) -> np.ndarray:
         with self._damage_named(()):
             data = np.frombuffer((self.location / self.name(())).read_bytes(), np.uint8)
-            return shards.verified(data, self.dtype.itemsize, "it").view(self.dtype).reshape(())
+            return (
+                shards.verify_checksum(data, self.dtype.itemsize, "it").view(self.dtype).reshape(())
+            )
 
     def _slabs_in(self, region: Region) -> tuple[list[int], list[Region]]:
         """The slot and the box of each slab that overlaps a region inside one tile."""

@@ -11,7 +11,7 @@ from outcore.storage.tiles.sparse import assemble
 
 
 class _InMemory(Tiles):
-    def fetched(self, region: Region) -> int:
+    def fetched_bytes(self, region: Region) -> int:
         return 0
 
 

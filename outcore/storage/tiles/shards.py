@@ -67,7 +67,7 @@ def encode(slabs: Iterable[tuple[int, np.ndarray]], slots: int, stamp: bytes) ->
     yield stamp + table.tobytes() + checksum(as_bytes(table))
 
 
-def verified(data: np.ndarray, size: int, what: str) -> np.ndarray:
+def verify_checksum(data: np.ndarray, size: int, what: str) -> np.ndarray:
     """`data` less its trailing checksum, which must match."""
     return _checked(data[:size], data[size:], data.size == size + _CRC_SIZE, what)
 
@@ -87,7 +87,7 @@ class Shard:
         self.file, self.slab_bytes = file, slab_bytes
         size = _STAMP_SIZE + 16 * slots + _CRC_SIZE
         tail = file.read(-size, size)
-        table = verified(tail[_STAMP_SIZE:], 16 * slots, "its index")
+        table = verify_checksum(tail[_STAMP_SIZE:], 16 * slots, "its index")
         if tail[:_STAMP_SIZE].tobytes() != stamp:
             raise DamagedShardError("it is not the tile that outcore wrote in this place")
         self.offsets: list[int] = table.view("<u8")[::2].tolist()

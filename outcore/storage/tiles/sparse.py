@@ -20,7 +20,7 @@ from outcore.base.regions import (
     meet,
     overlap,
     round_up,
-    shifted,
+    shift,
     split,
 )
 from outcore.base.units import KiB
@@ -81,7 +81,7 @@ class SparseStore(TileStore):
         slabs = ceil_div(self._packed_bytes(coord), self.slab_bytes)
         return shards.shard_size(slabs, self.slab_bytes, self.slots)
 
-    def fetched(self, region: Region) -> int:
+    def fetched_bytes(self, region: Region) -> int:
         total = 0
         for coord in self.layout.tiles(region):
             rows = self.layout.grid.span(0, coord[0])
@@ -104,7 +104,7 @@ class SparseStore(TileStore):
     def _read_part(self, coord: Coord, part: Region) -> sp.csr_array:
         tile = self.layout.grid.region(coord)
         height, width = extent(tile)
-        rows, column_type = shifted(part[0], -tile[0].start), index_dtype(width)
+        rows, column_type = shift(part[0], -tile[0].start), index_dtype(width)
         with self._shard(coord) as shard:
             offsets = self._array(shard, 0, range(rows.start, rows.stop + 1), _OFFSET)
             last = range(height, height + 1)
@@ -117,7 +117,7 @@ class SparseStore(TileStore):
         return block if part[1] == tile[1] else block[:, index(part, tile)[1]]
 
     def _array(self, shard: shards.Shard, start: int, items: range, dtype: np.dtype) -> np.ndarray:
-        wanted = shifted(range(items.start * dtype.itemsize, items.stop * dtype.itemsize), start)
+        wanted = shift(range(items.start * dtype.itemsize, items.stop * dtype.itemsize), start)
         array = buffers.empty((len(items),), dtype)  # SciPy would copy a view of a byte array
         out = array.view(np.uint8)
         spans = split(wanted, self.slab_bytes)

@@ -13,7 +13,7 @@ from outcore.kernels.sparse.products import (
     add_measured_product,
     add_sparse_product,
     sparse_product,
-    workspace,
+    working_bytes,
 )
 
 
@@ -244,7 +244,7 @@ def test_large_blocks_stay_within_the_workspace(shape, left, right, kernel, dtyp
         peak = peak_of(lambda: add_sparse_product(acc, a, b, kernel=kernel))
     else:
         peak = peak_of(lambda: add_measured_product(acc, a, b, skip_zeros_of="a", kernel=kernel))
-    assert peak <= workspace(nbytes(a), nbytes(b), acc.nbytes, kernel)
+    assert peak <= working_bytes(nbytes(a), nbytes(b), acc.nbytes, kernel)
     expected = 2 * (a @ b)
     np.testing.assert_array_equal(acc, getattr(expected, "toarray", lambda: expected)())
 

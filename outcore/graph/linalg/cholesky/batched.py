@@ -47,7 +47,7 @@ class BatchedCholesky(Stage):
         flops = volume(region) * self.shape[-1] / 3 * (4 if self.dtype.kind == "c" else 1)
         return Work(flops, [Read(self.a, region)], max(1, 200 / self.shape[-1]))
 
-    def workspace(self) -> int:
+    def working_bytes(self) -> int:
         tile = whole(self.layout.grid.tile)
         if self.compiled:
             return footprint(self.a, tile) + self.tile_bytes

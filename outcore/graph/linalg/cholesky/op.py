@@ -11,8 +11,8 @@ from outcore.graph.array.elementwise import REAL, adjoint, cast, elementwise, uf
 from outcore.graph.array.reduce import FLOAT64, reduce
 from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Full, constant
-from outcore.graph.core.lowering import Planner
-from outcore.graph.core.materialize import materialized
+from outcore.graph.core.lowering import Planner, TaskTooLargeError
+from outcore.graph.core.materialize import materialize
 from outcore.graph.core.node import Node, node
 from outcore.graph.linalg.cholesky.batched import BatchedCholesky
 from outcore.graph.linalg.cholesky.tiling import tiled_cholesky
@@ -43,14 +43,16 @@ class Cholesky(Node):
         if not self.size:
             return Full(self.shape, self.dtype, 0)
         size = self.shape[-1]
-        if size <= planner.capped(_LARGEST_BATCHED):
+        if size <= planner.cap(_LARGEST_BATCHED):
             elements = planner.streaming_elements(self.size, self.dtype.itemsize)
             boxes = planner.bands(self.shape[:-2], max(1, elements // size**2))
-            stage = planner.first_fitting(
-                BatchedCholesky(dense(self.a), b, self.strict) for b in boxes
-            )
-            if stage.peak <= planner.memory or size <= 32:
-                return stage
+            try:
+                return planner.first_fitting(
+                    BatchedCholesky(dense(self.a), box, self.strict) for box in boxes
+                )
+            except TaskTooLargeError:
+                if size <= 32:  # Tiles would be no smaller than one such matrix.
+                    raise
         factor = tiled_cholesky(planner, self.a, self.strict)
         return factor if self.strict else _masked(planner, factor)
 
@@ -67,7 +69,7 @@ def _masked(planner: Planner, factor: Node) -> Node:
     """NaN throughout each matrix with a bad pivot, including the tiles made before it was met."""
     bad_pivots = ufunc(np.isnan, Diagonal(factor).lower(planner))
     status = reduce(bad_pivots, ANY, -1, keepdims=True).lower(planner)
-    failed = unit_axes(materialized(planner, status), (*factor.shape[:-2], 1, 1))
+    failed = unit_axes(materialize(planner, status), (*factor.shape[:-2], 1, 1))
     return Tril(where(failed, constant(not_a_number(factor.dtype)), factor))
 
 
@@ -94,7 +96,7 @@ class LogDet(Node):
     def lower(self, planner: Planner) -> Node:
         return self.value
 
-    def differentiated(self, wanted: Collection[Node]) -> Sequence[int]:
+    def select_differentiated(self, wanted: Collection[Node]) -> Sequence[int]:
         return [1] if self.factor in wanted else [0]
 
     def gradient(self, upstream: Node, position: int) -> Node:

@@ -53,7 +53,7 @@ class Occupancy(Stage):
     def work(self, coord: Coord) -> Work:
         return Work(0, [Read(self.operand, self._regions[coord[0]])])
 
-    def workspace(self) -> int:
+    def working_bytes(self) -> int:
         return tile_footprint(self.operand, 6)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:

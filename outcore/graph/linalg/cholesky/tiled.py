@@ -111,7 +111,7 @@ class CholeskyTiles(Stage):
         assert isinstance(start, Stage)
         return [], [*waits, (start, coord)]
 
-    def workspace(self) -> int:
+    def working_bytes(self) -> int:
         tile = self.shared.grid.tile
         slab = tile[-1] * min(tile[-1], self.shared.depth) * self.dtype.itemsize
         # Complex slabs are conjugated, and the blocks inside a diagonal tile too.

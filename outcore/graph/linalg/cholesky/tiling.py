@@ -13,7 +13,7 @@ from outcore.base.regions import Grid, ceil_div
 from outcore.graph.array.views import dense
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import SLAB_EDGE, Planner
-from outcore.graph.core.materialize import streamed
+from outcore.graph.core.materialize import store_if_cheaper
 from outcore.graph.core.node import Node
 from outcore.graph.linalg.cholesky.symbolic import fine_pattern
 from outcore.graph.linalg.cholesky.tiled import CholeskyTiles, Factorization
@@ -25,7 +25,7 @@ _SPARSE_EDGES = (2048, 1024, 512, 256, 128, 64)
 
 def tiled_cholesky(planner: Planner, a: Node, strict: bool) -> CholeskyTiles:
     size = a.shape[-1]
-    zeros = fine_pattern(planner, a, planner.capped(_SPARSE_EDGES[-1]))
+    zeros = fine_pattern(planner, a, planner.cap(_SPARSE_EDGES[-1]))
     tilings = list(
         _dense_tilings(planner, a) if zeros is None else _sparse_tilings(planner, a, zeros)
     )
@@ -43,7 +43,7 @@ def tiled_cholesky(planner: Planner, a: Node, strict: bool) -> CholeskyTiles:
     operand = dense(a)
     _, edge, fill = next((t for t in ranked if fits(operand, t[1])), tilings[-1])
     if not a.sparse:
-        operand = streamed(planner, operand, 1, (*(1,) * (a.ndim - 2), edge, edge))
+        operand = store_if_cheaper(planner, operand, 1, (*(1,) * (a.ndim - 2), edge, edge))
         _, edge, fill = next((t for t in ranked if fits(operand, t[1])), tilings[-1])
     count = ceil_div(size, edge)
     if count > 2**12 and fill is None:
@@ -60,7 +60,7 @@ def tiled_cholesky(planner: Planner, a: Node, strict: bool) -> CholeskyTiles:
     if pattern.counts.nnz < 4 * count and not full and not planner.max_tile:
         # A narrow band is one chain of small tiles, which a task each would only slow down.
         factor.tiles_per_task = cost.tiles_per_task(cost.seconds(edge**3, 0, factor.tile_bytes))
-        spare = planner.memory - factor.workspace() - 2 * factor.tile_bytes
+        spare = planner.memory - factor.working_bytes() - 2 * factor.tile_bytes
         factor.recent_tiles = max(0, min(12, factor.tiles_per_task - 1, spare // factor.tile_bytes))
         factor.estimated = True  # the tiles that it keeps are not read again
     return factor
@@ -70,7 +70,7 @@ def _corner(size: int, edge: int) -> sp.coo_array:
     return sp.coo_array(([1], ([0], [0])), shape=(ceil_div(size, edge),) * 2)
 
 
-Tiling = tuple[float, int, sp.sparray | None]  # estimated seconds, tile edge, fill
+Candidate = tuple[float, int, sp.sparray | None]  # estimated seconds, tile edge, fill
 
 
 def _seconds(planner: Planner, a: Node, edge: int, below: np.ndarray) -> float:
@@ -90,17 +90,17 @@ def _seconds(planner: Planner, a: Node, edge: int, below: np.ndarray) -> float:
     return longer + shorter**2 / longer * (1 - 1 / planner.slots) / 2
 
 
-def _dense_tilings(planner: Planner, a: Node) -> Iterator[Tiling]:
+def _dense_tilings(planner: Planner, a: Node) -> Iterator[Candidate]:
     for edge in planner.edges(a.shape[-1]):
         count = ceil_div(a.shape[-1], edge)
         time = _seconds(planner, a, edge, np.arange(min(count, 2**13), dtype=float))
         yield time * max(1, count / _MOST_TILES) ** 4, edge, None
 
 
-def _sparse_tilings(planner: Planner, a: Node, zeros: Pattern) -> Iterator[Tiling]:
+def _sparse_tilings(planner: Planner, a: Node, zeros: Pattern) -> Iterator[Candidate]:
     size, best = a.shape[-1], math.inf
-    for edge in dict.fromkeys(planner.capped(min(size, edge)) for edge in _SPARSE_EDGES):
-        fill = _fill(zeros.regridded(Grid.regular((size, size), (edge, edge))).counts)
+    for edge in dict.fromkeys(planner.cap(min(size, edge)) for edge in _SPARSE_EDGES):
+        fill = _fill(zeros.regrid(Grid.regular((size, size), (edge, edge))).counts)
         time = _seconds(planner, a, edge, np.diff(fill.indptr) - 1.0)
         yield time, edge, fill
         if time > 1.5 * best and 4 * edge * edge * a.dtype.itemsize < planner.memory:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import scipy.sparse as sp
 
-from outcore.base.dtypes import widened
+from outcore.base.dtypes import widen
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Grid, Region, Shape, ceil_div, index, meet, split, volume, whole
 from outcore.graph.array.views import unbroadcast
@@ -69,7 +69,7 @@ class ProductTiles(Fold):
 
     def __post_init__(self) -> None:
         a, b, self.name = self.a, self.b, self.rule.name
-        self.state_dtype = widened(a.dtype)
+        self.state_dtype = widen(a.dtype)
         self.compiled = self.estimated = self.rule.measured or a.sparse or b.sparse
         self._a_zeros = a.pattern if self.rule.ignores_zero_tiles(a, "a") else None
         self._b_zeros = b.pattern if self.rule.ignores_zero_tiles(b, "b") else None
@@ -86,7 +86,7 @@ class ProductTiles(Fold):
 
         def occupancy(zeros: Pattern | None, axis: int) -> sp.csr_array:
             side = Grid((grid.shape[axis], self.a.shape[-1]), (grid.starts[axis], inner))
-            return zeros.regridded(side).counts if zeros else sp.csr_array(np.ones(side.counts))
+            return zeros.regrid(side).counts if zeros else sp.csr_array(np.ones(side.counts))
 
         occupied = occupancy(self._a_zeros, 0) @ occupancy(self._b_zeros and self._b_zeros.T, 1).T
         return Pattern.filled(grid, sp.tril(occupied) if self.symmetry else occupied)
@@ -123,7 +123,7 @@ class ProductTiles(Fold):
     def _slowness(self) -> float:
         return (1, 2, cost.SPARSE_TERM)[self.a.sparse + self.b.sparse]
 
-    def workspace(self) -> int:
+    def working_bytes(self) -> int:
         tile, depth = whole(self.grid.tile), range(min(self.step, self.a.shape[-1]))
         parts = self._left(tile, tile[-2], depth), self._right(tile, depth, tile[-1])
         reading, blocks = 0, []
@@ -134,9 +134,11 @@ class ProductTiles(Fold):
                 operand.block_bytes(part) * self.state_dtype.itemsize // self.dtype.itemsize
             )
         if self.compiled:
-            scratch = sparse_products.workspace(blocks[0], blocks[1], self.state_bytes, self.kernel)
+            scratch = sparse_products.working_bytes(
+                blocks[0], blocks[1], self.state_bytes, self.kernel
+            )
         else:
-            scratch = dense_products.workspace(self.grid.tile, self.state_dtype, sum(blocks))
+            scratch = dense_products.working_bytes(self.grid.tile, self.state_dtype, sum(blocks))
         if self.state_dtype != self.dtype:
             scratch += self.state_bytes + sum(blocks)
         return reading + scratch + (blocks[0] if self.symmetry == "hermitian" else 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from outcore.base.dtypes import promoted, widened
+from outcore.base.dtypes import promote, widen
 from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array.elementwise import RELU_GRAD, Elementwise, adjoint, cast
 from outcore.graph.array.views import broadcast_shape, dense, unit_axes
@@ -42,8 +42,8 @@ class MatMul(Node):
         relu = isinstance(upstream, Elementwise) and upstream.function is RELU_GRAD
         hinted = rule.measured and relu
         if position == 0:
-            return matmul(upstream, adjoint(self.b), rule.hinting(hinted, rule.b_is_sparse))
-        return matmul(adjoint(self.a), upstream, rule.hinting(rule.a_is_sparse, hinted))
+            return matmul(upstream, adjoint(self.b), rule.with_hints(hinted, rule.b_is_sparse))
+        return matmul(adjoint(self.a), upstream, rule.with_hints(rule.a_is_sparse, hinted))
 
 
 def matmul(a: Node, b: Node, rule: ProductRule | None = None) -> Node:
@@ -55,9 +55,9 @@ def matmul(a: Node, b: Node, rule: ProductRule | None = None) -> Node:
         )
     if max(a.ndim, b.ndim) > 2:
         a, b = dense(a), dense(b)
-    dtype = promoted(a.dtype, b.dtype)
+    dtype = promote(a.dtype, b.dtype)
     if a.sparse or b.sparse:
-        dtype = widened(dtype)
+        dtype = widen(dtype)
     left = cast(unit_axes(a, (1, *a.shape)) if a.ndim == 1 else a, dtype)
     right = cast(unit_axes(b, (*b.shape, 1)) if b.ndim == 1 else b, dtype)
     product = MatMul(left, right, rule)
@@ -66,7 +66,7 @@ def matmul(a: Node, b: Node, rule: ProductRule | None = None) -> Node:
 
 
 def sparse_matmul(a: Node, b: Node, a_is_sparse: bool, b_is_sparse: bool) -> Node:
-    dtype = np.result_type(widened(a.dtype), widened(b.dtype))
+    dtype = np.result_type(widen(a.dtype), widen(b.dtype))
     rule = ProductRule("sparse_matmul", True, bool(a_is_sparse), bool(b_is_sparse))
     return matmul(cast(a, dtype), cast(b, dtype), rule)
 

@@ -20,7 +20,7 @@ class ProductRule:
     b_is_sparse: bool = False
     trusts_patterns: bool = False
 
-    def hinting(self, a_is_sparse: bool, b_is_sparse: bool) -> ProductRule:
+    def with_hints(self, a_is_sparse: bool, b_is_sparse: bool) -> ProductRule:
         return replace(self, a_is_sparse=a_is_sparse, b_is_sparse=b_is_sparse)
 
     @property

@@ -42,13 +42,13 @@ def sparse_product(planner: Planner, a: Node, b: Node, rule: ProductRule) -> Nod
     cumulative = np.concatenate([[0], row_bounds.cumsum()])
 
     def candidate(most: int) -> SparseProductTiles:
-        balanced = balanced_starts(cumulative, most, planner.capped(MAX_SPARSE_EDGE))
+        balanced = balanced_starts(cumulative, most, planner.cap(MAX_SPARSE_EDGE))
         row_starts = tuple(sorted({*balanced, *a.pattern.grid.starts[0]}))  # type: ignore[union-attr]
-        width = planner.capped(columns if row_bounds.max() <= most else most)
+        width = planner.cap(columns if row_bounds.max() <= most else most)
         grid = Grid((rows, columns), (row_starts, range(0, columns, width)))
         counts = np.diff(cumulative[grid.edges(0)])[:, None].repeat(grid.counts[1], axis=1)
         layout = Layout(grid, a.dtype, True, Pattern.of(grid, counts))
-        return SparseProductTiles(a, b, rule.name, layout, planner.tiling.sparse_kernel)
+        return SparseProductTiles(a, b, rule.name, layout, planner.limits.sparse_kernel)
 
     largest = int(min(2**22, max(2**16, cumulative[-1] // (4 * planner.slots))))
     return planner.first_fitting(candidate(largest >> halvings) for halvings in range(8))
@@ -86,7 +86,7 @@ class SparseProductTiles(Stage):
         ]
         return Work(2.0 * self.pattern.count(coord), reads, 10 * cost.SPARSE_TERM)
 
-    def workspace(self) -> int:
+    def working_bytes(self) -> int:
         operands = tile_footprint(self.a, 5) + tile_footprint(self.b, 7)
         return 4 * self.tile_bytes + operands + min(2**21, 8 * self.shape[1])
 

@@ -14,7 +14,7 @@ from outcore.graph.core import cost
 from outcore.graph.core.fold import spread
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import SLAB_EDGE, Planner
-from outcore.graph.core.materialize import streamed
+from outcore.graph.core.materialize import choose_streaming_stage
 from outcore.graph.core.node import Node
 from outcore.graph.linalg.matmul.dense import ProductTiles
 from outcore.graph.linalg.matmul.rule import ProductRule, symmetry
@@ -30,26 +30,28 @@ def dense_product(planner: Planner, a: Node, b: Node, rule: ProductRule) -> Node
     shape = (*broadcast_shape(rule.name, a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     if not a.size or not b.size:
         return Full(shape, a.dtype, 0)
-    kind, kernel = symmetry(a, b, rule), planner.tiling.sparse_kernel
+    kind, kernel = symmetry(a, b, rule), planner.limits.sparse_kernel
 
-    def chosen(a: Node, b: Node) -> ProductTiles:
+    def candidates(a: Node, b: Node) -> Iterator[ProductTiles]:
         tilings = list(dict.fromkeys(_tilings(planner, a, b, shape, square=kind is not None)))
         smallest = tilings[-1]
         if _scans_for_zeros(a, b, rule) and not kind:
             tilings += [each for tile, _ in tilings for each in _for_panels(planner, a, tile)]
         tilings.sort(key=lambda tiling: _seconds(planner, a, b, rule, shape, *tiling))
-        return planner.first_fitting(
+        return (
             ProductTiles(a, b, rule, Grid.regular(shape, tile), depth, kind, kernel)
             for tile, depth in [*dict.fromkeys(tilings), smallest]
         )
 
-    stage = chosen(a, b)
-    (*batch, height, width), (*_, down, across) = stage.grid.tile, stage.grid.counts
-    share = 0.5 if kind else 1
-    left = streamed(planner, a, across * share, (*batch, height, stage.step)[-a.ndim :])
-    right = streamed(planner, b, down * share, (*batch, stage.step, width)[-b.ndim :])
-    if left is not a or right is not b:
-        stage = chosen(left, right)
+    def passes(stage: ProductTiles) -> list[tuple[float, Shape]]:
+        (*batch, height, width), (*_, down, across) = stage.grid.tile, stage.grid.counts
+        share = 0.5 if kind else 1
+        return [
+            (across * share, (*batch, height, stage.step)[-a.ndim :]),
+            (down * share, (*batch, stage.step, width)[-b.ndim :]),
+        ]
+
+    stage = choose_streaming_stage(planner, candidates, [a, b], passes)
     product = spread(planner, stage)
     return Mirror(product, kind == "hermitian") if kind and stage.grid.counts[-1] > 1 else product
 
@@ -84,7 +86,7 @@ def _scans_for_zeros(a: Node, b: Node, rule: ProductRule) -> bool:
 def _for_panels(planner: Planner, a: Node, tile: Shape) -> list[tuple[Shape, int]]:
     """Deep slabs and tall tiles, so that the sparse kernel packs each panel less often."""
     *batch, height, width = tile
-    depth = planner.capped(min(a.shape[-1], _PANEL_DEPTH))
+    depth = planner.cap(min(a.shape[-1], _PANEL_DEPTH))
     taller = _even(a.shape[-2], 2 * height, planner)
     return [(tile, depth), ((*batch, taller, width), depth)] if height >= SLAB_EDGE else []
 
@@ -95,15 +97,15 @@ def _lengthened(edge: int, other: int, inner: int) -> int:
 
 def _even(size: int, edge: int, planner: Planner) -> int:
     even = ceil_div(size, ceil_div(size, edge))
-    return planner.capped(min(size, round_up(even, SLAB_EDGE if edge >= SLAB_EDGE else 32)))
+    return planner.cap(min(size, round_up(even, SLAB_EDGE if edge >= SLAB_EDGE else 32)))
 
 
 def _depths(planner: Planner, inner: int, dense_edges: int, edge: int) -> list[int]:
     if not dense_edges:
-        return [planner.capped(MAX_SPARSE_EDGE)]
+        return [planner.cap(MAX_SPARSE_EDGE)]
     deepest = max(4 * SLAB_EDGE, 2 ** int(math.log2(max(1, 2 * _SLAB_ELEMENTS // dense_edges))))
     depths = [deepest, deepest // 2, deepest // 8, SLAB_EDGE, min(edge, SLAB_EDGE)]
-    return [planner.capped(min(inner, d)) for d in depths if d >= min(edge, SLAB_EDGE)]
+    return [planner.cap(min(inner, d)) for d in depths if d >= min(edge, SLAB_EDGE)]
 
 
 def _seconds(
