@@ -25,6 +25,8 @@ class Data(ABC):
     location: Location | None = None
     sparse = False
     notes: Mapping[str, Any] = {}  # what outcore recorded when it wrote the data
+    rereads_to_fingerprint = False  # whether hashing the values again would compute them again
+    doubt: str | None = None  # a sentence that says why the fingerprint may miss a change
 
     @abstractmethod
     def fingerprint(self) -> str:

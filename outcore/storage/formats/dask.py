@@ -22,6 +22,7 @@ from outcore.storage.tiles.layout import Tiles
 
 class _Lazy(Data):
     label = "a Dask array"
+    rereads_to_fingerprint = True
 
     def __init__(self, array: Any) -> None:
         if math.isnan(array.size):
