@@ -17,7 +17,7 @@ from outcore.graph.core.fold import Fold
 from outcore.graph.core.lowering import SLAB_EDGE, matrix_slab
 from outcore.graph.core.node import Node, Read, Work, node
 from outcore.graph.core.reader import Reader, footprint, heaviest_region
-from outcore.graph.linalg.matmul.rule import ProductRule, Symmetry
+from outcore.graph.linalg.matmul.rule import ProductRule, Symmetry, unwrap
 from outcore.kernels.dense import products as dense_products
 from outcore.kernels.sparse import products as sparse_products
 from outcore.storage.source import Block
@@ -56,7 +56,11 @@ def occupied_rows(x: Node, rows: range, inner: range, transposed: bool = False) 
 
 @node
 class ProductTiles(Fold):
-    """With a `symmetry`, only the tiles on and below the diagonal are made."""
+    """The tiles of `a @ b`.
+
+    With a `symmetry`, both operands are views of one node, and only the tiles on and below the
+    diagonal are made.
+    """
 
     a: Node
     b: Node
@@ -69,6 +73,7 @@ class ProductTiles(Fold):
 
     def __post_init__(self) -> None:
         a, b, self.name = self.a, self.b, self.rule.name
+        assert not self.symmetry or unwrap(a)[0] is unwrap(b)[0], "a diagonal tile reads b alone"
         self.state_dtype = widen(a.dtype)
         self.compiled = self.estimated = self.rule.measured or a.sparse or b.sparse
         self._a_zeros = a.pattern if self.rule.ignores_zero_tiles(a, "a") else None
@@ -116,7 +121,8 @@ class ProductTiles(Fold):
             for operand, part, axis in ((self.a, left, -1), (self.b, right, -2))
         ]
         if self._is_diagonal(region):
-            return Work(flops / 2, reads[:1], self._slowness)
+            # Both operands rest on the same stored elements here, which are read through `b`.
+            return Work(flops / 2, reads[1:], self._slowness)
         return Work(flops, reads, self._slowness)
 
     @property
@@ -153,7 +159,8 @@ class ProductTiles(Fold):
         pieces = split(span, self.step)
         for inner, following in itertools.zip_longest(pieces, pieces[1:]):
             if following and not self.a.sparse and not self.b.sparse:
-                reader.ahead(self.a, self._left(region, region[-2], following))
+                if not self._is_diagonal(region):
+                    reader.ahead(self.a, self._left(region, region[-2], following))
                 reader.ahead(self.b, self._right(region, following, region[-1]))
             if not self._is_negligible(region, inner, reader):
                 self._absorb_slabs(state[0], region, inner, reader)

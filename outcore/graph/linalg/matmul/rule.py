@@ -36,15 +36,23 @@ class ProductRule:
 
 def symmetry(a: Node, b: Node, rule: ProductRule) -> Symmetry | None:
     """Whether `a @ b` is a matrix times its own transpose or adjoint."""
-    (left, *left_changes), (right, *right_changes) = _unwrapped(a), _unwrapped(b)
+    (left, *left_changes), (right, *right_changes) = unwrap(a), unwrap(b)
     # A hint treats NaN on its two sides differently, which can make the result unsymmetric.
     if left is not right or left_changes[0] == right_changes[0] or rule.skips_zeros_of:
         return None
     return "symmetric" if left_changes[1] == right_changes[1] else "hermitian"
 
 
-def _unwrapped(x: Node) -> tuple[Node, bool, bool]:
-    """What is under transposes and conjugates, and whether each was applied."""
+def rewrap(view: Node, base: Node) -> Node:
+    """Apply the transposes and conjugates of `view` to another `base`."""
+    if unwrap(view)[0] is view:
+        return base
+    operand = rewrap(view.inputs[0], base)
+    return view.rewire(lambda _: operand)
+
+
+def unwrap(x: Node) -> tuple[Node, bool, bool]:
+    """Return what is under transposes and conjugates, and whether each was applied."""
     transposed = conjugated = False
     while True:
         if isinstance(x, Transpose) and x.axes == (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2):

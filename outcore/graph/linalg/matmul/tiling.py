@@ -17,7 +17,7 @@ from outcore.graph.core.lowering import SLAB_EDGE, Planner
 from outcore.graph.core.materialize import choose_streaming_stage
 from outcore.graph.core.node import Node
 from outcore.graph.linalg.matmul.dense import ProductTiles
-from outcore.graph.linalg.matmul.rule import ProductRule, symmetry
+from outcore.graph.linalg.matmul.rule import ProductRule, rewrap, symmetry, unwrap
 from outcore.graph.linalg.matrices import Mirror
 
 _SLAB_ELEMENTS = 2**21
@@ -45,13 +45,19 @@ def dense_product(planner: Planner, a: Node, b: Node, rule: ProductRule) -> Node
 
     def passes(stage: ProductTiles) -> list[tuple[float, Shape]]:
         (*batch, height, width), (*_, down, across) = stage.grid.tile, stage.grid.counts
-        share = 0.5 if kind else 1
-        return [
-            (across * share, (*batch, height, stage.step)[-a.ndim :]),
-            (down * share, (*batch, stage.step, width)[-b.ndim :]),
+        uses = [
+            (float(across), (*batch, height, stage.step)[-a.ndim :]),
+            (float(down), (*batch, stage.step, width)[-b.ndim :]),
         ]
+        return [uses[unwrap(a)[1]]] if kind else uses
 
-    stage = choose_streaming_stage(planner, candidates, [a, b], passes)
+    def on_shared(base: Node) -> Iterator[ProductTiles]:
+        return candidates(rewrap(a, base), rewrap(b, base))
+
+    if kind:
+        stage = choose_streaming_stage(planner, on_shared, [unwrap(a)[0]], passes)
+    else:
+        stage = choose_streaming_stage(planner, candidates, [a, b], passes)
     product = spread(planner, stage)
     return Mirror(product, kind == "hermitian") if kind and stage.grid.counts[-1] > 1 else product
 
