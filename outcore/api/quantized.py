@@ -16,11 +16,13 @@ from outcore.graph.array.elementwise import cast
 from outcore.graph.array.quantized import FLOAT32, Quantized
 from outcore.graph.array.reduce import reduce
 from outcore.graph.array.views import dense
-from outcore.graph.core.leaves import Constant, constant, value_of
+from outcore.graph.core.leaves import constant, value_of
 from outcore.graph.core.node import Node
+from outcore.graph.origins import Stored
 from outcore.kernels.quantized.ops import MODES
 from outcore.kernels.reductions.declared import MAX, MIN
 from outcore.scheduling import computing
+from outcore.storage.source import Data
 
 
 def as_bound(value: TensorLike, op: str) -> Node:
@@ -82,7 +84,12 @@ class QuantizedTensor(Tensor):
         """
         stores = computing.persist(new_session("persist", options), self._parts)
         low, high = (store.read(()) for store in stores[1:])
-        return type(self)(Tensor(Constant(stores[0])), low, high, self.mode, self.narrow_range)
+        return type(self)(
+            Tensor(Stored(stores[0], self._node)), low, high, self.mode, self.narrow_range
+        )
+
+    def _stored_as(self, data: Data) -> Any:
+        return with_stored_range(Stored(data, self._node), data.notes)
 
     def _notes(self, *bounds: np.ndarray) -> dict[str, Any]:
         low, high = (repr(float(each)) for each in bounds)  # JSON has no infinity

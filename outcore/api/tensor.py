@@ -17,10 +17,11 @@ from outcore.base.units import MiB, format_bytes
 from outcore.display import tensor_view
 from outcore.graph.array import elementwise, rearrange, statistics, views
 from outcore.graph.array.reduce import reduce
-from outcore.graph.core.leaves import Constant
-from outcore.graph.core.node import Node
+from outcore.graph.core.node import Node, ancestors
+from outcore.graph.origins import Stored
 from outcore.kernels.reductions import declared as reductions
 from outcore.scheduling import computing, dask_export
+from outcore.storage.source import Data
 
 Axis = int | Sequence[int] | None
 
@@ -50,6 +51,18 @@ class Tensor(NDArrayOperatorsMixin):
     def _over(self, node: Node) -> Self:
         """A tensor of this kind over the same elements, or some of them."""
         return type(self)(node)
+
+    def _stored_as(self, data: Data) -> Self:
+        """A tensor that reads this one's value from `data`, and through which gradients flow."""
+        return self._over(Stored(data, self._node))
+
+    def __getstate__(self) -> tuple[list[Node], dict[str, Any]]:
+        # With its inputs pickled before it, no node recurses, however deep the graph is.
+        state = {name: value for name, value in vars(self).items() if name != "_collection"}
+        return list(ancestors([self._node])), state
+
+    def __setstate__(self, state: tuple[list[Node], dict[str, Any]]) -> None:
+        vars(self).update(state[1])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -100,7 +113,7 @@ class Tensor(NDArrayOperatorsMixin):
         (2.0, 4.0)
         """
         (store,) = computing.persist(new_session("persist", options), [self._node])
-        return self._over(Constant(store))
+        return self._stored_as(store)
 
     def to_dask(self, **options: Any) -> Any:
         """A lazy Dask array. Its graph holds this tensor's tasks, and no data is gathered.

@@ -2,47 +2,143 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from functools import reduce as fold_left
 
 import numpy as np
 
 from outcore.base.dtypes import INEXACT, check_dtype
+from outcore.base.errors import InputChangedError, UnsupportedError
+from outcore.base.warning import warn
+from outcore.graph.array.captures import find_captured
 from outcore.graph.array.elementwise import cast, ufunc
 from outcore.graph.array.reduce import reduce
 from outcore.graph.array.views import broadcast_to, dense, unit_axes, zeros_like
-from outcore.graph.core.leaves import Full
+from outcore.graph.core.leaves import Constant, Full
 from outcore.graph.core.node import Node, ancestors
+from outcore.graph.linalg.cholesky.op import Cholesky, differentiate_stored_factor
+from outcore.graph.origins import Forgotten, Lineage, Stored
 from outcore.kernels.reductions.declared import SUM
+
+_FORGOTTEN = (
+    "grad: the gradient needs a tensor of shape {} that persist or save returned, and that is no "
+    "longer in use; keep it in a variable until grad has been called"
+)
+_CAPTURED = (
+    "grad: the function given to {} uses a tensor that depends on xs, and a user's function has no "
+    "gradient; apply that tensor outside the function, or give the function a plain number"
+)
 
 
 def gradients(y: Node, xs: Sequence[Node], upstream: Node | None) -> list[Node]:
+    """The gradient of `(y * upstream).sum()` with respect to each of `xs`."""
     for what, each in (("y", y), *((f"xs[{i}]", x) for i, x in enumerate(xs))):
         check_dtype("grad", what, each.dtype, INEXACT)
-    order, wanted = list(ancestors([y])), set(xs)
-    on_path = set(wanted)
-    for each in order:
-        # Comparisons and ids end a path. Codes do not: they have no gradient, which is an error.
-        reached = on_path.intersection(each.inputs)
-        coded = each.quantizes or any(operand.dtype not in INEXACT for operand in reached)
-        if reached and (each.dtype in INEXACT or coded):
-            on_path.add(each)
+    trace = _Trace(y, set(xs))
     seed = Full(y.shape, y.dtype, 1) if upstream is None else dense(upstream)
-    flowing: dict[Node, list[Node]] = {y: [broadcast_to(cast(seed, y.dtype), y.shape)]}
-    totals = {}
-    for each in reversed(order):
-        if each not in flowing:
-            continue
-        totals[each] = total = fold_left(partial(ufunc, np.add), flowing.pop(each))
-        for position in each.select_differentiated(wanted):
-            operand = each.inputs[position]
-            if operand in on_path and (share := each.gradient(total, position)) is not None:
-                flowing.setdefault(operand, []).append(_shaped_like(operand, dense(share)))
-    return [totals.get(x) or zeros_like(x) for x in xs]
+    totals = trace.propagate(broadcast_to(cast(seed, y.dtype), y.shape))
+    for position, x in enumerate(xs):
+        if x not in trace.order and not Lineage([y]).includes_any({x}):
+            warn(
+                f"grad: y was not computed from xs[{position}], so its gradient is zero. Pass the "
+                "very tensor that y was built from: writing v[0] twice makes two tensors"
+            )
+    return trace.restore_values([totals.get(x) or zeros_like(x) for x in xs])
 
 
-def _shaped_like(x: Node, gradient: Node) -> Node:
+class _Trace:
+    """The graph behind `y`, continued through the stored tensors that depend on a wanted node."""
+
+    def __init__(self, y: Node, wanted: Collection[Node]) -> None:
+        self.y, self.wanted = y, wanted
+        self.origins: dict[Node, Node] = {}
+        self.order = dict.fromkeys(ancestors([y], self._find_operands))
+        self.stored_as = {origin: stored for stored, origin in self.origins.items()}
+        self.obstacles = {each: why for each in self.order if (why := self._explain_obstacle(each))}
+        self.on_path = {*wanted, *self.obstacles}
+        for each in self.order:
+            # Integer results stop gradients. Quantized codes stay on the path, so that grad raises
+            # instead of giving zeros.
+            reached = self.on_path.intersection(self._find_operands(each))
+            coded = each.quantizes or any(operand.dtype not in INEXACT for operand in reached)
+            if reached and (each.dtype in INEXACT or coded):
+                self.on_path.add(each)
+
+    def _find_operands(self, each: Node) -> Sequence[Node]:
+        if not isinstance(each, Stored) or not each.lineage.includes_any(self.wanted):
+            return each.inputs
+        if each not in self.origins:
+            self.origins[each] = each.rebuild_origin()
+        return [self.origins[each]]
+
+    def _explain_obstacle(self, each: Node) -> str | None:
+        """The error for a node that depends on a wanted one in a way that cannot be followed."""
+        if each.dtype not in INEXACT:
+            return None
+        if isinstance(each, Forgotten) and each.lineage.includes_any(self.wanted):
+            return _FORGOTTEN.format(each.shape)
+        if (captured := find_captured(each)) and Lineage(captured).includes_any(self.wanted):
+            return _CAPTURED.format(each.name)
+        return None
+
+    def propagate(self, seed: Node) -> dict[Node, Node]:
+        """The gradient for each node on the path, given `seed`, which is the one for `y`."""
+        flowing, totals = {self.y: [seed]}, {}
+        for each in reversed(self.order):
+            if each not in flowing:
+                continue
+            if each in self.obstacles:
+                raise UnsupportedError(self.obstacles[each])
+            totals[each] = total = fold_left(partial(ufunc, np.add), flowing.pop(each))
+            if (origin := self.origins.get(each)) in self.on_path:
+                flowing.setdefault(origin, []).append(_sum_to_shape(origin, total))
+            for position in each.select_differentiated(self.wanted):
+                operand = each.inputs[position]
+                if operand in self.on_path and (share := self._pull_back(each, total, position)):
+                    flowing.setdefault(operand, []).append(_sum_to_shape(operand, dense(share)))
+        return totals
+
+    def _pull_back(self, each: Node, total: Node, position: int) -> Node | None:
+        """The gradient for one input. If the rule needs a value that is stored, it reads that."""
+        stored = self.stored_as.get(each)
+        if stored is None or (stored.shape, stored.dtype) != (each.shape, each.dtype):
+            return each.gradient(total, position)
+        if isinstance(each, Cholesky):
+            return differentiate_stored_factor(stored, total)
+        share = each.gradient(total, position)
+        known = {other: other for other in (total, *each.inputs)}
+        return share and _substitute([share], known | {each: stored})[0]
+
+    def restore_values(self, results: list[Node]) -> list[Node]:
+        """`results`, reading the files of forgotten tensors. Raises if a needed value has gone."""
+        needed, files = set(ancestors(results)), {}
+        for stored, origin in self.origins.items():
+            assert isinstance(stored, Stored)
+            for each in needed.intersection(ancestors([origin])):
+                data = getattr(each, "data", None)
+                if data is not None and data.location and data.label == stored.data.label:
+                    raise InputChangedError(
+                        f"grad: the gradient needs the values that {data.label} held before it "
+                        "was saved over; save the result under another name"
+                    )
+                if isinstance(each, Forgotten):
+                    if data is None:
+                        raise UnsupportedError(_FORGOTTEN.format(each.shape))
+                    files[each] = Constant(data)
+        return _substitute(results, files)
+
+
+def _substitute(roots: Sequence[Node], replacements: dict[Node, Node]) -> list[Node]:
+    """The graphs of `roots`, with some of their nodes replaced."""
+    done = dict(replacements)
+    for each in ancestors(roots, lambda each: () if each in replacements else each.inputs):
+        if each not in done:
+            done[each] = each.rewire(done.__getitem__)
+    return [done[each] for each in roots]
+
+
+def _sum_to_shape(x: Node, gradient: Node) -> Node:
     """Sum a gradient over the axes along which `x` was broadcast."""
     padded = (1,) * (gradient.ndim - x.ndim) + x.shape
     axes = [a for a, size in enumerate(gradient.shape) if size != padded[a]]

@@ -57,12 +57,29 @@ class Cholesky(Node):
         return factor if self.strict else _masked(planner, factor)
 
     def gradient(self, upstream: Node, position: int) -> Node:
-        # P = tril(Lᴴ G) with half its diagonal;  S = L⁻ᴴ P L⁻¹;  dA = (S + Sᴴ) / 2
-        product = Tril(structured_matmul(adjoint(self), Tril(upstream)))
-        half_diagonal = DiagonalMatrix(ufunc(np.multiply, Diagonal(product), 0.5), self.shape)
-        left = solve(adjoint(self), ufunc(np.subtract, product, half_diagonal), lower=False)
-        both = solve(adjoint(self), adjoint(left), lower=False)
-        return ufunc(np.multiply, ufunc(np.add, both, adjoint(both)), 0.5)
+        return _differentiate_factor(self, upstream)
+
+
+def _differentiate_factor(factor: Node, upstream: Node) -> Node:
+    # P = tril(Lᴴ G) with half its diagonal;  S = L⁻ᴴ P L⁻¹;  dA = (S + Sᴴ) / 2
+    product = Tril(structured_matmul(adjoint(factor), Tril(upstream)))
+    half_diagonal = DiagonalMatrix(ufunc(np.multiply, Diagonal(product), 0.5), factor.shape)
+    left = solve(adjoint(factor), ufunc(np.subtract, product, half_diagonal), lower=False)
+    both = solve(adjoint(factor), adjoint(left), lower=False)
+    return ufunc(np.multiply, ufunc(np.add, both, adjoint(both)), 0.5)
+
+
+def differentiate_stored_factor(factor: Node, upstream: Node) -> Node:
+    """The gradient for the matrix, from its stored `factor` and the gradient for that.
+
+    A diagonal gradient G, as `logdet` gives, needs only L⁻ᴴ diag(L G / 2) L⁻¹.
+    """
+    if not isinstance(upstream, DiagonalMatrix) or upstream.k:
+        return _differentiate_factor(factor, upstream)
+    halves = ufunc(np.multiply, ufunc(np.multiply, Diagonal(factor), upstream.operand), 0.5)
+    weights = unit_axes(elementwise(REAL, halves), (*halves.shape, 1))
+    inverse = _invert_factor(factor)
+    return structured_matmul(adjoint(inverse), Tril(ufunc(np.multiply, weights, inverse)))
 
 
 def _masked(planner: Planner, factor: Node) -> Node:
@@ -124,7 +141,10 @@ def cho_solve(factor: Node, rhs: Node) -> Node:
 
 def cho_inverse(factor: Node) -> Node:
     check_matrices("cho_inverse", factor, square=True)
-    size = factor.shape[-1]
-    identity = DiagonalMatrix(Full(factor.shape[:-1], factor.dtype, 1), (*factor.shape[:-1], size))
-    inverse = solve(factor, identity, lower=True)
+    inverse = _invert_factor(factor)
     return structured_matmul(adjoint(inverse), inverse)
+
+
+def _invert_factor(factor: Node) -> Node:
+    identity = DiagonalMatrix(Full(factor.shape[:-1], factor.dtype, 1), factor.shape)
+    return solve(factor, identity, lower=True)

@@ -1,0 +1,112 @@
+"""How a persisted or saved tensor was made, which only gradients need to know.
+
+Holding the graph itself would keep every earlier step of a loop such as `x = (a @ x).persist()`
+on the disk. So an origin refers to nodes weakly, and keeps a recipe for making each of them again.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from outcore.base.regions import Shape
+from outcore.graph.array.captures import find_captured
+from outcore.graph.core.leaves import Constant
+from outcore.graph.core.node import Node, ancestors, node
+from outcore.storage.source import Data
+
+
+def _list_sources(each: Node) -> tuple[Node, ...]:
+    return (*each.inputs, *find_captured(each))
+
+
+class Lineage:
+    """The nodes that a value depends on, through any number of stored tensors, held weakly."""
+
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        found = set()
+        for each in ancestors(nodes, _list_sources):
+            found.add(weakref.ref(each))
+            if isinstance(each, Stored):
+                found.update(each.lineage._references)
+        self._references: list[weakref.ref[Node]] = [each for each in found if each() is not None]
+
+    def includes_any(self, nodes: Collection[Node]) -> bool:
+        """Whether the value depends on one of `nodes`."""
+        return any(reference() in nodes for reference in self._references)
+
+
+@node
+class Forgotten(Node):
+    """Stands in a rebuilt graph for a stored tensor that is no longer in use."""
+
+    shape: Shape
+    dtype: np.dtype
+    lineage: Lineage
+    data: Data | None  # A saved file is still there, but scratch has been removed.
+    sparse: bool = False
+    name = "stored tensor"
+
+
+class _Slot(NamedTuple):
+    position: int
+
+
+class _Step(NamedTuple):
+    original: weakref.ref[Node]
+    make: Callable[..., Node]
+    arguments: dict[str, Any]  # Each input is a `_Slot` that points to an earlier step.
+
+
+class Stored(Constant):
+    """A constant that holds the value of `origin`. To all but `grad` it is a plain constant."""
+
+    def __init__(self, data: Data, origin: Node) -> None:
+        super().__init__(data)
+        order = list(ancestors([origin]))
+        slots = {each: _Slot(position) for position, each in enumerate(order)}
+        steps = [_record_step(each, slots) for each in order]
+        self.lineage = Lineage([origin])
+        # Once every leaf has gone, nobody can ask for a gradient. The steps then go too, and with
+        # them the arrays in memory that they hold.
+        leaves = [each for each in ancestors([origin], _list_sources) if not each.inputs]
+        self._steps = weakref.WeakKeyDictionary(dict.fromkeys(leaves, steps))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Constant, (self.data,)
+
+    def rebuild_origin(self) -> Node:
+        """The graph that made this value. Nodes that still exist appear in it as themselves."""
+        made: list[Node] = []
+        for original, make, arguments in next(self._steps.values(), ()):
+            made.append(
+                original() or make(**_replace(arguments, _Slot, lambda s: made[s.position]))
+            )
+        return made[-1] if made else Forgotten(self.shape, self.dtype, self.lineage, None)
+
+
+# Job identities record class names, and must not tell a stored tensor from one that was opened.
+Stored.__name__ = Constant.__name__
+
+
+def _record_step(each: Node, slots: dict[Node, _Slot]) -> _Step:
+    if isinstance(each, Stored):
+        data = None if getattr(each.data, "lease", None) else each.data
+        make = partial(Forgotten, each.shape, each.dtype, each.lineage, data, each.sparse)
+        return _Step(weakref.ref(each), make, {})
+    return _Step(weakref.ref(each), type(each), _replace(each.arguments(), Node, slots.__getitem__))
+
+
+def _replace(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
+    """A node's arguments, with a replacement for each one that is a `kind`."""
+    if isinstance(value, kind):
+        return replacement(value)
+    if type(value) is dict:
+        return {name: _replace(item, kind, replacement) for name, item in value.items()}
+    if type(value) is tuple:
+        return tuple(_replace(item, kind, replacement) for item in value)
+    return value
