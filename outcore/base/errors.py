@@ -13,6 +13,8 @@ class OutcoreError(Exception):
     cholesky: expected square matrices of shape (..., n, n), got shape (2, 3)
     """
 
+    is_final = False  # whether the job's data causes it, so that no rerun can finish the job
+
 
 class InvalidArgumentError(OutcoreError, ValueError):
     """A shape, value or option that an op does not accept."""
@@ -28,6 +30,8 @@ class UnsupportedError(InvalidArgumentError, TypeError):
 
 class NotPositiveDefiniteError(InvalidArgumentError, np.linalg.LinAlgError):
     """A Cholesky pivot that is not positive."""
+
+    is_final = True
 
 
 class BudgetError(OutcoreError, MemoryError):

@@ -5,17 +5,19 @@ from __future__ import annotations
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, BinaryIO, Self
 
+import filelock
 import numpy as np
 
 from outcore.base import buffers
 from outcore.storage.files.location import PARTIAL_SUFFIX, FillRequest, Location, RangeReader, Stat
 
-_RESERVED_FROM = 2**23
+_RESERVED_FROM = 2**23  # larger files are written faster if their space is reserved first
+_MARK = "user.outcore.job"  # the name of an extended attribute
 
 
 class _LocalReader(RangeReader):
@@ -37,7 +39,7 @@ class _LocalReader(RangeReader):
     def fill(self, requests: Iterable[FillRequest]) -> Iterator[bool]:
         for offset, arrays in requests:
             size = sum(map(len, arrays))
-            # After a short read, the general way tells an interruption from the end of the file.
+            # A short read may only have been interrupted, so it is repeated in the slower way.
             is_whole = os.preadv(self.descriptor, arrays, offset) == size  # type: ignore[arg-type]
             yield is_whole or next(super().fill([(offset, arrays)]))
 
@@ -47,11 +49,21 @@ class _LocalReader(RangeReader):
 
 
 class LocalLocation(Location):
+    """An absolute path on this machine."""
+
+    is_local = True
+
     def exists(self) -> bool:
         return os.path.lexists(self.path)
 
     def is_folder(self) -> bool:
         return os.path.isdir(self.path)
+
+    def is_empty_folder(self) -> bool:
+        return self.is_folder() and not self.children()
+
+    def is_special(self) -> bool:
+        return os.path.exists(self.path) and not self.is_folder() and not os.path.isfile(self.path)
 
     def is_link(self) -> bool:
         return os.path.islink(self.path)
@@ -78,6 +90,10 @@ class LocalLocation(Location):
     def open(self) -> BinaryIO:
         return open(self.path, "rb")
 
+    def read_bytes(self) -> bytes:
+        with self.open() as file:
+            return file.read()
+
     @contextmanager
     def ranges(self) -> Iterator[RangeReader]:
         descriptor = os.open(self.path, os.O_RDONLY)
@@ -100,7 +116,7 @@ class LocalLocation(Location):
         try:
             with open(temporary, "wb") as file:
                 if size >= _RESERVED_FROM and hasattr(os, "posix_fallocate"):
-                    with suppress(OSError):  # only faster; a full disk shows in the writing
+                    with suppress(OSError):  # If the disk is full, the writing reports it.
                         os.posix_fallocate(file.fileno(), 0, size)
                 file.writelines(parts)
             os.replace(temporary, f"{self.path}/{name}")
@@ -123,8 +139,19 @@ class LocalLocation(Location):
                 return
         shutil.rmtree(self.path)
 
+    def remove_emptied(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self.path)
+
+    def lock(self) -> Callable[[], None]:
+        lock = filelock.FileLock(self.path, thread_local=False)
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise BlockingIOError(f"{self} is locked") from None
+        return lock.release
+
     def sync(self) -> None:
-        """Force this file, or everything in this folder, to the disk."""
         paths = [self.path]
         for folder, folders, names in os.walk(self.path):
             paths += [os.path.join(folder, name) for name in folders + names]
@@ -134,3 +161,30 @@ class LocalLocation(Location):
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+    def device(self) -> int:
+        return os.stat(self.nearest_existing().path).st_dev
+
+    def free_bytes(self) -> float:
+        return shutil.disk_usage(self.nearest_existing().path).free
+
+    def read_mark(self) -> bytes | None:
+        with suppress(OSError, AttributeError):  # Only Linux has these calls.
+            return os.getxattr(self.path, _MARK)
+        return None
+
+    def write_mark(self, mark: bytes) -> None:
+        with suppress(OSError, AttributeError):
+            os.setxattr(self.path, _MARK, mark)
+
+    def signature(self, markers: Collection[str]) -> object:
+        return tuple(self.stat()) if self.exists() else None
+
+    def publish(self, target: Self, aside: Self, markers: Collection[str]) -> None:
+        # One rename can replace a file by a file, but nothing else.
+        if target.exists() and (target.is_folder() or self.is_folder()):
+            os.rename(target.path, aside.path)
+        os.replace(self.path, target.path)
+
+    def is_published_at(self, target: Self, markers: Collection[str]) -> bool:
+        return False  # A rename leaves nothing behind.

@@ -1,4 +1,4 @@
-"""From what users write to a location."""
+"""Turning a user's path or URL into a location."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from outcore.storage.files.remote import RemoteLocation
 def locate(
     path: Any, storage_options: Mapping[str, Any] | None = None, op: str = "outcore"
 ) -> Location:
-    """The location that a path or URL names. Local ones become absolute: workers run elsewhere."""
+    """Return the location that `path` names. A path becomes absolute, as workers run elsewhere."""
     if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
         raise InvalidArgumentError(f"{op}: got {path!r} as a location; give a path or URL")
     text = os.fsdecode(path)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -16,8 +17,14 @@ JOB_SUFFIX = ".outcore-job"
 
 
 class Stat(NamedTuple):
+    """A file's size, and a version that changes when the file is written.
+
+    On a disk the version is the modification time in nanoseconds. On a server it is an ETag or a
+    time, and it is empty if the server gives neither. A change can then go unnoticed.
+    """
+
     size: int
-    version: int | str  # the modification time in nanoseconds, or an ETag
+    version: int | str
 
 
 FillRequest = tuple[int, Sequence[np.ndarray]]  # an offset, and byte arrays for what follows it
@@ -28,12 +35,13 @@ class RangeReader(ABC):
 
     @abstractmethod
     def read_many(self, ranges: Sequence[tuple[int, int]]) -> Iterator[np.ndarray]:
-        """The bytes of each (offset, length), short at the end of the file.
+        """Yield the bytes of each (offset, length). Only the end of the file cuts one short.
 
         Each array is valid only until the next is asked for.
         """
 
     def read(self, offset: int, length: int) -> np.ndarray:
+        """Read one range."""
         return next(self.read_many([(offset, length)]))
 
     def fill(self, requests: Iterable[FillRequest]) -> Iterator[bool]:
@@ -52,9 +60,13 @@ class RangeReader(ABC):
 
 @dataclass(frozen=True, repr=False)
 class Location(ABC):
-    """A file or folder. Its text form never shows credentials."""
+    """A file or folder. Its text form never shows credentials.
+
+    The methods that have a body give an object store's answer, which a disk improves on.
+    """
 
     path: str
+    is_local: ClassVar[bool] = False  # whether the operating system can open `path`
 
     def __truediv__(self, name: str) -> Self:
         return replace(self, path=f"{self.path}/{name}")
@@ -64,55 +76,137 @@ class Location(ABC):
 
     @property
     def name(self) -> str:
+        """The last part of the path."""
         return repr(self).rpartition("/")[2]
 
     @property
     def parent(self) -> Self:
+        """The folder that holds this."""
         return replace(self, path=self.path.rpartition("/")[0] or "/")
 
+    def parents(self) -> Iterator[Self]:
+        """Yield the folders above this, nearest first, as far as the root or the bucket."""
+        folder = self
+        while "/" in folder.path.split("://")[-1].strip("/"):
+            yield (folder := folder.parent)
+
+    def nearest_existing(self) -> Self:
+        """Return this location or, if nothing is here, the nearest folder above it."""
+        return next(
+            (each for each in (self, *self.parents()) if each.exists()), replace(self, path="/")
+        )
+
     def with_suffix(self, suffix: str) -> Self:
+        """Return the location beside this one whose name has `suffix` added."""
         return replace(self, path=self.path + suffix)
 
     def resolve(self) -> Self:
-        """The same place, with symbolic links followed."""
+        """Return the same place, with symbolic links followed."""
         return self
 
-    def read_bytes(self) -> bytes:
-        with self.open() as file:
-            return file.read()
+    @abstractmethod
+    def exists(self) -> bool:
+        """Whether anything is here. Storage that is out of reach raises an OSError."""
 
     @abstractmethod
-    def exists(self) -> bool: ...
+    def is_folder(self) -> bool:
+        """Whether this is a folder, or a prefix of objects."""
 
     @abstractmethod
-    def is_folder(self) -> bool: ...
+    def is_empty_folder(self) -> bool:
+        """Whether this is a folder that holds nothing."""
+
+    def is_link(self) -> bool:
+        """Whether this is a symbolic link."""
+        return False
+
+    def is_special(self) -> bool:
+        """Whether this is a pipe, a device or a socket."""
+        return False
 
     @abstractmethod
-    def stat(self) -> Stat: ...
+    def stat(self) -> Stat:
+        """Return this file's size and version."""
 
     @abstractmethod
     def files(self) -> dict[str, Stat]:
-        """Every file below this folder, by relative path; none if there is no folder."""
+        """List every file below this folder, by relative path. A missing folder has none."""
 
     @abstractmethod
-    def children(self) -> list[str]: ...
+    def children(self) -> list[str]:
+        """List the names directly below this folder, in order. A missing folder has none."""
 
     @abstractmethod
-    def open(self) -> BinaryIO: ...
+    def open(self) -> BinaryIO:
+        """Open this file to read it as a stream."""
 
     @abstractmethod
-    def ranges(self) -> AbstractContextManager[RangeReader]: ...
+    def read_bytes(self) -> bytes:
+        """Read all of this file."""
 
     @abstractmethod
-    def make_folder(self) -> None: ...
+    def ranges(self) -> AbstractContextManager[RangeReader]:
+        """Open this file to read ranges of it."""
+
+    @abstractmethod
+    def make_folder(self) -> None:
+        """Make this folder and those above it, unless they exist."""
 
     @abstractmethod
     def put(self, name: str, parts: Iterable[Any], size: int = 0) -> None:
         """Make the file `name` below this folder from buffers, all at once or not at all.
 
-        `size`, if given, is no more than the buffers' total.
+        `size` is a hint for reserving space, and must not exceed the buffers' total.
         """
 
     @abstractmethod
     def remove(self) -> None:
         """Remove this file or folder, if it exists."""
+
+    def remove_emptied(self) -> None:
+        """Remove a folder that the caller has emptied. A disk spares it if a run has moved in."""
+        self.remove()
+
+    def lock(self) -> Callable[[], None]:
+        """Lock this file, and return the call that unlocks it. An object store has no locks.
+
+        Raises BlockingIOError if the lock is held, by this process or another.
+        """
+        return lambda: None
+
+    def sync(self) -> None:  # noqa: B027
+        """Make this file, or everything in this folder, survive a power cut."""
+
+    def device(self) -> int | None:
+        """Return the number of the disk that holds this path, or None if there is no disk."""
+        return None
+
+    def free_bytes(self) -> float:
+        """Return the room that is left for files in this folder."""
+        return math.inf
+
+    def read_mark(self) -> bytes | None:
+        """Return what `write_mark` attached to this file or folder, if anything."""
+        return None
+
+    def write_mark(self, mark: bytes) -> None:  # noqa: B027
+        """Attach a few bytes to this file or folder, if the storage has a place for them."""
+
+    @abstractmethod
+    def signature(self, markers: Collection[str]) -> object:
+        """Return a value that changes when this is replaced, or None if nothing whole is here.
+
+        `markers` are the names of the files whose presence shows that a folder is complete.
+        """
+
+    @abstractmethod
+    def publish(self, target: Self, aside: Self, markers: Collection[str]) -> None:
+        """Put this file or folder at `target`, in steps that can be repeated after a crash.
+
+        What was at `target` is removed or moved to `aside`. A reader never finds `markers` in an
+        incomplete folder.
+        """
+
+    def is_published_at(self, target: Self, markers: Collection[str]) -> bool:
+        """Whether `publish` has finished, although this still exists."""
+        return self.signature(markers) == target.signature(markers)

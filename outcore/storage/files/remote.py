@@ -5,43 +5,56 @@ from __future__ import annotations
 import errno
 import glob
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
-from outcore.base.errors import InvalidArgumentError, MissingExtraError, OutcoreError
+from outcore.base.errors import (
+    InvalidArgumentError,
+    MissingExtraError,
+    OutcoreError,
+    UnsupportedError,
+)
 from outcore.base.extras import require
 from outcore.storage.files.location import Location, RangeReader, Stat
 
-# The smallest part of an upload that S3 takes.
-_PART_BYTES = 5 * 2**20
+_PART_BYTES = 5 * 2**20  # the smallest part of an upload that S3 takes
+# Backends name a file's version in these ways. The last three are HTTP's, FTP's and WebHDFS's.
+_VERSION_KEYS = (
+    *("ETag", "etag", "mtime", "updated", "created"),
+    *("Last-Modified", "modify", "modificationTime"),
+)
 
 
 @dataclass(frozen=True, repr=False)
 class RemoteLocation(Location):
+    """A URL, with the `storage_options` that give access to it."""
+
     options: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     @contextmanager
     def filesystem(self) -> Iterator[tuple[Any, str]]:
-        """The fsspec filesystem and this path in it; a backend's own errors become OSErrors."""
+        """Give the fsspec filesystem and this path in it, and turn its errors into OSErrors."""
         import fsspec
 
         if self.path.startswith("s3"):
             require("s3fs", "s3", f"Opening {self}")
         try:
-            opened = fsspec.url_to_fs(self.path, use_listings_cache=False, **self.options)
+            opened = fsspec.url_to_fs(self.path, **self._backend_options())
         except ImportError as error:
             raise MissingExtraError(f"{self}: {error}") from error
         except (ValueError, TypeError) as error:
             raise InvalidArgumentError(f"{self}: {error}") from error
         try:
             yield opened
+        except OutcoreError:
+            raise
         except OSError as error:
-            if isinstance(error, OutcoreError):
-                raise
             if error.errno:
                 error.filename = str(self)
                 raise
@@ -52,11 +65,24 @@ class RemoteLocation(Location):
         except Exception as error:
             raise ConnectionError(f"{self}: {type(error).__name__}") from None
 
+    def _backend_options(self) -> dict[str, Any]:
+        options = dict(self.options)
+        if not self.path.startswith(("sftp://", "ssh://")):  # These have no cache, and refuse it.
+            options["use_listings_cache"] = False
+        if self.path.startswith(("http://", "https://")):
+            client = options.get("client_kwargs", {})
+            options["client_kwargs"] = {**client, "raise_for_status": _check_http_range}
+        return options
+
     def exists(self) -> bool:
         return self._kind() is not None
 
     def is_folder(self) -> bool:
         return self._kind() == "directory"
+
+    def is_empty_folder(self) -> bool:
+        # Some object stores go on listing the folders of deleted objects for a while.
+        return self.is_folder() and not self.files()
 
     def _kind(self) -> str | None:
         # fsspec's own `exists` and `isdir` report an unreachable store as a missing file.
@@ -66,13 +92,16 @@ class RemoteLocation(Location):
 
     def stat(self) -> Stat:
         with self.filesystem() as (fs, path):
-            return _remote_stat(fs.info(path))
+            info = fs.info(path)
+        if info["size"] is None:
+            raise UnsupportedError(f"the server does not give the size of {self}; download it")
+        return _stat_of(info)
 
     def files(self) -> dict[str, Stat]:
         with self.filesystem() as (fs, path):
             found = fs.find(path, detail=True)
         return {
-            name[len(path) + 1 :]: _remote_stat(info)
+            name[len(path) + 1 :]: _stat_of(info)
             for name, info in found.items()
             if name.startswith(f"{path}/") and not name.endswith("/")
         }
@@ -97,7 +126,7 @@ class RemoteLocation(Location):
 
     def make_folder(self) -> None:
         with self.filesystem() as (fs, path):
-            if not fs.async_impl:  # object stores have no folders, and would make a bucket
+            if not fs.async_impl:  # Object stores have no folders, and would make a bucket.
                 fs.makedirs(path, exist_ok=True)
 
     def put(self, name: str, parts: Iterable[Any], size: int = 0) -> None:
@@ -106,12 +135,13 @@ class RemoteLocation(Location):
         while len(head) < _PART_BYTES and (part := next(rest, None)) is not None:
             head += memoryview(part)
         with self.filesystem() as (fs, path):
-            if len(head) < _PART_BYTES and fs.async_impl:  # one request rather than three
+            if len(head) < _PART_BYTES and fs.async_impl:  # This takes one request, not three.
                 fs.pipe_file(f"{path}/{name}", bytes(head))
                 return
             file = fs.open(f"{path}/{name}", "wb", block_size=_PART_BYTES, autocommit=False)
         try:
-            for part in itertools.chain([head], rest):  # whose own errors are not the store's
+            # An error in making a part is not the store's, so only the writing is wrapped.
+            for part in itertools.chain([head], rest):
                 with self.filesystem():
                     file.write(memoryview(part))
                 head.clear()
@@ -121,7 +151,7 @@ class RemoteLocation(Location):
         except BaseException:
             with suppress(Exception):
                 file.discard()
-            file.closed = True  # or collecting it would upload what it still holds
+            file.closed = True  # Otherwise its finalizer would upload what it still holds.
             raise
 
     def remove(self) -> None:
@@ -129,8 +159,28 @@ class RemoteLocation(Location):
             if not glob.has_magic(path):
                 fs.rm(path, recursive=True)
                 return
-            for name in fs.find(path):  # `rm` would take the name as a pattern
+            for name in fs.find(path):  # `rm` would take the name as a pattern.
                 fs.rm_file(name)
+
+    def signature(self, markers: Collection[str]) -> object:
+        if not self.is_folder():
+            return tuple(self.stat()) if self.exists() else None
+        return [(self / name).read_bytes() for name in markers if (self / name).exists()] or None
+
+    def publish(self, target: Self, aside: Self, markers: Collection[str]) -> None:
+        # An object store cannot rename. The markers go first and come last, the outermost
+        # being the first to go and the last to come.
+        def markers_among(names: Iterable[str]) -> list[str]:
+            return sorted((name for name in names if name.rpartition("/")[2] in markers), key=len)
+
+        names = list(self.files())
+        for name in markers_among(target.files()):
+            (target / name).remove()
+        target.remove()
+        last = markers_among(names)
+        self.copy_to(target, [name for name in names if name not in last])
+        for name in reversed(last):
+            self.copy_to(target, [name])
 
     def copy_to(self, target: RemoteLocation, names: Sequence[str]) -> None:
         """Copy files from below this folder to below `target`, inside the store."""
@@ -155,19 +205,51 @@ class _RemoteReader(RangeReader):
             stops = [offset + length if offset >= 0 else None for offset, length in batch]
             with self.location.filesystem() as (fs, path):
                 found = fs.cat_ranges([path] * len(batch), starts, stops, on_error="return")
-                for at, data in enumerate(found):
-                    if self._is_past_the_end(data, starts[at]):
-                        found[at] = b""
-                    elif isinstance(data, BaseException):
-                        raise data
-            yield from (np.frombuffer(data, np.uint8) for data in found)
+                checked = list(map(self._check_reply, found, starts, stops))
+            yield from (np.frombuffer(data, np.uint8) for data in checked)
 
-    def _is_past_the_end(self, answer: Any, start: int) -> bool:
-        """S3 refuses such a range, where a file gives no bytes."""
-        refused = isinstance(answer, OSError) and answer.errno == errno.EINVAL
-        return refused and max(start, 0) >= self.location.stat().size
+    def _check_reply(self, reply: bytes | BaseException, start: int, stop: int | None) -> bytes:
+        """Return the reply to a request for `file[start:stop]`, if it has the right length."""
+        if isinstance(reply, BaseException):
+            # S3 and HTTP refuse a range that starts past the end, where a file gives no bytes.
+            codes = getattr(reply, "errno", None), getattr(reply, "status", None)
+            if (codes[0] == errno.EINVAL or codes[1] == 416) and not self._length(start, stop):
+                return b""
+            raise reply
+        if len(reply) != (stop or 0) - start and len(reply) != (due := self._length(start, stop)):
+            raise OSError(f"the server sent {len(reply):,} bytes for a range of {due:,}")
+        return reply
+
+    def _length(self, start: int, stop: int | None) -> int:
+        return len(range(self.location.stat().size)[start:stop])
 
 
-def _remote_stat(info: Mapping[str, Any]) -> Stat:
-    marks = (info[key] for key in ("ETag", "etag", "mtime", "updated", "created") if key in info)
-    return Stat(info["size"], str(next(marks, "")).strip('"'))
+async def _check_http_range(response: Any) -> None:
+    """Refuse a reply that is not the requested range, before its body is downloaded.
+
+    A server may ignore `Range` and send the whole file, which fsspec would take for the range.
+    """
+    asked = re.fullmatch(r"bytes=(\d*)-(\d*)", response.request_info.headers.get("Range", ""))
+    if not asked or not response.ok:
+        return
+    sent = re.match(r"bytes (\d+)-(\d+)/(\d+)?", response.headers.get("Content-Range", ""))
+    if sent:
+        start, stop, size = int(sent[1]), int(sent[2]) + 1, int(sent[3] or sys.maxsize)
+    else:
+        start, stop = 0, (size := response.content_length or sys.maxsize)
+    first, last = asked.groups()
+    part = slice(int(first), int(last) + 1 if last else None) if first else slice(-int(last), None)
+    wanted = range(size)[part]
+    # A reply that starts rightly but is short is left to the check of its length.
+    if response.content_length != 0 and (start != wanted.start or stop > wanted.stop):
+        response.close()
+        raise UnsupportedError(
+            f"the server of {RemoteLocation(str(response.url))} ignores requests for a range of "
+            "bytes, so the file cannot be read in parts; download it, or use a server that "
+            "honours the Range header"
+        )
+
+
+def _stat_of(info: Mapping[str, Any]) -> Stat:
+    versions = (info[key] for key in _VERSION_KEYS if info.get(key) is not None)
+    return Stat(info["size"], str(next(versions, "")).strip('"'))

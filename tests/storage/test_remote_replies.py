@@ -1,0 +1,129 @@
+"""What servers send is checked, and their files are known by an ETag or a time."""
+
+import functools
+import http.server
+import os
+import threading
+from contextlib import contextmanager
+
+import fsspec
+import numpy as np
+import pytest
+import scipy.io
+from fsspec.implementations.memory import MemoryFileSystem
+
+import outcore as oc
+from outcore.storage.files.locate import locate
+
+pytest.importorskip("aiohttp")
+VALUES = np.arange(1000.0)
+
+
+class IgnoresRanges(http.server.SimpleHTTPRequestHandler):
+    """What `python -m http.server` runs."""
+
+    def log_message(self, *arguments):
+        pass
+
+
+class HonoursRanges(IgnoresRanges):
+    shift = missing = 0
+
+    def do_GET(self):
+        if "Range" not in self.headers:
+            return super().do_GET()
+        with open(self.translate_path(self.path), "rb") as file:
+            data = file.read()
+        first, last = self.headers["Range"].removeprefix("bytes=").split("-")
+        part = slice(int(first), int(last) + 1) if first else slice(-int(last), None)
+        if not (span := range(len(data))[part]):
+            return self.send_error(416)
+        start, stop = span.start - self.shift, span.stop - self.shift - self.missing
+        self.send_response(206)
+        self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{len(data)}")
+        self.send_header("Content-Length", str(stop - start))
+        self.end_headers()
+        self.wfile.write(data[start:stop])
+
+
+@pytest.fixture
+def serve(tmp_path):
+    np.save(tmp_path / "a.npy", VALUES)
+    (tmp_path / "digits").write_bytes(b"0123456789")
+
+    @contextmanager
+    def serve(handler, **settings):
+        handler = functools.partial(type("Handler", (handler,), settings), directory=tmp_path)
+        with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+            try:
+                yield f"http://127.0.0.1:{server.server_port}"
+            finally:
+                server.shutdown()
+
+    return serve
+
+
+def read(url, offset, length):
+    with locate(url).ranges() as file:
+        return file.read(offset, length).tobytes()
+
+
+def test_ranges_are_read_as_from_a_file(serve, tmp_path):
+    with serve(HonoursRanges) as url:
+        np.testing.assert_array_equal(oc.open(f"{url}/a.npy")[5:].compute(), VALUES[5:])
+        for span in [(0, 10), (2, 3), (2, 10), (10, 4), (-3, 3), (-20, 20), (0, 0), (4, 0)]:
+            assert read(f"{url}/digits", *span) == read(tmp_path / "digits", *span)
+
+
+def test_a_server_that_ignores_ranges_is_refused(serve):
+    with serve(IgnoresRanges) as url:
+        with pytest.raises(oc.OutcoreError, match=r"a\.npy ignores requests for a range.*download"):
+            oc.open(f"{url}/a.npy").compute()
+        for span in [(0, 3), (2, 10), (-3, 3)]:  # The whole file has the length of the second.
+            with pytest.raises(oc.OutcoreError, match="ignores requests for a range"):
+                read(f"{url}/digits", *span)
+
+
+def test_a_file_that_is_read_whole_needs_no_ranges(serve, tmp_path):
+    scipy.io.mmwrite(tmp_path / "a.mtx", VALUES[:6].reshape(2, 3))
+    with serve(IgnoresRanges) as url:
+        np.testing.assert_array_equal(oc.open(f"{url}/a.mtx").compute().ravel(), VALUES[:6])
+
+
+def test_a_shifted_or_short_reply_is_an_error(serve):
+    with serve(HonoursRanges, shift=1) as url, pytest.raises(oc.OutcoreError, match="range"):
+        read(f"{url}/digits", 2, 3)
+    with serve(HonoursRanges, missing=1) as url, pytest.raises(OSError, match="sent 2 bytes"):
+        read(f"{url}/digits", 2, 3)
+
+
+def test_a_long_reply_from_any_backend_is_an_error(monkeypatch):
+    monkeypatch.setattr(MemoryFileSystem, "cat_file", lambda *_, **__: b"0123456789")
+    monkeypatch.setattr(MemoryFileSystem, "info", lambda *_: {"size": 10})
+    with pytest.raises(OSError, match="sent 10 bytes for a range of 3"):
+        read("memory://digits", 2, 3)
+
+
+def test_a_file_with_no_etag_is_known_by_its_time(serve, tmp_path):
+    with serve(HonoursRanges) as url:
+        for factor in (1, 2):
+            np.save(tmp_path / "a.npy", VALUES * factor)
+            os.utime(tmp_path / "a.npy", (factor * 10**8,) * 2)
+            saved = oc.save(oc.open(f"{url}/a.npy") + 1, tmp_path / "out.zarr", overwrite=True)
+            np.testing.assert_array_equal(saved.compute(), VALUES * factor + 1)
+
+
+@pytest.mark.parametrize(
+    ("facts", "version"),
+    [
+        ({"modify": "20260101120000"}, "20260101120000"),
+        ({"modificationTime": 1320171722771, "accessTime": 5}, "1320171722771"),
+        ({"ETag": '"abc"', "Last-Modified": "today"}, "abc"),
+        ({"etag": None}, ""),
+    ],
+    ids=["FTP", "WebHDFS", "an ETag comes first", "neither"],
+)
+def test_each_backends_version_is_found(facts, version, monkeypatch):
+    monkeypatch.setattr(type(fsspec.filesystem("memory")), "info", lambda *_: {"size": 3} | facts)
+    assert locate("memory://a").stat() == (3, version)
