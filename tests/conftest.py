@@ -3,6 +3,7 @@ import pytest
 from distributed import Client
 
 from helpers import DATA, local_cluster
+from strict_runs import check_reads
 
 
 @pytest.fixture(autouse=True)
@@ -11,6 +12,13 @@ def scratch(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scratch")
     with dask.config.set({"temporary-directory": str(folder), "outcore.progress": False}):
         yield folder
+
+
+@pytest.fixture(autouse=True)
+def checked_reads():
+    """In every test, a task on threads may read only the tiles that it waits for."""
+    with check_reads():
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -13,12 +13,13 @@ import time
 import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 
-_SMALLEST = 2**17  # malloc reuses anything smaller by itself
-_SPARE_SHARE = 1 / 8  # for small buffers that are never in use together
+_SMALLEST = 2**17  # Malloc reuses anything smaller by itself.
+_SPARE_SHARE = 1 / 8  # This leaves room for small buffers that are never in use together.
 _IDLE_SECONDS = 0.25
 
 
@@ -30,7 +31,8 @@ class _Buffer(NamedTuple):
 class _Pool:
     def __init__(self, kind: Hashable) -> None:
         self.kind, self.most_used, self.idle_since = kind, 0, 0.0
-        self.buffers: list[_Buffer] = []  # the least recently used first
+        self.buffers: list[_Buffer] = []  # The least recently used comes first.
+        self.lock = threading.Lock()  # A task's threads that read ahead share its pool.
 
     def take(self, count: int, dtype: np.dtype) -> np.ndarray:
         size = count * dtype.itemsize
@@ -40,12 +42,13 @@ class _Pool:
             if size <= len(memory) < 2 * size and use() is None
         ]
         memory = self.buffers.pop(min(fitting)[1]).memory if fitting else self._allocate(size)
-        array = np.frombuffer(memory.data, dtype, count)  # a memoryview, so views refer to `array`
+        # Going through a memoryview makes every later view refer to `array`, and keep it alive.
+        array = np.frombuffer(memory.data, dtype, count)
         self.buffers.append(_Buffer(memory, weakref.ref(array)))
         return array
 
     def _allocate(self, size: int) -> np.ndarray:
-        size += size // 64  # then it serves the next sparse tile too
+        size += size // 64  # The margin lets it serve a slightly fuller sparse tile too.
         used = size + sum(len(memory) for memory, use in self.buffers if use() is not None)
         self.most_used = max(self.most_used, used)
         room = self.most_used * (1 + _SPARE_SHARE) - used
@@ -58,7 +61,7 @@ class _Pool:
         return np.empty(size, np.uint8)
 
 
-_thread = threading.local()
+_pool: ContextVar[_Pool | None] = ContextVar("pool", default=None)
 _lock = threading.Lock()
 _idle: list[_Pool] = []
 _sweeper: threading.Thread | None = None
@@ -66,30 +69,37 @@ _sweeper: threading.Thread | None = None
 
 def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """`np.empty`, but within `reuse` its memory comes back once no view of it is left."""
-    count, dtype, pool = math.prod(shape), np.dtype(dtype), getattr(_thread, "pool", None)
+    count, dtype, pool = math.prod(shape), np.dtype(dtype), _pool.get()
     if pool is None or count * dtype.itemsize < _SMALLEST:
         return np.empty(shape, dtype)
-    return pool.take(count, dtype).reshape(shape)
+    with pool.lock:
+        return pool.take(count, dtype).reshape(shape)
 
 
 @contextmanager
-def reuse(kind: Hashable) -> Iterator[None]:
-    """Pool this thread's buffers, starting with those of the last work of the same `kind`."""
+def reuse(kind: Hashable, gives_away: bool = True) -> Iterator[None]:
+    """Pool this context's buffers, starting with those of the last work of the same `kind`.
+
+    Buffers that are still in use at the end leave the pool, if the work `gives_away` its results.
+    """
     with _lock:
         _idle.sort(key=lambda each: each.kind == kind)
         pool = _idle.pop() if _idle else _Pool(kind)
-    pool = pool if pool.kind == kind else _Pool(kind)  # one of another kind has made way
-    outer, _thread.pool = getattr(_thread, "pool", None), pool
+    # A pool of another kind is dropped, to make room for this work's buffers.
+    pool = pool if pool.kind == kind else _Pool(kind)
+    token = _pool.set(pool)
     try:
         yield
     finally:
-        _thread.pool = outer
-        pool.buffers = [each for each in pool.buffers if each.use() is None]
+        _pool.reset(token)
+        if gives_away:
+            pool.buffers = [each for each in pool.buffers if each.use() is None]
         if pool.buffers:
             _set_aside(pool)
 
 
 def release() -> None:
+    """Give the idle pools' memory back at once."""
     with _lock:
         _idle.clear()
 

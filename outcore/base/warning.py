@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from outcore.base.errors import OutcoreWarning
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = _PACKAGE, os.path.dirname(os.__file__) + os.sep + "contextlib.py"
-_thread = threading.local()
+_collected: ContextVar[set[str] | None] = ContextVar("collected", default=None)
 
 
 def warn(message: str) -> None:
@@ -21,7 +21,7 @@ def warn(message: str) -> None:
 
     Tasks' messages are merged by their text, so a message must not name a tile or a position.
     """
-    if (collected := getattr(_thread, "collected", None)) is not None:
+    if (collected := _collected.get()) is not None:
         collected.add(message)
         return
     frame, level = sys._getframe(), 1
@@ -32,9 +32,10 @@ def warn(message: str) -> None:
 
 @contextmanager
 def collect_warnings() -> Iterator[set[str]]:
-    """Hold back this thread's warnings, and put their messages in the set."""
-    outer, _thread.collected = getattr(_thread, "collected", None), set()
+    """Hold back the warnings of this context, and put their messages in the set."""
+    messages: set[str] = set()
+    token = _collected.set(messages)
     try:
-        yield _thread.collected
+        yield messages
     finally:
-        _thread.collected = outer
+        _collected.reset(token)

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import pickle
+import threading
+import time
 import uuid
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,20 +21,33 @@ from outcore.graph.core.materialize import fused_behind, materialize
 from outcore.graph.core.node import Node, Stage
 from outcore.graph.core.reader import Reader
 from outcore.scheduling.computing import new_planner
+from outcore.scheduling.jobs.identity import inputs_of
+from outcore.scheduling.options import current_client
 from outcore.scheduling.planning.fit import Lowered, fit_to_budget
 from outcore.scheduling.planning.schedule import Schedule
 from outcore.scheduling.planning.summary import summarize
-from outcore.scheduling.running.dask_graph import task_keys
+from outcore.scheduling.running.dask_graph import Key, task_keys
 from outcore.scheduling.running.programs import pickle_stage, portable_tasks
 from outcore.scheduling.session import Prepared, Session
 from outcore.scheduling.workspace import Lease
 
+_POLL_SECONDS = 1.0
+
 
 class _Blocks:
-    """Reads the array's blocks, and keeps the scratch for as long as a graph refers to it."""
+    """Reads the array's blocks, and keeps what they rest on while a Dask graph refers to it."""
 
-    def __init__(self, code: bytes, grid: Grid, lease: Lease) -> None:
-        self.code, self.grid, self.lease = code, grid, lease
+    def __init__(
+        self, code: bytes, grid: Grid, end: Key, kept: Sequence[object], client: Any
+    ) -> None:
+        self.code, self.grid = code, grid
+        self._client, self._clients = client, set[Any]()
+        weakref.finalize(self, _keep_for_clusters, self._clients, end, kept).atexit = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Pickling is the only sign that the graph is on its way to a cluster.
+        self._clients.update(filter(None, [self._client, current_client()]))
+        return {"code": self.code, "grid": self.grid, "_client": None, "_clients": set()}
 
     def __call__(self, finished: None, block_id: tuple[int, ...] = ()) -> Any:
         root, places = pickle.loads(self.code)
@@ -38,7 +56,25 @@ class _Blocks:
         return to_pydata(block) if root.sparse else np.array(block)
 
 
+def _keep_for_clusters(clients: set[Any], end: Key, kept: Sequence[object]) -> None:
+    """Hold `kept` until the schedulers forget the task `end`, as futures can outlive the array."""
+
+    def knows_task(dask_scheduler: Any) -> bool:
+        return end in dask_scheduler.tasks
+
+    def hold(_: Sequence[object]) -> None:
+        for client in clients:
+            time.sleep(_POLL_SECONDS)
+            with suppress(OSError, RuntimeError):  # The client may close at any moment.
+                while client.status == "running" and client.run_on_scheduler(knows_task):
+                    time.sleep(_POLL_SECONDS)
+
+    if clients:
+        threading.Thread(target=hold, args=(kept,), name="outcore-scratch", daemon=True).start()
+
+
 def to_dask(session: Session, output: Node) -> Any:
+    """A Dask array whose graph holds the tasks that make `output`."""
     import dask.array as da
     from dask.delayed import Delayed
 
@@ -61,10 +97,12 @@ def to_dask(session: Session, output: Node) -> Any:
     session.set_up(prepared, [session.scratch])
     (root,), grid, run = lowered.roots, grids[-1], uuid.uuid4().hex[:12]
     end = f"outcore-0x{run}", 0
-    room = prepared.plan.threads * lowered.task_bytes
-    finished = Delayed(end, portable_tasks(schedule, task_keys(schedule, run), end, room))
+    finished = Delayed(
+        end, portable_tasks(schedule, task_keys(schedule, run), end, prepared.memory)
+    )
     read = {stage: schedule.places[stage] for stage in lowered.results}
-    blocks = _Blocks(pickle_stage((root, read), None, schedule.places), grid, lease)
+    code = pickle_stage((root, read), None, schedule.places)
+    blocks = _Blocks(code, grid, end, [lease, *inputs_of([output])], session.options.client)
     empty = np.empty((0,) * root.ndim, root.dtype)
     return da.map_blocks(
         blocks,

@@ -7,6 +7,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,15 +106,19 @@ def resolve(op: str, given: Mapping[str, Any], also: Sequence[str] = ()) -> Opti
     return Options(**values | {"client": _client(op, client)})
 
 
-def _client(op: str, client: Any) -> Any:
-    distributed = sys.modules.get("distributed")  # slow to import, and a client implies it was
-    if client is False or (client is None and (distributed is None or inside_task())):
-        return None
-    if client is None and distributed is not None:
-        try:
+def current_client() -> Any:
+    """Dask's current client, or None. A task never has one, so that it cannot wait on itself."""
+    distributed = sys.modules.get("distributed")  # It is slow to import, and a client needs it.
+    if distributed is not None and not inside_task():
+        with suppress(ValueError):
             return distributed.default_client()
-        except ValueError:
-            return None
+    return None
+
+
+def _client(op: str, client: Any) -> Any:
+    if client is None or client is False:
+        return current_client() if client is None else None
+    distributed = sys.modules.get("distributed")
     if distributed is None or not isinstance(client, distributed.Client):
         raise InvalidArgumentError(
             f"{op}: client is {client!r}; give a distributed.Client, or False to use no cluster"

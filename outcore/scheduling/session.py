@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import uuid
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -20,12 +19,14 @@ from outcore.scheduling.jobs.identity import inputs_of
 from outcore.scheduling.options import Options
 from outcore.scheduling.planning import budget as budgets
 from outcore.scheduling.planning.fit import Lowered
+from outcore.scheduling.planning.overlap import TaskMemory
 from outcore.scheduling.planning.placement import in_memory, place_stages
 from outcore.scheduling.planning.schedule import Schedule
 from outcore.scheduling.planning.summary import NOTHING_TO_DO, PlanData, summarize
+from outcore.scheduling.running.executor import Executor
 from outcore.scheduling.running.progress import Progress, Watcher
-from outcore.scheduling.running.task import make_tiles, retry
-from outcore.scheduling.running.threads import run_on_threads
+from outcore.scheduling.running.task import make_tiles
+from outcore.scheduling.running.threads import ThreadExecutor
 from outcore.scheduling.workspace import MANIFEST, Workspace, new_scratch
 from outcore.storage.formats.dask import DaskArray
 from outcore.storage.tiles import metadata
@@ -42,6 +43,10 @@ class Prepared:
     retired: Collection[Stage] = ()
     is_probe: bool = False
 
+    @property
+    def memory(self) -> TaskMemory:
+        return TaskMemory(self.plan.threads * self.lowered.task_bytes)
+
 
 @dataclass
 class Session:
@@ -54,18 +59,19 @@ class Session:
         return new_scratch(self.options)
 
     @cached_property
+    def executor(self) -> Executor:
+        options, checkpoint = self.options, partial(_stop_if_set, self.cancelled)
+        if options.client is not None:
+            # Importing `distributed` is slow, and a run on threads does not need it.
+            from outcore.scheduling.running.cluster import ClusterExecutor
+
+            return ClusterExecutor(options, checkpoint)
+        budget_for = budgets.for_imagined_cluster if options.workers else budgets.for_this_process
+        return ThreadExecutor(budget_for(options), checkpoint)
+
+    @property
     def budget(self) -> budgets.Budget:
-        if self.options.workers:
-            return budgets.for_imagined_cluster(self.options)
-        if self.options.client is None:
-            return budgets.for_this_process(self.options)
-        from outcore.scheduling.running.preflight import survey
-
-        return budgets.for_workers(self.options, survey(self.options.client, self.options.patience))
-
-    def checkpoint(self) -> None:
-        if self.cancelled.is_set():
-            raise JobStoppedError("the run was cancelled")
+        return self.executor.budget
 
     def temporary_store(self, stage: Stage) -> Tiles:
         name = uuid.uuid4().hex
@@ -81,7 +87,7 @@ class Session:
 
     def set_up(self, prepared: Prepared, workspaces: Sequence[Workspace]) -> None:
         """Check the disks and the workers, make the stores, and fill those that tasks cannot."""
-        schedule, client = prepared.schedule, self.options.client
+        schedule = prepared.schedule
         busy = [s for s, steps in schedule.by_stage.items() if steps or s in schedule.uploads]
         used = {stage: schedule.places[stage] for stage in (*busy, *schedule.results)}
         stores = [place.location.path for place in used.values() if place.location is not None]
@@ -89,11 +95,8 @@ class Session:
         check_disks(prepared.plan, schedule.places.values())
         for workspace in workspaces:
             workspace.claim()
-        if client is not None:
-            from outcore.scheduling.running.preflight import check_visible
-
-            inputs = {data.location for data in inputs_of(prepared.lowered.roots) if data.location}
-            check_visible(client, inputs, [each.folder / MANIFEST for each in workspaces])
+        inputs = {data.location for data in inputs_of(prepared.lowered.roots) if data.location}
+        self.executor.check_visible(inputs, [each.folder / MANIFEST for each in workspaces])
         for stage, place in used.items():
             place.prepare()
             if isinstance(stage, Upload):
@@ -105,7 +108,7 @@ class Session:
             if len(place.committed()) < stage.tile_count:
                 source.copy_into(place, self.options.client)
         elif place.location is not None:
-            make_tiles(stage, list(stage.tiles()), {stage: place}, self.checkpoint)
+            make_tiles(stage, list(stage.tiles()), {stage: place}, self.executor.checkpoint)
 
     def execute(self, title: str, prepared: Prepared, workspaces: Sequence[Workspace]) -> None:
         schedule, options = prepared.schedule, self.options
@@ -113,13 +116,7 @@ class Session:
         progress.is_probe = prepared.is_probe
         with self.watched(progress), name_io_errors():
             self.set_up(prepared, workspaces)
-            if options.client is None:
-                run_on_threads(schedule, progress, prepared.plan.threads, self.checkpoint)
-            elif schedule.steps:
-                from outcore.scheduling.running.cluster import run_on_cluster
-
-                room = prepared.plan.threads * prepared.lowered.task_bytes
-                run_on_cluster(schedule, progress, room, options.patience, self.checkpoint)
+            self.executor.run(schedule, prepared.memory, progress)
         for message in sorted(progress.warnings):
             warn(message)
 
@@ -143,29 +140,9 @@ class Session:
 
     def sound_tiles(self, place: Tiles, coords: Collection[Coord]) -> set[Coord]:
         """Those of `coords` that pass their checksums, read wherever the tasks run."""
-        ordered, client = sorted(coords), self.options.client
-        if not ordered:
-            return set()
-        sound: set[Coord] = set()
-        if client is not None:
-            from outcore.scheduling.running.cluster import call_on_workers
-            from outcore.scheduling.running.preflight import check_visible
-
-            check_visible(client, (), [place.location] if place.location else [])
-            slots = min(self.budget.slots, len(ordered))
-            calls = [(_sound, place, tuple(ordered[first::slots])) for first in range(slots)]
-            sound.update(*call_on_workers(client, calls, self.options.patience, self.checkpoint))
-        # No tile is given up on a worker's word alone: that worker may have lost the disk.
-        doubted = [[coord] for coord in ordered if coord not in sound]
-        pool = ThreadPoolExecutor(self.budget.threads)
-        try:
-            for found in pool.map(partial(_sound, place), doubted):
-                self.checkpoint()
-                sound.update(found)
-        finally:
-            pool.shutdown(cancel_futures=True)
-        return sound
+        return self.executor.find_sound_tiles(place, coords)
 
 
-def _sound(place: Tiles, coords: Sequence[Coord]) -> list[Coord]:
-    return [coord for coord in coords if retry(place.is_sound, coord)]
+def _stop_if_set(cancelled: threading.Event) -> None:
+    if cancelled.is_set():
+        raise JobStoppedError("the run was cancelled")

@@ -112,13 +112,28 @@ def new_scratch(options: Options) -> Workspace:
 
 
 class Lease:
-    """Removes a workspace when the last reference in this process goes. Copies hold nothing."""
+    """Keeps a workspace for as long as this process refers to the lease, and then removes it.
+
+    A copy in this process is the same lease. One in another process keeps and removes nothing.
+    """
 
     def __init__(self, workspace: Workspace) -> None:
-        weakref.finalize(self, workspace.remove)
+        self.path = workspace.folder.path
+        _leases[self.path] = self
+        weakref.finalize(self, _remove_if_ours, workspace, os.getpid())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()
+        return _find_lease, (self.path,)
 
-    def __deepcopy__(self, memo: Any) -> Lease:
-        return self
+
+_leases: weakref.WeakValueDictionary[str, Lease] = weakref.WeakValueDictionary()
+
+
+def _find_lease(path: str) -> Lease | str:
+    return _leases.get(path, path)
+
+
+def _remove_if_ours(workspace: Workspace, owner: int) -> None:
+    # A forked child inherits the finalizer, but the parent may still be reading the scratch.
+    if os.getpid() == owner:
+        workspace.remove()

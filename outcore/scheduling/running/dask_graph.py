@@ -12,8 +12,18 @@ from outcore.scheduling.planning.schedule import Schedule, Step
 Key = tuple[Any, ...]
 
 
-def nothing(*_: Any) -> None:
-    return None
+class _QueuedTask(Task):
+    """Data producers wait on the scheduler by priority, rather than pile up on one worker."""
+
+    __slots__ = ()
+
+    @property
+    def data_producer(self) -> bool:
+        return True
+
+
+def do_nothing(*_: Any) -> None:
+    """The function of a task that only waits."""
 
 
 def task_keys(schedule: Schedule, run: str) -> list[Key]:
@@ -32,11 +42,12 @@ def dask_tasks(
     schedule: Schedule, keys: list[Key], end: Key, call: Callable[[Step], tuple[Any, ...]]
 ) -> dict[Key, Task]:
     """`call` gives a step's function and first arguments. The task `end` waits for all."""
-    tasks = {}
+    tasks: dict[Key, Task] = {}
     for step, key in zip(schedule.steps, keys, strict=True):
-        head = (nothing,) if step.kind == "gate" else call(step)
+        head = (do_nothing,) if step.kind == "gate" else call(step)
         waits = (TaskRef(keys[other.position]) for other in step.after)
-        # Data producers queue on the scheduler by priority, rather than pile up on one worker.
-        tasks[key] = Task(key, *head, *waits, _data_producer=step.kind == "tiles")
-    tasks[end] = Task(end, nothing, *(TaskRef(keys[step.position]) for step in schedule.last_steps))
+        tasks[key] = (_QueuedTask if step.kind == "tiles" else Task)(key, *head, *waits)
+    tasks[end] = Task(
+        end, do_nothing, *(TaskRef(keys[step.position]) for step in schedule.last_steps)
+    )
     return tasks

@@ -15,8 +15,8 @@ from outcore.base import buffers
 from outcore.base.errors import ClusterError
 from outcore.base.version import __version__
 from outcore.scheduling.planning.budget import Worker, has_numba
-from outcore.scheduling.running.cluster import activity, name_lost_cluster
 from outcore.scheduling.running.task import process_memory, retry
+from outcore.scheduling.running.waiting import name_lost_cluster, report_activity
 from outcore.storage.files.location import Location
 
 _ANSWER_SECONDS = 30
@@ -87,7 +87,7 @@ def _ask_workers(client: Any, question: Callable[..., Any], *arguments: Any) -> 
             question, *arguments, on_error="return", callback_timeout=_ANSWER_SECONDS
         )
     except TimeoutError:
-        _, silent, _ = client.run_on_scheduler(activity, callback_timeout=5)
+        _, silent, _ = client.run_on_scheduler(report_activity, callback_timeout=5)
         who = f"worker {max(silent, key=silent.get)}" if silent else "a worker"
         raise ClusterError(
             f"{who} did not answer within {_ANSWER_SECONDS} seconds; remove it and try again"
@@ -130,6 +130,8 @@ def check_visible(client: Any, inputs: Collection[Location], folders: Collection
         for worker, unseen in answers.items():
             for position, cause in unseen[:1]:
                 location, remedy = list(remedies.items())[position]
+                if location in inputs and not location.exists():
+                    return  # It is gone for everyone, and reading it gives the better message.
                 raise ClusterError(f"{worker} cannot see {location}{cause}; {remedy}")
 
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import io
 import pickle
 import sys
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -19,10 +18,13 @@ from outcore.base.errors import InvalidArgumentError
 from outcore.base.regions import Coord
 from outcore.graph.core.node import Stage
 from outcore.scheduling.planning.lower import stages_read_by
+from outcore.scheduling.planning.overlap import Overlap, TaskMemory
 from outcore.scheduling.planning.schedule import Schedule, Step
 from outcore.scheduling.running.blas_threads import serial_blas
-from outcore.scheduling.running.dask_graph import Key, dask_tasks, nothing
+from outcore.scheduling.running.dask_graph import Key, dask_tasks, do_nothing
+from outcore.scheduling.running.gate import MemoryGate
 from outcore.scheduling.running.task import make_tiles, retry
+from outcore.scheduling.workspace import Lease
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout, Tiles
 from outcore.storage.tiles.memory import HeldTiles
@@ -30,7 +32,7 @@ from outcore.storage.tiles.memory import HeldTiles
 # A larger program is sent to each worker once, rather than with each task.
 _INLINE_BYTES = 2**14
 
-Held = dict[tuple[int, Coord], Block]  # by the stage's position in the plan
+Held = dict[tuple[int, Coord], Block]  # The number is the stage's position in the plan.
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,9 @@ class Program:
 
     topic: str
     position: int
-    room: int  # the bytes that all tasks in one process may hold together
-    peak: int
-    code: bytes = field(repr=False)  # it may hold credentials
+    room: int  # These are the bytes that all tasks in one process may hold together.
+    overlap: Overlap
+    code: bytes = field(repr=False)  # It may hold credentials.
 
 
 class _Elsewhere(Stage):
@@ -60,6 +62,8 @@ class _StagePickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Stage) and value is not self.stage and value in self.planned:
             return _Elsewhere, (value.name, value.layout)
+        if isinstance(value, Lease):  # A cached program must not keep scratch alive.
+            return str, (value.path,)
         return super().reducer_override(value)
 
 
@@ -76,7 +80,9 @@ def pickle_stage(value: Any, stage: Stage | None, planned: Mapping[Stage, Any]) 
     return file.getvalue()
 
 
-def portable_tasks(schedule: Schedule, keys: list[Key], end: Key, room: int) -> dict[Key, Any]:
+def portable_tasks(
+    schedule: Schedule, keys: list[Key], end: Key, memory: TaskMemory
+) -> dict[Key, Any]:
     """Tasks that report to the topic `end[0]`, if they run on a worker."""
     positions = {stage: position for position, stage in enumerate(schedule.places)}
     programs: dict[Stage, Any] = {}
@@ -85,7 +91,7 @@ def portable_tasks(schedule: Schedule, keys: list[Key], end: Key, room: int) -> 
         if schedule.by_stage[stage]:
             used = [(s, positions[s], schedule.places[s]) for s in {stage, *stages_read_by(stage)}]
             code = pickle_stage((stage, used), stage, positions)
-            programs[stage] = Program(end[0], position, room, stage.peak, code)
+            programs[stage] = Program(end[0], position, memory.room, memory.overlap_of(stage), code)
             if len(code) > _INLINE_BYTES:
                 key = f"program-0x{end[0]}", position
                 shared[key], programs[stage] = DataNode(key, programs[stage]), TaskRef(key)
@@ -94,8 +100,14 @@ def portable_tasks(schedule: Schedule, keys: list[Key], end: Key, room: int) -> 
         assert step.stage is not None
         place = schedule.places[step.stage]
         if step.kind == "tiles":
-            return run_program, programs[step.stage], step.position, tuple(step.coords)
-        return (nothing,) if place.location is None else (_release, place)
+            return (
+                run_program,
+                programs[step.stage],
+                step.position,
+                step.stage.peak,
+                tuple(step.coords),
+            )
+        return (do_nothing,) if place.location is None else (_release, place)
 
     return dask_tasks(schedule, keys, end, call) | shared
 
@@ -105,14 +117,15 @@ def _release(place: Tiles, *_: Any) -> None:
 
 
 @lru_cache(maxsize=8)
-def _loaded(code: bytes) -> tuple[Stage, list[tuple[Stage, int, Tiles]]]:
+def _load_program(code: bytes) -> tuple[Stage, list[tuple[Stage, int, Tiles]]]:
     return pickle.loads(code)
 
 
 def run_program(
-    program: Program, position: int, coords: Sequence[Coord], *inputs: Held | None
+    program: Program, position: int, size: int, coords: Sequence[Coord], *inputs: Held | None
 ) -> Held | None:
-    stage, used = _loaded(program.code)
+    """Do the step at `position`, which needs `size` bytes. Returns tiles that are not stored."""
+    stage, used = _load_program(program.code)
     places, held = {}, {}
     for each, at, place in used:
         if place.location is None:
@@ -121,41 +134,32 @@ def run_program(
     for blocks in filter(None, inputs):
         for (at, coord), block in blocks.items():
             held[at].write(coord, block)
-    with _memory.taken(program.peak, program.room), serial_blas():
+    with _gate.admit(size, program.overlap, program.room, _free_thread) as slot, serial_blas():
         _tell(program.topic, [position])
-        receipt = make_tiles(stage, coords, places)
+        receipt = make_tiles(stage, coords, places, slot=slot)
     _tell(program.topic, [position, *map(int, receipt[:-1]), receipt.warnings])
     if program.position not in held:
         return None
     return {(program.position, coord): held[program.position].blocks[coord] for coord in coords}
 
 
-def _tell(topic: str, news: list[Any]) -> None:
+def _find_worker() -> Any:
+    """The worker that runs this task, or None if another of Dask's schedulers does."""
     if (distributed := sys.modules.get("distributed")) is not None:
-        try:
-            worker = distributed.get_worker()
-        except ValueError:
-            return
+        with suppress(ValueError):
+            return distributed.get_worker()
+    return None
+
+
+def _tell(topic: str, news: list[Any]) -> None:
+    if (worker := _find_worker()) is not None:
         worker.log_event(topic, news)
 
 
-class _MemoryGate:
-    """Keeps a process within its room however many threads it has, and runs share it."""
-
-    def __init__(self) -> None:
-        self._changed, self._taken = threading.Condition(), 0
-
-    @contextmanager
-    def taken(self, size: int, room: int) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._taken or self._taken + size <= room)
-            self._taken += size
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._taken -= size
-                self._changed.notify_all()
+def _free_thread() -> None:
+    if _find_worker() is not None:
+        sys.modules["distributed"].secede()
 
 
-_memory = _MemoryGate()
+# Runs that share a worker share its memory, so there is one gate for the process.
+_gate = MemoryGate()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import errno
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -20,27 +20,32 @@ from outcore.base.regions import Coord
 from outcore.base.warning import collect_warnings
 from outcore.graph.core.node import Stage
 from outcore.graph.core.reader import Reader
+from outcore.scheduling.running.gate import Slot
 from outcore.scheduling.running.write_behind import WriteBehind
-from outcore.storage.source import Block
+from outcore.storage.source import Block, Source
 from outcore.storage.tiles.layout import Tiles
 
-# Seconds to wait before each new attempt after an I/O error that may pass.
+# These are the seconds to wait before each new attempt after an I/O error that may pass.
 RETRY_PAUSES = (0.1, 0.5, 2.0, 5.0)
 _LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
+_SAMPLING_SECONDS = 0.05
 
-_thread = threading.local()
+_is_inside_task = ContextVar("is_inside_task", default=False)
 
 
 class Receipt(NamedTuple):
-    tiles: int  # computed, rather than found committed
+    """What a task reports when it ends."""
+
+    tiles: int  # Tiles that were found committed do not count.
     bytes_read: int
     bytes_written: int
-    memory: int  # the most that the process was seen to hold
+    memory: int  # This is the most that the process was seen to hold.
     warnings: tuple[str, ...] = ()
 
 
 def inside_task() -> bool:
-    return getattr(_thread, "busy", False)
+    """Whether the caller, such as a user's function, runs as part of a task."""
+    return _is_inside_task.get()
 
 
 def make_tiles(
@@ -48,50 +53,88 @@ def make_tiles(
     coords: Sequence[Coord],
     places: Mapping[Stage, Tiles],
     checkpoint: Callable[[], None] = lambda: None,
+    slot: Slot = Slot(),  # noqa: B008
 ) -> Receipt:
-    place, gauge = places[stage], _MemoryGauge()
+    """Compute and commit those of `coords` that are missing. `checkpoint` may raise to stop."""
+    token = _is_inside_task.set(True)
+    try:
+        with collect_warnings() as messages, np.errstate(all="ignore"):
+            return (
+                _Task(stage, places, checkpoint, slot)
+                .run(coords)
+                ._replace(warnings=tuple(messages))
+            )
+    finally:
+        _is_inside_task.reset(token)
 
-    def before_read() -> None:
-        checkpoint()
-        gauge.sample_now_and_then()
+
+class _Task:
+    def __init__(
+        self,
+        stage: Stage,
+        places: Mapping[Stage, Tiles],
+        checkpoint: Callable[[], None],
+        slot: Slot,
+    ) -> None:
+        self.stage, self.places, self.place = stage, places, places[stage]
+        self.checkpoint, self.slot = checkpoint, slot
+        self.behind: WriteBehind | None = None
+        self.most_memory, self.sampled_at = 0, time.monotonic()
+
+    def run(self, coords: Sequence[Coord]) -> Receipt:
+        is_stored, overlap = self.place.location is not None, self.slot.overlap
+        reader = Reader(self._find_source, self._before_read)
+        with ExitStack() as stack:
+            if is_stored and (count := self.stage.recent_tiles or int(overlap.behind > 0)):
+                self.behind = stack.enter_context(WriteBehind(self.place, count, self._commit))
+            with buffers.reuse(id(self.stage), gives_away=not is_stored):
+                made = [coord for coord in coords if retry(self._make, coord, reader)]
+            if made and overlap.behind:
+                self.slot.leave()
+        written = sum(map(self.place.tile_bytes, made))
+        return Receipt(len(made), reader.bytes_read, written, self.most_memory)
+
+    def _make(self, coord: Coord, reader: Reader) -> bool:
+        if self._is_settled(coord):
+            return False
+        with self._unless_overtaken(coord):
+            block = self.stage.compute(coord, reader, self.place.buffer(coord))
+            self._sample_memory()
+            (self.behind or self.place).write(coord, block)
+        return True
+
+    def _commit(self, coord: Coord, block: Block) -> None:
+        with self._unless_overtaken(coord):
+            retry(self.place.write, coord, block)
+
+    def _is_settled(self, coord: Coord) -> bool:
+        return self.place.has(coord) or self.place.is_retired()
 
     @contextmanager
-    def unless_overtaken(coord: Coord) -> Iterator[None]:
+    def _unless_overtaken(self, coord: Coord) -> Iterator[None]:
         try:
             yield
         except (OutcoreError, OSError):
-            # A twin of this task may have finished, and the scratch that it read been freed.
-            if not place.has(coord) and not place.is_retired():
+            # Dask can run a task twice at once. If the other copy has finished, the scratch that
+            # this one was reading may have been freed, and that is no fault.
+            if not self._is_settled(coord):
                 raise
 
-    def commit(coord: Coord, block: Block) -> None:
-        with unless_overtaken(coord):
-            retry(place.write, coord, block)
+    def _find_source(self, stage: Stage) -> Source:
+        return self.behind if self.behind and stage is self.stage else self.places[stage]
 
-    def make(coord: Coord) -> bool:
-        if place.has(coord) or place.is_retired():
-            return False
-        with unless_overtaken(coord):
-            with np.errstate(all="ignore"):
-                block = stage.compute(coord, reader, place.buffer(coord))
-            gauge.sample()
-            (behind or place).write(coord, block)
-        return True
+    def _before_read(self) -> None:
+        self.checkpoint()
+        if time.monotonic() - self.sampled_at > _SAMPLING_SECONDS:
+            self._sample_memory()
 
-    chained = stage.recent_tiles and place.location is not None
-    behind = WriteBehind(place, stage.recent_tiles, commit) if chained else None
-    reader = Reader(lambda each: behind if behind and each is stage else places[each], before_read)
-    was_busy, _thread.busy = inside_task(), True
-    try:
-        with buffers.reuse(id(stage)), behind or nullcontext(), collect_warnings() as warned:
-            made = [coord for coord in coords if retry(make, coord)]
-    finally:
-        _thread.busy = was_busy
-    written = sum(map(place.tile_bytes, made))
-    return Receipt(len(made), reader.bytes_read, written, gauge.most, tuple(warned))
+    def _sample_memory(self) -> None:
+        self.most_memory = max(self.most_memory, process_memory())
+        self.sampled_at = time.monotonic()
 
 
 def retry(action: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `action`, and call it again after an I/O error of a kind that may pass."""
     for pause in RETRY_PAUSES:
         try:
             return action(*arguments)
@@ -107,16 +150,5 @@ _process = cache(psutil.Process)
 
 
 def process_memory() -> int:
+    """This process's resident bytes."""
     return _process(os.getpid()).memory_info().rss
-
-
-class _MemoryGauge:
-    def __init__(self) -> None:
-        self.most, self._last = 0, time.monotonic()
-
-    def sample(self) -> None:
-        self.most, self._last = max(self.most, process_memory()), time.monotonic()
-
-    def sample_now_and_then(self) -> None:
-        if time.monotonic() - self._last > 0.05:
-            self.sample()

@@ -1,87 +1,158 @@
-"""Running a schedule on Dask's threaded scheduler."""
+"""Running a schedule on Dask's local scheduler, with this process's threads."""
 
 from __future__ import annotations
 
-import bisect
+import queue
 import threading
-from collections.abc import Callable, Mapping
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-import dask.threaded
+import dask.local
 from dask.callbacks import Callback
 
 from outcore.base import buffers
-from outcore.graph.core.cost import TASK_SECONDS
+from outcore.graph.core import cost
+from outcore.scheduling.planning.overlap import TaskMemory
 from outcore.scheduling.planning.schedule import Schedule, Step
 from outcore.scheduling.running.blas_threads import limit_this_thread, serial_blas
 from outcore.scheduling.running.dask_graph import Key, dask_tasks, task_keys
+from outcore.scheduling.running.executor import Executor
+from outcore.scheduling.running.gate import MemoryGate
 from outcore.scheduling.running.progress import Progress
 from outcore.scheduling.running.task import make_tiles, process_memory, retry
+from outcore.storage.files.location import Location
 
 # Starting threads costs more than they gain on less work than this.
 _THREADS_FROM_SECONDS = 0.002
 
 
-def run_on_threads(
-    schedule: Schedule, progress: Progress, threads: int, checkpoint: Callable[[], None]
-) -> None:
-    stopping, baseline = threading.Event(), process_memory()
+class ThreadExecutor(Executor):
+    """Runs tasks in this process."""
 
-    def carry_on() -> None:
-        checkpoint()
-        if stopping.is_set():
+    def check_visible(self, inputs: Collection[Location], marks: Collection[Location]) -> None:
+        """Threads see whatever this process sees."""
+
+    def run(self, schedule: Schedule, memory: TaskMemory, progress: Progress) -> None:
+        run = ThreadedRun(schedule, memory, progress, self.checkpoint)
+        with serial_blas(), ExitStack() as stack:
+            stack.callback(buffers.release)
+            if progress.tasks < 2 or _busy_seconds(schedule) < _THREADS_FROM_SECONDS:
+                for step in schedule.steps:
+                    run.perform(step, lambda: None)
+            else:
+                run.perform_all(self.budget.threads)
+
+
+class ThreadedRun:
+    """What the threads of one run share."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        memory: TaskMemory,
+        progress: Progress,
+        checkpoint: Callable[[], None],
+    ) -> None:
+        self.schedule, self.memory, self.progress = schedule, memory, progress
+        self.checkpoint, self.stopping = checkpoint, threading.Event()
+        self.gate, self.baseline = MemoryGate(), process_memory()
+
+    def carry_on(self) -> None:
+        """Raise if the run was cancelled, or another task has failed."""
+        self.checkpoint()
+        if self.stopping.is_set():
             raise CancelledError
 
-    def perform(position: int, *_: Any) -> None:
-        step = schedule.steps[position]
-        carry_on()
-        if step.stage is not None and step.kind == "release":
-            retry(schedule.places[step.stage].retire)
-        elif step.stage is not None:
-            progress.record(position, None)
-            receipt = make_tiles(step.stage, step.coords, schedule.places, carry_on)
-            progress.record(position, receipt._replace(memory=receipt.memory - baseline))
+    def perform(self, step: Step, free_thread: Callable[[], None]) -> None:
+        """Do one step on the calling thread."""
+        self.carry_on()
+        stage, places = step.stage, self.schedule.places
+        if stage is not None and step.kind == "release":
+            retry(places[stage].retire)
+        elif stage is not None:
+            overlap = self.memory.overlap_of(stage)
+            with self.gate.admit(stage.peak, overlap, self.memory.room, free_thread) as slot:
+                self.carry_on()
+                self.progress.record(step.position, None)
+                receipt = make_tiles(stage, step.coords, places, self.carry_on, slot)
+            growth = receipt.memory - self.baseline
+            self.progress.record(step.position, receipt._replace(memory=growth))
 
-    with serial_blas(), ExitStack() as stack:
-        stack.callback(buffers.release)
-        if progress.tasks < 2 or _busy_seconds(schedule) < _THREADS_FROM_SECONDS:
-            for step in schedule.steps:
-                perform(step.position)
-            return
-        keys, end = task_keys(schedule, progress.id), ("end",)
-        tasks = dask_tasks(schedule, keys, end, lambda step: (perform, step.position))
-        order = _ByPriority({end: -1, **dict(zip(keys, schedule.priorities, strict=True))})
-        with ThreadPoolExecutor(threads, "outcore", limit_this_thread) as pool:
+    def perform_all(self, threads: int) -> None:
+        """Let Dask follow the dependencies, and run the most urgent of the tasks that are ready."""
+        steps, keys, end = self.schedule.steps, task_keys(self.schedule, self.progress.id), ("end",)
+        ranks = zip(keys, steps, self.schedule.priorities, strict=True)
+        priorities = {key: rank for key, step, rank in ranks if step.kind == "tiles"}
+        with _UrgentFirst(threads, priorities, self.stopping) as pool:
+
+            def perform(position: int, *_: Any) -> None:
+                self.perform(steps[position], pool.free_slot)
+
+            tasks = dask_tasks(self.schedule, keys, end, lambda step: (perform, step.position))
+            callbacks = [(None, None, pool.announce, None, None), *Callback.active]
             try:
-                dask.threaded.get(tasks, end, pool=pool, callbacks=[order.hooks, *Callback.active])
+                dask.local.get_async(
+                    pool.start, len(tasks), tasks, end, callbacks=callbacks, chunksize=1
+                )
             finally:
-                stopping.set()
+                self.stopping.set()
 
 
 def _busy_seconds(schedule: Schedule) -> float:
-    def busy(step: Step) -> float:
-        return step.seconds - TASK_SECONDS if step.kind == "tiles" else 0
-
-    return sum(map(busy, schedule.steps))
+    tiles = (step for step in schedule.steps if step.kind == "tiles")
+    return sum(step.seconds - cost.TASK_SECONDS for step in tiles)
 
 
-class _ByPriority:
-    """The threaded scheduler takes the last ready task, so its list is kept sorted."""
+class _UrgentFirst(ThreadPoolExecutor):
+    """Takes every task as soon as it is ready, and gives each free slot to the most urgent.
 
-    def __init__(self, priorities: Mapping[Key, int]) -> None:
-        self._priority, self._sorted = priorities.__getitem__, 0
-        self.hooks = None, self._start, self._before, self._after, None
+    Dask's local scheduler has no priorities. It announces each task to a callback and then submits
+    it, in the same order, which is how a task's priority is known here.
+    """
 
-    def _start(self, graph: Any, state: Any) -> None:
-        state["ready"].sort(key=self._priority)
+    def __init__(self, slots: int, priorities: Mapping[Key, int], failed: threading.Event) -> None:
+        # Each slot has a second thread, for a task that has left the slot and is committing.
+        super().__init__(2 * slots, "outcore", limit_this_thread)
+        self._priorities, self._failed = priorities, failed
+        self._error: BaseException | None = None
+        self._announced: deque[Key] = deque()
+        self._ready: queue.PriorityQueue[tuple[int, Future[Any], Any]] = queue.PriorityQueue()
+        self._slots, self._thread = threading.Semaphore(slots), threading.local()
 
-    def _before(self, key: Any, graph: Any, state: Any) -> None:
-        self._sorted = len(state["ready"])
+    def announce(self, key: Key, *_: Any) -> None:
+        self._announced.append(key)
 
-    def _after(self, key: Any, result: Any, graph: Any, state: Any, worker: Any) -> None:
-        ready = state["ready"]
-        for new in [ready.pop() for _ in range(len(ready) - self._sorted)]:
-            bisect.insort(ready, new, key=self._priority)
-        self._sorted = len(ready)
+    def start(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        future, call = Future[Any](), partial(function, *arguments)
+        priority = self._priorities.get(self._announced.popleft())
+        if priority is None:  # A step that makes no tile needs no slot.
+            self._settle(future, call)
+        else:
+            self._ready.put((-priority, future, call))
+            self.submit(self._run_most_urgent)
+        return future
+
+    def free_slot(self) -> None:
+        if self._thread.has_slot:
+            self._thread.has_slot = False
+            self._slots.release()
+
+    def _run_most_urgent(self) -> None:
+        self._thread.has_slot = self._slots.acquire()
+        try:
+            self._settle(*self._ready.get()[1:])
+        finally:
+            self.free_slot()
+
+    def _settle(self, future: Future[Any], call: Callable[[], Any]) -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            # Later tasks fail only because the run is stopping, and Dask may see them first.
+            self._error = self._error or error
+            self._failed.set()
+            future.set_exception(self._error)

@@ -1,4 +1,4 @@
-"""For a task that makes a chain of small tiles: committing each while the next is computed."""
+"""Committing a tile on a second thread, while the next one is computed."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from outcore.storage.tiles.layout import Tiles
 
 
 class WriteBehind(Source):
-    """Reads the last `count` dense tiles from memory, and others from `place`."""
+    """Holds the last `count` tiles, so that the task can read them before they are committed."""
 
     def __init__(self, place: Tiles, count: int, commit: Callable[[Coord, Block], None]) -> None:
         self._place, self._count, self._commit = place, count, commit
+        self.location = place.location
         self._recent: dict[Coord, tuple[np.ndarray, Future[None]]] = {}
         self._writer = ThreadPoolExecutor(1, "outcore-writer")
 

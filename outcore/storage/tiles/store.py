@@ -30,7 +30,7 @@ class TileStore(Tiles):
     location: Location
     chunk_shape: Shape  # of a shard, in the Zarr array
     slab_shape: Shape
-    lease: object = None  # keeps a store in scratch from being removed
+    lease: object = None  # For a store in scratch, this keeps it from being removed.
 
     def __init__(self, location: Location, layout: Layout, job: str) -> None:
         super().__init__(layout)
@@ -116,6 +116,11 @@ class TileStore(Tiles):
         try:
             yield
         except (shards.DamagedShardError, FileNotFoundError) as error:
+            if self.lease is not None and not self.location.exists():
+                raise IntegrityError(
+                    f"the scratch of a persisted tensor, {self.label}, is gone. It lasts only "
+                    "while the process that called persist uses it; to keep a tensor, use oc.save"
+                ) from None
             fault = "it is missing" if isinstance(error, FileNotFoundError) else error
             raise IntegrityError(
                 f"{self.label}: chunk {self.name(coord)} cannot be read: {fault}. "

@@ -22,7 +22,7 @@ from faults import (
 )
 
 import outcore as oc
-from outcore.scheduling.running import cluster, preflight, threads
+from outcore.scheduling.running import preflight, threads, waiting
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def hurry(monkeypatch):
     def hurry():
         began = time.monotonic()
         clock = SimpleNamespace(monotonic=lambda: began + 300 * (time.monotonic() - began))
-        monkeypatch.setattr(cluster, "time", clock)
+        monkeypatch.setattr(waiting, "time", clock)
 
     return hurry
 
@@ -148,7 +148,7 @@ def test_a_frozen_worker_that_dask_never_drops_is_named(
     (address,) = client.nthreads()
     client.run_on_scheduler(lambda dask_scheduler: setattr(dask_scheduler, "worker_ttl", None))
     oc.cholesky(matrix()).compute(client=client)  # a worker is silent while it loads libraries
-    run = start(client, patience=cluster._SILENT_SECONDS + 1)
+    run = start(client, patience=waiting._SILENT_SECONDS + 1)
     frozen = processes.worker(gate.held()[0])
     frozen.send_signal(signal.SIGSTOP)
     try:

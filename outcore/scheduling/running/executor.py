@@ -1,0 +1,49 @@
+"""What a run asks of the place where its tasks run: this process's threads, or a cluster."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from outcore.base.regions import Coord
+from outcore.scheduling.planning.budget import Budget
+from outcore.scheduling.planning.overlap import TaskMemory
+from outcore.scheduling.planning.schedule import Schedule
+from outcore.scheduling.running.progress import Progress
+from outcore.scheduling.running.task import retry
+from outcore.storage.files.location import Location
+from outcore.storage.tiles.layout import Tiles
+
+
+class Executor(ABC):
+    """`checkpoint` is called now and then, and raises if the run is to stop."""
+
+    def __init__(self, budget: Budget, checkpoint: Callable[[], None]) -> None:
+        self.budget, self.checkpoint = budget, checkpoint
+
+    @abstractmethod
+    def run(self, schedule: Schedule, memory: TaskMemory, progress: Progress) -> None:
+        """Run every step. Results that are kept in memory end up in this process."""
+
+    @abstractmethod
+    def check_visible(self, inputs: Collection[Location], marks: Collection[Location]) -> None:
+        """Raise unless tasks can see the inputs, and the files that mark this run's folders."""
+
+    def find_sound_tiles(self, place: Tiles, coords: Collection[Coord]) -> set[Coord]:
+        """Those of `coords` that pass their checksums."""
+        sound: set[Coord] = set()
+        pool = ThreadPoolExecutor(self.budget.threads)
+        try:
+            for found in pool.map(partial(select_sound, place), zip(sorted(coords))):
+                self.checkpoint()
+                sound.update(found)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return sound
+
+
+def select_sound(place: Tiles, coords: Sequence[Coord]) -> list[Coord]:
+    """Read each tile whole, and keep those that pass their checksums."""
+    return [coord for coord in coords if retry(place.is_sound, coord)]

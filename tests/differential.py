@@ -1,0 +1,478 @@
+"""Random compositions of ops over every kind of source, checked against NumPy.
+
+A seed decides everything: the budget, the threads, the sources and their chunks, and the ops.
+Operands are drawn from all that has been made so far, so many are used twice.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import dask.array as da
+import h5py
+import numpy as np
+import scipy.io
+import scipy.linalg
+import scipy.sparse as sp
+import zarr
+
+import outcore as oc
+
+MOST_OPS = 8
+# The reference must be quick, so no case has a larger value or a costlier product.
+MOST_ELEMENTS = 2**20
+MOST_FLOPS = 2**30
+
+
+class Value(NamedTuple):
+    tensor: oc.Tensor
+    expected: np.ndarray
+    text: str
+    # Rounding errors are relative to the largest number that went into a value.
+    scale: float
+
+
+class UnsuitableError(Exception):
+    """The drawn op cannot be applied to the drawn operand."""
+
+
+def require(condition):
+    if not condition:
+        raise UnsuitableError
+
+
+def pick(rng, items):
+    return items[rng.integers(len(items))]
+
+
+def log_uniform(rng, low, high):
+    return round(math.exp(rng.uniform(math.log(low), math.log(max(low, high)))))
+
+
+def draw_chunks(rng, shape):
+    """Whole axes are common, and chunks are never so small that writing them takes long."""
+    return tuple(n if rng.random() < 0.45 else log_uniform(rng, max(1, n // 6), n) for n in shape)
+
+
+def from_npy(rng, array, path):
+    np.save(f"{path}.npy", np.asfortranarray(array) if rng.random() < 0.3 else array)
+    return oc.open(f"{path}.npy") if rng.random() < 0.7 else np.load(f"{path}.npy", mmap_mode="r")
+
+
+def from_npz(rng, array, path):
+    (np.savez if array.size > 2**16 else np.savez_compressed)(f"{path}.npz", array)
+    return oc.open(f"{path}.npz")
+
+
+def from_zarr(rng, array, path):
+    options = {"chunks": draw_chunks(rng, array.shape), "zarr_format": pick(rng, (2, 3, 3))}
+    zarr.create_array(path, data=array, compressors=pick(rng, (None, "auto")), **options)
+    return oc.open(path)
+
+
+def from_hdf5(rng, array, path):
+    with h5py.File(f"{path}.h5", "w") as file:
+        file.create_dataset(
+            "x", data=array, chunks=pick(rng, (None, draw_chunks(rng, array.shape)))
+        )
+    return oc.open(f"{path}.h5", key="x")
+
+
+def from_dask(rng, array, path):
+    return da.from_array(array, chunks=draw_chunks(rng, array.shape))
+
+
+def from_store(rng, array, path):
+    return oc.save(array, path, max_tile=max(draw_chunks(rng, array.shape)), memory="32MiB")
+
+
+def from_sparse_npz(rng, matrix, path):
+    sp.save_npz(f"{path}.npz", matrix.asformat(pick(rng, ("csr", "csc", "coo"))), compressed=False)
+    return oc.open(f"{path}.npz")
+
+
+def from_matrix_market(rng, matrix, path):
+    if not matrix.nnz:  # SciPy would write it as real, whatever its dtype.
+        return matrix
+    scipy.io.mmwrite(f"{path}.mtx", matrix, symmetry="general")
+    return oc.open(f"{path}.mtx")
+
+
+def from_anndata(rng, matrix, path):
+    with h5py.File(f"{path}.h5ad", "w") as file:
+        group = file.create_group("X")
+        group.attrs.update({"encoding-type": "csr_matrix", "shape": matrix.shape})
+        group.update({name: getattr(matrix, name) for name in ("data", "indices", "indptr")})
+    return oc.open(f"{path}.h5ad", key="X")
+
+
+def from_memory(rng, array, path):
+    return array
+
+
+DENSE_SOURCES = from_memory, from_npy, from_npz, from_zarr, from_zarr, from_hdf5, from_dask
+SPARSE_SOURCES = from_memory, from_sparse_npz, from_matrix_market, from_anndata
+
+
+class Composition:
+    """Builds one case. `values` holds every tensor so far, beside what NumPy makes of it."""
+
+    def __init__(self, seed, folder):
+        self.rng, self.folder, self.values = np.random.default_rng(seed), Path(folder), []
+        self.files = 0
+
+    def source(self, shape, may_be_sparse=True, values=None):
+        rng = self.rng
+        require(math.prod(shape) <= MOST_ELEMENTS)
+        stored = pick(rng, ("float64", "float64", "float64", "float32", "int8", "complex128"))
+        if values is None:
+            values = rng.integers(-8, 9, shape, "int8").astype(stored)
+            if stored != "int8":
+                values = values / 8 if stored != "complex128" else (values + 1j * values[::-1]) / 8
+        array, kinds = values, DENSE_SOURCES
+        if may_be_sparse and len(shape) == 2 and rng.random() < 0.25:
+            # Squaring the shares leaves a few rows much fuller than the rest.
+            shares = pick(rng, (0.002, 0.05)) * 3 * rng.random((shape[0], 1)) ** 2
+            values = values * (rng.random(shape, "float32") < shares)
+            array, kinds = sp.csr_array(values), SPARSE_SOURCES
+        kind, self.files = pick(rng, (*kinds, from_store)), self.files + 1
+        tensor = oc.asarray(kind(rng, array, self.folder / f"input{self.files}"))
+        if values.dtype.name in ("float32", "int8"):
+            tensor, values = tensor.astype("float64"), values.astype("float64")
+        text = f"{kind.__name__}({'sparse ' * tensor.is_sparse}{array.dtype}{list(shape)})"
+        return Value(tensor, values, text, float(abs(values).max(initial=1)))
+
+    def partner(self, shape):
+        """A value of this shape: if there is one, then often an earlier one or its transpose."""
+        earlier = [each for each in self.values if each.expected.shape == shape]
+        earlier += [
+            each._replace(tensor=each.tensor.T, expected=each.expected.T, text=f"{each.text}.T")
+            for each in self.values
+            if each.expected.shape == shape[::-1]
+        ]
+        return (
+            pick(self.rng, earlier) if earlier and self.rng.random() < 0.7 else self.source(shape)
+        )
+
+    def ids(self, rows, segments, ordered):
+        ids = self.rng.integers(0, segments, rows).astype(pick(self.rng, ("int32", "int64")))
+        return self.source((rows,), False, np.sort(ids) if ordered else ids)
+
+    def grow(self):
+        """Apply one more op, most often to the newest value."""
+        while True:
+            x = self.values[-1] if self.rng.random() < 0.7 else pick(self.rng, self.values)
+            try:
+                step = pick(self.rng, OPS)(self, x)
+            except UnsuitableError:
+                continue
+            expected = np.asarray((step.reference or step.op)(*(v.expected for v in step.operands)))
+            if expected.size:
+                break
+        tensor = step.op(*(each.tensor for each in step.operands))
+        largest = float(abs(expected).max())
+        scale = max(largest, *(each.scale for each in step.operands))
+        if largest > 8:
+            tensor, expected, scale = tensor / largest, expected / largest, scale / largest
+        text = f"{step.name}({', '.join(each.text for each in step.operands)})"
+        self.values.append(Value(tensor, expected, text, scale))
+
+
+class Step(NamedTuple):
+    name: str
+    op: Callable
+    operands: tuple
+    reference: Callable | None = None  # by default `op`, applied to NumPy's arrays
+
+
+def dense(x):
+    return x.todense() if isinstance(x, oc.Tensor) else x
+
+
+def unary(case, x):
+    name, op = pick(
+        case.rng,
+        [
+            ("sin", lambda a: np.sin(a.real)),
+            ("negative", np.negative),
+            ("abs", abs),
+            ("conj", np.conjugate),
+            ("plus one", lambda a: dense(a) + 1),
+            ("clip", lambda a: np.clip(a.real, -0.5, 0.25)),
+            ("where", lambda a: np.where(dense(a).real > 0, dense(a).real, -dense(a).real / 2)),
+        ],
+    )
+    return Step(name, op, (x,))
+
+
+def binary(case, x):
+    shape = x.expected.shape
+    require(shape)
+    other = case.partner(shape if case.rng.random() < 0.7 else shape[-1:])
+    ufunc = pick(case.rng, (np.add, np.subtract, np.multiply))
+    stays_sparse = ufunc is np.multiply or other.expected.shape == shape
+    return Step(ufunc.__name__, lambda a, b: ufunc(a if stays_sparse else dense(a), b), (x, other))
+
+
+def transpose(case, x):
+    axes = case.rng.permutation(x.expected.ndim).tolist()
+    return Step(f"transpose{axes}", lambda a: a.transpose(axes), (x,))
+
+
+def take_slice(case, x):
+    def draw(size):
+        start, stop = sorted(case.rng.integers(0, size + 1, 2).tolist())
+        step = pick(case.rng, (2, 7, 40, -1))
+        return pick(case.rng, (slice(None), slice(start, stop + 1), slice(None, None, step)))
+
+    key = tuple(map(draw, x.expected.shape))
+    return Step(f"slice{key}", lambda a: a[key], (x,))
+
+
+def reshape(case, x):
+    require(x.expected.ndim)
+    shape, axis = x.expected.shape, int(case.rng.integers(x.expected.ndim))
+    part = pick(case.rng, [d for d in range(1, min(shape[axis], 64) + 1) if shape[axis] % d == 0])
+    split = (*shape[:axis], *case.rng.permutation([part, shape[axis] // part]), *shape[axis + 1 :])
+    merged = (*shape[:axis], -1, *shape[axis + 2 :])
+    wanted = pick(case.rng, (split, split, merged, (-1, part)) if len(shape) < 4 else (merged,))
+    return Step(f"reshape{tuple(map(int, wanted))}", lambda a: dense(a).reshape(wanted), (x,))
+
+
+def concatenate(case, x):
+    require(x.expected.ndim and 2 * x.expected.size <= MOST_ELEMENTS)
+    axis, other = int(case.rng.integers(x.expected.ndim)), case.partner(x.expected.shape)
+    return Step(f"concatenate{axis}", lambda a, b: np.concatenate([a, b], axis), (x, other))
+
+
+def reduce(case, x):
+    require(x.expected.size > 16)
+    axis = pick(case.rng, (*range(x.expected.ndim), *range(x.expected.ndim), None))
+    names = [pick(case.rng, ("sum", "mean", "var", "max", "min")) for _ in range(3)]
+    names = names[: case.rng.integers(1, 4)]
+
+    def op(a):
+        a = a.real if {"max", "min"} & set(names) else a
+        return sum(getattr(np, name)(a, axis, keepdims=True) for name in names)
+
+    return Step(f"{'+'.join(names)}[{axis}]", op, (x,))
+
+
+def standardize(case, x):
+    require(x.expected.ndim)
+    return Step("standardize", lambda a: (dense(a) - a.mean(0)) / np.sqrt(a.var(0) + 1), (x,))
+
+
+def gram(case, x):
+    require(x.expected.ndim >= 2)
+    flipped = case.rng.random() < 0.5
+    *batch, rows, inner = (x.expected.mT if flipped else x.expected).shape
+    require(math.prod(batch) * rows**2 <= min(MOST_ELEMENTS, MOST_FLOPS // inner))
+    other = pick(case.rng, (lambda a: a.mT, lambda a: a.mT.conj()))
+    return Step(f"gram{int(flipped)}", lambda a: other(a) @ a if flipped else a @ other(a), (x,))
+
+
+def matmul(case, x):
+    require(x.expected.ndim >= 2)
+    rows, inner = math.prod(x.expected.shape[:-1]), x.expected.shape[-1]
+    most = min(MOST_ELEMENTS // max(rows, inner), MOST_FLOPS // x.expected.size)
+    columns = pick(case.rng, (min(most, x.expected.shape[-2]), log_uniform(case.rng, 1, most)))
+    other = case.partner((inner, max(1, columns)) if case.rng.random() < 0.8 else (inner,))
+    op = pick(case.rng, (oc.matmul, oc.matmul, oc.sparse_matmul))
+    return Step(op.__name__, op, (x, other), np.matmul)
+
+
+def structure(case, x):
+    require(x.expected.ndim == 2)
+    k, identity = int(case.rng.integers(-2, 3)), np.eye(*x.expected.shape)
+    return pick(
+        case.rng,
+        [
+            Step(f"tril{k}", lambda a: np.tril(a, k), (x,)),
+            Step(f"triu{k}", lambda a: np.triu(a, k), (x,)),
+            Step(f"diagonal{k}", lambda a: np.diagonal(a, k), (x,)),
+            Step(
+                "add_diagonal", lambda a: oc.add_diagonal(a, 2.0), (x,), lambda a: a + 2 * identity
+            ),
+        ],
+    )
+
+
+def factor(case, x):
+    require(x.expected.ndim == 2)
+    x = x if len(x.expected) <= x.expected.shape[1] else case.partner(x.expected.shape[::-1])
+    size = len(x.expected)
+    require(size * x.expected.size <= MOST_FLOPS // 2)
+    shift = 1 + float(np.linalg.norm(x.expected)) ** 2 / 8
+
+    def ours(a):
+        return oc.cholesky(oc.add_diagonal(a @ a.conj().T / shift, 1.0))
+
+    def theirs(a):
+        return np.linalg.cholesky(a @ a.conj().T / shift + np.eye(size))
+
+    name, use, reference = pick(
+        case.rng,
+        [
+            ("cholesky", lambda f, a: f, lambda f, a: f),
+            ("cho_solve", oc.cho_solve, lambda f, a: scipy.linalg.cho_solve((f, True), a)),
+            ("solve_triangular", oc.solve_triangular, np.linalg.solve),
+            (
+                "cho_inverse",
+                lambda f, a: oc.cho_inverse(f),
+                lambda f, a: np.linalg.inv(f @ f.T.conj()),
+            ),
+            ("logdet", lambda f, a: oc.logdet(f), lambda f, a: 2 * np.log(f.diagonal().real).sum()),
+        ],
+    )
+    return Step(name, lambda a: use(ours(a), a), (x,), lambda a: reference(theirs(a), a))
+
+
+def segments(case, x):
+    require(x.expected.ndim)
+    rows = len(x.expected)
+    count = log_uniform(case.rng, 1, rows)
+    op, ufunc = pick(
+        case.rng,
+        [
+            (oc.segment_sum, np.add),
+            (oc.segment_prod, np.multiply),
+            (oc.unsorted_segment_sum, np.add),
+            (oc.unsorted_segment_prod, np.multiply),
+        ],
+    )
+
+    def prepare(a):
+        return a if ufunc is np.add else 1 + dense(a) / (8 * rows)
+
+    def reference(a, ids):
+        result = np.full((count, *a.shape[1:]), ufunc.identity, a.dtype)
+        order = np.argsort(ids, kind="stable")
+        found, starts = np.unique(ids[order], return_index=True)
+        result[found] = ufunc.reduceat(prepare(a)[order], starts)
+        return result
+
+    ids = case.ids(rows, count, "unsorted" not in op.__name__)._replace(scale=1)
+    return Step(op.__name__, lambda a, ids: op(prepare(a), ids, count), (x, ids), reference)
+
+
+def scan(case, x):
+    require(x.expected.ndim)
+    axis = int(case.rng.integers(x.expected.ndim))
+    return Step(f"cumsum{axis}", lambda a: np.cumsum(a, axis), (x,))
+
+
+def users_function(case, x):
+    require(x.expected.ndim == 2)
+
+    def kernel(a, b):
+        return np.cos(a @ b.T / a.shape[1])
+
+    if len(x.expected) <= 600 and x.expected.shape[1] <= 64:
+        return Step(
+            "pairwise",
+            lambda a: oc.pairwise(kernel, a.real),
+            (x,),
+            lambda a: kernel(a.real, a.real),
+        )
+    return Step(
+        "map_blocks",
+        lambda a: oc.map_blocks(np.sort, dense(a).real, whole_axes=1),
+        (x,),
+        lambda a: np.sort(a.real),
+    )
+
+
+def gradient(case, x):
+    require(x.expected.ndim == 2 and x.expected.size * len(x.expected) <= MOST_FLOPS // 4)
+    require(len(x.expected) ** 2 <= MOST_ELEMENTS)
+    size = x.expected.size
+
+    def ours(a):
+        a = dense(a).real
+        return oc.grad(np.sin(a @ a.T / size).sum(), [a])[0]
+
+    def theirs(a):
+        return 2 * np.cos(a.real @ a.real.T / size) @ a.real / size
+
+    return Step("grad", ours, (x,), theirs)
+
+
+def quantized(case, x):
+    """Codes made from whole numbers are exact, so rounding cannot tell the two sides apart."""
+    require(x.expected.ndim)
+    codes = case.source(
+        x.expected.shape, False, case.rng.integers(0, 16, x.expected.shape, "uint8")
+    )
+
+    def ours(a, codes):
+        factor = oc.QuantizedTensor(codes, 0, 255)
+        return dense(a) + (factor * factor).codes / 256
+
+    return Step("quantized_mul", ours, (x, codes), lambda a, codes: a + (codes / 16) ** 2)
+
+
+OPS = (
+    *(unary, binary, binary, transpose, take_slice, reshape, concatenate, reduce, standardize),
+    *(gram, gram, matmul, matmul, structure, factor, segments, scan),
+    *(users_function, gradient, quantized),
+)
+
+
+def draw_shape(rng, elements):
+    rank = pick(rng, (1, 2, 2, 2, 2, 2, 3))
+    shares = rng.dirichlet([pick(rng, (1.5, 20))] * rank)
+    return tuple(max(1, round(elements**share)) for share in shares)
+
+
+def save_first(path, tensor, *_, **options):
+    return [oc.save(tensor, path, **options).compute()]
+
+
+def run_in_least_budget(run, tensors, options):
+    """A budget that is refused is doubled. One that the refusal advises must do."""
+    while True:
+        try:
+            return run(*tensors, **options)
+        except oc.BudgetError as refusal:
+            advised = re.search(r"at least (\d+MiB)", str(refusal))
+            if advised:
+                return run(*tensors, **options | {"memory": advised[1]})
+            if options["memory"] > 2**30:
+                raise
+            options["memory"] *= 2
+
+
+def check_case(seed, folder, client=False):
+    """Run the case that `seed` stands for, and compare its results with NumPy's."""
+    case = Composition(seed, folder)
+    rng = case.rng
+    elements = log_uniform(rng, 2**9, MOST_ELEMENTS * 0.9)
+    case.values.append(case.source(draw_shape(rng, elements)))
+    for _ in range(rng.integers(1, MOST_OPS + 1)):
+        case.grow()
+    memory = max(2**21, log_uniform(rng, 4 * elements, 160 * elements))
+    options = {"client": client, "scratch": Path(folder) / "scratch", "progress": False}
+    if not client:
+        options |= {"memory": memory, "threads": int(rng.integers(1, 9))}
+    if rng.random() < 0.25:
+        largest = max(max(each.expected.shape, default=1) for each in case.values)
+        options["max_tile"] = max(8, log_uniform(rng, largest / 8, largest))
+    wanted = [case.values[-1], pick(rng, case.values)]
+    run = partial(save_first, Path(folder) / "out") if rng.random() < 0.5 else oc.compute
+    try:
+        results = run_in_least_budget(run, [each.tensor for each in wanted], options)
+    except Exception as error:
+        error.add_note(f"seed {seed}: {wanted[0].text} with {options}")
+        raise
+    for value, result in zip(wanted, results, strict=False):
+        result = (
+            result.todense() if value.tensor.is_sparse and hasattr(result, "todense") else result
+        )
+        where = f"seed {seed}: {value.text} with {options}"
+        assert (result.shape, result.dtype) == (value.expected.shape, value.expected.dtype), where
+        error = abs(result - value.expected).max()
+        assert error <= 1e-8 * value.scale, f"off by {error:.3g}; {where}"

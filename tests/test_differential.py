@@ -1,0 +1,18 @@
+"""A quick, seeded part of the differential test. benchmarks/differential_soak.py runs the rest."""
+
+import pytest
+
+from differential import check_case
+from strict_runs import run_strictly
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_a_random_composition_matches_numpy(seed, tmp_path):
+    with run_strictly(seed):
+        check_case(seed, tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(150, 170))
+def test_a_random_composition_matches_numpy_on_workers(seed, tmp_path, client):
+    with run_strictly(seed):
+        check_case(seed, tmp_path, client)
