@@ -18,13 +18,14 @@ from outcore.graph.core.node import Node, Stage
 from outcore.graph.core.reader import Reader
 from outcore.scheduling.disks import name_io_errors
 from outcore.scheduling.jobs.identity import check_unchanged, digest, fingerprints, inputs_of
+from outcore.scheduling.leases import Lease
 from outcore.scheduling.planning.budget import free_memory
 from outcore.scheduling.planning.fit import Lowered, fit_to_budget
 from outcore.scheduling.planning.lower import GraphPlanner, own_stage, result_stage
 from outcore.scheduling.planning.placement import size_of
 from outcore.scheduling.planning.summary import PlanData
 from outcore.scheduling.session import Session
-from outcore.scheduling.workspace import Lease, Workspace
+from outcore.scheduling.workspace import Workspace
 from outcore.storage.importing.run import import_entries
 from outcore.storage.source import Block, Entries, Source
 from outcore.storage.tiles import metadata

@@ -3,12 +3,7 @@
 from __future__ import annotations
 
 import pickle
-import threading
-import time
 import uuid
-import weakref
-from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -22,55 +17,26 @@ from outcore.graph.core.node import Node, Stage
 from outcore.graph.core.reader import Reader
 from outcore.scheduling.computing import new_planner
 from outcore.scheduling.jobs.identity import inputs_of
-from outcore.scheduling.options import current_client
+from outcore.scheduling.leases import GraphLease, Lease
 from outcore.scheduling.planning.fit import Lowered, fit_to_budget
 from outcore.scheduling.planning.schedule import Schedule
 from outcore.scheduling.planning.summary import summarize
-from outcore.scheduling.running.dask_graph import Key, task_keys
+from outcore.scheduling.running.dask_graph import task_keys
 from outcore.scheduling.running.programs import pickle_stage, portable_tasks
 from outcore.scheduling.session import Prepared, Session
-from outcore.scheduling.workspace import Lease
-
-_POLL_SECONDS = 1.0
 
 
 class _Blocks:
     """Reads the array's blocks, and keeps what they rest on while a Dask graph refers to it."""
 
-    def __init__(
-        self, code: bytes, grid: Grid, end: Key, kept: Sequence[object], client: Any
-    ) -> None:
-        self.code, self.grid = code, grid
-        self._client, self._clients = client, set[Any]()
-        weakref.finalize(self, _keep_for_clusters, self._clients, end, kept).atexit = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Pickling is the only sign that the graph is on its way to a cluster.
-        self._clients.update(filter(None, [self._client, current_client()]))
-        return {"code": self.code, "grid": self.grid, "_client": None, "_clients": set()}
+    def __init__(self, code: bytes, grid: Grid, keeper: GraphLease) -> None:
+        self.code, self.grid, self.keeper = code, grid, keeper
 
     def __call__(self, finished: None, block_id: tuple[int, ...] = ()) -> Any:
         root, places = pickle.loads(self.code)
         with np.errstate(all="ignore"):
             block = Reader(places.__getitem__).read(root, self.grid.region(block_id or ()))
         return to_pydata(block) if root.sparse else np.array(block)
-
-
-def _keep_for_clusters(clients: set[Any], end: Key, kept: Sequence[object]) -> None:
-    """Hold `kept` until the schedulers forget the task `end`, as futures can outlive the array."""
-
-    def knows_task(dask_scheduler: Any) -> bool:
-        return end in dask_scheduler.tasks
-
-    def hold(_: Sequence[object]) -> None:
-        for client in clients:
-            time.sleep(_POLL_SECONDS)
-            with suppress(OSError, RuntimeError):  # The client may close at any moment.
-                while client.status == "running" and client.run_on_scheduler(knows_task):
-                    time.sleep(_POLL_SECONDS)
-
-    if clients:
-        threading.Thread(target=hold, args=(kept,), name="outcore-scratch", daemon=True).start()
 
 
 def to_dask(session: Session, output: Node) -> Any:
@@ -102,7 +68,7 @@ def to_dask(session: Session, output: Node) -> Any:
     )
     read = {stage: schedule.places[stage] for stage in lowered.results}
     code = pickle_stage((root, read), None, schedule.places)
-    blocks = _Blocks(code, grid, end, [lease, *inputs_of([output])], session.options.client)
+    blocks = _Blocks(code, grid, GraphLease([lease, *inputs_of([output])], session.options.client))
     empty = np.empty((0,) * root.ndim, root.dtype)
     return da.map_blocks(
         blocks,

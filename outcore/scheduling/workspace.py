@@ -7,7 +7,6 @@ import os
 import re
 import tempfile
 import uuid
-import weakref
 from contextlib import suppress
 from typing import Any
 
@@ -109,31 +108,3 @@ def scratch_root(options: Options) -> Location:
 
 def new_scratch(options: Options) -> Workspace:
     return Workspace(scratch_root(options) / f"{SCRATCH_PREFIX}{uuid.uuid4().hex}")
-
-
-class Lease:
-    """Keeps a workspace for as long as this process refers to the lease, and then removes it.
-
-    A copy in this process is the same lease. One in another process keeps and removes nothing.
-    """
-
-    def __init__(self, workspace: Workspace) -> None:
-        self.path = workspace.folder.path
-        _leases[self.path] = self
-        weakref.finalize(self, _remove_if_ours, workspace, os.getpid())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _find_lease, (self.path,)
-
-
-_leases: weakref.WeakValueDictionary[str, Lease] = weakref.WeakValueDictionary()
-
-
-def _find_lease(path: str) -> Lease | str:
-    return _leases.get(path, path)
-
-
-def _remove_if_ours(workspace: Workspace, owner: int) -> None:
-    # A forked child inherits the finalizer, but the parent may still be reading the scratch.
-    if os.getpid() == owner:
-        workspace.remove()

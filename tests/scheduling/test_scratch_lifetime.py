@@ -55,6 +55,7 @@ def test_futures_keep_the_scratch_of_an_array_that_is_gone(client, scratch):
     del future
     deadline = time.monotonic() + 60
     while list(scratch.iterdir()) and time.monotonic() < deadline:
+        gc.collect()
         time.sleep(0.05)
     assert not list(scratch.iterdir())
 

@@ -17,6 +17,7 @@ from dask.task_spec import DataNode, TaskRef
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.regions import Coord
 from outcore.graph.core.node import Stage
+from outcore.scheduling.leases import Lease
 from outcore.scheduling.planning.lower import stages_read_by
 from outcore.scheduling.planning.overlap import Overlap, TaskMemory
 from outcore.scheduling.planning.schedule import Schedule, Step
@@ -24,7 +25,6 @@ from outcore.scheduling.running.blas_threads import serial_blas
 from outcore.scheduling.running.dask_graph import Key, dask_tasks, do_nothing
 from outcore.scheduling.running.gate import MemoryGate
 from outcore.scheduling.running.task import make_tiles, retry
-from outcore.scheduling.workspace import Lease
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout, Tiles
 from outcore.storage.tiles.memory import HeldTiles
