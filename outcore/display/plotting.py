@@ -27,7 +27,7 @@ def plot(session: Session, node: Node, ax: Any, size: int) -> Any:
         raise InvalidArgumentError(f"plot: size is {size!r}; give a positive integer")
     pyplot = require("matplotlib.pyplot", "plot", "Tensor.plot")
     thumbnail = Thumbnail(node, int(size), node.sparse)
-    means = thumbnail.means(compute(session, [thumbnail])[0])
+    (means,) = compute(session, [thumbnail])
     ax = ax or pyplot.subplots(layout="constrained")[1]
 
     (rows, columns), cell = node.shape, thumbnail.cells.tile

@@ -31,6 +31,7 @@ from outcore.scheduling.workspace import MANIFEST, Workspace, new_scratch
 from outcore.storage.formats.dask import DaskArray
 from outcore.storage.tiles import metadata
 from outcore.storage.tiles.layout import Tiles
+from outcore.storage.tiles.packed import RecordStore
 
 
 @dataclass
@@ -75,7 +76,8 @@ class Session:
 
     def temporary_store(self, stage: Stage) -> Tiles:
         name = uuid.uuid4().hex
-        return metadata.new_store(self.scratch.folder / f"{stage.name}-{name}", stage.layout, name)
+        new_store = RecordStore if stage.layout.fields else metadata.new_store
+        return new_store(self.scratch.folder / f"{stage.name}-{name}", stage.layout, name)
 
     def prepare(self, lowered: Lowered, stored: Collection[Stage] = ()) -> Prepared:
         """Plan a run that need not survive this process."""

@@ -11,9 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
-from outcore.base.pattern import Pattern
 from outcore.base.regions import (
     Coord,
     Grid,
@@ -24,6 +22,7 @@ from outcore.base.regions import (
     ceil_div,
     extent,
     index,
+    overlap,
     volume,
     whole,
 )
@@ -31,6 +30,7 @@ from outcore.graph.core import cost
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader, footprint, heaviest_region
+from outcore.graph.core.records import RecordStage
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
@@ -41,20 +41,26 @@ _FLOAT = np.dtype(np.float64)
 
 @node
 class Thumbnail(Node):
-    """Row `t` holds task `t`'s sums, with the cells in C order."""
+    """The mean of each cell, in a picture with at most `edge` cells along an axis."""
 
     operand: Node
-    edge: int  # the most cells along an axis
-    counting: bool  # non-zeros; a sparse operand may be lowered to a dense one
+    edge: int
+    counting: bool  # Whether to count non-zeros rather than add up values.
     name = "plot"
-    sparse = True
 
     def __post_init__(self) -> None:
         shape = self.operand.shape
         self.cells = Grid.regular(shape, [ceil_div(size, self.edge) for size in shape])
-        self.shape, self.dtype = (_MOST_TASKS, math.prod(self.cells.counts)), _FLOAT
+        self.shape, self.dtype = self.cells.counts, _FLOAT
 
     def lower(self, planner: Planner) -> Node:
+        sums = self._sum_cells(planner)
+        tiles = planner.bands(self.shape, _PIECE_ELEMENTS)
+        return planner.first_fitting(
+            CellMeans(sums, self.cells, sums.windows, tile) for tile in tiles
+        )
+
+    def _sum_cells(self, planner: Planner) -> CellSums:
         matrix = self.operand
         if not matrix.sparse:
             return planner.first_fitting(self._dense_stages(planner))
@@ -73,27 +79,21 @@ class Thumbnail(Node):
             shares = [[region] for region in boxes(whole(shape), band(shape, elements, piece))]
             yield CellSums(self.operand, self.cells, shares, piece, self.counting)
 
-    def means(self, value: sp.csr_array) -> np.ndarray:
-        """The picture, from this node's value."""
-        sums = np.bincount(value.indices, value.data, self.shape[1]).reshape(self.cells.counts)
-        return sums / np.outer(*(np.diff(self.cells.edges(axis)).astype(float) for axis in (0, 1)))
-
 
 @node
-class CellSums(Stage):
+class CellSums(RecordStage):
+    """Record `t` holds task `t`'s sums for the window of cells that its share meets."""
+
     operand: Node
     cells: Grid
-    shares: list[list[Region]]  # what each task reads
-    piece: Shape  # the most that it reads at once
+    shares: list[list[Region]]  # These are the regions that each task reads.
+    piece: Shape  # A task reads no more than this at once.
     counting: bool
     name = "plot"
 
     def __post_init__(self) -> None:
-        self._windows = [self.cells.touching(_hull(regions)) for regions in self.shares]
-        width = math.prod(self.cells.counts)
-        grid, bounds = Grid.regular((_MOST_TASKS, width), (1, width)), np.zeros((_MOST_TASKS, 1))
-        bounds[: len(self._windows), 0] = list(map(volume, self._windows))
-        self.set_layout(Layout(grid, _FLOAT, True, Pattern.of(grid, bounds)))
+        self.windows = [self.cells.touching(_hull(regions)) for regions in self.shares]
+        self.set_fields({"sums": _FLOAT}, list(map(volume, self.windows)))
 
     def work(self, coord: Coord) -> Work:
         reads = [Read(self.operand, region) for region in self.shares[coord[0]]]
@@ -101,23 +101,21 @@ class CellSums(Stage):
         return Work(size / self.operand.dtype.itemsize, reads, cost.SIMPLE)
 
     def working_bytes(self) -> int:
-        sums = 6 * _FLOAT.itemsize * max(map(volume, self._windows), default=0)
+        sums = 6 * _FLOAT.itemsize * max(map(volume, self.windows), default=0)
         if self.operand.sparse:
             return sums + 6 * footprint(self.operand, heaviest_region(self.operand))
         piece = whole(self.piece)
         return sums + footprint(self.operand, piece) + 2 * _FLOAT.itemsize * volume(piece)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        window = self._windows[coord[0]]
+        window = self.windows[coord[0]]
         sums = np.zeros(extent(window))
         add_up = self._sparse_sums if self.operand.sparse else self._dense_sums
         for region in self.shares[coord[0]]:
             for part in boxes(region, self.piece):
                 met = self.cells.touching(part)
                 sums[index(met, window)] += add_up(reader.read(self.operand, part), part, met)
-        rows, columns = np.nonzero(sums)
-        cells = (rows + window[0].start) * self.cells.counts[1] + columns + window[1].start
-        return sp.csr_array((sums[rows, columns], cells, [0, len(cells)]), shape=(1, self.shape[1]))
+        return {"sums": sums.reshape(-1)}
 
     def _dense_sums(self, block: np.ndarray, part: Region, met: Region) -> np.ndarray:
         if self.counting:
@@ -138,6 +136,41 @@ class CellSums(Stage):
         )
         counts = np.bincount(rows * len(met[1]) + columns, entries.data != 0, volume(met))
         return counts.reshape(extent(met))
+
+
+@node
+class CellMeans(Stage):
+    """Adds up the windows, and divides each cell by its area."""
+
+    sums: Stage
+    cells: Grid
+    windows: list[Region]
+    tile: Shape
+    name = "plot"
+
+    def __post_init__(self) -> None:
+        self.set_layout(Layout(Grid.regular(self.cells.counts, self.tile), _FLOAT))
+
+    def _windows_in(self, region: Region) -> dict[int, Region]:
+        windows = enumerate(self.windows)
+        return {at: window for at, window in windows if volume(overlap(window, region))}
+
+    def work(self, coord: Coord) -> Work:
+        windows = self._windows_in(self.layout.grid.region(coord))
+        return Work(0, [Read(self.sums, (range(at, at + 1),)) for at in windows])
+
+    def working_bytes(self) -> int:
+        return 3 * self.sums.tile_bytes + self.tile_bytes
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        region = self.layout.grid.region(coord)
+        out[...] = 0
+        for at, window in self._windows_in(region).items():
+            (record,), part = reader.read(self.sums, (range(at, at + 1),)), overlap(window, region)
+            out[index(part, region)] += record["sums"].reshape(extent(window))[index(part, window)]
+        edges = (np.diff(self.cells.edges(axis)).astype(_FLOAT) for axis in (0, 1))
+        out /= np.outer(*(each[index((span,))] for each, span in zip(edges, region, strict=True)))
+        return out
 
 
 def _hull(regions: list[Region]) -> Region:

@@ -20,7 +20,7 @@ import numpy as np
 
 from outcore.base.errors import UnsupportedError
 from outcore.base.pattern import Pattern
-from outcore.base.regions import Coord, Region, Shape, extent, volume
+from outcore.base.regions import Coord, Region, Shape, extent, index, volume
 from outcore.storage.source import Block
 from outcore.storage.tiles.dense import slab_shape
 from outcore.storage.tiles.layout import Layout
@@ -182,10 +182,20 @@ class Stage(Node):
 
     @property
     def grain(self) -> Shape:
+        if self.layout.fields:
+            return (1,)
         return (1, self.layout.grid.tile[1]) if self.sparse else slab_shape(self.layout)
+
+    def block_bytes(self, region: Region) -> int:
+        if self.layout.fields:
+            return int(self.layout.fields.record_bytes[index(region)].sum())
+        return super().block_bytes(region)
 
     @property
     def tile_bytes(self) -> int:
+        """The most bytes that one tile holds."""
+        if self.layout.fields:
+            return int(self.layout.fields.record_bytes.max(initial=0))
         if self.sparse and self.pattern is not None:
             return csr_bytes(self.layout.grid.tile, self.pattern.most, self.dtype)
         return math.prod(self.layout.grid.tile) * self.dtype.itemsize

@@ -70,7 +70,7 @@ def place_stages(
             return store(stage)
         # A few tiles strewn over one array would touch most of its huge pages.
         scattered = stage not in lowered.results and 4 * _made_bytes(stage) < size_of(stage)
-        apart = stage.sparse or budget.workers or scattered
+        apart = stage.sparse or stage.layout.fields or budget.workers or scattered
         return (HeldTiles if apart else SharedArray)(stage.layout)
 
     return {stage: place(stage) for stage in lowered.stages}

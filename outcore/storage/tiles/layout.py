@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -15,6 +16,24 @@ from outcore.base.pattern import Pattern
 from outcore.base.regions import Coord, Grid, Region, Shape, extent, whole
 from outcore.storage.source import Block, Source
 
+Record = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Fields:
+    """The named vectors of each record, and in `bounds[record, field]` their greatest lengths."""
+
+    dtypes: Mapping[str, np.dtype]
+    bounds: np.ndarray
+
+    @cached_property
+    def record_bytes(self) -> np.ndarray:
+        """The most bytes that each record holds."""
+        return self.bounds @ np.array([dtype.itemsize for dtype in self.dtypes.values()])
+
+    def bounds_of(self, name: str) -> np.ndarray:
+        return self.bounds[:, list(self.dtypes).index(name)]
+
 
 @dataclass(frozen=True, eq=False)
 class Layout:
@@ -23,8 +42,9 @@ class Layout:
     grid: Grid
     dtype: np.dtype
     sparse: bool = False
-    pattern: Pattern | None = None  # on this grid's last two axes; required if sparse
-    slab: Shape | None = None  # of a dense tile; by default bands of whole rows
+    pattern: Pattern | None = None  # It covers the last two axes. A sparse layout has one.
+    slab: Shape | None = None  # By default a dense tile's slabs are bands of whole rows.
+    fields: Fields | None = None  # With these, the grid has one axis, and each tile is a record.
 
     def tiles(self, region: Region | None = None) -> Iterator[Coord]:
         """The tiles that overlap `region` and are not known to be zero."""
@@ -52,12 +72,15 @@ class Tiles(Source):
         """Get ready to take tiles, also after `retire`."""
 
     def buffer(self, coord: Coord) -> np.ndarray | None:
-        """Where to compute a dense tile."""
-        return (
-            None
-            if self.sparse
-            else buffers.empty(extent(self.layout.grid.region(coord)), self.dtype)
-        )
+        """Where to compute a dense tile. Other kinds of tile bring their own memory."""
+        if self.sparse or self.layout.fields:
+            return None
+        return buffers.empty(extent(self.layout.grid.region(coord)), self.dtype)
+
+    def read_field(self, position: int, name: str, span: range | None = None) -> np.ndarray:
+        """One field of a record, or a part of it."""
+        (record,) = self.read((range(position, position + 1),))
+        return record[name] if span is None else record[name][span.start : span.stop]
 
     @abstractmethod
     def write(self, coord: Coord, block: Block) -> None: ...

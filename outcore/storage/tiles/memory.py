@@ -68,8 +68,10 @@ class HeldTiles(_InMemory):
         self.blocks[coord] = block
 
     def read(self, region: Region, out: np.ndarray | None = None) -> Block:
-        parts = []
-        for coord in self._require_committed(region):
+        coords, parts = self._require_committed(region), []
+        if self.layout.fields:
+            return [self.blocks[coord] for coord in coords]
+        for coord in coords:
             tile, block = self.layout.grid.region(coord), self.blocks[coord]
             part = overlap(tile, region)
             parts.append((part, block if part == tile else block[index(part, tile)[:-1]]))

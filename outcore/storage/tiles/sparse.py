@@ -2,32 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import numpy as np
 import scipy.sparse as sp
 
-from outcore.base import buffers
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.pattern import Pattern
 from outcore.base.regions import (
     Coord,
     Region,
     Shape,
-    ceil_div,
     extent,
     index,
     meet,
     overlap,
-    round_up,
     shift,
-    split,
 )
-from outcore.base.units import KiB
 from outcore.storage.files.location import Location
-from outcore.storage.tiles import shards
 from outcore.storage.tiles.layout import Layout
-from outcore.storage.tiles.store import TileStore, chunk_name
+from outcore.storage.tiles.packed import PackedStore
 
 _OFFSET = np.dtype("<i4")
 
@@ -41,45 +35,28 @@ def csr_bytes(shape: tuple[int, ...], entries: int, dtype: np.dtype) -> int:
     return (shape[0] + 1) * width + entries * (width + dtype.itemsize)
 
 
-class SparseStore(TileStore):
-    """`packing` is the bytes of a (shard, slab), by default chosen to suit the pattern."""
+class SparseStore(PackedStore):
+    """The three vectors of a tile need no header, since the offsets give the others' length."""
 
     pattern: Pattern
 
     def __init__(
         self, location: Location, layout: Layout, job: str, packing: tuple[int, int] | None = None
     ) -> None:
-        super().__init__(location, layout, job)
-        if self.pattern.most >= 2**31:
+        assert layout.pattern is not None
+        if layout.pattern.most >= 2**31:
             raise InvalidArgumentError(f"{location}: a sparse tile holds at most 2**31 - 1 entries")
-        self._largest = csr_bytes(layout.grid.tile, self.pattern.most, self.dtype)
-        slab = min(256 * KiB, round_up(ceil_div(self._largest, 16), 256))
-        capacity, slab = packing or (round_up(self._largest, slab), slab)
-        self.chunk_shape, self.slab_shape = (1, 1, capacity), (1, 1, slab)
-
-    @property
-    def slab_bytes(self) -> int:
-        return self.slab_shape[2]
+        largest = csr_bytes(layout.grid.tile, layout.pattern.most, layout.dtype)
+        super().__init__(location, layout, job, largest, packing)
 
     @property
     def grain(self) -> Shape:
         return 1, self.layout.grid.tile[1]
 
-    @property
-    def overhead(self) -> int:
-        return self._largest + 2 * self.slab_bytes
-
-    def name(self, coord: Coord) -> str:
-        return chunk_name((*coord, 0))
-
     def _packed_bytes(self, coord: Coord) -> int:
         height, width = extent(self.layout.grid.region(coord))
         entry = index_dtype(width).itemsize + self.dtype.itemsize
         return (height + 1) * _OFFSET.itemsize + self.pattern.count(coord) * entry
-
-    def tile_bytes(self, coord: Coord) -> int:
-        slabs = ceil_div(self._packed_bytes(coord), self.slab_bytes)
-        return shards.shard_size(slabs, self.slab_bytes, self.slots)
 
     def fetched_bytes(self, region: Region) -> int:
         total = 0
@@ -92,7 +69,7 @@ class SparseStore(TileStore):
         """How many entries a committed tile really has."""
         height = len(self.layout.grid.span(0, coord[0]))
         with self._shard(coord) as shard:
-            return int(self._array(shard, 0, range(height, height + 1), _OFFSET)[0])
+            return int(self._read_vector(shard, 0, range(height, height + 1), _OFFSET)[0])
 
     def read(self, region: Region, out: np.ndarray | None = None) -> sp.csr_array:
         parts = []
@@ -106,51 +83,29 @@ class SparseStore(TileStore):
         height, width = extent(tile)
         rows, column_type = shift(part[0], -tile[0].start), index_dtype(width)
         with self._shard(coord) as shard:
-            offsets = self._array(shard, 0, range(rows.start, rows.stop + 1), _OFFSET)
+            offsets = self._read_vector(shard, 0, range(rows.start, rows.stop + 1), _OFFSET)
             last = range(height, height + 1)
-            total = offsets[-1] if rows.stop == height else self._array(shard, 0, last, _OFFSET)[0]
+            total = (
+                offsets[-1]
+                if rows.stop == height
+                else self._read_vector(shard, 0, last, _OFFSET)[0]
+            )
             taken, start = range(offsets[0], offsets[-1]), (height + 1) * _OFFSET.itemsize
-            columns = self._array(shard, start, taken, column_type)
+            columns = self._read_vector(shard, start, taken, column_type)
             start += int(total) * column_type.itemsize
-            values = self._array(shard, start, taken, self.dtype)
+            values = self._read_vector(shard, start, taken, self.dtype)
         block = sp.csr_array((values, columns, offsets - offsets[0]), shape=(len(rows), width))
         return block if part[1] == tile[1] else block[:, index(part, tile)[1]]
 
-    def _array(self, shard: shards.Shard, start: int, items: range, dtype: np.dtype) -> np.ndarray:
-        wanted = shift(range(items.start * dtype.itemsize, items.stop * dtype.itemsize), start)
-        array = buffers.empty((len(items),), dtype)  # SciPy would copy a view of a byte array
-        out = array.view(np.uint8)
-        spans = split(wanted, self.slab_bytes)
-        slots = [span.start // self.slab_bytes for span in spans]
-        views = [out[index((span,), (wanted,))] for span in spans]
-        targets = [view if len(view) == self.slab_bytes else None for view in views]
-        for span, view, data in zip(spans, views, shard.slabs(slots, targets), strict=True):
-            if data is not view:
-                first = span.start % self.slab_bytes
-                view[...] = data[first : first + len(span)]
-        return array
-
-    def _slabs(self, coord: Coord, block: sp.sparray) -> Iterator[tuple[int, np.ndarray]]:
+    def _vectors(self, coord: Coord, block: sp.sparray) -> Sequence[np.ndarray]:
         block = block.tocsr()
         if not block.has_canonical_format or block.nnz > self.pattern.count(coord):
             raise AssertionError(f"tile {coord} is not canonical, or exceeds its planned size")
-        parts = (
+        return (
             block.indptr.astype(_OFFSET, copy=False),
             block.indices.astype(index_dtype(block.shape[1]), copy=False),
             block.data.astype(self.dtype, copy=False),
         )
-        buffer, filled, slot = np.empty(self.slab_bytes, np.uint8), 0, 0
-        for data in map(shards.as_bytes, parts):
-            while data.size:
-                taken = min(data.size, buffer.size - filled)
-                buffer[filled : filled + taken] = data[:taken]
-                data, filled = data[taken:], filled + taken
-                if filled == buffer.size:
-                    yield slot, buffer
-                    filled, slot = 0, slot + 1
-        if filled:
-            buffer[filled:] = 0
-            yield slot, buffer
 
 
 def assemble(

@@ -10,10 +10,10 @@ import scipy.sparse as sp
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Coord, Grid, ceil_div, volume
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Node, Read, Stage, Work, node
+from outcore.graph.core.node import Node, Read, Work, node
 from outcore.graph.core.reader import Reader, tile_footprint
+from outcore.graph.core.records import Field, RecordStage
 from outcore.storage.source import Block
-from outcore.storage.tiles.layout import Layout
 
 
 def fine_pattern(planner: Planner, matrix: Node, edge: int) -> Pattern | None:
@@ -27,14 +27,18 @@ def fine_pattern(planner: Planner, matrix: Node, edge: int) -> Pattern | None:
     tiles = matrix.pattern.occupied()
     if not tiles:
         return Pattern.of(grid, sp.csr_array(grid.counts))
-    blocks = np.unique(planner.probe(Occupancy(matrix, grid, tiles)).indices)
+    numbers = planner.probe(Field(Occupancy(matrix, grid, tiles), "blocks"))
+    blocks = np.unique(numbers[numbers > 0]) - 1
     places = np.divmod(blocks, grid.counts[1])
     return Pattern.filled(grid, sp.coo_array((np.ones(len(blocks)), places), shape=grid.counts))
 
 
 @node
-class Occupancy(Stage):
-    """Row `t` marks the blocks, numbered in C order, where the operand's tile `t` has entries."""
+class Occupancy(RecordStage):
+    """Record `t` lists the blocks in which the operand's tile `t` has entries.
+
+    Blocks are numbered in C order from 1, which tells them from the padding of a `Field`.
+    """
 
     operand: Node
     blocks: Grid
@@ -45,10 +49,8 @@ class Occupancy(Stage):
         pattern = self.operand.pattern
         assert pattern is not None
         self._regions = [pattern.grid.region(tile) for tile in self.occupied]
-        width = self.blocks.counts[0] * self.blocks.counts[1]
-        grid = Grid.regular((len(self.occupied), width), (1, width))
-        bounds = [[min(pattern.bound(r), volume(self.blocks.touching(r)))] for r in self._regions]
-        self.set_layout(Layout(grid, np.dtype(bool), True, Pattern.of(grid, np.array(bounds))))
+        bounds = [min(pattern.bound(r), volume(self.blocks.touching(r))) for r in self._regions]
+        self.set_fields({"blocks": np.int64}, bounds)
 
     def work(self, coord: Coord) -> Work:
         return Work(0, [Read(self.operand, self._regions[coord[0]])])
@@ -61,5 +63,4 @@ class Occupancy(Stage):
         entries, (height, width) = reader.read(self.operand, region).tocoo(), self.blocks.tile
         blocks = (entries.row.astype(np.int64) + rows.start) // height * self.blocks.counts[1]
         blocks = np.unique(blocks + (entries.col.astype(np.int64) + columns.start) // width)
-        marks = np.ones(len(blocks), bool), blocks, [0, len(blocks)]
-        return sp.csr_array(marks, shape=(1, self.shape[1]))
+        return {"blocks": blocks + 1}

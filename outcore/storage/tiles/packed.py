@@ -1,0 +1,139 @@
+"""Tiles that are a few vectors, packed end to end into the slabs of one shard."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from outcore.base import buffers
+from outcore.base.regions import Coord, Region, ceil_div, index, round_up, shift, split
+from outcore.base.units import KiB
+from outcore.storage.files.location import Location
+from outcore.storage.source import Block
+from outcore.storage.tiles import shards
+from outcore.storage.tiles.layout import Fields, Layout, Record
+from outcore.storage.tiles.store import TileStore, chunk_name
+
+_LENGTH = np.dtype("<i8")
+
+
+class PackedStore(TileStore):
+    """`packing` is the bytes of a shard and of a slab. By default they suit the `largest` tile."""
+
+    def __init__(
+        self,
+        location: Location,
+        layout: Layout,
+        job: str,
+        largest: int,
+        packing: tuple[int, int] | None,
+    ) -> None:
+        super().__init__(location, layout, job)
+        slab = min(256 * KiB, round_up(ceil_div(largest, 16), 256))
+        capacity, slab = packing or (round_up(largest, slab), slab)
+        units = (1,) * len(self.shape)
+        self._largest, self.chunk_shape, self.slab_shape = (
+            largest,
+            (*units, capacity),
+            (*units, slab),
+        )
+
+    @abstractmethod
+    def _packed_bytes(self, coord: Coord) -> int:
+        """The most bytes that a tile's vectors take."""
+
+    @abstractmethod
+    def _vectors(self, coord: Coord, block: Block) -> Sequence[np.ndarray]: ...
+
+    @property
+    def slab_bytes(self) -> int:
+        return self.slab_shape[-1]
+
+    @property
+    def overhead(self) -> int:
+        return self._largest + 2 * self.slab_bytes
+
+    def name(self, coord: Coord) -> str:
+        return chunk_name((*coord, 0))
+
+    def tile_bytes(self, coord: Coord) -> int:
+        slabs = ceil_div(self._packed_bytes(coord), self.slab_bytes)
+        return shards.shard_size(slabs, self.slab_bytes, self.slots)
+
+    def _read_vector(
+        self, shard: shards.Shard, start: int, items: range, dtype: np.dtype
+    ) -> np.ndarray:
+        """The `items` of the vector that begins at byte `start`."""
+        wanted = shift(range(items.start * dtype.itemsize, items.stop * dtype.itemsize), start)
+        vector = buffers.empty((len(items),), dtype)  # SciPy would copy a view of a byte array.
+        out = vector.view(np.uint8)
+        spans = split(wanted, self.slab_bytes)
+        slots = [span.start // self.slab_bytes for span in spans]
+        views = [out[index((span,), (wanted,))] for span in spans]
+        targets = [view if len(view) == self.slab_bytes else None for view in views]
+        for span, view, data in zip(spans, views, shard.slabs(slots, targets), strict=True):
+            if data is not view:
+                first = span.start % self.slab_bytes
+                view[...] = data[first : first + len(span)]
+        return vector
+
+    def _slabs(self, coord: Coord, block: Block) -> Iterator[tuple[int, np.ndarray]]:
+        buffer, filled, slot = np.empty(self.slab_bytes, np.uint8), 0, 0
+        for data in map(shards.as_bytes, self._vectors(coord, block)):
+            while data.size:
+                taken = min(data.size, buffer.size - filled)
+                if taken < buffer.size:
+                    buffer[filled : filled + taken] = data[:taken]
+                if filled + taken == buffer.size:
+                    yield slot, buffer if filled else data[:taken]
+                    slot += 1
+                data, filled = data[taken:], (filled + taken) % buffer.size
+        if filled:
+            buffer[filled:] = 0
+            yield slot, buffer
+
+
+class RecordStore(PackedStore):
+    """A tile is a record: the lengths of its fields, and then the fields."""
+
+    def __init__(
+        self, location: Location, layout: Layout, job: str, packing: tuple[int, int] | None = None
+    ) -> None:
+        assert layout.fields is not None
+        self.fields: Fields = layout.fields
+        self._header_bytes = len(self.fields.dtypes) * _LENGTH.itemsize
+        largest = self._header_bytes + int(self.fields.record_bytes.max(initial=0))
+        super().__init__(location, layout, job, largest, packing)
+        self._lengths: dict[int, list[int]] = {}
+
+    def _packed_bytes(self, coord: Coord) -> int:
+        return self._header_bytes + int(self.fields.record_bytes[coord[0]])
+
+    def _vectors(self, coord: Coord, block: Record) -> Sequence[np.ndarray]:
+        vectors = [np.asarray(block[name], dtype) for name, dtype in self.fields.dtypes.items()]
+        lengths = np.array([vector.size for vector in vectors], _LENGTH)
+        if (lengths > self.fields.bounds[coord[0]]).any():
+            raise AssertionError(f"record {coord[0]} exceeds its planned size")
+        return [lengths, *vectors]
+
+    def fetched_bytes(self, region: Region) -> int:
+        return int(self.fields.record_bytes[index(region)].sum())
+
+    def read(self, region: Region, out: np.ndarray | None = None) -> list[Record]:
+        names = self.fields.dtypes
+        return [{name: self.read_field(at, name) for name in names} for at in region[0]]
+
+    def read_field(self, position: int, name: str, span: range | None = None) -> np.ndarray:
+        dtypes, field = list(self.fields.dtypes.values()), list(self.fields.dtypes).index(name)
+        with self._shard((position,)) as shard:
+            if position not in self._lengths:  # Reading them costs a whole slab.
+                header = self._read_vector(shard, 0, range(len(dtypes)), _LENGTH)
+                self._lengths[position] = header.tolist()
+            lengths = self._lengths[position]
+            before = sum(lengths[at] * dtypes[at].itemsize for at in range(field))
+            items = range(lengths[field])[
+                slice(None) if span is None else slice(span.start, span.stop)
+            ]
+            return self._read_vector(shard, self._header_bytes + before, items, dtypes[field])
