@@ -41,11 +41,12 @@ class Plan(PlanData):
 
 
 def nodes_of(op: str, tensors: Sequence[TensorLike]) -> list[Node]:
+    """Return the node of each tensor, converting arrays as the op `op` would."""
     return [each._node if isinstance(each, Tensor) else as_node(each, op) for each in tensors]
 
 
 def compute(*tensors: TensorLike, **options: Any) -> tuple[Any, ...]:
-    """The tensors' values, from one run in which shared work is done once.
+    """Return the tensors' values, from one run in which shared work is done once.
 
     Every run takes these options, which can also be set under `outcore.*` in Dask's config:
 
@@ -67,11 +68,12 @@ def compute(*tensors: TensorLike, **options: Any) -> tuple[Any, ...]:
 
 
 def compute_in(session: Session, tensors: Sequence[TensorLike]) -> tuple[Any, ...]:
+    """Do the work of `compute` in a session that the caller has made."""
     return tuple(map(to_user, computing.compute(session, nodes_of("compute", tensors))))
 
 
 def plan(*tensors: TensorLike, **options: Any) -> Plan:
-    """The plan for saving the tensors. `compute` needs room for the results besides.
+    """Return the plan for saving the tensors. `compute` needs room for the results besides.
 
     It takes the options of `compute`, and `workers` and `threads` for a cluster that is not there.
 
@@ -100,7 +102,9 @@ def save(
     array under that name, as xarray wants. The options are those of `compute`.
 
     Nothing appears at `path` until it is complete. Repeating a finished job does nothing, or mends
-    the tiles that are damaged; anything else at `path` is replaced only with `overwrite`.
+    the tiles that are damaged; anything else at `path` is replaced only with `overwrite`. A job
+    that uses something whose changes cannot be seen runs again each time, with a warning. A save
+    that would leave another program's file or group unreadable to that program is refused.
 
     >>> oc.save(oc.cholesky(9 * oc.eye(2)), "factor.zarr")[0].compute()
     array([3., 0.])
@@ -116,20 +120,26 @@ def saving(
     format: str | None = None,
     key: str | None = None,
 ) -> Saving:
+    """Check the arguments of `save`, and return its job, which has not started."""
     (root,) = nodes_of("save", [tensor])
     output = output_for(root, locate(path, session.options.storage_options, "save"), format, key)
     if not isinstance(tensor, QuantizedTensor):
         return Saving(session, root, output, overwrite)
-    if output.format != "zarr":
+    if not output.writer.is_store:
         raise InvalidArgumentError(
-            f"save: {output.format} has no place for a quantized tensor's range; save to .zarr, "
-            "or save its .codes"
+            f"save: {output.format.name} has no place for a quantized tensor's range; save to "
+            ".zarr, or save its .codes"
         )
     notes = Notes(tensor._parts[1:], (tensor.mode, tensor.narrow_range), tensor._notes)
     return Saving(session, root, output, overwrite, notes)
 
 
 def save_in(job: Saving) -> Tensor:
+    """Run a job, and return its result opened."""
     job.run()
-    data = job.output.open(job.root)
-    return with_stored_range(Constant(data), data.notes)
+    data = job.output.format.reopen(job.output)
+    if data.notes.get("quantized"):
+        return with_stored_range(Constant(data), data.notes)
+    made = Tensor(job.root)
+    # Some formats widen the dtype, and a gradient must pass back through that cast.
+    return (made if made.dtype == data.dtype else made.astype(data.dtype))._stored_as(data)

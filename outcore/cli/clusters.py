@@ -15,13 +15,13 @@ LEAN = {
     # Dask's sampling profiler and its 20 ms tick take about 4% of each core from the tasks.
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.interval": "500ms",
-    # Or a task would wait behind a long one, on the critical path, while another worker idles.
+    # This keeps an urgent task from waiting behind a long one while another worker idles.
     "distributed.scheduler.worker-saturation": 1.0,
 }
 
 
 def check_room(workers: int, threads: int, memory: int) -> None:
-    """Workers that are too small to start would be killed and restarted without end."""
+    """Refuse workers that are too small to start, which Dask would restart without end."""
     from outcore.base.units import MiB, format_bytes
     from outcore.scheduling.options import Options
     from outcore.scheduling.planning.budget import for_imagined_cluster
@@ -36,7 +36,7 @@ def check_room(workers: int, threads: int, memory: int) -> None:
 
 @contextmanager
 def temporary_folder() -> Iterator[str]:
-    """One that `outcore clean` finds if this process is killed."""
+    """Give a folder for the block. If this process is killed, `outcore clean` finds it."""
     from outcore.scheduling.options import Options
     from outcore.scheduling.workspace import new_scratch
 
@@ -50,14 +50,14 @@ def temporary_folder() -> Iterator[str]:
 
 @contextmanager
 def local_cluster(workers: int, threads: int, memory: int) -> Iterator[Any]:
-    """A client of worker processes that listen on loopback alone and leave no files."""
+    """Start workers that listen on loopback alone and leave no files, and give their client."""
     import dask.config
     from distributed import Client, LocalCluster
 
     with ExitStack() as stack:
-        stack.enter_context(_without_dask_logs())
+        stack.enter_context(_silence_dask_logs())
         folder = stack.enter_context(temporary_folder())
-        with signals.held_while_spawning(), dask.config.set({"temporary-directory": folder} | LEAN):
+        with signals.hold_while_spawning(), dask.config.set({"temporary-directory": folder} | LEAN):
             cluster = LocalCluster(
                 n_workers=workers,
                 threads_per_worker=threads,
@@ -72,7 +72,8 @@ def local_cluster(workers: int, threads: int, memory: int) -> Iterator[Any]:
 
 
 @contextmanager
-def running_cluster(address: str) -> Iterator[Any]:
+def join_cluster(address: str) -> Iterator[Any]:
+    """Give a client of the scheduler at `address`."""
     from distributed import Client
 
     class ClosingClient(Client):
@@ -80,10 +81,10 @@ def running_cluster(address: str) -> Iterator[Any]:
             try:
                 super().start(**options)
             except BaseException:
-                self.close()  # left half open, it would hold up this process's exit for a minute
+                self.close()  # A half-open client would delay this process's exit by a minute.
                 raise
 
-    with _without_dask_logs():
+    with _silence_dask_logs():
         try:
             client = ClosingClient(address, set_as_default=False)
         except (OSError, ValueError) as error:
@@ -96,12 +97,13 @@ def running_cluster(address: str) -> Iterator[Any]:
 
 
 def dashboard_line(client: Any) -> str:
+    """Return the line that tells the user where outcore's dashboard is."""
     return f"Dashboard: {client.dashboard_link.removesuffix('/status')}/outcore"
 
 
 @contextmanager
-def _without_dask_logs() -> Iterator[None]:
-    """What goes wrong reaches the user as the job's own error."""
+def _silence_dask_logs() -> Iterator[None]:
+    """Hide Dask's logs, since a failure reaches the user as the job's own error."""
     loggers = [logging.getLogger(name) for name in ("distributed", "tornado", "bokeh", "asyncio")]
     levels = [each.level for each in loggers]
     for each in loggers:

@@ -52,7 +52,7 @@ def demo(size: int) -> None:
         try:
             factor = oc.save(oc.cholesky(matrix), f"{folder}/factor.zarr", progress=True, **options)
         except BaseException as error:
-            error.__notes__ = []  # they say how to resume, and the folder is about to go
+            error.__notes__ = []  # They say how to resume, but the folder is about to be removed.
             raise
         seconds = time.perf_counter() - start
         click.echo(f"Time:      {seconds:.1f} s, {size**3 / 3e9 / seconds:.1f} GFLOP/s")
@@ -74,7 +74,7 @@ def _kernel(x: Any, y: Any) -> Any:
 
 
 def _peak_rss() -> int:
-    if sys.platform == "linux":  # where getrusage starts from the parent's size
+    if sys.platform == "linux":  # There, getrusage would count the parent's size too.
         return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     import resource
 

@@ -1,7 +1,10 @@
-"""Errors and signals as one message and an exit status."""
+"""Showing errors, signals and warnings as plain messages, in a shell's terms."""
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -17,34 +20,60 @@ _REMEDIES = {
     "the same call or command": "the same command",
     "the same save": "the same command",
     "scratch=": "--scratch",
+    'format="anndata"': "--format anndata",
+    "saving with key=": "saving with --output-key",
+    "without key=": "without --output-key",
     ", or save its .codes": "",
     "use oc.dequantize, or its .codes": "give plain values",
 }
 
 
 class PlainFailures(click.Group):
+    """A group of commands that end with one message and an exit status, not a traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with signals.raised():
+            with signals.raise_stopped(), _print_warnings_plainly():
                 return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
             raise
         except (Exception, Stopped) as error:
             if ctx.params["traceback"]:
                 raise
-            failure = click.ClickException(_message(error))
+            failure = click.ClickException(_describe(error))
             failure.exit_code = error.status if isinstance(error, Stopped) else 1  # type: ignore[misc]
             raise failure from None
 
 
-def _message(error: BaseException) -> str:
-    from outcore.base.errors import OutcoreError
+@contextmanager
+def _print_warnings_plainly() -> Iterator[None]:
+    """Print outcore's warnings without the Python file and line, which mean nothing in a shell."""
+    show_others = warnings.showwarning
+
+    def show(message: Any, category: type[Warning], *where: Any, **more: Any) -> None:
+        from outcore.base.errors import OutcoreWarning
+
+        if issubclass(category, OutcoreWarning):
+            click.echo(f"Warning: {_translate(str(message))}", err=True)
+        else:
+            show_others(message, category, *where, **more)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield
+
+
+def _describe(error: BaseException) -> str:
+    from outcore.base.errors import OutcoreError, OutcoreWarning
 
     text = str(error)
-    if not isinstance(error, OutcoreError | OSError | Stopped):
+    if not isinstance(error, OutcoreError | OutcoreWarning | OSError | Stopped):
         text = f"unexpected {type(error).__name__}: {text}; `outcore --traceback ...` shows where"
     unstarted = ["Run the same command again to resume"] if isinstance(error, Stopped) else []
-    text = ". ".join([text, *getattr(error, "__notes__", unstarted)])
+    return _translate(". ".join([text, *getattr(error, "__notes__", unstarted)]))
+
+
+def _translate(text: str) -> str:
     for python, shell in _REMEDIES.items():
         text = text.replace(python, shell)
     return text

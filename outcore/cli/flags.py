@@ -1,4 +1,4 @@
-"""What several commands' flags share."""
+"""The parsers and helpers that several commands' flags share."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ Decorator = Callable[[Any], Any]
 POSITIVE = click.IntRange(min=1)
 
 
-def gathered(
+def gather_flags(
     name: str, build: Callable[..., Any], fields: dict[str, str], flags: Sequence[Decorator]
 ) -> Decorator:
     """Add `flags` to a command, which gets them as one argument: `name=build(field=flag, ...)`."""
@@ -30,6 +30,7 @@ def gathered(
 
 
 def parse_size(text: str) -> int:
+    """Read a size such as 512MiB as a number of bytes."""
     from dask.utils import parse_bytes
 
     try:
@@ -42,10 +43,18 @@ def parse_size(text: str) -> int:
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
+    """Read a shape such as 1000x64 or 1000,64."""
     sizes = [each.strip() for each in text.lower().replace("x", ",").split(",")] if text else []
     if not all(each.isdecimal() for each in sizes):
         raise click.BadParameter(f"{text!r} is not a shape; give sizes such as 1000x64")
     return tuple(map(int, sizes))
+
+
+def parse_format(text: str) -> str:
+    """Check the name of an output format. The registry is imported only if one is given."""
+    from outcore.storage.formats.registry import WRITABLE
+
+    return click.Choice(list(WRITABLE)).convert(text, None, None)
 
 
 def _parse_storage_options(text: str) -> dict[str, Any]:
@@ -53,7 +62,7 @@ def _parse_storage_options(text: str) -> dict[str, Any]:
         options = json.loads(text)
     except ValueError:
         options = None
-    if not isinstance(options, dict):  # the text may hold a secret, so it is not shown
+    if not isinstance(options, dict):  # The text may hold a secret, so it is not shown.
         raise click.BadParameter("give a JSON object, such as '{\"anon\": true}'")
     return options
 

@@ -13,7 +13,7 @@ from outcore.cli.inputs import Input
 from outcore.cli.settings import Settings, settings_flags
 
 
-def _by_name(context: Any, flag: click.Option, pairs: Sequence[str]) -> dict[str, str]:
+def _parse_pairs(context: Any, flag: click.Option, pairs: Sequence[str]) -> dict[str, str]:
     values: dict[str, str] = {}
     for name, equals, value in (pair.partition("=") for pair in pairs):
         if not name or not equals or not (value or flag.name == "shapes"):
@@ -24,19 +24,25 @@ def _by_name(context: Any, flag: click.Option, pairs: Sequence[str]) -> dict[str
     return values
 
 
-def _named(flag: str, name: str, value: str, text: str, **settings: Any) -> Any:
+def _pair_flag(flag: str, name: str, value: str, text: str, **settings: Any) -> Any:
     return click.option(
-        flag, name, multiple=True, callback=_by_name, metavar=f"NAME={value}", help=text, **settings
+        flag,
+        name,
+        multiple=True,
+        callback=_parse_pairs,
+        metavar=f"NAME={value}",
+        help=text,
+        **settings,
     )
 
 
 @click.command()
 @click.argument("graph")
-@_named("--input", "inputs", "PATH", "The file for a placeholder.")
-@_named("--output", "outputs", "PATH", "A tensor to compute, and where it goes.", required=True)
-@_named("--key", "keys", "KEY", "The array inside an input's file.")
-@_named("--dtype", "dtypes", "DTYPE", "The dtype of a headerless input.")
-@_named("--shape", "shapes", "SHAPE", "Its shape, such as x=1000x64.")
+@_pair_flag("--input", "inputs", "PATH", "The file for a placeholder.")
+@_pair_flag("--output", "outputs", "PATH", "A tensor to compute, and where it goes.", required=True)
+@_pair_flag("--key", "keys", "KEY", "The array inside an input's file.")
+@_pair_flag("--dtype", "dtypes", "DTYPE", "The dtype of a headerless input.")
+@_pair_flag("--shape", "shapes", "SHAPE", "Its shape, such as x=1000x64.")
 @settings_flags
 def run(
     graph: str,

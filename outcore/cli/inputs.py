@@ -7,19 +7,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from outcore.cli.flags import Decorator, gathered, parse_shape
+from outcore.cli.flags import Decorator, gather_flags, parse_shape
 
 if TYPE_CHECKING:
     from outcore.api.tensor import Tensor
 
 
 class Input(NamedTuple):
+    """An input's path, with its key or, if it has no header, its dtype and shape."""
+
     path: str
     key: str | None = None
     dtype: str | None = None
     shape: tuple[int, ...] | None = None
 
     def open(self, storage_options: Mapping[str, Any] | None) -> Tensor:
+        """Open the input as a tensor."""
         from outcore.api import sources
 
         if self.dtype is None and self.shape is None:
@@ -36,7 +39,7 @@ class Input(NamedTuple):
 def open_pair(
     first: Input, second: Input, storage_options: Mapping[str, Any] | None
 ) -> tuple[Tensor, Tensor]:
-    """The same input twice is one tensor, so that `x.T @ x` is seen as symmetric."""
+    """Open two inputs. The same one twice is one tensor, so `x.T @ x` is seen as symmetric."""
     from outcore.storage.files.locate import locate
 
     tensor = first.open(storage_options)
@@ -46,7 +49,10 @@ def open_pair(
 
 
 def input_argument(name: str, shown: str | None = None) -> Decorator:
-    """The argument `name`, with `--name-key` and so on; plain `--key` for one `shown` otherwise."""
+    """Add the argument `name`, with the flags `--name-key`, `--name-dtype` and `--name-shape`.
+
+    A command's only input gives the name that help shows as `shown`, and gets `--key` and so on.
+    """
     prefix, label = ("--", shown) if shown else (f"--{name}-", name.upper())
     fields = {field: f"{name}_{field}" for field in Input._fields}
 
@@ -61,4 +67,4 @@ def input_argument(name: str, shown: str | None = None) -> Decorator:
         flag("dtype", f"The dtype of a headerless {label}."),
         flag("shape", "Its shape, such as 1000x64.", type=parse_shape),
     ]
-    return gathered(name, Input, fields, flags)
+    return gather_flags(name, Input, fields, flags)

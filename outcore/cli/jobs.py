@@ -20,6 +20,8 @@ from outcore.scheduling.planning.budget import free_memory
 
 
 class Target(NamedTuple):
+    """A tensor, and where and how it is to be saved."""
+
     tensor: Tensor
     path: str
     format: str | None = None
@@ -27,20 +29,21 @@ class Target(NamedTuple):
 
 
 def save(settings: Settings, *targets: Target) -> list[Tensor]:
-    """The stored tensors; none after a dry run. A cluster starts only if the targets are sound."""
+    """Save the targets and return the stored tensors, or print their plans and return none."""
     if settings.dense:
         targets = tuple(each._replace(tensor=each.tensor.todense()) for each in targets)
-    _check_paths([_job(settings, each, {"client": False}) for each in targets])
-    with _options(settings) as options:
+    # The targets are checked first, so that no cluster starts in vain.
+    _check_paths([_make_job(settings, each, {"client": False}) for each in targets])
+    with _connect(settings) as options:
         if not settings.dry_run:
             return _save_in_order(settings, targets, options)
         for target in targets:
-            job = _job(settings, target, options)
+            job = _make_job(settings, target, options)
             click.echo(f"Output: {job.output.location}\n{Plan(**vars(job.dry_run()))!r}")
         return []
 
 
-def _job(settings: Settings, target: Target, options: dict[str, Any]) -> Saving:
+def _make_job(settings: Settings, target: Target, options: dict[str, Any]) -> Saving:
     names = ("memory", "threads", "scratch", "max_tile", "storage_options")
     given = {name: getattr(settings, name) for name in names}
     given |= {"progress": not settings.quiet, "report": False}
@@ -63,12 +66,12 @@ def _check_paths(jobs: Sequence[Saving]) -> None:
 
 
 @contextmanager
-def _options(settings: Settings) -> Iterator[dict[str, Any]]:
-    """The options that say where tasks run."""
+def _connect(settings: Settings) -> Iterator[dict[str, Any]]:
+    """Start or join the cluster that the flags ask for, and give the options that use it."""
     options: dict[str, Any] = {"client": False}
     with ExitStack() as stack:
         if settings.scheduler:
-            options["client"] = stack.enter_context(clusters.running_cluster(settings.scheduler))
+            options["client"] = stack.enter_context(clusters.join_cluster(settings.scheduler))
         elif workers := settings.workers:
             options["memory"] = memory = settings.memory or free_memory() // workers
             size = workers, settings.threads or 1, memory
@@ -85,23 +88,23 @@ def _options(settings: Settings) -> Iterator[dict[str, Any]]:
 def _save_in_order(
     settings: Settings, targets: Sequence[Target], options: dict[str, Any]
 ) -> list[Tensor]:
-    """A target that another is made from is saved first, and is then read, not computed again."""
+    """Save each target before those that are made from it, which then read it from its file."""
     order = {node: at for at, node in enumerate(ancestors(t.tensor._node for t in targets))}
     saved: dict[Node, Node] = {}
     results: dict[int, Tensor] = {}
     for at, target in sorted(enumerate(targets), key=lambda pair: order[pair[1].tensor._node]):
         root = target.tensor._node
         if saved:
-            target = target._replace(tensor=Tensor(_substituted(root, saved)))
-        job = _job(settings, target, options | {"report": settings.reports(len(targets))[at]})
+            target = target._replace(tensor=Tensor(_substitute(root, saved)))
+        job = _make_job(settings, target, options | {"report": settings.reports(len(targets))[at]})
         results[at] = save_in(job)
-        if job.output.format in ("zarr", "npy", "bin"):  # the others change the dtype
+        if job.output.writer.keeps_dtype:
             saved[root] = results[at]._node
         settings.say(f"Saved {job.output.location}")
     return [results[at] for at in range(len(targets))]
 
 
-def _substituted(root: Node, saved: dict[Node, Node]) -> Node:
+def _substitute(root: Node, saved: dict[Node, Node]) -> Node:
     new = dict(saved)
     for node in ancestors([root]):
         if node not in new:

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 import outcore as oc
+from outcore.cli.flags import parse_format
 from outcore.cli.inputs import Input, input_argument, open_pair
 from outcore.cli.settings import Settings, settings_flags
 
@@ -22,8 +23,8 @@ def _save(settings: Settings, *target: Any) -> list[Any]:
     return jobs.save(settings, jobs.Target(*target))
 
 
-def _summary(settings: Settings, *scalars: oc.Tensor) -> list[float]:
-    """Figures about a saved result, worked out here and kept out of the job's report."""
+def _compute_figures(settings: Settings, *scalars: oc.Tensor) -> list[float]:
+    """Compute figures about a saved result in this process, outside the job's report."""
     options = {"memory": settings.memory, "scratch": settings.scratch, "report": False}
     values = oc.compute(
         *scalars, client=False, progress=False, storage_options=settings.storage_options, **options
@@ -43,9 +44,9 @@ def cholesky(matrix: Input, output: str, settings: Settings) -> None:
     for factor in _save(settings, oc.cholesky(matrix.open(settings.storage_options)), output):
         logs = oc.logdet(factor.real.astype("float64"))
         if not logs.ndim:
-            click.echo(f"log-determinant: {_summary(settings, logs)[0]:.10g}")
+            click.echo(f"log-determinant: {_compute_figures(settings, logs)[0]:.10g}")
         elif logs.size:
-            low, high = _summary(settings, logs.min(), logs.max())
+            low, high = _compute_figures(settings, logs.min(), logs.max())
             click.echo(f"log-determinants of {logs.size:,} matrices: {low:.10g} to {high:.10g}")
 
 
@@ -94,7 +95,7 @@ def _range_flag(name: str) -> Any:
     return click.option(f"--{name}-range", type=(float, float), metavar="LO HI", help=text)
 
 
-def _quantized(tensor: oc.Tensor, bounds: tuple[float, float] | None, name: str) -> Any:
+def _attach_range(tensor: oc.Tensor, bounds: tuple[float, float] | None, name: str) -> Any:
     flag, has_range = f"--{name}-range", isinstance(tensor, oc.QuantizedTensor)
     if tensor.dtype != "uint8":
         raise click.UsageError(
@@ -127,10 +128,12 @@ def quantized_mul(
     from outcore.storage.files.locate import locate
 
     left, right = open_pair(x, y, settings.storage_options)
-    product = oc.quantized_mul(_quantized(left, x_range, "x"), _quantized(right, y_range, "y"))
+    product = oc.quantized_mul(
+        _attach_range(left, x_range, "x"), _attach_range(right, y_range, "y")
+    )
     place = output_for(product._node, locate(output, settings.storage_options), None, None)
-    if _save(settings, product if place.format == "zarr" else product.codes, output):
-        low, high = _summary(settings, product.min_range, product.max_range)
+    if _save(settings, product if place.writer.is_store else product.codes, output):
+        low, high = _compute_figures(settings, product.min_range, product.max_range)
         click.echo(f"range: {low:.9g} {high:.9g}")
 
 
@@ -139,7 +142,8 @@ def quantized_mul(
 @click.argument("output", metavar="OUT")
 @click.option(
     "--format",
-    type=click.Choice(["zarr", "npy", "bin", "mtx", "anndata"]),
+    type=parse_format,
+    metavar="[zarr|npy|bin|mtx|anndata]",
     help="The output's format; by default, the one that its name says.",
 )
 @click.option("--output-key", metavar="NAME", help="Write a Zarr group with this one array.")

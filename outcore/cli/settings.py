@@ -8,11 +8,13 @@ from typing import Any
 
 import click
 
-from outcore.cli.flags import POSITIVE, gathered, parse_size, storage_flag
+from outcore.cli.flags import POSITIVE, gather_flags, parse_size, storage_flag
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The values of the shared flags."""
+
     memory: int | None
     workers: int | None
     scheduler: str | None
@@ -32,14 +34,14 @@ class Settings:
             raise click.UsageError(f"--scheduler uses a cluster as it is; leave out {other}")
 
     def reports(self, count: int) -> list[str | None]:
-        """Where the report of each of `count` outputs goes."""
+        """Return the path of the report for each of `count` outputs."""
         if not self.report or count == 1:
             return [self.report] * count
         suffix = PurePath(self.report).suffix
         return [f"{self.report.removesuffix(suffix)}-{at + 1}{suffix}" for at in range(count)]
 
     def clear_reports(self, count: int) -> None:
-        """Done first, so that no failure of the command leaves an earlier one's report."""
+        """Remove earlier reports, which would pass for this command's if it failed."""
         from outcore.display.report import cleared_report
         from outcore.scheduling.options import Options
 
@@ -47,17 +49,18 @@ class Settings:
             cleared_report(Options(report=report, storage_options=self.storage_options))
 
     def say(self, text: str) -> None:
+        """Print a line on stderr, unless the command is quiet."""
         if not self.quiet:
             click.echo(text, err=True)
 
 
-def _settings(**flags: Any) -> Settings:
+def _make_settings(**flags: Any) -> Settings:
     settings = Settings(**flags)
     settings.clear_reports(1)
     return settings
 
 
-def _count(name: str, text: str) -> Any:
+def _count_flag(name: str, text: str) -> Any:
     return click.option(name, type=POSITIVE, metavar="N", help=text)
 
 
@@ -68,16 +71,20 @@ _FLAGS = [
         metavar="SIZE",
         help="The peak size of each worker or, with none, how far this process may grow.",
     ),
-    _count("--workers", "Start this many worker processes on this machine."),
+    _count_flag("--workers", "Start this many worker processes on this machine."),
     click.option("--scheduler", metavar="ADDRESS", help="Use a running Dask cluster."),
-    _count("--threads", "Tasks at once in a process: one a core, or one in each of --workers."),
+    _count_flag(
+        "--threads", "Tasks at once in a process: one a core, or one in each of --workers."
+    ),
     click.option("--scratch", metavar="PATH", help="Where intermediates go; beside the output."),
-    _count("--max-tile", "A cap on a tile's edge."),
+    _count_flag("--max-tile", "A cap on a tile's edge."),
     storage_flag,
     click.option("--dense", is_flag=True, help="Write a sparse result with its zeros."),
     click.option("--overwrite", is_flag=True, help="Replace what is at the output."),
     click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing."),
     click.option("--report", metavar="FILE", help="Write planned and measured figures as JSON."),
-    click.option("-q", "--quiet", is_flag=True, help="Print only results and errors."),
+    click.option("-q", "--quiet", is_flag=True, help="Print only results, warnings and errors."),
 ]
-settings_flags = gathered("settings", _settings, {f.name: f.name for f in fields(Settings)}, _FLAGS)
+settings_flags = gather_flags(
+    "settings", _make_settings, {f.name: f.name for f in fields(Settings)}, _FLAGS
+)

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM."""
+"""Handling Ctrl-C and SIGTERM."""
 
 from __future__ import annotations
 
@@ -11,31 +11,33 @@ _STOPPING = (signal.SIGINT, signal.SIGTERM)
 
 
 class Stopped(KeyboardInterrupt):
+    """A signal has asked the command to stop. `status` is the exit status that shells expect."""
+
     def __init__(self, number: int) -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}")
         self.status = 128 + number
 
 
-def raised() -> AbstractContextManager[None]:
-    """Either signal raises `Stopped`."""
+def raise_stopped() -> AbstractContextManager[None]:
+    """Make either signal raise `Stopped` inside the block."""
 
     def stop(number: int) -> None:
         raise Stopped(number)
 
-    return _handled_by(stop)
+    return _handle_with(stop)
 
 
 @contextmanager
-def held_while_spawning() -> Iterator[None]:
-    """A signal waits for the end of the block, and processes started in it never see Ctrl-C.
+def hold_while_spawning() -> Iterator[None]:
+    """Delay signals to the end of the block, and hide Ctrl-C from the processes that it starts.
 
     A terminal sends Ctrl-C to the workers too, and each would print a traceback.
     """
     from multiprocessing import resource_tracker
 
-    resource_tracker.ensure_running()  # started later, it would unblock the signal
+    resource_tracker.ensure_running()  # If it started later, it would unblock the signal.
     caught: list[int] = []
-    with _handled_by(caught.append):
+    with _handle_with(caught.append):
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             yield
@@ -46,9 +48,9 @@ def held_while_spawning() -> Iterator[None]:
 
 
 @contextmanager
-def _handled_by(react: Callable[[int], None]) -> Iterator[None]:
+def _handle_with(react: Callable[[int], None]) -> Iterator[None]:
     def handle(number: int, frame: Any) -> None:
-        for each in _STOPPING:  # a second signal does not wait for the tidying up
+        for each in _STOPPING:  # A second signal ends the process without tidying up.
             signal.signal(each, signal.SIG_DFL)
         react(number)
 

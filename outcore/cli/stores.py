@@ -24,11 +24,11 @@ def info(source: Input, storage_options: Any) -> None:
     from outcore.scheduling.jobs.identity import inputs_of
 
     (data,) = inputs_of([source.open(storage_options)._node])
-    for name, value in _facts(data):
+    for name, value in _list_facts(data):
         click.echo(f"{name:<12}{value}")
 
 
-def _facts(data: Data) -> Iterator[tuple[str, Any]]:
+def _list_facts(data: Data) -> Iterator[tuple[str, Any]]:
     import math
 
     from outcore.base.units import format_bytes
@@ -67,7 +67,7 @@ def verify(path: str, storage_options: Any) -> None:
     from outcore.storage.files.locate import locate
 
     location = locate(path, storage_options)
-    store = _finished_store(location)
+    store = _open_finished_store(location)
     faults, count = upkeep.verify(store, location), sum(1 for _ in store.layout.tiles())
     for fault in faults.values():
         click.echo(fault.partition(". Run `outcore verify`")[0])
@@ -79,7 +79,7 @@ def verify(path: str, storage_options: Any) -> None:
     click.echo(f"{location} is sound: {count:,} of {count:,} chunks pass their checksums")
 
 
-def _finished_store(location: Location) -> TileStore:
+def _open_finished_store(location: Location) -> TileStore:
     from outcore.storage.files.location import JOB_SUFFIX
     from outcore.storage.tiles.metadata import open_store, read_document
 

@@ -26,6 +26,7 @@ from click.testing import CliRunner
 import outcore as oc
 from helpers import GOLDEN, dense, positive_definite
 from outcore.cli import clusters, main
+from outcore.storage.formats.registry import WRITABLE
 
 MATRIX = positive_definite(np.random.default_rng(0), 40)
 FACTOR = np.linalg.cholesky(MATRIX)
@@ -343,3 +344,31 @@ def test_the_demo_fails_on_a_wrong_factor(monkeypatch, client):
     monkeypatch.setattr(clusters, "local_cluster", lambda *_: nullcontext(client))
     monkeypatch.setattr(oc, "cholesky", oc.tril)
     assert "the factor is wrong" in outcore("demo --size 50", 1).stderr
+
+
+@pytest.mark.filterwarnings("default::outcore.OutcoreWarning")
+def test_a_warning_is_one_plain_line():
+    (line,) = outcore("convert a.npy a.nc -q").stderr.splitlines()
+    assert re.fullmatch(r"Warning: save: \S+a\.nc is written in the format zarr, .*\.zarr", line)
+
+
+def test_a_warning_from_workers_is_one_line_with_the_shells_remedy():
+    code = """
+import outcore as oc
+from outcore.base.warning import warn
+from outcore.cli import main
+
+def noisy(block):
+    warn("it is sparse; call .todense()")
+    return block
+
+oc.cholesky = lambda matrix: oc.map_blocks(noisy, matrix, dtype=float)
+main("cholesky a.npy -o l.zarr --workers 1 --memory 512MiB --max-tile 16 -q".split())
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stderr == "Warning: it is sparse; pass --dense\n"
+
+
+def test_the_format_flag_offers_what_the_registry_writes():
+    assert f"[{'|'.join(WRITABLE)}]" in outcore("convert --help").stdout
+    assert "'csv' is not one of 'zarr'" in outcore("convert a.npy b --format csv", 2).stderr

@@ -5,27 +5,32 @@ from __future__ import annotations
 import uuid
 from typing import Any
 
-from outcore.base.errors import InputChangedError, OutputExistsError
+from outcore.base.errors import InputChangedError, JobStoppedError, OutputExistsError
 from outcore.base.version import __version__
-from outcore.scheduling.jobs.identity import Identity, what_changed
-from outcore.scheduling.jobs.publishing import move_into_place, occupant
+from outcore.scheduling.jobs.identity import Identity, digest, what_changed
+from outcore.scheduling.jobs.inspecting import doubt_of, is_same_job
 from outcore.scheduling.workspace import MANIFEST, SCRATCH_PREFIX, Workspace
-from outcore.storage.files.local import LocalLocation
 from outcore.storage.files.locate import locate
 from outcore.storage.files.location import JOB_SUFFIX, PARTIAL_SUFFIX, Location
+from outcore.storage.formats.zarr.files import METADATA_NAMES
+from outcore.storage.formats.zarr.nodes import update_consolidated
 
 TILES_PREFIX = "tiles-"
 
 
 class Job(Workspace):
+    """The unfinished work for one output. It outlives the process that started it."""
+
     def __init__(self, output: Location, storage_options: Any = None) -> None:
         super().__init__(output.with_suffix(JOB_SUFFIX))
         self.output, self.storage_options = output, storage_options
         self.manifest: dict[str, Any] = {}
         self._scratch: Workspace | None = None
         self._owner: str | None = None
+        self._first_occupant: str | None = None
 
     def claim(self) -> None:
+        """Lock the folder, and complete a publication that a crash cut short."""
         if self.is_claimed:
             return
         try:
@@ -38,15 +43,15 @@ class Job(Workspace):
             raise
 
     def update(self, **fields: Any) -> None:
+        """Record fields in the manifest."""
         self.check_still_ours()
         self.manifest |= fields
         self.write(self.manifest)
 
     def pin(self, **fields: Any) -> None:
-        """Update the manifest so that it outlasts a power cut: without it, the tiles are lost."""
+        """Record fields so that they outlast a power cut. Without them, the tiles are lost."""
         self.update(**fields)
-        if isinstance(self.folder, LocalLocation):
-            (self.folder / MANIFEST).sync()
+        (self.folder / MANIFEST).sync()
 
     def use_scratch(self, root: Location) -> None:
         """Keep intermediates below `root`, unless the job has some elsewhere already."""
@@ -54,7 +59,7 @@ class Job(Workspace):
             self.update(scratch=str(root / f"{SCRATCH_PREFIX}{uuid.uuid4().hex}"))
         folder = root / self.scratch.folder.name
         if self.manifest.get("scratch") == str(folder):
-            self._scratch = Workspace(folder)  # the manifest omits any credentials in the URL
+            self._scratch = Workspace(folder)  # The manifest omits any credentials in the URL.
 
     @property
     def scratch(self) -> Workspace:
@@ -66,6 +71,7 @@ class Job(Workspace):
         return self._scratch or self
 
     def has_tiles(self) -> bool:
+        """Whether any work has been committed."""
         folders = [
             each.folder / name
             for each in {self, self.scratch}
@@ -78,60 +84,89 @@ class Job(Workspace):
     def adopt(self, identity: Identity, overwrite: bool) -> None:
         """Carry on the job that is here if it is this one, and otherwise start afresh."""
         old = self.manifest
-        if old.get("identity") == identity and old.get("outcore") == __version__:
+        is_same, is_doubted = is_same_job(old, identity), bool(doubt_of(identity))
+        if is_same and not is_doubted and old.get("outcore") == __version__:
             self._take_over()
             return
-        if "identity" in old and not overwrite and self.has_tiles():
+        may_discard = overwrite or (is_same and is_doubted)
+        if "identity" in old and not may_discard and self.has_tiles():
             upgraded = f"it was started by outcore {old.get('outcore')}"
-            same = old["identity"] == identity
-            raise self.stale(upgraded if same else what_changed(old["identity"], identity))
+            raise self.stale(upgraded if is_same else what_changed(old["identity"], identity))
         self.restart(identity)
 
     def stale(self, cause: str) -> InputChangedError:
+        """Return the error for unfinished work that this run cannot use."""
         return InputChangedError(
             f"the unfinished job for {self.output} cannot be resumed: {cause}. Pass "
             "overwrite=True (--overwrite) to start again"
         )
 
     def restart(self, identity: Identity) -> None:
+        """Discard the work so far, and start a run of the job `identity`."""
         self._remove_scratch()
         self.clear()
-        self.manifest = {"outcore": __version__, "identity": identity}
+        # The salt goes into the result's stamp, by which later jobs know their input. A user's
+        # function may give other values in each run, and outcore's ops in each version.
+        may_vary = identity["functions"] or doubt_of(identity)
+        salt = uuid.uuid4().hex if may_vary else __version__
+        self.manifest = {"outcore": __version__, "identity": identity, "salt": salt}
         self._take_over()
 
     def _take_over(self) -> None:
         self.manifest["owner"] = self._owner = uuid.uuid4().hex
+        self._first_occupant = self._occupant()
         self.write(self.manifest)
 
     def check_still_ours(self) -> None:
-        """An object store has no locks, so there the latest run wins and earlier ones stop."""
-        if self._owner and self.read().get("owner") != self._owner:
-            self.release()
-            raise OutputExistsError(
-                f"another job, or `outcore clean`, has taken over {self.folder}; wait for it, or "
-                "use another output"
+        """Stop this run if its folder was removed, or if a later run has taken it over.
+
+        An object store has no locks, so there the latest run wins.
+        """
+        if not self._owner or (owner := self.read().get("owner")) == self._owner:
+            return
+        self.release()
+        # A later run that has finished leaves no manifest, but it does leave a new output.
+        if owner is None and self._occupant() in (None, self._first_occupant):
+            raise JobStoppedError(
+                f"{self.folder} was removed while the job ran, and the work so far with it; run "
+                "the same call or command again to start afresh"
             )
+        raise OutputExistsError(
+            f"another job has taken over {self.folder}; wait for it, or use another output"
+        )
+
+    def _occupant(self) -> str | None:
+        """Return a name for what is at the output now, or None if nothing there is finished."""
+        signature = self.output.signature(METADATA_NAMES)
+        return None if signature is None else digest(signature)
 
     def publish(self, finished: Location) -> None:
         """Move a finished output into place. If this is cut short, the next `claim` goes on."""
-        replaces = occupant(self.output)
-        if isinstance(finished, LocalLocation) and replaces:
-            finished.sync()  # the old result is given up only for one that is on the disk
+        replaces = self._occupant()
+        if replaces:
+            finished.sync()  # The old result is given up only for one that is on the disk.
         record = self.pin if replaces else self.update
         record(finished=finished.path[len(self.folder.path) + 1 :], replaces=replaces)
         if not self._move_into_place():
             raise OutputExistsError(f"something else was put at {self.output}; move it and rerun")
 
     def _move_into_place(self) -> bool:
-        name, old = self.manifest["finished"], self.folder / "replaced"
+        """Publish the finished output, unless the path now holds what the job may not replace."""
+        name, aside = self.manifest["finished"], self.folder / "replaced"
         if ".." in name.split("/"):
-            raise OutputExistsError(f"{self.folder} has a damaged manifest; remove the folder")
+            raise OutputExistsError(f"{self.folder} has a damaged manifest; move the folder away")
         if self.output.exists():
-            old.remove()
-        if not move_into_place(self.folder / name, self.output, self.manifest["replaces"], old):
-            del self.manifest["finished"]  # the tiles stay, and a rerun needs overwrite=True
-            self.write(self.manifest)
-            return False
+            aside.remove()
+        finished = self.folder / name
+        if finished.exists():
+            if self._occupant() in (None, self.manifest["replaces"]):
+                update_consolidated(self.output, hide=True)
+                finished.publish(self.output, aside, METADATA_NAMES)
+            elif not finished.is_published_at(self.output, METADATA_NAMES):
+                del self.manifest["finished"]  # The tiles stay, and a rerun needs overwrite=True.
+                self.write(self.manifest)
+                return False
+        update_consolidated(self.output)
         self._remove_scratch()
         self.manifest, self._owner = {}, None
         self.write({})

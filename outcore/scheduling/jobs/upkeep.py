@@ -12,15 +12,14 @@ from outcore.base.regions import Coord
 from outcore.scheduling.jobs.job import Job
 from outcore.scheduling.running.task import retry
 from outcore.scheduling.workspace import SCRATCH_PREFIX, Workspace
-from outcore.storage.files.local import LocalLocation
 from outcore.storage.files.location import JOB_SUFFIX, Location
 from outcore.storage.tiles.store import METADATA, TileStore
 
 
 def verify(store: TileStore, output: Location) -> dict[Coord, str]:
-    """The fault of each damaged tile. They are noted beside `output`, for its job to mend."""
+    """Return the fault of each damaged tile, and note them beside `output` for its job to mend."""
 
-    def fault(coord: Coord) -> str | None:
+    def find_fault(coord: Coord) -> str | None:
         try:
             retry(store.check, coord)
         except IntegrityError as error:
@@ -29,10 +28,12 @@ def verify(store: TileStore, output: Location) -> dict[Coord, str]:
 
     coords = list(store.layout.tiles())
     with ThreadPoolExecutor(4) as pool:
-        faults = {c: text for c, text in zip(coords, pool.map(fault, coords), strict=True) if text}
+        faults = {
+            c: text for c, text in zip(coords, pool.map(find_fault, coords), strict=True) if text
+        }
     if faults:
         job = Job(output.resolve())
-        with suppress(OSError):  # a store on a read-only disk can still be checked
+        with suppress(OSError):  # A store on a read-only disk can still be checked.
             try:
                 job.claim()
                 job.update(damaged=list(faults))
@@ -42,7 +43,7 @@ def verify(store: TileStore, output: Location) -> dict[Coord, str]:
 
 
 def suspect_tiles(store: TileStore, job: Job) -> set[Coord]:
-    """The tiles that `verify` noted, and those whose files look wrong in a listing."""
+    """Return the tiles that `verify` noted, and those whose files look wrong in a listing."""
     files = store.location.files()
     finished = files[METADATA].version
 
@@ -59,6 +60,8 @@ def suspect_tiles(store: TileStore, job: Job) -> set[Coord]:
 
 
 class Leftover(NamedTuple):
+    """A job's or a run's folder, and what `clean` did with it."""
+
     folder: Location
     size: int
     outcome: str
@@ -72,16 +75,16 @@ def clean(path: Location, storage_options: Any, dry_run: bool) -> Iterator[Lefto
         is_job = folder.name.endswith(JOB_SUFFIX)
         if not is_job and not folder.name.startswith(SCRATCH_PREFIX):
             continue
-        if (isinstance(folder, LocalLocation) and folder.is_link()) or folder.resolve() in seen:
+        if folder.is_link() or folder.resolve() in seen:
             continue
         seen.add(folder.resolve())
         output = folder.parent / folder.name.removesuffix(JOB_SUFFIX)
         workspace = Job(output, storage_options) if is_job else Workspace(folder)
         if workspace.is_outcores():
-            yield _removed(workspace, dry_run)
+            yield _remove(workspace, dry_run)
 
 
-def _removed(workspace: Workspace, dry_run: bool) -> Leftover:
+def _remove(workspace: Workspace, dry_run: bool) -> Leftover:
     size = _size(workspace)
     try:
         manifest = workspace.read()

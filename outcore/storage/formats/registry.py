@@ -1,49 +1,140 @@
-"""Opening whatever a path holds. Only headers and metadata are read."""
+"""The formats that outcore opens and writes. `open`, `save` and the command all use this table."""
 
 from __future__ import annotations
 
-from outcore.base.errors import FormatError, InvalidArgumentError, MissingFileError
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from outcore.base.errors import (
+    FormatError,
+    InvalidArgumentError,
+    MissingFileError,
+    UnsupportedError,
+)
 from outcore.storage.files.location import JOB_SUFFIX, Location
+from outcore.storage.formats import writers
 from outcore.storage.formats.hdf5 import open_hdf5
 from outcore.storage.formats.matrix_market.read import MatrixMarket
-from outcore.storage.formats.npy import open_npy
+from outcore.storage.formats.npy import open_flat, open_npy
 from outcore.storage.formats.npz import open_npz
 from outcore.storage.formats.zarr.array import open_zarr
 from outcore.storage.formats.zarr.files import FolderFiles, ZippedFiles
 from outcore.storage.source import Data
 from outcore.storage.tiles import metadata
 
-_MATRIX_MARKET = (".mtx", ".mtx.gz", ".mm", ".mm.gz")
-_HDF5 = (".h5ad", ".h5", ".hdf5", ".hdf")
+Opener = Callable[[Location, str | None], Data]
+
+
+@dataclass(frozen=True)
+class Format:
+    """A kind of file. It lacks `open` or `write` if outcore cannot open it by name, or write it."""
+
+    name: str
+    suffixes: tuple[str, ...]  # the endings of a name that choose this format
+    open: Opener | None
+    write: writers.Writer | None
+    tolerates: tuple[str, ...] = ()  # other endings that are true of it
+
+    def reopen(self, saved: writers.Destination) -> Data:
+        """Open an output that was saved in this format, whatever its name."""
+        if self.open is None:
+            return open_flat(saved.location, saved.dtype, saved.shape)
+        return self.open(saved.location, saved.key)
+
+    def false_suffix(self, location: Location) -> str | None:
+        """Return the ending of a name that says it is in another format than this, if any."""
+        name = location.name.lower()
+        if name.endswith((*self.suffixes, *self.tolerates)):
+            return None
+        known = (*(s for each in FORMATS for s in each.suffixes), *_REFUSED, *_OTHER_PROGRAMS)
+        return next((suffix for suffix in known if name.endswith(suffix)), None)
+
+
+def _open_folder(location: Location, key: str | None) -> Data:
+    store = metadata.open_store(location / key if key else location)
+    return store or open_zarr(FolderFiles(location), key)
+
+
+def _without_key(open_file: Callable[[Location], Data]) -> Opener:
+    def open_one(location: Location, key: str | None) -> Data:
+        if key is not None:
+            raise InvalidArgumentError(f"{location} holds one array; leave out the key {key!r}")
+        return open_file(location)
+
+    return open_one
+
+
+ZARR = Format("zarr", (".zarr",), _open_folder, writers.StoreWriter())
+FORMATS = (
+    ZARR,
+    Format("npy", (".npy",), _without_key(open_npy), writers.FlatWriter(True), (".bin",)),
+    Format("bin", (".bin",), None, writers.FlatWriter(False)),
+    Format(
+        "mtx",
+        (".mtx", ".mtx.gz", ".mm", ".mm.gz"),
+        _without_key(MatrixMarket),
+        writers.MatrixMarketWriter(),
+        (".gz", ".txt"),
+    ),
+    Format("anndata", (), _open_folder, writers.AnnDataWriter(), (".zarr",)),
+    Format("zip", (".zip",), lambda location, key: open_zarr(ZippedFiles(location), key), None),
+    Format("npz", (".npz",), open_npz, None),
+    Format("hdf5", (".h5ad", ".h5", ".hdf5", ".hdf"), open_hdf5, None),
+)
+WRITABLE = {each.name: each for each in FORMATS if each.write}
+# Without format=, `save` refuses these names. It warns of the names in the second list instead,
+# because released versions have written Zarr under them.
+_REFUSED = (".gz", ".csv")
+_OTHER_PROGRAMS = (
+    *(".nc", ".nc4", ".cdf", ".netcdf", ".grib", ".grib2", ".grb", ".fits", ".nii", ".n5"),
+    *(".he5", ".h5mu", ".loom", ".mat", ".rds", ".rdata", ".pkl", ".pickle", ".joblib"),
+    *(".parquet", ".pq", ".feather", ".arrow", ".orc", ".avro", ".xlsx", ".db", ".sqlite"),
+    *(".tsv", ".txt", ".json", ".jsonl", ".tif", ".tiff", ".png", ".jpg", ".jpeg"),
+    *(".safetensors", ".gguf", ".pt", ".pth", ".onnx", ".pb", ".tar", ".bz2", ".xz", ".zst"),
+)
+
+
+def format_named_by(location: Location) -> Format | None:
+    """Return the format that the ending of a name chooses, if any does."""
+    return next((each for each in FORMATS if location.name.lower().endswith(each.suffixes)), None)
+
+
+def choose_output_format(location: Location, name: str | None) -> Format:
+    """Return the format called `name`, or else the one that an output's name asks for."""
+    if name:
+        if not isinstance(name, str) or name not in WRITABLE:
+            raise InvalidArgumentError(
+                f"save: format is {name!r}; use one of {', '.join(WRITABLE)}"
+            )
+        return WRITABLE[name]
+    format = format_named_by(location) or ZARR
+    if format.write is None or format.false_suffix(location) in _REFUSED:
+        suffixes = ", ".join(s for each in WRITABLE.values() for s in each.suffixes)
+        raise UnsupportedError(
+            f"save: outcore does not write {location.name}; use one of {suffixes}"
+        )
+    return format
 
 
 def open_data(location: Location, key: str | None = None) -> Data:
-    """The tensor at `location`; `key` names one among several."""
-    key = _normalized(key)
+    """Open the tensor at `location`, reading only its metadata. `key` names one among several."""
+    key = _normalize_key(key)
     if not location.resolve().exists():
-        raise _missing(location)
-    name = location.name.lower()
+        raise _missing_error(location)
     if location.is_folder():
-        store = metadata.open_store(location / key if key else location)
-        return store or open_zarr(FolderFiles(location), key)
-    if name.endswith(".zip"):
-        return open_zarr(ZippedFiles(location), key)
-    if name.endswith(".npz"):
-        return open_npz(location, key)
-    if name.endswith(_HDF5):
-        return open_hdf5(location, key)
-    if not name.endswith((".npy", *_MATRIX_MARKET)):
+        return _open_folder(location, key)
+    format = format_named_by(location)
+    if format is None or format is ZARR or format.open is None:
+        files = (each for each in FORMATS if each.open and each is not ZARR)
         raise FormatError(
-            f"{location} is not named as a format that outcore opens: a Zarr folder, .zarr.zip, "
-            ".npy, .npz, .mtx, .mtx.gz, .h5ad, .h5 or .hdf5. For a headerless file of "
-            "elements, use oc.immutable_const"
+            f"{location} is not named as a format that outcore opens: a Zarr folder, or a file "
+            f"that ends in {', '.join(s for each in files for s in each.suffixes)}. For a "
+            "headerless file of elements, use oc.immutable_const"
         )
-    if key is not None:
-        raise InvalidArgumentError(f"{location} holds one array; leave out the key {key!r}")
-    return open_npy(location) if name.endswith(".npy") else MatrixMarket(location)
+    return format.open(location, key)
 
 
-def _normalized(key: str | None) -> str | None:
+def _normalize_key(key: str | None) -> str | None:
     if key is None:
         return None
     if not isinstance(key, str) or {".", ".."} & set(key.split("/")):
@@ -53,7 +144,7 @@ def _normalized(key: str | None) -> str | None:
     return "/".join(filter(None, key.split("/"))) or None
 
 
-def _missing(location: Location) -> MissingFileError:
+def _missing_error(location: Location) -> MissingFileError:
     if location.with_suffix(JOB_SUFFIX).exists():
         return MissingFileError(
             f"{location} does not exist yet: the job that writes it is unfinished. Rerun the "

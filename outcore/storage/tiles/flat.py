@@ -17,16 +17,18 @@ import numpy as np
 from outcore.base.errors import IntegrityError
 from outcore.base.regions import Coord, Region, split, volume
 from outcore.base.units import MiB
-from outcore.storage.files.local import LocalLocation
+from outcore.storage.files.location import Location
 from outcore.storage.source import Block
 from outcore.storage.tiles import shards
 from outcore.storage.tiles.layout import Layout, Tiles
 
 
 class FlatTiles(Tiles):
-    location: LocalLocation
+    """The tiles of one file, which is in the local folder `location` with their markers."""
 
-    def __init__(self, location: LocalLocation, layout: Layout, header: bytes) -> None:
+    location: Location
+
+    def __init__(self, location: Location, layout: Layout, header: bytes) -> None:
         super().__init__(layout)
         self.location, self.header, self.label = location, header, str(location)
         self.file = location / "data"
@@ -38,7 +40,7 @@ class FlatTiles(Tiles):
             file.truncate(len(self.header) + math.prod(self.shape) * self.dtype.itemsize)
 
     def _runs(self, coord: Coord) -> Iterator[range]:
-        """The stretches of the file that hold a tile: one, unless `max_tile` cut its rows."""
+        """Yield the byte ranges that hold a tile. There is one unless the tile cuts its rows."""
         region, itemsize = self.layout.grid.region(coord), self.dtype.itemsize
         strides = [math.prod(self.shape[axis + 1 :]) * itemsize for axis in range(len(region))]
         cut = max((a for a, span in enumerate(region) if len(span) < self.shape[a]), default=0)
@@ -62,7 +64,7 @@ class FlatTiles(Tiles):
                     file.seek(run.start)
                     written += file.write(data[written : written + len(run)].data)
                 file.flush()
-                os.fsync(file.fileno())  # other hosts must see it, and nothing checks it later
+                os.fsync(file.fileno())  # Other hosts must see it, and nothing checks it later.
         except OSError as error:
             error.filename = self.file.path
             raise

@@ -26,8 +26,17 @@ from faults import (
 
 import outcore as oc
 from helpers import dense
+from outcore.storage.files.locate import locate
+from outcore.storage.tiles import metadata, shards
 
 ONE_THREAD = {"max_tile": 16, "threads": 1, "memory": "64MiB"}
+
+
+def unstamped(folder):
+    """Every byte of each chunk but its stamp, which is new in each run of a user's function."""
+    job = metadata.open_store(locate(folder)).job
+    stamps = {name: shards.stamp_for(f"{job}/{name}") for name in contents(folder)}
+    return {name: data.split(stamps[name]) for name, data in contents(folder).items()}
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=["killed", "ctrl-c"])
@@ -58,7 +67,7 @@ def test_a_stopped_driver_resumes_elsewhere(number, where, source, gate, out, re
     assert len(gate.callers) - calls == len(chunks(out)) - len(committed)
     assert resumed.tiles_resumed > len(committed)
     assert resumed.tiles_resumed + resumed.tiles_computed == uninterrupted.tiles_computed
-    assert contents(out) == contents(whole)
+    assert unstamped(out) == unstamped(whole)
     assert not job_folder(out).exists()
 
 
@@ -84,7 +93,7 @@ def test_stored_intermediates_are_not_computed_again(source, gate, out):
     resumed = watched_save(tensor, out)
     assert len(gate.callers) == 2 * needed + 1  # the call that failed
     assert resumed.tiles_resumed + resumed.tiles_computed == whole.tiles_computed
-    assert contents(out) == contents(out.with_name("whole.zarr"))
+    assert unstamped(out) == unstamped(out.with_name("whole.zarr"))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +105,7 @@ def test_a_job_on_large_inputs_in_memory_moves_from_threads_to_a_cluster(wrap, g
     oc.save(tensor, whole, **options)
     interrupted_save(tensor, gate, out, **options)
     assert watched_save(pipeline(wrap(matrix(128)), gate), out, client=client).tiles_resumed >= 3
-    assert contents(out) == contents(whole)
+    assert unstamped(out) == unstamped(whole)
 
 
 def test_a_budget_too_small_for_the_pinned_tiles_is_refused_and_costs_nothing(gate, out):
@@ -147,7 +156,7 @@ def test_tiles_that_a_power_cut_spoiled_are_computed_again(damage, source, gate,
     for path in chunks(job_folder(out))[::2]:
         damage(path)
     oc.save(tensor, out)
-    assert contents(out) == contents(whole)
+    assert unstamped(out) == unstamped(whole)
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"form'])

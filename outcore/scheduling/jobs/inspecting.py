@@ -1,0 +1,167 @@
+"""Finding out what is at a job's output path, and whether the job may write there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from outcore.base.errors import FormatError, IntegrityError
+from outcore.base.regions import Coord
+from outcore.scheduling.jobs.identity import Identity, digest, what_changed
+from outcore.scheduling.jobs.outputs import Output
+from outcore.storage.formats.zarr.files import METADATA_NAMES
+from outcore.storage.formats.zarr.joining import Appearance, find_conflict
+from outcore.storage.formats.zarr.nodes import read_node
+from outcore.storage.tiles import metadata
+from outcore.storage.tiles.store import TileStore
+
+
+@dataclass(frozen=True)
+class Absent:
+    """Nothing is there."""
+
+
+@dataclass(frozen=True)
+class Done:
+    """This job's result is there, and is sound."""
+
+
+@dataclass(frozen=True)
+class Damaged:
+    """This job's store is there, but some of its tiles must be made again."""
+
+    store: TileStore
+    tiles: set[Coord]
+
+
+@dataclass(frozen=True)
+class Replaceable:
+    """What is there may go: `overwrite` gives it up, or it is this job's own and is in doubt."""
+
+    is_own: bool
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """The path belongs to something that the job must not touch."""
+
+    refusal: str
+
+
+Found = Absent | Done | Damaged | Replaceable | Foreign
+
+
+def inspect_output(
+    output: Output,
+    identity: Identity,
+    overwrite: bool,
+    find_damage: Callable[[TileStore], set[Coord]] = lambda store: set(),
+) -> Found:
+    """Say what is at the output's path. Nothing is changed."""
+    location = output.location.resolve()
+    is_absent = not location.exists() or location.is_empty_folder()
+    store, cause = None, ""
+    try:
+        if not is_absent and location.is_folder():
+            store = metadata.open_store(output.array)
+    except (IntegrityError, FormatError) as error:
+        cause = f" ({error})"
+    origin = store.notes.get("job") if store else None
+    if origin:
+        is_own = is_same_job(origin, identity)
+        cause = "" if is_own else f" ({what_changed(origin['identity'], identity)})"
+    else:
+        undoubted = {name: part for name, part in identity.items() if name != "doubt"}
+        is_own = any(map(output.is_marked, {digest(identity), digest(undoubted)}))
+    if is_own and not doubt_of(identity):
+        damaged = find_damage(store) if store else set()
+        return Damaged(store, damaged) if store and damaged else Done()
+
+    # These come before any talk of overwrite=True, which must never be advised in vain.
+    conflict = find_conflict(location, output.writer.appearance(output), output.shape)
+    if conflict:
+        return Foreign(f"{output.location} is not written, because {conflict}; use another path")
+    if is_absent:
+        return Absent()
+    if obstacle := _find_obstacle(output):
+        return Foreign(f"{output.location} {obstacle}")
+    if is_own or overwrite:
+        return Replaceable(is_own)
+    if not cause and (node := read_node(location)) and not node.is_tensor:
+        cause = f" (it is a group that holds {', '.join(node.read_members()) or 'nothing'})"
+    return Foreign(
+        f"{output.location} exists and is not this job's result{cause}; pass overwrite=True "
+        "(--overwrite) to replace it, or use another path"
+    )
+
+
+def doubt_of(identity: Mapping[str, Any]) -> str | None:
+    """The reason why this identity may stay the same when the result changes, if there is one."""
+    return identity.get("doubt")
+
+
+def is_same_job(record: Mapping[str, Any], identity: Identity) -> bool:
+    """Whether a store's or a manifest's record was written by the job with this identity."""
+    old = record.get("identity")
+    if old is None or not doubt_of(identity) or record.get("outcore") != "0.1.0":
+        return old == identity
+
+    # That version recorded no doubts, and hashed the functions that raise them differently.
+    def outline(each: Mapping[str, Any]) -> object:
+        return each["graph"], each["inputs"], [name for name, _ in each["functions"]]
+
+    return outline(old) == outline(identity)
+
+
+def _find_obstacle(output: Output) -> str | None:
+    """Say why not even overwrite=True may replace what is at the output's path, if it may not."""
+    location = output.location
+    if location.is_special():
+        return "is not a regular file; use another path"
+    if not location.is_folder():
+        return _find_file_obstacle(output)
+    if not set(location.children()) & set(METADATA_NAMES):
+        return (
+            "is a folder that holds no Zarr metadata, so outcore will not replace it; use "
+            "another path"
+        )
+    node = read_node(location)
+    if node is None or node.is_tensor:
+        return None
+    members = node.read_members()
+    others = [n for n in location.children() if n != output.key and (location / n).is_folder()]
+    if output.key and others:
+        return (
+            f"also holds {others[0]}, and saving with key= replaces the whole group; to add to "
+            f"the group, save to {output.array} without key="
+        )
+    is_like_for_like = output.writer.appearance(output) is Appearance.GROUP
+    lost = [
+        name
+        for name, member in members.items()
+        if not member.is_outcores and not (is_like_for_like and member.is_tensor)
+    ]
+    if lost:
+        return (
+            f"is another program's group, and replacing it would lose {', '.join(lost[:8])}; save "
+            "to a path inside it, or use another path"
+        )
+    return None
+
+
+def _find_file_obstacle(output: Output) -> str | None:
+    location = output.location
+    suffix = output.format.false_suffix(location)
+    if output.writer.appearance(output) is not Appearance.FILE:
+        # No program that wrote a file would read the folder that took its place.
+        suffix = PurePosixPath(location.name.lower()).suffix.removesuffix(".zarr")
+    elif location.read_mark() is not None:
+        return None
+    if suffix and location.stat().size:
+        return (
+            f"is a {suffix} file, which its readers could not open if outcore wrote "
+            f"{output.format.name} there; use another path"
+        )
+    return None

@@ -1,0 +1,107 @@
+"""Whether the program that wrote a Zarr group could still read it with an output inside."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+
+from outcore.base.regions import Shape
+from outcore.storage.files.location import Location
+from outcore.storage.formats.zarr.nodes import ZarrNode, read_enclosing, read_node
+
+# The tables whose rows the leading axes of each part of an AnnData must match.
+_ANNDATA_AXES = {
+    "X": ("obs", "var"),
+    "layers": ("obs", "var"),
+    "obsm": ("obs",),
+    "obsp": ("obs", "obs"),
+    "varm": ("var",),
+    "varp": ("var", "var"),
+    "raw/X": ("obs", "raw/var"),
+    "uns": (),
+}
+
+
+class Appearance(Enum):
+    """What other programs see in an output."""
+
+    ARRAY = auto()  # a Zarr v3 array of its values, with the dimensions dim_0, dim_1, ...
+    BYTES = auto()  # a Zarr v3 array that only outcore can decode
+    GROUP = auto()  # a Zarr v3 group around an array of its values
+    CSR = auto()  # AnnData's sparse matrix, in its group's version of Zarr
+    FILE = auto()  # no Zarr at all
+
+
+def find_conflict(location: Location, appearance: Appearance, shape: Shape) -> str | None:
+    """Say why an output at `location` would spoil another program's group, if it would."""
+    groups, old = read_enclosing(location), read_node(location)
+    if not groups or (appearance is Appearance.FILE and old is None):
+        return None
+    parent = groups[0]
+    if parent.is_tensor:
+        return f"it is inside the array {parent.location}"
+    members = parent.read_members()
+    foreign = [each for each in members.values() if each.is_tensor and not each.is_outcores]
+    if not foreign and not any(each.version == 2 or each.encoding for each in groups):
+        return None
+    reader = f"the programs that read the group {parent.location}"
+    if parent.location != location.parent:
+        return f"{reader} would not find it, as {location.parent} is not a group"
+    if appearance is Appearance.FILE:
+        return f"{reader} expect Zarr there"
+    if appearance is Appearance.BYTES:
+        return (
+            f"{reader} cannot decode outcore's sparse or bfloat16 stores (they can read a dense "
+            'float32 tensor, and AnnData can read format="anndata")'
+        )
+    if parent.version == 2 and appearance is not Appearance.CSR:
+        return (
+            f"{reader} expect Zarr v2, and outcore writes its arrays in v3 (AnnData's sparse "
+            'matrices, with format="anndata", are written in either)'
+        )
+    if any(each.dimensions for each in foreign):
+        return _find_xarray_conflict(old, members, appearance, shape)
+    return _find_anndata_conflict(location, groups, appearance, shape)
+
+
+def _find_xarray_conflict(
+    old: ZarrNode | None, members: dict[str, ZarrNode], appearance: Appearance, shape: Shape
+) -> str | None:
+    sizes = {f"dim_{axis}": size for axis, size in enumerate(shape)}
+    sizes = sizes if appearance is Appearance.ARRAY else {}
+    if old and old.dimensions and not old.is_outcores and old.dimensions != list(sizes):
+        return f"xarray knows that array by the dimensions {old.dimensions}, which would be lost"
+    for name, member in members.items():
+        for dimension, size in zip(member.dimensions, member.shape or (), strict=False):
+            if sizes.get(dimension, size) != size and (not old or member.location != old.location):
+                return (
+                    f"xarray could not open the group, as {dimension} has the size {size} in "
+                    f"{name} and {sizes[dimension]} in this tensor"
+                )
+    return None
+
+
+def _find_anndata_conflict(
+    location: Location, groups: list[ZarrNode], appearance: Appearance, shape: Shape
+) -> str | None:
+    if groups[0].encoding not in (None, "anndata", "dict", "raw"):
+        return f"it is inside AnnData's {groups[0].encoding} {groups[0].location}"
+    root = next((each.location for each in groups if each.encoding == "anndata"), None)
+    if root is None:
+        return None
+    key = location.path[len(root.path) + 1 :]
+    is_matrix = key in ("X", "raw/X")
+    part = key if is_matrix else key.partition("/")[0] if "/" in key else None
+    if part not in _ANNDATA_AXES or (appearance is Appearance.GROUP and part != "uns"):
+        return "AnnData keeps tensors at X, or directly below layers, obsm, obsp, varm, varp or uns"
+    wanted = tuple(_count_rows(root / table) for table in _ANNDATA_AXES[part])
+    if None not in wanted and shape[: len(wanted)] != wanted:
+        return f"AnnData needs a shape that starts with {wanted} there, and this one is {shape}"
+    return None
+
+
+def _count_rows(table: Location) -> int | None:
+    """Return the length of a dataframe's index, which is an array or a group around one."""
+    frame = read_node(table)
+    index = table / str(frame and frame.attributes.get("_index"))
+    node = read_node(index / "values") or read_node(index)
+    return node.shape[0] if node and node.shape else None

@@ -1,0 +1,136 @@
+"""The metadata of the Zarr arrays and groups around an output, and its consolidated copies."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import dropwhile, takewhile
+from typing import Any, Literal
+
+from outcore.storage.files.location import Location
+
+_V3, _V2_COPY = "zarr.json", ".zmetadata"
+_NO_MEMBERS = {"kind": "inline", "must_understand": False, "metadata": {}}
+
+
+@dataclass(frozen=True)
+class ZarrNode:
+    """An array or a group, in Zarr v2 or v3."""
+
+    location: Location
+    documents: dict[str, dict[str, Any]]  # its metadata files, by name
+
+    @property
+    def version(self) -> Literal[2, 3]:
+        return 3 if _V3 in self.documents else 2
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """An array's shape. A group has none."""
+        shape = self._field(_V3 if self.version == 3 else ".zarray", "shape", list)
+        return None if shape is None else tuple(shape)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return self._field(_V3, "attributes", dict) or self.documents.get(".zattrs", {})
+
+    @property
+    def dimensions(self) -> list[str]:
+        """The names by which xarray matches an array's axes with its neighbours' axes."""
+        names = self._field(_V3, "dimension_names", list)
+        return names or self._field(".zattrs", "_ARRAY_DIMENSIONS", list) or []
+
+    @property
+    def encoding(self) -> str | None:
+        """What AnnData takes this for, such as "anndata", "dataframe" or "csr_matrix"."""
+        return self.attributes.get("encoding-type")
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.shape is not None or self.encoding in ("csr_matrix", "csc_matrix")
+
+    @property
+    def is_outcores(self) -> bool:
+        return "outcore" in self.attributes or self.location.read_mark() is not None
+
+    def read_members(self) -> dict[str, ZarrNode]:
+        """Read the nodes directly below a group."""
+        names = self.location.children() if self.shape is None else []
+        return {name: node for name in names if (node := read_node(self.location / name))}
+
+    def _field(self, document: str, name: str, kind: type) -> Any:
+        value = self.documents.get(document, {}).get(name)
+        return value if isinstance(value, kind) else None
+
+
+def read_node(folder: Location) -> ZarrNode | None:
+    """Read the node in `folder`. The result is None if it has no metadata that can be read."""
+    if document := _read_json(folder / _V3):
+        return ZarrNode(folder, {_V3: document})
+    for name in (".zarray", ".zgroup"):
+        if document := _read_json(folder / name):
+            return ZarrNode(folder, {name: document, ".zattrs": _read_json(folder / ".zattrs")})
+    return None
+
+
+def read_enclosing(location: Location) -> list[ZarrNode]:
+    """Read the nodes that hold `location`, nearest first. Folders not yet made are skipped."""
+    with suppress(PermissionError):  # A user may have access to one prefix of a bucket alone.
+        folders = dropwhile(lambda folder: not folder.exists(), location.parents())
+        return list(filter(None, takewhile(bool, map(read_node, folders))))
+    return []
+
+
+def update_consolidated(location: Location, hide: bool = False) -> None:
+    """Make the enclosing groups' consolidated metadata describe what is at `location` now.
+
+    Readers trust those copies, and a stale one makes them take new chunks for missing ones. So a
+    member is left out, with `hide`, for as long as it is being replaced.
+    """
+    groups = read_enclosing(location)
+    for depth, group in enumerate(groups):
+        if group.version == 3:
+            name, document = _V3, group.documents[_V3]
+            holder = document.get("consolidated_metadata") or {}
+        else:
+            name = _V2_COPY
+            holder = document = _read_json(group.location / name)
+        if (old := holder.get("metadata")) is None:
+            continue
+        prefix = f"{location.path[len(group.location.path) + 1 :]}/"
+        new = {key: entry for key, entry in old.items() if not f"{key}/".startswith(prefix)}
+        for node in () if hide else (*groups[:depth], *_walk(read_node(location))):
+            new = _entries(node, group) | new
+        if new != old:
+            # zarr expects the members of one group to be listed together.
+            holder["metadata"] = dict(sorted(new.items(), key=lambda e: (e[0].count("/"), e[0])))
+            group.location.put(name, [json.dumps(document, indent=1).encode()])
+
+
+def _walk(node: ZarrNode | None) -> Iterator[ZarrNode]:
+    if node is not None:
+        yield node
+        for member in node.read_members().values():
+            yield from _walk(member)
+
+
+def _entries(node: ZarrNode, group: ZarrNode) -> dict[str, Any]:
+    """Return the entries that stand for `node` in the consolidated metadata of `group`."""
+    key = node.location.path[len(group.location.path) + 1 :]
+    if node.version != group.version:
+        return {}
+    if node.version == 2:
+        return {f"{key}/{name}": document for name, document in node.documents.items()}
+    members = {"consolidated_metadata": _NO_MEMBERS} if node.shape is None else {}
+    return {key: node.documents[_V3] | members}
+
+
+def _read_json(file: Location) -> dict[str, Any]:
+    with suppress(
+        FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, RecursionError
+    ):
+        if isinstance(document := json.loads(file.read_bytes()), dict):
+            return document
+    return {}

@@ -1,0 +1,178 @@
+"""A save into another program's group, or over its file, is readable by it or is refused."""
+
+import warnings
+
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse as sp
+import zarr
+from faults import watched_save
+
+import outcore as oc
+from outcore.scheduling.jobs.upkeep import clean
+from outcore.storage.files.local import LocalLocation
+from outcore.storage.files.locate import locate
+
+anndata, xarray = pytest.importorskip("anndata"), pytest.importorskip("xarray")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Consolidated metadata", "ignore:Writing zarr v2", "ignore:zarr v3 autosharding"
+)
+COUNTS = np.float32([[1, 2, 0], [3, 0, 4]])
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def assert_refused(tmp_path):
+    """Checks that a save is refused with and without overwrite, and that it touches nothing."""
+
+    def state():
+        return {path: path.stat().st_mtime_ns for path in (tmp_path, *tmp_path.rglob("*"))}
+
+    def check(tensor, path, message, **options):
+        before = state()
+        for overwrite in (False, True):
+            with pytest.raises(oc.OutputExistsError, match=message) as caught:
+                oc.save(tensor, path, overwrite, **options)
+            assert "overwrite" not in str(caught.value)
+        assert state() == before
+
+    return check
+
+
+def write_cells(version):
+    with anndata.settings.override(zarr_write_format=version):
+        anndata.AnnData(sp.csr_array(COUNTS)).write_zarr("c.zarr")
+
+
+@pytest.mark.parametrize("consolidated", [False, True])
+def test_xarray_reads_what_joins_its_group(consolidated):
+    dataset = xarray.Dataset({"t": ("dim_0", [1.0, 2, 3]), "u": ("x", [9.0])})
+    dataset.to_zarr("g.zarr", zarr_format=3, consolidated=consolidated)
+    oc.save(np.int32([5, 6, 7]), "g.zarr/t", overwrite=True, max_tile=2)
+    oc.save(np.eye(3), "g.zarr/new")
+    found = xarray.open_zarr("g.zarr", consolidated=consolidated, chunks=None)
+    assert (found.t.values.tolist(), found.u.values.tolist()) == ([5, 6, 7], [9])
+    np.testing.assert_array_equal(found.new.values, np.eye(3))
+    assert watched_save(np.eye(3), "g.zarr/new") is None
+
+
+def test_what_xarray_could_not_read_is_refused(assert_refused):
+    dataset = xarray.Dataset({"t": ("x", [1.0, 2, 3]), "u": ("dim_0", [4.0, 5])})
+    dataset.to_zarr("v2.zarr", zarr_format=2)
+    dataset.to_zarr("v3.zarr", zarr_format=3)
+    for name in ("u", "new"):
+        assert_refused(np.ones(2), f"v2.zarr/{name}", "expect Zarr v2")
+    assert_refused(np.ones(3), "v3.zarr/t", r"dimensions \['x'\]")
+    assert_refused(np.ones(3), "v3.zarr/new", "dim_0 has the size 2 in u")
+    assert_refused(sp.eye_array(2), "v3.zarr/new", "cannot decode")
+    assert_refused(np.ones(2), "v3.zarr/u", "expect Zarr there", format="npy")
+    assert_refused(np.ones(2), "v3.zarr/deeper/new", "is not a group")
+    assert_refused(np.ones(2), "v3.zarr/t/c", "inside the array")
+    for name in ("v2.zarr", "v3.zarr"):
+        assert_refused(np.ones(2), name, "would lose t, u")
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_anndata_reads_what_joins_its_group(version):
+    write_cells(version)
+    oc.save(oc.open("c.zarr") * 2, "c.zarr/layers/twice", format="anndata")
+    oc.save(np.log1p(oc.open("c.zarr")), "c.zarr/X", format="anndata", overwrite=True)
+    cells = anndata.read_zarr("c.zarr")
+    np.testing.assert_allclose(cells.X.toarray(), np.log1p(COUNTS), rtol=1e-6)
+    np.testing.assert_array_equal(cells.layers["twice"].toarray(), COUNTS * 2)
+    np.testing.assert_array_equal(oc.open("c.zarr").todense().compute(), cells.X.toarray())
+
+
+@pytest.mark.filterwarnings("ignore::anndata.OldFormatWarning")
+def test_anndata_reads_a_dense_array_in_its_v3_group():
+    write_cells(3)
+    oc.save(COUNTS + 1, "c.zarr/X", overwrite=True)
+    oc.save(np.ones((2, 5)), "c.zarr/obsm/pca")
+    cells = anndata.read_zarr("c.zarr")
+    np.testing.assert_array_equal(cells.X, COUNTS + 1)
+    np.testing.assert_array_equal(cells.obsm["pca"], np.ones((2, 5)))
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_what_anndata_could_not_read_is_refused(version, assert_refused):
+    write_cells(version)
+    for key, values, message in [
+        ("/X", COUNTS.T, r"starts with \(2, 3\)"),
+        ("/varm/loadings", COUNTS, r"starts with \(3,\)"),
+        ("/counts", COUNTS, "keeps tensors at X"),
+        ("/obs", COUNTS, "keeps tensors at X"),
+        ("/obs/total", COUNTS, "inside AnnData's dataframe"),
+        ("/X/data", COUNTS, "inside the array"),
+        ("", COUNTS, "would lose X, .*obs"),
+    ]:
+        assert_refused(values, f"c.zarr{key}", message, format="anndata")
+    assert_refused(sp.csr_array(COUNTS), "c.zarr/X", 'format="anndata"')
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_a_crash_in_the_swap_never_leaves_stale_consolidated_metadata(moment, monkeypatch):
+    zarr.create_group("g.zarr").create_group("in").create_array("t", data=np.ones(4), chunks=(1,))
+    zarr.consolidate_metadata("g.zarr")
+    real = LocalLocation.publish
+
+    def publish(*arguments):
+        if moment == "after":
+            real(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(LocalLocation, "publish", publish)
+        oc.save(np.arange(6), "g.zarr/in/t", overwrite=True)
+    assert "t" not in zarr.open_consolidated("g.zarr", mode="r")["in"]
+    list(clean(locate("g.zarr/in/t"), None, False))
+    assert zarr.open_consolidated("g.zarr", mode="r")["in/t"][:].tolist() == list(range(6))
+
+
+def test_a_group_of_outcores_own_stores_takes_any_store():
+    oc.save(np.ones(2), "g.zarr", key="a")
+    oc.save(sp.eye_array(3), "g.zarr/b")
+    with pytest.raises(oc.OutputExistsError, match="a group that holds a, b"):
+        oc.save(np.ones(2), "g.zarr")
+    assert oc.open("g.zarr", key="b").sum().compute() == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("c.h5ad", "anndata"), ("c.h5ad", "npy"), ("c.nc", None), ("c.xyz", None), ("c.npy", "bin")],
+)
+def test_a_file_is_not_replaced_by_another_format(name, format, assert_refused, tmp_path):
+    (tmp_path / name).write_text("years of work")
+    assert_refused(COUNTS, name, "its readers could not open", format=format)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("o.nc", None), ("o.PARQUET", None), ("o.h5ad", "anndata"), ("o.npy", "zarr")],
+)
+def test_a_false_suffix_warns_once_and_the_store_stays_usable(name, format):
+    with pytest.warns(oc.OutcoreWarning, match=rf"{name}.*cannot open; end the name in \.zarr"):
+        oc.save(COUNTS, name, format=format)
+    with warnings.catch_warnings(action="error"):
+        assert watched_save(COUNTS, name, format=format) is None
+        oc.save(COUNTS + 1, name, overwrite=True, format=format)
+    np.testing.assert_array_equal(oc.open(name).todense().compute(), COUNTS + 1)
+
+
+@pytest.mark.filterwarnings("error::outcore.OutcoreWarning")
+def test_true_names_are_quiet():
+    for name, format in [
+        ("run.v2", None),
+        ("a.zarr", "anndata"),
+        ("a.dat", "bin"),
+        ("a.gz", "mtx"),
+    ]:
+        for values in (COUNTS, COUNTS + 1):
+            oc.save(values, name, overwrite=True, format=format)
+    oc.save(COUNTS, "a.mm")
+    with open("a.mm", "rb") as file:
+        np.testing.assert_array_equal(scipy.io.mmread(file, spmatrix=False), COUNTS)

@@ -1,0 +1,126 @@
+"""A job whose result may have changed runs again, and later jobs notice."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from faults import TIMEOUT, chunks, interrupted_save, job_folder, matrix, watched_save
+
+import outcore as oc
+from outcore.scheduling.jobs import job, save
+
+pytestmark = pytest.mark.filterwarnings("error::outcore.OutcoreWarning")
+DOUBT = "the function f uses a thing that cannot be fingerprinted"
+
+
+@pytest.fixture
+def doubt(monkeypatch):
+    """Gives the call from which on every identity is in doubt."""
+    real = save.identify
+    return lambda: monkeypatch.setattr(save, "identify", lambda *a: real(*a) | {"doubt": DOUBT})
+
+
+@pytest.fixture
+def scaled(tmp_path, monkeypatch):
+    """Gives tensors that differ in their values and in nothing that an identity can hold."""
+    real = save.identify
+
+    def identify(*arguments):
+        identity = {name: part for name, part in real(*arguments).items() if name != "doubt"}
+        return identity | {"functions": [[name, "same"] for name, _ in identity["functions"]]}
+
+    monkeypatch.setattr(save, "identify", identify)
+    return lambda factor: oc.map_blocks(lambda block: block * factor, np.arange(3.0))
+
+
+@pytest.mark.parametrize("name", ["out.zarr", "out.npy"])
+def test_a_job_in_doubt_replaces_its_own_result_and_says_why(name, scaled, doubt, tmp_path):
+    doubt()
+    oc.save(scaled(2), tmp_path / name)
+    with pytest.warns(
+        oc.OutcoreWarning, match=f"{name} is computed again, because {DOUBT}"
+    ) as seen:
+        assert oc.save(scaled(3), tmp_path / name).compute().tolist() == [0, 3, 6]
+    assert len(seen) == 1
+    with pytest.raises(oc.OutputExistsError, match="not this job's result"):
+        oc.save(scaled(3) + 1, tmp_path / name)
+
+
+def test_a_job_in_doubt_reuses_no_tile(gate, out, doubt):
+    doubt()
+    tensor = gate.over(oc.asarray(matrix()))
+    assert "cannot resume" in interrupted_save(tensor, gate, out).__notes__[-1]
+    with pytest.raises(oc.InputChangedError):
+        oc.save(tensor + 1, out)
+    with pytest.warns(oc.OutcoreWarning, match=DOUBT):
+        assert watched_save(tensor, out).tiles_resumed == 0
+
+
+def test_only_a_released_result_is_known_by_its_functions_names(out, doubt, monkeypatch):
+    def tensor(factor):
+        return oc.map_blocks(lambda block: block * factor, np.arange(3.0))
+
+    oc.save(tensor(2), newer := out.with_name("newer.zarr"))
+    with monkeypatch.context() as patch:
+        patch.setattr(job, "__version__", "0.1.0")
+        oc.save(tensor(2), out)
+    doubt()
+    with pytest.warns(oc.OutcoreWarning, match=DOUBT):
+        assert oc.save(tensor(3), out).compute().tolist() == [0, 3, 6]
+    with pytest.raises(oc.OutputExistsError):
+        oc.save(tensor(3), newer)
+
+
+def test_a_store_made_again_by_a_function_is_a_new_input(scaled, tmp_path, out):
+    for factor in (2, 3):
+        shutil.rmtree(tmp_path / "up.zarr", ignore_errors=True)
+        up = oc.save(scaled(factor), tmp_path / "up.zarr")
+        assert oc.save(up + 1, out, overwrite=True)[1].compute() == factor + 1
+    assert watched_save(oc.save(scaled(3), tmp_path / "up.zarr") + 1, out) is None
+
+
+def test_a_store_made_again_by_ops_is_a_new_input_only_in_a_new_version(tmp_path, out, monkeypatch):
+    def make_again():
+        shutil.rmtree(tmp_path / "up.zarr", ignore_errors=True)
+        return oc.save(oc.eye(3) + 1, tmp_path / "up.zarr", memory="64MiB")
+
+    oc.save(make_again() + 1, out)
+    assert watched_save(make_again() + 1, out) is None
+    monkeypatch.setattr(job, "__version__", "99")
+    with pytest.raises(oc.OutputExistsError, match=r"up\.zarr changed"):
+        oc.save(make_again() + 1, out)
+
+
+def test_a_store_that_a_function_made_is_mended_under_its_own_stamp(gate, out):
+    tensor = gate.over(oc.asarray(matrix()))
+    stored = oc.save(tensor, out, max_tile=16)
+    metadata = json.loads((out / "zarr.json").read_text())
+    chunks(out)[0].unlink()
+    assert watched_save(tensor, out).tiles_computed == 1
+    np.testing.assert_array_equal(stored.compute(), matrix())
+    assert json.loads((out / "zarr.json").read_text()) == metadata
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["the job's folder", "the folder above"])
+def test_a_removed_folder_is_named_as_the_cause(whole, gate, tmp_path, monkeypatch):
+    monkeypatch.setattr("outcore.scheduling.running.task.RETRY_PAUSES", ())
+    oc.save(np.ones(1), out := tmp_path / "results" / "out.zarr")
+    gate.hold(after=1)
+    run = oc.submit(gate.over(oc.asarray(matrix())), out, True, max_tile=16, threads=1)
+    gate.held()
+    shutil.rmtree(out.parent if whole else job_folder(out))
+    gate.open()
+    with pytest.raises(oc.JobStoppedError, match="was removed while the job ran") as caught:
+        run.result(TIMEOUT)
+    assert "another job" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"), [("a.zarr", None), ("a.npy", None), ("a.mtx", None), ("a", "anndata")]
+)
+def test_gradients_flow_through_a_saved_tensor(name, format, tmp_path):
+    x = oc.asarray(np.float32([[1, 3]]))
+    for _ in ("made", "finished already"):
+        (gradient,) = oc.grad((oc.save(x * x, tmp_path / name, format=format) + x).sum(), [x])
+        np.testing.assert_array_equal(gradient.compute(), np.float32([[3, 7]]), strict=True)
