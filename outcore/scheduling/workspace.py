@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import tempfile
 import uuid
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
 import dask.config
-import filelock
 
 from outcore.base.errors import FormatError, OutputExistsError
 from outcore.scheduling.options import Options
-from outcore.storage.files.local import LocalLocation
 from outcore.storage.files.locate import locate
 from outcore.storage.files.location import PARTIAL_SUFFIX, Location
 
@@ -32,9 +29,10 @@ class Workspace:
 
     def __init__(self, folder: Location) -> None:
         self.folder, self.is_claimed = folder, False
-        self._lock: filelock.BaseFileLock | None = None
+        self._unlock: Callable[[], None] | None = None
 
     def is_outcores(self) -> bool:
+        """Whether the folder holds a manifest, or only files that outcore makes."""
         names = self.folder.children()
         return MANIFEST in names or (bool(names) and all(map(_OUR_NAMES.fullmatch, names)))
 
@@ -46,21 +44,18 @@ class Workspace:
         if in_use and not self.is_outcores():
             raise OutputExistsError(f"{self.folder} is not outcore's; move it out of the way")
         self.folder.make_folder()
-        if isinstance(self.folder, LocalLocation):
-            lock = filelock.FileLock((self.folder / _LOCK).path, thread_local=False)
-            try:
-                lock.acquire(timeout=0)
-            except filelock.Timeout:
-                raise OutputExistsError(
-                    f"another running job holds {self.folder}; wait for it, or use another output"
-                ) from None
-            self._lock = lock
+        try:
+            self._unlock = (self.folder / _LOCK).lock()
+        except BlockingIOError:
+            raise OutputExistsError(
+                f"another running job holds {self.folder}; wait for it, or use another output"
+            ) from None
         self.is_claimed = True
         if not (self.folder / MANIFEST).exists():
             self.write({})
 
     def read(self) -> dict[str, Any]:
-        """The manifest; empty if there is none, or if a power cut left it unreadable."""
+        """The manifest. It is empty if there is none, or if a power cut left it unreadable."""
         try:
             manifest = json.loads((self.folder / MANIFEST).read_bytes())
         except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -72,39 +67,42 @@ class Workspace:
         return manifest
 
     def write(self, manifest: dict[str, Any]) -> None:
+        """Replace the manifest."""
         text = json.dumps({**manifest, "format": MANIFEST_FORMAT}, indent=1)
         self.folder.put(MANIFEST, [text.encode()])
 
     def clear(self) -> None:
+        """Remove everything but the manifest and the lock."""
         for name in self.folder.children():
             if name not in (MANIFEST, _LOCK):
                 (self.folder / name).remove()
 
     def remove(self) -> None:
+        """Remove the folder, if this process has claimed it."""
         if not self.is_claimed:
             return
         try:
-            self.clear()  # the manifest goes last, so that an interrupted removal can be found
-            if isinstance(self.folder, LocalLocation):
-                (self.folder / MANIFEST).remove()
-                (self.folder / _LOCK).remove()
-                with suppress(OSError):  # with the lock gone, another run may have moved in
-                    os.rmdir(self.folder.path)
-            else:
-                self.folder.remove()
+            # The manifest goes last, so that `outcore clean` can find an interrupted removal.
+            self.clear()
+            (self.folder / MANIFEST).remove()
+            (self.folder / _LOCK).remove()
+            self.folder.remove_emptied()
         finally:
             self.release()
 
     def release(self) -> None:
-        if self._lock is not None:
-            self._lock.release()
-        self._lock, self.is_claimed = None, False
+        """Give up the lock, and leave the folder as it is."""
+        if self._unlock is not None:
+            self._unlock()
+        self._unlock, self.is_claimed = None, False
 
 
 def scratch_root(options: Options) -> Location:
+    """The folder below which runs make their scratch."""
     default = dask.config.get("temporary-directory", None) or tempfile.gettempdir()
     return locate(options.scratch or default, options.storage_options)
 
 
 def new_scratch(options: Options) -> Workspace:
+    """A workspace with a name of its own, which is not made until it is claimed."""
     return Workspace(scratch_root(options) / f"{SCRATCH_PREFIX}{uuid.uuid4().hex}")
