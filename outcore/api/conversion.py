@@ -1,16 +1,16 @@
-"""From what users pass to nodes, and from computed blocks to what users get."""
+"""Converting what users pass into nodes, and computed blocks into what users get."""
 
 from __future__ import annotations
 
 import operator
 import os
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
+from outcore.api.lazy_inputs import is_dask_array, unwrap_lazy
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import Shape
@@ -22,22 +22,23 @@ from outcore.graph.core.node import Node
 from outcore.scheduling.options import resolve
 from outcore.scheduling.session import Session
 from outcore.storage.formats.arrays import MemoryArray, MemorySparse
-from outcore.storage.formats.dask import dask_data
-from outcore.storage.formats.npy import file_behind
+from outcore.storage.formats.dask import wrap_dask
+from outcore.storage.formats.flat import open_memmap
 from outcore.storage.source import Block
 
-TensorLike = Any  # a Tensor; a NumPy, SciPy, pydata/sparse or Dask array; a number or a list
+TensorLike = Any  # A Tensor, a number, a list, or a NumPy, SciPy, pydata, Dask or xarray array.
 
 
 def as_node(value: TensorLike, op: str) -> Node:
+    """The node for whatever a user passed to `op`. Nothing large is loaded or copied."""
     if hasattr(value, "_as_operand"):
         return value._as_operand(op)
-    if (dask_array := sys.modules.get("dask.array")) and isinstance(value, dask_array.Array):
-        return Constant(dask_data(value))
-    if (matrix := from_user(value, op)) is not None:
-        return unit_axes(Constant(MemorySparse(matrix)), tuple(map(int, value.shape)))
     if isinstance(value, str | os.PathLike) or type(value).__module__.startswith(("zarr", "h5py")):
         raise UnsupportedError(f"{op}: {value!r} is not a tensor; open its file with oc.open")
+    if is_dask_array(value := unwrap_lazy(value, op)):
+        return Constant(wrap_dask(value))
+    if (matrix := from_user(value, op)) is not None:
+        return unit_axes(Constant(MemorySparse(matrix)), tuple(map(int, value.shape)))
     if np.ma.isMaskedArray(value):
         raise UnsupportedError(f"{op}: a masked array is not a tensor; call .filled() on it first")
     try:
@@ -45,7 +46,7 @@ def as_node(value: TensorLike, op: str) -> Node:
     except ValueError as error:
         raise InvalidArgumentError(f"{op}: {error}") from None
     as_dtype(array.dtype, op)
-    return Constant((file_behind(array) if array.size else None) or MemoryArray(array))
+    return Constant((open_memmap(array) if array.size else None) or MemoryArray(array))
 
 
 def as_operand(value: TensorLike, op: str) -> Node | complex:
@@ -60,6 +61,7 @@ def as_nodes(op: str, *values: TensorLike) -> list[Node]:
 
 
 def as_integer(value: Any, op: str, what: str, least: int | None = None) -> int:
+    """Check that the argument called `what` is an integer, and no smaller than `least`."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -73,11 +75,13 @@ def as_integer(value: Any, op: str, what: str, least: int | None = None) -> int:
 
 
 def as_shape(sizes: Any, op: str, least: int = 0) -> Shape:
+    """Check a shape, which may be given as one size."""
     sizes = sizes if np.iterable(sizes) else (sizes,)
     return tuple(as_integer(size, op, "a size in the shape", least) for size in sizes)
 
 
 def to_user(block: Block) -> Any:
+    """A computed block as users get it: a NumPy array, or a pydata array if it is sparse."""
     return to_pydata(block) if sp.issparse(block) else block
 
 

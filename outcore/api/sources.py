@@ -21,9 +21,9 @@ from outcore.storage.formats.registry import open_data
 
 
 def asarray(x: TensorLike, dtype: Any = None) -> Tensor:
-    """Wrap a NumPy, SciPy, pydata/sparse or Dask array without copying it.
+    """Wrap a NumPy, SciPy, pydata/sparse, Dask or xarray array without copying it.
 
-    An `np.memmap` is read from its file, a tile at a time.
+    An `np.memmap` is read from its file, a tile at a time. Lazy arrays stay lazy.
 
     >>> oc.asarray([[1, 2], [3, 4]], "float32").shape
     (2, 2)
@@ -59,7 +59,7 @@ def immutable_const(
 ) -> Tensor:
     """A file of bare elements from byte `offset`, as `ndarray.tofile` writes them.
 
-    The file is mapped a tile at a time and never written to. `dtype` may name a byte order.
+    The file is read a tile at a time and never written to. `dtype` may name a byte order.
 
     >>> np.arange(4, dtype=">i2").tofile("a.bin")
     >>> oc.immutable_const("a.bin", ">i2", (2, 2), order="F").compute()

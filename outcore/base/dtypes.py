@@ -11,21 +11,21 @@ from outcore.base.errors import UnsupportedError
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
-def _named(names: str) -> tuple[np.dtype, ...]:
+def _parse_dtypes(names: str) -> tuple[np.dtype, ...]:
     return tuple(np.dtype(name) for name in names.split())
 
 
 HALVES = (np.dtype("float16"), BFLOAT16)
-LINALG = _named("float32 float64 complex64 complex128")
+LINALG = _parse_dtypes("float32 float64 complex64 complex128")
 INEXACT = (*HALVES, *LINALG)
-INTEGERS = _named("int8 int16 int32 int64 uint8 uint16 uint32 uint64")
+INTEGERS = _parse_dtypes("int8 int16 int32 int64 uint8 uint16 uint32 uint64")
 NUMERIC = (*INEXACT, *INTEGERS)
 REAL = tuple(dtype for dtype in NUMERIC if dtype.kind != "c")
 SUPPORTED = (*NUMERIC, np.dtype(bool))
 QUANTIZED = dict(
     zip(
         ["quint8", "qint8", "quint16", "qint16", "qint32"],
-        _named("uint8 int8 uint16 int16 int32"),
+        _parse_dtypes("uint8 int8 uint16 int16 int32"),
         strict=True,
     )
 )
@@ -46,6 +46,7 @@ def as_dtype(spec: Any, op: str) -> np.dtype:
 
 
 def check_dtype(op: str, what: str, dtype: np.dtype, allowed: Collection[np.dtype]) -> None:
+    """Refuse a dtype that `op` does not take. `what` names the operand in the message."""
     if dtype not in allowed:
         names = ", ".join(each.name for each in allowed)
         raise UnsupportedError(f"{op}: {what} is {dtype.name}; convert it to one of {names}")
@@ -57,6 +58,7 @@ def widen(dtype: np.dtype) -> np.dtype:
 
 
 def real_of(dtype: np.dtype) -> np.dtype:
+    """The type of the real part of a value of `dtype`."""
     return np.empty(0, dtype).real.dtype
 
 

@@ -1,4 +1,4 @@
-"""Between users' sparse arrays and the CSR buffers that kernels work on."""
+"""Converting between users' sparse arrays and the CSR buffers that kernels work on."""
 
 import sys
 from typing import Any
@@ -9,15 +9,20 @@ import scipy.sparse as sp
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 
 
+def is_sparse(array: Any) -> bool:
+    """Whether `array` is a SciPy or pydata sparse array."""
+    pydata = sys.modules.get("sparse")  # Importing it is slow, and no array of it exists before.
+    return sp.issparse(array) or (pydata is not None and isinstance(array, pydata.SparseArray))
+
+
 def from_user(array: Any, op: str) -> sp.csr_array | None:
     """A canonical CSR view or copy of a SciPy or pydata array; None for anything else.
 
     A vector comes back as one row. The user's array is never modified.
     """
-    pydata = sys.modules.get("sparse")  # importing it is slow, and its arrays imply that it was
-    is_pydata = pydata is not None and isinstance(array, pydata.SparseArray)
-    if not is_pydata and not sp.issparse(array):
+    if not is_sparse(array):
         return None
+    is_pydata = not sp.issparse(array)
     if array.ndim not in (1, 2):
         raise UnsupportedError(f"{op}: a sparse array of shape {array.shape} is not a matrix")
     if is_pydata and array.fill_value != 0:

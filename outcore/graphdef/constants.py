@@ -14,8 +14,10 @@ from outcore.base.errors import FormatError
 from outcore.graph.core.leaves import Full
 from outcore.graphdef.attributes import check_nothing_dropped, dtype_name, shape_of
 from outcore.graphdef.schema import Message
+from outcore.storage.source import check_shape
 
-# The list that holds each dtype, and its entries' type. Smaller integers are in int_val.
+# Each dtype maps to the list that holds it and its entries' type.
+# Smaller integers are in int_val.
 _LISTS = {
     "float16": ("half_val", "uint16"),
     "bfloat16": ("half_val", "uint16"),
@@ -32,22 +34,24 @@ _LISTS = {
 _MOST_REPEATED = 4096
 
 
-def tensor_of(proto: Message) -> Tensor:
+def decode_tensor(proto: Message) -> Tensor:
+    """Decode a TensorProto. As in TensorFlow, a short list repeats its last value."""
     dtype, shape = as_dtype(dtype_name(proto.dtype), "Const"), shape_of(proto.tensor_shape)
     check_nothing_dropped(proto)
     if shape is None or min(shape, default=0) < 0:
         raise FormatError(f"the value's shape is {shape or 'unknown'}; give every size")
+    check_shape(shape, dtype, "the value")
     size = math.prod(shape)
     field, entry = _LISTS.get(dtype.name, ("int_val", dtype.name))
     held = [each.name for each, _ in proto.ListFields() if each.name.endswith(("_val", "_content"))]
     if held == ["tensor_content"]:
-        return asarray(_from_bytes(proto.tensor_content, dtype, size).reshape(shape))
+        return asarray(_decode_bytes(proto.tensor_content, dtype, size).reshape(shape))
     if held not in ([], [field]):
         raise FormatError(
             f"the {dtype.name} value is in {' and '.join(held)}; put it in {field} or in "
             "tensor_content alone"
         )
-    values = _from_list(getattr(proto, field), field, entry, dtype)
+    values = _decode_list(getattr(proto, field), field, entry, dtype)
     if len(values) > size:
         raise FormatError(f"{field} has {len(values)} values for shape {shape}; mend one of them")
     if len(values) == size and size:
@@ -60,7 +64,7 @@ def tensor_of(proto: Message) -> Tensor:
     return concatenate([values, Tensor(Full((repeats,), dtype, last))]).reshape(shape)
 
 
-def _from_bytes(content: bytes, dtype: np.dtype, size: int) -> np.ndarray:
+def _decode_bytes(content: bytes, dtype: np.dtype, size: int) -> np.ndarray:
     if len(content) != size * dtype.itemsize:
         raise FormatError(
             f"tensor_content has {len(content)} bytes, and {size} elements of {dtype.name} take "
@@ -69,7 +73,7 @@ def _from_bytes(content: bytes, dtype: np.dtype, size: int) -> np.ndarray:
     return np.frombuffer(content, dtype)
 
 
-def _from_list(listed: Message, field: str, entry: str, dtype: np.dtype) -> np.ndarray:
+def _decode_list(listed: Message, field: str, entry: str, dtype: np.dtype) -> np.ndarray:
     try:
         entries = np.fromiter(listed, entry, len(listed))
     except OverflowError as error:

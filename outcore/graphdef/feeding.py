@@ -15,15 +15,15 @@ from outcore.graphdef.schema import Message
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 
 
-def fed_tensor(node: Message, value: TensorLike) -> Tensor:
-    """`value` in place of an output of `node`, and checked against it if that is a placeholder."""
+def feed(node: Message, value: TensorLike) -> Tensor:
+    """Convert a value that replaces an output of `node`, and check it against a placeholder."""
     tensor = Tensor(as_node(value, "the input")).todense()
     if node.op not in PLACEHOLDERS:
         return tensor
     attributes = Attributes(node)
     dtype = as_dtype(attributes.get("dtype", "type"), node.op)
     if type(value) in (list, tuple, int, float, complex):
-        tensor = _retyped(tensor, dtype)
+        tensor = _retype(tensor, dtype)
     if tensor.dtype != dtype:
         raise UnsupportedError(f"the input is {tensor.dtype}; convert it to {dtype}")
     shape = attributes.get("shape", "shape", None)
@@ -34,7 +34,7 @@ def fed_tensor(node: Message, value: TensorLike) -> Tensor:
     return tensor
 
 
-def _retyped(numbers: Tensor, dtype: np.dtype) -> Tensor:
+def _retype(numbers: Tensor, dtype: np.dtype) -> Tensor:
     """Python's numbers have no dtype, so they take the placeholder's if it can hold them."""
     array = value_of(numbers._node)
     assert array is not None

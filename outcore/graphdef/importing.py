@@ -10,11 +10,18 @@ from outcore.api.conversion import TensorLike
 from outcore.api.tensor import Tensor
 from outcore.base.errors import InvalidArgumentError, OutcoreError, UnsupportedError
 from outcore.graphdef.attributes import Attributes
-from outcore.graphdef.feeding import PLACEHOLDERS, fed_tensor
-from outcore.graphdef.ops import OPS, Call, outputs_of
+from outcore.graphdef.feeding import PLACEHOLDERS, feed
+from outcore.graphdef.ops import OPS, Call, build_outputs
 from outcore.graphdef.reading import read_nodes
 from outcore.graphdef.schema import Message
-from outcore.graphdef.wiring import Port, in_order, listed, needed, port_named, ports_read_by
+from outcore.graphdef.wiring import (
+    Port,
+    find_needed,
+    find_port,
+    ports_read_by,
+    quote_names,
+    sort_nodes,
+)
 from outcore.storage.files.locate import locate
 
 
@@ -50,28 +57,28 @@ def import_graphdef(
         )
     location = locate(path, storage_options, "import_graphdef")
     nodes = read_nodes(location)
-    with _blaming(str(location)):
-        wanted = [port_named(name, nodes, "an output") for name in outputs]
-        values = _fed(nodes, inputs)
-        waits = needed(nodes, wanted, values)
+    with _blame(str(location)):
+        wanted = [find_port(name, nodes, "an output") for name in outputs]
+        values = _feed_all(nodes, inputs)
+        waits = find_needed(nodes, wanted, values)
         _check_runnable([nodes[name] for name in waits])
-        for node in map(nodes.__getitem__, in_order(waits)):
-            with _blaming(_label(node)):
+        for node in map(nodes.__getitem__, sort_nodes(waits)):
+            with _blame(_label(node)):
                 operands = [_value_at(port, values) for port in ports_read_by(node, nodes)]
-                results = outputs_of(Call(node.op, operands, Attributes(node), location.parent))
+                results = build_outputs(Call(node.op, operands, Attributes(node), location.parent))
             for position, result in enumerate(results):
                 values.setdefault(Port(node.name, position), result)
         return [_value_at(port, values) for port in wanted]
 
 
-def _fed(nodes: Mapping[str, Message], inputs: Mapping[str, TensorLike]) -> dict[Port, Tensor]:
+def _feed_all(nodes: Mapping[str, Message], inputs: Mapping[str, TensorLike]) -> dict[Port, Tensor]:
     values: dict[Port, Tensor] = {}
     for name, value in inputs.items():
-        port = port_named(name, nodes, "an input")
+        port = find_port(name, nodes, "an input")
         if port in values:
             raise InvalidArgumentError(f"the input {port} is given twice; leave one out")
-        with _blaming(_label(nodes[port.node])):
-            values[port] = fed_tensor(nodes[port.node], value)
+        with _blame(_label(nodes[port.node])):
+            values[port] = feed(nodes[port.node], value)
     return values
 
 
@@ -82,7 +89,7 @@ def _check_runnable(nodes: Sequence[Message]) -> None:
             unsupported.setdefault(node.op, []).append(node.name)
     if unsupported:
         ops = "; ".join(
-            f"{op} (at {listed(names, 2)})" for op, names in sorted(unsupported.items())
+            f"{op} (at {quote_names(names, 2)})" for op, names in sorted(unsupported.items())
         )
         raise UnsupportedError(
             f"the outputs need ops that outcore does not run: {ops}. Feed their results as "
@@ -90,7 +97,7 @@ def _check_runnable(nodes: Sequence[Message]) -> None:
         )
     if missing := [node.name for node in nodes if node.op in PLACEHOLDERS]:
         raise InvalidArgumentError(
-            f"the outputs need a value for {listed(missing, 20)}; give each placeholder as an input"
+            f"the outputs need a value for {quote_names(missing, 20)}; give each placeholder as an input"
         )
 
 
@@ -107,7 +114,7 @@ def _label(node: Message) -> str:
 
 
 @contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
+def _blame(culprit: str) -> Iterator[None]:
     try:
         yield
     except OutcoreError as error:

@@ -18,7 +18,7 @@ from outcore.base.dtypes import INEXACT, NUMERIC, REAL, as_dtype, check_dtype
 from outcore.base.errors import FormatError, UnsupportedError
 from outcore.graph.core.leaves import Constant
 from outcore.graphdef.attributes import Attributes
-from outcore.graphdef.constants import tensor_of
+from outcore.graphdef.constants import decode_tensor
 from outcore.scheduling.disks import name_io_errors
 from outcore.storage.files.locate import locate
 from outcore.storage.files.location import Location
@@ -26,21 +26,25 @@ from outcore.storage.formats.npy import open_flat
 
 
 class Call(NamedTuple):
+    """One node, with its inputs already made."""
+
     op: str
     inputs: Sequence[Tensor]
     attributes: Attributes
-    folder: Location  # the graph file's
+    folder: Location  # This is the folder that holds the graph's file.
 
 
 class Op(NamedTuple):
+    """How many inputs an op takes, and how its outputs are made."""
+
     arity: int
-    build: Callable[[Call], Any]  # gives a tensor, or a tuple of them
+    build: Callable[[Call], Any]  # It returns a tensor, or a tuple of them.
 
 
-# The input whose dtype each type parameter states.
+# Each type attribute states the dtype of the input at this position.
 _TYPED_INPUT = {"T": 0, "Ta": 0, "T1": 0, "Tinput": 0, "SrcT": 0}
 _TYPED_INPUT |= {"Tb": 1, "T2": 1, "Tindices": 1, "Tnumsegments": 2}
-# The field of AttrValue for each annotation in raw_ops.
+# Each annotation in raw_ops corresponds to a field of AttrValue.
 _KINDS = {"bool": "b", "int": "i", "float": "f", "str": "s", "Any": "type"}
 _ELEMENTWISE: dict[str, tuple[Any, Sequence[np.dtype]]] = {
     "Add": (np.add, NUMERIC),
@@ -60,12 +64,14 @@ _ELEMENTWISE: dict[str, tuple[Any, Sequence[np.dtype]]] = {
 }
 
 
-def outputs_of(call: Call) -> tuple[Tensor, ...]:
+def build_outputs(call: Call) -> tuple[Tensor, ...]:
+    """Check a node's inputs and attributes, and make its outputs."""
     arity, build = OPS[call.op]
     if len(call.inputs) != arity:
         raise FormatError(f"it has {len(call.inputs)} inputs; give it {arity}")
     for name, position in _TYPED_INPUT.items():
-        if position < arity and (call.op, name) != ("QuantizeV2", "T"):  # there, the output's type
+        # In QuantizeV2, T is the type of the output.
+        if position < arity and (call.op, name) != ("QuantizeV2", "T"):
             _check_type(call, name, position)
     result = build(call)
     call.attributes.check_all_read()
@@ -78,7 +84,7 @@ def _check_type(call: Call, name: str, position: int) -> None:
         raise UnsupportedError(f"{name} is {stated}, and input {position} is {actual}; cast it")
 
 
-def _raw(function: Callable[..., Any]) -> Op:
+def _wrap_raw_op(function: Callable[..., Any]) -> Op:
     """The signature has TensorFlow's inputs in order, and its attributes' names and defaults."""
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "name"]
     inputs = [
@@ -95,7 +101,7 @@ def _raw(function: Callable[..., Any]) -> Op:
     return Op(len(inputs), build)
 
 
-def _elementwise(function: Any, allowed: Sequence[np.dtype], call: Call) -> Tensor:
+def _apply_elementwise(function: Any, allowed: Sequence[np.dtype], call: Call) -> Tensor:
     first, last = call.inputs[0].dtype, call.inputs[-1].dtype
     check_dtype(call.op, "the input", first, allowed)
     if first != last:
@@ -110,15 +116,15 @@ def _cast(call: Call) -> Tensor:
     return (x.real if dtype.kind != "c" else x).astype(dtype)
 
 
-def _const(call: Call) -> Tensor:
-    value = tensor_of(call.attributes.get("value", "tensor"))
+def _decode_const(call: Call) -> Tensor:
+    value = decode_tensor(call.attributes.get("value", "tensor"))
     stated = call.attributes.get("dtype", "type", value.dtype)
     if as_dtype(stated, call.op) != value.dtype:
         raise FormatError(f"dtype is {stated}, and the value is {value.dtype}; mend one of them")
     return value
 
 
-def _immutable_const(call: Call) -> Tensor:
+def _open_immutable(call: Call) -> Tensor:
     name = call.attributes.get("memory_region_name", "s")
     if "://" in name and not name.startswith("file://"):
         raise UnsupportedError(f"{name} is not a file's path; feed this node as an input")
@@ -130,14 +136,18 @@ def _immutable_const(call: Call) -> Tensor:
 
 
 OPS: dict[str, Op] = {
-    **{name: _raw(getattr(raw_ops, name)) for name in raw_ops.__all__ if name != "ImmutableConst"},
     **{
-        name: Op(getattr(function, "nin", 1), partial(_elementwise, function, allowed))
+        name: _wrap_raw_op(getattr(raw_ops, name))
+        for name in raw_ops.__all__
+        if name != "ImmutableConst"
+    },
+    **{
+        name: Op(getattr(function, "nin", 1), partial(_apply_elementwise, function, allowed))
         for name, (function, allowed) in _ELEMENTWISE.items()
     },
     "Cast": Op(1, _cast),
-    "Const": Op(0, _const),
+    "Const": Op(0, _decode_const),
     "Identity": Op(1, lambda call: call.inputs[0]),
-    "ImmutableConst": Op(0, _immutable_const),
+    "ImmutableConst": Op(0, _open_immutable),
     "NoOp": Op(0, lambda call: ()),
 }

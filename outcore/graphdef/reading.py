@@ -1,4 +1,4 @@
-"""From a .pb or .pbtxt file to its nodes."""
+"""Reading the nodes of a .pb or .pbtxt file."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ _FREEZE = "give a frozen GraphDef (a SavedModel has to be frozen first), named .
 
 
 def read_nodes(location: Location) -> dict[str, Message]:
+    """Parse a graph's file, and return its nodes by name."""
     with name_io_errors():
         if not location.exists():
             raise MissingFileError(f"{location} does not exist; check the path")
         if location.is_folder():
             raise FormatError(f"{location} is a folder; {_FREEZE}")
         content = location.read_bytes()
-    parse = _from_text if location.name.lower().endswith(".pbtxt") else _from_binary
+    parse = _parse_text if location.name.lower().endswith(".pbtxt") else _parse_binary
     nodes: dict[str, Message] = {}
     for node in parse(content, location).node:
         if nodes.setdefault(node.name, node) is not node:
@@ -30,14 +31,14 @@ def read_nodes(location: Location) -> dict[str, Message]:
     return nodes
 
 
-def _from_binary(content: bytes, location: Location) -> Message:
+def _parse_binary(content: bytes, location: Location) -> Message:
     try:
         return graph_class().FromString(content)
     except protobuf("message").DecodeError:
         raise FormatError(f"{location} is not a whole binary GraphDef; {_FREEZE}") from None
 
 
-def _from_text(content: bytes, location: Location) -> Message:
+def _parse_text(content: bytes, location: Location) -> Message:
     text_format = protobuf("text_format")
 
     # The public switch skips every unknown field, so a misspelt `float_val` would read as zeros.
@@ -53,5 +54,5 @@ def _from_text(content: bytes, location: Location) -> Message:
             f"{location} is not UTF-8 text; save it as UTF-8, or name it .pb if it is binary"
         ) from None
     except (text_format.ParseError, RecursionError) as error:
-        fault = textwrap.shorten(str(error), 300)  # it quotes the line, which may hold a tensor
+        fault = textwrap.shorten(str(error), 300)  # The quoted line may hold a whole tensor.
         raise FormatError(f"{location} is not a text GraphDef; mend line {fault}") from None

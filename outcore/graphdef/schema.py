@@ -7,9 +7,9 @@ from typing import Any
 
 from outcore.base.extras import require
 
-Message = Any  # the classes are made at run time
+Message = Any  # The classes are made at run time.
 
-# TensorFlow's DataType, in the order of its numbers.
+# These are TensorFlow's DataType names, in the order of their numbers.
 _TYPES = """
     INVALID FLOAT DOUBLE INT32 UINT8 INT16 INT8 STRING COMPLEX64 INT64 BOOL QINT8 QUINT8 QINT32
     BFLOAT16 QINT16 QUINT16 UINT16 COMPLEX128 HALF RESOURCE VARIANT UINT32 UINT64 FLOAT8_E5M2
@@ -25,7 +25,7 @@ _MESSAGES = {
         "name": (1, "string"),
         "op": (2, "string"),
         "input": (3, "repeated string"),
-        "attr": (5, "repeated Attr"),  # a map is a list of pairs, in binary and in text
+        "attr": (5, "repeated Attr"),  # A map is stored as a list of pairs.
     },
     "Attr": {"key": (1, "string"), "value": (2, "AttrValue")},
     "AttrValue": {
@@ -57,8 +57,8 @@ _MESSAGES = {
     },
 }
 
-# TensorFlow's other fields. Those that hold values belong to attributes and dtypes that are
-# refused where a needed node has them.
+# These fields of TensorFlow's are skipped. That loses no values, because a needed node is refused
+# if it has an attribute or a dtype that uses one.
 SKIPPED = {
     "GraphDef": {"versions", "version", "library", "debug_info"},
     "NodeDef": {"device", "experimental_debug_info", "experimental_type"},
@@ -68,6 +68,7 @@ SKIPPED = {
 
 
 def protobuf(module: str) -> Any:
+    """Import a module of google.protobuf, or name the extra that brings it."""
     return require(f"google.protobuf.{module}", "graphdef", "Reading a TensorFlow graph")
 
 

@@ -23,25 +23,26 @@ class Port(NamedTuple):
         return f"{self.node}:{self.position}"
 
 
-def port_named(name: str, nodes: Mapping[str, Message], role: str) -> Port:
+def find_port(name: str, nodes: Mapping[str, Message], role: str) -> Port:
+    """Parse a tensor's name. `role` says in messages what the name was given as."""
     parts = re.fullmatch(r"(.*?)(?::([0-9]{1,9}))?", name, re.S) if isinstance(name, str) else None
     if parts is None:
         raise InvalidArgumentError(f"{role} is {name!r}; give a tensor's name, such as 'x:0'")
     if parts[1] not in nodes:
         near = difflib.get_close_matches(parts[1], nodes) or list(nodes)[-5:]
         raise InvalidArgumentError(
-            f"{role} is {name!r}, and the graph has no such node; it has {listed(near)}"
+            f"{role} is {name!r}, and the graph has no such node; it has {quote_names(near)}"
         )
     return Port(parts[1], int(parts[2] or 0))
 
 
 def ports_read_by(node: Message, nodes: Mapping[str, Message]) -> list[Port]:
-    """Control inputs are left out: they order side effects, and no supported op has any."""
+    """A node's inputs. Control inputs only order side effects, and no supported op has any."""
     role = f"an input of node {node.name!r}"
-    return [port_named(name, nodes, role) for name in node.input if not name.startswith("^")]
+    return [find_port(name, nodes, role) for name in node.input if not name.startswith("^")]
 
 
-def needed(
+def find_needed(
     nodes: Mapping[str, Message], outputs: Iterable[Port], fed: Collection[Port]
 ) -> dict[str, list[str]]:
     """For each node that has to be evaluated, the nodes that it waits for."""
@@ -53,15 +54,17 @@ def needed(
     return {name: waits_for(name) for name in ancestors(roots, waits_for)}
 
 
-def in_order(waits: Mapping[str, list[str]]) -> list[str]:
+def sort_nodes(waits: Mapping[str, list[str]]) -> list[str]:
+    """Sort the nodes so that each comes after those that it waits for."""
     try:
         return list(graphlib.TopologicalSorter(waits).static_order())
     except graphlib.CycleError as error:
         raise FormatError(
-            f"the graph has a cycle through {listed(error.args[1][1:])}; break it with an input"
+            f"the graph has a cycle through {quote_names(error.args[1][1:])}; break it with an input"
         ) from None
 
 
-def listed(names: Collection[str], most: int = 5) -> str:
+def quote_names(names: Collection[str], most: int = 5) -> str:
+    """Quote the first few names for a message."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, list(names)[:most])) + more

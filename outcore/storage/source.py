@@ -9,28 +9,35 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from outcore.base.errors import FormatError
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Region, Shape, round_up
 from outcore.storage.files.location import Location
 
-Block = Any  # a NumPy array; for sparse data, a SciPy CSR or CSC array with sorted indices
+Block = Any  # A NumPy array or, for sparse data, a SciPy CSR or CSC array with sorted indices.
+
+# No deflate stream expands further, so a file's size bounds what it can hold.
+DEFLATE_RATIO = 1032
+_MOST_ROWS = 2**36
+_MOST_COLUMNS = 2**40
+_MOST_AXES = 64
 
 
 class Data(ABC):
-    """A read-only tensor somewhere. Holds no open file, and pickles to a few bytes if on disk."""
+    """A read-only tensor. It holds no open file, and pickles to a few bytes if it is on disk."""
 
     shape: Shape
-    dtype: np.dtype  # always in native byte order
-    label: str  # for people: a path, or "memory"
+    dtype: np.dtype  # It is always in native byte order.
+    label: str  # Messages show it. It is a path, or "memory".
     location: Location | None = None
     sparse = False
-    notes: Mapping[str, Any] = {}  # what outcore recorded when it wrote the data
-    rereads_to_fingerprint = False  # whether hashing the values again would compute them again
-    doubt: str | None = None  # a sentence that says why the fingerprint may miss a change
+    notes: Mapping[str, Any] = {}  # outcore recorded these when it wrote the data.
+    rereads_to_fingerprint = False  # If true, each fingerprint computes all the values again.
+    doubt: str | None = None  # This sentence says why the fingerprint may miss a change.
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """A text that changes when the data does. Reads metadata only, if on disk."""
+        """A text that changes when the data does. Data on disk is not read in full for it."""
 
 
 class Source(Data):
@@ -49,7 +56,7 @@ class Source(Data):
         return 0
 
     def working_bytes(self, region: Region) -> int:
-        """`overhead`, for a source that needs less to read a small region."""
+        """The overhead of reading `region`, which may be less than that of a large one."""
         return self.overhead
 
     def fetched_bytes(self, region: Region) -> int:
@@ -72,20 +79,48 @@ class Source(Data):
 
 
 class Triplets(NamedTuple):
-    rows: np.ndarray  # int64, from 0
-    columns: np.ndarray  # int64, from 0
+    """Entries of a matrix. Readers give the rows and columns as int64, counted from 0."""
+
+    rows: np.ndarray
+    columns: np.ndarray
     values: np.ndarray
 
 
 class Entries(Data):
     """A matrix in a file that can only be read from start to end, and so has to be imported.
 
-    `sparse` says whether the imported matrix is.
+    `sparse` says whether it is imported as a sparse matrix.
     """
 
-    count: int  # an upper bound on the number of triplets
-    overhead = 0  # the bytes that `batches` holds besides its `memory`: whole compressed chunks
+    count: int  # There are at most this many triplets.
+    overhead = 0  # `batches` holds this many bytes of whole chunks besides its `memory`.
 
     @abstractmethod
     def batches(self, memory: int) -> Iterator[Triplets]:
         """Every entry, in any order and within `memory` bytes. Duplicates are to be summed."""
+
+
+def check_shape(shape: Shape, dtype: np.dtype, where: str) -> None:
+    """Refuse a shape that a file claims, and that no NumPy array could have."""
+    if len(shape) > _MOST_AXES:
+        raise FormatError(f"{where}: the shape has {len(shape)} axes; give at most {_MOST_AXES}")
+    is_natural = all(type(size) is int and size >= 0 for size in shape)
+    if not is_natural or math.prod(filter(None, shape)) * max(1, dtype.itemsize) >= 2**63:
+        raise FormatError(
+            f"{where}: no array can have the shape {shape}; give sizes from 0 up that come to "
+            "less than 2**63 bytes"
+        )
+
+
+def check_matrix_shape(shape: Shape, where: str) -> None:
+    """Refuse a shape that a file claims, and that is not that of an importable matrix."""
+    if len(shape) != 2:
+        raise FormatError(
+            f"{where}: the shape is {shape}, and sparse data must be a matrix; reshape it to two "
+            "dimensions and write it again"
+        )
+    if not (0 <= shape[0] <= _MOST_ROWS and 0 <= shape[1] <= _MOST_COLUMNS):
+        raise FormatError(
+            f"{where}: the shape is {shape[0]} x {shape[1]}, and outcore reads from 0 to 2**36 "
+            "rows and 2**40 columns; check the header"
+        )

@@ -4,44 +4,53 @@ from __future__ import annotations
 
 import lzma
 import struct
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 from outcore.base.errors import FormatError
-from outcore.base.units import MiB
-from outcore.storage.files.location import Location, Stat
+from outcore.base.units import KiB, MiB
+from outcore.storage.files.location import Location
 from outcore.storage.files.ranged_file import open_ranged
-from outcore.storage.files.unchanged import check_unchanged
+from outcore.storage.files.unchanged import OpenedFile
 
-# A member's own header: its signature, and the lengths of the name and extra field that follow.
+# A member's own header starts with a signature, and ends with the lengths of two more fields.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ENCRYPTED = 1
+_PIECE = 256 * KiB
 
 
 @dataclass(frozen=True)
 class Archive:
-    location: Location
-    stat: Stat
+    """A zip file as it was when it was opened."""
+
+    file: OpenedFile
+
+    @property
+    def location(self) -> Location:
+        return self.file.location
 
     @property
     def members(self) -> dict[str, zipfile.ZipInfo]:
-        """Of members with one name, the last: writers append to replace."""
-        return _directory(self)
-
-    def check_unchanged(self) -> None:
-        check_unchanged(self.location, self.stat)
+        """The members by name. Writers append to replace, so the last of each name counts."""
+        return _read_directory(self)
 
     def is_stored(self, name: str) -> bool:
+        """Whether a member is uncompressed."""
         return self.members[name].compress_type == zipfile.ZIP_STORED
 
     def offset(self, name: str) -> int:
         """Where a member's bytes start in the file."""
         member = self.members[name]
-        with self._damage_named(), self.location.ranges() as file:
+        with self._name_damage(), self.location.ranges() as file:
+            if not 0 <= member.header_offset <= self.file.stat.size - member.compress_size:
+                raise zipfile.BadZipFile(f"{name} lies outside the file")
+            if self.is_stored(name) and member.file_size != member.compress_size:
+                raise zipfile.BadZipFile(f"{name} has two different sizes")
             header = file.read(member.header_offset, _LOCAL_HEADER.size).tobytes()
             signature, *lengths = _LOCAL_HEADER.unpack(header)
             if signature != b"PK\x03\x04" or member.flag_bits & _ENCRYPTED:
@@ -51,27 +60,40 @@ class Archive:
     @contextmanager
     def open(self, name: str, start: int = 0) -> Iterator[zipfile.ZipExtFile]:
         """A stream from byte `start`, which checks the member's CRC on reaching its end."""
-        with self._damage_named(), open_ranged(self.location, self.stat.size) as file:
+        with self._name_damage(), open_ranged(self.location, self.file.stat.size) as file:
             file.seek(self.offset(name))
             with zipfile.ZipExtFile(file, "r", self.members[name]) as stream:
-                for position in range(0, start, MiB):  # `seek` would hold 16 MiB at a time
+                for position in range(0, start, MiB):  # `seek` would hold 16 MiB at a time.
                     stream.read(min(MiB, start - position))
                 yield stream
 
+    def verify(self, name: str) -> None:
+        """Check a member's CRC, unless this process has done so already."""
+        verification = _find_verification(self, name)
+        with verification.lock:
+            if not verification.is_done:
+                with self.open(name) as stream:
+                    while stream.read(_PIECE):
+                        pass
+                verification.is_done = True
+
     def read(self, name: str, part: slice = slice(None)) -> bytes:
+        """Read some or all of a member whose CRC is right."""
         member = self.members[name]
         span = range(member.file_size)[part]
+        if len(span) < member.file_size:
+            self.verify(name)
         if not self.is_stored(name):
             with self.open(name, span.start) as stream:
                 return stream.read(len(span))
-        with self._damage_named(), self.location.ranges() as file:
+        with self._name_damage(), self.location.ranges() as file:
             data = file.read(self.offset(name) + span.start, len(span)).tobytes() if span else b""
             if len(span) == member.file_size and zlib.crc32(data) != member.CRC:
                 raise zipfile.BadZipFile(f"{name} fails its checksum")
         return data
 
     @contextmanager
-    def _damage_named(self) -> Iterator[None]:
+    def _name_damage(self) -> Iterator[None]:
         try:
             yield
         except (
@@ -81,17 +103,30 @@ class Archive:
             struct.error,
             EOFError,
             NotImplementedError,
+            UnicodeDecodeError,
         ) as error:
+            self.file.check()
             raise FormatError(
                 f"{self.location} is not a whole, readable zip file ({error}); fetch it again"
             ) from None
 
 
+@dataclass
+class _Verification:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    is_done: bool = False
+
+
+@lru_cache(maxsize=4096)
+def _find_verification(archive: Archive, name: str) -> _Verification:
+    return _Verification()
+
+
 @lru_cache(maxsize=4)
-def _directory(archive: Archive) -> dict[str, zipfile.ZipInfo]:
+def _read_directory(archive: Archive) -> dict[str, zipfile.ZipInfo]:
     with (
-        archive._damage_named(),
-        open_ranged(archive.location, archive.stat.size) as file,
+        archive._name_damage(),
+        open_ranged(archive.location, archive.file.stat.size) as file,
         zipfile.ZipFile(file) as opened,
     ):
         return {member.filename: member for member in opened.infolist() if not member.is_dir()}

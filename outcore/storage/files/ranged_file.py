@@ -1,4 +1,8 @@
-"""A file object made of ranged reads: it has its own position and a small, known buffer."""
+"""A file object made of ranged reads.
+
+Unlike fsspec's files, it has a position of its own on every file system, and its reads get the
+checks and the error messages of `Location.ranges`.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,7 @@ def read_ahead(location: Location) -> int:
 
 
 def open_ranged(location: Location, size: int) -> io.BufferedReader:
+    """Open a file of `size` bytes, with a buffer of `read_ahead(location)` bytes."""
     return io.BufferedReader(_RangedFile(location, size), read_ahead(location))
 
 

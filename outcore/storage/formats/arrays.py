@@ -9,12 +9,15 @@ import xxhash
 from outcore.base.dtypes import as_dtype
 from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern, balanced_starts
 from outcore.base.regions import Grid, Region, Shape, band, boxes, extent, index, whole
+from outcore.storage.files.mapped import find_memmap
 from outcore.storage.source import Source
 
 
 def hash_arrays(*arrays: np.ndarray) -> str:
+    """Hash the arrays' shapes, types and values, a small piece at a time."""
     digest = xxhash.xxh3_128()
     for array in arrays:
+        find_memmap(array)  # This refuses a map whose file was cut short.
         digest.update(repr((array.shape, array.dtype.name, array.dtype.isnative)).encode())
         for part in boxes(whole(array.shape), band(array.shape, 2**17)):
             digest.update(np.ascontiguousarray(array[index(part)]).reshape(-1).view(np.uint8).data)
@@ -22,6 +25,8 @@ def hash_arrays(*arrays: np.ndarray) -> str:
 
 
 class MemoryArray(Source):
+    """A NumPy array, which is viewed and not copied."""
+
     label = "memory"
 
     def __init__(self, array: np.ndarray, pattern: Pattern | None = None) -> None:
@@ -36,6 +41,7 @@ class MemoryArray(Source):
         return 0
 
     def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
+        find_memmap(self.array)  # This refuses a map whose file was cut short.
         view = np.require(self.array[index(region)], self.dtype, "A")
         view.flags.writeable = False
         return view

@@ -17,13 +17,19 @@ _BYTES_AT_ONCE = 2 * MiB
 
 
 class ChunkedArray(Source):
+    """An array that another library decodes."""
+
     chunk: Shape
-    chunks_at_once = 64  # each costs its library some kilobytes, however small it is
-    bookkeeping = 0  # the bytes of indices and read-ahead buffers
+    chunks_at_once = 64  # Each chunk costs its library some kilobytes, however small it is.
+    bookkeeping = 0  # Indices and read-ahead buffers take this many bytes.
 
     @abstractmethod
-    def _opened(self) -> AbstractContextManager[Any]:
-        """The library's array, checked to be the one first opened."""
+    def _open_checked(self) -> AbstractContextManager[Any]:
+        """Open the library's array, and check that it is the one that was first opened."""
+
+    @abstractmethod
+    def count_written(self) -> int:
+        """An upper bound on the elements that are stored. The rest read as the fill value."""
 
     @property
     def grain(self) -> Shape:
@@ -38,13 +44,13 @@ class ChunkedArray(Source):
 
     @property
     def overhead(self) -> int:
-        # The stored bytes, two decoding stages, and the library's own result.
+        # A read holds the stored bytes, two decoding stages, and the library's own result.
         return 4 * self._elements_at_once * self.dtype.itemsize + self.bookkeeping
 
     def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
         if out is None:
             out = np.empty(extent(region), self.dtype)
-        # Counted in chunks, because one that overhangs the array's edge is decoded whole.
+        # The box is counted in chunks, because one that overhangs the edge is decoded whole.
         touched = tuple(
             span[-1] // size - span.start // size + 1
             for span, size in zip(region, self.chunk, strict=True)
@@ -56,10 +62,10 @@ class ChunkedArray(Source):
                 counts, touched, self.chunk, self.shape, strict=True
             )
         )
-        with self._opened() as array:
+        with self._open_checked() as array:
             for part in boxes(region, box):
-                out[index(part, region)] = self._decoded(np.asarray(array[index(part)[:-1]]))
+                out[index(part, region)] = self._decode(np.asarray(array[index(part)[:-1]]))
         return out
 
-    def _decoded(self, stored: np.ndarray) -> np.ndarray:
+    def _decode(self, stored: np.ndarray) -> np.ndarray:
         return stored

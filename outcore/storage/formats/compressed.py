@@ -3,19 +3,69 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
 from outcore.base.dtypes import as_dtype, widen
 from outcore.base.errors import FormatError
-from outcore.base.regions import Shape
+from outcore.base.regions import Shape, round_up
 from outcore.storage.files.location import Location
-from outcore.storage.formats.vectors import Vector
 from outcore.storage.importing.sort import taken
 from outcore.storage.importing.spill import steps
-from outcore.storage.matrix_limits import check_matrix_shape
-from outcore.storage.source import Entries, Triplets
+from outcore.storage.source import Entries, Source, Triplets, check_matrix_shape
+
+Take = Callable[[int], np.ndarray]
+
+
+class Vector(ABC):
+    """One index or value array of a sparse matrix in a file. It is read from start to end."""
+
+    label: str
+    size: int
+    dtype: np.dtype
+    overhead = 0  # Reading holds this many bytes besides the elements that were asked for.
+    doubt: str | None = None
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A text that changes when the elements do."""
+
+    @abstractmethod
+    def reading(self) -> AbstractContextManager[Take]:
+        """Open the vector, and give a function that returns its next `count` elements."""
+
+
+class SourceVector(Vector):
+    """A one-dimensional source, read so that each of its chunks is decoded once."""
+
+    def __init__(self, source: Source) -> None:
+        if len(source.shape) != 1:
+            raise FormatError(f"{source.label} has shape {source.shape}, and must be a vector")
+        self.source, self.label, self.doubt = source, source.label, source.doubt
+        self.size, self.dtype = source.shape[0], source.dtype
+        self.overhead = 2 * min(source.grain[0], self.size) * self.dtype.itemsize
+
+    def fingerprint(self) -> str:
+        return self.source.fingerprint()
+
+    @contextmanager
+    def reading(self) -> Iterator[Take]:
+        held, position = np.empty(0, self.dtype), 0
+
+        def take(count: int) -> np.ndarray:
+            nonlocal held, position
+            out, filled = np.empty(count, self.dtype), min(count, len(held))
+            out[:filled], held = held[:filled], held[filled:]
+            if missing := count - filled:
+                stop = min(round_up(position + missing, self.source.grain[0]), self.size)
+                held, position = self.source.read((range(position, stop),)), stop
+                out[filled:], held = held[:missing], held[missing:]
+            return out
+
+        yield take
 
 
 class _Layout(Entries):
@@ -30,25 +80,30 @@ class _Layout(Entries):
         self.dtype = widen(as_dtype(values.dtype, label))
         self.values, self.indices, self.count = values, indices, values.size
         self.overhead = sum(vector.overhead for vector in (values, *indices))
+        self.doubt = next(filter(None, (vector.doubt for vector in (values, *indices))), None)
         for vector in indices:
             if vector.dtype.kind not in "iu" and vector.size:
-                raise self._fault(f"{vector.label} holds {vector.dtype}, and indices are integers")
+                raise self._make_error(
+                    f"{vector.label} holds {vector.dtype}, and indices are integers"
+                )
 
     def fingerprint(self) -> str:
         return repr((self.shape, [v.fingerprint() for v in (self.values, *self.indices)]))
 
-    def _fault(self, problem: str) -> FormatError:
+    def _make_error(self, problem: str) -> FormatError:
         return FormatError(f"{self.label} is not a valid sparse matrix: {problem}; write it again")
 
     def _check_size(self, vector: Vector, size: int) -> None:
         if vector.size != size:
-            raise self._fault(f"{vector.label} has {vector.size} elements and needs {size}")
+            raise self._make_error(f"{vector.label} has {vector.size} elements and needs {size}")
 
-    def _checked(self, found: np.ndarray, size: int, vector: Vector, first: int) -> np.ndarray:
+    def _check_indices(
+        self, found: np.ndarray, size: int, vector: Vector, first: int
+    ) -> np.ndarray:
         wrong = (found < 0) | (found >= size)
         if wrong.any():
             at = int(wrong.argmax())
-            raise self._fault(
+            raise self._make_error(
                 f"element {first + at} of {vector.label} is {found[at]}, outside 0 to {size - 1}"
             )
         return found.astype(np.int64, copy=False)
@@ -58,7 +113,7 @@ class _Layout(Entries):
 
 
 class Coordinates(_Layout):
-    """COO. Its index vectors are the rows and the columns."""
+    """The COO layout. Its index vectors are the rows and the columns."""
 
     def batches(self, memory: int) -> Iterator[Triplets]:
         rows, columns = self.indices
@@ -67,14 +122,14 @@ class Coordinates(_Layout):
         with rows.reading() as i, columns.reading() as j, self.values.reading() as values:
             for span in steps(range(self.count), self._batch_size(memory)):
                 yield Triplets(
-                    self._checked(i(len(span)), self.shape[0], rows, span.start),
-                    self._checked(j(len(span)), self.shape[1], columns, span.start),
+                    self._check_indices(i(len(span)), self.shape[0], rows, span.start),
+                    self._check_indices(j(len(span)), self.shape[1], columns, span.start),
                     values(len(span)).astype(self.dtype, copy=False),
                 )
 
 
 class Compressed(_Layout):
-    """CSR if `axis` is 0 and CSC if it is 1; BSR if each index stands for a `block` of values."""
+    """The CSR layout if `axis` is 0, or CSC if it is 1. In BSR, an index stands for a `block`."""
 
     def __init__(
         self,
@@ -89,7 +144,7 @@ class Compressed(_Layout):
     ) -> None:
         super().__init__(location, label, shape, values, indices, offsets)
         if len(block) != 2 or not all(block) or shape[0] % block[0] or shape[1] % block[1]:
-            raise self._fault(f"blocks of {block} do not tile shape {shape}")
+            raise self._make_error(f"blocks of {block} do not tile shape {shape}")
         self.axis, self.block = axis, block
         self._check_size(offsets, shape[axis] // block[axis] + 1)
         self._check_size(values, indices.size * math.prod(block))
@@ -98,8 +153,8 @@ class Compressed(_Layout):
         indices, area = self.indices[0], math.prod(self.block)
         limit = self.shape[1 - self.axis] // self.block[1 - self.axis]
         with indices.reading() as take_indices, self.values.reading() as take_values:
-            for span, major in self._major_indices(max(1, self._batch_size(memory) // area)):
-                minor = self._checked(take_indices(len(span)), limit, indices, span.start)
+            for span, major in self._expand_offsets(max(1, self._batch_size(memory) // area)):
+                minor = self._check_indices(take_indices(len(span)), limit, indices, span.start)
                 rows, columns = (minor, major) if self.axis else (major, minor)
                 if area > 1:
                     down, across = np.indices(self.block).reshape(2, -1)
@@ -108,32 +163,34 @@ class Compressed(_Layout):
                 values = take_values(len(rows)).astype(self.dtype, copy=False)
                 yield Triplets(rows, columns, values)
 
-    def _major_indices(self, step: int) -> Iterator[tuple[range, np.ndarray]]:
+    def _expand_offsets(self, step: int) -> Iterator[tuple[range, np.ndarray]]:
         """Consecutive runs of entries, each with its entries' rows (columns, if CSC)."""
         total, offsets = self.indices[0].size, self.indices[1]
         with offsets.reading() as take:
             reached = int(take(1)[0])
             if reached:
-                raise self._fault(f"{offsets.label} starts at {reached} and must start at 0")
+                raise self._make_error(f"{offsets.label} starts at {reached} and must start at 0")
             for lines in steps(range(offsets.size - 1), step):
-                ends = self._checked(take(len(lines)), total + 1, offsets, lines.start + 1)
+                ends = self._check_indices(take(len(lines)), total + 1, offsets, lines.start + 1)
                 edges = np.append(reached, ends)
                 if (falls := np.flatnonzero(edges[1:] < edges[:-1])).size:
                     at = lines.start + 1 + falls[0]
-                    raise self._fault(f"{offsets.label} decreases at element {at}")
+                    raise self._make_error(f"{offsets.label} decreases at element {at}")
                 for span in steps(range(reached, int(edges[-1])), step):
                     first, last = edges.searchsorted([span.start, span[-1]], "right") - 1
                     counts = np.diff(edges[first : last + 2].clip(span.start, span.stop))
                     yield span, np.repeat(np.arange(first, last + 1) + lines.start, counts)
                 reached = int(edges[-1])
         if reached != total:
-            raise self._fault(f"{offsets.label} ends at {reached}, and there are {total} entries")
+            raise self._make_error(
+                f"{offsets.label} ends at {reached}, and there are {total} entries"
+            )
 
 
 class Diagonals(_Layout):
-    """DIA. Its one index vector has the diagonals' offsets; its values are one row for each."""
+    """The DIA layout. Its index vector has each diagonal's offset, and its values a row each."""
 
-    fortran = False  # whether the values are stored column after column
+    fortran = False  # If true, the values are stored column after column.
 
     def batches(self, memory: int) -> Iterator[Triplets]:
         diagonals = self.indices[0].size

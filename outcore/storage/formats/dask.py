@@ -6,15 +6,16 @@ import itertools
 import math
 import uuid
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from outcore.base.dtypes import as_dtype
-from outcore.base.errors import InvalidArgumentError
+from outcore.base.dtypes import INEXACT, as_dtype
+from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import Region, Shape, index
-from outcore.base.sparse_arrays import from_user
+from outcore.base.sparse_arrays import from_user, is_sparse
 from outcore.storage.formats.arrays import hash_arrays
 from outcore.storage.source import Data, Entries, Source, Triplets
 from outcore.storage.tiles.layout import Tiles
@@ -34,13 +35,78 @@ class _Lazy(Data):
 
     def fingerprint(self) -> str:
         # Dask's token stays the same when a store under the array changes, so the data is read.
-        return hash_arrays(_per_block(self.array, _hash_block).compute())
+        return hash_arrays(_summarize_blocks(self._check_blocks(cast=False), _hash_block).compute())
+
+    def _check_blocks(self, cast: bool = True) -> Any:
+        """The same array, in which a block that differs from its declaration is an error."""
+        check = _BlockCheck(self.array.chunks, self.dtype, self.sparse, cast)
+        return self.array.map_blocks(check, dtype=self.dtype, meta=_find_meta(self.array))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"array": None}  # tasks read its stored copy, never the array
+        return vars(self) | {"array": None}  # Tasks read only its stored copy.
 
 
-def _per_block(array: Any, function: Callable[..., np.ndarray]) -> Any:
+@dataclass(frozen=True)
+class _BlockCheck:
+    """Dask never compares a block with what its array declares, and joins blocks by casting."""
+
+    chunks: tuple[Shape, ...]
+    dtype: np.dtype
+    sparse: bool
+    cast: bool
+
+    def __call__(self, block: Any, block_id: tuple[int, ...] = ()) -> Any:
+        where = f"asarray: block {tuple(block_id or ())} of the Dask array"
+        if np.ma.is_masked(block):
+            raise InvalidArgumentError("asarray: the Dask array is masked; use da.ma.filled first")
+        if is_sparse(block) != self.sparse:
+            found, declared = ("dense", "sparse") if self.sparse else ("sparse", "dense")
+            raise InvalidArgumentError(
+                f"{where} is {found}, and the array's meta is {declared}; make all blocks alike, "
+                "and pass an empty one as meta= where the array is made"
+            )
+        block = block if self.sparse else np.asarray(block)
+        shape = tuple(sizes[at] for sizes, at in zip(self.chunks, block_id or (), strict=True))
+        if block.shape != shape:
+            raise InvalidArgumentError(
+                f"{where} has shape {block.shape}, and its chunks declare {shape}; pass the true "
+                "chunks= where the array is made, or call its compute_chunk_sizes()"
+            )
+        if block.dtype == self.dtype:
+            return block
+        values = from_user(block, "asarray").data if self.sparse else block  # type: ignore[union-attr]
+        if not _survives_cast(values, self.dtype):
+            raise InvalidArgumentError(
+                f"{where} holds {block.dtype} values that its declared {self.dtype} cannot hold; "
+                "pass the true dtype= where the array is made"
+            )
+        if self.cast and not self.sparse:
+            return (block if self.dtype.kind == "c" else block.real).astype(self.dtype)
+        return block
+
+
+def _survives_cast(values: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether casting changes no value, except by rounding it to a nearby float."""
+    if values.dtype.kind == "c" and dtype.kind != "c":
+        return not values.imag.any() and _survives_cast(values.real, dtype)
+    try:
+        with np.errstate(all="ignore"):
+            cast = values.astype(dtype)
+    except (TypeError, ValueError, OverflowError):
+        return False
+    if dtype not in INEXACT:
+        return np.array_equal(cast, values)
+    infinite = np.isinf(cast)
+    return np.array_equal(cast[infinite], values[infinite])
+
+
+def _find_meta(array: Any) -> Any:
+    from dask.array.utils import meta_from_array
+
+    return meta_from_array(array)
+
+
+def _summarize_blocks(array: Any, function: Callable[..., np.ndarray]) -> Any:
     meta = np.empty((0,) * array.ndim, np.uint64)
     return array.map_blocks(function, chunks=(1,) * array.ndim, dtype=np.uint64, meta=meta)
 
@@ -52,16 +118,19 @@ def _hash_block(block: Any) -> np.ndarray:
 
 
 class DaskArray(_Lazy, Source):
+    """A Dask array of dense blocks."""
+
     @property
     def grain(self) -> Shape:
         return tuple(max(1, int(size)) for size in self.array.chunksize)
 
     def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
-        return np.asarray(self.array[index(region)].compute(), self.dtype)
+        return np.asarray(self._check_blocks()[index(region)].compute())
 
     def copy_into(self, place: Tiles, client: Any) -> None:
-        array = self.array.rechunk(place.layout.grid.tile)
-        _per_block(array, _Writer(place)).compute(scheduler=client or "threads")
+        """Compute the array with Dask, writing each tile where it is made."""
+        array = self._check_blocks().rechunk(place.layout.grid.tile)
+        _summarize_blocks(array, _Writer(place)).compute(scheduler=client or "threads")
 
 
 class _Writer:
@@ -72,8 +141,6 @@ class _Writer:
         return self._token
 
     def __call__(self, block: Any, block_id: tuple[int, ...] = ()) -> np.ndarray:
-        if np.ma.is_masked(block):
-            raise InvalidArgumentError("asarray: the Dask array is masked; use da.ma.filled first")
         self.place.write(tuple(block_id or ()), np.asarray(block, self.place.dtype))
         return np.zeros((1,) * np.ndim(block), np.uint64)
 
@@ -85,13 +152,13 @@ class DaskEntries(_Lazy, Entries):
 
     @cached_property
     def count(self) -> int:  # type: ignore[override]
-        return int(_per_block(self.array, _count_block).compute().sum())
+        return int(_summarize_blocks(self._check_blocks(), _count_block).compute().sum())
 
     def batches(self, memory: int) -> Iterator[Triplets]:
         starts = [np.cumsum([0, *sizes[:-1]]) for sizes in self.array.chunks]
-        step = max(1, memory // 64)
+        step, blocks = max(1, memory // 64), self._check_blocks().blocks
         for i, j in itertools.product(*map(range, self.array.numblocks)):
-            matrix = from_user(self.array.blocks[i, j].compute(), "asarray")
+            matrix = from_user(blocks[i, j].compute(), "asarray")
             assert matrix is not None
             block = matrix.tocoo()
             for part in (slice(first, first + step) for first in range(0, block.nnz, step)):
@@ -104,5 +171,12 @@ def _count_block(block: Any) -> np.ndarray:
     return np.full((1, 1), block.nnz, np.uint64)
 
 
-def dask_data(array: Any) -> Data:
-    return (DaskArray if from_user(array._meta, "asarray") is None else DaskEntries)(array)
+def wrap_dask(array: Any) -> Data:
+    """The data of a Dask array, which is dense or sparse as its meta says."""
+    if from_user(_find_meta(array), "asarray") is None:
+        return DaskArray(array)
+    if array.ndim != 2:
+        raise UnsupportedError(
+            f"asarray: the sparse Dask array has shape {array.shape}; reshape it to a matrix"
+        )
+    return DaskEntries(array)

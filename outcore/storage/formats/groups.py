@@ -11,16 +11,20 @@ from typing import Any, NamedTuple
 
 from outcore.base.errors import FormatError, InvalidArgumentError
 from outcore.storage.files.location import Location
-from outcore.storage.formats.compressed import Compressed
-from outcore.storage.formats.vectors import SourceVector
-from outcore.storage.source import Data, Source
+from outcore.storage.formats.chunked import ChunkedArray
+from outcore.storage.formats.compressed import Compressed, SourceVector
+from outcore.storage.formats.packing import warn_if_packed
+from outcore.storage.source import Data
 
 _KEYS_SHOWN = 40
-_GROUPS_SEARCHED = 1000  # HDF5's links can form a cycle
+_GROUPS_SEARCHED = 1000  # HDF5's links can form a cycle.
+_FEW_ENTRIES = 2**24
 _COMPRESSED_AXIS = {"csr_matrix": 0, "csc_matrix": 1, "csr": 0, "csc": 1}
 
 
-class Node(NamedTuple):
+class Item(NamedTuple):
+    """An array or a group in a hierarchy."""
+
     is_array: bool
     attributes: Mapping[str, Any]
 
@@ -38,81 +42,105 @@ class Node(NamedTuple):
 
 
 class Hierarchy(ABC):
-    """Keys are paths without a leading slash; the root's is empty."""
+    """Groups and arrays. Their keys are paths without a leading slash, and the root's is empty."""
 
     location: Location
 
     @abstractmethod
-    def node(self, key: str) -> Node | None: ...
+    def find(self, key: str) -> Item | None:
+        """The item at `key`, if there is one."""
 
     @abstractmethod
     def children(self, key: str) -> Iterable[str]:
-        """The names below a group, of which some may be no node."""
+        """The names below a group, of which some may be neither arrays nor groups."""
 
     @abstractmethod
-    def array(self, key: str) -> Source: ...
+    def open_array(self, key: str) -> ChunkedArray:
+        """Open the array that `find` has found at `key`."""
+
+    def explain_absence(self, key: str) -> None:  # noqa: B027
+        """Raise a precise error, if there is more to say than that `key` names nothing."""
 
     def open(self, key: str | None) -> Data:
-        path = self._default_key() if key is None else key
-        node = None if path is None else self.node(path)
-        if path is None or node is None or not node.is_tensor:
-            raise key_error(self.location, key, self._tensor_keys(path if path and node else ""))
-        if node.compressed_axis is None or node.is_array:
-            return self.array(path)
-        return self._compressed(path, node, node.compressed_axis)
+        """Open the tensor at `key`. With no key, open AnnData's X or the only tensor."""
+        path = self._choose_key() if key is None else key
+        item = None if path is None else self.find(path)
+        if path is None or item is None or not item.is_tensor:
+            self.explain_absence(path or "X")
+            raise make_key_error(
+                self.location, key, self._list_tensors(path if path and item else "")
+            )
+        if item.compressed_axis is None or item.is_array:
+            array = self.open_array(path)
+            warn_if_packed(array.label, item.attributes)
+            return array
+        return self._open_sparse(path, item, item.compressed_axis)
 
-    def _default_key(self) -> str | None:
-        root = self.node("")
+    def _choose_key(self) -> str | None:
+        root = self.find("")
         if root and root.is_tensor:
             return ""
         if root and root.attributes.get("encoding-type") == "anndata":
-            return "X" if self.node("X") else None
-        if self.node("X") and self.node("var"):  # `raw`, and AnnData before 0.8
+            return "X" if self.find("X") else None
+        if self.find("X") and self.find("var"):  # `raw` and old files are not marked as AnnData.
             return "X"
-        keys = list(islice(self._tensor_keys(""), 2))
+        keys = list(islice(self._list_tensors(""), 2))
         return keys[0] if len(keys) == 1 else None
 
-    def _tensor_keys(self, key: str) -> Iterator[str]:
+    def _list_tensors(self, key: str) -> Iterator[str]:
         groups = deque([key])
         for _ in range(_GROUPS_SEARCHED):
             if not groups:
                 return
             group = groups.popleft()
             for name in self.children(group):
-                if node := self.node(path := child_key(group, name)):
-                    if node.is_tensor:
+                if item := self.find(path := child_key(group, name)):
+                    if item.is_tensor:
                         yield path
                     else:
                         groups.append(path)
 
-    def _compressed(self, key: str, node: Node, axis: int) -> Compressed:
+    def _open_sparse(self, key: str, item: Item, axis: int) -> Compressed:
         label = label_of(self.location, key)
-        found = node.attributes.get("shape", node.attributes.get("h5sparse_shape"))
+        found = item.attributes.get("shape", item.attributes.get("h5sparse_shape"))
         try:
             shape = tuple(map(index, found))
         except TypeError:
             raise FormatError(f"{label} has the shape {found!r}; write it again") from None
         sources = []
         for name in ("data", "indices", "indptr"):
-            part = self.node(child_key(key, name))
+            part = self.find(child_key(key, name))
             if part is None or not part.is_array:
+                self.explain_absence(child_key(key, name))
                 raise FormatError(f"{label} lacks the array {name!r}; write it again")
-            sources.append(self.array(child_key(key, name)))
+            sources.append(self.open_array(child_key(key, name)))
         values, indices, offsets = map(SourceVector, sources)
         matrix = Compressed(self.location, label, shape, values, indices, offsets, axis)
-        matrix.overhead += max(source.overhead for source in sources)  # one decodes at a time
+        # Unwritten indices all read as one value, which each row or column needs at most once.
+        spare = indices.size - offsets.size - _FEW_ENTRIES
+        if spare > 0 and spare > (written := sources[1].count_written()):
+            raise FormatError(
+                f"{label} declares {indices.size} entries, and at most {written} of them were "
+                "written; write it again"
+            )
+        matrix.overhead += max(source.overhead for source in sources)  # They decode in turn.
         return matrix
 
 
 def child_key(key: str, name: str) -> str:
+    """The key of `name` in the group at `key`."""
     return f"{key}/{name}" if key else name
 
 
 def label_of(location: Location, key: str) -> str:
+    """The name that messages give to the item at `key`."""
     return f"{location}[{key!r}]" if key else str(location)
 
 
-def key_error(location: Location, key: str | None, keys: Iterable[str]) -> InvalidArgumentError:
+def make_key_error(
+    location: Location, key: str | None, keys: Iterable[str]
+) -> InvalidArgumentError:
+    """The error for a wrong or missing key, which lists the right ones."""
     shown = [repr(each) for each in islice(keys, _KEYS_SHOWN + 1)]
     if len(shown) > _KEYS_SHOWN:
         shown[-1] = "..."

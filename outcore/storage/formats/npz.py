@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,12 @@ from outcore.base.units import KiB
 from outcore.storage.files.archive import Archive
 from outcore.storage.files.location import Location
 from outcore.storage.files.ranged_file import read_ahead
-from outcore.storage.formats.compressed import Compressed, Coordinates, Diagonals
-from outcore.storage.formats.groups import key_error
-from outcore.storage.formats.npy import open_flat, read_npy_header
-from outcore.storage.formats.vectors import Take, Vector
-from outcore.storage.matrix_limits import DEFLATE_RATIO
-from outcore.storage.source import Data, Source
+from outcore.storage.files.unchanged import OpenedFile
+from outcore.storage.formats.compressed import Compressed, Coordinates, Diagonals, Take, Vector
+from outcore.storage.formats.flat import view_flat
+from outcore.storage.formats.groups import make_key_error
+from outcore.storage.formats.npy import read_npy_header
+from outcore.storage.source import DEFLATE_RATIO, Data, Source
 
 _PIECE = 256 * KiB
 
@@ -32,6 +33,7 @@ class Member(Vector):
 
     def __init__(self, archive: Archive, key: str) -> None:
         self.archive, self.name, self.label = archive, f"{key}.npy", f"{archive.location}[{key!r}]"
+        self.doubt = archive.file.doubt
         if self.name not in archive.members:
             raise FormatError(f"{archive.location} lacks the array {key!r}; write it again")
         with archive.open(self.name) as file:
@@ -42,20 +44,20 @@ class Member(Vector):
                 f"{self.label} holds pickled objects, which outcore never loads; save numbers"
             )
         self.size, self.overhead = math.prod(self.shape), 2 * read_ahead(archive.location)
-        held = min(archive.members[self.name].file_size, DEFLATE_RATIO * archive.stat.size)
-        if min(self.shape, default=0) < 0 or self.start + self.size * self.dtype.itemsize > held:
+        held = min(archive.members[self.name].file_size, DEFLATE_RATIO * archive.file.stat.size)
+        if self.start + self.size * self.dtype.itemsize > held:
             raise FormatError(
                 f"{self.label} claims shape {self.shape}, which its {held} bytes cannot hold; "
                 "write it again"
             )
 
     def fingerprint(self) -> str:
-        self.archive.check_unchanged()
-        return repr((tuple(self.archive.stat), self.name, self.archive.members[self.name].CRC))
+        checksum = self.archive.members[self.name].CRC
+        return repr((self.archive.file.fingerprint(), self.name, checksum))
 
     @contextmanager
     def reading(self, skipped: int = 0) -> Iterator[Take]:
-        self.archive.check_unchanged()
+        self.archive.file.check()
         with self.archive.open(self.name, self.start + skipped * self.dtype.itemsize) as file:
 
             def take(count: int) -> np.ndarray:
@@ -67,13 +69,13 @@ class Member(Vector):
                 return out.view(self.dtype)
 
             yield take
-        self.archive.check_unchanged()
+        self.archive.file.check()
 
     def load(self) -> np.ndarray:
         with self.reading() as take:
             return take(self.size).reshape(self.shape, order="F" if self.fortran else "C")
 
-    def items(self) -> list[Any]:
+    def load_list(self) -> list[Any]:
         """The elements of a member that describes the matrix, such as its shape."""
         if self.size * self.dtype.itemsize > KiB:
             raise FormatError(f"{self.label} has shape {self.shape}, and must be a few values")
@@ -113,6 +115,7 @@ class _DeflatedArray(Source):
 
     def __post_init__(self) -> None:
         self.location, self.label = self.member.archive.location, self.member.label
+        self.doubt = self.member.doubt
         self.shape, self.dtype = self.member.shape, as_dtype(self.member.dtype, self.label)
 
     @property
@@ -135,37 +138,40 @@ class _DeflatedArray(Source):
 
 
 def open_npz(location: Location, key: str | None) -> Data:
-    archive = Archive(location, location.stat())
+    """Open the sparse matrix in a .npz file, or the plain array that `key` names."""
+    archive = Archive(OpenedFile.record(location))
     keys = [name.removesuffix(".npy") for name in archive.members if name.endswith(".npy")]
     if key is None and {"data", "shape"} <= set(keys) and {"format", "fill_value"} & set(keys):
-        return _sparse_matrix(archive, keys)
+        return _open_sparse(archive, keys)
     if key is None and len(keys) == 1:
         key = keys[0]
     if key is None or key not in keys:
-        raise key_error(location, key, keys)
+        raise make_key_error(location, key, keys)
     member = Member(archive, key)
     if not archive.is_stored(member.name):
         return _DeflatedArray(member)
     offset = archive.offset(member.name) + member.start
-    return open_flat(location, member.dtype, member.shape, offset, member.fortran)
+    flat = view_flat(archive.file, member.dtype, member.shape, offset, member.fortran)
+    flat.verify = partial(archive.verify, member.name)
+    return flat
 
 
-def _sparse_matrix(archive: Archive, keys: list[str]) -> Data:
+def _open_sparse(archive: Archive, keys: list[str]) -> Data:
     location, label = archive.location, str(archive.location)
-    shape, values = tuple(Member(archive, "shape").items()), Member(archive, "data")
+    shape, values = tuple(Member(archive, "shape").load_list()), Member(archive, "data")
     if not all(isinstance(size, int) for size in shape):
         raise FormatError(f"{label}: the shape {shape} is not whole numbers; write it again")
-    if "fill_value" in keys and (fill := Member(archive, "fill_value").items()) != [0]:
+    if "fill_value" in keys and (fill := Member(archive, "fill_value").load_list()) != [0]:
         raise FormatError(
             f"{label} has the fill value {fill}, and sparse data is zero where nothing is "
             "stored; write it with a fill value of 0"
         )
-    layout = _layout_name(archive, keys)
+    layout = _read_layout(archive, keys)
     if layout == "coo" and "coords" in keys:
         rows, columns = (_CoordinateRow(Member(archive, "coords"), row) for row in (0, 1))
         return Coordinates(location, label, shape, values, rows, columns)
     if layout == "coo":
-        return Coordinates(location, label, shape, values, *_members(archive, "row", "col"))
+        return Coordinates(location, label, shape, values, *_open_members(archive, "row", "col"))
     if layout == "dia":
         offsets = Member(archive, "offsets")
         if values.shape[:-1] != offsets.shape:
@@ -174,23 +180,23 @@ def _sparse_matrix(archive: Archive, keys: list[str]) -> Data:
         diagonals.fortran = values.fortran
         return diagonals
     if layout in ("csr", "csc") or (layout == "bsr" and not values.fortran):
-        indices, offsets = _members(archive, "indices", "indptr")
+        indices, offsets = _open_members(archive, "indices", "indptr")
         block = values.shape[1:] if layout == "bsr" else (1, 1)
         axis = int(layout == "csc")
         return Compressed(location, label, shape, values, indices, offsets, axis, block)
     raise FormatError(f"{label}: outcore cannot read this {layout!r} layout; save it as CSR")
 
 
-def _members(archive: Archive, *keys: str) -> list[Member]:
+def _open_members(archive: Archive, *keys: str) -> list[Member]:
     return [Member(archive, key) for key in keys]
 
 
-def _layout_name(archive: Archive, keys: list[str]) -> str:
+def _read_layout(archive: Archive, keys: list[str]) -> str:
     if "format" in keys:
-        names = Member(archive, "format").items()
+        names = Member(archive, "format").load_list()
         name = "".join(n.decode("latin-1") if isinstance(n, bytes) else str(n) for n in names)
         if name != "gcxs":
             return name
     if "coords" in keys:
         return "coo"
-    return "csc" if Member(archive, "compressed_axes").items() == [1] else "csr"
+    return "csc" if Member(archive, "compressed_axes").load_list() == [1] else "csr"

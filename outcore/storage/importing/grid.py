@@ -27,15 +27,15 @@ def sparse_grid(spill: Spill, most: int, max_tile: int | None, capacity: int) ->
     height, width = spill.shape
     if not height or not width:
         return Grid(spill.shape, tuple(subdivide([0][:n], n, MAX_SPARSE_EDGE) for n in spill.shape))
-    columns = list(subdivide(_even_columns(spill, most, capacity), width, max_tile or width))
+    columns = list(subdivide(_balance_columns(spill, most, capacity), width, max_tile or width))
     _split_long_rows(spill, columns, most, capacity)
     tallest = min(max_tile or height, MAX_SPARSE_EDGE)
-    rows = _row_starts(spill, np.array(columns), most, tallest, capacity)
+    rows = _choose_row_starts(spill, np.array(columns), most, tallest, capacity)
     return Grid(spill.shape, (subdivide(rows, height, tallest), tuple(columns)))
 
 
-def _even_columns(spill: Spill, most: int, capacity: int) -> list[int]:
-    """Column starts that share the entries equally, as many as make the tiles about square."""
+def _balance_columns(spill: Spill, most: int, capacity: int) -> list[int]:
+    """Choose column starts that share the entries equally and make the tiles about square."""
     height, width = spill.shape
     tiles = ceil_div(spill.size, most)
     across = min(round(math.sqrt(tiles * width / height)), tiles)
@@ -74,7 +74,7 @@ def _split_long_rows(spill: Spill, starts: list[int], most: int, capacity: int) 
                 position += 1
 
 
-def _row_starts(
+def _choose_row_starts(
     spill: Spill, columns: np.ndarray, most: int, tallest: int, capacity: int
 ) -> list[int]:
     starts, position = [0], 0
@@ -82,26 +82,26 @@ def _row_starts(
         if spill.rows[position] - starts[-1] >= min(_LONGEST_GAP, tallest):
             starts.append(spill.rows[position])
         rows = range(starts[-1], min(starts[-1] + tallest, spill.shape[0]))
-        stop = _band_stop(spill, rows, spill.row_span(rows, position), columns, most, capacity)
+        stop = _find_band_stop(spill, rows, spill.row_span(rows, position), columns, most, capacity)
         starts.append(stop)
         position = spill.row_span(range(rows.start, stop), position).stop
     return [start for start in starts if start < spill.shape[0]]
 
 
-def _band_stop(
+def _find_band_stop(
     spill: Spill, rows: range, span: range, columns: np.ndarray, most: int, capacity: int
 ) -> int:
     """The first of `rows` that would overfill a tile, or that starts a long gap."""
     room = np.full(len(columns), most)
     last, step = rows.start, 512
     while span:
-        step = min(2 * step, capacity)  # so that the work is in proportion to the band
+        step = min(2 * step, capacity)  # Doubling keeps the work in proportion to the band.
         part, span = span[:step], span[step:]
         found, tiles = spill.rows.read(part), _tile_of(spill.columns.read(part), columns)
         counts = np.bincount(tiles, minlength=len(columns))
         stops = []
         if (full := np.flatnonzero(counts > room)).size:
-            surplus = _by_tile(tiles, len(columns))[(counts.cumsum() - counts + room)[full]]
+            surplus = _order_by_tile(tiles, len(columns))[(counts.cumsum() - counts + room)[full]]
             stops.append(int(found[surplus.min()]))
         if (gaps := np.flatnonzero(np.diff(found, prepend=last) > _LONGEST_GAP)).size:
             stops.append(int(found[gaps[0] - 1] if gaps[0] else last) + 1)
@@ -116,7 +116,7 @@ def _tile_of(columns: np.ndarray, starts: np.ndarray) -> np.ndarray:
     return starts[1:].searchsorted(columns, "right")
 
 
-def _by_tile(tiles: np.ndarray, count: int) -> np.ndarray:
+def _order_by_tile(tiles: np.ndarray, count: int) -> np.ndarray:
     # NumPy sorts types of up to 16 bits by radix, in linear time.
     return np.argsort(tiles.astype(np.min_scalar_type(count)), kind="stable")
 
@@ -165,7 +165,7 @@ def _group_band(
     for span in steps(band, capacity):
         block = spill.read(span)
         tiles = _tile_of(block.columns, starts)
-        block = taken(block, _by_tile(tiles, len(starts)))
+        block = taken(block, _order_by_tile(tiles, len(starts)))
         sizes, first = np.bincount(tiles, minlength=len(starts)), 0
         for tile in np.flatnonzero(sizes):
             out.write(int(positions[tile]), taken(block, slice(first, first + sizes[tile])))

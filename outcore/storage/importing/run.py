@@ -28,7 +28,7 @@ from outcore.storage.tiles.sparse import index_dtype
 from outcore.storage.tiles.store import TileStore
 
 _MOST_TILES_ALONG = 2**20
-# Chunks that take less than this are never refused: no process is budgeted more finely.
+# Chunks smaller than this are never refused, because no budget is that precise.
 _NEGLIGIBLE = 16 * MiB
 
 
@@ -52,7 +52,7 @@ def import_entries(
             grid = sparse_grid(spill, max(1, min(most, capacity)), max_tile, capacity)
             store = _write_sparse(spill, grid, folder, job, capacity)
         else:
-            grid = _dense_grid(entries.shape, capacity, max_tile)
+            grid = _choose_dense_grid(entries.shape, capacity, max_tile)
             store = _write_dense(spill, grid, folder, job, capacity)
     return metadata.finish(store)
 
@@ -80,7 +80,7 @@ def _write_sparse(spill: Spill, grid: Grid, folder: Location, job: str, capacity
     return store
 
 
-def _dense_grid(shape: Shape, capacity: int, max_tile: int | None) -> Grid:
+def _choose_dense_grid(shape: Shape, capacity: int, max_tile: int | None) -> Grid:
     height, width = shape
     edge = 2 ** int(math.log2(capacity) / 2)
     tile = edge * edge // max(1, min(width, edge)), edge * edge // max(1, min(height, edge))
@@ -112,11 +112,11 @@ def _as_csr(triplets: Triplets, shape: Shape) -> sp.csr_array:
 
 
 def load_entries(entries: Entries) -> np.ndarray | sp.csr_array:
-    """The whole matrix in memory; canonical if sparse."""
+    """Load the whole matrix. If it is sparse, its indices are sorted and unique."""
     batches = entries.batches(_reading_bytes(entries))
     if not entries.sparse:
         dense = np.zeros(entries.shape, entries.dtype)
-        for batch in batches:  # a dense file gives each element at most once
+        for batch in batches:  # A dense file gives each element at most once.
             dense[batch.rows, batch.columns] = batch.values
         return dense
     dtypes = *map(index_dtype, entries.shape), entries.dtype

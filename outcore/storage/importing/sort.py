@@ -22,19 +22,22 @@ def sorting_bytes(dtype: np.dtype) -> int:
 
 
 def capacity_of(memory: int, dtype: np.dtype) -> int:
-    """How many triplets to handle at once. Past a few million, more only misses the cache."""
+    """How many triplets to handle at once. More than a few million only miss the cache."""
     return min(max(memory // sorting_bytes(dtype), 1024), 2**22)
 
 
 def taken(triplets: Triplets, which: Any) -> Triplets:
+    """The triplets that the NumPy index `which` selects."""
     return Triplets(*(array[which] for array in triplets))
 
 
 def joined(parts: Sequence[Triplets]) -> Triplets:
+    """The triplets of all the parts, in order."""
     return Triplets(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def canonical(triplets: Triplets, shape: Shape, label: str) -> Triplets:
+    """Sort triplets by row and then column, and sum the duplicates."""
     rows, columns = triplets.rows, triplets.columns
     if np.all((rows[1:] > rows[:-1]) | ((rows[1:] == rows[:-1]) & (columns[1:] > columns[:-1]))):
         return triplets
@@ -44,10 +47,10 @@ def canonical(triplets: Triplets, shape: Shape, label: str) -> Triplets:
         order = np.lexsort((columns, rows))
     ordered = taken(triplets, order)
     del order
-    return _summed(ordered, label)
+    return _sum_duplicates(ordered, label)
 
 
-def _summed(triplets: Triplets, label: str) -> Triplets:
+def _sum_duplicates(triplets: Triplets, label: str) -> Triplets:
     rows, columns, values = triplets
     is_new = np.append(True, (rows[1:] != rows[:-1]) | (columns[1:] != columns[:-1]))
     if is_new.all():
@@ -77,7 +80,7 @@ def sort_on_disk(
     capacity: int,
     label: str,
 ) -> Iterator[Spill]:
-    """All of `batches` in canonical order, holding at most `capacity` triplets in memory."""
+    """Sort all of `batches` and sum the duplicates, holding at most `capacity` triplets in memory."""
     spill = Spill(shape, dtype, folder)
     try:
         runs = _write_runs(batches, spill, capacity, label)
@@ -98,7 +101,7 @@ def _write_runs(
     batches: Iterable[Triplets], spill: Spill, capacity: int, label: str
 ) -> list[range]:
     runs: list[range] = []
-    for block in _regrouped(batches, capacity):
+    for block in _regroup(batches, capacity):
         block = canonical(block, spill.shape, label)
         start = spill.size
         # A file that is already in order stays one run, and needs no merge.
@@ -110,7 +113,7 @@ def _write_runs(
     return runs
 
 
-def _regrouped(batches: Iterable[Triplets], capacity: int) -> Iterator[Triplets]:
+def _regroup(batches: Iterable[Triplets], capacity: int) -> Iterator[Triplets]:
     held: list[Triplets] = []
     room = capacity
     for batch in batches:
@@ -118,13 +121,14 @@ def _regrouped(batches: Iterable[Triplets], capacity: int) -> Iterator[Triplets]
             held.append(taken(batch, slice(room)))
             batch, room = taken(batch, slice(room, None)), room - len(held[-1].rows)
             if not room:
-                yield _drained(held)
+                yield _drain(held)
                 room = capacity
     if held:
-        yield _drained(held)
+        yield _drain(held)
 
 
-def _drained(parts: list[Triplets]) -> Triplets:
+def _drain(parts: list[Triplets]) -> Triplets:
+    """Join the parts and empty the list, so that their memory is freed."""
     block = joined(parts)
     parts.clear()
     return block
@@ -138,11 +142,11 @@ def _merge(source: Spill, runs: list[range], target: Spill, capacity: int, label
     start, share = target.size, capacity // len(runs)
     heads = [source.read(run[:share]) for run in runs]
     while runs:
-        # Nothing still on disk comes before the least of the heads' last keys.
+        # Entries up to the smallest last key of any head are final: all on disk come later.
         row, column = min(_key(head, -1) for head in heads)
         counts = [_count_through(head, row, column) for head in heads]
         ready = [taken(head, slice(n)) for head, n in zip(heads, counts, strict=True) if n]
-        target.append(canonical(_drained(ready), source.shape, label))
+        target.append(canonical(_drain(ready), source.shape, label))
         for which in reversed(np.flatnonzero(counts)):
             runs[which] = runs[which][counts[which] :]
             heads[which] = source.read(runs[which][:share])

@@ -16,6 +16,8 @@ from outcore.storage.tiles.sparse import index_dtype
 
 
 class DiskVector:
+    """A vector in a temporary file. It can be indexed, so `bisect` can search it."""
+
     def __init__(self, dtype: np.dtype, folder: str | None) -> None:
         self.dtype = dtype
         self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
@@ -24,6 +26,7 @@ class DiskVector:
         return int(self.read(range(position, position + 1))[0])
 
     def read(self, span: range) -> np.ndarray:
+        """Read the elements at the positions in `span`."""
         out = np.empty(len(span), self.dtype)
         self.file.seek(span.start * self.dtype.itemsize)
         if self.file.readinto(out.view(np.uint8).data) != out.nbytes:
@@ -31,12 +34,13 @@ class DiskVector:
         return out
 
     def write(self, position: int, items: np.ndarray) -> None:
+        """Write elements from `position` on."""
         self.file.seek(position * self.dtype.itemsize)
         self.file.write(as_bytes(items.astype(self.dtype, copy=False)).data)
 
 
 class Spill:
-    """`folder` is where the files take their space: the system's temporary folder if None."""
+    """Triplets on disk, in `folder` or else in the system's temporary folder."""
 
     def __init__(self, shape: Shape, dtype: np.dtype, folder: str | None) -> None:
         self.shape, self.dtype, self.folder = shape, dtype, folder
@@ -52,21 +56,26 @@ class Spill:
         self.close()
 
     def close(self) -> None:
+        """Close the files, which frees their space."""
         for vector in self._vectors:
             vector.file.close()
 
     def empty_like(self) -> Spill:
+        """Make an empty spill for the same matrix, in the same folder."""
         return Spill(self.shape, self.dtype, self.folder)
 
     def read(self, span: range) -> Triplets:
+        """Read the triplets at the positions in `span`."""
         return Triplets(*(vector.read(span) for vector in self._vectors))
 
     def write(self, position: int, triplets: Triplets) -> None:
+        """Write triplets from `position` on."""
         for vector, items in zip(self._vectors, triplets, strict=True):
             vector.write(position, items)
         self.size = max(self.size, position + len(triplets.rows))
 
     def append(self, triplets: Triplets) -> None:
+        """Write triplets at the end."""
         self.write(self.size, triplets)
 
     def row_span(self, rows: range, first: int = 0) -> range:
@@ -76,4 +85,5 @@ class Spill:
 
 
 def steps(span: range, step: int) -> Iterator[range]:
+    """Cut `span` into pieces of `step` positions, counted from its start."""
     return (span[first : first + step] for first in range(0, len(span), step))

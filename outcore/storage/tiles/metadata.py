@@ -13,7 +13,7 @@ import scipy.sparse as sp
 import xxhash
 
 from outcore.base.dtypes import BFLOAT16, as_dtype
-from outcore.base.errors import FormatError, IntegrityError
+from outcore.base.errors import FormatError, IntegrityError, OutcoreError
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Grid
 from outcore.storage.files.location import Location
@@ -28,6 +28,7 @@ _CHECKED = [_BYTES, {"name": "crc32c"}]
 
 
 def new_store(location: Location, layout: Layout, job: str) -> TileStore:
+    """A store for `job` to write tiles into. Nothing is made on disk yet."""
     return (SparseStore if layout.sparse else DenseStore)(location, layout, job)
 
 
@@ -52,29 +53,36 @@ def finish(store: TileStore, notes: Mapping[str, Any] | None = None) -> TileStor
     if isinstance(store, SparseStore):
         record["starts"] = [_pack(np.diff(grid.edges(axis)[:-1], prepend=0)) for axis in (0, 1)]
         record["entries"] = _pack([store.entries_in(coord) for coord in occupied])
-    record["checksum"] = _checksum(record)
-    document = _zarr_array(record) | {"attributes": {"outcore": record}}
+    record["checksum"] = _hash_record(record)
+    document = _describe_as_zarr(record) | {"attributes": {"outcore": record}}
     store.location.put(METADATA, [json.dumps(document, indent=1).encode()])
-    return _store_of(store.location, record)
+    return _build_store(store.location, record)
 
 
 def read_document(location: Location) -> dict[str, Any] | None:
     """The Zarr v3 metadata in a folder, if it has any."""
     try:
-        document = json.loads((location / METADATA).read_bytes())
+        data = (location / METADATA).read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except ValueError as error:
-        raise IntegrityError(f"{location / METADATA} is damaged ({error}); restore it") from None
-    if not isinstance(document, dict):
-        raise FormatError(f"{location / METADATA} is not Zarr metadata; restore it")
+    return parse_document(data, str(location / METADATA), IntegrityError)
+
+
+def parse_document(data: bytes, where: str, damage: type[OutcoreError]) -> dict[str, Any]:
+    """Parse a file of Zarr metadata. If it is not JSON, raise an error of the type `damage`."""
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise damage(f"{where} is damaged ({error}); restore it") from None
+    if not isinstance(document, dict) or not isinstance(document.get("attributes") or {}, dict):
+        raise FormatError(f"{where} is not Zarr metadata; restore it")
     return document
 
 
 def read_record(location: Location) -> dict[str, Any] | None:
     """outcore's record of the finished store at `location`; None if it is anything else."""
     document = read_document(location) or {}
-    record = document.get("attributes", {}).get("outcore")
+    record = (document.get("attributes") or {}).get("outcore")
     if not isinstance(record, dict):
         return None
     if isinstance(record.get("format"), int) and record["format"] > FORMAT_VERSION:
@@ -82,12 +90,12 @@ def read_record(location: Location) -> dict[str, Any] | None:
             f"{location} has store format {record['format']}, and this outcore reads formats up "
             f"to {FORMAT_VERSION}; upgrade outcore"
         )
-    if record.get("checksum") != _checksum(record):
+    if record.get("checksum") != _hash_record(record):
         raise IntegrityError(f"{location / METADATA} fails its checksum; restore it or save again")
     # Tools that copy an array into other chunks or codecs carry its attributes along.
-    expected = _zarr_array(record)
+    expected = _describe_as_zarr(record)
     same = all(document.get(key) == expected[key] for key in ("shape", "chunk_grid", "codecs"))
-    if not same and _has_own_tiles(_bare_store(location, record)):
+    if not same and _has_own_tiles(_build_bare_store(location, record)):
         raise IntegrityError(
             f"{location / METADATA} no longer describes its chunks; restore it or save again"
         )
@@ -100,38 +108,39 @@ def _has_own_tiles(store: TileStore) -> bool:
 
 
 def open_store(location: Location) -> TileStore | None:
+    """Open the finished outcore store at `location`. Return None if it is anything else."""
     record = read_record(location)
-    return None if record is None else _store_of(location, record)
+    return None if record is None else _build_store(location, record)
 
 
-def _store_of(location: Location, record: Mapping[str, Any]) -> TileStore:
-    store = _bare_store(location, record)
+def _build_store(location: Location, record: Mapping[str, Any]) -> TileStore:
+    store = _build_bare_store(location, record)
     store.notes = record["notes"]
     return store
 
 
-def _bare_store(location: Location, record: Mapping[str, Any]) -> TileStore:
+def _build_bare_store(location: Location, record: Mapping[str, Any]) -> TileStore:
     shape, dtype = tuple(record["shape"]), as_dtype(record["dtype"], str(location))
     if record["sparse"]:
         starts = tuple(tuple(_unpack(axis).cumsum().tolist()) for axis in record["starts"])
         grid = Grid(shape, starts)
-        pattern = Pattern.of(grid, _tile_table(grid, record, _unpack(record["entries"])))
+        pattern = Pattern.of(grid, _tabulate_tiles(grid, record, _unpack(record["entries"])))
         packing = record["chunk"][2], record["slab"][2]
         return SparseStore(location, Layout(grid, dtype, True, pattern), record["job"], packing)
     grid, zeros = Grid.regular(shape, record["chunk"]), None
     if "occupied" in record:
         matrix = grid.select((-2, -1))
-        zeros = Pattern.filled(matrix, _tile_table(matrix, record, 1))
+        zeros = Pattern.filled(matrix, _tabulate_tiles(matrix, record, 1))
     slab = tuple(record["slab"])
     return DenseStore(location, Layout(grid, dtype, False, zeros), record["job"], slab)
 
 
-def _tile_table(grid: Grid, record: Mapping[str, Any], values: Any) -> sp.coo_array:
+def _tabulate_tiles(grid: Grid, record: Mapping[str, Any], values: Any) -> sp.coo_array:
     rows, columns = np.divmod(_unpack(record["occupied"]).cumsum(), max(1, grid.counts[1]))
     return sp.coo_array((np.broadcast_to(values, rows.shape), (rows, columns)), shape=grid.counts)
 
 
-def _zarr_array(record: Mapping[str, Any]) -> dict[str, Any]:
+def _describe_as_zarr(record: Mapping[str, Any]) -> dict[str, Any]:
     shape, dtype = record["shape"], np.dtype(record["dtype"])
     names = [f"dim_{axis}" for axis in range(len(shape))]
     if record["sparse"]:
@@ -156,7 +165,7 @@ def _zarr_array(record: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _checksum(record: Mapping[str, Any]) -> str:
+def _hash_record(record: Mapping[str, Any]) -> str:
     fields = {key: value for key, value in record.items() if key != "checksum"}
     return xxhash.xxh3_64_hexdigest(json.dumps(fields, sort_keys=True).encode())
 

@@ -9,7 +9,7 @@ from typing import TextIO
 import numpy as np
 
 from outcore.base.errors import FormatError
-from outcore.storage.matrix_limits import check_matrix_shape
+from outcore.storage.source import check_matrix_shape
 
 LONGEST_LINE = 2**20
 
@@ -32,15 +32,18 @@ _WORDS = {
 
 @dataclass(frozen=True)
 class Header:
+    """What a file declares. The names of the class and its fields are part of job identities."""
+
     coordinate: bool
     field: str
     symmetry: str
     shape: tuple[int, int]
-    listed: int  # the entries in the file, before mirroring
+    listed: int  # The file lists this many entries, before any are mirrored.
     size_line: int
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of the matrix's elements."""
         return np.dtype(_DTYPES[self.field])
 
     @property
@@ -55,28 +58,31 @@ class Header:
 
     @property
     def names(self) -> tuple[str, ...]:
+        """What the numbers on an entry's line are called."""
         return self.record.names or ()
 
 
-def refusal(label: str, line: int, problem: str) -> FormatError:
+def make_line_error(label: str, line: int, problem: str) -> FormatError:
+    """The error for a problem on one line of a file."""
     return FormatError(f"{label}, line {line}: {problem}")
 
 
-def quoted(text: str) -> str:
+def quote(text: str) -> str:
+    """Quote text for a message, shortened if it is long."""
     text = text.strip()
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
 def read_header(file: TextIO, label: str, most_characters: int) -> Header:
     """Read through the size line. `most_characters` bounds the length of the whole text."""
-    number, line = _next_line(file, label, 0, comments=False)
+    number, line = _read_line(file, label, 0, comments=False)
     layout, field, symmetry = _parse_banner(line, label, number)
-    number, line = _next_line(file, label, number, comments=True)
+    number, line = _read_line(file, label, number, comments=True)
     wanted = ["rows", "columns", "entries"][: 3 if layout == "coordinate" else 2]
     words = line.split()
     if len(words) != len(wanted) or not all(re.fullmatch(r"\+?[0-9]{1,40}", w) for w in words):
-        found = quoted(line) if line else "the end of the file"
-        raise refusal(
+        found = quote(line) if line else "the end of the file"
+        raise make_line_error(
             label,
             number,
             f"expected the size line '{' '.join(wanted)}' in whole numbers, found {found}",
@@ -84,7 +90,7 @@ def read_header(file: TextIO, label: str, most_characters: int) -> Header:
     rows, columns, *listed = map(int, words)
     check_matrix_shape((rows, columns), f"{label}, line {number}")
     if symmetry != "general" and rows != columns:
-        raise refusal(
+        raise make_line_error(
             label,
             number,
             f"a {symmetry} matrix is square, and this one is {rows} x {columns}; correct the "
@@ -94,21 +100,23 @@ def read_header(file: TextIO, label: str, most_characters: int) -> Header:
     count = listed[0] if listed else rows * columns if symmetry == "general" else triangle
     header = Header(layout == "coordinate", field, symmetry, (rows, columns), count, number)
     if 2 * len(header.names) * count > most_characters:
-        raise refusal(
+        raise make_line_error(
             label,
             number,
-            f"the size line {quoted(line)} calls for {count} entries, more than a file of this "
+            f"the size line {quote(line)} calls for {count} entries, more than a file of this "
             "size can hold; correct it, or fetch the whole file",
         )
     return header
 
 
-def _next_line(file: TextIO, label: str, number: int, comments: bool) -> tuple[int, str]:
-    """The next line that is neither blank nor, if `comments`, a comment; empty at the end."""
+def _read_line(file: TextIO, label: str, number: int, comments: bool) -> tuple[int, str]:
+    """Skip blank lines, and comments if asked to. At the end of the file, the line is empty."""
     while True:
         number, line = number + 1, file.readline(LONGEST_LINE)
         if comments and len(line) == LONGEST_LINE:
-            raise refusal(label, number, f"the line has over {LONGEST_LINE} characters; split it")
+            raise make_line_error(
+                label, number, f"the line has over {LONGEST_LINE} characters; split it"
+            )
         if not line.isspace() and not (comments and line.lstrip().startswith("%")):
             return number, line
 
@@ -116,8 +124,8 @@ def _next_line(file: TextIO, label: str, number: int, comments: bool) -> tuple[i
 def _parse_banner(line: str, label: str, number: int) -> tuple[str, str, str]:
     words = line.lower().lstrip().lstrip("%").split()
     if not line.lstrip().startswith("%") or words[:1] != ["matrixmarket"] or len(words) != 5:
-        found = quoted(line) if line else "an empty file"
-        raise refusal(
+        found = quote(line) if line else "an empty file"
+        raise make_line_error(
             label,
             number,
             f"expected a banner such as '{_EXAMPLE}', found {found}; a Matrix Market file is "
@@ -125,16 +133,16 @@ def _parse_banner(line: str, label: str, number: int) -> tuple[str, str, str]:
         )
     for word, (what, allowed) in zip(words[1:], _WORDS.items(), strict=True):
         if word not in allowed:
-            raise refusal(
+            raise make_line_error(
                 label,
                 number,
-                f"the banner's {what} is {quoted(word)}; use one of {', '.join(allowed)}",
+                f"the banner's {what} is {quote(word)}; use one of {', '.join(allowed)}",
             )
     layout, field, symmetry = words[2:]
     if (layout, field) == ("array", "pattern"):
-        raise refusal(label, number, "an array has no 'pattern' form; write 'coordinate'")
+        raise make_line_error(label, number, "an array has no 'pattern' form; write 'coordinate'")
     if symmetry == "skew-symmetric" and field in ("pattern", "unsigned-integer"):
-        raise refusal(
+        raise make_line_error(
             label, number, f"'{field}' values have no sign to be skew-symmetric; write 'integer'"
         )
     return layout, field, symmetry

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from outcore.base.errors import FormatError
-from outcore.storage.formats.matrix_market.header import Header, quoted, refusal
+from outcore.storage.formats.matrix_market.header import Header, make_line_error, quote
 
 _COMMENT = re.compile(r"^[ \t]*%.*", re.MULTILINE)
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
@@ -24,8 +24,10 @@ _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
 
 @dataclass
 class Lines:
+    """Whole lines of a file's body. Comments are blanked, so that the lines keep their numbers."""
+
     text: str
-    first: int  # the number of the first line in the file
+    first: int  # This is the number of the first line in the file.
     header: Header
     label: str
 
@@ -33,8 +35,8 @@ class Lines:
         if "%" in self.text:
             self.text = _COMMENT.sub("", self.text)
 
-    def records(self) -> np.ndarray:
-        """One record for each line that is not blank."""
+    def parse(self) -> np.ndarray:
+        """Return one record for each line that is not blank."""
         record = self.header.record
         if not self.text or self.text.isspace():
             return np.empty(0, record)
@@ -47,10 +49,10 @@ class Lines:
 
     def refuse(self, entry: int, problem: str) -> FormatError:
         """The error for the line of the `entry`-th record."""
-        number, line = next(islice(self._numbered(), entry, None))
-        return refusal(self.label, number, f"{quoted(line)} {problem}")
+        number, line = next(islice(self._number_lines(), entry, None))
+        return make_line_error(self.label, number, f"{quote(line)} {problem}")
 
-    def _numbered(self) -> Iterator[tuple[int, str]]:
+    def _number_lines(self) -> Iterator[tuple[int, str]]:
         lines = enumerate(io.StringIO(self.text), self.first)
         return ((number, line) for number, line in lines if not line.isspace())
 
@@ -60,7 +62,7 @@ class Lines:
             return _parse(self.text, self.header.record, exponents_in_integers=True)
         except ValueError:
             pass
-        for entry, (_, line) in enumerate(self._numbered()):
+        for entry, (_, line) in enumerate(self._number_lines()):
             try:
                 _parse(line, self.header.record, exponents_in_integers=True)
             except ValueError:
@@ -84,13 +86,13 @@ class Lines:
                 kind = "a number" if dtype.kind == "f" else f"a whole number that fits {dtype}"
                 other = name == "value" and dtype.kind != "f"
                 remedy = "correct it, or write 'real' in the banner" if other else "correct it"
-                return f"has the {name} {quoted(word)}, which is not {kind}; {remedy}"
+                return f"has the {name} {quote(word)}, which is not {kind}; {remedy}"
         return "is not an entry; correct it"
 
     def _check_overflow(self, records: np.ndarray) -> None:
         infinities = sum(np.isinf(records[name]) for name in self.header.names)
         if np.any(infinities) and np.sum(infinities) != self.text.lower().count("inf"):
-            for entry, (_, line) in enumerate(self._numbered()):
+            for entry, (_, line) in enumerate(self._number_lines()):
                 if np.asarray(infinities)[entry] != line.lower().count("inf"):
                     raise self.refuse(entry, "is too large for float64; correct it or write 'inf'")
 
@@ -98,13 +100,13 @@ class Lines:
 def _parse(text: str, record: np.dtype, exponents_in_integers: bool = False) -> np.ndarray:
     converters: Any = None
     if exponents_in_integers:
-        converters = {i: _whole for i in range(len(record.descr)) if record[i].kind != "f"}
+        converters = {i: _parse_whole for i in range(len(record.descr)) if record[i].kind != "f"}
     # Fortran writes 1.5D+02. No other number has a D, so nothing wrong becomes readable.
     file = io.StringIO(text.replace("D", "e").replace("d", "e"))
     return np.loadtxt(file, record, comments=None, converters=converters, ndmin=1)
 
 
-def _whole(word: str) -> int:
+def _parse_whole(word: str) -> int:
     if not _DECIMAL.fullmatch(word) or (number := Decimal(word)) != int(number):
         raise ValueError(word)
     return int(number)

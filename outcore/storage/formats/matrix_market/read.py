@@ -15,51 +15,56 @@ from outcore.base.errors import FormatError
 from outcore.base.units import KiB
 from outcore.storage.files.location import Location
 from outcore.storage.files.ranged_file import open_ranged, read_ahead
-from outcore.storage.files.unchanged import check_unchanged
-from outcore.storage.formats.matrix_market.header import LONGEST_LINE, Header, read_header, refusal
+from outcore.storage.files.unchanged import OpenedFile
+from outcore.storage.formats.matrix_market.header import (
+    LONGEST_LINE,
+    Header,
+    make_line_error,
+    read_header,
+)
 from outcore.storage.formats.matrix_market.lines import Lines
 from outcore.storage.importing.sort import joined, taken
-from outcore.storage.matrix_limits import DEFLATE_RATIO
-from outcore.storage.source import Entries, Triplets
+from outcore.storage.source import DEFLATE_RATIO, Entries, Triplets
 
 # At worst a line of two characters becomes two triplets, with their temporaries.
 _BYTES_PER_CHARACTER = 80
 
 
 class MatrixMarket(Entries):
+    """A Matrix Market file. Opening it reads only the header."""
+
     location: Location
 
     def __init__(self, location: Location) -> None:
-        self.location, self.label, self.stat = location, str(location), location.stat()
+        self.location, self.label, self.file = location, str(location), OpenedFile.record(location)
+        self.doubt = self.file.doubt
         self.overhead = 2 * read_ahead(location)
         self._gzipped = location.name.lower().endswith(".gz")
-        self._most_characters = self.stat.size * (DEFLATE_RATIO if self._gzipped else 1)
-        with self._text() as file:
+        self._most_characters = self.file.stat.size * (DEFLATE_RATIO if self._gzipped else 1)
+        with self._open_text() as file:
             self.header = header = read_header(file, self.label, self._most_characters)
         self.shape, self.dtype, self.sparse = header.shape, header.dtype, header.coordinate
         self.count = header.listed * (1 if header.symmetry == "general" else 2)
 
     def fingerprint(self) -> str:
-        check_unchanged(self.location, self.stat)
-        return repr((tuple(self.stat), self.header))
+        return repr((self.file.fingerprint(), self.header))
 
     def batches(self, memory: int) -> Iterator[Triplets]:
-        check_unchanged(self.location, self.stat)
+        self.file.check()
         size = min(max(memory // _BYTES_PER_CHARACTER, 4 * KiB), 512 * KiB)
         body, number = _Body(self.header), self.header.size_line + 1
-        with self._text() as file:
+        with self.file.watch(), self._open_text() as file:
             read_header(file, self.label, self._most_characters)
             while text := file.read(size):
                 rest = file.readline(LONGEST_LINE)
                 if len(rest) == LONGEST_LINE:
                     problem = f"the line has over {LONGEST_LINE} characters; put one entry on each"
-                    raise refusal(self.label, number + text.count("\n"), problem)
+                    raise make_line_error(self.label, number + text.count("\n"), problem)
                 text += rest
-                yield body.entries(Lines(text, number, self.header, self.label))
+                yield body.convert(Lines(text, number, self.header, self.label))
                 number += text.count("\n")
-        check_unchanged(self.location, self.stat)
         if body.seen < self.header.listed:
-            raise refusal(
+            raise make_line_error(
                 self.label,
                 self.header.size_line,
                 f"the size line calls for {self.header.listed} entries, and the file ends after "
@@ -67,8 +72,8 @@ class MatrixMarket(Entries):
             )
 
     @contextmanager
-    def _text(self) -> Iterator[TextIO]:
-        with open_ranged(self.location, self.stat.size) as raw:
+    def _open_text(self) -> Iterator[TextIO]:
+        with open_ranged(self.location, self.file.stat.size) as raw:
             binary: Any = gzip.GzipFile(fileobj=raw, mode="rb") if self._gzipped else raw
             try:
                 # Comments come in any encoding; a replaced byte in a number is refused later.
@@ -86,10 +91,10 @@ class _Body:
 
     def __init__(self, header: Header) -> None:
         self.header, self.seen = header, 0
-        self.side = 0  # 1 if the listed triangle is the lower, -1 if the upper
+        self.side = 0  # It becomes 1 if the lower triangle is listed, and -1 if the upper is.
 
-    def entries(self, lines: Lines) -> Triplets:
-        header, records = self.header, lines.records()
+    def convert(self, lines: Lines) -> Triplets:
+        header, records = self.header, lines.parse()
         if self.seen + len(records) > header.listed:
             raise lines.refuse(
                 header.listed - self.seen,
@@ -97,17 +102,17 @@ class _Body:
                 "calls for; correct the size line",
             )
         if header.coordinate:
-            rows, columns = (self._indices(records, axis, lines) for axis in (0, 1))
+            rows, columns = (self._read_indices(records, axis, lines) for axis in (0, 1))
         else:
-            rows, columns = self._array_positions(len(records))
+            rows, columns = self._locate_in_array(len(records))
         self.seen += len(records)
-        listed = Triplets(rows, columns, self._values(records))
+        listed = Triplets(rows, columns, self._read_values(records))
         if header.symmetry == "general":
             return listed
         self._check_triangle(listed, lines)
-        return joined([listed, self._mirrored(listed)])
+        return joined([listed, self._mirror(listed)])
 
-    def _indices(self, records: np.ndarray, axis: int, lines: Lines) -> np.ndarray:
+    def _read_indices(self, records: np.ndarray, axis: int, lines: Lines) -> np.ndarray:
         name, size = self.header.names[axis], self.header.shape[axis]
         indices = records[name]
         _refuse_any(
@@ -118,8 +123,8 @@ class _Body:
         )
         return indices - 1
 
-    def _array_positions(self, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The array format lists column after column; of a symmetric matrix, the lower part."""
+    def _locate_in_array(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The array format lists column after column, from the diagonal down if symmetric."""
         positions, height = np.arange(self.seen, self.seen + count), self.header.shape[0]
         if self.header.symmetry == "general":
             return np.divmod(positions, max(1, height))[::-1]
@@ -131,7 +136,7 @@ class _Body:
         last_column = height - (2 if self.header.symmetry == "skew-symmetric" else 1)
         return height - 1 - (back - column * (column + 1) // 2), last_column - column
 
-    def _values(self, records: np.ndarray) -> np.ndarray:
+    def _read_values(self, records: np.ndarray) -> np.ndarray:
         if self.header.field == "pattern":
             return np.ones(len(records))
         if self.header.field != "complex":
@@ -162,7 +167,7 @@ class _Body:
                 problem = "has no negative in int64; write 'real' in the banner"
                 _refuse_any(listed.values == np.iinfo(np.int64).min, lines, problem)
 
-    def _mirrored(self, listed: Triplets) -> Triplets:
+    def _mirror(self, listed: Triplets) -> Triplets:
         rows, columns, values = taken(listed, listed.rows != listed.columns)
         if self.header.symmetry == "skew-symmetric":
             values = -values

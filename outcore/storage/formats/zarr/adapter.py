@@ -1,4 +1,7 @@
-"""Gives zarr read-only access to `ZarrFiles`. Importing this module imports zarr."""
+"""Read-only access for zarr to `ZarrFiles`. Importing this module imports zarr.
+
+zarr's own ZipStore cannot open a URL, and checks no CRC when it reads a part of a shard.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from outcore.storage.formats.zarr.files import ZarrFiles
 
 
 def open_array(files: ZarrFiles, key: str, version: Any) -> Any:
+    """Open the array at `key` with zarr."""
     return zarr.open_array(_ReadOnlyStore(files), path=key, mode="r", zarr_format=version)
 
 

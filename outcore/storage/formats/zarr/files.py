@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
+from outcore.base.errors import MissingFileError
 from outcore.storage.files.archive import Archive
-from outcore.storage.files.location import Location
+from outcore.storage.files.local import LocalLocation
+from outcore.storage.files.location import Location, Stat
 from outcore.storage.files.remote import RemoteLocation
+from outcore.storage.files.unchanged import OpenedFile, describe_unversioned
 from outcore.storage.formats.groups import child_key
 
 METADATA_NAMES = ("zarr.json", ".zarray", ".zgroup")
@@ -14,6 +20,8 @@ METADATA_NAMES = ("zarr.json", ".zarray", ".zgroup")
 
 @dataclass(frozen=True)
 class FolderFiles:
+    """A hierarchy in a folder."""
+
     location: Location
 
     def read(self, name: str, part: slice = slice(None)) -> bytes | None:
@@ -21,7 +29,7 @@ class FolderFiles:
         path = self.location / name
         try:
             if isinstance(path, RemoteLocation):
-                with path.filesystem() as (filesystem, inside):  # one request, not two
+                with path.filesystem() as (filesystem, inside):  # This takes one request, not two.
                     return filesystem.cat_file(inside, start=part.start, end=part.stop)
             if part == slice(None):
                 return path.read_bytes()
@@ -33,11 +41,29 @@ class FolderFiles:
             return None
 
     def children(self, key: str) -> list[str]:
+        """The names in the folder at `key`."""
         return self._below(key).children()
 
     def versions(self, key: str) -> object:
         """What changes when any file below `key` does."""
-        return sorted((name, *stat) for name, stat in self._below(key).files().items())
+        return sorted((name, *stat) for name, stat in self._list_files(key).items())
+
+    def count_files(self, key: str) -> int:
+        """The number of files below `key`, or a huge number if the server cannot list them."""
+        return len(self._list_files(key)) or 2**63
+
+    def find_doubt(self, key: str) -> str | None:
+        """Why `versions` may miss a change, if it may."""
+        if isinstance(self.location, LocalLocation):
+            return None
+        if not (stats := self._list_files(key).values()):
+            return f"the server does not list the chunks of {self.location}"
+        is_versioned = all(stat.version != "" for stat in stats)
+        return None if is_versioned else describe_unversioned(self.location)
+
+    def _list_files(self, key: str) -> dict[str, Stat]:
+        folder = self._below(key)
+        return dict(_walk(folder.path, "")) if isinstance(folder, LocalLocation) else folder.files()
 
     def check_unchanged(self) -> None:
         """A folder has no version of its own: each array checks its metadata."""
@@ -46,9 +72,28 @@ class FolderFiles:
         return self.location / key if key else self.location
 
 
+def _walk(folder: str, prefix: str, above: tuple[str, ...] = ()) -> Iterator[tuple[str, Stat]]:
+    """List every file below a folder. Links to folders are followed, as reading follows them."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    for entry in list(os.scandir(folder)):
+        if entry.is_dir():
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
+        elif entry.is_file():
+            with suppress(FileNotFoundError):
+                yield prefix + entry.name, LocalLocation(entry.path).stat()
+        elif entry.is_symlink():
+            raise MissingFileError(
+                f"{entry.path} is a link to {os.readlink(entry.path)}, which does not exist, so "
+                "its chunks would read as the fill value; restore the target, or remove the link"
+            )
+
+
 class ZippedFiles:
+    """A hierarchy in a zip file. It has the same methods as `FolderFiles`."""
+
     def __init__(self, location: Location) -> None:
-        self.location, self.archive = location, Archive(location, location.stat())
+        self.location, self.archive = location, Archive(OpenedFile.record(location))
         # Zipping a folder, and not its contents, puts its name before every member's.
         names = (name.rpartition("/") for name in self.archive.members)
         folders = [folder for folder, _, name in names if name in METADATA_NAMES]
@@ -66,10 +111,17 @@ class ZippedFiles:
         return sorted({name.partition("/")[0] for name in below})
 
     def versions(self, key: str) -> object:
-        return tuple(self.archive.stat), key
+        return self.archive.file.fingerprint(), key
+
+    def count_files(self, key: str) -> int:
+        prefix = child_key(self.root, child_key(key, ""))
+        return sum(name.startswith(prefix) for name in self.archive.members)
+
+    def find_doubt(self, key: str) -> str | None:
+        return self.archive.file.doubt
 
     def check_unchanged(self) -> None:
-        self.archive.check_unchanged()
+        self.archive.file.check()
 
 
 ZarrFiles = FolderFiles | ZippedFiles
