@@ -97,7 +97,8 @@ def _check_runnable(nodes: Sequence[Message]) -> None:
         )
     if missing := [node.name for node in nodes if node.op in PLACEHOLDERS]:
         raise InvalidArgumentError(
-            f"the outputs need a value for {quote_names(missing, 20)}; give each placeholder as an input"
+            f"the outputs need a value for {quote_names(missing, 20)}; give each placeholder as "
+            "an input"
         )
 
 

@@ -126,8 +126,8 @@ def _decode_const(call: Call) -> Tensor:
 
 def _open_immutable(call: Call) -> Tensor:
     name = call.attributes.get("memory_region_name", "s")
-    if "://" in name and not name.startswith("file://"):
-        raise UnsupportedError(f"{name} is not a file's path; feed this node as an input")
+    if "\0" in name or ("://" in name and not name.startswith("file://")):
+        raise UnsupportedError(f"{name!r} is not a file's path; feed this node as an input")
     location = locate(name, None) if "://" in name or os.path.isabs(name) else call.folder / name
     dtype = as_dtype(call.attributes.get("dtype", "type"), call.op)
     shape = as_shape(call.attributes.get("shape", "shape"), call.op)

@@ -53,6 +53,6 @@ def _parse_text(content: bytes, location: Location) -> Message:
         raise FormatError(
             f"{location} is not UTF-8 text; save it as UTF-8, or name it .pb if it is binary"
         ) from None
-    except (text_format.ParseError, RecursionError) as error:
+    except (text_format.ParseError, ValueError, RecursionError) as error:
         fault = textwrap.shorten(str(error), 300)  # The quoted line may hold a whole tensor.
         raise FormatError(f"{location} is not a text GraphDef; mend line {fault}") from None

@@ -60,7 +60,8 @@ def sort_nodes(waits: Mapping[str, list[str]]) -> list[str]:
         return list(graphlib.TopologicalSorter(waits).static_order())
     except graphlib.CycleError as error:
         raise FormatError(
-            f"the graph has a cycle through {quote_names(error.args[1][1:])}; break it with an input"
+            f"the graph has a cycle through {quote_names(error.args[1][1:])}; break it with an "
+            "input"
         ) from None
 
 

@@ -38,7 +38,7 @@ ROW = {"x": np.float32([[1, 4]])}
 
 
 @pytest.fixture
-def import_entries(tmp_path):
+def imported(tmp_path):
     def load(text, inputs=None, output="y"):
         (tmp_path / "graph.pbtxt").write_text(text)
         return oc.import_graphdef(tmp_path / "graph.pbtxt", inputs or {}, [output])[0]
@@ -189,11 +189,15 @@ def region(name):
         (const("y", "FLOAT", [], "double_val: 1"), "put it in float_val"),
         (const("y", "FLOAT", [1], "float_val: [1, 2]"), "2 values for shape"),
         (const("y", "FLOAT", [-1], ""), "give every size"),
+        (const("y", "FLOAT", [1] * 100, ""), "100 axes"),
+        (const("y", "FLOAT", [0, 2**62], ""), "no array can have"),
         (const("y", "FLOAT", [10**12], 'tensor_content: "abcd"'), "has 4 bytes"),
         (const("y", "UINT8", [], "int_val: 256"), "does not fit uint8"),
         (const("y", "COMPLEX64", [], "scomplex_val: 1"), "pairs"),
         (region("gone.bin"), "gone.bin"),
         (region("memmapped_package://weights"), "not a file's path"),
+        (region(r"a\000b"), "not a file's path"),
+        (node("y", "Cast", "x", DstT=f"type: {2**70}"), "not a text GraphDef"),
         ("node { name: ", "not a text GraphDef"),
     ],
 )

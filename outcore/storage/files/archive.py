@@ -129,4 +129,4 @@ def _read_directory(archive: Archive) -> dict[str, zipfile.ZipInfo]:
         open_ranged(archive.location, archive.file.stat.size) as file,
         zipfile.ZipFile(file) as opened,
     ):
-        return {member.filename: member for member in opened.infolist() if not member.is_dir()}
+        return {each.filename: each for each in opened.infolist() if each.filename[-1:] != "/"}

@@ -61,7 +61,7 @@ def record_flushed(location: Location) -> OpenedFile:
 def find_memmap(array: np.ndarray) -> np.memmap | None:
     """The `np.memmap` that `array` views, if any. Raise if touching it would be a bus error."""
     root: Any = array
-    while isinstance(getattr(root.base, "base", None), np.ndarray | mmap.mmap):
+    while hasattr(root.base, "base"):  # NumPy's stride tricks put other objects in the chain.
         root = root.base
     if not isinstance(root, np.memmap) or not isinstance(root.base, mmap.mmap):
         return None

@@ -47,6 +47,8 @@ def read_npy_header(file: BinaryIO | io.BufferedIOBase, label: str) -> tuple[Sha
             raise ValueError(f"its header claims {length} bytes")
         parse = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
         shape, fortran, dtype = parse(io.BytesIO(prefix + file.read(length)))
+        if dtype.shape or not dtype.itemsize:
+            raise ValueError(f"its elements are of the type {dtype}")
     except (*_HEADER_ERRORS, MemoryError) as error:
         raise FormatError(
             f"{label} is not a .npy file ({error}); write it again with np.save"

@@ -80,7 +80,7 @@ def sort_on_disk(
     capacity: int,
     label: str,
 ) -> Iterator[Spill]:
-    """Sort all of `batches` and sum the duplicates, holding at most `capacity` triplets in memory."""
+    """Sort all of `batches` and sum the duplicates, holding at most `capacity` triplets."""
     spill = Spill(shape, dtype, folder)
     try:
         runs = _write_runs(batches, spill, capacity, label)

@@ -13,6 +13,7 @@ import pytest
 import zarr
 
 import outcore as oc
+from outcore.base import errors
 from outcore.base.regions import index
 from outcore.storage.files.locate import locate
 from outcore.storage.formats.flat import open_memmap
@@ -143,7 +144,8 @@ def test_hdf5_values_in_other_files(kind):
         write_virtual("all.h5", "inner.h5" if kind == "nested" else part)
     for value in (1.0, 5.0):
         np.full(3, value).tofile(part) if kind == "storage" else write_part(value)
-        assert save_double(tensor := oc.open("all.h5", key="d")) == 2 * value
+        tensor = oc.open("all.h5", key="d")
+        assert save_double(tensor) == 2 * value
     with fsspec.open("memory://parts/all.h5", "wb") as remote, open("all.h5", "rb") as local:
         remote.write(local.read())
     with pytest.raises(oc.OutcoreError, match=r"another file|is a link"):
@@ -151,7 +153,7 @@ def test_hdf5_values_in_other_files(kind):
     os.remove(part)
     with pytest.raises(oc.InputChangedError, match=part):
         tensor.compute()
-    with pytest.raises(oc.MissingFileError, match=part):
+    with pytest.raises(errors.MissingFileError, match=part):
         oc.open("all.h5", key="d")
 
 
@@ -159,7 +161,7 @@ def test_a_virtual_dataset_of_nothing_or_of_itself_is_refused():
     write_part(1.0)
     for source, key, message in ("part.h5", "e", "no such dataset"), (".", "d", "itself"):
         write_virtual("all.h5", source, key)
-        with pytest.raises(oc.FormatError, match=message):
+        with pytest.raises(errors.FormatError, match=message):
             oc.open("all.h5")
 
 
@@ -195,7 +197,7 @@ def test_zarr_chunks_behind_links():
         array[:] = value
         assert save_double(oc.open("a.zarr")) == 2 * value
     os.rename("chunks", "gone")
-    with pytest.raises(oc.MissingFileError, match="chunks"):
+    with pytest.raises(errors.MissingFileError, match="chunks"):
         oc.open("a.zarr").compute()
 
 
@@ -216,7 +218,7 @@ def test_a_zip_members_checksum_is_verified_once(name, monkeypatch):
     with open(name, "r+b") as file:
         file.seek(file.read().index(values[:9].tobytes()) + 800_007)
         file.write(b"\xbf")
-    with pytest.raises(oc.FormatError, match=r"CRC|checksum"):
+    with pytest.raises(errors.FormatError, match=r"CRC|checksum"):
         oc.open(name).sum().compute(max_tile=30_000, threads=2)
 
 

@@ -16,6 +16,7 @@ import xarray as xr
 import zarr
 
 import outcore as oc
+from outcore.base import errors
 
 VALUES = np.arange(24.0).reshape(6, 4)
 DENSE_META, SPARSE_META = np.empty((0, 0)), sp.csr_matrix((0, 0))
@@ -46,9 +47,9 @@ def declare(function, meta=DENSE_META, dtype="f8"):
     ],
 )
 def test_dask_blocks_that_differ_from_their_declaration(array, message):
-    with pytest.raises(oc.InvalidArgumentError, match=message):
+    with pytest.raises(errors.InvalidArgumentError, match=message):
         oc.asarray(array).compute(threads=2)
-    with pytest.raises(oc.InvalidArgumentError, match=message):
+    with pytest.raises(errors.InvalidArgumentError, match=message):
         oc.save(oc.asarray(array) * 2, "a.zarr")
 
 
@@ -116,7 +117,7 @@ def test_large_handles_and_lists_are_refused_with_a_remedy():
         ([da.ones(10**12, chunks=-1)] * 2, "stack"),
         (xr.Dataset({"t": ("x", [1.0])}), "variables"),
     ]:
-        with pytest.raises(oc.UnsupportedError, match=remedy):
+        with pytest.raises(errors.UnsupportedError, match=remedy):
             oc.asarray(value)
 
 
@@ -158,14 +159,14 @@ def test_an_hdf5_filter_that_is_missing(monkeypatch, tmp_path):
         file.create_dataset("a", (4,), "f8", **options).id.write_direct_chunk((0,), b"x" * 9)
     (tmp_path / "hdf5plugin.py").write_text("")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(oc.MissingExtraError, match=r"filter 32015.*pip install hdf5plugin"):
+    with pytest.raises(errors.MissingExtraError, match=r"filter 32015.*pip install hdf5plugin"):
         oc.open("a.h5").compute()
     assert sys.modules.pop("hdf5plugin")
 
 
 def test_bfloat16_that_a_format_cannot_name():
     np.save("a.npy", VALUES.astype(ml_dtypes.bfloat16))
-    with pytest.raises(oc.UnsupportedError, match=r"view\(ml_dtypes.bfloat16\)"):
+    with pytest.raises(errors.UnsupportedError, match=r"view\(ml_dtypes.bfloat16\)"):
         oc.open("a.npy")
     advised = oc.asarray(np.load("a.npy", mmap_mode="r").view(ml_dtypes.bfloat16))
     np.testing.assert_array_equal(advised.astype("f8").compute(), VALUES)
@@ -174,7 +175,7 @@ def test_bfloat16_that_a_format_cannot_name():
         document = json.load(file) | {"dtype": "bfloat16"}
         file.seek(0)
         json.dump(document, file, indent=4)
-    with pytest.raises(oc.UnsupportedError, match=r"bfloat16.*float32"):
+    with pytest.raises(errors.UnsupportedError, match=r"bfloat16.*float32"):
         oc.open("a.zarr")
 
 
@@ -184,7 +185,7 @@ def test_npy_headers_that_lie(shape):
     length = len(header) if shape else 2**32 - 1
     with open("a.npy", "wb") as file:
         file.write(b"\x93NUMPY\2\0" + length.to_bytes(4, "little") + header + bytes(64))
-    with pytest.raises(oc.FormatError, match=r"a\.npy"):
+    with pytest.raises(errors.FormatError, match=r"a\.npy"):
         oc.open("a.npy")
 
 
@@ -215,5 +216,7 @@ def test_anndata_that_holds_no_entries(fault):
         group["data"] = h5py.SoftLink("/X/data")
     else:
         create("data", shape=(size,), dtype="f4", chunks=(1000,))
-    with pytest.raises(oc.FormatError, match="lacks the array" if fault == "cycle" else "written"):
+    with pytest.raises(
+        errors.FormatError, match="lacks the array" if fault == "cycle" else "written"
+    ):
         oc.open(name, key="X")
