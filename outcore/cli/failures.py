@@ -25,6 +25,10 @@ _REMEDIES = {
     "without key=": "without --output-key",
     ", or save its .codes": "",
     "use oc.dequantize, or its .codes": "give plain values",
+    "pass a.conj().mT": "store its conjugate transpose instead",
+    "pass oc.tril(a)": "the factor is right too",
+    "convert the data with .astype to": "store the data as",
+    "For the decoded values, pass": "For the decoded values, use Python: pass",
 }
 
 

@@ -30,7 +30,8 @@ class HonoursRanges(IgnoresRanges):
     shift = missing = 0
 
     def do_GET(self):
-        if "Range" not in self.headers:
+        # Like a server that compresses, it ignores the range unless told to send the plain bytes.
+        if "Range" not in self.headers or self.headers["Accept-Encoding"] != "identity":
             return super().do_GET()
         with open(self.translate_path(self.path), "rb") as file:
             data = file.read()

@@ -80,9 +80,9 @@ def inspect_output(
         return Damaged(store, damaged) if store and damaged else Done()
 
     # These come before any talk of overwrite=True, which must never be advised in vain.
-    conflict = find_conflict(location, output.writer.appearance(output), output.shape)
-    if conflict:
-        return Foreign(f"{output.location} is not written, because {conflict}; use another path")
+    for path in dict.fromkeys([location, output.location]):  # A link may be a group's member too.
+        if conflict := find_conflict(path, output.writer.appearance(output), output.shape):
+            return Foreign(f"{output.location} is not written, as {conflict}; use another path")
     if is_absent:
         return Absent()
     if obstacle := _find_obstacle(output):
@@ -127,7 +127,10 @@ def _find_obstacle(output: Output) -> str | None:
             "is a folder that holds no Zarr metadata, so outcore will not replace it; use "
             "another path"
         )
-    node = read_node(location)
+    node, appearance = read_node(location), output.writer.appearance(output)
+    is_zarr_expected = (node and not node.is_outcores) or output.format.false_suffix(location)
+    if appearance is Appearance.FILE and is_zarr_expected and (node is None or node.is_tensor):
+        return f"is Zarr, and its readers could not open {output.format.name}; use another path"
     if node is None or node.is_tensor:
         return None
     members = node.read_members()
@@ -137,7 +140,7 @@ def _find_obstacle(output: Output) -> str | None:
             f"also holds {others[0]}, and saving with key= replaces the whole group; to add to "
             f"the group, save to {output.array} without key="
         )
-    is_like_for_like = output.writer.appearance(output) is Appearance.GROUP
+    is_like_for_like = appearance is Appearance.GROUP
     lost = [
         name
         for name, member in members.items()

@@ -43,6 +43,7 @@ from outcore.scheduling.planning.summary import PlanData
 from outcore.scheduling.session import Session
 from outcore.scheduling.workspace import scratch_root
 from outcore.storage.files.locate import locate
+from outcore.storage.formats.zarr.nodes import update_consolidated
 from outcore.storage.tiles.store import TileStore
 
 
@@ -199,6 +200,8 @@ class Saving:
         if isinstance(found := inspect_output(self.output, self.identity, self.overwrite), Foreign):
             raise OutputExistsError(found.refusal)
         job.publish(finished)
+        if self.output.location != job.output:  # The groups around a link list its target too.
+            update_consolidated(self.output.location)
 
     def _seed(self, record: Mapping[str, Any]) -> str:
         """Return what a manifest or a store names its tiles by. Version 0.1.0 used no salt."""

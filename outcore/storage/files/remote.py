@@ -71,7 +71,10 @@ class RemoteLocation(Location):
             options["use_listings_cache"] = False
         if self.path.startswith(("http://", "https://")):
             client = options.get("client_kwargs", {})
-            options["client_kwargs"] = {**client, "raise_for_status": _check_http_range}
+            # A server that compresses a reply ignores its range.
+            headers = {"Accept-Encoding": "identity", **client.get("headers", {})}
+            checks = {"headers": headers, "raise_for_status": _check_http_range}
+            options["client_kwargs"] = client | checks
         return options
 
     def exists(self) -> bool:

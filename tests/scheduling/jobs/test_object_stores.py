@@ -226,3 +226,14 @@ def test_a_wrong_secret_gives_an_error_that_names_the_url_and_not_the_secret(s3)
 def test_credentials_inside_a_url_are_not_shown():
     location = locate(f"s3://{KEY}:{SECRET}@{BUCKET}/a.zarr", {"secret": SECRET})
     assert str(location) == repr(location) == f"s3://{BUCKET}/a.zarr"
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_consolidated_group_shows_what_joins_it(s3):
+    zarr.create_group(s3.out, **s3.access).create_array("x", data=np.ones(4), chunks=(1,))
+    zarr.consolidate_metadata(zarr.storage.FsspecStore.from_url(s3.out, s3.options))
+    oc.save(np.arange(6), f"{s3.out}/x", overwrite=True, **s3.access)
+    group = zarr.open_consolidated(s3.out, mode="r", **s3.access)
+    assert group["x"][:].tolist() == list(range(6))
+    with pytest.raises(oc.OutputExistsError, match="inside the array"):
+        oc.save(np.arange(6), f"{s3.out}/x/c", overwrite=True, **s3.access)

@@ -133,6 +133,20 @@ def test_a_crash_in_the_swap_never_leaves_stale_consolidated_metadata(moment, mo
     assert zarr.open_consolidated("g.zarr", mode="r")["in/t"][:].tolist() == list(range(6))
 
 
+def test_a_member_that_is_a_link_is_checked_and_listed(assert_refused, tmp_path):
+    xarray.Dataset({"t": ("dim_0", [1.0, 2]), "u": ("dim_0", [3.0, 4])}).to_zarr("g.zarr")
+    (tmp_path / "g.zarr/t").rename("elsewhere")
+    (tmp_path / "g.zarr/t").symlink_to(tmp_path / "elsewhere")
+    assert_refused(np.ones(3), "g.zarr/t", "dim_0 has the size 2 in u")
+    oc.save(np.int8([5, 6]), "g.zarr/t", overwrite=True)
+    assert xarray.open_zarr("g.zarr", chunks=None).t.values.tolist() == [5, 6]
+
+
+def test_another_programs_array_is_not_replaced_by_a_file(assert_refused):
+    zarr.create_array("counts", data=COUNTS)
+    assert_refused(COUNTS, "counts", "its readers could not open npy", format="npy")
+
+
 def test_a_group_of_outcores_own_stores_takes_any_store():
     oc.save(np.ones(2), "g.zarr", key="a")
     oc.save(sp.eye_array(3), "g.zarr/b")

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import dropwhile, takewhile
+from itertools import dropwhile
 from typing import Any, Literal
 
 from outcore.storage.files.location import Location
@@ -77,10 +77,13 @@ def read_node(folder: Location) -> ZarrNode | None:
 
 def read_enclosing(location: Location) -> list[ZarrNode]:
     """Read the nodes that hold `location`, nearest first. Folders not yet made are skipped."""
+    nodes = []
     with suppress(PermissionError):  # A user may have access to one prefix of a bucket alone.
-        folders = dropwhile(lambda folder: not folder.exists(), location.parents())
-        return list(filter(None, takewhile(bool, map(read_node, folders))))
-    return []
+        for folder in dropwhile(lambda folder: not folder.exists(), location.parents()):
+            if (node := read_node(folder)) is None:
+                break
+            nodes.append(node)
+    return nodes
 
 
 def update_consolidated(location: Location, hide: bool = False) -> None:
