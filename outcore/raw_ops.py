@@ -22,6 +22,7 @@ from outcore.graph.array import quantized
 from outcore.graph.array.quantized import FLOAT32, QINT32, QUINT8, Quantized
 from outcore.graph.array.views import dense
 from outcore.graph.linalg.cholesky import op as cholesky
+from outcore.graph.linalg.solve import solve
 from outcore.graph.segments.ids import ID_DTYPES
 
 __all__ = [
@@ -65,7 +66,7 @@ class RangeOutput(NamedTuple):
     output_max: Tensor
 
 
-def _input(op: str, name: str, value: TensorLike, allowed: Collection[np.dtype]) -> Tensor:
+def _convert_input(op: str, name: str, value: TensorLike, allowed: Collection[np.dtype]) -> Tensor:
     if type(value) in (list, tuple, int, float):
         array = np.asarray(value)
         usual = [FLOAT32] if array.dtype.kind == "f" and array.size else [ID_DTYPES[0], *allowed]
@@ -81,10 +82,10 @@ def _input(op: str, name: str, value: TensorLike, allowed: Collection[np.dtype])
     return Tensor(node)
 
 
-def _operands(
+def _convert_matrices(
     op: str, allowed: Collection[np.dtype], batched: bool, **values: TensorLike
 ) -> list[Tensor]:
-    tensors = [_input(op, name, value, allowed) for name, value in values.items()]
+    tensors = [_convert_input(op, name, value, allowed) for name, value in values.items()]
     for name, tensor in zip(values, tensors, strict=True):
         if tensor.ndim < 2 or (tensor.ndim > 2 and not batched):
             rank = "at least 2" if batched else "2"
@@ -94,7 +95,7 @@ def _operands(
     return tensors
 
 
-def _same_dtype(op: str, a: Tensor, b: Tensor) -> None:
+def _check_same_dtype(op: str, a: Tensor, b: Tensor) -> None:
     if a.dtype != b.dtype:
         raise UnsupportedError(f"{op}: the operands are {a.dtype} and {b.dtype}; cast one of them")
 
@@ -114,7 +115,7 @@ def SparseMatMul(
     >>> oc.raw_ops.SparseMatMul(a=[[0.0, 2.0]], b=[[1.0], [3.0]], a_is_sparse=True).compute()
     array([[6.]], dtype=float32)
     """
-    a, b = _operands("SparseMatMul", (FLOAT32, BFLOAT16), False, a=a, b=b)
+    a, b = _convert_matrices("SparseMatMul", (FLOAT32, BFLOAT16), False, a=a, b=b)
     return linalg.sparse_matmul(a, b, transpose_a, transpose_b, a_is_sparse, b_is_sparse)
 
 
@@ -133,8 +134,8 @@ def MatMul(
     >>> oc.raw_ops.MatMul(a=[[1, 2]], b=[[3, 4]], transpose_b=True).compute()
     array([[11]], dtype=int32)
     """
-    a, b = _operands("MatMul", _MULTIPLIED, False, a=a, b=b)
-    _same_dtype("MatMul", a, b)
+    a, b = _convert_matrices("MatMul", _MULTIPLIED, False, a=a, b=b)
+    _check_same_dtype("MatMul", a, b)
     return linalg.matmul(a, b, transpose_a, transpose_b)
 
 
@@ -153,8 +154,8 @@ def BatchMatMulV2(
     >>> oc.raw_ops.BatchMatMulV2(x=np.ones((5, 2, 3)), y=np.ones((2, 4)), adj_x=True).shape
     (5, 3, 4)
     """
-    x, y = _operands("BatchMatMulV2", _MULTIPLIED, True, x=x, y=y)
-    _same_dtype("BatchMatMulV2", x, y)
+    x, y = _convert_matrices("BatchMatMulV2", _MULTIPLIED, True, x=x, y=y)
+    _check_same_dtype("BatchMatMulV2", x, y)
     return linalg.matmul(x.conj() if adj_x else x, y.conj() if adj_y else y, adj_x, adj_y)
 
 
@@ -164,7 +165,9 @@ def Cholesky(*, input: TensorLike, name: str | None = None) -> Tensor:
     >>> oc.raw_ops.Cholesky(input=[[[4.0]], [[-1.0]]]).compute().ravel()
     array([ 2., nan], dtype=float32)
     """
-    return Tensor(cholesky.Cholesky(_input("Cholesky", "input", input, LINALG)._node, strict=False))
+    return Tensor(
+        cholesky.Cholesky(_convert_input("Cholesky", "input", input, LINALG)._node, strict=False)
+    )
 
 
 def MatrixTriangularSolve(
@@ -175,14 +178,15 @@ def MatrixTriangularSolve(
     adjoint: bool = False,
     name: str | None = None,
 ) -> Tensor:
-    """Solve with one triangle of each matrix.
+    """Solve with one triangle of each matrix. A zero on the diagonal gives inf or NaN.
 
     >>> oc.raw_ops.MatrixTriangularSolve(matrix=[[2.0]], rhs=[[6.0]]).compute()
     array([[3.]], dtype=float32)
     """
-    matrix, rhs = _operands("MatrixTriangularSolve", LINALG, True, matrix=matrix, rhs=rhs)
-    _same_dtype("MatrixTriangularSolve", matrix, rhs)
-    return linalg.solve_triangular(matrix, rhs, lower, adjoint=adjoint)
+    matrix, rhs = _convert_matrices("MatrixTriangularSolve", LINALG, True, matrix=matrix, rhs=rhs)
+    _check_same_dtype("MatrixTriangularSolve", matrix, rhs)
+    triangle = matrix.conj().mT if adjoint else matrix
+    return Tensor(solve(triangle._node, rhs._node, bool(lower) != bool(adjoint)))
 
 
 def ImmutableConst(
@@ -197,8 +201,10 @@ def ImmutableConst(
     return sources.immutable_const(memory_region_name, dtype, shape)
 
 
-def _segmented(op: str, data: TensorLike, ids: TensorLike) -> tuple[Tensor, Tensor]:
-    return _input(op, "data", data, NUMERIC), _input(op, "segment_ids", ids, ID_DTYPES)
+def _convert_segments(op: str, data: TensorLike, ids: TensorLike) -> tuple[Tensor, Tensor]:
+    return _convert_input(op, "data", data, NUMERIC), _convert_input(
+        op, "segment_ids", ids, ID_DTYPES
+    )
 
 
 def SegmentProd(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
@@ -207,7 +213,7 @@ def SegmentProd(*, data: TensorLike, segment_ids: TensorLike, name: str | None =
     >>> oc.raw_ops.SegmentProd(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
     array([6, 1, 4], dtype=int32)
     """
-    return segments.segment_prod(*_segmented("SegmentProd", data, segment_ids))
+    return segments.segment_prod(*_convert_segments("SegmentProd", data, segment_ids))
 
 
 def SegmentSum(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
@@ -216,7 +222,7 @@ def SegmentSum(*, data: TensorLike, segment_ids: TensorLike, name: str | None = 
     >>> oc.raw_ops.SegmentSum(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
     array([5, 0, 4], dtype=int32)
     """
-    return segments.segment_sum(*_segmented("SegmentSum", data, segment_ids))
+    return segments.segment_sum(*_convert_segments("SegmentSum", data, segment_ids))
 
 
 def SegmentMean(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
@@ -225,7 +231,7 @@ def SegmentMean(*, data: TensorLike, segment_ids: TensorLike, name: str | None =
     >>> oc.raw_ops.SegmentMean(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
     array([2, 0, 4], dtype=int32)
     """
-    return segments.segment_mean(*_segmented("SegmentMean", data, segment_ids))
+    return segments.segment_mean(*_convert_segments("SegmentMean", data, segment_ids))
 
 
 def SegmentMin(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
@@ -234,7 +240,7 @@ def SegmentMin(*, data: TensorLike, segment_ids: TensorLike, name: str | None = 
     >>> oc.raw_ops.SegmentMin(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
     array([2, 0, 4], dtype=int32)
     """
-    return segments.segment_min(*_segmented("SegmentMin", data, segment_ids))
+    return segments.segment_min(*_convert_segments("SegmentMin", data, segment_ids))
 
 
 def SegmentMax(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
@@ -243,7 +249,7 @@ def SegmentMax(*, data: TensorLike, segment_ids: TensorLike, name: str | None = 
     >>> oc.raw_ops.SegmentMax(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
     array([3, 0, 4], dtype=int32)
     """
-    return segments.segment_max(*_segmented("SegmentMax", data, segment_ids))
+    return segments.segment_max(*_convert_segments("SegmentMax", data, segment_ids))
 
 
 def UnsortedSegmentProd(
@@ -254,7 +260,7 @@ def UnsortedSegmentProd(
     >>> oc.raw_ops.UnsortedSegmentProd(data=[2, 3], segment_ids=[1, 1], num_segments=2).compute()
     array([1, 6], dtype=int32)
     """
-    operands = _segmented("UnsortedSegmentProd", data, segment_ids)
+    operands = _convert_segments("UnsortedSegmentProd", data, segment_ids)
     return segments.unsorted_segment_prod(*operands, num_segments)
 
 
@@ -266,14 +272,14 @@ def UnsortedSegmentSum(
     >>> oc.raw_ops.UnsortedSegmentSum(data=[2, 3], segment_ids=[1, 1], num_segments=2).compute()
     array([0, 5], dtype=int32)
     """
-    operands = _segmented("UnsortedSegmentSum", data, segment_ids)
+    operands = _convert_segments("UnsortedSegmentSum", data, segment_ids)
     return segments.unsorted_segment_sum(*operands, num_segments)
 
 
-def _quantized(
+def _convert_quantized(
     op: str, codes: TensorLike, allowed: Collection[np.dtype], low: TensorLike, high: TensorLike
 ) -> Quantized:
-    node = _input(op, "the quantized input", codes, allowed)._node
+    node = _convert_input(op, "the quantized input", codes, allowed)._node
     return Quantized(node, as_bound(low, op), as_bound(high, op))
 
 
@@ -302,8 +308,8 @@ def QuantizedMul(
     op = "QuantizedMul"
     check_dtype(op, "Toutput", as_dtype(Toutput, op), [QINT32])
     left, right = (
-        _quantized(op, x, [QUINT8], min_x, max_x),
-        _quantized(op, y, [QUINT8], min_y, max_y),
+        _convert_quantized(op, x, [QUINT8], min_x, max_x),
+        _convert_quantized(op, y, [QUINT8], min_y, max_y),
     )
     return QuantizedMulOutput(*map(Tensor, quantized.quantized_mul(left, right)))
 
@@ -329,7 +335,7 @@ def QuantizeV2(
     op = "QuantizeV2"
     _check_one_range(op, axis)
     parts = quantized.quantize(
-        *_quantized(op, input, [FLOAT32], min_range, max_range),
+        *_convert_quantized(op, input, [FLOAT32], min_range, max_range),
         dtype=as_dtype(T, op),
         mode=mode,
         round_mode=round_mode,
@@ -357,7 +363,7 @@ def Dequantize(
     """
     op = "Dequantize"
     _check_one_range(op, axis)
-    parts = _quantized(op, input, dtypes.QUANTIZED.values(), min_range, max_range)
+    parts = _convert_quantized(op, input, dtypes.QUANTIZED.values(), min_range, max_range)
     return Tensor(quantized.dequantize(parts, mode, narrow_range, as_dtype(dtype, op)))
 
 
@@ -378,7 +384,7 @@ def Requantize(
     array([255], dtype=uint8)
     """
     op = "Requantize"
-    parts = _quantized(op, input, [QINT32], input_min, input_max)
+    parts = _convert_quantized(op, input, [QINT32], input_min, input_max)
     low, high = as_bound(requested_output_min, op), as_bound(requested_output_max, op)
     return QuantizedOutput(
         *map(Tensor, quantized.requantize(parts, low, high, as_dtype(out_type, op)))
@@ -393,5 +399,5 @@ def RequantizationRange(
     >>> float(oc.raw_ops.RequantizationRange(input=[2**30], input_min=-2, input_max=2).output_max)
     1.0
     """
-    parts = _quantized("RequantizationRange", input, [QINT32], input_min, input_max)
+    parts = _convert_quantized("RequantizationRange", input, [QINT32], input_min, input_max)
     return RangeOutput(*map(Tensor, quantized.requantization_range(parts)))

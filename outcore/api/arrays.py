@@ -38,7 +38,7 @@ def clip(x: TensorLike, min: TensorLike = None, max: TensorLike = None) -> Tenso
     """
     result = as_node(x, "clip")
     for limit, bound in ((np.maximum, min), (np.minimum, max)):
-        if type(bound) is int and result.dtype.kind in "iu":  # as NumPy, if it is out of reach
+        if type(bound) is int and result.dtype.kind in "iu":  # NumPy ignores one out of reach.
             reach = np.iinfo(result.dtype)
             bound = (
                 None
@@ -92,7 +92,7 @@ def pairwise(
         points = (
             np.ones((count, *each.shape[1:]), each.dtype) for count, each in ((2, left), (3, right))
         )
-        dtype = np.asarray(_tried("pairwise", function, list(points))).dtype
+        dtype = np.asarray(_try_on("pairwise", function, list(points))).dtype
     return Tensor(Pairwise(function, left, right, as_dtype(dtype, "pairwise")))
 
 
@@ -118,8 +118,8 @@ def map_blocks(
     shape = broadcast_shape("map_blocks", *(each.shape for each in operands))
     axes, sparse = normal_axes("map_blocks", whole_axes, len(shape)), False
     if dtype is None or operands[0].sparse:
-        sample = _tried(
-            "map_blocks", function, [_ones(each, axes, len(shape)) for each in operands]
+        sample = _try_on(
+            "map_blocks", function, [_make_ones(each, axes, len(shape)) for each in operands]
         )
         sparse = from_user(sample, "map_blocks") is not None
         dtype = dtype or (sample if sparse else np.asarray(sample)).dtype
@@ -127,13 +127,13 @@ def map_blocks(
     return Tensor(MapBlocks(function, operands, as_dtype(dtype, "map_blocks"), axes, sparse, kinds))
 
 
-def _ones(x: Node, whole_axes: Sequence[int], ndim: int) -> Any:
+def _make_ones(x: Node, whole_axes: Sequence[int], ndim: int) -> Any:
     sizes = enumerate(x.shape, ndim - x.ndim)
     block = np.ones([n if a in whole_axes and n <= 2**20 else min(n, 2) for a, n in sizes], x.dtype)
     return to_user(sp.csr_array(block)) if x.sparse else block
 
 
-def _tried(op: str, function: Callable[..., Any], samples: Sequence[Any]) -> Any:
+def _try_on(op: str, function: Callable[..., Any], samples: Sequence[Any]) -> Any:
     if not callable(function):
         raise UnsupportedError(f"{op}: the first argument is {function!r}; give a function")
     try:
@@ -147,6 +147,10 @@ def _tried(op: str, function: Callable[..., Any], samples: Sequence[Any]) -> Any
 
 def grad(y: Tensor, xs: Sequence[Tensor], upstream: TensorLike = None) -> list[Tensor]:
     """The lazy gradient of `(y * upstream).sum()` with respect to each of `xs`.
+
+    It flows through `persist` and `oc.save` for as long as the tensors that they returned are in
+    use, and reads their stored values. A tensor that `y` was not computed from gets zeros, with a
+    warning. A user's function has no gradient, so it must not use a tensor that depends on `xs`.
 
     >>> x = oc.asarray([1.0, 2.0])
     >>> oc.grad((x * x).sum(), [x])[0].compute()

@@ -18,7 +18,7 @@ from outcore.graph.linalg.matmul import op as products
 from outcore.graph.linalg.solve import solve
 
 
-def _transposed(x: Node, wanted: Any) -> Node:
+def _transpose_if(x: Node, wanted: Any) -> Node:
     return matrix_transpose(x) if wanted and x.ndim > 1 else x
 
 
@@ -31,7 +31,9 @@ def matmul(
     array([3., 3.])
     """
     left, right = as_nodes("matmul", a, b)
-    return Tensor(products.matmul(_transposed(left, transpose_a), _transposed(right, transpose_b)))
+    return Tensor(
+        products.matmul(_transpose_if(left, transpose_a), _transpose_if(right, transpose_b))
+    )
 
 
 def sparse_matmul(
@@ -53,15 +55,16 @@ def sparse_matmul(
     array([[6.]])
     """
     left, right = as_nodes("sparse_matmul", a, b)
-    left, right = _transposed(left, transpose_a), _transposed(right, transpose_b)
+    left, right = _transpose_if(left, transpose_a), _transpose_if(right, transpose_b)
     return Tensor(products.sparse_matmul(left, right, a_is_sparse, b_is_sparse))
 
 
 def cholesky(a: TensorLike) -> Tensor:
     """The lower factor `L` of each matrix, with `L @ L.conj().mT == a`.
 
-    Only the lower triangle is read. A sparse matrix costs only the tiles that fill in. Computing
-    it raises `numpy.linalg.LinAlgError`, naming the pivot, if a matrix is not positive definite.
+    Only the lower triangle is used, with a warning if the upper one is seen to hold other values.
+    A sparse matrix costs only the tiles that fill in. Computing the factor raises
+    `numpy.linalg.LinAlgError`, naming the pivot, if a matrix is not positive definite.
 
     >>> oc.cholesky([[4.0, 0.0], [2.0, 10.0]]).compute()
     array([[2., 0.],
@@ -75,15 +78,17 @@ def solve_triangular(
 ) -> Tensor:
     """Solve `T @ x = b` for the `lower` or upper triangle of `a`, or its transpose or adjoint.
 
-    `b` is a vector or a matrix, and batches broadcast. A zero on the diagonal gives inf or NaN.
+    `b` is a vector or a matrix, and batches broadcast. If the diagonal holds a zero, computing
+    the solution raises `numpy.linalg.LinAlgError`, naming the row.
 
     >>> oc.solve_triangular([[2.0, 0.0], [1.0, 1.0]], [4.0, 3.0]).compute()
     array([2., 1.])
     """
     matrix, rhs = as_nodes("solve_triangular", a, b)
+    checked_as = "solve_triangular" if factors.needs_checking(matrix) or not lower else None
     flipped = bool(transpose) != bool(adjoint)
-    matrix = _transposed(elementwise.conjugate(matrix) if adjoint else matrix, flipped)
-    return Tensor(solve(matrix, rhs, bool(lower) != flipped))
+    matrix = _transpose_if(elementwise.conjugate(matrix) if adjoint else matrix, flipped)
+    return Tensor(solve(matrix, rhs, bool(lower) != flipped, checked_as))
 
 
 def cho_solve(factor: TensorLike, b: TensorLike) -> Tensor:

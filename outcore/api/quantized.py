@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -26,6 +27,7 @@ from outcore.storage.source import Data
 
 
 def as_bound(value: TensorLike, op: str) -> Node:
+    """One end of a range, as a float32 scalar."""
     bound = as_node(value, op)
     check_dtype(op, "a bound", bound.dtype, REAL)
     if bound.ndim:
@@ -92,26 +94,25 @@ class QuantizedTensor(Tensor):
         return with_stored_range(Stored(data, self._node), data.notes)
 
     def _notes(self, *bounds: np.ndarray) -> dict[str, Any]:
-        low, high = (repr(float(each)) for each in bounds)  # JSON has no infinity
+        low, high = (repr(float(each)) for each in bounds)  # JSON has no infinity.
         scale = {"min": low, "max": high, "mode": self.mode, "narrow_range": self.narrow_range}
         return {"quantized": scale}
 
 
 def with_stored_range(codes: Node, notes: Mapping[str, Any]) -> Tensor:
+    """The tensor for stored data: a quantized one if the store's `notes` hold a range."""
     if (scale := notes.get("quantized")) is None:
         return Tensor(codes)
     bounds = float(scale["min"]), float(scale["max"])
     return QuantizedTensor(Tensor(codes), *bounds, scale["mode"], scale["narrow_range"])
 
 
-def _wrapped(
-    parts: Quantized, mode: str = "MIN_FIRST", narrow_range: bool = False
-) -> QuantizedTensor:
+def _wrap(parts: Quantized, mode: str = "MIN_FIRST", narrow_range: bool = False) -> QuantizedTensor:
     codes, low, high = map(Tensor, parts)
     return QuantizedTensor(codes, low, high, mode, narrow_range)
 
 
-def _checked(op: str, x: Any, mode: str | None = None) -> QuantizedTensor:
+def _expect_quantized(op: str, x: Any, mode: str | None = None) -> QuantizedTensor:
     if not isinstance(x, QuantizedTensor):
         raise UnsupportedError(
             f"{op}: expected a quantized tensor, got {type(x).__name__}; use oc.quantize for "
@@ -131,10 +132,13 @@ def quantize(
     mode: str = "MIN_FIRST",
     round_mode: str = "HALF_AWAY_FROM_ZERO",
     narrow_range: bool = False,
+    ensure_minimum_range: float | None = None,
 ) -> QuantizedTensor:
     """TensorFlow's QuantizeV2, in the mode that `quantized_mul` needs unless told otherwise.
 
-    A bound that is left out is the data's own, which costs one more pass.
+    A bound that is left out is the data's own, which costs one more pass. The range is widened to
+    hold zero, and to a width of `ensure_minimum_range`. That is TensorFlow's 0.01 by default, with
+    a warning if most codes then go unused. NaN gets the lowest code, with a warning.
 
     >>> oc.quantize([0.0, 0.5, 1.0], 0.0, 1.0).compute()
     array([  0, 128, 255], dtype=uint8)
@@ -148,8 +152,16 @@ def quantize(
     )
     options = {"mode": mode, "round_mode": round_mode, "narrow_range": bool(narrow_range)}
     codes = as_dtype(dtype, "quantize")
-    parts = quantized.quantize(values, low, high, dtype=codes, ensure_minimum_range=0.01, **options)
-    return _wrapped(parts, mode, narrow_range)
+    width = quantized.MINIMUM_RANGE if ensure_minimum_range is None else ensure_minimum_range
+    if not isinstance(width, numbers.Real) or not 0 <= float(width) < np.inf:
+        raise InvalidArgumentError(
+            f"quantize: ensure_minimum_range is {width!r}; give a finite number from 0 up"
+        )
+    warns_of = "nan and range" if ensure_minimum_range is None else "nan"
+    parts = quantized.quantize(
+        values, low, high, warns_of, dtype=codes, ensure_minimum_range=float(width), **options
+    )
+    return _wrap(parts, mode, narrow_range)
 
 
 def dequantize(x: QuantizedTensor) -> Tensor:
@@ -158,7 +170,7 @@ def dequantize(x: QuantizedTensor) -> Tensor:
     >>> oc.dequantize(oc.quantize([0.0, 255.0])).compute()
     array([  0., 255.], dtype=float32)
     """
-    x = _checked("dequantize", x)
+    x = _expect_quantized("dequantize", x)
     return Tensor(quantized.dequantize(x._parts, x.mode, x.narrow_range, FLOAT32))
 
 
@@ -169,8 +181,8 @@ def quantized_mul(x: QuantizedTensor, y: QuantizedTensor) -> QuantizedTensor:
     >>> oc.dequantize(oc.quantized_mul(x, y)).compute()
     array([ 8., 12.], dtype=float32)
     """
-    left, right = (_checked("quantized_mul", each, "MIN_FIRST")._parts for each in (x, y))
-    return _wrapped(quantized.quantized_mul(left, right))
+    left, right = (_expect_quantized("quantized_mul", each, "MIN_FIRST")._parts for each in (x, y))
+    return _wrap(quantized.quantized_mul(left, right))
 
 
 def requantize(
@@ -185,9 +197,9 @@ def requantize(
     >>> oc.requantize(x * x, 0, 4).compute()
     array([ 64, 255], dtype=uint8)
     """
-    op, parts = "requantize", _checked("requantize", x, "MIN_FIRST")._parts
+    op, parts = "requantize", _expect_quantized("requantize", x, "MIN_FIRST")._parts
     bounds = [None if each is None else as_bound(each, op) for each in (min_range, max_range)]
     own = quantized.requantization_range(parts) if None in bounds else bounds
     low, high = (given or found for given, found in zip(bounds, own, strict=True))
     assert low is not None and high is not None  # noqa: PT018
-    return _wrapped(quantized.requantize(parts, low, high, as_dtype(dtype, op)))
+    return _wrap(quantized.requantize(parts, low, high, as_dtype(dtype, op)))

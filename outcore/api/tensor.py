@@ -18,7 +18,7 @@ from outcore.display import tensor_view
 from outcore.graph.array import elementwise, rearrange, statistics, views
 from outcore.graph.array.reduce import reduce
 from outcore.graph.core.node import Node, ancestors
-from outcore.graph.origins import Stored
+from outcore.graph.origins import Stored, label_node
 from outcore.kernels.reductions import declared as reductions
 from outcore.scheduling import computing, dask_export
 from outcore.storage.source import Data
@@ -46,6 +46,7 @@ class Tensor(NDArrayOperatorsMixin):
         self._node = node
 
     def _as_operand(self, op: str) -> Node:
+        """The node for `op` to compute with. A quantized tensor refuses."""
         return self._node
 
     def _over(self, node: Node) -> Self:
@@ -56,13 +57,15 @@ class Tensor(NDArrayOperatorsMixin):
         """A tensor that reads this one's value from `data`, and through which gradients flow."""
         return self._over(Stored(data, self._node))
 
-    def __getstate__(self) -> tuple[list[Node], dict[str, Any]]:
-        # With its inputs pickled before it, no node recurses, however deep the graph is.
-        state = {name: value for name, value in vars(self).items() if name != "_collection"}
-        return list(ancestors([self._node])), state
+    def __getstate__(self) -> tuple[list[Node], str, dict[str, Any]]:
+        # Each node is pickled after its inputs, so that a deep graph causes no deep recursion.
+        attributes = {name: value for name, value in vars(self).items() if name != "_collection"}
+        return list(ancestors([self._node])), label_node(self._node), attributes
 
-    def __setstate__(self, state: tuple[list[Node], dict[str, Any]]) -> None:
-        vars(self).update(state[1])
+    def __setstate__(self, state: tuple[list[Node], str, dict[str, Any]]) -> None:
+        _, label, attributes = state
+        vars(self).update(attributes)
+        label_node(self._node, label)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -107,6 +110,8 @@ class Tensor(NDArrayOperatorsMixin):
 
     def persist(self, **options: Any) -> Self:
         """Compute into scratch, for use in several runs. The scratch goes when the tensor does.
+
+        `oc.grad` flows through the result for as long as that is in use.
 
         >>> factor = oc.cholesky(4 * oc.eye(2)).persist()
         >>> float(factor[0, 0]), float(factor.sum())
@@ -193,7 +198,7 @@ class Tensor(NDArrayOperatorsMixin):
         return call_function(function, arguments, keywords)
 
     def _rebind(self, other: Any) -> Any:
-        return NotImplemented  # `t += x` then means `t = t + x`
+        return NotImplemented  # Python then runs `t += x` as `t = t + x`.
 
     __iadd__ = __isub__ = __imul__ = __imatmul__ = __itruediv__ = __ifloordiv__ = _rebind
     __imod__ = __ipow__ = __ilshift__ = __irshift__ = __iand__ = __ixor__ = __ior__ = _rebind
@@ -260,7 +265,7 @@ class Tensor(NDArrayOperatorsMixin):
     def imag(self) -> Tensor:
         return Tensor(elementwise.elementwise(elementwise.IMAG, self._as_operand("imag")))
 
-    def _reduced(
+    def _reduce(
         self, reduction: reductions.Reduction, axis: Axis, keepdims: bool, dtype: Any = None
     ) -> Tensor:
         dtype = None if dtype is None else as_dtype(dtype, reduction.name)
@@ -272,7 +277,7 @@ class Tensor(NDArrayOperatorsMixin):
         >>> oc.eye(2, 3).sum(axis=0).compute()
         array([1., 1., 0.])
         """
-        return self._reduced(reductions.SUM, axis, keepdims, dtype)
+        return self._reduce(reductions.SUM, axis, keepdims, dtype)
 
     def prod(self, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
         """As in NumPy, but a partial product never overflows.
@@ -280,7 +285,7 @@ class Tensor(NDArrayOperatorsMixin):
         >>> oc.asarray([1e300, 1e300, 0.0]).prod().item()
         0.0
         """
-        return self._reduced(reductions.PROD, axis, keepdims, dtype)
+        return self._reduce(reductions.PROD, axis, keepdims, dtype)
 
     def mean(self, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
         """As in NumPy.
@@ -288,7 +293,7 @@ class Tensor(NDArrayOperatorsMixin):
         >>> oc.eye(4).mean().item()
         0.25
         """
-        return self._reduced(reductions.MEAN, axis, keepdims, dtype)
+        return self._reduce(reductions.MEAN, axis, keepdims, dtype)
 
     def var(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
         """As in NumPy, in two passes.
@@ -312,7 +317,7 @@ class Tensor(NDArrayOperatorsMixin):
         >>> oc.asarray([2, 1]).min().item()
         1
         """
-        return self._reduced(reductions.MIN, axis, keepdims)
+        return self._reduce(reductions.MIN, axis, keepdims)
 
     def max(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
         """As in NumPy.
@@ -320,7 +325,7 @@ class Tensor(NDArrayOperatorsMixin):
         >>> oc.asarray([2, 1]).max().item()
         2
         """
-        return self._reduced(reductions.MAX, axis, keepdims)
+        return self._reduce(reductions.MAX, axis, keepdims)
 
     def any(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
         """As in NumPy.
@@ -328,7 +333,7 @@ class Tensor(NDArrayOperatorsMixin):
         >>> bool(oc.eye(2).any())
         True
         """
-        return self._reduced(reductions.ANY, axis, keepdims)
+        return self._reduce(reductions.ANY, axis, keepdims)
 
     def all(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
         """As in NumPy.
@@ -336,7 +341,7 @@ class Tensor(NDArrayOperatorsMixin):
         >>> bool(oc.eye(2).all())
         False
         """
-        return self._reduced(reductions.ALL, axis, keepdims)
+        return self._reduce(reductions.ALL, axis, keepdims)
 
     # Dask's collection protocol, for `dask.compute(tensor)`.
 

@@ -23,7 +23,7 @@ from outcore.kernels.reductions.declared import SUM
 
 _FORGOTTEN = (
     "grad: the gradient needs a tensor of shape {} that persist or save returned, and that is no "
-    "longer in use; keep it in a variable until grad has been called"
+    "longer in use or is only a copy; keep it in a variable until grad has been called"
 )
 _CAPTURED = (
     "grad: the function given to {} uses a tensor that depends on xs, and a user's function has no "

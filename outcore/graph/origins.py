@@ -6,6 +6,7 @@ on the disk. So an origin refers to nodes weakly, and keeps a recipe for making 
 
 from __future__ import annotations
 
+import uuid
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
@@ -19,6 +20,14 @@ from outcore.graph.core.leaves import Constant
 from outcore.graph.core.node import Node, ancestors, node
 from outcore.storage.source import Data
 
+# A node and its pickled copies share a label, by which a copied lineage still recognises them.
+_LABELS: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
+
+
+def label_node(target: Node, label: str | None = None) -> str:
+    """The node's label. If it has none yet, it gets `label`, or else a new one."""
+    return _LABELS.setdefault(target, label or uuid.uuid4().hex)
+
 
 def _list_sources(each: Node) -> tuple[Node, ...]:
     return (*each.inputs, *find_captured(each))
@@ -27,16 +36,23 @@ def _list_sources(each: Node) -> tuple[Node, ...]:
 class Lineage:
     """The nodes that a value depends on, through any number of stored tensors, held weakly."""
 
-    def __init__(self, nodes: Iterable[Node]) -> None:
-        found = set()
+    def __init__(self, nodes: Iterable[Node], labels: Iterable[str] = ()) -> None:
+        found, self._labels = set(), set(labels)
         for each in ancestors(nodes, _list_sources):
             found.add(weakref.ref(each))
             if isinstance(each, Stored):
                 found.update(each.lineage._references)
+                self._labels.update(each.lineage._labels)
         self._references: list[weakref.ref[Node]] = [each for each in found if each() is not None]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        living = filter(None, (reference() for reference in self._references))
+        return Lineage, ((), [*self._labels, *map(label_node, living)])
 
     def includes_any(self, nodes: Collection[Node]) -> bool:
         """Whether the value depends on one of `nodes`."""
+        if any(_LABELS.get(each) in self._labels for each in nodes):
+            return True
         return any(reference() in nodes for reference in self._references)
 
 
@@ -77,7 +93,8 @@ class Stored(Constant):
         self._steps = weakref.WeakKeyDictionary(dict.fromkeys(leaves, steps))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Constant, (self.data,)
+        # A copy leaves the steps behind. It keeps the lineage, so that grad can refuse it.
+        return _copy_stored, (self.data, self.lineage)
 
     def rebuild_origin(self) -> Node:
         """The graph that made this value. Nodes that still exist appear in it as themselves."""
@@ -91,6 +108,12 @@ class Stored(Constant):
 
 # Job identities record class names, and must not tell a stored tensor from one that was opened.
 Stored.__name__ = Constant.__name__
+
+
+def _copy_stored(data: Data, lineage: Lineage) -> Stored:
+    copy = Stored(data, Constant(data))
+    copy.lineage = lineage
+    return copy
 
 
 def _record_step(each: Node, slots: dict[Node, _Slot]) -> _Step:

@@ -40,6 +40,11 @@ SMOOTH = {
     ),
     "scans": lambda a, b: oc.segment_cumprod(a, IDS) * oc.segment_cumsum(b, IDS, reverse=True),
     "exclusive": lambda a, b: oc.segment_cumprod(a * b, IDS, reverse=True, exclusive=True),
+    "persisted": lambda a, b: np.exp(p := (a @ b / 9).persist()).persist() * a + p,
+    "persisted_factor": lambda a, b: oc.cho_solve(oc.cholesky(hermitian(a)).persist(), b),
+    "persisted_logdet": lambda a, b: oc.logdet(
+        oc.cholesky(hermitian((a + b).reshape(2, 3, 6))).persist()
+    ),
     "second_order": lambda a, b: oc.grad(np.exp(a.real @ b.real / 9).sum(), [a])[0],
 }
 REAL_ONLY = {
@@ -99,7 +104,21 @@ def test_relu_makes_the_upstream_gradient_sparse():
 
 def test_an_unused_tensor_gets_zeros():
     x, unused = oc.asarray([1.0]), oc.asarray([1.0, 2.0])
-    np.testing.assert_array_equal(oc.grad(x * 2, [unused])[0].compute(), [0, 0])
+    with pytest.warns(oc.OutcoreWarning, match=r"not computed from xs\[0\]"):
+        np.testing.assert_array_equal(oc.grad(x * 2, [unused])[0].compute(), [0, 0])
+
+
+def test_an_index_that_is_written_twice_warns():
+    v = oc.asarray([1.0, 1.0])
+    with pytest.warns(oc.OutcoreWarning, match="very tensor"):
+        oc.grad(2 * v[0], [v[0]])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_gradient_that_is_truly_zero_is_quiet():
+    x = oc.asarray([1.5])
+    for y in (np.floor(x), (x > 0).astype(float), (x > 0).persist().astype(float)):
+        assert oc.grad(y, [x])[0].item() == 0
 
 
 @pytest.mark.parametrize(

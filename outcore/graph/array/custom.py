@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from outcore.base.dtypes import INEXACT
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.regions import Region, Shape, extent, index, volume, whole
 from outcore.base.sparse_arrays import from_user, to_pydata
@@ -18,22 +19,43 @@ from outcore.graph.core.materialize import materialize
 from outcore.graph.core.node import Fused, Node, node
 from outcore.storage.source import Block
 
-# What a user's function is assumed to allocate, in blocks of its result's size.
+# A user's function is assumed to allocate this many blocks of its result's size.
 _TEMPORARIES = 6
 
 
-def _checked(op: str, block: Any, shape: Shape, dtype: np.dtype) -> np.ndarray:
-    block = block.todense() if hasattr(block, "todense") else block
-    block = np.asarray(block)
+def _check_dense(op: str, block: Any, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """What a user's function returned, as an array of the declared shape and dtype."""
+    if np.ma.is_masked(block):
+        raise InvalidArgumentError(
+            f"{op}: the function returned masked elements, and a tensor has no mask; call "
+            ".filled(np.nan) on its result"
+        )
+    block = np.asarray(block.todense() if hasattr(block, "todense") else block)
     if block.shape != shape or not np.can_cast(block.dtype, dtype, "same_kind"):
         raise InvalidArgumentError(
             f"{op}: the function returned shape {block.shape} of {block.dtype.name}, where shape "
             f"{shape} of {dtype.name} was due; change it, or pass dtype="
         )
-    return block.astype(dtype, copy=False)
+    return _cast_faithfully(op, block, dtype)
 
 
-def _read_only(block: Block) -> Any:
+def _cast_faithfully(op: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """`values` as `dtype`. A float may be rounded, but no value is truncated or wrapped."""
+    if values.dtype == dtype:
+        return values
+    drops_imaginary = values.dtype.kind == "c" and dtype.kind != "c"
+    with np.errstate(invalid="ignore"):
+        result = (values.real if drops_imaginary else values).astype(dtype)
+    lost = (drops_imaginary and values.imag != 0) if dtype in INEXACT else result != values
+    if np.any(lost):
+        raise InvalidArgumentError(
+            f"{op}: the function returned {values[lost][0]}, which {dtype.name} cannot hold; "
+            f"pass dtype='{values.dtype.name}'"
+        )
+    return result
+
+
+def _protect(block: Block) -> Any:
     """A block may be shared with other readers, so a user's function must not change it."""
     if sp.issparse(block):
         return to_pydata(block.copy())
@@ -44,6 +66,8 @@ def _read_only(block: Block) -> Any:
 
 @node
 class Pairwise(Fused):
+    """The matrix of a user's function over the rows of `x` and the rows of `y`."""
+
     function: Callable[..., Any]
     x: Node
     y: Node
@@ -64,65 +88,90 @@ class Pairwise(Fused):
         return [(points, (span, *whole(points.shape[1:]))) for points, span in pairs]
 
     def working_bytes(self, region: Region) -> int:
-        # Differences taken by broadcasting have an axis of features; sensible code with many
-        # features uses a product instead.
+        # Subtracting points by broadcasting takes a block for each feature. With many features,
+        # the function is assumed to use a matrix product instead.
         return 8 * volume(region) * (_TEMPORARIES + 2 * min(self._features, 16))
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
-        block = self.function(*map(_read_only, blocks))
-        return _checked(self.name, block, extent(region), self.dtype)
+        block = self.function(*map(_protect, blocks))
+        return _check_dense(self.name, block, extent(region), self.dtype)
 
 
 @node
 class MapBlocks(Fused):
+    """A user's function, applied to matching blocks of `operands`."""
+
     function: Callable[..., Any]
     operands: tuple[Node, ...]
     dtype: np.dtype
     whole_axes: tuple[int, ...]
     sparse_result: bool
-    sparse_blocks: tuple[bool, ...]  # as promised, though a sparse product may be planned as dense
+    # The function was promised sparse blocks of these operands, even if one is planned as dense.
+    sparse_blocks: tuple[bool, ...]
     name = "map_blocks"
     cost = cost.TRANSCENDENTAL
 
     def __post_init__(self) -> None:
         self.shape = broadcast_shape(self.name, *(each.shape for each in self.operands))
-        self.sparse = self.sparse_result and self.operands[0].sparse
-        self.pattern = self.operands[0].pattern if self.sparse else None
+        first = self.operands[0]
+        self.sparse = self.sparse_result and first.sparse and first.shape == self.shape
+        self.pattern = first.pattern if self.sparse else None
 
     @property
     def grain(self) -> Shape:
         return tuple(max(1, n) if a in self.whole_axes else 1 for a, n in enumerate(self.shape))
 
-    def _widened(self, region: Region) -> Region:
+    def _widen(self, region: Region) -> Region:
         return tuple(
             range(self.shape[a]) if a in self.whole_axes else s for a, s in enumerate(region)
         )
 
     def needs(self, region: Region) -> Needs:
-        return [(each, unbroadcast(self._widened(region), each.shape)) for each in self.operands]
+        return [(each, unbroadcast(self._widen(region), each.shape)) for each in self.operands]
 
     def working_bytes(self, region: Region) -> int:
         itemsize = max(each.dtype.itemsize for each in (self, *self.operands))
         if self.sparse_blocks != tuple(each.sparse for each in self.operands):
-            itemsize += 8  # for the indices
+            itemsize += 8  # Making a block sparse adds its indices.
         return (
-            _TEMPORARIES * self.block_bytes(self._widened(region)) * itemsize // self.dtype.itemsize
+            _TEMPORARIES * self.block_bytes(self._widen(region)) * itemsize // self.dtype.itemsize
         )
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
         pairs = zip(blocks, self.sparse_blocks, strict=True)
         blocks = [sp.csr_array(b) if sparse and not sp.issparse(b) else b for b, sparse in pairs]
-        block, given = self.function(*map(_read_only, blocks)), self._widened(region)
+        block, given = self.function(*map(_protect, blocks)), self._widen(region)
         if not self.sparse:
-            return _checked(self.name, block, extent(given), self.dtype)[index(region, given)]
+            return _check_dense(self.name, block, extent(given), self.dtype)[index(region, given)]
         matrix = from_user(block, self.name)
         if matrix is None or matrix.shape != extent(given) or matrix.nnz > blocks[0].nnz:
             raise InvalidArgumentError(
                 "map_blocks: for a sparse result the function must return a sparse block of the "
                 "same shape with no more entries; call .todense() on the input otherwise"
             )
-        return matrix[index(region, given)[:2]].astype(self.dtype)
+        self._check_places(matrix, given)
+        part = matrix[index(region, given)[:2]]
+        values = _cast_faithfully(self.name, part.data, self.dtype)
+        return sp.csr_array((values, part.indices, part.indptr), shape=part.shape)
+
+    def _check_places(self, matrix: sp.csr_array, given: Region) -> None:
+        """Tiles are planned from the operand's entries, so one that moves away could be lost."""
+        assert self.pattern is not None
+        grid = self.pattern.grid
+        if volume(grid.touching(given)) == 1:
+            return
+        places = zip(matrix.tocoo().coords, given, strict=True)
+        tiles = tuple(
+            np.searchsorted(grid.edges(axis) - span.start, at, "right") - 1
+            for axis, (at, span) in enumerate(places)
+        )
+        counts = sp.csr_array((np.ones(matrix.nnz, np.int64), tiles), shape=grid.counts)
+        if (counts > self.pattern.counts).nnz:
+            raise InvalidArgumentError(
+                "map_blocks: the function moved entries of a sparse block to other places; keep "
+                "each entry where it is, or call .todense() on the input"
+            )
 
     def lower(self, planner: Planner) -> Node:
-        # Stored, so that the function runs once for each element however often it is read.
+        # Storing the result runs the function once for each element, however often it is read.
         return materialize(planner, self)

@@ -14,7 +14,7 @@ from outcore.graph.core.node import Node
 _LN2, _LN10 = math.log(2), math.log(10)
 _STEPS = ("floor", "ceil", "rint", "trunc", "sign", "floor_divide")
 
-# For each operand, the partial derivative as a function of the operands and then the result.
+# Each ufunc has one partial derivative for each operand. It takes the operands, then the result.
 RULES: dict[str, Sequence[Callable[..., Any]]] = {
     "add": (lambda a, b, y: 1, lambda a, b, y: 1),
     "subtract": (lambda a, b, y: 1, lambda a, b, y: -1),
@@ -66,14 +66,16 @@ RULES: dict[str, Sequence[Callable[..., Any]]] = {
 
 
 class _Term(NDArrayOperatorsMixin):
+    """Lets the rules apply NumPy's operators and ufuncs to a node."""
+
     def __init__(self, node: Node, build: Callable[..., Node]) -> None:
         self.node, self.build = node, build
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **_: Any) -> _Term:
-        return _Term(self.build(ufunc, *map(_unwrapped, inputs)), self.build)
+        return _Term(self.build(ufunc, *map(_unwrap, inputs)), self.build)
 
 
-def _unwrapped(value: Any) -> Any:
+def _unwrap(value: Any) -> Any:
     if isinstance(value, _Term):
         return value.node
     return value.item() if isinstance(value, np.generic) else value
@@ -90,7 +92,7 @@ def chain(
     """`upstream` times the conjugate of the partial derivative, as TensorFlow defines it."""
     terms = [_Term(v, build) if isinstance(v, Node) else v for v in (*operands, result)]
     with np.errstate(all="ignore"):
-        factor = _unwrapped(RULES[name][at](*terms))
+        factor = _unwrap(RULES[name][at](*terms))
     if name == "conjugate":
         return build(np.conjugate, upstream)
     if not isinstance(factor, Node):

@@ -13,6 +13,7 @@ import numpy as np
 
 from outcore.base.dtypes import QUANTIZED, check_dtype
 from outcore.base.errors import InvalidArgumentError
+from outcore.base.warning import warn
 from outcore.graph.array.elementwise import Elementwise, Function
 from outcore.graph.array.reduce import reduce
 from outcore.graph.array.views import dense
@@ -24,10 +25,38 @@ from outcore.kernels.reductions.declared import MAX, MIN
 
 FLOAT32 = np.dtype("float32")
 QUINT8, QINT8, QINT32 = QUANTIZED["quint8"], QUANTIZED["qint8"], QUANTIZED["qint32"]
+MINIMUM_RANGE = 0.01
+
+
+def _quantize_minding_nan(values: np.ndarray, *bounds: Any, **options: Any) -> np.ndarray:
+    if values.size and np.isnan(values.min()):
+        warn(
+            "quantize: no code stands for NaN, so it becomes the lowest value; replace it first, "
+            "as in oc.where(np.isnan(x), 0, x)"
+        )
+    return kernels.quantize(values, *bounds, **options)
+
+
+def _quantize_minding_range(values: np.ndarray, low: Any, high: Any, **options: Any) -> np.ndarray:
+    # The range is widened to hold zero, and then to TensorFlow's least width.
+    width = max(0.0, float(high)) - min(0.0, float(low))
+    if 0 < width < MINIMUM_RANGE / 4 and options["dtype"] != QINT32:
+        warn(
+            f"quantize: the range [{low:.3g}, {high:.3g}] is widened to TensorFlow's minimum of "
+            f"{MINIMUM_RANGE}, which leaves most codes unused; pass ensure_minimum_range=0"
+        )
+    return _quantize_minding_nan(values, low, high, **options)
+
 
 _loop = partial(Function, compiled=True, uses_out=True)
 _MULTIPLY = _loop("quantized_mul", kernels.quantized_mul, cost.SIMPLE / 2)
-_QUANTIZE = _loop("quantize", kernels.quantize, quantizes=True)
+_quantizer = partial(_loop, "quantize", quantizes=True)
+# The three give the same codes and share a name, so a job's identity does not tell them apart.
+_QUANTIZE = {
+    "nothing": _quantizer(kernels.quantize),
+    "nan": _quantizer(_quantize_minding_nan),
+    "nan and range": _quantizer(_quantize_minding_range),
+}
 _DEQUANTIZE = _loop("dequantize", kernels.dequantize)
 _REQUANTIZE = _loop("requantize", kernels.requantize)
 
@@ -35,20 +64,22 @@ Range = tuple[Node, Node]
 
 
 class Quantized(NamedTuple):
+    """Integer codes, and the bounds of the real values that they stand for."""
+
     codes: Node
     low: Node
     high: Node
 
 
-def _bound(*operands: np.ndarray, out: Any, rule: Any, which: int, **options: Any) -> Any:
+def _pick_bound(*operands: np.ndarray, out: Any, rule: Any, which: int, **options: Any) -> Any:
     return rule(*operands, **options)[which]
 
 
-_BOUND = Function("quantized_range", _bound)
+_BOUND = Function("quantized_range", _pick_bound)
 
 
-def _range(op: str, rule: Callable[..., Any], *operands: Node, **options: Any) -> Range:
-    """The pair that `rule` gives: at once, errors included, if its operands are known."""
+def _derive_range(op: str, rule: Callable[..., Any], *operands: Node, **options: Any) -> Range:
+    """The bounds that `rule` gives. With known operands it runs now, so errors come early."""
     _check_scalars(op, *operands)
     values = [value_of(each) for each in operands]
     if all(value is not None for value in values):
@@ -66,24 +97,32 @@ def _check_scalars(op: str, *bounds: Node) -> None:
 
 
 def quantized_mul(x: Quantized, y: Quantized) -> Quantized:
+    """The qint32 product of two quint8 tensors, and its range."""
     check_dtype("quantized_mul", "x", x.codes.dtype, [QUINT8])
     check_dtype("quantized_mul", "y", y.codes.dtype, [QUINT8])
     bounds = x.low, x.high, y.low, y.high
-    result = _range("quantized_mul", kernels.product_range, *bounds)
+    result = _derive_range("quantized_mul", kernels.product_range, *bounds)
     operands = dense(x.codes), dense(y.codes), *bounds
     return Quantized(Elementwise(_MULTIPLY, operands, QINT32), *result)
 
 
-def quantize(x: Node, low: Node, high: Node, **options: Any) -> Quantized:
-    """`options` are those of the kernel."""
+def quantize(
+    x: Node, low: Node, high: Node, warns_of: str = "nothing", **options: Any
+) -> Quantized:
+    """The codes of `x`, and their range. `options` are those of the kernel.
+
+    `warns_of` is "nothing", "nan", or "nan and range" to warn of a range that is widened too.
+    """
     check_dtype("quantize", "the input", x.dtype, [FLOAT32])
-    kernels.quantize_range(0, 1, **options)  # checks the options, even if the range is lazy
-    result = _range("quantize", kernels.quantize_range, low, high, **options)
-    codes = Elementwise(_QUANTIZE, (dense(x), low, high), options["dtype"], tuple(options.items()))
+    kernels.quantize_range(0, 1, **options)  # This checks the options, even if the range is lazy.
+    result = _derive_range("quantize", kernels.quantize_range, low, high, **options)
+    operands = dense(x), low, high
+    codes = Elementwise(_QUANTIZE[warns_of], operands, options["dtype"], tuple(options.items()))
     return Quantized(codes, *result)
 
 
 def dequantize(x: Quantized, mode: str, narrow_range: bool, dtype: np.dtype) -> Node:
+    """The real values that the codes stand for."""
     _check_scalars("dequantize", x.low, x.high)
     kernels.check_dequantize(x.codes.dtype, mode, dtype)
     options = ("mode", mode), ("narrow_range", bool(narrow_range)), ("dtype", dtype)
@@ -91,15 +130,19 @@ def dequantize(x: Quantized, mode: str, narrow_range: bool, dtype: np.dtype) -> 
 
 
 def requantize(x: Quantized, low: Node, high: Node, dtype: np.dtype) -> Quantized:
+    """qint32 codes as 8-bit ones for the range from `low` to `high`."""
     check_dtype("requantize", "the input", x.codes.dtype, [QINT32])
     check_dtype("requantize", "the output dtype", dtype, [QUINT8, QINT8])
     _check_scalars("requantize", x.low, x.high)
-    result = _range("requantize", kernels.requantize_range, low, high)
+    result = _derive_range("requantize", kernels.requantize_range, low, high)
     operands = dense(x.codes), x.low, x.high, low, high
     return Quantized(Elementwise(_REQUANTIZE, operands, dtype, (("dtype", dtype),)), *result)
 
 
 def requantization_range(x: Quantized) -> Range:
+    """The range that qint32 codes really use."""
     check_dtype("requantization_range", "the input", x.codes.dtype, [QINT32])
     extremes = reduce(x.codes, MIN), reduce(x.codes, MAX)
-    return _range("requantization_range", kernels.requantization_range, *extremes, x.low, x.high)
+    return _derive_range(
+        "requantization_range", kernels.requantization_range, *extremes, x.low, x.high
+    )

@@ -30,11 +30,12 @@ from outcore.graph.core import cost
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import SLAB_EDGE, Planner, matrix_slab
 from outcore.graph.core.materialize import choose_streaming_stage
-from outcore.graph.core.node import Node, Read, Stage, Work, node
+from outcore.graph.core.node import Node, Read, Stage, Work, check_field, node
 from outcore.graph.core.reader import Reader, footprint
 from outcore.graph.linalg.matmul.dense import inner_spans
 from outcore.graph.linalg.matmul.op import matmul
 from outcore.graph.linalg.matrices import Tril, check_matrices, triu
+from outcore.graph.linalg.triangles import check_pivots, warn_if_wrong_triangle
 from outcore.kernels.dense import products as dense_products
 from outcore.kernels.dense import triangular
 from outcore.storage.source import Block
@@ -45,9 +46,12 @@ _NAME = "solve_triangular"
 
 @node
 class Solve(Node):
+    """`matrix`⁻¹ `rhs`, for one triangle of `matrix`. See `solve` for `checked_as`."""
+
     matrix: Node
     rhs: Node
     lower_triangle: bool
+    checked_as: str | None = check_field(None)
     name = _NAME
 
     def __post_init__(self) -> None:
@@ -58,8 +62,10 @@ class Solve(Node):
             return Full(self.shape, self.dtype, 0)
 
         def candidates(matrix: Node) -> Iterator[SolveTiles]:
-            for grid, depth in self._tilings(planner):
-                yield SolveTiles(matrix, self.rhs, self.lower_triangle, grid, depth)
+            for grid, depth in self._list_tilings(planner):
+                yield SolveTiles(
+                    matrix, self.rhs, self.lower_triangle, grid, depth, self.checked_as
+                )
 
         def passes(stage: SolveTiles) -> list[tuple[float, Shape]]:
             piece = (*stage.grid.tile[:-1], stage.depth)[-self.matrix.ndim :]
@@ -67,7 +73,7 @@ class Solve(Node):
 
         return choose_streaming_stage(planner, candidates, [self.matrix], passes)
 
-    def _tilings(self, planner: Planner) -> Iterator[tuple[Grid, int]]:
+    def _list_tilings(self, planner: Planner) -> Iterator[tuple[Grid, int]]:
         *batch, size, columns = self.shape
         # Tiles in one column wait for each other, so the columns are shared out first.
         shared = max(SLAB_EDGE, ceil_div(columns, 2 * planner.slots))
@@ -82,7 +88,7 @@ class Solve(Node):
                 yield Grid.regular(self.shape, (*box, height, width)), depth
 
     def gradient(self, upstream: Node, position: int) -> Node:
-        for_rhs = solve(adjoint(self.matrix), upstream, not self.lower_triangle)
+        for_rhs = solve(adjoint(self.matrix), upstream, not self.lower_triangle, self.checked_as)
         if position == 1:
             return for_rhs
         full = ufunc(np.negative, matmul(for_rhs, adjoint(self)))
@@ -98,16 +104,17 @@ class SolveTiles(Stage):
     lower_triangle: bool
     grid: Grid
     depth: int
+    checked_as: str | None = check_field(None)
     name = _NAME
 
     def __post_init__(self) -> None:
         square = min(self.grid.tile[-2:]) >= SLAB_EDGE
         slab = matrix_slab(self.rhs.ndim) if square else None
-        self.set_layout(Layout(self.grid, self.rhs.dtype, pattern=self._fill(), slab=slab))
+        self.set_layout(Layout(self.grid, self.rhs.dtype, pattern=self._find_fill(), slab=slab))
         self.exhaustive = self.grid.counts[-2] > 1
 
-    def _fill(self) -> Pattern | None:
-        """The solution is zero until the right-hand side is not, as in an inverse."""
+    def _find_fill(self) -> Pattern | None:
+        """The solution's pattern. It is zero up to the first non-zero of the right-hand side."""
         grid = self.grid.select((-2, -1))
         if self.rhs.pattern is None or math.prod(grid.counts) == 1:
             return None
@@ -184,7 +191,13 @@ class SolveTiles(Stage):
             needed, rest = range(rows.start, inner.stop), range(rows.start, inner.start)
         part = self._of_matrix(region, needed, inner)
         slab = reader.read(self.matrix, part)
-        diagonal = slab[index(self._of_matrix(region, inner, inner), part)]
+        square = self._of_matrix(region, inner, inner)
+        diagonal = slab[index(square, part)]
+        if self.checked_as:
+            check_pivots(self.checked_as, diagonal, square)
+        if self.checked_as and not columns.start:
+            used_below = diagonal if self.lower_triangle else diagonal.mT
+            warn_if_wrong_triangle(self.checked_as, used_below)
         solved = out[index((*batch, inner, columns), region)]
         triangular.solve_stack(diagonal, solved, lower=self.lower_triangle)
         if rest:
@@ -193,8 +206,12 @@ class SolveTiles(Stage):
             dense_products.add_product(remaining, beside, -solved, None)
 
 
-def solve(matrix: Node, rhs: Node, lower: bool) -> Node:
-    """`matrix`⁻¹ `rhs`, for a stack of right-hand sides or one vector."""
+def solve(matrix: Node, rhs: Node, lower: bool, checked_as: str | None = None) -> Node:
+    """`matrix`⁻¹ `rhs`, for a stack of right-hand sides or one vector.
+
+    `checked_as` names the function that the user called. With it, a zero on the diagonal is an
+    error and a likely wrong triangle gives a warning. Without it, neither is noticed.
+    """
     check_matrices(_NAME, matrix, square=True)
     vector = rhs.ndim == 1
     columns = unit_axes(rhs, (*rhs.shape, 1)) if vector else rhs
@@ -208,5 +225,5 @@ def solve(matrix: Node, rhs: Node, lower: bool) -> Node:
     check_dtype(_NAME, "the operands' dtype", dtype, LINALG)
     shape = (*broadcast_shape(_NAME, matrix.shape[:-2], columns.shape[:-2]), *columns.shape[-2:])
     operands = dense(cast(matrix, dtype)), broadcast_to(dense(cast(columns, dtype)), shape)
-    solution = Solve(*operands, lower)
+    solution = Solve(*operands, lower, checked_as)
     return unit_axes(solution, shape[:-1]) if vector else solution

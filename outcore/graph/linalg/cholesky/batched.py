@@ -11,16 +11,18 @@ from outcore.base.errors import NotPositiveDefiniteError
 from outcore.base.regions import Coord, Grid, Shape, volume, whole
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader, footprint
+from outcore.graph.linalg.triangles import warn_if_asymmetric
 from outcore.kernels.dense import products as dense_products
 from outcore.kernels.dense import small_cholesky, triangular
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
-# Fewer matrices than this are not worth loading the compiled kernel for.
+# Loading the compiled kernel pays only for at least this many matrices.
 _COMPILED_FROM = 2000
 
 
 def not_positive_definite(batch: Coord, pivot: int) -> NotPositiveDefiniteError:
+    """The error for a bad pivot, counted from 1, in the matrix at index `batch`."""
     which = f"the matrix at batch index {batch}" if batch else "the matrix"
     return NotPositiveDefiniteError(
         f"cholesky: {which} is not positive definite: pivot {pivot} (counting from 1) is not a "
@@ -30,6 +32,8 @@ def not_positive_definite(batch: Coord, pivot: int) -> NotPositiveDefiniteError:
 
 @node
 class BatchedCholesky(Stage):
+    """Each tile holds the factors of `batch_tile` whole matrices."""
+
     a: Node
     batch_tile: Shape
     strict: bool
@@ -55,10 +59,10 @@ class BatchedCholesky(Stage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region = self.layout.grid.region(coord)
-        if self.compiled:
-            pivots = self._factor_compiled(reader.read(self.a, region), out)
-        else:
-            pivots = triangular.factor_each(reader.read_into(self.a, region, out))
+        a = reader.read(self.a, region) if self.compiled else reader.read_into(self.a, region, out)
+        if self.strict:
+            warn_if_asymmetric(a)
+        pivots = self._factor_compiled(a, out) if self.compiled else triangular.factor_each(a)
         if self.strict and pivots.any():
             first = np.unravel_index(np.flatnonzero(pivots)[0], pivots.shape)
             batch = tuple(span[int(at)] for span, at in zip(region, first, strict=False))

@@ -9,8 +9,8 @@ import numpy as np
 from outcore.base.dtypes import LINALG, check_dtype, real_of
 from outcore.graph.array.elementwise import REAL, adjoint, cast, elementwise, ufunc, where
 from outcore.graph.array.reduce import FLOAT64, reduce
-from outcore.graph.array.views import dense, unit_axes
-from outcore.graph.core.leaves import Full, constant
+from outcore.graph.array.views import dense, getitem, unit_axes
+from outcore.graph.core.leaves import Full, Upload, constant
 from outcore.graph.core.lowering import Planner, TaskTooLargeError
 from outcore.graph.core.materialize import materialize
 from outcore.graph.core.node import Node, node
@@ -19,8 +19,10 @@ from outcore.graph.linalg.cholesky.tiling import tiled_cholesky
 from outcore.graph.linalg.matmul.op import structured_matmul
 from outcore.graph.linalg.matrices import Diagonal, DiagonalMatrix, Tril, check_matrices
 from outcore.graph.linalg.solve import solve
+from outcore.graph.linalg.triangles import InspectedFactor, warn_if_asymmetric
 from outcore.kernels.dense.triangular import not_a_number
 from outcore.kernels.reductions.declared import ANY, SUM
+from outcore.storage.formats.arrays import MemorySparse
 
 # Larger matrices are factored one at a time, in tiles.
 _LARGEST_BATCHED = 512
@@ -28,7 +30,11 @@ _LARGEST_BATCHED = 512
 
 @node
 class Cholesky(Node):
-    """A matrix that is not positive definite raises if `strict`, and gives NaNs otherwise."""
+    """The lower factor of each matrix in `a`.
+
+    If `strict`, a matrix that is not positive definite raises, and one whose triangles differ gives
+    a warning. Otherwise the first gives NaNs and the second goes unnoticed, as in TensorFlow.
+    """
 
     a: Node
     strict: bool
@@ -54,7 +60,13 @@ class Cholesky(Node):
                 if size <= 32:  # Tiles would be no smaller than one such matrix.
                     raise
         factor = tiled_cholesky(planner, self.a, self.strict)
-        return factor if self.strict else _masked(planner, factor)
+        if not self.strict:
+            return _mask_failures(planner, factor)
+        # Tasks judge only the diagonal tiles, but a sparse matrix in memory can be judged whole.
+        data = getattr(self.a.operand if isinstance(self.a, Upload) else self.a, "data", None)
+        if isinstance(data, MemorySparse):
+            warn_if_asymmetric(data.matrix)
+        return factor
 
     def gradient(self, upstream: Node, position: int) -> Node:
         return _differentiate_factor(self, upstream)
@@ -72,18 +84,17 @@ def _differentiate_factor(factor: Node, upstream: Node) -> Node:
 def differentiate_stored_factor(factor: Node, upstream: Node) -> Node:
     """The gradient for the matrix, from its stored `factor` and the gradient for that.
 
-    A diagonal gradient G, as `logdet` gives, needs only L⁻ᴴ diag(L G / 2) L⁻¹.
+    If only `logdet` used the factor, this is a multiple of the inverse, as in `LogDet`.
     """
-    if not isinstance(upstream, DiagonalMatrix) or upstream.k:
+    if not isinstance(upstream, _LogDetGradient):
         return _differentiate_factor(factor, upstream)
-    halves = ufunc(np.multiply, ufunc(np.multiply, Diagonal(factor), upstream.operand), 0.5)
-    weights = unit_axes(elementwise(REAL, halves), (*halves.shape, 1))
-    inverse = _invert_factor(factor)
-    return structured_matmul(adjoint(inverse), Tril(ufunc(np.multiply, weights, inverse)))
+    # Each element on the diagonal is 2 g / L[i, i], where g is the gradient for the logarithm.
+    doubled = getitem(ufunc(np.multiply, Diagonal(factor), upstream.operand), np.s_[..., :1, None])
+    return ufunc(np.multiply, ufunc(np.multiply, doubled, 0.5), cho_inverse(factor))
 
 
-def _masked(planner: Planner, factor: Node) -> Node:
-    """NaN throughout each matrix with a bad pivot, including the tiles made before it was met."""
+def _mask_failures(planner: Planner, factor: Node) -> Node:
+    """Fill each matrix that has a bad pivot with NaN, including the tiles before that pivot."""
     bad_pivots = ufunc(np.isnan, Diagonal(factor).lower(planner))
     status = reduce(bad_pivots, ANY, -1, keepdims=True).lower(planner)
     failed = unit_axes(materialize(planner, status), (*factor.shape[:-2], 1, 1))
@@ -91,12 +102,13 @@ def _masked(planner: Planner, factor: Node) -> Node:
 
 
 def cholesky(a: Node) -> Node:
+    """The lower factor of each matrix. Integers are factored as float64."""
     return Cholesky(cast(a, FLOAT64) if a.dtype.kind in "biu" else a, strict=True)
 
 
 @node
 class LogDet(Node):
-    """log det `a`, as a node of its own: its gradient is `a`⁻¹, at a fifth of the general cost."""
+    """log det `a`. Its gradient is `a`⁻¹, which costs a fifth of going back through `factor`."""
 
     a: Node
     value: Node
@@ -124,27 +136,51 @@ class LogDet(Node):
         )
 
 
+class _FactorDiagonal(Diagonal):
+    """The diagonal of a matrix that the user says is a factor. It warns if that seems untrue."""
+
+    def lower(self, planner: Planner) -> Node:
+        return Diagonal(InspectedFactor(self.operand)).lower(planner)
+
+    def gradient(self, upstream: Node, position: int) -> Node:
+        return _LogDetGradient(upstream, self.operand.shape)
+
+
+class _LogDetGradient(DiagonalMatrix):
+    """The gradient that `logdet` gives its argument, marked for `differentiate_stored_factor`."""
+
+
+# Job identities record class names, and neither class changes a value.
+_FactorDiagonal.__name__, _LogDetGradient.__name__ = "Diagonal", "DiagonalMatrix"
+
+
+def needs_checking(factor: Node) -> bool:
+    """Whether `factor` could be singular, or something other than a lower factor."""
+    return not isinstance(factor, Cholesky)
+
+
 def logdet(factor: Node) -> Node:
+    """log det A, from the Cholesky factor of A."""
     check_matrices("logdet", factor, square=True)
-    diagonal = cast(elementwise(REAL, Diagonal(factor)), FLOAT64)
+    pivots = _FactorDiagonal(factor) if needs_checking(factor) else Diagonal(factor)
+    diagonal = cast(elementwise(REAL, pivots), FLOAT64)
     total = ufunc(np.multiply, reduce(ufunc(np.log, diagonal), SUM, -1), 2)
     value = cast(total, real_of(factor.dtype)) if factor.dtype in LINALG else total
     return LogDet(factor.a, value, factor) if isinstance(factor, Cholesky) else value
 
 
 def cho_solve(factor: Node, rhs: Node) -> Node:
+    """A⁻¹ `rhs`, from the lower Cholesky factor of A."""
     check_matrices("cho_solve", factor, square=True)
     columns = unit_axes(rhs, (*rhs.shape, 1)) if rhs.ndim == 1 else rhs
-    solution = solve(adjoint(factor), solve(factor, columns, lower=True), lower=False)
+    halfway = solve(factor, columns, True, "cho_solve" if needs_checking(factor) else None)
+    solution = solve(adjoint(factor), halfway, lower=False)
     return unit_axes(solution, solution.shape[:-1]) if rhs.ndim == 1 else solution
 
 
 def cho_inverse(factor: Node) -> Node:
+    """A⁻¹, from the lower Cholesky factor of A."""
     check_matrices("cho_inverse", factor, square=True)
-    inverse = _invert_factor(factor)
-    return structured_matmul(adjoint(inverse), inverse)
-
-
-def _invert_factor(factor: Node) -> Node:
     identity = DiagonalMatrix(Full(factor.shape[:-1], factor.dtype, 1), factor.shape)
-    return solve(factor, identity, lower=True)
+    inverse = solve(factor, identity, True, "cho_inverse" if needs_checking(factor) else None)
+    return structured_matmul(adjoint(inverse), inverse)

@@ -4,8 +4,9 @@
     L[j, j] = chol(C)                             (on the diagonal)
     L[i, j] = C L[j, j]⁻ᴴ                         (below it)
 
-Where the update would hold up other workers, `cuts` divide it into a chain of partials, so that
-most of it runs early and only its last step lies on the critical path.
+A long update would keep other workers waiting, so `cuts` can divide it into a chain of tasks. Each
+task but the last stores a *partial*, which is C with some of the columns subtracted. Most of the
+update can then run early, and only its last step lies on the critical path.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from outcore.graph.core.lowering import SLAB_EDGE, matrix_slab
 from outcore.graph.core.node import Node, Read, Stage, Work
 from outcore.graph.core.reader import Reader, footprint
 from outcore.graph.linalg.cholesky.batched import not_positive_definite
+from outcore.graph.linalg.triangles import warn_if_asymmetric
 from outcore.kernels.dense import blas, triangular
 from outcore.kernels.dense import products as dense_products
 from outcore.storage.source import Block
@@ -35,9 +37,9 @@ class Factorization:
     """What the stages of one factorization share."""
 
     a: Node
-    pattern: Pattern  # of the factor
-    depth: int  # of a slab
-    cuts: Sequence[Sequence[int]]  # for each tile column, where its partials end
+    pattern: Pattern  # The tiles of the factor that are not zero.
+    depth: int  # How many columns are read at a time.
+    cuts: Sequence[Sequence[int]]  # For each tile column, where each of its partials ends.
     strict: bool
 
     def __post_init__(self) -> None:
@@ -51,7 +53,7 @@ class Factorization:
 
 
 class CholeskyTiles(Stage):
-    """The factor, or with a `level` the partials at that place in their chains."""
+    """The tiles of the factor or, given a `level`, the partial of that number for each tile."""
 
     def __init__(self, shared: Factorization, level: int | None) -> None:
         self.shared, self.level, self.exhaustive = shared, level, level is None
@@ -95,7 +97,8 @@ class CholeskyTiles(Stage):
         return Work(flops * (4 if self.dtype.kind == "c" else 1), reads)
 
     def waits_for(self, coord: Coord) -> tuple[Sequence[Read], Sequence[tuple[Stage, Coord]]]:
-        # A tile of the factor waits for the one to its left, and so stands for its whole row.
+        # Each tile of the factor waits for the one to its left. So waiting for the last tile that
+        # is read in a row is enough to wait for all of them.
         *batch, i, j = coord
         start, columns = self._link(j)
         pattern, earlier = self.shared.pattern, range(columns.stop)
@@ -128,6 +131,8 @@ class CholeskyTiles(Stage):
             reader.ahead(self._link(j)[0], region)
         self._read_ahead(reader, region, spans[0] if spans else None)
         reader.read_into(self._link(j)[0], region, out)
+        if i == j and self.shared.strict and self._link(j)[0] is self.shared.a:
+            warn_if_asymmetric(tile)
         self._update(tile, region, spans, reader)
         if self.level is not None:
             return out
@@ -139,7 +144,7 @@ class CholeskyTiles(Stage):
             triangular.fill_failed(tile)
         return out
 
-    def _slab(self, reader: Reader, region: Region, rows: range, columns: range) -> np.ndarray:
+    def _read_slab(self, reader: Reader, region: Region, rows: range, columns: range) -> np.ndarray:
         block = reader.read(self.shared.factor, (*region[:-2], rows, columns))
         return block[(0,) * (len(region) - 2)]
 
@@ -154,21 +159,21 @@ class CholeskyTiles(Stage):
         for part, following in itertools.zip_longest(stored, stored[1:]):
             self._read_ahead(reader, region, following)
             for inner in split(part, self.shared.depth):
-                left = self._slab(reader, region, rows, inner)
+                left = self._read_slab(reader, region, rows, inner)
                 left = left[: triangular.used_rows(left)]
                 if rows == columns:
                     blas.rank_update(tile[: len(left), : len(left)], left, -1, conjugate=True)
                 else:
-                    right = triangular.adjoint(self._slab(reader, region, columns, inner))
+                    right = triangular.adjoint(self._read_slab(reader, region, columns, inner))
                     blas.gemm(tile[: len(left)], left, right, -1)
                     del right
                 del left
 
     def _solve(self, tile: np.ndarray, region: Region, reader: Reader) -> None:
-        """Only a slab of L[j, j] is held at a time, so the task needs room for one tile."""
+        """Divide the tile by L[j, j]ᴴ. That is read in slabs, so no second tile is held."""
         columns = region[-1]
         for inner in split(columns, self.shared.depth):
-            slab = self._slab(reader, region, range(inner.start, columns.stop), inner)
+            slab = self._read_slab(reader, region, range(inner.start, columns.stop), inner)
             start = inner.start - columns.start
             used = tile[: triangular.used_rows(tile[:, start : start + len(inner)])]
             solved, rest = used[:, start : start + len(inner)], used[:, start + len(inner) :]

@@ -1,0 +1,146 @@
+"""Likely slips keep their documented result and warn. Right programs stay quiet."""
+
+import numpy as np
+import pytest
+import scipy.linalg as la
+import scipy.sparse as sp
+
+import outcore as oc
+from helpers import random
+
+pytestmark = pytest.mark.filterwarnings("error::outcore.OutcoreWarning")
+OPTIONS = {"memory": "64MiB", "threads": 2}
+K = np.array([[2.0, 1], [1, 2]])
+
+
+def definite(size, dtype="float64"):
+    a = random(np.random.default_rng(size), (size, size), dtype)
+    return (a @ a.conj().T / size + np.eye(size)).astype(dtype)
+
+
+def chain(size):
+    return sp.diags_array([-1.0, 4, -1], offsets=[-1, 0, 1], shape=(size, size)).toarray()
+
+
+def computed(tensor, warning=None):
+    if warning is None:
+        return tensor.compute(**OPTIONS)
+    with pytest.warns(oc.OutcoreWarning, match=warning):
+        return tensor.compute(**OPTIONS)
+
+
+MATRICES = [K, definite(9, "float32"), definite(9, "complex128"), definite(600), chain(600)]
+
+
+@pytest.mark.parametrize("a", MATRICES)
+def test_an_upper_factor(a):
+    upper, b = la.cholesky(a), np.ones(len(a), a.dtype)
+    solution = computed(oc.cho_solve(upper, b), "lower=True")
+    np.testing.assert_allclose(solution, b / upper.diagonal() ** 2, rtol=1e-5)
+    computed(oc.cho_inverse(upper), "lower=True")
+    computed(oc.cho_solve(upper + np.tril(a, -1), b), "lower=True")
+    computed(oc.solve_triangular(sp.csr_array(upper), b), "lower=False")
+    computed(oc.solve_triangular(oc.cholesky(a), b, lower=False, adjoint=True), "lower=True")
+
+
+@pytest.mark.parametrize("a", [*MATRICES, 0.5 * np.eye(4) + 0.5, np.stack([K] * 3)])
+def test_a_matrix_in_place_of_its_factor(a):
+    expected = 2 * np.log(a.diagonal(0, -2, -1).real).sum(-1)
+    np.testing.assert_allclose(computed(oc.logdet(a), r"oc.cholesky\(a\)"), expected, rtol=1e-5)
+    computed(oc.cho_solve(a, np.ones(a.shape[-1])), r"oc.cholesky\(a\)")
+
+
+@pytest.mark.parametrize("a", [sp.csr_array(chain(600)), K.astype("int8"), K.astype("bfloat16")])
+def test_logdet_of_other_kinds_of_matrix(a):
+    computed(oc.logdet(a), r"oc.cholesky\(a\)")
+
+
+@pytest.mark.parametrize("a", [*MATRICES, np.array([[1, 0.5], [0.5, 1]]), np.eye(3), np.eye(1)])
+def test_right_factors_are_quiet(a):
+    lower, b = la.cholesky(a, lower=True), np.ones(len(a), a.dtype)
+    for factor in (lower, lower + np.triu(a, 1), lower + np.triu(a * np.nan, 1)):
+        np.testing.assert_allclose(a @ computed(oc.cho_solve(factor, b)), b, rtol=1e-4)
+        computed(oc.logdet(factor))
+        computed(oc.logdet(factor.conj().T))
+    computed(oc.solve_triangular(a, b))
+    computed(oc.solve_triangular(lower.T, b, lower=False, transpose=True))
+
+
+FORMS = {
+    "small": (5, np.asarray),
+    "tiled": (600, np.asarray),
+    "sparse": (600, sp.csr_array),
+    "lazy sparse": (600, lambda a: 1.0 * oc.asarray(sp.csr_array(a))),
+    "batch": (5, lambda a: np.stack([chain(5), np.tril(chain(5)), a])),
+    "compiled batch": (4, lambda a: np.tile(a, (2000, 1, 1))),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_cholesky_of_two_triangles(form):
+    size, convert = FORMS[form]
+    a = chain(size)
+    bounded = np.vstack([np.eye(1, size), a[1:]])
+    for wrong in (np.triu(a), bounded):
+        factor = computed(oc.cholesky(convert(wrong)), "only the lower triangle")
+        last = factor.reshape(-1, size, size)[-1]
+        np.testing.assert_allclose(last, np.linalg.cholesky(wrong), atol=1e-12)
+    rounded, unset = a + 1e-9 * np.triu(a, 1), np.tril(a) + np.triu(np.where(a, np.nan, 0), 1)
+    for right in (a, np.tril(a), rounded, unset):
+        computed(oc.cholesky(convert(right)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_rounding_and_scaling_are_no_asymmetry(dtype):
+    scales = np.logspace(-8, 8, 600, dtype="float32")
+    computed(oc.cholesky(scales[:, None] * la.inv(definite(600, dtype)) * scales))
+
+
+def test_a_sparse_matrix_in_memory_is_judged_far_from_its_diagonal():
+    a = sp.lil_array(chain(3000))
+    a[0, 2999] = 1
+    computed(oc.logdet(oc.cholesky(a.tocsr())), "only the lower triangle")
+
+
+@pytest.mark.parametrize(
+    "solve",
+    [
+        oc.solve_triangular,
+        oc.cho_solve,
+        lambda a, b: oc.cho_inverse(a),
+        lambda a, b: oc.solve_triangular(a, b, adjoint=True),
+    ],
+)
+def test_a_zero_on_the_diagonal_is_an_error(solve):
+    a = np.tril(chain(600))
+    a[517, 517] = 0
+    for matrix, message in ((a, "row 517"), (np.stack([np.eye(600), a]), r"\(1,\).*row 517")):
+        with pytest.raises(np.linalg.LinAlgError, match=message) as caught:
+            computed(solve(matrix, np.ones(600)))
+        assert isinstance(caught.value, oc.OutcoreError)
+
+
+def test_raw_ops_neither_warn_nor_raise():
+    ops, upper = oc.raw_ops, np.triu(K)
+    computed(ops.Cholesky(input=upper))
+    computed(ops.MatrixTriangularSolve(matrix=upper, rhs=K))
+    assert np.isinf(computed(ops.MatrixTriangularSolve(matrix=[[0.0]], rhs=[[1.0]]))).all()
+    computed(ops.QuantizeV2(input=[np.nan], min_range=0, max_range=1e-5, T="quint8").output)
+
+
+def test_quantize_of_tiny_values():
+    x = np.linspace(-1e-5, 1e-5, 99, dtype="float32")
+    assert len(np.unique(computed(oc.quantize(x), "ensure_minimum_range=0"))) <= 2
+    restored = computed(oc.dequantize(oc.quantize(x, ensure_minimum_range=0)))
+    np.testing.assert_allclose(restored, x, atol=1e-7)
+    computed(oc.quantize(x, ensure_minimum_range=0.01))
+    computed(oc.quantize(400 * x))
+    for width in (None, 0):
+        assert not computed(oc.dequantize(oc.quantize(0 * x, ensure_minimum_range=width))).any()
+    with pytest.raises(oc.OutcoreError, match="ensure_minimum_range is -1"):
+        oc.quantize(x, ensure_minimum_range=-1)
+
+
+def test_quantize_of_nan():
+    assert computed(oc.quantize(np.float32([1, np.nan]), -1, 1), "NaN").tolist() == [255, 0]
+    computed(oc.quantize(np.float32([np.inf, -np.inf]), -1, 1))
