@@ -58,7 +58,7 @@ class Run:
 
     @property
     def seconds_left(self) -> float | None:
-        """An estimate, or None if there is none."""
+        """An estimate of the time that remains, or None if it is too early to say."""
         return self._progress.seconds_left if self._progress else None
 
     def done(self) -> bool:
@@ -114,5 +114,5 @@ def submit(tensor: TensorLike, path: Any = None, overwrite: bool = False, **opti
         return Run(session, lambda: save_in(job))
     if overwrite or any(output.values()):
         raise InvalidArgumentError("submit: overwrite, format and key need a path to save to")
-    nodes_of("submit", [tensor])  # a bad argument is reported here, not by `result`
+    nodes_of("submit", [tensor])  # This reports a bad argument now, and not from `result`.
     return Run(session, lambda: compute_in(session, [tensor])[0])

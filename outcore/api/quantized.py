@@ -23,7 +23,6 @@ from outcore.graph.origins import Stored
 from outcore.kernels.quantized.ops import MODES
 from outcore.kernels.reductions.declared import MAX, MIN
 from outcore.scheduling import computing
-from outcore.storage.source import Data
 
 
 def as_bound(value: TensorLike, op: str) -> Node:
@@ -89,9 +88,6 @@ class QuantizedTensor(Tensor):
         return type(self)(
             Tensor(Stored(stores[0], self._node)), low, high, self.mode, self.narrow_range
         )
-
-    def _stored_as(self, data: Data) -> Any:
-        return with_stored_range(Stored(data, self._node), data.notes)
 
     def _notes(self, *bounds: np.ndarray) -> dict[str, Any]:
         low, high = (repr(float(each)) for each in bounds)  # JSON has no infinity.

@@ -15,7 +15,7 @@ from outcore.graph.array.captures import find_captured
 from outcore.graph.array.elementwise import cast, ufunc
 from outcore.graph.array.reduce import reduce
 from outcore.graph.array.views import broadcast_to, dense, unit_axes, zeros_like
-from outcore.graph.core.leaves import Constant, Full
+from outcore.graph.core.leaves import Full
 from outcore.graph.core.node import Node, ancestors
 from outcore.graph.linalg.cholesky.op import Cholesky, differentiate_stored_factor
 from outcore.graph.origins import Forgotten, Lineage, Stored
@@ -123,9 +123,9 @@ class _Trace:
                         "was saved over; save the result under another name"
                     )
                 if isinstance(each, Forgotten):
-                    if data is None:
+                    if (reopened := each.reopen()) is None:
                         raise UnsupportedError(_FORGOTTEN.format(each.shape))
-                    files[each] = Constant(data)
+                    files[each] = reopened
         return _substitute(results, files)
 
 

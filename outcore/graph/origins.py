@@ -67,6 +67,10 @@ class Forgotten(Node):
     sparse: bool = False
     name = "stored tensor"
 
+    def reopen(self) -> Node | None:
+        """A node that reads the value, or None if the value has gone."""
+        return None if self.data is None else _copy_stored(self.data, self.lineage)
+
 
 class _Slot(NamedTuple):
     position: int

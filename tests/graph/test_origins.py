@@ -129,6 +129,13 @@ def test_a_captured_tensor_is_an_error_and_its_neighbours_are_not(name):
     assert slope(mapped * other, other) == mapped.item()
 
 
+def test_libraries_are_not_searched_for_tensors(monkeypatch):
+    t = oc.asarray(3.0)
+    monkeypatch.setattr(np, "planted", t, raising=False)
+    mapped = oc.map_blocks(lambda v: v * (np.planted is not None), [2.0], dtype=float)
+    assert slope(mapped * t, t) == 2
+
+
 def test_a_captured_tensor_is_found_behind_a_stored_one():
     t = oc.asarray(3.0)
     stored = oc.pairwise(lambda a, b: t * (a[:, None] * b), np.ones(1)).persist()

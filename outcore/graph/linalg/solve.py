@@ -83,7 +83,7 @@ class Solve(Node):
             height, depth = min(size, edge), planner.cap(min(size, edge, SLAB_EDGE))
             width = planner.cap(min(shared, max(edge, edge * edge // height)))
             width = next(each for each in planner.edges(columns) if each <= max(32, width))
-            for elements in (2**20, 2**14) if batch else (1,):
+            for elements in (2**20, 2**18, 2**16, 2**14) if batch else (1,):
                 box = next(planner.bands(tuple(batch), max(1, elements // (size * (size + width)))))
                 yield Grid.regular(self.shape, (*box, height, width)), depth
 
