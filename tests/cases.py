@@ -158,6 +158,10 @@ CASES = {
     "prod": same(matrices(tall), lambda a: (1 + a / 100).prod(1, keepdims=True)),
     "max": same(matrices(lambda n: (n, 3, n // 2)), lambda a: a.max((0, 2))),
     "standardize": same(matrices(tall), lambda a: (a - a.mean(0)) / a.std(0)),
+    "shared_pass": same(matrices(tall), lambda a: a.std(0) + a.max(0) * (a > 0).sum(0)),
+    "split_mean": same(
+        matrices(lambda n: (n // 4 * 4, n)), lambda a: a.reshape(-1, 4, a.shape[1]).mean(0)
+    ),
     "tril": same(matrices(wide), lambda a: np.tril(a, -2) + 2 * np.triu(a, 1)),
     "diagonal": same(matrices(wide), lambda a: np.diagonal(a, 1)),
     "add_diagonal": Case(matrices(square, vector), oc.add_diagonal, lambda a, v: a + np.diag(v)),
@@ -179,6 +183,13 @@ CASES = {
     "sparse_sum": same(sparse_and(), lambda x: x.sum(0) + x.mean(1)[5:]),
     "sparse_diagonal": Case(
         banded, lambda a: oc.add_diagonal(a, 2.0), lambda a: a + 2 * np.eye(len(a))
+    ),
+    "sparse_statistics": same(sparse_and(), lambda x: x.var(0) + x.max(0) + x.min(1)[5:]),
+    "sparse_trace": same(sparse_and(density=0.5), lambda x: np.diagonal(x, -1) + np.trace(x)),
+    "sparse_segment_max": Case(
+        lambda rng, n: [scattered(rng, tall(n), 0.1), np.arange(n + 5) // 9],
+        oc.segment_max,
+        by_segment(np.maximum, 0),
     ),
     "todense": Case(sparse_and(), lambda x: x.T.todense() + 1, lambda x: x.T + 1),
     "cholesky": Case(spd(), oc.cholesky, np.linalg.cholesky),

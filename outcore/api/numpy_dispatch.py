@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from outcore.api import arrays, linalg, segments
+from outcore.api import arrays, linalg
 from outcore.api.conversion import as_node, as_operand, as_shape
 from outcore.api.sources import asarray
 from outcore.api.tensor import Axis, Tensor
@@ -17,6 +17,8 @@ from outcore.base.errors import UnsupportedError
 from outcore.graph.array import elementwise, statistics, views
 from outcore.graph.core.leaves import Full
 from outcore.graph.linalg.matrices import DiagonalMatrix
+from outcore.graph.segments.scan import scan
+from outcore.kernels.reductions.declared import PROD, SUM, Reduction
 
 _REDUCING: dict[Any, str] = {
     **{np.add: "sum", np.multiply: "prod", np.minimum: "min", np.maximum: "max"},
@@ -24,56 +26,88 @@ _REDUCING: dict[Any, str] = {
 }
 
 
-def _refusal(what: str) -> UnsupportedError:
+_WITHOUT_NAN = "np.where(np.isnan(x), 0, x)"
+_POSITIVE_DEFINITE = "if the matrix a is symmetric positive definite"
+# Each of these gives the same answer as the NumPy function, under the condition that it states.
+_SUBSTITUTES: dict[Any, str] = {
+    np.nansum: f"{_WITHOUT_NAN}.sum(axis)",
+    np.nanmean: f"{_WITHOUT_NAN}.sum(axis) / (~np.isnan(x)).sum(axis)",
+    np.nanprod: "np.where(np.isnan(x), 1, x).prod(axis)",
+    np.nanmax: "np.where(np.isnan(x), -np.inf, x).max(axis), unless a slice is all NaN",
+    np.nanmin: "np.where(np.isnan(x), np.inf, x).min(axis), unless a slice is all NaN",
+    np.nancumsum: f"np.cumsum({_WITHOUT_NAN}, axis)",
+    np.count_nonzero: "(x != 0).sum(axis)",
+    np.ptp: "x.max(axis) - x.min(axis)",
+    np.linalg.solve: f"oc.cho_solve(oc.cholesky(a), b) {_POSITIVE_DEFINITE}, or "
+    "oc.solve_triangular if it is triangular",
+    np.linalg.inv: f"oc.cho_inverse(oc.cholesky(a)) {_POSITIVE_DEFINITE}",
+    np.linalg.det: f"np.exp(oc.logdet(oc.cholesky(a))) {_POSITIVE_DEFINITE}",
+    np.linalg.slogdet: f"oc.logdet(oc.cholesky(a)) for the logarithm, {_POSITIVE_DEFINITE}",
+    np.sort: "oc.map_blocks(np.sort, x, whole_axes=-1) to sort along the last axis",
+    np.argsort: "oc.map_blocks(np.argsort, x, whole_axes=-1) to sort along the last axis",
+    np.fft.fft: "oc.map_blocks(np.fft.fft, x, whole_axes=-1) to transform the last axis",
+    np.fft.ifft: "oc.map_blocks(np.fft.ifft, x, whole_axes=-1) to transform the last axis",
+    np.round: "oc.map_blocks(lambda block: np.round(block, decimals), x)",
+    np.nan_to_num: "oc.map_blocks(np.nan_to_num, x)",
+    np.isclose: "oc.map_blocks(np.isclose, a, b)",
+    np.allclose: "oc.map_blocks(np.isclose, a, b).all()",
+    (np.add, "accumulate"): "np.cumsum(x, axis)",
+    (np.multiply, "accumulate"): "np.cumprod(x, axis)",
+}
+
+
+def _make_refusal(what: str, function: Any = None) -> UnsupportedError:
+    use = f"use {_SUBSTITUTES[function]}; or " if function in _SUBSTITUTES else ""
     return UnsupportedError(
-        f"{what} is not supported on a tensor, and would have to load all of it; call .compute() "
-        "first if it fits in memory, or use oc.map_blocks"
+        f"{what} is not supported on a tensor; {use}call .compute() first if it fits in memory"
     )
 
 
 def call_ufunc(
     ufunc: np.ufunc, method: str, inputs: Sequence[Any], keywords: dict[str, Any]
 ) -> Any:
+    """Answer NumPy's `__array_ufunc__` protocol."""
     name = ufunc.__name__
     if method == "reduce" and ufunc in _REDUCING and set(keywords) <= {"axis", "keepdims"}:
         return getattr(inputs[0], _REDUCING[ufunc])(**{"axis": 0, **keywords})
     if method != "__call__":
-        raise _refusal(f"{name}.{method}")
+        raise _make_refusal(f"{name}.{method}", (ufunc, method))
     if keywords:
-        raise _refusal(f"{name} with {next(iter(keywords))}=")
+        raise _make_refusal(f"{name} with {next(iter(keywords))}=")
     if ufunc is np.matmul:
         return linalg.matmul(*inputs)
     if ufunc is np.divmod:
         return np.floor_divide(*inputs), np.remainder(*inputs)
     if ufunc.signature or ufunc.nout != 1:
-        raise _refusal(name)
+        raise _make_refusal(name)
     return Tensor(elementwise.ufunc(ufunc, *(as_operand(each, name) for each in inputs)))
 
 
 def call_function(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """Answer NumPy's `__array_function__` protocol."""
     name = f"{function.__module__}.{function.__name__}"
     if function not in _FUNCTIONS:
-        raise _refusal(name)
+        raise _make_refusal(name, function)
     keywords = {key: value for key, value in keywords.items() if key != "out" or value is not None}
     try:
         inspect.signature(_FUNCTIONS[function]).bind(*arguments, **keywords)
     except TypeError as error:
-        raise _refusal(f"{name} with these arguments ({error})") from None
+        raise _make_refusal(f"{name} with these arguments ({error})") from None
     return _FUNCTIONS[function](*arguments, **keywords)
 
 
-def _moved_last(a: Tensor, first: int, second: int) -> Tensor:
+def _move_last(a: Tensor, first: int, second: int) -> Tensor:
     pair = views.normal_axes("diagonal", (first, second), a.ndim)
     return a.transpose(*(axis for axis in range(a.ndim) if axis not in pair), *pair)
 
 
 def _diagonal(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
-    return linalg.diagonal(_moved_last(a, axis1, axis2), offset)
+    return linalg.diagonal(_move_last(a, axis1, axis2), offset)
 
 
 def _diag(v: Tensor, k: int = 0) -> Tensor:
     if v.ndim not in (1, 2):
-        raise _refusal(f"numpy.diag of shape {v.shape}")
+        raise _make_refusal(f"numpy.diag of shape {v.shape}")
     if v.ndim == 2:
         return linalg.diagonal(v, k)
     return Tensor(DiagonalMatrix(as_node(v, "diag"), (len(v) + abs(k),) * 2, k))
@@ -88,14 +122,14 @@ def _dot(a: Any, b: Any) -> Tensor:
     if not a.ndim or not b.ndim:
         return a * b
     if b.ndim > 2:
-        raise _refusal(f"numpy.dot with a second operand of shape {b.shape}")
+        raise _make_refusal(f"numpy.dot with a second operand of shape {b.shape}")
     return a @ b
 
 
 def _norm(x: Tensor, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Any:
     axes = views.normal_axes("norm", axis, x.ndim)
     if ord is not None and (ord, len(axes)) not in ((2, 1), ("fro", 2)):
-        raise _refusal(f"numpy.linalg.norm with ord={ord!r}")
+        raise _make_refusal(f"numpy.linalg.norm with ord={ord!r}")
     return Tensor(statistics.norm(as_node(x, "norm"), axes, keepdims))
 
 
@@ -128,17 +162,21 @@ def _stack(arrays: Sequence[Any], axis: int = 0) -> Tensor:
     return _concatenate([_expand_dims(asarray(each), axis) for each in arrays], axis)
 
 
-def _running(scan: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _make_scan(reduction: Reduction) -> Callable[..., Tensor]:
     def along(a: Tensor, axis: int | None = None) -> Tensor:
         rows = a.reshape(-1) if axis is None else _swapaxes(a, 0, axis)
         rows = rows.astype(np.empty(0, a.dtype).sum().dtype)
-        result = scan(rows, Tensor(Full(rows.shape[:1], np.dtype("int32"), 0)))
+        ids = Full(rows.shape[:1], np.dtype("int32"), 0)
+        # The integers have 64 bits by now, and NumPy lets those wrap around silently.
+        result = Tensor(
+            scan(reduction, as_node(rows, f"cum{reduction.name}"), ids, False, False, warns=False)
+        )
         return result if axis is None else _swapaxes(result, 0, axis)
 
     return along
 
 
-def _filled(value: int) -> Callable[..., Tensor]:
+def _make_filler(value: int) -> Callable[..., Tensor]:
     def like(a: Tensor, dtype: Any = None) -> Tensor:
         return Tensor(Full(a.shape, a.dtype if dtype is None else as_dtype(dtype, "like"), value))
 
@@ -166,8 +204,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.real: lambda val: val.real,
     np.imag: lambda val: val.imag,
     np.astype: Tensor.astype,
-    np.zeros_like: _filled(0),
-    np.ones_like: _filled(1),
+    np.zeros_like: _make_filler(0),
+    np.ones_like: _make_filler(1),
     np.where: arrays.where,
     np.clip: _clip,
     np.transpose: lambda a, axes=None: a.transpose(axes),
@@ -182,8 +220,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     ),
     np.concatenate: _concatenate,
     np.stack: _stack,
-    np.cumsum: _running(segments.segment_cumsum),
-    np.cumprod: _running(segments.segment_cumprod),
+    np.cumsum: _make_scan(SUM),
+    np.cumprod: _make_scan(PROD),
     np.dot: _dot,
     np.outer: lambda a, b: asarray(a).reshape(-1, 1) * asarray(b).reshape(-1),
     np.diag: _diag,

@@ -14,8 +14,8 @@ from outcore.kernels.reductions.declared import MAX, MEAN, MIN, PROD, SUM, Reduc
 from outcore.storage.source import Source
 
 
-def _last_id(ids: Node) -> int:
-    """The result's shape depends on this, so it is read at once."""
+def _read_last_id(ids: Node) -> int:
+    """Read the last id at once, because the result's shape depends on it."""
     readable = all(
         isinstance(each, Fused) or (isinstance(each, Leaf) and isinstance(each.data, Source))
         for each in fused_behind(ids)
@@ -24,18 +24,29 @@ def _last_id(ids: Node) -> int:
     return int(Tensor(getitem(ids, -1)).compute(**options))
 
 
-def _sorted(reduction: Reduction, data: TensorLike, ids: TensorLike, count: int | None) -> Tensor:
+def reduce_sorted(
+    reduction: Reduction,
+    data: TensorLike,
+    ids: TensorLike,
+    count: int | None = None,
+    *,
+    warns: bool = True,
+) -> Tensor:
+    """Reduce over sorted ids. Without `warns`, integers wrap around silently, as in TensorFlow."""
     rows, labels = as_nodes(f"segment_{reduction.name}", data, ids)
-    return Tensor(sorted_segments(reduction, rows, labels, count, _last_id))
+    return Tensor(sorted_segments(reduction, rows, labels, count, _read_last_id, warns))
 
 
-def _unsorted(reduction: Reduction, data: TensorLike, ids: TensorLike, count: int) -> Tensor:
+def reduce_unsorted(
+    reduction: Reduction, data: TensorLike, ids: TensorLike, count: int, *, warns: bool = True
+) -> Tensor:
+    """Do as `reduce_sorted`, with ids in any order."""
     op = f"unsorted_segment_{reduction.name}"
     count = as_integer(
         count.compute() if isinstance(count, Tensor) else count, op, "num_segments", 0
     )
     rows, labels = as_nodes(op, data, ids)
-    return Tensor(unsorted_segments(reduction, rows, labels, count))
+    return Tensor(unsorted_segments(reduction, rows, labels, count, warns))
 
 
 def segment_prod(data: TensorLike, ids: TensorLike, num_segments: int | None = None) -> Tensor:
@@ -43,11 +54,12 @@ def segment_prod(data: TensorLike, ids: TensorLike, num_segments: int | None = N
 
     `ids` are sorted, one for each row. Without `num_segments` the last id is read at once, since
     the shape depends on it. Partial products never overflow, so the tiling does not matter.
+    The result has the data's dtype. An integer that does not fit wraps around, with a warning.
 
     >>> oc.segment_prod([2, 3, 4], [0, 0, 2]).compute()
     array([6, 1, 4])
     """
-    return _sorted(PROD, data, ids, num_segments)
+    return reduce_sorted(PROD, data, ids, num_segments)
 
 
 def segment_sum(data: TensorLike, ids: TensorLike, num_segments: int | None = None) -> Tensor:
@@ -56,7 +68,7 @@ def segment_sum(data: TensorLike, ids: TensorLike, num_segments: int | None = No
     >>> oc.segment_sum([2, 3, 4], [0, 0, 2]).compute()
     array([5, 0, 4])
     """
-    return _sorted(SUM, data, ids, num_segments)
+    return reduce_sorted(SUM, data, ids, num_segments)
 
 
 def segment_mean(data: TensorLike, ids: TensorLike, num_segments: int | None = None) -> Tensor:
@@ -65,7 +77,7 @@ def segment_mean(data: TensorLike, ids: TensorLike, num_segments: int | None = N
     >>> oc.segment_mean([2.0, 3.0, 4.0], [0, 0, 2]).compute()
     array([2.5, 0. , 4. ])
     """
-    return _sorted(MEAN, data, ids, num_segments)
+    return reduce_sorted(MEAN, data, ids, num_segments)
 
 
 def segment_min(data: TensorLike, ids: TensorLike, num_segments: int | None = None) -> Tensor:
@@ -74,7 +86,7 @@ def segment_min(data: TensorLike, ids: TensorLike, num_segments: int | None = No
     >>> oc.segment_min([2, 3, 4], [0, 0, 2]).compute()
     array([2, 0, 4])
     """
-    return _sorted(MIN, data, ids, num_segments)
+    return reduce_sorted(MIN, data, ids, num_segments)
 
 
 def segment_max(data: TensorLike, ids: TensorLike, num_segments: int | None = None) -> Tensor:
@@ -83,7 +95,7 @@ def segment_max(data: TensorLike, ids: TensorLike, num_segments: int | None = No
     >>> oc.segment_max([2, 3, 4], [0, 0, 2]).compute()
     array([3, 0, 4])
     """
-    return _sorted(MAX, data, ids, num_segments)
+    return reduce_sorted(MAX, data, ids, num_segments)
 
 
 def unsorted_segment_prod(data: TensorLike, ids: TensorLike, num_segments: int) -> Tensor:
@@ -92,7 +104,7 @@ def unsorted_segment_prod(data: TensorLike, ids: TensorLike, num_segments: int) 
     >>> oc.unsorted_segment_prod([2, 3, 4], [1, -1, 1], 2).compute()
     array([1, 8])
     """
-    return _unsorted(PROD, data, ids, num_segments)
+    return reduce_unsorted(PROD, data, ids, num_segments)
 
 
 def unsorted_segment_sum(data: TensorLike, ids: TensorLike, num_segments: int) -> Tensor:
@@ -101,7 +113,7 @@ def unsorted_segment_sum(data: TensorLike, ids: TensorLike, num_segments: int) -
     >>> oc.unsorted_segment_sum([2, 3, 4], [1, -1, 1], 2).compute()
     array([0, 6])
     """
-    return _unsorted(SUM, data, ids, num_segments)
+    return reduce_unsorted(SUM, data, ids, num_segments)
 
 
 def segment_cumprod(
@@ -113,7 +125,7 @@ def segment_cumprod(
     array([ 2,  6,  4, 20])
     """
     rows, labels = as_nodes("segment_cumprod", data, ids)
-    return Tensor(scan(PROD, rows, labels, reverse, exclusive))
+    return Tensor(scan(PROD, rows, labels, reverse, exclusive, warns=True))
 
 
 def segment_cumsum(
@@ -125,4 +137,4 @@ def segment_cumsum(
     array([5, 3, 9, 5])
     """
     rows, labels = as_nodes("segment_cumsum", data, ids)
-    return Tensor(scan(SUM, rows, labels, reverse, exclusive))
+    return Tensor(scan(SUM, rows, labels, reverse, exclusive, warns=True))

@@ -7,6 +7,7 @@ import scipy.sparse as sp
 
 
 def cast(x: np.ndarray, *, dtype: np.dtype, out: np.ndarray | None) -> np.ndarray:
+    """Convert `x` to `dtype`, as `astype` does."""
     if out is None:
         return x.astype(dtype)
     np.copyto(out, x, casting="unsafe")
@@ -14,31 +15,37 @@ def cast(x: np.ndarray, *, dtype: np.dtype, out: np.ndarray | None) -> np.ndarra
 
 
 def where(condition: Any, x: Any, y: Any, *, out: np.ndarray | None) -> np.ndarray:
+    """Take `x` where `condition` holds, and `y` elsewhere."""
     return np.where(condition, x, y)
 
 
 def real(x: np.ndarray, *, out: np.ndarray | None) -> np.ndarray:
+    """Copy the real part."""
     return np.array(x.real)
 
 
 def imag(x: np.ndarray, *, out: np.ndarray | None) -> np.ndarray:
+    """Copy the imaginary part."""
     return np.array(x.imag)
 
 
 def ones(x: np.ndarray, *, out: np.ndarray | None) -> np.ndarray:
+    """Return 1 for each element, which marks the stored entries of a sparse matrix."""
     return np.ones(x.shape)
 
 
 def relu(x: np.ndarray, *, out: np.ndarray | None) -> np.ndarray:
+    """Turn negative elements into zero."""
     return np.maximum(x, x.dtype.type(0), out=out)
 
 
 def relu_grad(upstream: np.ndarray, x: np.ndarray, *, out: np.ndarray | None) -> np.ndarray:
+    """Pass `upstream` on where `x` is positive."""
     return np.where(x > 0, upstream, upstream.dtype.type(0))
 
 
 def scaled(*operands: np.ndarray, divide: bool, matrix: int, out: np.ndarray | None) -> np.ndarray:
-    """A product or quotient in which the zeros of operand `matrix` stay zero, as if absent."""
+    """Multiply or divide so that the zeros of operand `matrix` stay zero, as if absent."""
     result = (np.divide if divide else np.multiply)(operands[0], operands[1], out=out)
     np.copyto(result, 0, where=operands[matrix] == 0)
     return result
@@ -53,7 +60,7 @@ def with_nans_of(result: sp.csr_array, matrix: sp.csr_array | sp.csc_array) -> s
 
 
 def at_entries(block: np.ndarray, matrix: sp.csr_array | sp.csc_array) -> np.ndarray:
-    """The values of a dense block, broadcast over `matrix`, at each of its stored entries."""
+    """Return the values of a dense block, broadcast over `matrix`, at each stored entry."""
     spread = np.broadcast_to(block, matrix.shape)
     if matrix.format == "csc":
         spread = spread.T
@@ -66,7 +73,7 @@ def at_entries(block: np.ndarray, matrix: sp.csr_array | sp.csc_array) -> np.nda
 
 
 def regular_part(x: np.ndarray, *, out: np.ndarray | None) -> np.ndarray:
-    """`x` with zeros and NaNs turned to 1 and infinities to their sign."""
+    """Turn the zeros and NaNs of `x` into 1, and its infinities into their sign."""
     replacement = np.where(x.real == -np.inf, -1, 1).astype(x.dtype)
     return np.where((x == 0) | ~np.isfinite(x), replacement, x)
 
@@ -81,21 +88,21 @@ def product_of_others(
     *,
     out: np.ndarray | None,
 ) -> np.ndarray:
-    """The product of a group without `x`.
+    """Return the product of a group without `x`.
 
     The group is given as the product of its `regular_part`s, mantissa * 2**exponent, and counts
     of its other members. Dividing in that form cannot overflow or underflow on the way.
     """
     own = regular_part(x, out=None).astype(mantissa.dtype)
     shift = np.frexp(np.maximum(abs(own.real), abs(own.imag)))[1]
-    quotient = mantissa / _scaled(own, -shift)
-    result = _scaled(quotient, np.clip(exponent - shift, -5000, 5000).astype(np.int32))
+    quotient = mantissa / _ldexp(own, -shift)
+    result = _ldexp(quotient, np.clip(exponent - shift, -5000, 5000).astype(np.int32))
     zero, infinite = zeros > (x == 0), infinities > np.isinf(x)
     result = np.where(zero, 0, np.where(infinite, quotient * np.inf, result))
     return np.where((zero & infinite) | (nans > np.isnan(x)), np.nan, result)
 
 
-def _scaled(x: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+def _ldexp(x: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     result = np.array(np.ldexp(x.real, exponent), x.dtype)
     if x.dtype.kind == "c":
         result.imag = np.ldexp(x.imag, exponent)

@@ -200,3 +200,21 @@ def test_dask_compute():
     whole, total, other = dask.compute(factor, factor.sum(), da.ones(3).sum())
     np.testing.assert_allclose(whole, np.linalg.cholesky(M))
     np.testing.assert_allclose([total, other], [whole.sum(), 3])
+
+
+@pytest.mark.parametrize(
+    ("function", "advice"),
+    [
+        (np.nanmean, r"\(~np.isnan\(x\)\).sum"),
+        (lambda a: np.linalg.solve(a, a), r"oc\.cho_solve.*positive definite"),
+        (np.linalg.inv, r"oc\.cho_inverse.*positive definite"),
+        (np.linalg.svd, r"tensor; call \.compute\(\)"),
+        (np.linalg.qr, r"tensor; call \.compute\(\)"),
+        (np.sort, "whole_axes=-1"),
+        (np.add.accumulate, r"np\.cumsum"),
+    ],
+)
+def test_a_refusal_names_the_real_substitute(function, advice):
+    with pytest.raises(oc.OutcoreError, match=advice) as refusal:
+        function(oc.asarray(M))
+    assert "map_blocks" not in str(refusal.value) or "whole_axes" in str(refusal.value)

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from outcore.base import buffers
-from outcore.base.dtypes import HALVES, SUPPORTED, check_dtype
+from outcore.base.dtypes import HALVES, SUPPORTED, check_dtype, widen
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import Region, Shape, extent, volume
 from outcore.graph.array import derivatives
@@ -21,12 +21,12 @@ from outcore.graph.core.node import Fused, Node, node
 from outcore.kernels import elementwise as kernels
 from outcore.storage.source import Block
 
-Operand = Node | complex  # a Python number stays one, and so adapts to the tensor's dtype
+Operand = Node | complex  # A Python number is kept as it is, so it adapts to the tensor's dtype.
 
 
 @dataclass(frozen=True)
 class Function:
-    """`kernel(*blocks, out=None, **options)`, and what an element of it costs."""
+    """A kernel, called as `kernel(*blocks, out=None, **options)`, and what an element costs."""
 
     name: str
     kernel: Callable[..., Any]
@@ -60,6 +60,8 @@ STORED = Function("stored", kernels.ones)
 
 @node
 class Elementwise(Fused):
+    """`function` of broadcast `operands`. The result is sparse if their zeros stay zero."""
+
     function: Function
     operands: tuple[Operand, ...]
     dtype: np.dtype
@@ -97,14 +99,16 @@ class Elementwise(Fused):
         if self.function is STORED:
             return True
         with np.errstate(all="ignore"):
-            return not self._call([np.zeros(1, self.inputs[0].dtype)], None).any()
+            return not self.call([np.zeros(1, self.inputs[0].dtype)], None).any()
 
-    def _call(self, blocks: Sequence[np.ndarray], out: np.ndarray | None) -> np.ndarray:
+    def call(self, blocks: Sequence[np.ndarray], out: np.ndarray | None) -> np.ndarray:
+        """Apply the function to one dense array for each input."""
         remaining = iter(blocks)
         values = [next(remaining) if isinstance(each, Node) else each for each in self.operands]
         return np.asarray(self.function.kernel(*values, out=out, **dict(self.options)), self.dtype)
 
-    @cached_property  # or an operand that is used twice would double the time at each level
+    # Without the cache, an operand that is used twice would double the time at each level.
+    @cached_property
     def grain(self) -> Shape:
         grains = [(1,) * (self.ndim - each.ndim) + each.grain for each in self.inputs]
         return tuple(map(max, zip(*grains, strict=True)))
@@ -122,13 +126,13 @@ class Elementwise(Fused):
         if not self.sparse:
             if out is None and self.function.uses_out:
                 out = buffers.empty(extent(region), self.dtype)
-            return self._call([b.toarray() if sp.issparse(b) else b for b in blocks], out)
+            return self.call([b.toarray() if sp.issparse(b) else b for b in blocks], out)
         if len(blocks) == 2 and all(map(sp.issparse, blocks)):
             return _BETWEEN_SPARSE[self.name](*blocks).astype(self.dtype, copy=False)
         matrix = next(filter(sp.issparse, blocks))
         values = [b.data if b is matrix else kernels.at_entries(b, matrix) for b in blocks]
         return type(matrix)(
-            (self._call(values, None), matrix.indices, matrix.indptr), extent(region)
+            (self.call(values, None), matrix.indices, matrix.indptr), extent(region)
         )
 
     def gradient(self, upstream: Node, position: int) -> Node | None:
@@ -144,7 +148,7 @@ class Elementwise(Fused):
             return where(self.operands[0], *branches) if at else None
         if self.name not in derivatives.RULES:
             return super().gradient(upstream, position)
-        return derivatives.chain(self.name, at, upstream, self.operands, self, _dense_ufunc)
+        return derivatives.chain(self.name, at, upstream, self.operands, self, _apply_in_derivative)
 
 
 def elementwise(function: Function, *operands: Operand, **options: Any) -> Node:
@@ -173,26 +177,32 @@ def elementwise(function: Function, *operands: Operand, **options: Any) -> Node:
 
 
 def ufunc(kernel: np.ufunc, *operands: Operand) -> Node:
+    """Apply a NumPy ufunc."""
     simple = kernel.__name__ in _SIMPLE_UFUNCS
     flops = cost.SIMPLE if simple else cost.TRANSCENDENTAL
     return elementwise(Function(kernel.__name__, kernel, flops, uses_out=True), *operands)
 
 
-def _dense_ufunc(kernel: np.ufunc, *operands: Operand) -> Node:
-    return ufunc(kernel, *(dense(each) if isinstance(each, Node) else each for each in operands))
+def _apply_in_derivative(kernel: np.ufunc, *operands: Operand) -> Node:
+    """Apply a ufunc densely and in at least 32 bits, so that a derivative is rounded only once."""
+    wide = (cast(dense(x), widen(x.dtype)) if isinstance(x, Node) else x for x in operands)
+    return ufunc(kernel, *wide)
 
 
 def cast(x: Node, dtype: np.dtype) -> Node:
+    """Convert `x` to `dtype`. A real dtype drops the imaginary part."""
     if x.dtype.kind == "c" and dtype.kind not in "cb":
         x = elementwise(REAL, x)
     return x if x.dtype == dtype else elementwise(CAST, x, dtype=dtype)
 
 
 def where(condition: Operand, x: Operand, y: Operand) -> Node:
+    """Take `x` where `condition` holds, and `y` elsewhere."""
     return elementwise(WHERE, condition, x, y)
 
 
 def conjugate(x: Node) -> Node:
+    """Return the complex conjugate. Two conjugates in a row cancel."""
     if x.dtype.kind != "c":
         return x
     if isinstance(x, Elementwise) and x.name == "conjugate":
@@ -201,4 +211,5 @@ def conjugate(x: Node) -> Node:
 
 
 def adjoint(x: Node) -> Node:
+    """Return the conjugate transpose of each matrix."""
     return matrix_transpose(conjugate(x))

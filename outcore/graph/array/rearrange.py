@@ -4,17 +4,29 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
+from outcore.base import buffers
 from outcore.base.dtypes import promote
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.pattern import Pattern
-from outcore.base.regions import Coord, Grid, Region, Shape, band, meet, shift, volume, whole
+from outcore.base.regions import (
+    Grid,
+    Region,
+    Shape,
+    band,
+    extent,
+    index,
+    meet,
+    shift,
+    volume,
+    whole,
+)
 from outcore.graph.array.elementwise import cast
 from outcore.graph.array.views import (
     WORST_PART_LEVELS,
@@ -26,17 +38,20 @@ from outcore.graph.array.views import (
     worst_part,
 )
 from outcore.graph.core import cost
+from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Fused, Node, Read, Stage, Work, node
-from outcore.graph.core.reader import Reader, footprint
+from outcore.graph.core.materialize import materialize
+from outcore.graph.core.node import Fused, Node, added_field, node
 from outcore.storage.source import Block
-from outcore.storage.tiles.layout import Layout
 
-_MOST_FLATTENED = 1024  # joining a tensor to itself doubles the parts each time
+# Joining a tensor to itself doubles its parts each time, so flattening has to stop somewhere.
+_MOST_FLATTENED = 1024
 
 
 @node
 class Concatenate(Fused):
+    """`operands` joined along `axis`."""
+
     operands: tuple[Node, ...]
     axis: int
     name = "concatenate"
@@ -45,27 +60,27 @@ class Concatenate(Fused):
 
     def __post_init__(self) -> None:
         first = self.operands[0]
-        stops = list(itertools.accumulate(each.shape[self.axis] for each in self.operands))
-        self._spans = list(itertools.starmap(range, itertools.pairwise([0, *stops])))
-        self.shape, self.dtype = self._along(first.shape, stops[-1]), first.dtype
+        self._spans = _lay_end_to_end(each.shape[self.axis] for each in self.operands)
+        self.shape, self.dtype = self._put_on_axis(first.shape, self._spans[-1].stop), first.dtype
         self.sparse = all(each.sparse for each in self.operands)
         patterns = [each.pattern for each in self.operands if each.pattern is not None]
         if self.sparse and len(patterns) == len(self.operands):
-            self.pattern = self._joined(patterns)
+            self.pattern = self._join_patterns(patterns)
 
-    def _along(self, items: Sequence[Any], item: Any) -> tuple[Any, ...]:
+    def _put_on_axis(self, items: Sequence[Any], item: Any) -> tuple[Any, ...]:
         return (*items[: self.axis], item, *items[self.axis + 1 :])
 
-    def _joined(self, patterns: list[Pattern]) -> Pattern:
+    def _join_patterns(self, patterns: list[Pattern]) -> Pattern:
         across = (tuple(sorted({s for p in patterns for s in p.grid.starts[1 - self.axis]})),) * 2
         grids = [
-            Grid(p.grid.shape, self._along(across, p.grid.starts[self.axis])) for p in patterns
+            Grid(p.grid.shape, self._put_on_axis(across, p.grid.starts[self.axis]))
+            for p in patterns
         ]
         counts = [p.regrid(grid).counts for p, grid in zip(patterns, grids, strict=True)]
         pairs = zip(self._spans, grids, strict=True)
         along = tuple(span.start + s for span, grid in pairs for s in grid.starts[self.axis])
         stack = sp.hstack if self.axis else sp.vstack
-        return Pattern.of(Grid(self.shape, self._along(across, along)), stack(counts))
+        return Pattern.of(Grid(self.shape, self._put_on_axis(across, along)), stack(counts))
 
     @cached_property
     def grain(self) -> Shape:
@@ -73,7 +88,7 @@ class Concatenate(Fused):
 
     def needs(self, region: Region) -> Needs:
         return [
-            (each, self._along(region, shift(part, -span.start)))
+            (each, self._put_on_axis(region, shift(part, -span.start)))
             for each, span in zip(self.operands, self._spans, strict=True)
             if (part := meet(span, region[self.axis]))
         ]
@@ -90,16 +105,18 @@ class Concatenate(Fused):
 
     def lower(self, planner: Planner) -> Node:
         parts: list[Node] = []
-        for each in self.operands:  # appending in a loop nests joins, which would be cut and stored
+        # Appending in a loop nests the joins. Left nested, the chain would be cut and stored.
+        for each in self.operands:
             nested = isinstance(each, Concatenate) and each.axis == self.axis
             parts += each.inputs if nested else [each]
         return concatenate(parts if len(parts) <= _MOST_FLATTENED else self.operands, self.axis)
 
     def gradient(self, upstream: Node, position: int) -> Node:
-        return Slice(upstream, self._along(whole(self.shape), self._spans[position]))
+        return Slice(upstream, self._put_on_axis(whole(self.shape), self._spans[position]))
 
 
 def concatenate(operands: Sequence[Node], axis: int) -> Node:
+    """Join tensors along `axis`. The result is sparse if all of them are."""
     if not operands:
         raise InvalidArgumentError("concatenate: expected at least one tensor")
     (axis,) = normal_axes("concatenate", axis, operands[0].ndim)
@@ -114,55 +131,124 @@ def concatenate(operands: Sequence[Node], axis: int) -> Node:
 
 @node
 class Reshape(Node):
+    """The elements of `operand`, in C order, in another shape."""
+
     operand: Node
     shape: Shape
+    is_stored: bool = added_field(True)
     name = "reshape"
 
     def __post_init__(self) -> None:
         self.dtype = self.operand.dtype
 
     def lower(self, planner: Planner) -> Node:
-        elements = planner.streaming_elements(self.size, self.dtype.itemsize)
-        if planner.max_tile:
-            elements = min(elements, planner.max_tile**2)
-        sizes = (elements >> halvings for halvings in range(elements.bit_length()))
-        grids = (Grid.regular(self.shape, band(self.shape, size)) for size in sizes)
-        return planner.first_fitting(ReshapeTiles(self.operand, grid) for grid in grids)
+        if not self.size:
+            return Full(self.shape, self.dtype, 0)
+        largest_grain = min(2**24, planner.memory // (16 * self.dtype.itemsize))
+        view = ReshapeView(self.operand, self.shape, largest_grain)
+        return materialize(planner, view) if self.is_stored else view
 
     def gradient(self, upstream: Node, position: int) -> Node:
         return reshape(upstream, self.operand.shape)
 
 
 @node
-class ReshapeTiles(Stage):
-    """Each tile is one run of elements in C order, which a few boxes of the operand make up."""
+class ReshapeView(Fused):
+    """A reshape that is evaluated where it is read.
+
+    The axes fall into groups that have the same number of elements before and after, such as
+    (14400,) and (1200, 12). In each group, a region is a few runs of elements in C order, and each
+    run is a few boxes of the operand.
+    """
 
     operand: Node
-    grid: Grid
+    shape: Shape
+    largest_grain: int  # The grain grows up to this size to line up with the operand's.
     name = "reshape"
+    levels = WORST_PART_LEVELS
 
     def __post_init__(self) -> None:
-        self.set_layout(Layout(self.grid, self.operand.dtype))
+        x, self.dtype = self.operand, self.operand.dtype
+        self._groups = group_axes(x.shape, self.shape)
+        self._merges = any(math.prod(x.shape[old]) > max(x.shape[old]) for old, _ in self._groups)
+        self.cost = cost.SIMPLE if self._merges else 0
 
-    def _boxes(self, coord: Coord) -> Iterator[Region]:
-        region = self.grid.region(coord)
-        first = sum(s.start * math.prod(self.shape[axis + 1 :]) for axis, s in enumerate(region))
-        return _boxes_of_run(self.operand.shape, first, first + volume(region))
+    @cached_property
+    def grain(self) -> Shape:
+        x = self.operand
+        lengths = [_measure_run(x.shape[old], x.grain[old]) for old, _ in self._groups]
+        for at, (_, new) in enumerate(self._groups):
+            least, row = lengths[at], math.prod(self.shape[new][1:])
+            room = self.largest_grain // (math.prod(lengths) // least)
+            # Whole rows are read as one run. If they also end where the operand's grains do, none
+            # of those is fetched twice.
+            aligned = min(math.lcm(least, row), math.prod(self.shape[new]))
+            lengths[at] = aligned if aligned <= room else max(least, room - room % row)
+        pairs = zip(self._groups, lengths, strict=True)
+        return tuple(size for (_, new), length in pairs for size in band(self.shape[new], length))
 
-    def work(self, coord: Coord) -> Work:
-        return Work(0, [Read(self.operand, box) for box in self._boxes(coord)])
+    def _list_boxes(self, region: Region) -> list[list[Region]]:
+        """List, for each group of axes, the operand's boxes that make up `region`, in order."""
+        return [
+            [
+                box
+                for run in _list_runs(self.shape[new], region[new])
+                for box in _cut_run(self.operand.shape[old], run.start, run.stop)
+            ]
+            for old, new in self._groups
+        ]
 
-    def working_bytes(self) -> int:
-        largest = whole(band(self.operand.shape, math.prod(self.grid.tile)))
-        return 2 * self.tile_bytes + footprint(self.operand, largest)
+    def needs(self, region: Region) -> Needs:
+        return [(self.operand, sum(b, ())) for b in itertools.product(*self._list_boxes(region))]
 
-    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        runs = [reader.read(self.operand, box).reshape(-1) for box in self._boxes(coord)]
-        out[...] = np.concatenate(runs).reshape(out.shape)
-        return out
+    def working_bytes(self, region: Region) -> int:
+        # NumPy splits axes without a copy, so then only joining several runs takes memory.
+        copies = 2 if self._merges else int(len(self.needs(region)) > 1)
+        return copies * self.block_bytes(region)
+
+    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
+        if len(blocks) == 1:
+            return blocks[0].reshape(extent(region))
+        spans = [_lay_end_to_end(map(volume, group)) for group in self._list_boxes(region)]
+        result = buffers.empty(tuple(group[-1].stop for group in spans), self.dtype)
+        for place, block in zip(itertools.product(*spans), blocks, strict=True):
+            result[index(place)] = block.reshape(extent(place))
+        return result.reshape(extent(region))
 
 
-def _boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Region]:
+def _lay_end_to_end(sizes: Iterable[int]) -> list[range]:
+    edges = itertools.accumulate(sizes, initial=0)
+    return list(itertools.starmap(range, itertools.pairwise(edges)))
+
+
+def group_axes(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+    """Pair up the shortest runs of axes that have as many elements in both shapes."""
+    before, after = (
+        {math.prod(shape[:stop]): stop for stop in range(1, len(shape) + 1)} for shape in (old, new)
+    )
+    cuts = [(0, 0), *((before[size], after[size]) for size in before if size in after)]
+    return [(slice(a, b), slice(c, d)) for (a, c), (b, d) in itertools.pairwise(cuts)]
+
+
+def _measure_run(shape: Shape, grain: Shape) -> int:
+    """Return the length of the shortest run in C order that holds whole grains."""
+    for axis, size in enumerate(map(min, shape, grain)):
+        if size > 1:
+            return size * math.prod(shape[axis + 1 :])
+    return 1
+
+
+def _list_runs(shape: Shape, region: Region) -> list[range]:
+    """List the runs of positions in C order that make up `region`."""
+    row = math.prod(shape[1:])
+    if extent(region[1:]) == shape[1:]:
+        return [range(region[0].start * row, region[0].stop * row)]
+    within_row = _list_runs(shape[1:], region[1:])
+    return [shift(run, at * row) for at in region[0] for run in within_row]
+
+
+def _cut_run(shape: Shape, start: int, stop: int) -> Iterator[Region]:
+    """Cut a run of positions in C order into boxes."""
     if len(shape) == 1:
         yield (range(start, stop),)
         return
@@ -174,11 +260,12 @@ def _boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Region]:
             start += rows * row
         else:
             end = min(row, offset + stop - start)
-            yield from ((range(at, at + 1), *box) for box in _boxes_of_run(shape[1:], offset, end))
+            yield from ((range(at, at + 1), *box) for box in _cut_run(shape[1:], offset, end))
             start += end - offset
 
 
 def reshape(x: Node, wanted: Shape) -> Node:
+    """Reshape `x` in C order. One size may be -1, as in NumPy."""
     known = math.prod(size for size in wanted if size != -1)
     shape = tuple(x.size // known if size == -1 and known else size for size in wanted)
     if wanted.count(-1) > 1 or min(shape, default=0) < 0 or math.prod(shape) != x.size:

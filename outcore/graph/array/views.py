@@ -12,6 +12,7 @@ import numpy as np
 from outcore.base import buffers
 from outcore.base.errors import InvalidArgumentError, InvalidIndexError, UnsupportedError
 from outcore.base.regions import Grid, Region, Shape, band, ceil_div, extent
+from outcore.graph.array.candidates import drop_futile
 from outcore.graph.core import cost
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner, TaskTooLargeError
@@ -22,11 +23,13 @@ from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
 Needs = Sequence[tuple[Node, Region]]
-# `worst_part` counts all that is behind a node again, so each nested use doubles time and bound.
+# `worst_part` measures a node's operands a second time, so nesting such nodes doubles the planning
+# time and the bound at each level. They count for many levels, which keeps their chains short.
 WORST_PART_LEVELS = 10
 
 
 def normal_axes(op: str, axes: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
+    """Return `axes` counted from 0, or all axes for None. Errors name `op`."""
     try:
         return np.lib.array_utils.normalize_axis_tuple(range(ndim) if axes is None else axes, ndim)
     except (ValueError, TypeError) as error:
@@ -34,6 +37,7 @@ def normal_axes(op: str, axes: int | Sequence[int] | None, ndim: int) -> tuple[i
 
 
 def broadcast_shape(op: str, *shapes: Shape) -> Shape:
+    """Return the shape that `shapes` broadcast to. Errors name `op`."""
     sizes = [
         {s[axis] for s in shapes if len(s) >= -axis} for axis in range(-max(map(len, shapes)), 0)
     ]
@@ -44,29 +48,31 @@ def broadcast_shape(op: str, *shapes: Shape) -> Shape:
 
 
 def unbroadcast(region: Region, shape: Shape) -> Region:
-    """The region of an operand with `shape` that is broadcast over `region`."""
+    """Return the region of an operand with `shape` that is broadcast over `region`."""
     spans = region[len(region) - len(shape) :]
     return tuple(range(1) if size == 1 else span for span, size in zip(spans, shape, strict=True))
 
 
 @node
 class Transpose(Fused):
+    """`operand` with its axes in the order `axes`."""
+
     operand: Node
     axes: tuple[int, ...]
     name = "transpose"
 
     def __post_init__(self) -> None:
         x = self.operand
-        self.shape, self.dtype, self.sparse = self._permuted(x.shape), x.dtype, x.sparse
+        self.shape, self.dtype, self.sparse = self._permute(x.shape), x.dtype, x.sparse
         if x.pattern is not None and self.axes[-2:] == (x.ndim - 1, x.ndim - 2):
             self.pattern = x.pattern.T
 
-    def _permuted(self, sizes: Shape) -> Shape:
+    def _permute(self, sizes: Shape) -> Shape:
         return tuple(sizes[axis] for axis in self.axes)
 
     @property
     def grain(self) -> Shape:
-        return self._permuted(self.operand.grain)
+        return self._permute(self.operand.grain)
 
     def needs(self, region: Region) -> Needs:
         return [(self.operand, tuple(region[self.axes.index(a)] for a in range(self.ndim)))]
@@ -82,6 +88,7 @@ class Transpose(Fused):
 
 
 def transpose(x: Node, axes: Sequence[int] | None = None) -> Node:
+    """Permute the axes of `x`, or reverse them. Two transposes in a row become one."""
     order = normal_axes("transpose", range(x.ndim)[::-1] if axes is None else axes, x.ndim)
     if len(order) != x.ndim:
         raise InvalidArgumentError(f"transpose: axes {order} must name all axes of shape {x.shape}")
@@ -92,11 +99,14 @@ def transpose(x: Node, axes: Sequence[int] | None = None) -> Node:
 
 
 def matrix_transpose(x: Node) -> Node:
+    """Swap the last two axes."""
     return transpose(x, (*range(x.ndim - 2), -1, -2))
 
 
 @node
 class Slice(Fused):
+    """The elements of `operand` at the positions `taken` along each axis."""
+
     operand: Node
     taken: tuple[range, ...]
     name = "slice"
@@ -113,11 +123,11 @@ class Slice(Fused):
         steps = (abs(span.step) for span in self.taken)
         return tuple(map(ceil_div, self.operand.grain, steps))
 
-    def _picked(self, region: Region) -> list[range]:
+    def _pick(self, region: Region) -> list[range]:
         return [span[part.start : part.stop] for span, part in zip(self.taken, region, strict=True)]
 
     def needs(self, region: Region) -> Needs:
-        ends = [sorted((span[0], span[-1])) for span in self._picked(region)]
+        ends = [sorted((span[0], span[-1])) for span in self._pick(region)]
         return [(self.operand, tuple(range(low, high + 1) for low, high in ends))]
 
     def working_bytes(self, region: Region) -> int:
@@ -130,7 +140,8 @@ class Slice(Fused):
         return block.sorted_indices() if self.sparse else block
 
     def lower(self, planner: Planner) -> Node:
-        # A wide step reads far more than it yields, which only a stage's own tiles can bound.
+        # A wide step reads far more than it yields. Storing the slice lets its tiles be small
+        # enough for that, whatever size its readers ask for.
         if self._spread <= 16:
             return self
         try:
@@ -139,7 +150,8 @@ class Slice(Fused):
             if self.sparse:
                 raise
         grids = (Grid.regular(self.shape, band(self.shape, 2**n)) for n in reversed(range(10)))
-        return planner.first_fitting(Materialize(self, Layout(g, self.dtype)) for g in grids)
+        stages = (Materialize(self, Layout(grid, self.dtype)) for grid in grids)
+        return planner.first_fitting(drop_futile(stages))
 
     def gradient(self, upstream: Node, position: int) -> Node:
         return Embed(upstream, self.taken, self.operand.shape)
@@ -147,7 +159,7 @@ class Slice(Fused):
 
 @node
 class Embed(Fused):
-    """Zeros with `operand` at the places `taken`: the gradient of a slice."""
+    """Zeros with `operand` at the places `taken`. This is the gradient of a slice."""
 
     operand: Node
     taken: tuple[range, ...]
@@ -159,7 +171,7 @@ class Embed(Fused):
     def __post_init__(self) -> None:
         self.dtype = self.operand.dtype
 
-    def _inside(self, region: Region) -> Region:
+    def _find_inside(self, region: Region) -> Region:
         spans = []
         for taken, part in zip(self.taken, region, strict=True):
             first, last = (part[0], part[-1]) if taken.step > 0 else (part[-1], part[0])
@@ -168,7 +180,7 @@ class Embed(Fused):
         return tuple(spans)
 
     def needs(self, region: Region) -> Needs:
-        inside = self._inside(region)
+        inside = self._find_inside(region)
         return [(self.operand, inside)] if all(inside) else []
 
     def working_bytes(self, region: Region) -> int:
@@ -177,7 +189,7 @@ class Embed(Fused):
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
         result = np.zeros(extent(region), self.dtype)
         if blocks:
-            spans = zip(self.taken, self._inside(region), region, strict=True)
+            spans = zip(self.taken, self._find_inside(region), region, strict=True)
             places = [np.array(taken[i.start : i.stop]) - part.start for taken, i, part in spans]
             result[np.ix_(*places)] = blocks[0]
         return result
@@ -187,7 +199,10 @@ class Embed(Fused):
 
 
 def worst_part(target: Fused, region: Region, operands: Sequence[Node]) -> int:
-    """The workspace of a node whose regions, elsewhere, rest on other operands than this one."""
+    """Bound the memory for any region of this size.
+
+    Other regions may read other operands, so this charges for the costliest one.
+    """
 
     def taken(operand: Node) -> Region:
         if operand.sparse:
@@ -211,16 +226,16 @@ class UnitAxes(Fused):
             self.pattern = x.pattern
 
     @staticmethod
-    def _moved(items: Sequence[Any], source: Shape, target: Shape, unit: Any) -> tuple[Any, ...]:
+    def _move(items: Sequence[Any], source: Shape, target: Shape, unit: Any) -> tuple[Any, ...]:
         kept = (item for item, size in zip(items, source, strict=True) if size != 1)
         return tuple(unit if size == 1 else next(kept) for size in target)
 
     @property
     def grain(self) -> Shape:
-        return self._moved(self.operand.grain, self.operand.shape, self.shape, 1)
+        return self._move(self.operand.grain, self.operand.shape, self.shape, 1)
 
     def needs(self, region: Region) -> Needs:
-        return [(self.operand, self._moved(region, self.shape, self.operand.shape, range(1)))]
+        return [(self.operand, self._move(region, self.shape, self.operand.shape, range(1)))]
 
     def working_bytes(self, region: Region) -> int:
         return 0
@@ -233,11 +248,14 @@ class UnitAxes(Fused):
 
 
 def unit_axes(x: Node, shape: Shape) -> Node:
+    """Give `x` a `shape` that differs from its own only in axes of size 1."""
     return x if x.shape == shape else UnitAxes(dense(x), shape)
 
 
 @node
 class Broadcast(Fused):
+    """`operand` repeated to fill `shape`."""
+
     operand: Node
     shape: Shape
     name = "broadcast"
@@ -260,6 +278,7 @@ class Broadcast(Fused):
 
 
 def broadcast_to(x: Node, shape: Shape) -> Node:
+    """Repeat `x` to fill `shape`, as NumPy does."""
     if broadcast_shape("broadcast_to", x.shape, shape) != shape:
         raise InvalidArgumentError(f"broadcast_to: shape {x.shape} does not fit into {shape}")
     return x if x.shape == shape else Broadcast(dense(x), shape)
@@ -267,6 +286,8 @@ def broadcast_to(x: Node, shape: Shape) -> Node:
 
 @node
 class ToDense(Fused):
+    """A sparse matrix with its zeros filled in."""
+
     operand: Node
     name = "todense"
     levels = WORST_PART_LEVELS
@@ -304,15 +325,22 @@ class ToDense(Fused):
 
 
 def dense(x: Node) -> Node:
+    """Return `x` with its zeros filled in."""
     return ToDense(x) if x.sparse else x
 
 
+def undo_dense(x: Node) -> Node:
+    """Return the sparse matrix behind `x`, if there is one, for an op that can skip its zeros."""
+    return x.operand if isinstance(x, ToDense) else x
+
+
 def zeros_like(x: Node) -> Node:
+    """Return dense zeros with the shape and dtype of `x`."""
     return Full(x.shape, x.dtype, 0)
 
 
 def getitem(x: Node, key: Any) -> Node:
-    """NumPy's basic indexing."""
+    """Index `x` with integers, slices, None and an ellipsis, as NumPy does."""
     items = list(key) if isinstance(key, tuple) else [key]
     given = sum(item is not None and item is not ... for item in items)
     ellipses = [position for position, item in enumerate(items) if item is ...]
@@ -324,14 +352,14 @@ def getitem(x: Node, key: Any) -> Node:
     shape = []
     for item in items:
         if item is not None:
-            taken.append(_taken(item, x.shape[len(taken)]))
+            taken.append(_parse_index(item, x.shape[len(taken)]))
         if item is None or isinstance(item, slice):
             shape.append(1 if item is None else len(taken[-1]))
     unchanged = all(span == range(size) for span, size in zip(taken, x.shape, strict=True))
     return unit_axes(x if unchanged else Slice(x, tuple(taken)), tuple(shape))
 
 
-def _taken(item: Any, size: int) -> range:
+def _parse_index(item: Any, size: int) -> range:
     try:
         if isinstance(item, slice):
             span = range(size)[item]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,29 +26,33 @@ from outcore.base.regions import (
     split,
     whole,
 )
+from outcore.graph.array.candidates import drop_futile
 from outcore.graph.array.elementwise import cast, ufunc
 from outcore.graph.array.views import (
     WORST_PART_LEVELS,
     Needs,
     broadcast_to,
     matrix_transpose,
+    undo_dense,
     worst_part,
 )
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import SLAB_EDGE, Planner
 from outcore.graph.core.node import Fused, Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader, footprint, tile_footprint
+from outcore.graph.linalg.diagonal_pattern import DiagonalPattern
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
 
 def check_matrices(op: str, x: Node, square: bool = False) -> None:
+    """Raise unless `x` is a matrix or a batch of matrices."""
     if x.ndim < 2 or (square and x.shape[-1] != x.shape[-2]):
         wanted = "square matrices of shape (..., n, n)" if square else "shape (..., rows, columns)"
         raise InvalidArgumentError(f"{op}: expected {wanted}, got shape {x.shape}")
 
 
-def _coarse_grid(shape: Shape, most: int) -> Grid:
+def _make_coarse_grid(shape: Shape, most: int) -> Grid:
     edge = round_up(max(1, ceil_div(max(shape), most)), SLAB_EDGE)
     return Grid.regular(shape, (edge, edge))
 
@@ -69,7 +73,7 @@ class Tril(Fused):
         self.shape, self.dtype, self.sparse = x.shape, x.dtype, x.sparse
         if x.pattern is None and (x.sparse or max(x.shape[-2:]) <= SLAB_EDGE or not x.size):
             return
-        grid = x.pattern.grid if x.pattern else _coarse_grid(x.shape[-2:], 256)
+        grid = x.pattern.grid if x.pattern else _make_coarse_grid(x.shape[-2:], 256)
         counts = (x.pattern or Pattern.filled(grid, np.ones(grid.counts))).counts.tocoo(copy=True)
         counts.data *= grid.edges(1)[counts.col] < grid.edges(0)[counts.row + 1] + self.k
         self.pattern = Pattern.of(grid, counts)
@@ -100,6 +104,7 @@ class Tril(Fused):
 
 
 def triu(x: Node, k: int = 0) -> Node:
+    """Keep the elements on and above diagonal `k`."""
     check_matrices("triu", x)
     return matrix_transpose(Tril(matrix_transpose(x), -k))
 
@@ -155,28 +160,24 @@ class DiagonalMatrix(Fused):
 
     def __post_init__(self) -> None:
         self.dtype = self.operand.dtype
-        grid = _coarse_grid(self.shape[-2:], 64 if self.sparse else 1024)
-        if self.size:
-            rows = self._on_diagonal(whole(self.shape))
-            cuts = np.union1d(grid.edges(0), grid.edges(1) - self.k).clip(rows.start, rows.stop)
-            cuts = np.unique(cuts) if rows else cuts[:0]
-            tiles = cuts[:-1] // grid.tile[0], (cuts[:-1] + self.k) // grid.tile[1]
-            self.pattern = Pattern.of(grid, sp.coo_array((np.diff(cuts), tiles), shape=grid.counts))
-        elif self.sparse:
-            self.pattern = Pattern.of(grid, np.zeros(grid.counts))
+        grid = _make_coarse_grid(self.shape[-2:], 64 if self.sparse else 1024)
+        if self.sparse:
+            self.pattern = DiagonalPattern.count_on(grid, self.k)
+        elif self.size:
+            self.pattern = Pattern(grid, DiagonalPattern.count_on(grid, self.k).counts)
 
-    def _on_diagonal(self, region: Region) -> range:
+    def _find_diagonal_rows(self, region: Region) -> range:
         return meet(region[-2], shift(region[-1], -self.k))
 
     def needs(self, region: Region) -> Needs:
-        rows = self._on_diagonal(region)
+        rows = self._find_diagonal_rows(region)
         return [(self.operand, (*region[:-2], shift(rows, min(0, self.k))))] if rows else []
 
     def working_bytes(self, region: Region) -> int:
         return (4 if self.sparse else 1) * self.block_bytes(region)
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
-        span = self._on_diagonal(region)
+        span = self._find_diagonal_rows(region)
         rows = np.arange(span.start, span.stop)
         places = rows - region[-2].start, rows + self.k - region[-1].start
         values = blocks[0] if blocks else np.empty(0, self.dtype)
@@ -191,12 +192,14 @@ class DiagonalMatrix(Fused):
 
 
 def diagonal_shape(shape: Shape, k: int) -> Shape:
+    """Return the shape of diagonal `k` of matrices with this shape."""
     return (*shape[:-2], len(meet(range(shape[-2]), shift(range(shape[-1]), -k))))
 
 
 def add_diagonal(x: Node, values: Node) -> Node:
+    """Add `values` to the main diagonal of `x`."""
     check_matrices("add_diagonal", x)
-    if x.sparse:  # SciPy has no 16-bit floats
+    if x.sparse:  # SciPy has no 16-bit floats.
         values = cast(values, widen(values.dtype))
     spread = broadcast_to(values, diagonal_shape(x.shape, 0))
     return ufunc(np.add, x, DiagonalMatrix(spread, x.shape, 0, x.sparse))
@@ -204,6 +207,8 @@ def add_diagonal(x: Node, values: Node) -> Node:
 
 @node
 class Diagonal(Node):
+    """Diagonal `k` of each matrix."""
+
     operand: Node
     k: int = 0
     name = "diagonal"
@@ -213,13 +218,22 @@ class Diagonal(Node):
         self.shape, self.dtype = diagonal_shape(self.operand.shape, self.k), self.operand.dtype
 
     def lower(self, planner: Planner) -> Node:
-        def candidate(elements: int) -> DiagonalTiles:
-            step = planner.cap(min(self.shape[-1], SLAB_EDGE, math.isqrt(elements)))
-            batch = next(planner.bands(self.shape[:-1], max(1, elements // step**2)))
-            length = planner.cap(step * max(1, 4 * elements // (math.prod(batch) * step**2)))
-            return DiagonalTiles(self.operand, self.k, (*batch, length), step)
+        return planner.first_fitting(drop_futile(self._list_candidates(planner)))
 
-        return planner.first_fitting(candidate(4**power) for power in range(10, 0, -1))
+    def _list_candidates(self, planner: Planner) -> Iterator[DiagonalTiles]:
+        x = undo_dense(self.operand)
+        if x.sparse:
+            for tile in planner.bands(self.shape, 2**18):
+                yield SparseDiagonalTiles(x, self.k, tile, tile[0])
+            return
+        # Squares that are smaller than the operand's chunks would fetch each of them many times.
+        edge = max(SLAB_EDGE, min(x.grain[-2:]))
+        for quarters in range(6):
+            elements = max(2**20, edge**2) // 4**quarters
+            step = planner.cap(min(self.shape[-1], edge, math.isqrt(elements)))
+            batch = next(planner.bands(self.shape[:-1], max(1, elements // step**2), x.grain[:-2]))
+            length = planner.cap(step * max(1, 4 * elements // (math.prod(batch) * step**2)))
+            yield DiagonalTiles(x, self.k, (*batch, length), step)
 
     def gradient(self, upstream: Node, position: int) -> Node:
         return DiagonalMatrix(upstream, self.operand.shape, self.k)
@@ -227,6 +241,8 @@ class Diagonal(Node):
 
 @node
 class DiagonalTiles(Stage):
+    """Reads squares with an edge of `step` along the diagonal."""
+
     operand: Node
     k: int
     tile: Shape
@@ -237,28 +253,44 @@ class DiagonalTiles(Stage):
         shape = diagonal_shape(self.operand.shape, self.k)
         self.set_layout(Layout(Grid.regular(shape, self.tile), self.operand.dtype))
 
-    def _squares(self, region: Region) -> list[tuple[range, Region]]:
-        up, down = max(0, self.k), max(0, -self.k)
-        spans = split(region[-1], self.step)
-        return [(span, (*region[:-1], shift(span, down), shift(span, up))) for span in spans]
+    def _list_spans(self, span: range) -> list[range]:
+        """Cut a span of the diagonal into the parts that are read at once."""
+        return split(span, self.step)
+
+    def _find_square(self, region: Region, span: range) -> Region:
+        return (*region[:-1], shift(span, max(0, -self.k)), shift(span, max(0, self.k)))
 
     def work(self, coord: Coord) -> Work:
-        squares = self._squares(self.layout.grid.region(coord))
-        return Work(0, [Read(self.operand, square) for _, square in squares])
+        region = self.layout.grid.region(coord)
+        squares = (self._find_square(region, span) for span in self._list_spans(region[-1]))
+        return Work(0, [Read(self.operand, square) for square in squares])
 
     def working_bytes(self) -> int:
-        if self.operand.sparse:
-            return tile_footprint(self.operand, 3)
-        return footprint(self.operand, self._squares(whole(self.layout.grid.tile))[0][1])
+        tile = whole(self.layout.grid.tile)
+        return footprint(self.operand, self._find_square(tile, tile[-1][: self.step]))
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region = self.layout.grid.region(coord)
-        for span, square in self._squares(region):
-            out[index((*region[:-1], span), region)] = _diagonal_of(
-                reader.read(self.operand, square)
-            )
+        out[...] = 0
+        for span in self._list_spans(region[-1]):
+            block = reader.read(self.operand, self._find_square(region, span))
+            values = block.diagonal() if sp.issparse(block) else block.diagonal(0, -2, -1)
+            out[index((*region[:-1], span), region)] = values
+            del block, values
         return out
 
 
-def _diagonal_of(block: Block) -> np.ndarray:
-    return block.diagonal() if sp.issparse(block) else block.diagonal(0, -2, -1)
+@node
+class SparseDiagonalTiles(DiagonalTiles):
+    """Reads each occupied tile that the diagonal crosses once."""
+
+    def _list_spans(self, span: range) -> list[range]:
+        pattern, (rows, columns) = self.operand.pattern, self._find_square((span,), span)
+        assert pattern is not None
+        tiles = map(pattern.grid.region, pattern.occupied((rows, columns)))
+        down, right = span.start - rows.start, span.start - columns.start
+        crossings = (meet(span, meet(shift(r, down), shift(c, right))) for r, c in tiles)
+        return [crossing for crossing in crossings if crossing]
+
+    def working_bytes(self) -> int:
+        return tile_footprint(self.operand, 3) + self.tile_bytes

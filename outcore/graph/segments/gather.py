@@ -1,4 +1,4 @@
-"""Handing each segment's row back to its members, which gradients of segment ops need."""
+"""The stage that hands each segment's row back to its members, for gradients of segment ops."""
 
 from __future__ import annotations
 
@@ -7,42 +7,16 @@ from typing import Any
 import numpy as np
 
 from outcore.base.regions import Coord, Grid, Shape, split, whole
-from outcore.graph.core.lowering import Planner
-from outcore.graph.core.materialize import materialize
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader, footprint
-from outcore.kernels.reductions.declared import SUM
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
 
 @node
-class Gather(Node):
-    """`table[ids]`, with zeros for an id outside the table."""
-
-    table: Node
-    ids: Node
-    is_sorted: bool
-    name = "gather"
-
-    def __post_init__(self) -> None:
-        self.shape, self.dtype = (self.ids.size, *self.table.shape[1:]), self.table.dtype
-
-    def lower(self, planner: Planner) -> Node:
-        table = self.table if self.is_sorted else materialize(planner, self.table)
-        elements = planner.streaming_elements(self.size, self.dtype.itemsize)
-        tiles = planner.bands(self.shape, elements)
-        return planner.first_fitting(GatherTiles(table, self.ids, self.is_sorted, t) for t in tiles)
-
-    def gradient(self, upstream: Node, position: int) -> Node:
-        from outcore.graph.segments.op import SegmentReduce  # each is the other's gradient
-
-        rows = self.table.shape[0]
-        return SegmentReduce(upstream, self.ids, SUM, rows, self.is_sorted, upstream.dtype)
-
-
-@node
 class GatherTiles(Stage):
+    """Each tile reads the rows of `table` between its lowest and its highest id."""
+
     table: Node
     ids: Node
     is_sorted: bool

@@ -14,23 +14,26 @@ from outcore.kernels.reductions.declared import first_descent
 ID_DTYPES = (np.dtype("int32"), np.dtype("int64"))
 
 
-def as_ids(op: str, ids: Node) -> Node:
-    if ids.size:  # an empty list comes as floats
+def convert_ids(op: str, ids: Node) -> Node:
+    """Return integer `ids` in a dtype that the compiled loops take."""
+    if ids.size:  # An empty list arrives as floats.
         check_dtype(op, "the ids' dtype", ids.dtype, INTEGERS)
     return ids if ids.dtype in ID_DTYPES else cast(ids, ID_DTYPES[1])
 
 
-def one_id_a_row(op: str, data: Node, ids: Node) -> Node:
+def check_row_ids(op: str, data: Node, ids: Node) -> Node:
+    """Check that there is one id for each row of `data`, and return the converted ids."""
     check_dtype(op, "the data", data.dtype, NUMERIC)
     if not data.ndim or ids.shape != data.shape[:1]:
         raise InvalidArgumentError(
             f"{op}: the data has shape {data.shape} and the ids {ids.shape}; give a vector with "
             "one id for each row"
         )
-    return as_ids(op, ids)
+    return convert_ids(op, ids)
 
 
 def check_range(op: str, lowest: int, highest: int, segments: int) -> None:
+    """Raise unless the ids from `lowest` to `highest` all name one of the segments."""
     if lowest < 0:
         raise InvalidArgumentError(f"{op}: id {lowest} is negative; ids start from 0")
     if highest >= segments:
@@ -41,7 +44,7 @@ def check_range(op: str, lowest: int, highest: int, segments: int) -> None:
 
 
 def check_order(op: str, ids: np.ndarray, rows: range | list[int]) -> None:
-    """`ids` were taken from `rows`."""
+    """Raise unless `ids`, which were taken from `rows`, are sorted."""
     if (at := first_descent(ids)) >= 0:
         raise InvalidArgumentError(
             f"{op}: the ids are not sorted: row {rows[at]} has id {ids[at]}, after {ids[at - 1]} "
@@ -49,14 +52,14 @@ def check_order(op: str, ids: np.ndarray, rows: range | list[int]) -> None:
         )
 
 
-def with_next_row(ids: Node, rows: range) -> range:
-    """The rows to read so that order is checked across their end too."""
+def add_next_row(ids: Node, rows: range) -> range:
+    """Extend `rows` by one, so that the order is checked across their end too."""
     return range(rows.start, min(rows.stop + 1, ids.size))
 
 
 def read_sorted(op: str, reader: Reader, ids: Node, rows: range) -> np.ndarray:
-    """The ids of `rows`, checked for order up to the first id after them."""
-    extended = with_next_row(ids, rows)
+    """Read the ids of `rows`, and check their order up to the first id after them."""
+    extended = add_next_row(ids, rows)
     block = reader.read(ids, (extended,))
     check_order(op, block, extended)
     return block[: len(rows)]

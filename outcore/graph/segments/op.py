@@ -11,56 +11,63 @@ import numpy as np
 
 from outcore.base.dtypes import NUMERIC, REAL, check_dtype
 from outcore.base.errors import InvalidArgumentError
-from outcore.base.regions import Shape, ceil_div
+from outcore.base.regions import Grid, Shape, ceil_div
+from outcore.graph.array.candidates import drop_futile
 from outcore.graph.array.rearrange import concatenate, reshape
 from outcore.graph.array.reduce import Reduce, reduction_gradient
-from outcore.graph.array.views import Slice, dense
+from outcore.graph.array.views import Slice, dense, undo_dense
 from outcore.graph.core.fold import spread
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.materialize import choose_streaming_stage
-from outcore.graph.core.node import Node, node
-from outcore.graph.segments.gather import Gather
-from outcore.graph.segments.ids import as_ids, check_order, check_range, one_id_a_row
-from outcore.graph.segments.tiles import Borders, SegmentTiles
-from outcore.kernels.reductions.declared import MAX, MIN, Reduction
+from outcore.graph.core.materialize import choose_streaming_stage, materialize
+from outcore.graph.core.node import Node, check_field, node
+from outcore.graph.segments.gather import GatherTiles
+from outcore.graph.segments.ids import check_order, check_range, check_row_ids, convert_ids
+from outcore.graph.segments.tiles import Borders, SegmentTiles, SparseSegmentTiles, watch_wrapping
+from outcore.kernels.reductions.declared import MAX, MIN, SUM, Reduction
 
 _PIECE_ELEMENTS = 2**21
+# A smaller piece takes less time to reduce than to ask for.
+_LEAST_PIECE_ELEMENTS = 2**13
 
 
-def _op_name(reduction: Reduction, is_sorted: bool) -> str:
+def _name_op(reduction: Reduction, is_sorted: bool) -> str:
     return f"{'' if is_sorted else 'unsorted_'}segment_{reduction.name}"
 
 
 @node
 class SegmentReduce(Node):
+    """Row `i` is the reduction of the rows of `operand` whose id is `i`."""
+
     operand: Node
     ids: Node
     reduction: Reduction
     segments: int
     is_sorted: bool
     dtype: np.dtype
+    warns: bool = check_field(False)  # Whether to warn when an integer result wraps around.
 
     def __post_init__(self) -> None:
-        self.name = _op_name(self.reduction, self.is_sorted)
+        self.name = _name_op(self.reduction, self.is_sorted)
         self.shape = (self.segments, *self.operand.shape[1:])
 
     def lower(self, planner: Planner) -> Node:
         if not self.size:
             self._check_ids_alone(planner)
             return Full(self.shape, self.dtype, 0)
-        borders = self._borders(planner) if self.is_sorted and self.ids.size else None
+        borders = self._sample_borders(planner) if self.is_sorted and self.ids.size else None
 
         def passes(stage: SegmentTiles) -> list[tuple[float, Shape]]:
             times = 1 if self.is_sorted else stage.layout.grid.counts[0]
             return [(times, (stage.step, *stage.tile[1:])), (times, (stage.step,))]
 
-        candidates = partial(self._candidates, planner, borders=borders)
-        stage = choose_streaming_stage(planner, candidates, [self.operand, self.ids], passes)
+        candidates = partial(self._list_candidates, planner, borders=borders)
+        operands = [undo_dense(self.operand), self.ids]
+        stage = choose_streaming_stage(planner, candidates, operands, passes)
         return spread(planner, stage)
 
     def _check_ids_alone(self, planner: Planner) -> None:
-        """An empty result has no task that would notice bad ids."""
+        """Check the ids now, because an empty result has no task that would notice bad ones."""
         if self.ids.size:
             ones = Full(self.ids.shape, np.dtype("int8"), 1)
             if self.segments:
@@ -72,12 +79,12 @@ class SegmentReduce(Node):
                 highest = planner.probe(Reduce(self.ids, MAX, (0,), self.ids.dtype).lower(planner))
                 check_range(self.name, int(highest[0]) * self.is_sorted, int(highest[0]), 0)
 
-    def _borders(self, planner: Planner) -> Borders:
-        """The ids at evenly spaced rows, which tell each output tile where its rows are."""
+    def _sample_borders(self, planner: Planner) -> Borders:
+        """Read the ids at evenly spaced rows, which tell each output tile where its rows are."""
         rows, size = self.ids.size, self.operand.size * self.operand.dtype.itemsize
         wanted = max(16 * planner.slots, size // 2**26, self.size // 2**21)
         wanted = min(2**14, wanted, ceil_div(size, 2**20))
-        step = planner.max_tile or 2 ** math.ceil(math.log2(ceil_div(rows, wanted)))
+        step = planner.cap(2 ** math.ceil(math.log2(ceil_div(rows, wanted))))
         positions = [*range(0, rows, step), rows - 1]
         blocks = planner.peek(self.ids, [(range(at, at + 1),) for at in positions])
         if blocks is None:
@@ -89,7 +96,7 @@ class SegmentReduce(Node):
         check_range(self.name, int(ids[0]), int(ids[-1]), self.segments)
         return step, ids.tolist()
 
-    def _candidates(
+    def _list_candidates(
         self, planner: Planner, operand: Node, ids: Node, borders: Borders | None
     ) -> Iterator[SegmentTiles]:
         # Unsorted rows are read once for each output tile, so those are as large as can be.
@@ -97,11 +104,13 @@ class SegmentReduce(Node):
         if self.is_sorted:
             tasks = min(4 * planner.slots, ceil_div(operand.size + self.size, 2**20))
             elements = min(2**21, max(2**12, self.size // tasks))
+        kind = SparseSegmentTiles if operand.sparse else SegmentTiles
+        arithmetic = watch_wrapping(self.reduction, self.dtype, self.name, self.warns)
+        fields = operand, ids, arithmetic, self.name, self.is_sorted, borders, self.dtype
         for tile in planner.bands(self.shape, elements):
-            width = math.prod(tile[1:])
-            for piece in (_PIECE_ELEMENTS, max(2**8, min(_PIECE_ELEMENTS, math.prod(tile)) // 4)):
-                step = planner.cap(2 ** int(math.log2(max(1, piece // (width + 1) * 2))))
-                yield SegmentTiles(self, operand, ids, tile, step, borders)
+            grid = Grid.regular(self.shape, tile)
+            steps = _list_steps(planner, operand, tile)
+            yield from drop_futile(kind(*fields, grid, step) for step in steps)
 
     def gradient(self, upstream: Node, position: int) -> Node:
         def total(x: Node, reduction: Reduction, dtype: np.dtype) -> Node:
@@ -113,7 +122,44 @@ class SegmentReduce(Node):
         return reduction_gradient(self, self.operand, self.reduction, upstream, total, to_members)
 
 
-def _segment_count(op: str, segments: int) -> int:
+def _list_steps(planner: Planner, operand: Node, tile: Shape) -> Iterator[int]:
+    """Yield ever smaller numbers of rows to read at once for an output tile of this shape."""
+    if operand.pattern is not None and operand.sparse:
+        width, tallest = 1, operand.pattern.grid.tile[0]  # Only the ids take memory by the row.
+    else:
+        width, tallest = math.prod(tile[1:]), _PIECE_ELEMENTS
+    # Once a piece is small beside the tile's state, it is the tile that has to shrink.
+    least = max(_LEAST_PIECE_ELEMENTS, min(_PIECE_ELEMENTS, math.prod(tile)) // 4)
+    pieces = (_PIECE_ELEMENTS >> n for n in range((_PIECE_ELEMENTS // least).bit_length()))
+    steps = (2 ** int(math.log2(max(1, piece // (width + 1) * 2))) for piece in pieces)
+    yield from dict.fromkeys(planner.cap(min(step, tallest)) for step in steps)
+
+
+@node
+class Gather(Node):
+    """`table[ids]`, with zeros for an id outside the table. It is the gradient of a segment sum."""
+
+    table: Node
+    ids: Node
+    is_sorted: bool
+    name = "gather"
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype = (self.ids.size, *self.table.shape[1:]), self.table.dtype
+
+    def lower(self, planner: Planner) -> Node:
+        table = self.table if self.is_sorted else materialize(planner, self.table)
+        elements = planner.streaming_elements(self.size, self.dtype.itemsize)
+        tiles = planner.bands(self.shape, elements)
+        stages = (GatherTiles(table, self.ids, self.is_sorted, tile) for tile in tiles)
+        return planner.first_fitting(drop_futile(stages))
+
+    def gradient(self, upstream: Node, position: int) -> Node:
+        rows = self.table.shape[0]
+        return SegmentReduce(upstream, self.ids, SUM, rows, self.is_sorted, upstream.dtype)
+
+
+def _check_count(op: str, segments: int) -> int:
     try:
         count = operator.index(segments)
     except TypeError:
@@ -129,9 +175,11 @@ def sorted_segments(
     ids: Node,
     segments: int | None,
     last_id: Callable[[Node], int],
+    warns: bool,
 ) -> Node:
-    op = _op_name(reduction, True)
-    ids = one_id_a_row(op, data, ids)
+    """Reduce the rows that share a sorted id. Without `segments`, `last_id` reads the last one."""
+    op = _name_op(reduction, True)
+    ids = check_row_ids(op, data, ids)
     if reduction in (MIN, MAX):
         check_dtype(op, "the data", data.dtype, REAL)
     if segments is None:
@@ -139,17 +187,20 @@ def sorted_segments(
         check_range(op, last if ids.size else 0, last, last + 1)
         segments = last + 1
     return SegmentReduce(
-        dense(data), ids, reduction, _segment_count(op, segments), True, data.dtype
+        dense(data), ids, reduction, _check_count(op, segments), True, data.dtype, warns
     )
 
 
-def unsorted_segments(reduction: Reduction, data: Node, ids: Node, segments: int) -> Node:
-    op = _op_name(reduction, False)
+def unsorted_segments(
+    reduction: Reduction, data: Node, ids: Node, segments: int, warns: bool
+) -> Node:
+    """Reduce the rows that share an id. The ids may have several axes, and be in any order."""
+    op = _name_op(reduction, False)
     check_dtype(op, "the data", data.dtype, NUMERIC)
     if data.shape[: ids.ndim] != ids.shape:
         raise InvalidArgumentError(
             f"{op}: the data has shape {data.shape}, which must start with the ids' {ids.shape}"
         )
     rows = reshape(dense(data), (ids.size, *data.shape[ids.ndim :]))
-    ids = reshape(as_ids(op, ids), (ids.size,))
-    return SegmentReduce(rows, ids, reduction, _segment_count(op, segments), False, data.dtype)
+    ids = reshape(convert_ids(op, ids), (ids.size,))
+    return SegmentReduce(rows, ids, reduction, _check_count(op, segments), False, data.dtype, warns)

@@ -16,6 +16,7 @@ from outcore.graph.core.lowering import Planner, TaskLimits
 from outcore.graph.core.materialize import Materialize, fused_behind, materialize
 from outcore.graph.core.node import Fused, Node, Stage, ancestors
 from outcore.graph.core.reader import Reader, read_seconds
+from outcore.graph.rewrite import rewrite
 from outcore.storage.formats.arrays import MemoryArray, MemorySparse
 from outcore.storage.importing.run import load_entries, loaded_bytes
 from outcore.storage.source import Block, Entries, Source
@@ -25,7 +26,10 @@ _DEEPEST_FUSION = 48
 
 
 class GraphPlanner(Planner):
-    """`run` evaluates a lowered node. `store` imports a file with the given planner's sizes."""
+    """Lowers an op graph within the limits of a task.
+
+    `run` evaluates a lowered node, and `store` imports a file with the given planner's sizes.
+    """
 
     def __init__(
         self,
@@ -35,7 +39,7 @@ class GraphPlanner(Planner):
     ) -> None:
         super().__init__(limits)
         self._run, self._store = run, store
-        self.loaded = 0  # the bytes of the files that were read into memory
+        self.loaded = 0  # This counts the bytes of the files that were read into memory.
 
     def probe(self, target: Node) -> Block:
         return self._run(self, target)
@@ -56,9 +60,10 @@ class GraphPlanner(Planner):
         return source
 
     def lower(self, outputs: Sequence[Node]) -> list[Node]:
-        outputs = _deduplicated(outputs)
+        """Return fused nodes and stages that have the values of `outputs`."""
+        outputs = rewrite(_deduplicate(outputs))
         order = list(ancestors(outputs))
-        shared = _shared(order, outputs)
+        shared = _count_forks(order, outputs)
         lowered: dict[Node, Node] = {}
         depth: dict[Node, int] = defaultdict(int)
         for each in order:
@@ -67,7 +72,7 @@ class GraphPlanner(Planner):
                 chain = result.levels + max(
                     (depth[operand] for operand in result.inputs), default=0
                 )
-                if chain > _DEEPEST_FUSION or _worth_sharing(result, shared.get(each, 1)):
+                if chain > _DEEPEST_FUSION or _is_worth_sharing(result, shared.get(each, 1)):
                     result = materialize(self, result)
                 else:
                     depth[result] = chain
@@ -75,22 +80,23 @@ class GraphPlanner(Planner):
         return [lowered[each] for each in outputs]
 
 
-def _deduplicated(outputs: Sequence[Node]) -> list[Node]:
-    """The same graph with each subexpression once, however often it was written."""
+def _deduplicate(outputs: Sequence[Node]) -> list[Node]:
+    """Return the same graph with each subexpression once, however often it was written."""
     first: dict[Any, Node] = {}
     same: dict[Node, Node] = {}
     for each in ancestors(outputs):
         rewired = each.rewire(same.__getitem__)
-        key = type(rewired), _key(tuple(rewired.arguments().values()))
+        key = type(rewired), _make_key(tuple(rewired.arguments().values()))
         same[each] = first.setdefault(key, rewired)
     return [same[each] for each in outputs]
 
 
-def _key(value: Any) -> Any:
+def _make_key(value: Any) -> Any:
     if type(value) is tuple:
-        return tuple(map(_key, value))
+        return tuple(map(_make_key, value))
     if isinstance(value, complex | float | int):
-        return type(value), repr(value)  # 1 and 1.0, or 0.0 and -0.0, are equal but not the same
+        # 1 and 1.0, or 0.0 and -0.0, are equal but give different results.
+        return type(value), repr(value)
     if isinstance(value, MemoryArray):
         return id(value.array) if value.shape else (value.array.dtype, value.array.tobytes())
     try:
@@ -100,8 +106,8 @@ def _key(value: Any) -> Any:
     return value
 
 
-def _shared(order: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, int]:
-    """The nodes at which the graph forks to several stages, and to how many."""
+def _count_forks(order: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, int]:
+    """Find the nodes at which the graph forks to several stages, and count those stages."""
     readers: dict[Node, list[frozenset[Any]]] = defaultdict(list)
     for position, each in enumerate(dict.fromkeys(outputs)):
         readers[each].append(frozenset([position]))
@@ -116,12 +122,12 @@ def _shared(order: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, int]:
     return forks
 
 
-def _worth_sharing(target: Node, times: int) -> bool:
+def _is_worth_sharing(target: Node, times: int) -> bool:
     if times < 2:
         return False
     stored = (each for each in fused_behind(target) if not isinstance(each, Fused))
     rests_on = sum(each.block_bytes(whole(each.shape)) for each in stored)
-    # What is generated from far less data is generated again: it may not fit any disk.
+    # A tensor that is generated from far less data may not fit any disk, so it is not stored.
     size = target.block_bytes(whole(target.shape))
     if size > 16 * rests_on:
         return False
@@ -130,16 +136,21 @@ def _worth_sharing(target: Node, times: int) -> bool:
 
 
 def stages_behind(roots: Sequence[Node]) -> list[Stage]:
+    """List all the stages that `roots` are made from, inputs first."""
     return [each for each in ancestors(roots) if isinstance(each, Stage)]
 
 
 def stages_read_by(stage: Stage) -> list[Stage]:
+    """List the stages whose tiles the tasks of `stage` read."""
     behind = (each for operand in stage.inputs for each in fused_behind(operand))
     return [each for each in dict.fromkeys(behind) if isinstance(each, Stage)]
 
 
 def result_stage(planner: Planner, root: Node) -> tuple[Node, Stage]:
-    """`root` as a stage, or as a view of all of one, and that stage."""
+    """Return the node to read for `root`, and the stage that stores it.
+
+    A view of a whole stage reuses that stage without a copy.
+    """
     base, *views = fused_behind(root)
     is_view = all(isinstance(v, Fused) and not v.cost and v.size == base.size for v in views)
     if is_view and isinstance(base, Stage) and not isinstance(base, Upload):
@@ -149,7 +160,8 @@ def result_stage(planner: Planner, root: Node) -> tuple[Node, Stage]:
 
 
 def own_stage(planner: Planner, root: Node) -> Stage:
-    """`root` as a stage whose tiles can be handed to the user."""
+    """Return `root` as a stage whose tiles can be handed to the user."""
     if isinstance(root, Upload) and root.is_in_memory:
-        return Materialize(root, root.layout)  # without a cluster, its tiles are the user's own
+        # Without a cluster, its tiles are views of the user's own array, so they are copied.
+        return Materialize(root, root.layout)
     return materialize(planner, root)

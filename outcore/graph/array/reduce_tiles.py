@@ -1,0 +1,276 @@
+"""The stages that reduce a dense or a sparse tensor over axes, and the choice of their sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from outcore.base.regions import (
+    Grid,
+    Region,
+    Shape,
+    band,
+    boxes,
+    ceil_div,
+    extent,
+    index,
+    overlap,
+    volume,
+    whole,
+)
+from outcore.graph.array.bundle import Bundle
+from outcore.graph.array.candidates import drop_futile
+from outcore.graph.array.views import undo_dense
+from outcore.graph.core import cost
+from outcore.graph.core.fold import Fold, spread
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.node import Node, Read, Work, node
+from outcore.graph.core.reader import Reader, footprint, tile_footprint
+from outcore.kernels.reductions.declared import PROD, PROD_EXPONENT, PROD_MANTISSA, SUM, Reduction
+from outcore.kernels.reductions.entries import Reducer, absorb_zeros, locate_entries
+from outcore.storage.source import Block
+from outcore.storage.tiles.layout import Layout
+
+_PIECE_ELEMENTS = 2**20
+# A reduction that visits its data several times takes it in batches that stay in the cache.
+_CACHED_ELEMENTS = 2**17
+# Its state is also slow to merge, so each merge should stand for this many elements.
+_DEPTH = 32
+
+
+class ReductionFold(Fold):
+    """A fold whose states are those of a reduction."""
+
+    operand: Node
+    arithmetic: Reducer | Bundle
+
+    def set_layout(self, layout: Layout) -> None:
+        super().set_layout(layout)
+        self.planes, self.state_dtype = self.arithmetic.state_type(self.operand.dtype)
+
+    def start(self, shape: Shape, out: np.ndarray | None) -> np.ndarray:
+        return self.arithmetic.start(shape, self.operand.dtype)
+
+    def merge(self, state: np.ndarray, other: np.ndarray) -> None:
+        self.arithmetic.merge(state, other)
+
+    def finish(self, state: np.ndarray, region: Region, out: np.ndarray) -> None:
+        self.arithmetic.finish(state, out)
+
+
+@node
+class ReduceTiles(ReductionFold):
+    """Reads a `piece` of the operand at a time, and reduces it a `batch` at a time."""
+
+    operand: Node
+    arithmetic: Reducer | Bundle
+    axes: tuple[int, ...]
+    dtype: np.dtype
+    tile: Shape
+    piece: Shape
+    batch: Shape
+
+    def __post_init__(self) -> None:
+        x, arithmetic, self.name = self.operand, self.arithmetic, self.arithmetic.name
+        bundle = arithmetic if isinstance(arithmetic, Bundle) else None
+        self._words = (bundle.words,) if bundle else ()
+        shape = (*collapse(x.shape, self.axes), *self._words)
+        self.set_layout(Layout(Grid.regular(shape, (*self.tile, *self._words)), self.dtype))
+        self._inner = max(self.axes, key=lambda axis: x.shape[axis] / max(1, self.piece[axis]))
+        self.step = max(1, self.piece[self._inner])
+        reductions, steps = (bundle.reductions, bundle.steps) if bundle else ((arithmetic,), [])
+        self._slowness = cost.SIMPLE * len(reductions) + sum(each.cost for each in steps)
+        self.compiled = any(each in (PROD, PROD_MANTISSA, PROD_EXPONENT) for each in reductions)
+        self.compiled |= any(each.compiled for each in steps)
+
+    def _behind(self, region: Region, span: range) -> Region:
+        return tuple(
+            span if axis == self._inner else range(size) if axis in self.axes else region[axis]
+            for axis, size in enumerate(self.operand.shape)
+        )
+
+    def _view_place(self, state: np.ndarray, region: Region, piece: Region) -> np.ndarray:
+        """View the part of `state`, without the reduced axes, that `piece` contributes to."""
+        within = index(piece, region[: len(piece)])[:-1]
+        return state[:, *(0 if axis in self.axes else kept for axis, kept in enumerate(within))]
+
+    def _split(
+        self, state: np.ndarray, data: np.ndarray
+    ) -> Iterable[tuple[Reducer, np.ndarray, np.ndarray]]:
+        if isinstance(self.arithmetic, Bundle):
+            return self.arithmetic.split(state, data)
+        return [(self.arithmetic, state, data)]
+
+    def spans(self, region: Region) -> Sequence[range]:
+        return [range(self.operand.shape[self._inner])] if self.operand.size else []
+
+    def span_work(self, region: Region, span: range) -> Work:
+        x, behind = self.operand, self._behind(region, span)
+        # A grain is fetched again for each piece that it is cut into.
+        times = math.prod(ceil_div(min(x.grain[a], x.shape[a]), self.piece[a]) for a in self.axes)
+        return Work(volume(behind), [Read(x, behind, times)], self._slowness)
+
+    def working_bytes(self) -> int:
+        temporaries = math.prod(self.batch) * _count_temporary_bytes(self.arithmetic, self.operand)
+        results = math.prod(collapse(self.batch, self.axes))
+        merging = 3 * self.state_bytes * results // math.prod(self.tile) + self.state_bytes // 4
+        return self.state_bytes + merging + temporaries + footprint(self.operand, whole(self.piece))
+
+    def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
+        for piece in boxes(self._behind(region, span), self.piece):
+            block, place = reader.read(self.operand, piece), self._view_place(state, region, piece)
+            for batch in boxes(whole(block.shape), self.batch):
+                kept = (
+                    part for axis, part in enumerate(index(batch)[:-1]) if axis not in self.axes
+                )
+                self._absorb_batch(place[:, *kept], block[index(batch)])
+            del block
+
+    def _absorb_batch(self, state: np.ndarray, data: np.ndarray) -> None:
+        for reduction, own, values in self._split(state, data):
+            reduction.absorb_axes(own, values, self.axes)
+
+
+@node
+class SparseSumTiles(ReduceTiles):
+    """Adds up the occupied tiles of a sparse matrix with SciPy."""
+
+    def _list_pieces(self, region: Region, span: range) -> list[Region]:
+        behind, pattern = self._behind(region, span), self.operand.pattern
+        assert pattern is not None
+        return [overlap(behind, pattern.grid.region(tile)) for tile in pattern.occupied(behind)]
+
+    def spans(self, region: Region) -> Sequence[range]:
+        pieces = self._list_pieces(region, range(self.operand.shape[self._inner]))
+        return sorted({piece[self._inner] for piece in pieces}, key=lambda span: span.start)
+
+    def span_work(self, region: Region, span: range) -> Work:
+        return Work(0, [Read(self.operand, piece) for piece in self._list_pieces(region, span)])
+
+    def working_bytes(self) -> int:
+        return 4 * self.state_bytes + tile_footprint(self.operand, 4)
+
+    def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
+        for piece in self._list_pieces(region, span):
+            block = reader.read(self.operand, piece).astype(self.state_dtype)
+            total = block.data.sum() if len(self.axes) == 2 else block.sum(self.axes[0])
+            self._view_place(state, region, piece)[0] += total
+
+
+@node
+class SparseReduceTiles(SparseSumTiles):
+    """Any reduction of a sparse matrix. It counts the entries, to know how many zeros remain."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.compiled |= len(self.axes) == 1
+
+    def spans(self, region: Region) -> Sequence[range]:
+        return ReduceTiles.spans(self, region)
+
+    def working_bytes(self) -> int:
+        assert self.operand.pattern is not None
+        each_entry = 24 + _count_temporary_bytes(self.arithmetic, self.operand)
+        reading = tile_footprint(self.operand, 0) + self.operand.pattern.most * each_entry
+        return 5 * self.state_bytes + 32 * math.prod(self.tile) + reading
+
+    def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
+        behind = self._behind(region, span)
+        depth = math.prod(len(behind[axis]) for axis in self.axes)
+        zeros = np.full((1, *extent(region[:2])), depth, np.int64)
+        for piece in self._list_pieces(region, span):
+            block = reader.read(self.operand, piece)
+            place, remaining = (self._view_place(each, region, piece) for each in (state, zeros))
+            if len(self.axes) == 2:
+                remaining -= block.nnz
+                for reduction, own, values in self._split(place, block.data):
+                    reduction.absorb_axes(own, values, (0,))
+            else:
+                self._absorb_lines(place, remaining[0], block)
+            del block
+        place, remaining = (self._view_place(each, region, behind) for each in (state, zeros))
+        for reduction, own, values in self._split(place, np.empty(0, self.operand.dtype)):
+            absorb_zeros(reduction, own, remaining[0, ...], values.dtype)
+
+    def _absorb_lines(self, state: np.ndarray, zeros: np.ndarray, block: Block) -> None:
+        """Add each entry of `block` to the state of its row or column."""
+        lines = locate_entries(block, 1 - self.axes[0])
+        zeros -= np.bincount(lines, minlength=len(zeros))
+        for reduction, own, values in self._split(state, block.data):
+            part = reduction.start((len(zeros), 1), values.dtype)
+            reduction.absorb_rows(part, values[:, np.newaxis], lines, 0)
+            reduction.merge(own, part[..., 0])
+
+
+def collapse(shape: Shape, axes: Sequence[int]) -> Shape:
+    """Return `shape` with size 1 along `axes`."""
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def _count_temporary_bytes(arithmetic: Reducer | Bundle, x: Node) -> int:
+    """Bound the bytes that reducing allocates for each element of `x`."""
+    steps = arithmetic.steps if isinstance(arithmetic, Bundle) else []
+    widened = 32 if any(each.dtype.kind == "c" for each in (x, *steps)) else 16
+    return widened + sum(each.dtype.itemsize + each.function.temporary_bytes for each in steps)
+
+
+def lower_reduction(
+    planner: Planner, x: Node, arithmetic: Reducer | Bundle, axes: tuple[int, ...], dtype: np.dtype
+) -> Node:
+    """Return the stage that reduces `x` over `axes`, and keeps them with size 1."""
+    if not isinstance(arithmetic, Bundle) or not arithmetic.steps:
+        x = undo_dense(x)  # An expression, in contrast, might not map the zeros to zero.
+    kind, list_sizes = ReduceTiles, _size_dense
+    if x.sparse:
+        kind, list_sizes = SparseSumTiles if arithmetic is SUM else SparseReduceTiles, _size_sparse
+    sizes = list_sizes(planner, x, arithmetic, axes)
+    stages = (kind(x, arithmetic, axes, dtype, *each) for each in sizes)
+    return spread(planner, planner.first_fitting(drop_futile(stages)))
+
+
+def _size_sparse(
+    planner: Planner, x: Node, arithmetic: Reducer | Bundle, axes: tuple[int, ...]
+) -> Iterator[tuple[Shape, Shape, Shape]]:
+    assert x.pattern is not None
+    average = tuple(n // max(1, c) for n, c in zip(x.shape, x.pattern.grid.counts, strict=True))
+    piece = x.shape if arithmetic is SUM else average
+    for tile in planner.bands(collapse(x.shape, axes), _PIECE_ELEMENTS):
+        yield tile, piece, piece
+
+
+def _size_dense(
+    planner: Planner, x: Node, arithmetic: Reducer | Bundle, axes: tuple[int, ...]
+) -> Iterator[tuple[Shape, Shape, Shape]]:
+    """Yield ever smaller shapes for a tile, a piece and a batch."""
+    is_simple = isinstance(arithmetic, Reduction)
+    depth, most = (1, _PIECE_ELEMENTS) if is_simple else (_DEPTH, _CACHED_ELEMENTS)
+    most = min(most, max(2**10, planner.memory // 8 // _count_temporary_bytes(arithmetic, x)))
+    shape = collapse(x.shape, axes)
+    for piece in dict.fromkeys(tuple(map(planner.cap, p)) for p in _shape_pieces(x, axes, depth)):
+        tile = collapse(piece, axes)
+        if x.size > 64 * planner.slots * math.prod(piece):
+            # A task should read many pieces, also when few of them make one output element.
+            repeats = 16 * math.prod(piece) * math.prod(shape) // (math.prod(tile) * x.size)
+            elements = max(1, min(repeats * math.prod(tile), 2**18))
+            tile = tuple(map(planner.cap, band(shape, elements, tile)))
+        yield tile, piece, band(piece, most, _deepen(piece, (1,) * x.ndim, axes, depth))
+
+
+def _shape_pieces(x: Node, axes: tuple[int, ...], depth: int) -> Iterator[Shape]:
+    """Yield pieces of many grains first, then of one grain, and then parts of a grain."""
+    grain = band(x.shape, 1, x.grain)
+    size, across = math.prod(grain), math.prod(collapse(grain, axes))
+    elements = _PIECE_ELEMENTS * (4 if depth > 1 and depth * across > _PIECE_ELEMENTS else 1)
+    while elements >= 2**10:
+        yield band(x.shape, elements, _deepen(x.shape, grain, axes, min(depth, elements // across)))
+        elements //= 2
+    for parts in (2, 4, 8, 16):
+        yield band(grain, max(2**10, size // parts))
+
+
+def _deepen(shape: Shape, grain: Shape, axes: tuple[int, ...], depth: int) -> Shape:
+    """Return a box of whole grains that has about `depth` elements along `axes`."""
+    reduced = tuple(size if axis in axes else grain[axis] for axis, size in enumerate(shape))
+    return band(reduced, depth * math.prod(collapse(grain, axes)), grain)

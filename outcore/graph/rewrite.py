@@ -1,0 +1,70 @@
+"""Rewriting an op graph into a cheaper one with the same values, just before it is lowered.
+
+A job's identity is that of the graph as the user wrote it, so these rewrites never change it.
+Gradients are taken from the user's graph too, so the nodes made here need none.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from outcore.graph.array.elementwise import Elementwise
+from outcore.graph.array.rearrange import Reshape, group_axes, reshape
+from outcore.graph.array.reduce import Reduce
+from outcore.graph.array.shared_pass import share_passes
+from outcore.graph.array.statistics import merge_variance_passes
+from outcore.graph.array.views import UnitAxes
+from outcore.graph.core.node import Node, ancestors
+
+
+def rewrite(outputs: Sequence[Node]) -> Sequence[Node]:
+    """Return nodes with the values of `outputs` that need fewer passes and copies."""
+    for find in (merge_variance_passes, _reduce_first, _fuse_reshapes, share_passes):
+        outputs = _replace(outputs, find(list(ancestors(outputs))))
+    return outputs
+
+
+def _replace(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> Sequence[Node]:
+    """Rebuild a graph with `replacements`, whose own inputs may be nodes that are replaced."""
+    if not replacements:
+        return outputs
+    rebuilt: dict[Node, Node] = {}
+    for each in ancestors(outputs, lambda each: replacements.get(each, each).inputs):
+        rebuilt[each] = replacements.get(each, each).rewire(rebuilt.__getitem__)
+    return [rebuilt[each] for each in outputs]
+
+
+def _reduce_first(order: Sequence[Node]) -> dict[Node, Node]:
+    """Reduce before a reshape where that is the same, as in `x.reshape(len(x), -1).sum(1)`."""
+    replacements: dict[Node, Node] = {}
+    for each in order:
+        if isinstance(each, Reduce) and isinstance(each.operand, Reshape) and each.operand.size:
+            x, shape, axes = each.operand.operand, each.operand.shape, list[int]()
+            for old, new in group_axes(x.shape, shape):
+                if math.prod(each.shape[new]) == 1:
+                    axes += range(x.ndim)[old]
+                elif each.shape[new] != shape[new]:
+                    break  # Only some of the axes that came from these are reduced.
+            else:
+                if axes:
+                    reduced = Reduce(x, each.reduction, tuple(axes), each.dtype)
+                    replacements[each] = reshape(reduced, each.shape)
+    return replacements
+
+
+def _fuse_reshapes(order: Sequence[Node]) -> dict[Node, Node]:
+    """Fuse the reshapes that are only reduced or stored, and so are read in whole grains.
+
+    Other ops may read across the runs that a reshape is made of, so they get a stored copy.
+    """
+    read_anyhow: set[Node] = set()
+    for each in reversed(order):
+        passes_on = isinstance(each, Elementwise | UnitAxes) and each not in read_anyhow
+        if not passes_on and not isinstance(each, Reduce):
+            read_anyhow.update(each.inputs)
+    return {
+        each: Reshape(each.operand, each.shape, is_stored=False)
+        for each in order
+        if isinstance(each, Reshape) and each not in read_anyhow
+    }
