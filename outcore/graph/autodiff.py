@@ -112,7 +112,8 @@ class _Trace:
 
     def restore_values(self, results: list[Node]) -> list[Node]:
         """`results`, reading the files of forgotten tensors. Raises if a needed value has gone."""
-        needed, files = set(ancestors(results)), {}
+        needed = set(ancestors(results))
+        files: dict[Node, Node] = {}
         for stored, origin in self.origins.items():
             assert isinstance(stored, Stored)
             for each in needed.intersection(ancestors([origin])):
