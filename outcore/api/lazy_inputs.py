@@ -24,6 +24,8 @@ def unwrap_lazy(value: Any, op: str) -> Any:
         value
     ):
         return value
+    if is_dask_array(value) or hasattr(value, "_as_operand"):
+        return value
     if isinstance(value, list | tuple):
         _check_list(value, op)
         return value
@@ -70,8 +72,9 @@ def _count_bytes(value: Any) -> float:
 def _is_large_handle(value: Any) -> bool:
     if not isinstance(getattr(value, "shape", None), tuple) or not hasattr(value, "__getitem__"):
         return False
-    is_in_memory = any(hasattr(type(value), sign) for sign in _SIGNS_OF_MEMORY)
-    return not is_in_memory and _count_bytes(value) > _MOST_LOADED
+    is_in_memory = any(hasattr(value, sign) for sign in _SIGNS_OF_MEMORY)
+    is_deferred = hasattr(type(value), "compute")
+    return (is_deferred or not is_in_memory) and _count_bytes(value) > _MOST_LOADED
 
 
 def _check_list(items: Any, op: str) -> None:

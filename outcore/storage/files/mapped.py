@@ -65,7 +65,8 @@ def find_memmap(array: np.ndarray) -> np.memmap | None:
         root = root.base
     if not isinstance(root, np.memmap) or not isinstance(root.base, mmap.mmap):
         return None
-    if root.base.closed or root.base.size() < root.offset + root.nbytes:
+    is_short = root.base.closed or root.base.size() < root.offset + root.nbytes
+    if is_short and not Path(root.filename or "").is_block_device():  # A device reports no size.
         raise InputChangedError(
             f"{root.filename} was cut short or closed after it was mapped; map it again"
         )

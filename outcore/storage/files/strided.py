@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,51 +20,63 @@ _MOST_REQUESTS = 4096  # Each request is a few Python objects, which take memory
 _LONGEST_REQUEST = 1024 * MiB  # The system cuts longer reads short.
 
 
+class Medium(NamedTuple):
+    """How a file is best read."""
+
+    latency: int  # One more request takes as long as copying this many bytes.
+    window: int  # Bytes that cannot land in place pass through a buffer of this size.
+    in_place: bool  # If true, a request can fill the caller's array with no copy.
+
+
 def measure_span(shape: Shape, steps: Shape, itemsize: int) -> int:
     """The bytes from a box's lowest element to the end of its highest."""
     return itemsize + sum((size - 1) * abs(step) for size, step in zip(shape, steps, strict=True))
 
 
-class StridedRead:
-    """A plan to fill `out` from a file, in which its first element is at byte `first`.
+def read_strided(
+    file: RangeReader, out: np.ndarray, dtype: np.dtype, first: int, strides: Shape, medium: Medium
+) -> None:
+    """Fill `out` with the elements from byte `first` on. Raise EOFError if the file is short."""
+    is_alike = out.dtype == dtype and out.strides == strides and out.flags.c_contiguous
+    if medium.in_place and is_alike and out.nbytes <= _LONGEST_REQUEST:
+        _fill(file, [(first, [out.reshape(-1).view(np.uint8)])])
+    else:
+        _Plan(out, dtype, first, strides, medium).run(file)
 
-    The axes are put in the file's order. There is one request for each position along the
-    `outer` axes, and it spans all the others. `latency` is the cost of a request, counted in bytes
-    copied. With `in_place`, requests may land straight in `out`.
+
+class _Plan:
+    """The requests that fill `out`, whose axes are put in the file's order.
+
+    There is one request for each position along the `outer` axes, and it spans all the others.
     """
 
     def __init__(
-        self,
-        out: np.ndarray,
-        dtype: np.dtype,
-        first: int,
-        strides: Shape,
-        latency: int,
-        in_place: bool,
+        self, out: np.ndarray, dtype: np.dtype, first: int, strides: Shape, medium: Medium
     ) -> None:
         axes = sorted(range(out.ndim), key=lambda a: (out.shape[a] > 1, -abs(strides[a])))
         flips: Any = *(slice(None, None, -1 if step < 0 else 1) for step in strides), ...
-        self.out, self.dtype, self.in_place = out[flips].transpose(axes).squeeze(), dtype, in_place
+        self.out, self.dtype, self.medium = out[flips].transpose(axes).squeeze(), dtype, medium
         self.steps = tuple(abs(strides[axis]) for axis in axes if out.shape[axis] > 1)
         self.start = first + sum(
             min(0, (n - 1) * s) for n, s in zip(out.shape, strides, strict=True)
         )
-        self.outer = min(range(self.out.ndim + 1), key=lambda n: self._estimate(n, latency))
+        self.outer = min(range(self.out.ndim + 1), key=self._estimate)
 
-    def _estimate(self, outer: int, latency: int) -> int:
+    def _estimate(self, outer: int) -> int:
         span = measure_span(self.out.shape[outer:], self.steps[outer:], self.dtype.itemsize)
         copied = 0 if self._lands_in_place(outer) else self.out.nbytes
-        return math.prod(self.out.shape[:outer]) * (latency + span) + copied
+        return math.prod(self.out.shape[:outer]) * (self.medium.latency + span) + copied
 
     def _lands_in_place(self, outer: int) -> bool:
         corner: Any = *(0,) * outer, ...
         piece = self.out[corner]
         is_alike = piece.dtype == self.dtype and piece.strides == self.steps[outer:]
-        return self.in_place and is_alike and piece.flags.c_contiguous and piece.ndim > 0
+        return self.medium.in_place and is_alike and piece.flags.c_contiguous and piece.ndim > 0
 
-    def run(self, file: RangeReader, window: int) -> None:
-        """Fill `out` through at most `window` bytes. Raise EOFError if the file is too short."""
-        in_place = self._lands_in_place(self.outer)
+    def run(self, file: RangeReader) -> None:
+        in_place, window = self._lands_in_place(self.outer), self.medium.window
+        if self.outer and not self.medium.in_place:
+            window //= 2  # Several replies are copied into one buffer, so they are held twice.
         box = self._fit_box(_LONGEST_REQUEST if in_place else window)
         for part in boxes(whole(self.out.shape), box):
             target = self.out[index(part)]

@@ -16,16 +16,12 @@ from outcore.base.units import KiB, MiB
 from outcore.storage.files.local import LocalLocation
 from outcore.storage.files.location import Location
 from outcore.storage.files.mapped import find_memmap, record_flushed, record_mapped
-from outcore.storage.files.strided import StridedRead, list_offsets, measure_span
+from outcore.storage.files.strided import Medium, list_offsets, measure_span, read_strided
 from outcore.storage.files.unchanged import OpenedFile, make_change_error
 from outcore.storage.source import Source, check_shape
 
-# Bytes that cannot land in place pass through a buffer. A local one is small, to stay in the cache.
-_WINDOW = 4 * MiB
-_LOCAL_WINDOW = 512 * KiB
-# One more request takes as long as copying this many bytes.
-_LOCAL_LATENCY = 16 * KiB
-_REMOTE_LATENCY = 256 * KiB
+_REMOTE = Medium(latency=256 * KiB, window=4 * MiB, in_place=False)
+_LOCAL = Medium(latency=16 * KiB, window=512 * KiB, in_place=True)  # This window stays in cache.
 _SHORTEST_PREFETCH = 2 * KiB
 
 
@@ -48,7 +44,7 @@ class FlatFile(Source):
 
     @property
     def overhead(self) -> int:
-        return min(_WINDOW, self.file.stat.size)
+        return min(_REMOTE.window, self.file.stat.size)
 
     def working_bytes(self, region: Region) -> int:
         return min(self.overhead, max(64 * KiB, self.fetched_bytes(region)))
@@ -65,17 +61,14 @@ class FlatFile(Source):
         if out is None:
             out = self._allocate_like_file(extent(region))
         first, is_local = self._locate([span[0] for span in region]), self._is_local
-        latency = _LOCAL_LATENCY if is_local else _REMOTE_LATENCY
-        plan = StridedRead(out, self.stored_dtype, first, self.strides, latency, in_place=is_local)
-        window = self.working_bytes(region)
-        # Several remote replies are copied into one buffer, so they are held twice.
-        window = min(window, _LOCAL_WINDOW) if is_local else window // (2 if plan.outer else 1)
+        medium = _LOCAL if is_local else _REMOTE
+        medium = medium._replace(window=min(medium.window, self.working_bytes(region)))
         try:
             # A remote file is checked only around the run, since each check is a request.
             with self.file.watch() if is_local else nullcontext(), self.location.ranges() as file:
                 if self.verify is not None:
                     self.verify()
-                plan.run(file, window)
+                read_strided(file, out, self.stored_dtype, first, self.strides, medium)
         except (EOFError, FileNotFoundError):
             raise make_change_error(self.label) from None
         return out

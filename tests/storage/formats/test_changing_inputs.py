@@ -189,6 +189,17 @@ def test_an_hdf5_file_that_is_being_written_is_in_doubt():
         assert "open for writing" in open_data(locate("part.h5")).doubt
 
 
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_a_remote_file_with_no_version_is_in_doubt(suffix, monkeypatch):
+    WRITERS[suffix](f"a.{suffix}", 1.0)
+    fsspec.filesystem("memory").put_file(f"a.{suffix}", f"/doubted/a.{suffix}")
+    location = locate(f"memory://doubted/a.{suffix}")
+    assert open_data(location).doubt is None
+    unversioned = location.stat()._replace(version="")
+    monkeypatch.setattr(type(location), "stat", lambda _: unversioned)
+    assert "no ETag" in open_data(location).doubt
+
+
 def test_zarr_chunks_behind_links():
     array = zarr.create_array("a.zarr", data=np.ones(3))
     os.rename("a.zarr/c", "chunks")
@@ -246,6 +257,17 @@ def test_any_region_of_any_view_reads_as_in_numpy(seed):
         for out in None, padded[tuple(map(slice, expected.shape))]:
             assert np.array_equal(source.read(region, out), expected)
         assert np.count_nonzero(padded) == expected.size
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_regions_of_a_remote_npy(order):
+    values = np.arange(6 * 10**5, dtype="f8").reshape((6, -1), order=order)
+    with fsspec.open("memory://regions/a.npy", "wb") as file:
+        np.save(file, values)
+    source = open_data(locate("memory://regions/a.npy"))
+    for columns in range(7, 20), range(5, 20_000), range(10**5):
+        assert np.array_equal(source.read((range(1, 6), columns)), values[1:, columns])
+    fsspec.filesystem("memory").rm("/regions/a.npy")
 
 
 def test_reads_take_few_calls_and_skip_what_lies_far_between(monkeypatch):
