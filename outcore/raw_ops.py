@@ -24,6 +24,7 @@ from outcore.graph.array.views import dense
 from outcore.graph.linalg.cholesky import op as cholesky
 from outcore.graph.linalg.solve import solve
 from outcore.graph.segments.ids import ID_DTYPES
+from outcore.kernels.reductions.declared import MAX, MEAN, MIN, PROD, SUM
 
 __all__ = [
     "BatchMatMulV2",
@@ -213,7 +214,8 @@ def SegmentProd(*, data: TensorLike, segment_ids: TensorLike, name: str | None =
     >>> oc.raw_ops.SegmentProd(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
     array([6, 1, 4], dtype=int32)
     """
-    return segments.segment_prod(*_convert_segments("SegmentProd", data, segment_ids))
+    operands = _convert_segments("SegmentProd", data, segment_ids)
+    return segments.reduce_sorted(PROD, *operands, warns=False)
 
 
 def SegmentSum(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
@@ -222,7 +224,8 @@ def SegmentSum(*, data: TensorLike, segment_ids: TensorLike, name: str | None = 
     >>> oc.raw_ops.SegmentSum(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
     array([5, 0, 4], dtype=int32)
     """
-    return segments.segment_sum(*_convert_segments("SegmentSum", data, segment_ids))
+    operands = _convert_segments("SegmentSum", data, segment_ids)
+    return segments.reduce_sorted(SUM, *operands, warns=False)
 
 
 def SegmentMean(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
@@ -231,7 +234,8 @@ def SegmentMean(*, data: TensorLike, segment_ids: TensorLike, name: str | None =
     >>> oc.raw_ops.SegmentMean(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
     array([2, 0, 4], dtype=int32)
     """
-    return segments.segment_mean(*_convert_segments("SegmentMean", data, segment_ids))
+    operands = _convert_segments("SegmentMean", data, segment_ids)
+    return segments.reduce_sorted(MEAN, *operands, warns=False)
 
 
 def SegmentMin(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
@@ -240,7 +244,8 @@ def SegmentMin(*, data: TensorLike, segment_ids: TensorLike, name: str | None = 
     >>> oc.raw_ops.SegmentMin(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
     array([2, 0, 4], dtype=int32)
     """
-    return segments.segment_min(*_convert_segments("SegmentMin", data, segment_ids))
+    operands = _convert_segments("SegmentMin", data, segment_ids)
+    return segments.reduce_sorted(MIN, *operands, warns=False)
 
 
 def SegmentMax(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
@@ -249,7 +254,8 @@ def SegmentMax(*, data: TensorLike, segment_ids: TensorLike, name: str | None = 
     >>> oc.raw_ops.SegmentMax(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
     array([3, 0, 4], dtype=int32)
     """
-    return segments.segment_max(*_convert_segments("SegmentMax", data, segment_ids))
+    operands = _convert_segments("SegmentMax", data, segment_ids)
+    return segments.reduce_sorted(MAX, *operands, warns=False)
 
 
 def UnsortedSegmentProd(
@@ -261,7 +267,7 @@ def UnsortedSegmentProd(
     array([1, 6], dtype=int32)
     """
     operands = _convert_segments("UnsortedSegmentProd", data, segment_ids)
-    return segments.unsorted_segment_prod(*operands, num_segments)
+    return segments.reduce_unsorted(PROD, *operands, num_segments, warns=False)
 
 
 def UnsortedSegmentSum(
@@ -273,7 +279,7 @@ def UnsortedSegmentSum(
     array([0, 5], dtype=int32)
     """
     operands = _convert_segments("UnsortedSegmentSum", data, segment_ids)
-    return segments.unsorted_segment_sum(*operands, num_segments)
+    return segments.reduce_unsorted(SUM, *operands, num_segments, warns=False)
 
 
 def _convert_quantized(

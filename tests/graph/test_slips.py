@@ -126,6 +126,9 @@ def test_raw_ops_neither_warn_nor_raise():
     computed(ops.MatrixTriangularSolve(matrix=upper, rhs=K))
     assert np.isinf(computed(ops.MatrixTriangularSolve(matrix=[[0.0]], rhs=[[1.0]]))).all()
     computed(ops.QuantizeV2(input=[np.nan], min_range=0, max_range=1e-5, T="quint8").output)
+    rows = {"data": np.full(3, 200, "uint8"), "segment_ids": [0, 0, 0]}
+    assert computed(ops.SegmentSum(**rows)) == 88
+    assert computed(ops.UnsortedSegmentProd(**rows, num_segments=1)) == 0
 
 
 def test_quantize_of_tiny_values():
