@@ -16,6 +16,7 @@ def held_factor(gate, size=64):
             time.sleep(0.01)
         return np.exp(-abs(a[:, None] - b))
 
+    kernel.__dask_tokenize__ = lambda: "held"  # The clock and the gate never change a value.
     return oc.cholesky(oc.pairwise(kernel, np.arange(float(size)), dtype="float64"))
 
 

@@ -2,53 +2,57 @@
 
 from __future__ import annotations
 
-import dis
-import functools
-import importlib.util
-import os
-import sys
-import sysconfig
-import types
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from typing import Any, TypedDict
+import dataclasses
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import xxhash
 
-import outcore
 from outcore.base.errors import InputChangedError
 from outcore.graph.core.node import Node, ancestors
 from outcore.graph.core.reader import Leaf
-from outcore.storage.formats.arrays import hash_arrays
+from outcore.scheduling.jobs.function_hash import describe_function
+from outcore.scheduling.jobs.libraries import find_package
+from outcore.scheduling.jobs.value_hash import PLAIN
 from outcore.storage.source import Data
 
-_LIBRARIES = (
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-    os.path.dirname(outcore.__file__) + os.sep,
-)
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.dtype, np.generic)
+# Finished jobs were recorded without these fields of parameters. Each follows from the parameter's
+# name or from the op around it. A new field that changes no value is a `check_field` instead.
+_UNRECORDED_FIELDS = {
+    *("name", "cost", "temporary_bytes", "compiled", "quantizes", "uses_out"),
+    *("counted", "takes_complex", "measured", "trusts_patterns"),
+    "a_is_sparse",  # This one can change a value, but the pinned identities were made without it.
+}
 
 
 class Identity(TypedDict):
+    """All that a job's result depends on."""
+
     graph: str
-    inputs: list[list[str]]  # label, fingerprint
-    functions: list[list[str]]  # name, fingerprint
+    inputs: list[list[str]]  # Each has a label and a fingerprint.
+    functions: list[list[str]]  # Each has a name and a fingerprint.
+    doubt: NotRequired[str]  # This says why an equal identity may not mean an equal result.
 
 
 def digest(*parts: Any) -> str:
+    """Hash plain data, alike in any process."""
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
 def inputs_of(outputs: Sequence[Node]) -> list[Data]:
+    """List the data that the outputs are computed from, each once."""
     return list(dict.fromkeys(each.data for each in ancestors(outputs) if isinstance(each, Leaf)))
 
 
 def fingerprints(inputs: Sequence[Data]) -> list[list[str]]:
+    """Give the label and the present fingerprint of each input."""
     return [[data.label, digest(data.fingerprint())] for data in inputs]
 
 
 def check_unchanged(inputs: Sequence[Data], before: list[list[str]]) -> None:
+    """Raise if an input no longer has the fingerprint that it had `before`."""
     for data, old, new in zip(inputs, before, fingerprints(inputs), strict=True):
         if old != new:
             what = data.label if data.location else f"an input of shape {data.shape} in memory"
@@ -56,33 +60,29 @@ def check_unchanged(inputs: Sequence[Data], before: list[list[str]]) -> None:
 
 
 def identify(outputs: Sequence[Node], extra: Any) -> Identity:
+    """Work out the identity of the job that computes `outputs`, with the settings in `extra`."""
     inputs = inputs_of(outputs)
-    positions: dict[Any, int] = {data: at for at, data in enumerate(inputs)}
+    marks = fingerprints(inputs)
+    doubts = [data.doubt for data in inputs if data.doubt]
     functions: list[list[str]] = []
 
-    def argument(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(argument, value))
-        if isinstance(value, Node | Data):
-            return type(value).__name__, positions[value], value.shape, value.dtype.name
-        if callable(value) and not _is_ours(value):
-            name = getattr(value, "__name__", type(value).__name__)
-            functions.append([name, digest(_described(value, {}))])
-            return "function"
-        # Our own kernels and reductions go by name, so an upgrade does not make every job new.
-        return (
-            value if isinstance(value, _PLAIN) else getattr(value, "name", None) or value.__name__
-        )
+    def record(function: Any) -> str:
+        name = str(getattr(function, "__name__", type(function).__name__))
+        text, missed = describe_function(function, _describe_captured)
+        functions.append([name, xxhash.xxh3_128_hexdigest(text.encode())])
+        if missed:
+            doubts.append(f"the function {name} uses {missed}, which cannot be fingerprinted")
+        return "function"
 
-    nodes = []
-    for each in ancestors(outputs):
-        nodes.append((type(each).__name__, argument(each.identifying_arguments())))
-        positions[each] = len(positions)
-    graph = digest(nodes, [positions[each] for each in outputs], extra)
-    return Identity(graph=graph, inputs=fingerprints(inputs), functions=functions)
+    graph = digest(*_describe_graph(outputs, record), extra)
+    identity = Identity(graph=graph, inputs=marks, functions=functions)
+    if doubts:
+        identity["doubt"] = doubts[0]
+    return identity
 
 
 def what_changed(old: Identity, new: Identity) -> str:
+    """Say, for a message, how a job differs from an earlier one."""
     if old["graph"] == new["graph"]:
         for (name, before), (label, now) in zip(old["inputs"], new["inputs"], strict=True):
             if name != label:
@@ -97,115 +97,69 @@ def what_changed(old: Identity, new: Identity) -> str:
     return "the computation, or the shape or dtype of an input, changed"
 
 
-def _is_ours(function: Any) -> bool:
-    return (getattr(function, "__module__", None) or "").startswith("outcore.kernels")
+def _describe_graph(outputs: Sequence[Node], record: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """Describe each node, and say which are outputs. `record` gives a user's function a token."""
+    positions: dict[Any, int] = {data: at for at, data in enumerate(inputs_of(outputs))}
+
+    def tokenize(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(tokenize, value))
+        if isinstance(value, Node | Data):
+            return _name_class(value), positions[value], value.shape, value.dtype.name
+        if callable(value):
+            # Our kernels count by name, so that an upgrade does not make every job new.
+            return value.__name__ if _is_ours(value, "outcore.kernels.") else record(value)
+        if isinstance(value, PLAIN):
+            return value
+        if _is_ours(value) and isinstance(value, enum.Enum):
+            return value.name
+        if _is_ours(value) and isinstance(value, tuple):
+            return _name_class(value), tokenize(tuple(value))
+        if _is_ours(value) and dataclasses.is_dataclass(value):
+            name = getattr(value, "name", _name_class(value))
+            fields = tokenize(_list_recorded_fields(value))
+            return (name, fields) if fields else name
+        raise TypeError(f"a node's parameter of type {type(value).__name__} has no identity")
+
+    nodes = []
+    for each in ancestors(outputs):
+        nodes.append((_name_class(each), tokenize(each.identifying_arguments())))
+        positions[each] = len(positions)
+    return nodes, [positions[each] for each in outputs]
 
 
-def _is_installed(module_name: str | None) -> bool:
-    name = module_name or ""
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return name in sys.builtin_module_names or file.startswith(_LIBRARIES)
+def _describe_captured(tensor: Node, record: Callable[[Any], Any]) -> tuple[Any, list[str]]:
+    inputs = inputs_of([tensor])
+    doubts = [data.doubt for data in inputs if data.doubt]
+    return (_describe_graph([tensor], record), fingerprints(inputs)), doubts
 
 
-def _described(value: Any, seen: dict[int, tuple[int, Any]]) -> Any:
-    """Plain data that is the same in any process for the same code and values."""
-    if isinstance(value, _PLAIN):
-        return value
-    if id(value) in seen:
-        return "again", seen[id(value)][0]
-    inner = functools.partial(_described, seen=seen)
-    if isinstance(value, tuple):
-        return tuple(map(inner, value))
-    seen[id(value)] = len(seen), value
-    if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
-        return hash_arrays(value)
-    if isinstance(value, list):
-        return list(map(inner, value))
-    if isinstance(value, set | frozenset):
-        return sorted(repr(_described(item, dict(seen))) for item in value)
-    if isinstance(value, dict):
-        return [(inner(key), inner(item)) for key, item in value.items()]
-    if isinstance(value, types.CodeType):
-        arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
-        return (
-            value.co_code,
-            value.co_exceptiontable,
-            inner(value.co_consts),
-            value.co_names,
-            arguments,
-        )
-    if isinstance(value, types.MethodType):
-        return inner((value.__func__, value.__self__))
-    if isinstance(value, types.ModuleType):
-        return value.__name__
-    if isinstance(value, types.FunctionType):
-        return inner(_function_parts(value))
-    if isinstance(value, type):
-        members = {} if _is_installed(value.__module__) else vars(value)
-        own = {k: v for k, v in members.items() if callable(v) or not k.startswith(("__", "_abc"))}
-        return value.__qualname__, inner(own), inner(value.__bases__ if own else ())
-    if isinstance(value, property):
-        return inner(value.fget)
-    wrapped = getattr(value, "py_func", None) or getattr(value, "__wrapped__", None)
-    return inner(wrapped or _state(value))
+def _list_recorded_fields(parameter: Any) -> tuple[tuple[str, Any], ...]:
+    """List the fields of a parameter that differ from their defaults, and may change a value."""
+    fields = []
+    for field in dataclasses.fields(parameter):
+        value = getattr(parameter, field.name)
+        is_neutral = field.name in _UNRECORDED_FIELDS or field.metadata.get("identity") == "never"
+        is_default = type(value) is type(field.default) and value == field.default
+        if not (is_neutral or is_default or _is_named_by(parameter, value)):
+            fields.append((field.name, value))
+    return tuple(fields)
 
 
-def _state(value: Any) -> Any:
-    try:
-        parts = value.__reduce_ex__(4)
-    except Exception:  # a lock or an open file says nothing about the result
-        return type(value).__qualname__, getattr(value, "__name__", None)
-    if isinstance(parts, str):
-        return parts
-    return [list(part) if isinstance(part, Iterator) else part for part in parts]
+def _is_named_by(parameter: Any, kernel: Any) -> bool:
+    """Whether a parameter's name says which kernel it holds."""
+    name = getattr(parameter, "name", None)
+    if not isinstance(kernel, np.ufunc):
+        return name is not None and callable(kernel) and _is_ours(kernel)
+    # SciPy has a few ufuncs with the same names as NumPy's.
+    owner = "numpy" if name in vars(np) else "scipy"
+    return name == kernel.__name__ and find_package(kernel) == owner
 
 
-def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
-    cells = []
-    for cell in function.__closure__ or ():
-        try:
-            cells.append(cell.cell_contents)
-        except ValueError:
-            cells.append(None)
-    home = function.__globals__
-    if _is_installed(home.get("__name__")):
-        ours = home["__name__"].partition(".")[0] == "outcore"
-        source = None if ours else (_file_digest(home.get("__file__")), function.__code__)
-        return function.__module__, function.__qualname__, cells, source
-    codes = list(ancestors([function.__code__], _nested_code))
-    steps = [step for code in codes for step in dis.get_instructions(code)]
-    used = {s.argval: home.get(s.argval) for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-    names = [name for code in codes for name in code.co_names]
-    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-
-    def own_modules(values: Iterable[Any]) -> list[types.ModuleType]:
-        modules = (each for each in values if isinstance(each, types.ModuleType))
-        return [module for module in modules if not _is_installed(module.__name__)]
-
-    reached = own_modules([*used.values(), *cells, *defaults, *_imported_by(codes, home)])
-    for module in ancestors(reached, lambda module: own_modules(map(vars(module).get, names))):
-        used |= {f"{module.__name__}.{name}": vars(module).get(name) for name in names}
-    return function.__code__, function.__defaults__, function.__kwdefaults__, cells, used
+def _name_class(value: Any) -> str:
+    """A class that is renamed keeps its jobs by setting `identity_name` to its former name."""
+    return vars(type(value)).get("identity_name", type(value).__name__)
 
 
-def _imported_by(codes: Iterable[types.CodeType], home: dict[str, Any]) -> Iterator[Any]:
-    """The user's own modules that the code imports as it runs."""
-    for code in codes:
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
-            if step.opname != "IMPORT_NAME":
-                continue
-            with suppress(ImportError):
-                top = None if level.argval else importlib.util.find_spec(step.argval.split(".")[0])
-                if top is None or not (top.origin or "").startswith(_LIBRARIES):
-                    yield __import__(step.argval, home, None, members.argval or (), level.argval)
-
-
-def _file_digest(path: str | None) -> str | None:
-    with suppress(OSError), open(path or "", "rb") as file:
-        return xxhash.xxh3_128_hexdigest(file.read())
-    return None
-
-
-def _nested_code(code: types.CodeType) -> list[types.CodeType]:
-    return [each for each in code.co_consts if isinstance(each, types.CodeType)]
+def _is_ours(value: Any, package: str = "outcore.") -> bool:
+    return (getattr(value, "__module__", None) or "").startswith(package)

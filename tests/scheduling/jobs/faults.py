@@ -36,6 +36,10 @@ class Gate:
         self.folder = str(folder)
         os.makedirs(self.folder, exist_ok=True)
 
+    def __dask_tokenize__(self):
+        """The files never change a block, so they are no reason to run a job again."""
+        return "gate"
+
     def __call__(self, block):
         ticket = self._ticket()
         while ticket >= self._from("hold"):

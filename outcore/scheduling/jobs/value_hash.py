@@ -1,0 +1,298 @@
+"""Describing values as plain data that is the same in any process.
+
+Finished jobs record a digest of these descriptions, so their form must not change. A part that
+only some values have is attached with `extend`, which leaves the other values' descriptions alone.
+"""
+
+from __future__ import annotations
+
+import abc
+import enum
+import gc
+import importlib.machinery
+import re
+import sys
+import types
+import typing
+import weakref
+from collections.abc import Collection, Hashable, ItemsView, Iterator, KeysView, ValuesView
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from outcore.scheduling.jobs import libraries
+from outcore.scheduling.jobs.doubts import REFLECTION, Doubts, list_triggers
+from outcore.scheduling.jobs.libraries import is_installed
+from outcore.storage.formats.arrays import hash_arrays
+
+PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.dtype, np.generic)
+# These base classes call no methods that a subclass adds.
+_PASSIVE_BASES = {object, tuple, abc.ABC, typing.Generic, enum.Enum}
+_NUMBA_OPTIONS = "fastmath", "error_model", "identity"
+
+
+class ValueWalker:
+    """Describes data, classes and objects. A subclass adds functions and modules."""
+
+    def __init__(self) -> None:
+        self.doubts = Doubts()
+        self.path: list[Any] = [self]  # Each of these holds the next, down to the current value.
+        self.seen: dict[int, int] = {}
+
+    def describe(self, value: Any, triggers: Collection[str] = ()) -> Any:
+        """Describe a value, which is in use only if one of `triggers`, if any, is mentioned."""
+        if type(value) is str and value.isidentifier():
+            self.doubts.strings.add(value)
+        if type(value) in PLAIN or (isinstance(value, PLAIN) and not _is_own(value)):
+            return (value.dtype, value.tobytes()) if isinstance(value, np.void) else value
+        self.doubts.link(
+            self.path[-1], value, triggers
+        )  # This also keeps its id from being reused.
+        self._note_holder(value, triggers)
+        if id(value) in self.seen:
+            return "again", self.seen[id(value)]
+        if type(value) is not tuple and (_is_own(value) or not isinstance(value, tuple)):
+            self.seen[id(value)] = len(self.seen)
+        self.path.append(value)
+        try:
+            if type(value) in (tuple, list, dict) and value is not sys.modules:
+                return self.describe_parts(value)
+            if self.check_library_use(value) and not callable(value):
+                return type(value).__qualname__
+            return self.extend(self.describe_parts(value), *self._vouch(value), _hash_binary(value))
+        finally:
+            self.path.pop()
+
+    def extend(self, description: Any, *extras: Any) -> Any:
+        """Attach those of `extras` that are neither None nor empty."""
+        kept = [
+            x for x in extras if x is not None and not (type(x) in (tuple, list, dict) and not x)
+        ]
+        return (description, "with", self.describe(tuple(kept))) if kept else description
+
+    def doubt(self, what: str, triggers: Collection[str] = ()) -> None:
+        """Record that the current value uses something that has no fingerprint."""
+        self.doubts.link(self.path[-1], what, triggers)
+
+    def check_library_use(self, value: Any) -> bool:
+        """Record the doubts about a part of a library, and say whether every use of it is one."""
+        kind = value if isinstance(value, type) else type(value)
+        if libraries.is_harmless(value) or isinstance(value, np.ndarray):
+            return False
+        if is_installed(kind.__module__):
+            for name in libraries.list_outside_methods(kind):
+                self.doubt(f"{kind.__name__}.{name}", [name])
+        if what := libraries.name_outside_use(value):
+            self.doubt(what)
+        return bool(what)
+
+    def describe_parts(self, value: Any) -> Any:
+        """Describe a value that is met for the first time."""
+        if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
+            return self.extend(hash_arrays(value), value.dtype if value.dtype.names else None)
+        if isinstance(value, (*PLAIN, tuple, list, set, frozenset, dict)):
+            items, factory = self._describe_items(value), getattr(value, "default_factory", None)
+            kind = type(value) if _is_own(value) else None
+            return self.extend(items, kind, _read_attributes(value), factory)
+        if isinstance(value, types.MethodType):
+            if self._vouch(value.__self__):
+                self.doubts.trust(value)
+            return self.describe((value.__func__, value.__self__))
+        if isinstance(value, type):
+            return self._describe_class(value)
+        if isinstance(value, property):
+            return self.describe(value.fget)
+        if wrapped := getattr(value, "py_func", None) or getattr(value, "__wrapped__", None):
+            return self.extend(self.describe(wrapped), _read_wrapper(value))
+        return self._describe_object(value)
+
+    def _describe_items(self, value: Any) -> Any:
+        if isinstance(value, PLAIN):
+            return value.__getnewargs__()  # type: ignore[union-attr]
+        if isinstance(value, dict):
+            is_state = len(self.path) > 3 and _is_closed(type(self.path[-3]))
+            is_state = is_state and value.keys() == _read_attributes(self.path[-3]).keys()
+            return [
+                (self.describe(key), self.describe(item, list_triggers(key) if is_state else ()))
+                for key, item in value.items()
+            ]
+        if isinstance(value, tuple | list):
+            return (tuple if isinstance(value, tuple) else list)(map(self.describe, value))
+        # The order of a set differs between processes, so no item may refer back to another.
+        before, items = self.seen, []
+        for item in value:
+            self.seen = dict(before)
+            items.append(repr(self.describe(item)))
+        self.seen = before
+        return sorted(items)
+
+    def _describe_class(self, kind: type) -> Any:
+        members = {} if is_installed(kind.__module__) else vars(kind)
+        own = {k: v for k, v in members.items() if callable(v) or not k.startswith(("__", "_abc"))}
+        self.doubts.link(self, own)
+        self.seen[id(own)] = len(self.seen)
+        described = [
+            (name, self.describe(member, list_triggers(name) if _is_closed(kind) else ()))
+            for name, member in own.items()
+        ]
+        description = kind.__qualname__, described, self.describe(kind.__bases__ if own else ())
+        bases = kind.__bases__ if members and not own and kind.__bases__ != (object,) else None
+        return self.extend(description, bases, type(kind) if _is_own(kind) else None)
+
+    def _describe_object(self, value: Any) -> Any:
+        if value is np.random.random.__self__:  # type: ignore[attr-defined]
+            return "NumPy's generator"  # Every SciPy distribution holds it, and few draw from it.
+        is_ufunc = isinstance(value, np.ufunc)
+        try:
+            parts = value.__reduce_ex__(4)
+        except Exception:
+            description = self.describe(
+                (type(value).__qualname__, getattr(value, "__name__", None))
+            )
+            return self.extend(description, self._look_inside(value))
+        if isinstance(parts, str):
+            is_named = not is_ufunc and is_installed(getattr(value, "__module__", "builtins"))
+            return self.extend(parts, None if is_named else self._look_inside(value))
+        parts = [list(part) if isinstance(part, Iterator) else part for part in parts]
+        description = self.describe(parts)
+        if not _is_own(value):
+            return description
+        # A class may leave attributes out of its pickle, and still compute with them.
+        pickled = set(map(id, _flatten(parts, depth=3)))
+        left_out = {
+            name: item
+            for name, item in _read_attributes(value).items()
+            if id(item) not in pickled
+            and not (isinstance(value, enum.Enum) and name[0] == "_" and isinstance(item, Hashable))
+        }
+        return self.extend(
+            description, left_out, None if id(type(value)) in self.seen else type(value)
+        )
+
+    def _look_inside(self, value: Any) -> Any:
+        """Return what stands for an object whose pickle says nothing, or record a doubt."""
+        if isinstance(value, types.MappingProxyType | KeysView | ValuesView | ItemsView):
+            return [dict(value) if isinstance(value, types.MappingProxyType) else list(value)]
+        if isinstance(value, weakref.ref):
+            return [value()]
+        if isinstance(value, re.Pattern):
+            return value.pattern, value.flags
+        if libraries.is_harmless(value) or _hash_binary(value):
+            return None
+        if callable(value) and (package := libraries.find_package(value)):
+            is_ambiguous = package != "numpy" and getattr(value, "__name__", "") in vars(np)
+            return package if is_ambiguous else None
+        if isinstance(value, np.ufunc) and (source := _find_source(value)):
+            return [source]
+        self.doubt(libraries.name_object(value))
+        return None
+
+    def _note_holder(self, value: Any, triggers: Collection[str]) -> None:
+        """Record what follows from who holds a value, however often it has been met before."""
+        if not isinstance(value, (type, *libraries.GENERATORS)) and not _is_own(value):
+            return
+        holder = next(x for x in reversed(self.path) if type(x) not in (tuple, list, dict))
+        module = type(holder).__module__
+        in_library = (
+            holder is not self and is_installed(module) and not libraries.is_standard(module)
+        )
+        if isinstance(value, libraries.GENERATORS):
+            # A fitted model keeps the generator that it was fitted with, and seldom draws again.
+            if not in_library:
+                self.doubt("a random generator", triggers)
+        elif not isinstance(value, type):
+            self.doubts.mention(value, REFLECTION if in_library else ())
+        elif not is_installed(value.__module__) and value not in type(holder).__mro__:
+            is_base = isinstance(holder, type) and value in holder.__mro__
+            self.doubts.mention(self.path[-1], () if is_base else ["__init__"])
+
+    def _vouch(self, value: Any) -> list[Any]:
+        """Trust a value that cannot change a result, or whose author gives a token for it."""
+        is_compiled = isinstance(value, types.BuiltinFunctionType) and is_installed(
+            value.__module__
+        )
+        if libraries.is_harmless(value) or (is_compiled and not libraries.name_outside_use(value)):
+            self.doubts.trust(value)
+        holder = value if isinstance(value, types.FunctionType) else type(value)
+        method = getattr(holder, "__dask_tokenize__", None)
+        if method is None or is_installed(method.__module__):
+            return []
+        self.doubts.trust(value)
+        return [[value.__dask_tokenize__()]]
+
+
+def hash_file(path: str | None) -> str | None:
+    """Hash a file's bytes, if it can be read."""
+    with suppress(OSError), open(path or "", "rb") as file:
+        return xxhash.xxh3_128_hexdigest(file.read())
+    return None
+
+
+def _hash_binary(value: Any) -> str | None:
+    """Hash the extension module that defines a value, if the user compiled it."""
+    module = getattr(value if callable(value) else type(value), "__module__", None) or ""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    is_binary = file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
+    return hash_file(file) if is_binary and not is_installed(module) else None
+
+
+def _is_own(value: Any) -> bool:
+    return not is_installed(type(value).__module__)
+
+
+def _is_closed(kind: type) -> bool:
+    """Whether only the user's code uses the attributes of a class and of its objects."""
+    bases = (base for base in kind.__mro__ if base not in _PASSIVE_BASES)
+    return kind not in _PASSIVE_BASES and not any(is_installed(base.__module__) for base in bases)
+
+
+def _read_attributes(value: Any) -> dict[str, Any]:
+    """Read an object's attributes, those in slots included."""
+    attributes: dict[str, Any] = {}
+    with suppress(AttributeError):
+        attributes |= object.__getattribute__(value, "__dict__")
+    for kind in type(value).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                with suppress(AttributeError):
+                    attributes[name] = slot.__get__(value)
+    return attributes
+
+
+def _read_wrapper(wrapper: Any) -> Any:
+    """Read the settings by which a wrapper can change what its function returns."""
+    attributes = _read_attributes(wrapper)
+    if _is_own(wrapper):
+        return type(wrapper), attributes
+    if type(wrapper).__module__.startswith("numba."):
+        options = attributes.get("targetoptions", {})
+        settings = {name: options[name] for name in _NUMBA_OPTIONS if options.get(name)}
+        # Declared types cast the arguments. No public name tells them from inferred types.
+        if not getattr(wrapper, "_can_compile", True):
+            settings["types"] = list(map(str, wrapper.nopython_signatures))
+        if getattr(wrapper, "_frozen", False):
+            settings["types"] = wrapper.types
+        return settings | {name: str(kind) for name, kind in attributes.get("locals", {}).items()}
+    return {
+        name: item
+        for name, item in attributes.items()
+        if name[0] != "_" and not callable(item) and (not isinstance(item, (*PLAIN, set)) or item)
+    }
+
+
+def _find_source(ufunc: np.ufunc) -> Any:
+    """Find the Python function behind a ufunc from `np.frompyfunc` or `numba.vectorize`."""
+    if set(ufunc.types) == {"O" * ufunc.nin + "->" + "O" * ufunc.nout}:
+        return [each for each in gc.get_referents(ufunc) if callable(each)]
+    # Numba's ufunc does not point back to the object that compiled it.
+    compilers = (each for each in gc.get_objects() if type(each).__name__ == "DUFunc")
+    return next((each for each in compilers if getattr(each, "ufunc", None) is ufunc), None)
+
+
+def _flatten(value: Any, depth: int) -> Iterator[Any]:
+    yield value
+    if depth and type(value) in (tuple, list, dict):
+        for item in value.values() if type(value) is dict else value:
+            yield from _flatten(item, depth - 1)
