@@ -17,14 +17,17 @@ Refresh = Callable[[], object]
 
 
 class View(NamedTuple):
-    open: Callable[[Progress], AbstractContextManager[Refresh]]  # left when the run has ended
+    """A display of a run, and the times at which to refresh it."""
+
+    open: Callable[[Progress], AbstractContextManager[Refresh]]  # It exits when the run ends.
     interval: float
-    grace: float = 2.0  # how long the end of a run waits for the view to close
-    grace_from: float = 0.0  # a shorter run does not wait at all
+    grace: float = 2.0  # The end of a run waits this long for the view to close.
+    grace_from: float = 0.0  # A shorter run does not wait at all.
 
 
 @contextmanager
 def following(view: View, progress: Progress, *, at_once: bool) -> Iterator[None]:
+    """Refresh a view from another thread until the `with` block ends."""
     delay = 0 if at_once and progress.plan.stages and not progress.is_probe else MOMENT_SECONDS
     ended = threading.Event()
 

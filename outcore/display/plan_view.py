@@ -14,38 +14,43 @@ _WIDTH = 100
 _MOST_ROWS = 24
 _MOST_REMARKS = 8
 _COLUMNS = "#", "stage", "shape", "tile", "tiles", "tasks", "memory", "flops", "read", "written"
-_WORDY_COLUMNS = 4  # these come first, and are aligned left
+_WORDY_COLUMNS = 4  # These come first, and are aligned left.
 _BOUND = "≤"
 
 
 def plan_text(plan: PlanData) -> str:
+    """Describe a plan as text, with a row for each stage."""
     by_time = sorted(range(len(plan.stages)), key=lambda at: -plan.stages[at].seconds)
     shown, hidden = sorted(by_time[:_MOST_ROWS]), len(by_time[_MOST_ROWS:])
-    rows = [_row(position, plan.stages[position], compact=True) for position in shown]
-    lines = [f"Plan {_heading(plan)}", "", *_table(rows)]
+    rows = [_format_row(position, plan.stages[position], compact=True) for position in shown]
+    lines = [f"Plan {_write_heading(plan)}", "", *_format_table(rows)]
     if hidden:
         lines.append(f"... and {wording.counted(hidden, 'quicker stage')}; see plan.stages")
-    lines += ["", *(f"{name:<13}{value}" for name, value in _totals(plan).items())]
-    if notes := _notes(plan):
+    lines += ["", *(f"{name:<13}{value}" for name, value in _list_totals(plan).items())]
+    if notes := _list_notes(plan):
         lines += ["", *(textwrap.fill(note, _WIDTH) for note in notes)]
     return "\n".join(lines)
 
 
 def plan_html(plan: PlanData) -> str:
+    """Describe a plan as HTML, with a diagram of its stages."""
     return render(
         "plan.html",
-        heading=_heading(plan),
-        totals=_totals(plan),
+        heading=_write_heading(plan),
+        totals=_list_totals(plan),
         memory_percent=round(100 * plan.peak_memory / plan.memory),
         stages=plan.stages,
         diagram=stage_diagram(plan.stages),
         columns=_COLUMNS,
-        rows=[_row(position, stage, compact=False) for position, stage in enumerate(plan.stages)],
-        notes=_notes(plan),
+        rows=[
+            _format_row(position, stage, compact=False)
+            for position, stage in enumerate(plan.stages)
+        ],
+        notes=_list_notes(plan),
     )
 
 
-def _heading(plan: PlanData) -> str:
+def _write_heading(plan: PlanData) -> str:
     where = wording.counted(plan.threads, "thread")
     if plan.workers:
         where = f"{wording.counted(plan.workers, 'worker')} of {where}"
@@ -53,7 +58,7 @@ def _heading(plan: PlanData) -> str:
     return f"for {where}: {wording.counted(len(plan.stages), 'stage')}, {tasks}"
 
 
-def _totals(plan: PlanData) -> dict[str, str]:
+def _list_totals(plan: PlanData) -> dict[str, str]:
     def mark(number: int) -> str:
         return f"{_BOUND} " if number and any(stage.is_bound for stage in plan.stages) else ""
 
@@ -68,7 +73,7 @@ def _totals(plan: PlanData) -> dict[str, str]:
     }
 
 
-def _notes(plan: PlanData) -> list[str]:
+def _list_notes(plan: PlanData) -> list[str]:
     notes = list(dict.fromkeys(plan.remarks))
     if len(notes) > _MOST_REMARKS:
         notes[_MOST_REMARKS:] = [f"... and {len(notes) - _MOST_REMARKS} more; see plan.remarks"]
@@ -77,7 +82,7 @@ def _notes(plan: PlanData) -> list[str]:
     return notes
 
 
-def _row(position: int, stage: StagePlan, compact: bool) -> list[str]:
+def _format_row(position: int, stage: StagePlan, compact: bool) -> list[str]:
     def dimensions(shape: tuple[int, ...]) -> str:
         text = wording.dimensions(shape)
         return text.replace(",", "").replace(" ", "") if compact else text
@@ -99,7 +104,7 @@ def _row(position: int, stage: StagePlan, compact: bool) -> list[str]:
     ]
 
 
-def _table(rows: list[list[str]]) -> list[str]:
+def _format_table(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(_COLUMNS, *rows, strict=True)]
     gap = " " if sum(widths) + 2 * (len(widths) - 1) > _WIDTH else "  "
     while sum(widths) + len(gap) * (len(widths) - 1) > _WIDTH:

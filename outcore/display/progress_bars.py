@@ -17,18 +17,19 @@ LOG_SECONDS = 10.0
 
 
 def progress_view() -> View:
+    """Choose the display that suits a notebook, a terminal or a log."""
     ipython = sys.modules.get("IPython")
     if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
-        return View(_notebook_bar, 0.5)
+        return View(_show_notebook_bar, 0.5)
     if _is_terminal():
-        return View(_terminal_bar, 0.2)
+        return View(_show_terminal_bar, 0.2)
     return View(_log_lines, LOG_SECONDS)
 
 
 def _is_terminal() -> bool:
     try:
         return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-    except (AttributeError, ValueError):  # there is no stderr, or it is closed
+    except (AttributeError, ValueError):  # There is no stderr, or it is closed.
         return False
 
 
@@ -48,7 +49,7 @@ def _log_lines(progress: Progress) -> Iterator[Refresh]:
 
 
 @contextmanager
-def _notebook_bar(progress: Progress) -> Iterator[Refresh]:
+def _show_notebook_bar(progress: Progress) -> Iterator[Refresh]:
     from IPython.display import DisplayHandle
 
     def bundle() -> dict[str, str]:
@@ -62,7 +63,7 @@ def _notebook_bar(progress: Progress) -> Iterator[Refresh]:
 
 
 @contextmanager
-def _terminal_bar(progress: Progress) -> Iterator[Refresh]:
+def _show_terminal_bar(progress: Progress) -> Iterator[Refresh]:
     from rich.console import Console, Group
     from rich.live import Live
     from rich.progress_bar import ProgressBar

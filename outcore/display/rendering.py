@@ -9,7 +9,7 @@ from outcore.display import wording
 
 
 @cache
-def _environment() -> Any:
+def _load_templates() -> Any:
     import jinja2
 
     environment = jinja2.Environment(
@@ -24,4 +24,5 @@ def _environment() -> Any:
 
 
 def render(template: str, **values: Any) -> str:
-    return _environment().get_template(template).render(values)
+    """Fill in the template that has the given file name."""
+    return _load_templates().get_template(template).render(values)

@@ -24,34 +24,36 @@ FORMAT_VERSION = 1
 
 
 def cleared_report(options: Options) -> Location:
-    """Where the report goes. An earlier one is removed, or it could pass for this call's."""
+    """Locate the report, and remove an earlier one, which could pass for this call's."""
     location = locate(options.report, options.storage_options)
     if isinstance(location, LocalLocation):
         if not location.parent.is_folder():
-            raise _refusal(location, f"there is no folder {location.parent}")
+            raise _make_refusal(location, f"there is no folder {location.parent}")
         # Renaming a report into place would replace a device or a pipe.
         if os.path.exists(location.path) and not os.path.isfile(location.path):
-            raise _refusal(location, "it is not a regular file")
+            raise _make_refusal(location, "it is not a regular file")
     try:
-        if location.is_folder():  # an object store may read one as an empty file
-            raise _refusal(location, "it is a folder")
+        if location.is_folder():  # An object store may read a folder as an empty file.
+            raise _make_refusal(location, "it is a folder")
         if location.exists():
             with location.open() as file:
                 is_json = file.read(1) in (b"", b"{")
             if not is_json:
-                raise _refusal(location, "it holds something other than JSON")
+                raise _make_refusal(location, "it holds something other than JSON")
             location.remove()
     except OSError as error:
-        raise _refusal(location, without_secrets(str(error), options.storage_options)) from None
+        raise _make_refusal(
+            location, without_secrets(str(error), options.storage_options)
+        ) from None
     return location
 
 
-def _refusal(location: Location, cause: str) -> InvalidArgumentError:
+def _make_refusal(location: Location, cause: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"report: cannot write {location}: {cause}; give another path")
 
 
 def outcome(progress: Progress, options: Options) -> dict[str, Any]:
-    """What the report and the dashboard both say about a run."""
+    """Collect what the report and the dashboard both say about a run."""
     plan = progress.plan
     shared = ("seconds", "peak_memory", "flops", "bytes_read", "bytes_written")
     return {
@@ -73,7 +75,7 @@ def outcome(progress: Progress, options: Options) -> dict[str, Any]:
 
 @contextmanager
 def reporting(location: Location, options: Options, progress: Progress) -> Iterator[None]:
-    """Writing at the start too proves the path, and leaves a report if the driver dies."""
+    """Write the report at the start too, to test the path and in case the driver dies."""
     started = datetime.now(UTC).isoformat(timespec="seconds")
 
     def write() -> InvalidArgumentError | None:
@@ -88,8 +90,8 @@ def reporting(location: Location, options: Options, progress: Progress) -> Itera
         }
         try:
             location.parent.put(location.name, [json.dumps(report, indent=2).encode(), b"\n"])
-        except Exception as error:  # each object store has errors of its own
-            return _refusal(location, without_secrets(str(error), options.storage_options))
+        except Exception as error:  # Each object store has errors of its own.
+            return _make_refusal(location, without_secrets(str(error), options.storage_options))
         return None
 
     if refusal := write():
@@ -97,5 +99,5 @@ def reporting(location: Location, options: Options, progress: Progress) -> Itera
     try:
         yield
     finally:
-        if refusal := write():  # the run's own result or error matters more
+        if refusal := write():  # The run's own result or error matters more.
             warnings.warn(str(refusal), RuntimeWarning, stacklevel=1)

@@ -12,12 +12,14 @@ RUNNING_COLOUR = "#3b82d6"
 
 
 def title(progress: Progress) -> str:
+    """Name the run."""
     return wording.printable(
         f"planning ({progress.title})" if progress.is_probe else progress.title
     )
 
 
 def headline(progress: Progress) -> str:
+    """Sum up the state of the run in a few words."""
     percent, taken = f"{int(100 * progress.fraction)}%", wording.duration(progress.seconds)
     if progress.status == "finished":
         return f"finished in {taken}"
@@ -27,6 +29,7 @@ def headline(progress: Progress) -> str:
 
 
 def rates(progress: Progress) -> list[str]:
+    """List the speeds of the run."""
     seconds = max(progress.seconds, 1e-6)
     moved = progress.bytes_read + progress.bytes_written
     return [
@@ -36,21 +39,24 @@ def rates(progress: Progress) -> list[str]:
 
 
 def resumed(progress: Progress) -> list[str]:
+    """Say how many tiles an earlier run left, if any."""
     count = progress.tiles_resumed
     return [f"{wording.counted(count, 'tile')} resumed"] if count else []
 
 
 def details(progress: Progress) -> list[str]:
+    """List the figures that follow the headline."""
     tasks = f"{progress.tasks_done:,} of {wording.counted(progress.tasks, 'task')}"
     return [tasks, *resumed(progress), *rates(progress)]
 
 
 def run_line(progress: Progress) -> str:
+    """Describe the run in one line of text."""
     return f"{title(progress)}: {headline(progress)} ({', '.join(details(progress))})"
 
 
 def run_html(status: str, progress: Progress | None) -> str:
-    """`status` is the whole call's, which plans before its run and may fail after it."""
+    """Render the run. `status` covers the whole call, which may fail before or after the run."""
     colour = COLOURS.get(status, RUNNING_COLOUR)
     if progress is None:
         percent = 100 * (status == "finished")

@@ -20,27 +20,29 @@ _MOST_FILES = 3
 
 
 def tensor_text(kind: str, node: Node) -> str:
+    """Describe a tensor as text. `kind` is the name of its class."""
     dtype = f"sparse {node.dtype.name}" if node.sparse else node.dtype.name
-    return f"<{kind} {node.shape} {dtype}, {_size(node)}, {_source(node)}>"
+    return f"<{kind} {node.shape} {dtype}, {_describe_size(node)}, {_describe_source(node)}>"
 
 
 def tensor_html(kind: str, node: Node) -> str:
+    """Describe a tensor as HTML, with a picture of its tiles."""
     facts = {
         "shape": wording.dimensions(node.shape),
         "dtype": node.dtype.name + ", sparse" * node.sparse,
-        "size": _size(node),
-        "source": _source(node),
+        "size": _describe_size(node),
+        "source": _describe_source(node),
     }
     picture = None
     if node.ndim and node.size:
-        grid, facts["tiles"] = _tiles(node)
+        grid, facts["tiles"] = _describe_tiles(node)
         if grid is not None:
             grid = Grid((1, *grid.shape)[-2:], (range(1), *grid.starts)[-2:])
         picture = tile_picture(node.shape, grid, node.pattern)
     return render("tensor.html", kind=kind, facts=facts, picture=picture)
 
 
-def _size(node: Node) -> str:
+def _describe_size(node: Node) -> str:
     dense = format_bytes(node.size * node.dtype.itemsize)
     if not node.sparse:
         return dense
@@ -50,25 +52,25 @@ def _size(node: Node) -> str:
     return f"{at_most}{wording.counted(node.pattern.total, 'non-zero')}"
 
 
-def _source(node: Node) -> str:
+def _describe_source(node: Node) -> str:
     if isinstance(node, Constant):
-        return f"from {wording.printable(_shortened(node.data.label))}"
+        return f"from {wording.printable(_shorten(node.data.label))}"
     constants = (each.data for each in ancestors([node]) if isinstance(each, Constant))
     files = list(dict.fromkeys(data.location.name for data in constants if data.location))
     if len(files) > _MOST_FILES:
         files[_MOST_FILES - 1 :] = [f"{len(files) - _MOST_FILES + 1} more files"]
     while node.name == "reshape" and not isinstance(node.inputs[0], Constant):
-        node = node.inputs[0]  # many ops end by dropping an axis
+        node = node.inputs[0]  # Many ops end by dropping an axis.
     return wording.printable(f"lazy {node.name}" + f" of {', '.join(files)}" * bool(files))
 
 
-def _shortened(label: str) -> str:
-    with suppress(OSError):  # the working folder may be gone
+def _shorten(label: str) -> str:
+    with suppress(OSError):  # The working folder may be gone.
         return label.removeprefix(os.getcwd() + os.sep)
     return label
 
 
-def _tiles(node: Node) -> tuple[Grid | None, str]:
+def _describe_tiles(node: Node) -> tuple[Grid | None, str]:
     data = node.data if isinstance(node, Constant) else None
     if isinstance(data, Tiles):
         grid = data.layout.grid

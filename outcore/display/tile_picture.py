@@ -16,20 +16,22 @@ _MOST_CELLS_A_SIDE = 26
 
 
 class TilePicture(NamedTuple):
+    """The shapes that a template draws."""
+
     width: int
     height: int
     rows: str
     columns: str
-    lines: str  # an SVG path
-    shades: dict[float, str]  # an SVG path for each opacity
+    lines: str  # This is an SVG path.
+    shades: dict[float, str]  # Each opacity has an SVG path.
     is_tiled: bool
     is_batch: bool
 
 
 def tile_picture(shape: Shape, grid: Grid | None, pattern: Pattern | None) -> TilePicture:
-    """`grid` and `pattern` cover the last two axes. A vector is drawn as one row."""
+    """Draw the last two axes, which `grid` and `pattern` cover. A vector is drawn as one row."""
     rows, columns = (1, *shape)[-2:]
-    cells = _coarse(grid or Grid.regular((rows, columns), (rows, columns)))
+    cells = _coarsen(grid or Grid.regular((rows, columns), (rows, columns)))
     # The square root keeps a thin matrix visible, and still thin.
     height, width = (
         max(_SHORT_SIDE, round(_LONG_SIDE * math.sqrt(size / max(rows, columns))))
@@ -41,7 +43,7 @@ def tile_picture(shape: Shape, grid: Grid | None, pattern: Pattern | None) -> Ti
     if pattern is None:
         shades[0.55 if grid else 0.15] = f"M0 0H{width}V{height}H0z"
     else:
-        for i, j, opacity in _shaded(pattern, cells):
+        for i, j, opacity in _shade(pattern, cells):
             shades[opacity] += (
                 f"M{xs[j]:.4g} {ys[i]:.4g}H{xs[j + 1]:.4g}V{ys[i + 1]:.4g}H{xs[j]:.4g}z"
             )
@@ -49,13 +51,13 @@ def tile_picture(shape: Shape, grid: Grid | None, pattern: Pattern | None) -> Ti
     return TilePicture(width, height, *labels, "".join(lines), shades, bool(grid), len(shape) > 2)
 
 
-def _coarse(grid: Grid) -> Grid:
+def _coarsen(grid: Grid) -> Grid:
     starts = (each[:: ceil_div(len(each), _MOST_CELLS_A_SIDE)] for each in grid.starts)
     return Grid(grid.shape, tuple(starts))
 
 
-def _shaded(pattern: Pattern, cells: Grid) -> list[tuple[int, int, float]]:
-    """The cells that may hold non-zeros, darker where they are denser."""
+def _shade(pattern: Pattern, cells: Grid) -> list[tuple[int, int, float]]:
+    """List the cells that may hold non-zeros, and make the denser ones darker."""
     counts = pattern.regrid(cells).counts.tocoo()
     heights, widths = (np.diff(cells.edges(axis)).astype(float) for axis in (0, 1))
     density = counts.data / (heights[counts.row] * widths[counts.col])

@@ -11,6 +11,7 @@ from outcore.scheduling.running.progress import Watcher
 
 
 def watchers(options: Options) -> list[Watcher]:
+    """Make the displays and the report that the options ask for."""
     found: list[Watcher] = []
     if options.report:
         found.append(partial(reporting, cleared_report(options), options))

@@ -13,19 +13,23 @@ _SHORTEST_SECRET = 6
 
 
 def dimensions(shape: Sequence[int]) -> str:
+    """Format a shape."""
     return " × ".join(f"{size:,}" for size in shape) or "scalar"
 
 
 def counted(number: int, noun: str) -> str:
+    """Format a number with its noun, in the plural if need be."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def flops(number: float) -> str:
+    """Format a number of floating-point operations."""
     power = sum(number >= 999.5 * 1000**each for each in range(6))
     return f"{number / 1000**power:.3g} {' kMGTPE'[power].strip()}FLOP"
 
 
 def duration(seconds: float) -> str:
+    """Format a length of time."""
     if seconds < 0.9995:
         return f"{seconds * 1000:.0f} ms"
     if seconds < 59.5:
@@ -38,21 +42,21 @@ def duration(seconds: float) -> str:
 
 
 def printable(text: str) -> str:
-    """A file name may hold line breaks, terminal escapes and bytes that are not UTF-8."""
+    """Make text safe to print. A file name may hold line breaks, escapes or invalid UTF-8."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def without_secrets(text: str, storage_options: Mapping[str, Any] | None) -> str:
-    """Other libraries' errors may quote a URL's login or query, or a storage option."""
+    """Hide the logins, queries and storage options that other libraries' errors may quote."""
     text = _URL_QUERY.sub(r"\1", _URL_LOGIN.sub("", text))
-    for secret in _texts(storage_options):
+    for secret in _list_texts(storage_options):
         text = text.replace(secret, "***")
     return text
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _list_texts(value: Any) -> Iterator[str]:
     if isinstance(value, str) and len(value) >= _SHORTEST_SECRET:
         yield value
     elif isinstance(value, Mapping | list | tuple):
         for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts(each)
+            yield from _list_texts(each)

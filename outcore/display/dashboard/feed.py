@@ -23,6 +23,7 @@ _clients_with_page: WeakSet[Any] = WeakSet()
 
 
 def dashboard_view(options: Options) -> View:
+    """Make the view that sends a run's snapshots to the scheduler."""
     # Without a brief wait, a client that closes at once would leave its run shown as lost.
     return View(partial(_feed, options), _INTERVAL_SECONDS, 0.25, _INTERVAL_SECONDS)
 
@@ -32,7 +33,7 @@ def _feed(options: Options, progress: Progress) -> Iterator[Refresh]:
     client, maps = progress.client, TileMaps(progress)
 
     def send() -> None:
-        with suppress(OSError):  # a busy scheduler may answer the next time
+        with suppress(OSError):  # A busy scheduler may answer the next time.
             text = json.dumps(snapshot(progress, options, maps))
             if client.status == "running":
                 handler = client.scheduler.outcore_snapshot
@@ -48,6 +49,7 @@ def _feed(options: Options, progress: Progress) -> Iterator[Refresh]:
 
 
 def snapshot(progress: Progress, options: Options, maps: TileMaps) -> dict[str, Any]:
+    """Collect all that the page shows about a run."""
     facts = outcome(progress, options)
     measured = facts["measured"]
     seconds = max(measured["seconds"], 1e-6)

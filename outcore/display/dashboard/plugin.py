@@ -14,16 +14,20 @@ from tornado import web
 FORMAT_VERSION = 1
 ENDED_RUNS_KEPT = 8
 
-_STATIC = str(Path(__file__).with_name("static"))  # the scheduler's site map needs a str
+_STATIC = str(Path(__file__).with_name("static"))  # The scheduler's site map needs a str.
 _POLICY = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'"
 
 
 class DashboardPage(SchedulerPlugin):
+    """A scheduler plugin that adds outcore's page to the dashboard."""
+
     name, idempotent = "outcore-dashboard", True
 
     def start(self, scheduler: Any) -> None:  # type: ignore[override]
         self._scheduler = scheduler
-        self._runs: dict[str, tuple[str, dict[str, Any]]] = {}  # with their clients, oldest first
+        self._runs: dict[
+            str, tuple[str, dict[str, Any]]
+        ] = {}  # Each has its client. The oldest is first.
         self._has_dashboard = False
         scheduler.handlers["outcore_snapshot"] = self._receive
         application = scheduler.http_application

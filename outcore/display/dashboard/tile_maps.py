@@ -20,12 +20,14 @@ _RANKS = np.argsort(_ORDER).astype(np.uint8)
 
 
 class TileMaps:
+    """The maps of one run's stages."""
+
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._cells: dict[int, tuple[Shape, np.ndarray]] = {}
 
     def current(self) -> list[dict[str, Any]]:
-        """The running stages, then those that wait, and then the last to have ended."""
+        """Draw the running stages, then those that wait, and then the last to have ended."""
         urgency = {}
         for position in range(len(self._progress.plan.stages)):
             states = self._progress.tile_states(position)[2]
@@ -39,7 +41,7 @@ class TileMaps:
     def _map(self, position: int) -> dict[str, Any]:
         counts, coords, states = self._progress.tile_states(position)
         if position not in self._cells:
-            self._cells[position] = _cells(counts, coords)
+            self._cells[position] = _assign_cells(counts, coords)
         shape, cells = self._cells[position]
         ranks = np.zeros(math.prod(shape), np.uint8)
         np.maximum.at(ranks, cells, _RANKS[states])
@@ -57,8 +59,8 @@ class TileMaps:
         }
 
 
-def _cells(counts: Shape, coords: np.ndarray) -> tuple[Shape, np.ndarray]:
-    """The map's shape, and each tile's cell. A line of tiles is wrapped, and a batch is stacked."""
+def _assign_cells(counts: Shape, coords: np.ndarray) -> tuple[Shape, np.ndarray]:
+    """Give the map's shape and each tile's cell. A line is wrapped, and a batch is stacked."""
     total, long_axes = math.prod(counts), [count for count in counts if count > 1]
     width = long_axes[-1] if len(long_axes) > 1 else math.isqrt(total - 1) + 1
     height = ceil_div(total, width)
