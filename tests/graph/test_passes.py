@@ -122,6 +122,30 @@ def test_a_joined_reshape_is_planned_in_few_tasks():
     assert plan.tasks < 200
 
 
+@pytest.mark.parametrize("memory", ["96MiB", "160MiB", "1GiB"])
+def test_row_ops_do_not_fetch_chunks_many_times(memory, tmp_path):
+    x, ids = chunked(tmp_path, (40_000, 4000), (2000, 500)), np.arange(40_000) // 40
+    for tensor, most in [
+        (oc.segment_sum(x, ids), 1.6),
+        (oc.unsorted_segment_sum(x, ids, 1000), 1.6),
+        (oc.segment_cumsum(x, ids), 5),
+        (x.reshape(-1), 4),
+    ]:
+        assert oc.plan(tensor, memory=memory, threads=2).bytes_read < most * x.nbytes
+
+
+def test_row_ops_of_a_chunked_input_match_numpy(tmp_path):
+    array, ids = random(np.random.default_rng(0), (3000, 400)), np.arange(3000) // 30
+    zarr.create_array(tmp_path / "x.zarr", data=array, chunks=(700, 90))
+    x, grouped = oc.open(tmp_path / "x.zarr"), array.reshape(100, 30, 400)
+    for tensor, expected in [
+        (oc.segment_sum(x, ids), grouped.sum(1)),
+        (oc.unsorted_segment_sum(x, 99 - ids, 100), grouped.sum(1)[::-1]),
+        (oc.segment_cumsum(x, ids), grouped.cumsum(1).reshape(array.shape)),
+    ]:
+        np.testing.assert_allclose(tensor.compute(memory="32MiB", threads=2), expected, atol=1e-12)
+
+
 def test_a_diagonal_fetches_each_chunk_once(tmp_path):
     x = chunked(tmp_path, (20_000, 20_000), (2000, 2000))
     assert oc.plan(np.trace(x), memory="1GiB", threads=2).bytes_read < 1.1 * x.nbytes / 10

@@ -1,10 +1,17 @@
-"""Keeping candidates that are slow for no gain away from the planner."""
+"""Offering the planner only those sizes of a task that are not needlessly slow."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from outcore.graph.core.lowering import AnyStage
+from outcore.base.regions import Shape, band
+from outcore.graph.core.lowering import AnyStage, Planner
+
+
+def list_aligned_pieces(planner: Planner, shape: Shape, elements: int, grain: Shape) -> list[Shape]:
+    """List ever smaller boxes of whole grains, starting at about `elements` in size."""
+    sizes = (elements >> halvings for halvings in range(max(1, elements.bit_length() - 12)))
+    return list(dict.fromkeys(tuple(map(planner.cap, band(shape, n, grain))) for n in sizes))
 
 
 def drop_futile(stages: Iterable[AnyStage]) -> Iterator[AnyStage]:

@@ -35,7 +35,7 @@ from outcore.storage.tiles.layout import Layout
 
 _PIECE_ELEMENTS = 2**20
 # A reduction that visits its data several times takes it in batches that stay in the cache.
-_CACHED_ELEMENTS = 2**17
+_CACHED_ELEMENTS = 2**19
 # Its state is also slow to merge, so each merge should stand for this many elements.
 _DEPTH = 32
 

@@ -12,7 +12,7 @@ import numpy as np
 from outcore.base.dtypes import NUMERIC, REAL, check_dtype
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.regions import Grid, Shape, ceil_div
-from outcore.graph.array.candidates import drop_futile
+from outcore.graph.array.candidates import drop_futile, list_aligned_pieces
 from outcore.graph.array.rearrange import concatenate, reshape
 from outcore.graph.array.reduce import Reduce, reduction_gradient
 from outcore.graph.array.views import Slice, dense, undo_dense
@@ -107,10 +107,27 @@ class SegmentReduce(Node):
         kind = SparseSegmentTiles if operand.sparse else SegmentTiles
         arithmetic = watch_wrapping(self.reduction, self.dtype, self.name, self.warns)
         fields = operand, ids, arithmetic, self.name, self.is_sorted, borders, self.dtype
+        for tile, step in self._list_aligned_sizes(planner, operand, elements):
+            yield kind(*fields, Grid.regular(self.shape, tile), step)
         for tile in planner.bands(self.shape, elements):
             grid = Grid.regular(self.shape, tile)
             steps = _list_steps(planner, operand, tile)
             yield from drop_futile(kind(*fields, grid, step) for step in steps)
+
+    def _list_aligned_sizes(
+        self, planner: Planner, x: Node, elements: int
+    ) -> Iterator[tuple[Shape, int]]:
+        """Yield tiles and steps that read a chunked operand in whole chunks."""
+        if x.sparse or not x.size or x.grain[0] == 1:
+            return
+        pieces = list_aligned_pieces(planner, x.shape, _PIECE_ELEMENTS, x.grain)
+        # A tile much smaller than a chunk saves little, and more tiles read each chunk more often.
+        least = min(elements, math.prod(pieces[-1]) // 4)
+        while elements >= max(1, least):
+            for step, *widths in pieces:
+                segments = planner.cap(min(self.segments, elements // math.prod(widths)))
+                yield (segments, *widths), step
+            elements = min(elements, self.size) // 2
 
     def gradient(self, upstream: Node, position: int) -> Node:
         def total(x: Node, reduction: Reduction, dtype: np.dtype) -> Node:

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from outcore.base.regions import Grid
+from outcore.base.regions import Grid, round_up
+from outcore.graph.array.candidates import list_aligned_pieces
 from outcore.graph.array.elementwise import cast, conjugate, ufunc, where
 from outcore.graph.array.reduce import INT64, widest
 from outcore.graph.array.views import dense
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner
+from outcore.graph.core.materialize import store_if_cheaper
 from outcore.graph.core.node import Node, Stage, check_field, node
 from outcore.graph.segments.ids import check_row_ids
 from outcore.graph.segments.scan_tiles import (
@@ -43,26 +45,37 @@ class Scan(Node):
     def lower(self, planner: Planner) -> Node:
         if not self.size:
             return Full(self.shape, self.dtype, 0)
-        for stages in self._list_candidates(planner):
-            if max(stage.peak for stage in stages) <= planner.memory:
-                return stages[-1]
-        planner.refuse(self.name, max(stage.peak for stage in stages))
+        stage = self._fit(planner, self.operand)
+        chunks = stage.layout.grid
+        stored = store_if_cheaper(planner, self.operand, min(2, chunks.counts[0]), chunks.tile)
+        return stage if stored is self.operand else self._fit(planner, stored)
 
-    def _list_candidates(self, planner: Planner) -> Iterator[list[Stage]]:
+    def _fit(self, planner: Planner, x: Node) -> Stage:
+        needs = []
+        for stages in self._list_candidates(planner, x):
+            needs.append(max(stage.peak for stage in stages))
+            if needs[-1] <= planner.memory:
+                return stages[-1]
+        planner.refuse(self.name, min(needs))
+
+    def _list_candidates(self, planner: Planner, x: Node) -> Iterator[list[Stage]]:
         elements = planner.streaming_elements(self.size, 16)
         # Chunks of a few rows would leave as much state behind as there is data.
-        grain = (min(self.shape[0], 64), *(1,) * (self.ndim - 1))
+        rows = min(self.shape[0], 64)
+        grain = (round_up(rows, x.grain[0]), *x.grain[1:])
+        narrow = planner.bands(self.shape, elements, (rows, *(1,) * (self.ndim - 1)))
+        tiles = [*list_aligned_pieces(planner, self.shape, elements, grain), *narrow]
         arithmetic = watch_wrapping(self.reduction, self.dtype, self.name, self.warns)
-        for tile in planner.bands(self.shape, elements, grain):
+        for tile in dict.fromkeys(tiles):
             chunks = Grid.regular(self.shape, tile)
             settings = ScanSettings(self.name, arithmetic, self.dtype, self.reverse, chunks)
             carries, stages = None, list[Stage]()
             if chunks.counts[0] > 1:
                 ends = ChunkEnds(settings, self.ids)
-                tails = ChunkTails(settings, self.operand, self.ids)
+                tails = ChunkTails(settings, x, self.ids)
                 carries = Carries(settings, ends, tails)
                 stages = [ends, tails, carries]
-            yield [*stages, ScanTiles(settings, self.operand, self.ids, carries, self.exclusive)]
+            yield [*stages, ScanTiles(settings, x, self.ids, carries, self.exclusive)]
 
     def gradient(self, upstream: Node, position: int) -> Node:
         def scan_rows(
