@@ -83,7 +83,9 @@ class SegmentReduce(Node):
         """Read the ids at evenly spaced rows, which tell each output tile where its rows are."""
         rows, size = self.ids.size, self.operand.size * self.operand.dtype.itemsize
         wanted = max(16 * planner.slots, size // 2**26, self.size // 2**21)
-        wanted = min(2**14, wanted, ceil_div(size, 2**20))
+        # Each tile reads the ids between its borders, so many ids or tiles need close borders.
+        touched = size + rows * self.ids.dtype.itemsize + self.size * self.dtype.itemsize
+        wanted = min(2**14, wanted, ceil_div(touched, 2**20))
         step = planner.cap(2 ** math.ceil(math.log2(ceil_div(rows, wanted))))
         positions = [*range(0, rows, step), rows - 1]
         blocks = planner.peek(self.ids, [(range(at, at + 1),) for at in positions])
@@ -112,7 +114,7 @@ class SegmentReduce(Node):
         for tile in planner.bands(self.shape, elements):
             grid = Grid.regular(self.shape, tile)
             steps = _list_steps(planner, operand, tile)
-            yield from drop_futile(kind(*fields, grid, step) for step in steps)
+            yield from (kind(*fields, grid, step) for step in steps)
 
     def _list_aligned_sizes(
         self, planner: Planner, x: Node, elements: int
