@@ -92,3 +92,17 @@ def test_adding_a_diagonal_reads_the_matrix_once(tmp_path):
     for shifted in (oc.add_diagonal(a, 1.0), oc.eye(n, sparse=True) + a):
         assert oc.plan(shifted @ v, **options).bytes_read < 1.5 * plain
         np.testing.assert_allclose((shifted @ v).compute(**options), matrix @ v + v)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", ["bool", "int8", "complex64"])
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0), (1, 1), (40, 3)])
+def test_reductions_of_other_dtypes_and_empty_shapes(shape, dtype):
+    array = (np.arange(np.prod(shape)).reshape(shape) % 4).astype(dtype)
+    x, functions = oc.asarray(sp.csr_array(array)), (np.all, np.any, np.var, np.sum)
+    for axis in (0, None):
+        results = oc.compute(*(function(x, axis) for function in functions))
+        for result, function in zip(results, functions, strict=True):
+            np.testing.assert_allclose(result, function(array, axis), rtol=1e-6)
+    np.testing.assert_array_equal(np.diagonal(x).compute(), np.diagonal(array))
+    np.testing.assert_array_equal(dense(oc.add_diagonal(x, 1.0).compute()), array + np.eye(*shape))
