@@ -21,7 +21,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 @cache
-def _routine(name: str) -> Any:
+def _load_routine(name: str) -> Any:
     from scipy.linalg import cython_blas, cython_lapack
 
     module: Any = cython_lapack if name.endswith(("potrf", "trtri", "laset")) else cython_blas
@@ -42,11 +42,11 @@ def _call(name: str, dtype: np.dtype, *arguments: bytes | int | np.ndarray) -> N
         else ctypes.byref(ctypes.c_int(a))
         for a in arguments
     ]
-    _routine(_PREFIX[dtype.char] + name)(*pointers)
+    _load_routine(_PREFIX[dtype.char] + name)(*pointers)
 
 
 def _leading(matrix: np.ndarray) -> int:
-    """The elements from one row to the next, or 0 if BLAS cannot take the matrix row-major."""
+    """Count the elements from one row to the next, or return 0 if BLAS cannot step that way."""
     (rows, columns), (row_step, column_step) = matrix.shape, matrix.strides
     if not matrix.flags.aligned or (columns > 1 and column_step != matrix.itemsize):
         return 0
@@ -54,7 +54,7 @@ def _leading(matrix: np.ndarray) -> int:
     return leading if not rest and columns <= leading < 2**31 else 0
 
 
-def _operand(matrix: np.ndarray, dtype: np.dtype) -> tuple[bytes, np.ndarray, int]:
+def _pass_operand(matrix: np.ndarray, dtype: np.dtype) -> tuple[bytes, np.ndarray, int]:
     matrix = matrix.astype(dtype, copy=False)
     if leading := _leading(matrix):
         return b"N", matrix, leading
@@ -63,66 +63,66 @@ def _operand(matrix: np.ndarray, dtype: np.dtype) -> tuple[bytes, np.ndarray, in
     return b"N", np.array(matrix, order="C"), matrix.shape[1]
 
 
-def _target(matrix: np.ndarray) -> tuple[np.ndarray, int]:
+def _pass_target(matrix: np.ndarray) -> tuple[np.ndarray, int]:
     if not matrix.flags.writeable or not _leading(matrix):
         raise AssertionError("BLAS needs a writable row-major target")
     return matrix, _leading(matrix)
 
 
 def gemm(c: np.ndarray, a: np.ndarray, b: np.ndarray, alpha: float = 1.0) -> None:
-    """c += alpha a b"""
+    """Add `alpha * a @ b` to `c`."""
     if (a.shape[0], b.shape[1]) != c.shape or a.shape[1] != b.shape[0]:
         raise AssertionError(f"gemm: {a.shape} @ {b.shape} into {c.shape}")
     if not a.size or not b.size:
         return
-    (a_flag, *left), (b_flag, *right) = _operand(a, c.dtype), _operand(b, c.dtype)
+    (a_flag, *left), (b_flag, *right) = _pass_operand(a, c.dtype), _pass_operand(b, c.dtype)
     sizes = c.shape[1], c.shape[0], a.shape[1]
     scale, one = np.array(alpha, c.dtype), np.array(1, c.dtype)
-    _call("gemm", c.dtype, b_flag, a_flag, *sizes, scale, *right, *left, one, *_target(c))  # type: ignore[arg-type]
+    _call("gemm", c.dtype, b_flag, a_flag, *sizes, scale, *right, *left, one, *_pass_target(c))  # type: ignore[arg-type]
 
 
 def rank_update(c: np.ndarray, a: np.ndarray, alpha: float, conjugate: bool) -> None:
-    """The lower triangle of c += alpha a aᴴ, or of alpha a aᵀ."""
+    """Add alpha a aᴴ to the lower triangle of `c`, or alpha a aᵀ if not `conjugate`."""
     if not a.size:
         return
     hermitian = conjugate and c.dtype.kind == "c"
-    flag, a, leading = _operand(np.ascontiguousarray(a) if hermitian else a, c.dtype)
+    flag, a, leading = _pass_operand(np.ascontiguousarray(a) if hermitian else a, c.dtype)
     name, scalar = ("herk", c.real.dtype) if hermitian else ("syrk", c.dtype)
     flag = b"C" if hermitian else b"T" if flag == b"N" else b"N"
     scale, one = np.array(alpha, scalar), np.array(1, scalar)
-    _call(name, c.dtype, b"U", flag, *a.shape, scale, a, leading, one, *_target(c))
+    _call(name, c.dtype, b"U", flag, *a.shape, scale, a, leading, one, *_pass_target(c))
 
 
 def trsm(t: np.ndarray, b: np.ndarray, *, lower: bool, left: bool) -> None:
-    """b = t⁻¹ b, or b t⁻¹, reading only one triangle of t."""
-    _with_triangle("trsm", t, b, lower, left)
+    """Replace b by t⁻¹ b if `left`, or else by b t⁻¹, reading only one triangle of t."""
+    _apply_triangle("trsm", t, b, lower, left)
 
 
 def trmm(t: np.ndarray, b: np.ndarray, *, lower: bool, left: bool) -> None:
-    """b = t b, or b t, reading only one triangle of t."""
-    _with_triangle("trmm", t, b, lower, left)
+    """Replace b by t b if `left`, or else by b t, reading only one triangle of t."""
+    _apply_triangle("trmm", t, b, lower, left)
 
 
-def _with_triangle(name: str, t: np.ndarray, b: np.ndarray, lower: bool, left: bool) -> None:
+def _apply_triangle(name: str, t: np.ndarray, b: np.ndarray, lower: bool, left: bool) -> None:
     if not b.size:
         return
-    flag, t, leading = _operand(t, b.dtype)
+    flag, t, leading = _pass_operand(t, b.dtype)
     side, triangle = b"R" if left else b"L", b"U" if lower == (flag == b"N") else b"L"
     sizes, one = b.shape[::-1], np.array(1, b.dtype)
-    _call(name, b.dtype, side, triangle, flag, b"N", *sizes, one, t, leading, *_target(b))
+    _call(name, b.dtype, side, triangle, flag, b"N", *sizes, one, t, leading, *_pass_target(b))
 
 
 def trtri(t: np.ndarray) -> int:
-    """Invert the lower triangle in place. Returns LAPACK's `info`: a zero pivot, from 1."""
+    """Invert the lower triangle in place. Return 0, or the number of a zero pivot, from 1."""
     info = np.zeros((), np.int32)
-    _call("trtri", t.dtype, b"U", b"N", t.shape[0], *_target(t), info)
+    _call("trtri", t.dtype, b"U", b"N", t.shape[0], *_pass_target(t), info)
     return int(info)
 
 
 def potrf(a: np.ndarray) -> int:
-    """Factor the lower triangle in place. Returns LAPACK's `info`: the failing pivot, from 1."""
+    """Factor the lower triangle in place. Return 0, or the number of the failing pivot, from 1."""
     info = np.zeros((), np.int32)
-    _call("potrf", a.dtype, b"U", a.shape[0], *_target(a), info)
+    _call("potrf", a.dtype, b"U", a.shape[0], *_pass_target(a), info)
     return int(info)
 
 
@@ -130,4 +130,4 @@ def clear_upper(a: np.ndarray) -> None:
     """Zero a square matrix above its diagonal."""
     if len(a) > 1:
         above, zero = a[:-1, 1:], np.zeros((), a.dtype)
-        _call("laset", a.dtype, b"L", *above.shape, zero, zero, *_target(above))
+        _call("laset", a.dtype, b"L", *above.shape, zero, zero, *_pass_target(above))

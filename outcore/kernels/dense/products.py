@@ -13,6 +13,7 @@ _PACKING_BYTES = 12 * 2**20
 
 
 def packing_bytes(operand_bytes: int) -> int:
+    """Return the most that BLAS allocates for operands of this size."""
     return min(_PACKING_BYTES, operand_bytes)
 
 
@@ -21,14 +22,14 @@ def _is_one_blas_call(shape: tuple[int, ...], dtype: np.dtype) -> bool:
 
 
 def working_bytes(shape: tuple[int, ...], dtype: np.dtype, operand_bytes: int) -> int:
-    """The most that `add_product` allocates for an accumulator of `shape`."""
+    """Return the most that `add_product` allocates for an accumulator of `shape`."""
     if _is_one_blas_call(shape, dtype):
         return packing_bytes(operand_bytes)
     return math.prod(shape) * dtype.itemsize + operand_bytes
 
 
 def add_product(total: np.ndarray, a: np.ndarray, b: np.ndarray, symmetry: str | None) -> None:
-    """total += a @ b. With a `symmetry`, only the lower triangle is sure to be updated."""
+    """Add `a @ b` to `total`. With a `symmetry`, only the lower triangle is sure to be updated."""
     if not _is_one_blas_call(total.shape, total.dtype):
         total += a @ b
         return
@@ -36,7 +37,7 @@ def add_product(total: np.ndarray, a: np.ndarray, b: np.ndarray, symmetry: str |
     if symmetry:
         blas.rank_update(total, a, 1, conjugate=symmetry == "hermitian")
     elif 1 in total.shape:
-        total += a @ b  # NumPy picks gemv, which does not pack the matrix
+        total += a @ b  # NumPy picks gemv, which does not pack the matrix.
     else:
         blas.gemm(total, a, b)
 

@@ -5,7 +5,7 @@ import numpy as np
 from outcore.base.dtypes import LINALG, check_dtype, real_of
 from outcore.base.errors import InvalidArgumentError
 
-# Up to here, one matrix a SIMD lane is faster than one LAPACK call a matrix.
+# Up to this size, factoring many matrices together is faster than calling LAPACK for each.
 LARGEST = 64
 
 
@@ -14,9 +14,9 @@ def factor_batch(a: np.ndarray, out: np.ndarray) -> np.ndarray:
 
     Only the lower triangle and the diagonal's real part count. Returns an int32 for each matrix:
     0, or the first pivot, from 1, that is not positive and finite. The lower triangle of such a
-    matrix is all NaN. Allocates room for 16 matrices, and a few bytes for each of the batch.
+    matrix is all NaN. This allocates room for 32 matrices, and a few bytes for each of the batch.
     """
-    from outcore.kernels.dense.small_cholesky_loops import factorer, working_bytes
+    from outcore.kernels.dense.small_cholesky_loops import allocate_work, make_factorer
 
     check_dtype("cholesky", "the output", out.dtype, LINALG)
     square = a.ndim == 3 and a.shape[1] == a.shape[2]
@@ -34,7 +34,8 @@ def factor_batch(a: np.ndarray, out: np.ndarray) -> np.ndarray:
         a = out
     real = real_of(out.dtype)
     source, target = (stack.reshape(batch, -1).view(real) for stack in (a, out))
-    factorer(out.dtype)(source, target, n, working_bytes(source.shape[1], real), info)
+    work = allocate_work(n, out.dtype)
+    make_factorer(out.dtype.kind == "c")(source, target, n, work, info)
     if info.any():
         nan = complex(np.nan, np.nan) if out.dtype.kind == "c" else np.nan
         out[info != 0] = np.where(np.tri(n, dtype=bool), nan, 0).astype(out.dtype)

@@ -1,83 +1,99 @@
-"""The compiled Cholesky loop for small matrices, with one matrix in each SIMD lane."""
+"""The compiled Cholesky loop for small matrices.
+
+It factors a group of matrices together. Row `e` of `work` holds element `e` of each of them, so
+one vector instruction serves the whole group.
+"""
 
 from functools import cache
+from typing import Any
 
 import numpy as np
-from numba import types
+from llvmlite.ir import IRBuilder, Value
 
 from outcore.base.dtypes import real_of
-from outcore.kernels.jit.batch_lanes import (
-    all_positive_and_finite,
-    deinterleave,
-    fetch_soon,
-    get,
-    interleave,
-    lane_count,
-    put,
-    splat,
-    sqrt,
-)
-from outcore.kernels.jit.compile import Loop, reads, specialise, writes
-from outcore.kernels.jit.lanes import CACHE_LINE
+from outcore.kernels.jit.compile import Input, Loop, Output, jit
+from outcore.kernels.jit.lanes import address_of, emit_inline, load, store, zeros
+from outcore.kernels.jit.vector import CACHE_LINE, I64, Vector, allocate_aligned
+
+# A row of `work` has this many bytes, or half as many for complex matrices, which have twice the
+# rows. The largest matrices then still fit the L2 cache.
+_GROUP_BYTES = 2 * CACHE_LINE
 
 
-def working_bytes(elements: int, real: np.dtype) -> np.ndarray:
-    """Rows of lanes that each fill one cache line, with a spare square at the end."""
-    lanes = lane_count(real)
-    memory = np.zeros((elements + lanes + 1) * lanes, real)
-    skip = -memory.ctypes.data % CACHE_LINE // real.itemsize
-    return memory[skip : skip - lanes].reshape(-1, lanes)
+def allocate_work(n: int, dtype: np.dtype) -> np.ndarray:
+    """Return room for a group of matrices, and for one spare row."""
+    parts = 2 if dtype.kind == "c" else 1
+    rows = n * n * parts + 1
+    return allocate_aligned(rows * _GROUP_BYTES // parts).view(real_of(dtype)).reshape(rows, -1)
+
+
+@emit_inline
+def _multiply(builder: IRBuilder, x: Vector, y: Vector) -> Vector:
+    return x * y
+
+
+@emit_inline
+def _subtract_product(builder: IRBuilder, total: Vector, x: Value, y: Value) -> Vector:
+    """Return `total - x * y`, for the rows at two addresses."""
+    return total - total.load(x) * total.load(y)
+
+
+@emit_inline
+def _subtract_complex_product(
+    builder: IRBuilder, re: Vector, im: Vector, x: Value, y: Value
+) -> Any:
+    """Return the components of `total - x * conj(y)`. Each imaginary row follows its real row."""
+    skips = 0, _GROUP_BYTES // 2
+    a, b, c, d = (re.load(builder.add(at, I64(skip))) for at in (x, y) for skip in skips)
+    return re - (a * c + b * d), im - (b * c - a * d)
 
 
 @cache
-def factorer(dtype: np.dtype) -> Loop:
-    """The loop over matrices flattened to real numbers. `out` may be `a` itself."""
-    real = real_of(dtype)
-    lanes, parts = lane_count(real), dtype.itemsize // real.itemsize
-    is_complex = parts == 2
+def make_factorer(is_complex: bool) -> Loop:
+    """Return the loop over matrices flattened to real numbers. `out` may be `a` itself."""
+    parts = 2 if is_complex else 1
+    step = _GROUP_BYTES // parts
 
-    def factor(a: np.ndarray, out: np.ndarray, n: int, work: np.ndarray, info: np.ndarray) -> None:
-        batch, elements = a.shape
-        pitch = n * parts
-        zero, one = splat(work, 0), splat(work, 1)
-        for first in range(0, batch, lanes):
-            for element in range(0, elements, lanes):
-                interleave(work, a, first, element, min(lanes, elements - element))
+    def factor(a: Input, out: Output, n: int, work: Output, info: Output) -> None:
+        # Unsigned indices spare Numba's test for negative ones, which would stop vectorisation.
+        unsigned, pitch, group, elements = np.uint64, n * parts, work.shape[1], a.shape[1]
+        row, start, inverse = zeros(a.dtype.type(0), step), address_of(work), unsigned(elements)
+        for first in range(0, len(a), group):
+            count = min(group, len(a) - first)
+            # The upper triangle is never copied, so it keeps the zeros that `work` starts with.
+            for m in range(count):
+                for i in range(n):
+                    for e in range(unsigned(i * pitch), unsigned(i * (pitch + parts) + 1)):
+                        work[e, m] = a[unsigned(first + m), e]
             for j in range(n):
-                row_j, column = j * pitch, j * parts
-                # Memory would idle during the arithmetic, so fetch a share of the next matrices.
-                for line in range(row_j, row_j + pitch):
-                    fetch_soon(a, first + lanes, line)
-                    fetch_soon(out, first + lanes, line)
-                pivot = get(work, row_j + column)
-                for k in range(column):
-                    entry = get(work, row_j + k)
-                    pivot = pivot - entry * entry
-                root = sqrt(pivot)
-                inverse = one / root
-                put(work, row_j + column, root)
-                for k in range(column + 1, pitch):
-                    put(work, row_j + k, zero)
-                if not all_positive_and_finite(pivot):
-                    for lane in range(min(lanes, batch - first)):
-                        if not (info[first + lane] or 0 < work[row_j + column, lane] < np.inf):
-                            info[first + lane] = j + 1
-                for row_i in range(row_j + pitch, elements, pitch):
-                    re = get(work, row_i + column)
+                row_j, known = start + j * pitch * step, j * parts * step
+                # L[j, j] = sqrt(A[j, j] - L[j, :j] @ conj(L[j, :j]))
+                pivot, diagonal = load(row, row_j, known), unsigned(j * (pitch + parts))
+                for k in range(0, known, step):
+                    pivot = _subtract_product(pivot, row_j + k, row_j + k)
+                store(row, row_j, known, pivot)
+                for m in range(count):
+                    if not 0 < work[diagonal, m] < np.inf and not info[first + m]:
+                        info[first + m] = j + 1
+                for m in range(group):
+                    work[diagonal, m] = root = np.sqrt(work[diagonal, m])
+                    work[inverse, m] = a.dtype.type(1) / root
+                # L[i, j] = (A[i, j] - L[i, :j] @ conj(L[j, :j])) / L[j, j]
+                scale = load(row, start, elements * step)
+                for i in range(j + 1, n):
+                    row_i = start + i * pitch * step
+                    re = load(row, row_i, known)
                     if is_complex:
-                        im = get(work, row_i + column + 1)
-                        for k in range(0, column, 2):
-                            i_re, i_im = get(work, row_i + k), get(work, row_i + k + 1)
-                            j_re, j_im = get(work, row_j + k), get(work, row_j + k + 1)
-                            re = re - (i_re * j_re + i_im * j_im)
-                            im = im - (i_im * j_re - i_re * j_im)
-                        put(work, row_i + column + 1, im * inverse)
+                        im = load(row, row_i, known + step)
+                        for k in range(0, known, 2 * step):
+                            re, im = _subtract_complex_product(re, im, row_i + k, row_j + k)
+                        store(row, row_i, known + step, _multiply(im, scale))
                     else:
-                        for k in range(column):
-                            re = re - get(work, row_i + k) * get(work, row_j + k)
-                    put(work, row_i + column, re * inverse)
-            for element in range(0, elements, lanes):
-                deinterleave(work, out, first, element, min(lanes, elements - element))
+                        for k in range(0, known, step):
+                            re = _subtract_product(re, row_i + k, row_j + k)
+                    store(row, row_i, known, _multiply(re, scale))
+            for m in range(count):
+                for e in range(elements):
+                    out[unsigned(first + m), e] = work[e, m]
 
-    arrays = reads(real, 2), writes(real, 2), types.int64, writes(real, 2)
-    return specialise(factor, (dtype,), *arrays, writes(np.dtype("int32"), 1))
+    return jit(factor)

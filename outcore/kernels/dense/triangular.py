@@ -1,4 +1,4 @@
-"""Factoring and solving within one tile. Both recurse, so that gemm does nearly all the work."""
+"""Factor and solve within one tile. Both recurse, so that gemm does nearly all the work."""
 
 import math
 
@@ -18,6 +18,7 @@ _MOST_CONDITION = 32
 
 
 def adjoint(matrix: np.ndarray) -> np.ndarray:
+    """Return the conjugate transpose, which is a view if the matrix is real."""
     return matrix.T.conj() if matrix.dtype.kind == "c" else matrix.T
 
 
@@ -26,7 +27,7 @@ def _half(size: int) -> int:
 
 
 def solve(t: np.ndarray, b: np.ndarray, *, lower: bool, left: bool) -> None:
-    """b = t⁻¹ b, or b t⁻¹, in place, reading only one triangle of t."""
+    """Replace b by t⁻¹ b if `left`, or else by b t⁻¹, reading only one triangle of t."""
     size = len(t)
     if size <= _SOLVE_LEAF or b.size * size <= 4 * _CALL_FLOPS:
         blas.trsm(t, b, lower=lower, left=left)
@@ -44,20 +45,20 @@ def solve(t: np.ndarray, b: np.ndarray, *, lower: bool, left: bool) -> None:
 
 
 def divide_by_adjoint(b: np.ndarray, lower: np.ndarray) -> None:
-    """b = b lower⁻ᴴ in place, for a Cholesky factor that has zeros above its diagonal."""
+    """Replace b by b lower⁻ᴴ, for a Cholesky factor that has zeros above its diagonal."""
     size = len(lower)
     if size > _MOST_INVERTED:
         half = _half(size)
         divide_by_adjoint(b[:, :half], lower[:half, :half])
         blas.gemm(b[:, half:], b[:, :half], adjoint(lower[half:, :half]), -1)
         divide_by_adjoint(b[:, half:], lower[half:, half:])
-    elif _LEAST_INVERTED <= size <= len(b) // 3 and (inverse := _safe_inverse(lower)) is not None:
+    elif _LEAST_INVERTED <= size <= len(b) // 3 and (inverse := _invert_if_safe(lower)) is not None:
         blas.trmm(adjoint(inverse), b, lower=False, left=False)
     else:
         solve(adjoint(lower), b, lower=False, left=False)
 
 
-def _safe_inverse(lower: np.ndarray) -> np.ndarray | None:
+def _invert_if_safe(lower: np.ndarray) -> np.ndarray | None:
     inverse = np.array(lower, order="C")
     if blas.trtri(inverse):
         return None
@@ -66,7 +67,7 @@ def _safe_inverse(lower: np.ndarray) -> np.ndarray | None:
 
 
 def solve_stack(t: np.ndarray, b: np.ndarray, *, lower: bool) -> None:
-    """b = t⁻¹ b in place, for stacks of matrices with `t` broadcast."""
+    """Replace b by t⁻¹ b, for stacks of matrices with `t` broadcast."""
     batch = b.shape[:-2]
     if t.shape[-1] * math.prod(b.shape[-2:]) <= 2**13 and math.prod(batch) > t.shape[-1]:
         _substitute(t, b, lower=lower)
@@ -86,7 +87,7 @@ def _substitute(t: np.ndarray, b: np.ndarray, *, lower: bool) -> None:
 
 
 def factor(a: np.ndarray) -> int:
-    """Overwrite `a` with its Cholesky factor. Returns 0, or the first bad pivot, from 1."""
+    """Overwrite `a` with its Cholesky factor. Return 0, or the first bad pivot, from 1."""
     size = len(a)
     if size <= _FACTOR_LEAF:
         info = blas.potrf(a)
@@ -106,30 +107,32 @@ def factor(a: np.ndarray) -> int:
 
 
 def fill_failed(a: np.ndarray) -> None:
-    """TensorFlow's result for a matrix that is not positive definite."""
+    """Write TensorFlow's result for a matrix that is not positive definite."""
     a[...] = 0
     np.copyto(a, not_a_number(a.dtype), where=np.tri(len(a), dtype=bool))
 
 
 def not_a_number(dtype: np.dtype) -> np.ndarray:
+    """Return a NaN of `dtype`. A complex one is NaN in both components."""
     return np.array(complex(np.nan, np.nan) if dtype.kind == "c" else np.nan, dtype)
 
 
 def used_rows(block: np.ndarray) -> int:
-    """How many rows are left once the zero ones at the end, as in a band, are trimmed."""
+    """Count the rows that are left once the zero rows at the end are trimmed."""
     if block[-1, -1] != 0:
         return len(block)
-    known = _through_last(block[:, -1])  # in a band this is the answer, and the rest a check
-    return known + _through_last(np.asarray(block[known:].any(axis=1)))
+    # In a banded matrix the last column reaches furthest, so only the rows below it are searched.
+    known = _count_to_last_nonzero(block[:, -1])
+    return known + _count_to_last_nonzero(np.asarray(block[known:].any(axis=1)))
 
 
-def _through_last(values: np.ndarray) -> int:
+def _count_to_last_nonzero(values: np.ndarray) -> int:
     occupied = np.flatnonzero(values)
     return int(occupied[-1]) + 1 if occupied.size else 0
 
 
 def factor_each(stack: np.ndarray) -> np.ndarray:
-    """`factor` each matrix of a stack, filling the failed ones with NaN. Returns the pivots."""
+    """Factor each matrix of a stack, filling the failed ones with NaN. Return the pivots."""
     pivots = np.zeros(stack.shape[:-2], int)
     for position in np.ndindex(pivots.shape):
         pivots[position] = factor(stack[position])

@@ -1,46 +1,116 @@
-"""Compiling a loop for one signature, once per machine."""
+"""Compile loops with Numba, once a machine for each combination of dtypes that is used.
 
-import zlib
+A loop's annotations fix the layouts of its arguments, so only a new dtype or rank compiles it
+again. A loop may be a closure: its free variables are constants, and Numba leaves out the
+branches that they rule out.
+"""
+
+import inspect
+import sys
+import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
 from types import FunctionType
-from typing import Any, Literal
+from typing import Annotated, Any
 
 import numba
 import numpy as np
+from filelock import FileLock
+from llvmlite.binding import get_host_cpu_features, get_host_cpu_name
 from numba import types
+from numba.extending import register_jitable
+from xxhash import xxh64_hexdigest
 
 Loop = Callable[..., Any]
-Layout = Literal["C", "A"]
+
+# Inputs may be read-only. Arrays are C-contiguous unless they are called strided.
+Input = Annotated[np.ndarray, "C", True]
+Output = Annotated[np.ndarray, "C", False]
+StridedInput = Annotated[np.ndarray, "A", True]
+StridedOutput = Annotated[np.ndarray, "A", False]
+# A matrix of any layout: its address, and the bytes to its next row and to its next column.
+View = tuple[int, int, int]
+
+_FIXED_TYPES = {
+    int: types.int64,
+    bool: types.boolean,
+    np.float32: types.float32,
+    View: types.UniTuple(types.int64, 3),
+}
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_LONGEST_WAIT_SECONDS = 120
 
 
-def reads(dtype: np.dtype, rank: int, layout: Layout = "C") -> types.Array:
-    """A read-only array argument. It accepts writable arrays too, with no second compilation."""
-    return types.Array(numba.from_dtype(dtype), rank, layout, readonly=True)
+def jit(loop: Any) -> Loop:
+    """Make `loop` callable from Python. It is compiled on first use, and releases the GIL."""
+    annotations = [each.annotation for each in inspect.signature(loop).parameters.values()]
+    generic = [at for at, annotation in enumerate(annotations) if annotation not in _FIXED_TYPES]
+    sources = _hash_sources(Path(inspect.getfile(loop)).parent)
+    variants: dict[Any, Loop] = {}
+    lock = threading.Lock()
+
+    @wraps(loop)
+    def call(*arguments: Any) -> Any:
+        key = tuple([(arguments[at].dtype, arguments[at].ndim) for at in generic])
+        if key not in variants:
+            with lock:
+                if key not in variants:
+                    signature = tuple(map(_numba_type, annotations, arguments))
+                    variants[key] = _compile(loop, signature, sources)
+        return variants[key](*arguments)
+
+    return call
 
 
-def writes(dtype: np.dtype, rank: int, layout: Layout = "C") -> types.Array:
-    return types.Array(numba.from_dtype(dtype), rank, layout)
+def jit_helper(function: Any) -> Any:
+    """Make `function` callable from loops. It must lie in their folder, or in this one."""
+    return register_jitable(error_model="numpy")(function)
+
+
+def jit_inline(function: Any) -> Any:
+    """Do as `jit_helper` does, and inline every call. That takes longer to compile."""
+    return register_jitable(error_model="numpy", forceinline=True)(function)
+
+
+def _numba_type(annotation: Any, argument: Any) -> types.Type:
+    if annotation in _FIXED_TYPES:
+        return _FIXED_TYPES[annotation]
+    element = numba.from_dtype(argument.dtype)
+    if isinstance(argument, np.generic):
+        return element
+    layout, readonly = annotation.__metadata__
+    return types.Array(element, argument.ndim, layout, readonly=readonly)
 
 
 @cache
-def _intrinsics_checksum() -> int:
-    """Numba's cache watches only a loop's own file, and would miss a change to what it inlines."""
-    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return zlib.crc32(b"".join(path.read_bytes() for path in paths))
+def _hash_sources(folder: Path) -> str:
+    """Hash all that a loop in `folder` may inline. Numba watches only the loop's own file."""
+    paths = sorted([*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")])
+    return xxh64_hexdigest(b"".join(path.read_bytes() for path in paths))
 
 
-def specialise(loop: Loop, variant: tuple[object, ...], *arguments: types.Type) -> Loop:
-    """`loop` compiled for `arguments`. `variant` must tell it from its other specialisations.
-
-    Each variant gets cache files of its own. Numba numbers the entries of a shared cache without
-    a lock, so workers that compile different variants at once could swap their machine code.
-    """
+def _compile(loop: Any, signature: tuple[types.Type, ...], sources: str) -> Loop:
+    # Numba numbers the entries under one name without a lock, so two processes could swap their
+    # machine code. Everything that affects the code therefore goes into the name.
+    cells = [cell.cell_contents for cell in loop.__closure__ or ()]
+    constants = [getattr(value, "__name__", value) for value in cells]
+    machine = get_host_cpu_name(), get_host_cpu_features().flatten(), sys.version, numba.__version__
+    digest = xxh64_hexdigest(repr((sources, constants, signature, machine)).encode())
     copy = FunctionType(loop.__code__, loop.__globals__, closure=loop.__closure__)
-    copy.__qualname__ = "_".join([loop.__name__, *map(str, variant), f"{_intrinsics_checksum():x}"])
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+    copy.__qualname__ = name = f"{loop.__name__}_{digest}"
     try:
-        return numba.njit([arguments], cache=True, **options)(copy)
-    except (RuntimeError, OSError):  # There is nowhere to write the cache.
-        return numba.njit([arguments], **options)(copy)
+        compiled = numba.njit(cache=True, **_OPTIONS)(copy)
+        folder = Path(compiled.stats.cache_path)
+        saved = f"*{name}*.nbc"
+        # One process compiles while the others wait. They then load the result side by side.
+        if not any(folder.glob(saved)):
+            with FileLock(folder / f"{name}.lock", timeout=_LONGEST_WAIT_SECONDS):
+                if not any(folder.glob(saved)):
+                    compiled.compile(signature)
+        compiled.compile(signature)
+    except (RuntimeError, OSError):  # The cache cannot be written, so this process does without.
+        compiled = numba.njit(**_OPTIONS)(copy)
+        compiled.compile(signature)
+    compiled.disable_compile()
+    return compiled

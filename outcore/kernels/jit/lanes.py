@@ -1,201 +1,178 @@
-"""SIMD values for writing numba intrinsics: each operation emits one LLVM vector instruction.
+"""What Numba lacks: a vector type, and access to memory by address.
 
-Spelling the lanes out fixes the order of floating-point operations, which the auto-vectoriser may
-change only under fastmath. LLVM cuts a vector to the registers that the CPU has.
+Addresses are integers and offsets are in bytes, so one loop serves every layout. Nothing is
+checked, and nothing needs alignment. A `like` argument is there only for its type.
+
+`benchmarks/intrinsics.py` compares each use of vectors with a loop in plain Numba.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import extending
+from numba import extending, types
 from numba.core import cgutils
+from numba.core.datamodel import default_manager
+from numba.np.numpy_support import as_dtype
 
-# Untyped, because callers leave out the first parameter, which is numba's typing context.
-intrinsic: Any = extending.intrinsic
+from outcore.kernels.jit import vector
+from outcore.kernels.jit.vector import I64, Vector, pointer
 
-CACHE_LINE = 64
-BOOL = np.dtype(bool)
-INT64 = np.dtype("int64")
-_I32 = ir.IntType(32)
-
-
-def vector_type(dtype: np.dtype, width: int) -> ir.VectorType:
-    if dtype.kind == "f":
-        return ir.VectorType(ir.DoubleType() if dtype.itemsize == 8 else ir.FloatType(), width)
-    return ir.VectorType(ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize), width)
+# This is untyped because callers leave out the first parameter, which is Numba's typing context.
+_intrinsic: Any = extending.intrinsic
 
 
-def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+class Lanes(types.Type):
+    """The type that a `Vector` has inside a compiled loop."""
+
+    def __init__(self, element: np.dtype, width: int) -> None:
+        self.element, self.width = element, width
+        super().__init__(f"Lanes_{element}x{width}")
 
 
-def _suffix(dtype: np.dtype, width: int) -> str:
-    return f"v{width}{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+@extending.register_model(Lanes)
+class _LanesModel(extending.models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        super().__init__(manager, lanes, vector.vector_type(lanes.element, lanes.width))
 
 
-@dataclass(frozen=True)
-class Vector:
-    """Lanes of one dtype. Integers wrap, and floats follow IEEE."""
+def emit_inline(function: Callable[..., Any]) -> Any:
+    """Let compiled loops call `function`, which emits instructions with the builder it is given.
 
-    builder: ir.IRBuilder
-    value: ir.Value
-    dtype: np.dtype
+    It receives lanes as `Vector`s and numbers as LLVM values, with integers widened to int64.
+    Dtypes, None, and parameters annotated `int` or `str` are constants, and arrive as such.
+    It may return None, an int64, a float64, a vector or a tuple of vectors.
+    """
+    annotations = [each.annotation for each in inspect.signature(function).parameters.values()]
 
-    @classmethod
-    def full(cls, builder: ir.IRBuilder, scalar: Any, dtype: np.dtype, width: int) -> Vector:
-        """Copies of a Python number or of an LLVM scalar."""
-        kind = vector_type(dtype, width)
-        if not isinstance(scalar, ir.Value):
-            number = float(scalar) if dtype.kind == "f" else int(scalar)
-            return cls(builder, ir.Constant(kind, [number] * width), dtype)
-        single = builder.insert_element(ir.Constant(kind, None), scalar, _I32(0))
-        return cls(builder, single, dtype).pick([0] * width)
+    def infer(_: Any, *given: Any) -> Any:
+        kinds: list[Any] = list(map(_parameter_type, annotations[1:], given))
+        if None in kinds:
+            return None  # Numba then tries again with constants.
 
-    @classmethod
-    def leading(cls, builder: ir.IRBuilder, count: ir.Value, width: int) -> Vector:
-        """The mask of the first `count` lanes, for an int64 count from 0 to `width`."""
-        int32 = np.dtype("int32")
-        lanes = cls(builder, ir.Constant(vector_type(int32, width), list(range(width))), int32)
-        return lanes.compare("<", builder.trunc(count, _I32))
+        def run(builder: ir.IRBuilder, values: Any) -> Any:
+            return function(builder, *map(partial(_to_python, builder), kinds, values))
 
-    @classmethod
-    def load(
-        cls,
-        builder: ir.IRBuilder,
-        address: ir.Value,
-        dtype: np.dtype,
-        width: int,
-        mask: Vector | None = None,
-    ) -> Vector:
-        """Consecutive elements. Lanes outside `mask` are zero, and their memory is not touched."""
-        kind = vector_type(dtype, width)
-        pointer = builder.bitcast(address, kind.as_pointer())
-        if mask is None:
-            return cls(builder, builder.load(pointer, align=1, typ=kind), dtype)
-        name = f"llvm.masked.load.{_suffix(dtype, width)}.p0"
-        zeros = ir.Constant(kind, None)
-        return cls(builder, call(builder, name, kind, pointer, _I32(1), mask.value, zeros), dtype)
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            result = run(builder, values)
+            if isinstance(result, tuple):
+                return context.make_tuple(builder, signature.return_type, [v.value for v in result])
+            return result.value if isinstance(result, Vector) else result
 
-    def store(self, address: ir.Value, mask: Vector | None = None) -> None:
-        pointer = self.builder.bitcast(address, self.value.type.as_pointer())
-        if mask is None:
-            self.builder.store(self.value, pointer, align=1)
-        else:
-            name = f"llvm.masked.store.{_suffix(self.dtype, self.width)}.p0"
-            call(self.builder, name, ir.VoidType(), self.value, pointer, _I32(1), mask.value)
+        # A trial run, whose instructions are thrown away, shows the type of the result.
+        trial = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "trial")
+        zeros = [default_manager[kind].get_value_type()(None) for kind in kinds]
+        return _result_type(run(ir.IRBuilder(trial.append_basic_block()), zeros))(*kinds), generate
 
-    @property
-    def width(self) -> int:
-        return self.value.type.count
-
-    def like(self, other: Any, dtype: np.dtype | None = None) -> Vector:
-        if isinstance(other, Vector):
-            return other
-        return Vector.full(self.builder, other, self.dtype if dtype is None else dtype, self.width)
-
-    def _emit(self, instruction: str, other: Any) -> Vector:
-        emit = getattr(self.builder, "f" + instruction if self.dtype.kind == "f" else instruction)
-        return Vector(self.builder, emit(self.value, self.like(other).value), self.dtype)
-
-    def __add__(self, other: Any) -> Vector:
-        return self._emit("add", other)
-
-    def __sub__(self, other: Any) -> Vector:
-        return self._emit("sub", other)
-
-    def __mul__(self, other: Any) -> Vector:
-        return self._emit("mul", other)
-
-    def __truediv__(self, other: Any) -> Vector:
-        return self._emit("div", other)
-
-    def __and__(self, other: Any) -> Vector:
-        return self._emit("and_", other)
-
-    def __or__(self, other: Any) -> Vector:
-        return self._emit("or_", other)
-
-    def __lshift__(self, other: Any) -> Vector:
-        return self._emit("shl", other)
-
-    def __rshift__(self, other: Any) -> Vector:
-        return self._emit("ashr" if self.dtype.kind == "i" else "lshr", other)
-
-    def sqrt(self) -> Vector:
-        name = f"llvm.sqrt.{_suffix(self.dtype, self.width)}"
-        root = call(self.builder, name, self.value.type, self.value)
-        return Vector(self.builder, root, self.dtype)
-
-    def compare(self, relation: str, other: Any) -> Vector:
-        """The mask of `self <relation> other`. As in Python, only != holds for a NaN."""
-        floats = "fcmp_unordered" if relation == "!=" else "fcmp_ordered"
-        name = {"f": floats, "i": "icmp_signed", "u": "icmp_unsigned"}[self.dtype.kind]
-        mask = getattr(self.builder, name)(relation, self.value, self.like(other).value)
-        return Vector(self.builder, mask, BOOL)
-
-    def where(self, mask: Vector, otherwise: Any) -> Vector:
-        chosen = self.builder.select(mask.value, self.value, self.like(otherwise).value)
-        return Vector(self.builder, chosen, self.dtype)
-
-    def view(self, dtype: np.dtype) -> Vector:
-        kind = vector_type(dtype, self.width)
-        return Vector(self.builder, self.builder.bitcast(self.value, kind), dtype)
-
-    def astype(self, dtype: np.dtype) -> Vector:
-        """Widen, or convert between signed integers and floats."""
-        if dtype.kind == "f":
-            name = "fpext" if self.dtype.kind == "f" else "sitofp"
-        else:
-            name = {"f": "fptosi", "i": "sext"}.get(self.dtype.kind, "zext")
-        converted = getattr(self.builder, name)(self.value, vector_type(dtype, self.width))
-        return Vector(self.builder, converted, dtype)
-
-    def pick(self, lanes: Iterable[int], then: Vector | None = None) -> Vector:
-        """The given lanes of this vector followed by `then`."""
-        order = list(lanes)
-        indices = ir.Constant(ir.VectorType(_I32, len(order)), order)
-        picked = self.builder.shuffle_vector(self.value, (then or self).value, indices)
-        return Vector(self.builder, picked, self.dtype)
-
-    def bits(self) -> ir.Value:
-        """A mask as an integer with one bit a lane."""
-        return self.builder.bitcast(self.value, ir.IntType(self.width))
-
-    def all(self) -> ir.Value:
-        return self.builder.icmp_unsigned("==", self.bits(), ir.IntType(self.width)(-1))
+    infer.__name__ = function.__name__
+    infer.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    return _intrinsic(prefer_literal=True)(infer)
 
 
-def either(
-    builder: ir.IRBuilder,
-    condition: ir.Value,
-    usual: Callable[[], Sequence[Vector]],
-    otherwise: Callable[[], Sequence[Vector]],
-) -> tuple[Vector, ...]:
-    """A branch: the vectors that `usual` emits if `condition` holds, or else `otherwise`'s."""
-    outcomes, blocks = [], []
-    with builder.if_else(condition, likely=True) as branches:
-        for branch, emit in zip(branches, (usual, otherwise), strict=True):
-            with branch:
-                outcomes.append(emit())
-                blocks.append(builder.block)
-    merged = []
-    for options in zip(*outcomes, strict=True):
-        phi = builder.phi(options[0].value.type)
-        for option, block in zip(options, blocks, strict=True):
-            phi.add_incoming(option.value, block)
-        merged.append(Vector(builder, phi, options[0].dtype))
-    return tuple(merged)
+def _parameter_type(annotation: Any, kind: types.Type) -> types.Type | None:
+    if annotation in (int, str):
+        return kind if isinstance(kind, types.Literal) else None
+    return types.int64 if isinstance(kind, types.Integer) else types.unliteral(kind)
 
 
-def prefetch(builder: ir.IRBuilder, address: ir.Value, ahead: ir.Value, size: int) -> None:
-    """Ask for `size` bytes from `ahead` bytes past `address`. Any address is harmless."""
-    start = builder.gep(builder.bitcast(address, cgutils.voidptr_t), [ahead])
-    for offset in range(0, size, CACHE_LINE):
-        line = builder.gep(start, [_I32(offset)])
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
+def _to_python(builder: ir.IRBuilder, kind: Any, value: ir.Value) -> Any:
+    if isinstance(kind, types.Tuple | types.UniTuple):
+        parts = enumerate(kind.types)
+        return tuple(
+            _to_python(builder, part, builder.extract_value(value, i)) for i, part in parts
+        )
+    if isinstance(kind, Lanes):
+        return Vector(builder, value, kind.element)
+    if isinstance(kind, types.DType):
+        return as_dtype(kind.dtype)
+    return None if kind == types.none else getattr(kind, "literal_value", value)
+
+
+def _result_type(result: Any) -> types.Type:
+    if isinstance(result, tuple):
+        return types.Tuple(tuple(map(_result_type, result)))
+    if isinstance(result, Vector):
+        return Lanes(result.dtype, result.width)
+    return types.none if result is None else types.int64 if result.type == I64 else types.float64
+
+
+@_intrinsic
+def address_of(_: Any, array: Any) -> Any:
+    """Return where an argument of the loop starts. `array.ctypes` would count a reference."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> ir.Value:
+        return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, I64)
+
+    return types.int64(array), generate
+
+
+@_intrinsic
+def size_of(_: Any, like: Any) -> Any:
+    """Return the bytes of a number or a vector, as a constant that the optimiser can see."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> ir.Value:
+        return I64(context.get_abi_sizeof(context.get_data_type(like)))
+
+    return types.int64(like), generate
+
+
+@_intrinsic
+def load(_: Any, like: Any, address: Any, offset: Any) -> Any:
+    """Read a number or a vector."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> ir.Value:
+        source = pointer(builder, values[1], values[2], context.get_data_type(like))
+        return context.unpack_value(builder, like, source, align=1)
+
+    return like(like, types.int64, types.int64), generate
+
+
+@_intrinsic
+def store(_: Any, like: Any, address: Any, offset: Any, value: Any) -> Any:
+    """Write a number, converted to the type of `like`, or a vector."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        target = pointer(builder, values[1], values[2], context.get_data_type(like))
+        context.pack_value(builder, like, values[3], target, align=1)
+
+    return types.void(like, types.int64, types.int64, like), generate
+
+
+@emit_inline
+def prefetch(builder: ir.IRBuilder, address: ir.Value, size: int) -> None:
+    """Start loading `size` bytes into the cache. An invalid address is harmless."""
+    vector.prefetch(builder, address, size)
+
+
+@emit_inline
+def zeros(builder: ir.IRBuilder, like: ir.Value, size: int) -> Vector:
+    """Return a vector of `size` bytes of floats."""
+    dtype = np.dtype(np.float64 if like.type == ir.DoubleType() else np.float32)
+    return Vector.full(builder, 0, dtype, size // dtype.itemsize)
+
+
+@emit_inline
+def add(builder: ir.IRBuilder, first: Vector, second: Vector) -> Vector:
+    """Add two vectors."""
+    return first + second
+
+
+@emit_inline
+def multiply_add(builder: ir.IRBuilder, factor: ir.Value, lanes: Vector, total: Vector) -> Vector:
+    """Return `factor * lanes + total`."""
+    return lanes.multiply_add(factor, total)
+
+
+@emit_inline
+def find_nonzero(builder: ir.IRBuilder, lanes: Vector) -> ir.Value:
+    """Return one bit for each of up to 64 lanes, which is set where the lane is not zero."""
+    return (lanes != 0).bits()
+
+
+@emit_inline
+def lowest_bit(builder: ir.IRBuilder, word: ir.Value) -> ir.Value:
+    """Return the position of the lowest set bit of a word that is not zero."""
+    return builder.cttz(word, cgutils.true_bit)

@@ -12,7 +12,6 @@ from numpy import float32, float64
 
 from outcore.base.dtypes import BFLOAT16, QUANTIZED, check_dtype
 from outcore.base.errors import InvalidArgumentError
-from outcore.kernels.quantized.flat_pieces import flat_pieces
 
 Bound = float | np.floating | np.ndarray
 Range = tuple[float32, float32]
@@ -27,8 +26,11 @@ _ZERO, _LARGEST = float32(0), np.finfo(float32).max
 
 @np.errstate(all="ignore")
 def product_range(min_x: Bound, max_x: Bound, min_y: Bound, max_y: Bound) -> Range:
-    """The bounds of `quantized_mul`'s result."""
-    (x_lo, x_hi), (y_lo, y_hi) = _factor_range("x", min_x, max_x), _factor_range("y", min_y, max_y)
+    """Return the bounds of `quantized_mul`'s result."""
+    (x_lo, x_hi), (y_lo, y_hi) = (
+        _check_factor_range("x", min_x, max_x),
+        _check_factor_range("y", min_y, max_y),
+    )
     step = ((x_hi - x_lo) / 255) * ((y_hi - y_lo) / 255)
     return step * float32(-(2**31)), step * float32(2**31)
 
@@ -43,13 +45,13 @@ def quantized_mul(
     max_y: Bound,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The qint32 product of two quint8 arrays, broadcast as in NumPy. Overflow wraps."""
-    from outcore.kernels.quantized.loops import multiplier
+    """Return the qint32 product of two quint8 arrays, broadcast as in NumPy. Overflow wraps."""
+    from outcore.kernels.quantized import loops
 
-    x_zero = _code_of_zero(*_factor_range("x", min_x, max_x))
-    y_zero = _code_of_zero(*_factor_range("y", min_y, max_y))
-    check_dtype("quantized_mul", "x", _native(x), [_QUINT8])
-    check_dtype("quantized_mul", "y", _native(y), [_QUINT8])
+    x_zero = _code_of_zero(*_check_factor_range("x", min_x, max_x))
+    y_zero = _code_of_zero(*_check_factor_range("y", min_y, max_y))
+    check_dtype("quantized_mul", "x", _native_dtype(x), [_QUINT8])
+    check_dtype("quantized_mul", "y", _native_dtype(y), [_QUINT8])
     try:
         shape = np.broadcast_shapes(x.shape, y.shape)
     except ValueError:
@@ -57,9 +59,9 @@ def quantized_mul(
             f"quantized_mul: shapes {x.shape} and {y.shape} do not broadcast; "
             "each pair of trailing sizes must be equal, or one of them 1"
         ) from None
-    out = _output("quantized_mul", out, shape, _QINT32)
-    for pieces in flat_pieces([x, y], out, _QINT32):
-        multiplier()(*pieces, x_zero, y_zero)
+    out = _prepare_output("quantized_mul", out, shape, _QINT32)
+    for pieces in loops.cut_flat_pieces([x, y], out, _QINT32):
+        loops.multiply(*pieces, x_zero, y_zero)
     return out
 
 
@@ -74,7 +76,7 @@ def quantize_range(
     narrow_range: bool,
     ensure_minimum_range: float,
 ) -> Range:
-    """The bounds of `quantize`'s result."""
+    """Return the bounds of `quantize`'s result."""
     options = np.dtype(dtype), mode, round_mode, narrow_range, ensure_minimum_range
     return _quantize_scaling(min_range, max_range, *options)[:2]
 
@@ -92,22 +94,23 @@ def quantize(
     ensure_minimum_range: float,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The codes of float32 `values`, saturating. NaN gets the code of the lower bound or less."""
-    from outcore.kernels.quantized.loops import quantizer
+    """Return the saturated codes of float32 `values`. NaN gets the lower bound's code, or less."""
+    from outcore.kernels.quantized import loops
 
     dtype = np.dtype(dtype)
     options = dtype, mode, round_mode, narrow_range, ensure_minimum_range
     lo, hi, scale = _quantize_scaling(min_range, max_range, *options)
-    check_dtype("quantize", "the input", _native(values), [_FLOAT32])
+    check_dtype("quantize", "the input", _native_dtype(values), [_FLOAT32])
     shift = _round(lo * scale) - float32(np.iinfo(dtype).min)
-    out = _output("quantize", out, values.shape, dtype)
-    loop = quantizer(dtype, round_mode if mode == "SCALED" else mode)
-    for pieces in flat_pieces([values], out, dtype):
+    out = _prepare_output("quantize", out, values.shape, dtype)
+    loop = loops.make_quantizer(dtype, round_mode if mode == "SCALED" else mode)
+    for pieces in loops.cut_flat_pieces([values], out, dtype):
         loop(*pieces, lo, hi, scale, shift)
     return out
 
 
 def check_dequantize(stored: np.dtype, mode: str, dtype: np.dtype) -> None:
+    """Raise unless `mode` can turn codes of dtype `stored` into values of `dtype`."""
     _check_choice("dequantize", "mode", mode, MODES)
     check_dtype("dequantize", "the input", stored, QUANTIZED.values())
     allowed = [_FLOAT32, BFLOAT16] if mode == "MIN_COMBINED" else [_FLOAT32]
@@ -125,11 +128,11 @@ def dequantize(
     dtype: np.dtype,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The values that `codes` stand for. The bounds are used as given."""
-    from outcore.kernels.quantized.loops import dequantizer
+    """Return the values that `codes` stand for. The bounds are used as given."""
+    from outcore.kernels.quantized import loops
 
-    dtype, stored = np.dtype(dtype), _native(codes)
-    lo, hi = _scalars("dequantize", min_range, max_range)
+    dtype, stored = np.dtype(dtype), _native_dtype(codes)
+    lo, hi = _convert_bounds("dequantize", min_range, max_range)
     check_dequantize(stored, mode, dtype)
     lowest, highest = np.iinfo(stored).min, np.iinfo(stored).max
     if mode == "MIN_COMBINED":
@@ -143,16 +146,16 @@ def dequantize(
             max(lo / float32(lowest + int(narrow_range)), step) if lowest else step,
             -_ZERO,
         )
-    out = _output("dequantize", out, codes.shape, dtype)
-    for pieces in flat_pieces([codes], out, _FLOAT32):
-        dequantizer(stored)(*pieces, *line)
+    out = _prepare_output("dequantize", out, codes.shape, dtype)
+    for pieces in loops.cut_flat_pieces([codes], out, _FLOAT32):
+        loops.dequantize(*pieces, *line)
     return out
 
 
 @np.errstate(all="ignore")
 def requantize_range(output_min: Bound, output_max: Bound) -> Range:
-    """The bounds of `requantize`'s result, which are those requested."""
-    lo, hi = _ordered("requantize", output_min, output_max)
+    """Return the bounds of `requantize`'s result, which are those requested."""
+    lo, hi = _check_order("requantize", output_min, output_max)
     if lo > 0:
         raise InvalidArgumentError(
             f"requantize: the requested minimum is {lo!s}; pass one that is 0 or less"
@@ -171,13 +174,13 @@ def requantize(
     dtype: np.dtype,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """qint32 `codes` as quint8 or qint8 codes for the output bounds."""
+    """Return qint32 `codes` as quint8 or qint8 codes for the output bounds."""
     from outcore.kernels.quantized import loops
 
     dtype = np.dtype(dtype)
-    lo, hi = _scalars("requantize", input_min, input_max)
+    lo, hi = _convert_bounds("requantize", input_min, input_max)
     new_lo, new_hi = requantize_range(output_min, output_max)
-    check_dtype("requantize", "the input", _native(codes), [_QINT32])
+    check_dtype("requantize", "the input", _native_dtype(codes), [_QINT32])
     check_dtype("requantize", "the output dtype", dtype, [_QUINT8, _QINT8])
     if not np.isfinite(hi - lo):
         raise InvalidArgumentError(
@@ -185,14 +188,14 @@ def requantize(
         )
     constants: tuple[Any, ...]
     if dtype == _QUINT8:
-        loop, constants = loops.fixed_point_requantizer(), _fixed_point(lo, hi, new_lo, new_hi)
+        loop, constants = loops.requantize_unsigned, _fixed_point(lo, hi, new_lo, new_hi)
     else:
         scale = float32(255 / float64(new_hi - new_lo)) if new_hi > new_lo else _ZERO
         shift = _round(new_lo * scale) + 128
-        loop = loops.float_requantizer()
+        loop = loops.requantize_signed
         constants = *_min_first_line(lo, hi, _QINT32), scale, shift
-    out = _output("requantize", out, codes.shape, dtype)
-    for pieces in flat_pieces([codes], out, dtype):
+    out = _prepare_output("requantize", out, codes.shape, dtype)
+    for pieces in loops.cut_flat_pieces([codes], out, dtype):
         loop(*pieces, *constants)
     return out
 
@@ -201,8 +204,8 @@ def requantize(
 def requantization_range(
     smallest_code: Any, largest_code: Any, input_min: Bound, input_max: Bound
 ) -> Range:
-    """The values of two qint32 codes, the first lowered to 0 if it is positive."""
-    lo, hi = _scalars("requantization_range", input_min, input_max)
+    """Return the values of two qint32 codes, the first lowered to 0 if it is positive."""
+    lo, hi = _convert_bounds("requantization_range", input_min, input_max)
     step = float64(hi - lo) * (2**32 / (2**32 - 1)) / 2**32
     base = float64(_round(lo / float32(step)) * float32(step))
     smallest, largest = (
@@ -213,7 +216,7 @@ def requantization_range(
 
 
 def _round(value: Any) -> Any:
-    """To nearest, ties away from zero, in the precision of `value`."""
+    """Round to nearest, with ties away from zero, in the precision of `value`."""
     whole = np.trunc(value)
     return whole + np.sign(value) if abs(value - whole) >= 0.5 else whole
 
@@ -231,12 +234,12 @@ def _quantize_scaling(
     narrow_range: bool,
     ensure_minimum_range: float,
 ) -> tuple[float32, float32, float32]:
-    """The final bounds, and the number of codes in a unit."""
+    """Return the final bounds, and the number of codes in a unit."""
     check_dtype("quantize", "the output dtype", dtype, QUANTIZED.values())
     _check_choice("quantize", "mode", mode, MODES)
     round_modes = ROUND_MODES if mode == "SCALED" else ROUND_MODES[:1]
     _check_choice("quantize", f"round_mode in {mode} mode", round_mode, round_modes)
-    given_lo, given_hi = _ordered("quantize", min_range, max_range)
+    given_lo, given_hi = _check_order("quantize", min_range, max_range)
     least_width = max(float32(1), abs(given_lo), abs(given_hi)) * float32(ensure_minimum_range)
     lo = min(_ZERO, given_lo)
     hi = max(_ZERO, given_hi, lo + least_width)
@@ -249,7 +252,7 @@ def _quantize_scaling(
 
 
 def _min_first_line(lo: float32, hi: float32, dtype: np.dtype) -> tuple[float32, float32]:
-    """The value of one step, and that of code 0."""
+    """Return the value of one step, and that of code 0."""
     lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
     step = float32(float64(hi - lo) / (highest - lowest))
     base = lo if lo == hi else _round(lo / step) * step
@@ -257,7 +260,7 @@ def _min_first_line(lo: float32, hi: float32, dtype: np.dtype) -> tuple[float32,
 
 
 def _fixed_point(lo: float32, hi: float32, new_lo: float32, new_hi: float32) -> tuple[int, int]:
-    """The gain and the offset, with 16 fractional bits, that take qint32 to quint8."""
+    """Return the gain and the offset, with 16 fractional bits, that take qint32 to quint8."""
     width = float64(new_hi - new_lo)
     if not width:
         return 0, 32768
@@ -271,7 +274,7 @@ def _fixed_point(lo: float32, hi: float32, new_lo: float32, new_hi: float32) -> 
     return int(gain), int(middle) - int(_round(65536 * (float64(new_lo) * 255) / width)) + 32768
 
 
-def _scalars(op: str, lo: Bound, hi: Bound) -> Range:
+def _convert_bounds(op: str, lo: Bound, hi: Bound) -> Range:
     if np.ndim(lo) or np.ndim(hi):
         raise InvalidArgumentError(
             f"{op}: the bounds have shapes {np.shape(lo)} and {np.shape(hi)}; pass scalars"
@@ -279,8 +282,8 @@ def _scalars(op: str, lo: Bound, hi: Bound) -> Range:
     return float32(np.asarray(lo)[()]), float32(np.asarray(hi)[()])
 
 
-def _ordered(op: str, min_range: Bound, max_range: Bound) -> Range:
-    lo, hi = _scalars(op, min_range, max_range)
+def _check_order(op: str, min_range: Bound, max_range: Bound) -> Range:
+    lo, hi = _convert_bounds(op, min_range, max_range)
     if not 0 <= hi - lo < np.inf:
         raise InvalidArgumentError(
             f"{op}: the range is [{lo!s}, {hi!s}]; pass a maximum that is no less than the "
@@ -289,8 +292,8 @@ def _ordered(op: str, min_range: Bound, max_range: Bound) -> Range:
     return lo, hi
 
 
-def _factor_range(name: str, min_range: Bound, max_range: Bound) -> Range:
-    lo, hi = _scalars("quantized_mul", min_range, max_range)
+def _check_factor_range(name: str, min_range: Bound, max_range: Bound) -> Range:
+    lo, hi = _convert_bounds("quantized_mul", min_range, max_range)
     if not 0 < hi - lo < np.inf:
         raise InvalidArgumentError(
             f"quantized_mul: min_{name} is {lo!s} and max_{name} is {hi!s}; pass a max_{name} "
@@ -304,11 +307,13 @@ def _check_choice(op: str, what: str, choice: str, allowed: Collection[str]) -> 
         raise InvalidArgumentError(f"{op}: {what} is {choice!r}; use {' or '.join(allowed)}")
 
 
-def _native(array: np.ndarray) -> np.dtype:
+def _native_dtype(array: np.ndarray) -> np.dtype:
     return np.dtype(array.dtype.type)
 
 
-def _output(op: str, out: np.ndarray | None, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def _prepare_output(
+    op: str, out: np.ndarray | None, shape: tuple[int, ...], dtype: np.dtype
+) -> np.ndarray:
     if out is None:
         return np.empty(shape, dtype)
     if out.shape != shape or out.dtype != dtype:

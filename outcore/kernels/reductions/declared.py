@@ -3,7 +3,7 @@
 A *state* is an array of shape `(planes, *shape)`. It may be stored, sliced along its trailing axes
 and merged with others, and is rounded to the result's dtype only by `finish`.
 
-A *block* below is at most 2**15 elements (256 KiB as float64), or one row if that is longer.
+A *block* is at most 2**15 elements (256 KiB as float64), or one row if that is longer.
 """
 
 import math
@@ -18,14 +18,14 @@ from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import band, boxes, index, whole
 from outcore.kernels.reductions import finishers
 from outcore.kernels.reductions import state as accumulators
-from outcore.kernels.reductions.state import Accumulator
+from outcore.kernels.reductions.state import Accumulator, Planes
 
 _BLOCK = 2**15
 
 
 @dataclass(frozen=True)
 class Reduction:
-    """How to accumulate data of a given dtype, and how to turn the state into a result."""
+    """A rule for accumulating data of any dtype, and for turning the state into a result."""
 
     name: str
     accumulator: Callable[[np.dtype], Accumulator]
@@ -34,7 +34,7 @@ class Reduction:
     takes_complex: bool = True
 
     def state_type(self, dtype: np.dtype) -> tuple[int, np.dtype]:
-        """The number of planes and the dtype of the state for data of `dtype`."""
+        """Return the number of planes and the dtype of the state for data of `dtype`."""
         dtype = np.dtype(dtype)
         if not self.takes_complex and dtype.kind == "c":
             dtypes.check_dtype(self.name, "the data", dtype, dtypes.REAL)
@@ -42,7 +42,7 @@ class Reduction:
         return len(accumulator.neutral) + self.counted, accumulator.dtype
 
     def start(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-        """The state of no data."""
+        """Return the state of no data."""
         planes, state_dtype = self.state_type(dtype)
         state = buffers.empty((planes, *shape), state_dtype)
         neutrals = *self.accumulator(state_dtype).neutral, 0
@@ -51,12 +51,12 @@ class Reduction:
         return state
 
     def absorb_rows(self, state: np.ndarray, data: np.ndarray, ids: np.ndarray, first: int) -> None:
-        """Add row `r` of `data` to segment `ids[r] - first`, or drop it if there is none such.
+        """Add row `r` of `data` to segment `ids[r] - first`, or drop it if that is out of range.
 
-        `state` is `(planes, segments, columns)`. Allocates nothing, except a block of data and
-        ids if the data needs converting (16-bit floats, ANY, ALL) or the rows or ids are strided.
+        `state` is `(planes, segments, columns)`. This allocates a block of data and of ids if
+        they are strided or need converting (16-bit floats, ANY, ALL), and otherwise nothing.
         """
-        from outcore.kernels.reductions import loops as segment_loops
+        from outcore.kernels.reductions import loops
 
         _check_rows(self.name, data, ids)
         self._check_state(state, (*state.shape[1:2], data.shape[1]), data.dtype)
@@ -64,13 +64,14 @@ class Reduction:
             return
         columns = data.shape[1]
         target = state if _has_contiguous_rows(state) else np.ascontiguousarray(state)
-        name, plain = self.accumulator(data.dtype).name, _bytes_for_bools(target)
-        for block, block_ids in _loop_inputs(data, ids, state.dtype):
-            variant = name, self.counted, plain.dtype, block.dtype, block_ids.dtype
+        name, plain = self.accumulator(data.dtype).name, _view_bools_as_bytes(target)
+        for block, block_ids in _prepare_inputs(data, ids, state.dtype):
             if columns == 1:
-                segment_loops.column_absorber(*variant)(plain, block[:, 0], block_ids, first)
+                loops.make_column_absorber(name, int(self.counted))(
+                    plain, block[:, 0], block_ids, first
+                )
             else:
-                loop = segment_loops.row_absorber(*variant, segment_loops.lanes_for(columns))
+                loop = loops.make_row_absorber(name, int(self.counted), loops.choose_lanes(columns))
                 loop(plain, block, block_ids, first)
         if target is not state:
             state[...] = target
@@ -79,9 +80,9 @@ class Reduction:
     def absorb_axes(self, state: np.ndarray, data: np.ndarray, axes: Sequence[int]) -> None:
         """Add `data`, reduced over `axes`, to a state of shape `(planes, *remaining axes)`.
 
-        Allocates a second state, and one array like `data` for the mean of 64-bit integers. A
-        product that leaves float64's range goes to the compiled loops, the only use of numba
-        here, which may take a copy of `data` and four bytes an element.
+        This allocates a second state, and an array like `data` for the mean of 64-bit integers.
+        Only a product that leaves float64's range needs Numba. It may then take a copy of `data`,
+        and four more bytes for each element.
         """
         axes = tuple(sorted(axis % data.ndim for axis in axes))
         kept = tuple(axis for axis in range(data.ndim) if axis not in axes)
@@ -90,32 +91,31 @@ class Reduction:
             return
         accumulator = self.accumulator(data.dtype)
         try:
-            partial = accumulator.reduce(data, axes)
+            partial = accumulator.reduce_array(data, axes)
         except FloatingPointError:
-            partial = self._reduce_as_segments(data, axes, kept)
-        _merge(accumulator, state[: len(partial)], partial)
+            partial = tuple(self._reduce_as_segments(data, axes, kept)[:, np.newaxis])
+        _merge(accumulator, state, partial)
         if self.counted:
             state[-1:] += data.size // state[:1].size
 
     @np.errstate(all="ignore")
     def merge(self, state: np.ndarray, other: np.ndarray) -> None:
-        """Add `other` to `state`, in place. Allocates a few blocks."""
-        accumulator = self.accumulator(state.dtype)
-        planes = len(accumulator.neutral)
-        _merge(accumulator, state[:planes], np.broadcast_to(other, state.shape)[:planes])
+        """Add `other` to `state`, in place. This allocates a few blocks."""
+        planes = tuple(np.broadcast_to(other, state.shape)[:, np.newaxis])
+        _merge(self.accumulator(state.dtype), state, planes)
         if self.counted:
             state[-1:] += other[-1:]
 
     @np.errstate(all="ignore")
     def finish(self, state: np.ndarray, out: np.ndarray) -> None:
-        """Write the result into `out`, rounding or wrapping once. Allocates a few blocks."""
+        """Write the result into `out`, rounding or wrapping once. This allocates a few blocks."""
         if state.shape[1:] != out.shape:
             raise InvalidArgumentError(
                 f"{self.name}: a state of shape {state.shape} cannot fill shape {out.shape}"
             )
         if not out.ndim:
             state, out = state[:, np.newaxis], out[np.newaxis]
-        for block in _blocks(out.shape):
+        for block in _cut_blocks(out.shape):
             self.finisher(state[:, *block], out[block])
 
     def scan(
@@ -127,12 +127,12 @@ class Reduction:
         reverse: bool,
         exclusive: bool,
     ) -> np.ndarray:
-        """The running state of each row within its segment: `(planes, rows, columns)`.
+        """Return the running state of each row within its segment, as `(planes, rows, columns)`.
 
-        `carry`, `(planes, columns)`, flows into the first segment visited. Beyond the result,
-        allocates a copy of `data` if it needs converting or its rows are strided.
+        The first segment visited starts from `carry`, a `(planes, columns)` state. Beside the
+        result, this allocates a copy of `data` if that needs converting or has strided rows.
         """
-        from outcore.kernels.reductions import loops as segment_loops
+        from outcore.kernels.reductions import loops
 
         if self.counted:
             raise UnsupportedError(f"{self.name}: only sums and products have a scan")
@@ -142,15 +142,14 @@ class Reduction:
         self._check_state(carry, (columns,), data.dtype)
         states = buffers.empty((len(carry), *data.shape), carry.dtype)
         if data.size:
-            name, out = self.accumulator(data.dtype).name, _bytes_for_bools(states)
+            name, out = self.accumulator(data.dtype).name, _view_bools_as_bytes(states)
             if not _is_loop_ready(data, carry.dtype):
-                data = _converted(data, carry.dtype)
-            data, ids = _bytes_for_bools(data), np.require(ids, _id_dtype(ids), "A")
+                data = _convert(data, carry.dtype)
+            data, ids = _view_bools_as_bytes(data), np.require(ids, _id_dtype(ids), "A")
             if reverse:
                 out, data, ids = out[:, ::-1], data[::-1], ids[::-1]
-            lanes = segment_loops.lanes_for(columns)
-            loop = segment_loops.scanner(name, out.dtype, data.dtype, ids.dtype, lanes)
-            loop(out, data, ids, _bytes_for_bools(carry), exclusive)
+            loop = loops.make_scanner(name, loops.choose_lanes(columns))
+            loop(out, data, ids, _view_bools_as_bytes(carry), exclusive)
         return states
 
     def _check_state(self, state: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> None:
@@ -194,7 +193,7 @@ PROD_EXPONENT = Reduction("prod_exponent", accumulators.scaled_product, finisher
 
 
 def first_descent(ids: np.ndarray) -> int:
-    """The first `i` with `ids[i] < ids[i - 1]`, or -1. Allocates at most 256 KiB."""
+    """Return the first `i` with `ids[i] < ids[i - 1]`, or -1. This allocates at most 256 KiB."""
     step = 8 * _BLOCK
     for start in range(1, len(ids), step):
         piece = ids[start - 1 : start + step]
@@ -205,15 +204,20 @@ def first_descent(ids: np.ndarray) -> int:
     return -1
 
 
-def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
+def _cut_blocks(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
     if math.prod(shape) <= _BLOCK:
         return iter([(...,)])
     return map(index, boxes(whole(shape), band(shape, _BLOCK)))
 
 
-def _merge(accumulator: Accumulator, state: np.ndarray, other: np.ndarray) -> None:
-    for block in _blocks(state.shape[1:]):
-        accumulator.merge(state[:, *block], other[:, *block])
+def _merge(accumulator: Accumulator, state: np.ndarray, other: Planes) -> None:
+    """Merge planes into `state`. They have a first axis of length 1, so that none is 0-D."""
+    for block in _cut_blocks(state.shape[1:]):
+        old, new = (tuple(x[:, *block] for x in planes) for planes in (state[:, np.newaxis], other))
+        for target, plane in zip(
+            old, accumulator.tidy(accumulator.combine(old, new)), strict=False
+        ):
+            target[...] = plane
 
 
 def _check_rows(op: str, data: np.ndarray, ids: np.ndarray) -> None:
@@ -227,7 +231,7 @@ def _has_contiguous_rows(array: np.ndarray) -> bool:
     return array.flags.aligned and (array.shape[-1] == 1 or array.strides[-1] == array.itemsize)
 
 
-def _bytes_for_bools(array: np.ndarray) -> np.ndarray:
+def _view_bools_as_bytes(array: np.ndarray) -> np.ndarray:
     return array.view(np.uint8) if array.dtype.kind == "b" else array
 
 
@@ -236,7 +240,7 @@ def _id_dtype(ids: np.ndarray) -> np.dtype:
 
 
 def _loop_dtype(dtype: np.dtype, state_dtype: np.dtype) -> np.dtype:
-    """The dtype in which the compiled loops read data of `dtype`."""
+    """Return the dtype in which the compiled loops read data of `dtype`."""
     if state_dtype.kind == "b" or (state_dtype.kind == "f" and dtype.kind in "biu"):
         return state_dtype
     return dtypes.widen(np.dtype(dtype.type))
@@ -247,20 +251,20 @@ def _is_loop_ready(data: np.ndarray, state_dtype: np.dtype) -> bool:
 
 
 @np.errstate(all="ignore")
-def _converted(data: np.ndarray, state_dtype: np.dtype) -> np.ndarray:
-    return _bytes_for_bools(np.require(data, _loop_dtype(data.dtype, state_dtype), ["C", "A"]))
+def _convert(data: np.ndarray, state_dtype: np.dtype) -> np.ndarray:
+    return _view_bools_as_bytes(np.require(data, _loop_dtype(data.dtype, state_dtype), ["C", "A"]))
 
 
-def _loop_inputs(
+def _prepare_inputs(
     data: np.ndarray, ids: np.ndarray, state_dtype: np.dtype
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The data and ids as they are if the loops can read them, or else converted in blocks."""
+    """Yield the data and ids whole if the loops can read them, or else converted in blocks."""
     id_dtype, columns = _id_dtype(ids), data.shape[1]
     ids_ready = ids.dtype == id_dtype and _has_contiguous_rows(ids)
     if ids_ready and _is_loop_ready(data, state_dtype) and (columns > 1 or data.flags.contiguous):
-        yield _bytes_for_bools(data), ids
+        yield _view_bools_as_bytes(data), ids
         return
     step = max(1, _BLOCK // columns)
     for start in range(0, len(ids), step):
         rows = slice(start, start + step)
-        yield _converted(data[rows], state_dtype), np.require(ids[rows], id_dtype, ["C", "A"])
+        yield _convert(data[rows], state_dtype), np.require(ids[rows], id_dtype, ["C", "A"])

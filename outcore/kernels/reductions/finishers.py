@@ -1,9 +1,9 @@
-"""From a reduction's state to its result. Each writes `out`, which has at least one axis."""
+"""Turn a reduction's state into its result. Each function fills `out`, which is not 0-D."""
 
 import numpy as np
 
 from outcore.base.dtypes import BFLOAT16
-from outcore.kernels.reductions.state import components
+from outcore.kernels.reductions.state import scale
 
 # Scaling a mantissa by two to this power, or its negative, gives inf or zero.
 BEYOND_RANGE = 2200
@@ -12,12 +12,12 @@ _NORMAL_RANGE = 1000
 
 def _cast(values: np.ndarray, out: np.ndarray) -> None:
     if out.dtype == BFLOAT16:
-        values = _rounded_to_odd(values)
+        values = _round_to_odd(values)
     np.copyto(out, values, casting="unsafe")
 
 
-def _rounded_to_odd(values: np.ndarray) -> np.ndarray:
-    """float32 values that round to bfloat16 as `values` would in a single step."""
+def _round_to_odd(values: np.ndarray) -> np.ndarray:
+    """Return float32 values that round to bfloat16 as `values` would in a single step."""
     narrow = values.astype(np.float32)
     inexact, too_far = narrow != values, np.abs(narrow) > np.abs(values)
     bits = narrow.view(np.uint32)
@@ -27,14 +27,17 @@ def _rounded_to_odd(values: np.ndarray) -> np.ndarray:
 
 
 def first_plane(state: np.ndarray, out: np.ndarray) -> None:
+    """Write the first plane as it is."""
     _cast(state[0], out)
 
 
 def zero_if_empty(state: np.ndarray, out: np.ndarray) -> None:
+    """Write the first plane, or zero where there was no data."""
     _cast(np.where(state[-1] == 0, 0, state[0]), out)
 
 
 def product(state: np.ndarray, out: np.ndarray) -> None:
+    """Write an integer product, or join a mantissa and its exponent."""
     if state.dtype.kind in "iu":
         return _cast(state[0], out)
     if out.dtype.kind == state.dtype.kind == "f" and abs(state[1]).max(initial=0) < _NORMAL_RANGE:
@@ -42,29 +45,30 @@ def product(state: np.ndarray, out: np.ndarray) -> None:
         scales = ((state[1] + (2.0**52 + 1023)).view(np.int64) << 52).view(np.float64)
         return _cast(np.multiply(state[0], scales, out=scales), out)
     powers = np.clip(state[1].real, -BEYOND_RANGE, BEYOND_RANGE).astype(np.intc)
-    values = out if out.dtype == state.dtype else np.empty(out.shape, state.dtype)
-    for part, scaled in zip(components(state[0]), components(values), strict=True):
-        np.ldexp(part, powers, out=scaled)
-    return _cast(values, out)
+    return _cast(scale(state[0], powers), out)
 
 
 def exponent(state: np.ndarray, out: np.ndarray) -> None:
-    """Zero for a product that is zero, inf or NaN, as in `frexp`."""
+    """Write the exponent of a product. As in `frexp`, that of zero, inf or NaN is zero."""
     _cast(np.where(np.isfinite(state[0]) & (state[0] != 0), state[1].real, 0), out)
 
 
 def mean(state: np.ndarray, out: np.ndarray) -> None:
+    """Write the sum over the count, or zero where there was no data."""
     counts = np.maximum(state[-1].real, 1)
     if state.dtype.kind == "i":
-        return _integer_mean(state[0], state[1], counts, out)
+        return _divide_integers(state[0], state[1], counts, out)
     values = np.empty(out.shape, state.dtype)
-    # Part by part, because complex division would turn an infinite sum into NaN.
-    for part, divided in zip(components(state[0]), components(values), strict=True):
-        np.divide(part, counts, out=divided)
+    # The components are divided apart, as complex division would turn an infinite sum into NaN.
+    np.divide(state[0].real, counts, out=values.real)
+    if state.dtype.kind == "c":
+        np.divide(state[0].imag, counts, out=values.imag)
     return _cast(values, out)
 
 
-def _integer_mean(low: np.ndarray, high: np.ndarray, counts: np.ndarray, out: np.ndarray) -> None:
+def _divide_integers(
+    low: np.ndarray, high: np.ndarray, counts: np.ndarray, out: np.ndarray
+) -> None:
     truncate = out.dtype.kind in "iu"
     _cast((low - np.fmod(low, counts)) // counts if truncate else low / counts, out)
     beyond = high != low >> 63

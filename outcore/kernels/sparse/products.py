@@ -10,33 +10,43 @@ Numba is imported on the first product, so planning with `working_bytes` does no
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csc_array, csr_array
 
 KERNELS = ("compiled", "pydata")
-_MAX_WORKSPACE = 12 * 2**20
+_MAX_WORKING_BYTES = 12 * 2**20
+_ALWAYS_AFFORDABLE = 2**16  # An array with an element for each index is cheap up to this length.
 
 
 def add_sparse_product(
-    acc: np.ndarray, a: Any, b: Any, *, lower: bool = False, kernel: str = "compiled"
+    acc: np.ndarray,
+    a: Any,
+    b: Any,
+    *,
+    lower: bool = False,
+    overwrite: bool = False,
+    kernel: str = "compiled",
 ) -> None:
-    """acc += a @ b, where a or b or both are sparse.
+    """Add `a @ b` to `acc`, where one operand or both are sparse.
 
     Absent entries contribute nothing, even against NaN or inf. With `lower`, what acc holds
-    above its diagonal afterwards is unspecified.
+    above its diagonal afterwards is unspecified. With `overwrite`, acc is taken to be zero whatever
+    it holds, which spares CSR x dense a pass over it.
     """
     _check(a, b, kernel, acc)
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         raise AssertionError("add_sparse_product needs a sparse operand")
-    if not a.size or not b.size:
-        return
-    if kernel == "pydata":
-        from outcore.kernels.sparse import pydata as sparse_pydata
-
-        sparse_pydata.add_product(acc, a, b)
-    else:
+    if a.size and b.size and kernel == "compiled":
         from outcore.kernels.sparse import routes
 
-        routes.add_sparse_product(acc, a, b, lower)
+        routes.add_sparse_product(acc, a, b, lower, overwrite)
+        return
+    if overwrite:
+        acc[...] = 0
+    if a.size and b.size:
+        from outcore.kernels.sparse import pydata
+
+        is_mixed = isinstance(a, np.ndarray) or isinstance(b, np.ndarray)
+        pydata.add_product(acc, *((a, b) if is_mixed else _convert_to_csr(a, b)))
 
 
 def add_measured_product(
@@ -47,7 +57,7 @@ def add_measured_product(
     skip_zeros_of: str | None,
     kernel: str = "compiled",
 ) -> None:
-    """acc += a @ b for dense-stored operands, by BLAS or a sparse kernel as their densities say.
+    """Add `a @ b` to `acc` for dense-stored operands. Their densities pick BLAS or a sparse loop.
 
     Terms in which the operand `skip_zeros_of` ("a", "b" or None) is zero are left out. Any other
     zero gives NaN against NaN or inf.
@@ -62,7 +72,7 @@ def add_measured_product(
 
 
 def sparse_product(a: Any, b: Any, *, kernel: str = "compiled") -> csr_array:
-    """a @ b for sparse blocks, with sorted indices, no duplicates and no stored zeros.
+    """Return `a @ b` for sparse blocks, with sorted indices, no duplicates and no stored zeros.
 
     The compiled kernel counts the result's entries first and allocates them once, so the result
     takes at most `bound * (itemsize + 4)` bytes and its indptr, for any bound on its entries
@@ -72,36 +82,96 @@ def sparse_product(a: Any, b: Any, *, kernel: str = "compiled") -> csr_array:
     2 MiB and 8 bytes for each of their rows. The pydata kernel takes up to
     `3 * bound * (itemsize + 8)` bytes for the result.
     """
-    from outcore.kernels.sparse.compaction import as_rows, without_empty_columns
-
     _check(a, b, kernel)
     width = b.shape[1]
     if not a.nnz or not b.nnz:
         return csr_array((a.shape[0], width), dtype=a.dtype)
-    a, b = as_rows(a, b)
-    b, columns = without_empty_columns(b)
+    a, b = _convert_to_csr(a, b)
+    b, columns = _drop_empty_columns(b)
     if kernel == "pydata":
-        from outcore.kernels.sparse import pydata as sparse_pydata
+        from outcore.kernels.sparse import pydata
 
-        return sparse_pydata.product(a, b, columns, width)
+        return pydata.multiply(a, b, columns, width)
     from outcore.kernels.sparse import by_sparse
 
-    return by_sparse.product(a, b, columns, width)
+    return by_sparse.multiply(a, b, columns, width)
+
+
+def precompile(
+    dtype: np.dtype,
+    a_sparse: bool,
+    b_sparse: bool,
+    *,
+    sparse_result: bool = False,
+    kernel: str = "compiled",
+) -> None:
+    """Compile the loops that a product probably needs, so that its tasks find them in the cache.
+
+    With no sparse operand, the product is a measured one whose left operand has the zeros. This
+    loads Numba, and may run on any thread. Tasks still compile whatever else they need.
+    """
+    if kernel != "compiled":
+        return  # pydata/sparse keeps no cache for other processes to find.
+    dense = np.ones((512, 256), dtype)
+    thin = (np.arange(512**2).reshape(512, 512) % 17 == 0).astype(dtype)
+    block, acc = csr_array(thin), np.zeros_like(dense)
+    if a_sparse and b_sparse:
+        if sparse_result:
+            sparse_product(block, block)
+        else:
+            diagonal = csr_array(np.eye(64, dtype=dtype))
+            add_sparse_product(acc[:64, :64], diagonal.T, diagonal)
+    elif b_sparse:
+        add_sparse_product(acc.T.copy(), dense.T.copy(), block)
+    else:
+        # A measured product needs this loop last, so a task can compile the others meanwhile.
+        from outcore.kernels.sparse import routes
+
+        routes.add_sparse_product(acc, block, dense, False, False)
+        if a_sparse:
+            add_sparse_product(acc[:, :1].copy(), block, dense[:, :1].copy())
+        else:
+            add_measured_product(acc, thin, dense, skip_zeros_of="a")
 
 
 def working_bytes(a_bytes: int, b_bytes: int, acc_bytes: int, kernel: str = "compiled") -> int:
-    """The most that an `add_*` function allocates, BLAS's own buffers and compilation aside.
+    """Return the most that an `add_*` function allocates, apart from BLAS and the compiler.
 
     The bytes of a sparse block are those of its three buffers.
     """
     _check_kernel(kernel)
     operands = a_bytes + b_bytes
-    # Small blocks: a panel pads each row of an operand, and conversions widen indices.
-    compiled = min(_MAX_WORKSPACE, 2**17 + 32 * operands + 8 * acc_bytes)
+    # Even small blocks need room, as panels pad their rows and conversions widen their indices.
+    compiled = min(_MAX_WORKING_BYTES, 2**17 + 32 * operands + 8 * acc_bytes)
     if kernel == "compiled":
         return compiled
-    sparse_part = min(_MAX_WORKSPACE, 48 * acc_bytes)
+    sparse_part = min(_MAX_WORKING_BYTES, 48 * acc_bytes)
     return 2 * compiled + sparse_part + 8 * operands + 2 * acc_bytes
+
+
+def _convert_to_csr(a: Any, b: Any) -> tuple[csr_array, csr_array]:
+    """Return CSR operands with the same product, allocating nothing for unused inner indices."""
+    if a.format == "csr" and b.format == "csc" and _is_mostly_unused(a.shape[1], a.nnz + b.nnz):
+        used = np.union1d(a.indices, b.indices)
+        a = csr_array(_renumber(a, used), shape=(a.shape[0], len(used)))
+        b = csc_array(_renumber(b, used), shape=(len(used), b.shape[1]))
+    return a.tocsr(), b.tocsr()
+
+
+def _drop_empty_columns(block: csr_array) -> tuple[csr_array, np.ndarray | None]:
+    """Return the block and the columns that it kept, or None if too few are empty to matter."""
+    if not _is_mostly_unused(block.shape[1], block.nnz):
+        return block, None
+    used, ranks = np.unique(block.indices, return_inverse=True)
+    return csr_array((block.data, ranks, block.indptr), shape=(block.shape[0], len(used))), used
+
+
+def _is_mostly_unused(length: int, entries: int) -> bool:
+    return length > max(_ALWAYS_AFFORDABLE, 2 * entries)
+
+
+def _renumber(block: Any, used: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    return block.data, used.searchsorted(block.indices), block.indptr
 
 
 def _check_kernel(kernel: str) -> None:

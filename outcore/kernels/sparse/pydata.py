@@ -6,7 +6,6 @@ import numpy as np
 import sparse
 from scipy.sparse import csr_array
 
-from outcore.kernels.sparse.compaction import as_rows
 from outcore.kernels.sparse.window import cuts
 
 # A sparse result takes several times the bytes of a dense one, so it is made in parts.
@@ -15,12 +14,12 @@ _PART_ENTRIES = 2**17
 
 @np.errstate(invalid="ignore", over="ignore")
 def add_product(acc: np.ndarray, a: Any, b: Any) -> None:
+    """Add `a @ b` to `acc`. If both operands are sparse, they must be CSR."""
     if isinstance(a, np.ndarray):
         acc, a, b = acc.T, b.T, a.T
     if isinstance(b, np.ndarray):
-        acc += sparse.tensordot(_shared(a), np.asarray(b), axes=1, return_type=np.ndarray)
+        acc += sparse.tensordot(_share_buffers(a), np.asarray(b), axes=1, return_type=np.ndarray)
         return
-    a, b = as_rows(a, b)
     width = min(acc.shape[1], _PART_ENTRIES)
     for columns in cuts(acc.shape[1], width):
         right = b if width == acc.shape[1] else b[:, columns]
@@ -28,8 +27,8 @@ def add_product(acc: np.ndarray, a: Any, b: Any) -> None:
             acc[rows, columns] += _multiply(a[rows], right).toarray()
 
 
-def product(a: csr_array, b: csr_array, columns: np.ndarray | None, width: int) -> csr_array:
-    """a @ b in canonical form, `width` wide. Column j of b is columns[j] of the result."""
+def multiply(a: csr_array, b: csr_array, columns: np.ndarray | None, width: int) -> csr_array:
+    """Return `a @ b` in canonical form, `width` wide. Column j of b becomes `columns[j]`."""
     result = _multiply(a, b)
     result.sum_duplicates()
     indices = result.indices if columns is None else columns[result.indices]
@@ -39,11 +38,11 @@ def product(a: csr_array, b: csr_array, columns: np.ndarray | None, width: int) 
 def _multiply(a: csr_array, b: csr_array) -> csr_array:
     if not a.nnz or not b.nnz:
         return csr_array((a.shape[0], b.shape[1]), dtype=a.dtype)
-    result = sparse.tensordot(_shared(a), _shared(b), axes=1)
+    result = sparse.tensordot(_share_buffers(a), _share_buffers(b), axes=1)
     return csr_array(result.to_scipy_sparse())
 
 
-def _shared(block: Any) -> Any:
+def _share_buffers(block: Any) -> Any:
     # `GCXS.from_scipy_sparse` may sort its argument in place.
     buffers = block.data, block.indices, block.indptr
     return sparse.GCXS(buffers, shape=block.shape, compressed_axes=(int(block.format == "csc"),))

@@ -1,4 +1,4 @@
-"""Choosing between BLAS and the sparse loops, by density and by what NaN and inf allow."""
+"""Choose between BLAS and the sparse loops, by density and by what NaN and inf allow."""
 
 from functools import cache
 from itertools import product
@@ -9,10 +9,10 @@ from scipy.sparse import csr_array
 
 from outcore.kernels.dense import blas
 from outcore.kernels.sparse import by_dense, by_sparse
-from outcore.kernels.sparse.strided import all_finite, is_vectorised, sampled_density
-from outcore.kernels.sparse.window import Window, compressed_parts, cuts
+from outcore.kernels.sparse.strided import all_finite, is_vectorised
+from outcore.kernels.sparse.window import Window, compress, cuts
 
-# Costs, in units of one multiply-add within gemm.
+# These costs are in units of one multiply-add within gemm.
 _GATHER_COST = 3  # A multiply-add of CSR x dense.
 _SCATTER_COST = 5  # One of CSC x dense.
 _SCALAR_COST = 60  # One of sparse x sparse, or of a dtype without vector loops.
@@ -22,18 +22,24 @@ _ENTRY_COST = 60  # Moving an entry between the sparse and the dense form.
 _DENSE_BYTES = 2**22  # The most that is densified or copied at a time, for each operand.
 _DENSE_DEPTH = 512
 
+# Irrational steps cover a matrix evenly, and fall in with no period of its data.
+_SAMPLES = np.outer([0.7548776662466927, 0.5698402909980532], range(2048)) % 1
 
-def add_sparse_product(acc: np.ndarray, a: Any, b: Any, lower: bool) -> None:
+
+def add_sparse_product(acc: np.ndarray, a: Any, b: Any, lower: bool, overwrite: bool) -> None:
+    """Do the work of `products.add_sparse_product` with the compiled loops."""
     if isinstance(b, np.ndarray):
-        _add_sparse_dense(acc, Window.of(a), b)
+        _add_sparse_dense(acc, Window.of(a), b, overwrite)
     elif isinstance(a, np.ndarray):
-        _add_sparse_dense(acc.T, Window.of(b).T, a.T)
+        _add_sparse_dense(acc.T, Window.of(b).T, a.T, overwrite)
     else:
+        if overwrite:
+            acc[...] = 0
         _add_sparse_sparse(acc, Window.of(a), Window.of(b), lower)
 
 
 def _loop_cost(a: Window) -> float:
-    """For each term of a sparse x dense product, the absent ones included."""
+    """Return the cost of each term of a sparse x dense product, counting the absent ones."""
     if not is_vectorised(a.data.dtype):
         return a.density * _SCALAR_COST / 4
     return a.density * (_GATHER_COST if a.by_rows else _SCATTER_COST)
@@ -43,15 +49,17 @@ def _densifying_cost(block: Window) -> float:
     return _ELEMENT_COST + block.density * _ENTRY_COST
 
 
-def _add_sparse_dense(acc: np.ndarray, a: Window, b: np.ndarray) -> None:
+def _add_sparse_dense(acc: np.ndarray, a: Window, b: np.ndarray, overwrite: bool = False) -> None:
     blas_cost = 1 + _densifying_cost(a) / acc.shape[1]
     if acc.dtype.kind not in "fc" or _loop_cost(a) <= blas_cost or not all_finite(b):
-        by_dense.add_product(acc, a, b)
+        by_dense.add_product(acc, a, b, overwrite)
         return
+    if overwrite:
+        acc[...] = 0
     height = _DENSE_BYTES // acc.itemsize // _DENSE_DEPTH
     buffer = np.empty(min(height, len(acc)) * min(_DENSE_DEPTH, len(b)), acc.dtype)
     for rows, inner in product(cuts(len(acc), height), cuts(len(b), _DENSE_DEPTH)):
-        _add_dense(acc[rows], a[rows, inner].densified(buffer), b[inner])
+        _add_dense(acc[rows], a[rows, inner].densify(buffer), b[inner])
 
 
 def _add_sparse_sparse(acc: np.ndarray, a: Window, b: Window, lower: bool) -> None:
@@ -72,13 +80,21 @@ def _add_sparse_sparse(acc: np.ndarray, a: Window, b: Window, lower: bool) -> No
     for columns, inner in product(cuts(width, strip), cuts(depth, height)):
         rows = slice(columns.start if lower else 0, None)
         if rows.start < len(acc):
-            right = b[inner, columns].densified(buffer)
+            right = b[inner, columns].densify(buffer)
             _add_sparse_dense(acc[rows, columns], a[rows, inner], right)
+
+
+def _sample_density(matrix: np.ndarray) -> float:
+    """Estimate the share of non-zeros from elements that depend only on the shape."""
+    down, across = _SAMPLES[:, : 16 + matrix.size // 64]
+    sample = matrix[(down * len(matrix)).astype(int), (across * matrix.shape[1]).astype(int)]
+    return np.count_nonzero(sample) / len(sample)
 
 
 def add_measured_product(
     acc: np.ndarray, a: np.ndarray, b: np.ndarray, skip_zeros_of: str | None, kernel: str
 ) -> None:
+    """Do the work of `products.add_measured_product`."""
     operands, other = {"a": a, "b": b}, {"a": "b", "b": "a"}
     is_finite = cache(lambda name: all_finite(operands[name]))
 
@@ -89,7 +105,7 @@ def add_measured_product(
         return all(is_finite(other[name]) for name in disputed if name)
 
     def cost(name: str, reuse: int) -> float:
-        density = sampled_density(operands[name])
+        density = _sample_density(operands[name])
         term_cost = _GATHER_COST if is_vectorised(acc.dtype) else _SCALAR_COST / 4
         return density * term_cost + (_ELEMENT_COST + density * _ENTRY_COST) / reuse
 
@@ -102,14 +118,14 @@ def add_measured_product(
         return
     if route == "b":
         acc, a, b = acc.T, b.T, a.T
-    for rows, inner, part in compressed_parts(a):
+    for rows, inner, part in compress(a):
         if kernel == "compiled":
             by_dense.add_product(acc[rows], part, b[inner])
         else:
-            from outcore.kernels.sparse import pydata as sparse_pydata
+            from outcore.kernels.sparse import pydata
 
             block = csr_array((part.data, part.indices, part.indptr), shape=part.shape)
-            sparse_pydata.add_product(acc[rows], block, b[inner])
+            pydata.add_product(acc[rows], block, b[inner])
 
 
 def _add_dense(acc: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:

@@ -1,107 +1,108 @@
-"""Compiled passes over dense 2-D views of any layout: copying, checking and compressing."""
+"""Compiled passes over dense matrices of any layout, which copy, check or compress them."""
 
-from collections.abc import Callable
+from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
+from llvmlite.ir import IRBuilder, Value
 
-from outcore.base import buffers
-from outcore.kernels.jit import memory as simd
+from outcore.kernels.jit.compile import Loop, Output, View, jit, jit_helper
+from outcore.kernels.jit.lanes import (
+    emit_inline,
+    find_nonzero,
+    load,
+    lowest_bit,
+    prefetch,
+    size_of,
+    store,
+    zeros,
+)
+from outcore.kernels.jit.vector import CACHE_LINE, I64, Vector
 
-# A view as compiled loops see it: its address, then the bytes to the next row and next column.
-View = tuple[int, int, int]
-
-LINE = 64  # The bytes of a cache line.
-_STRIP = 4 * LINE
+_STRIP_BYTES = 4 * CACHE_LINE
 _ROWS_AHEAD = 8
-
-
-def compiled(function: Callable[..., Any]) -> Any:
-    return numba.njit(cache=True, nogil=True, error_model="numpy")(function)
+_SQUARE = 8  # Matrices are transposed in squares with this edge.
 
 
 def view_of(matrix: np.ndarray) -> View:
+    """Describe a matrix to a compiled loop. The caller must keep the matrix alive."""
     return matrix.ctypes.data, matrix.strides[0], matrix.strides[1]
 
 
 def is_vectorised(dtype: np.dtype) -> bool:
+    """Return whether the loops that use vectors take this dtype."""
     return dtype.char in "fd"
 
 
-def read_only(vector: np.ndarray) -> np.ndarray:
-    """Numba compiles again for each mix of writable and read-only arrays; this avoids that."""
-    vector = np.require(np.asarray(vector), requirements=["C", "A"]).view()
-    vector.flags.writeable = False
-    return vector
-
-
-def aligned_zeros(size: int) -> np.ndarray:
-    """Bytes that start on a cache line: a vector that straddles two takes twice as long to load."""
-    buffer = buffers.empty((size + LINE,), np.uint8)
-    buffer[...] = 0
-    return buffer[-buffer.ctypes.data % LINE :][:size]
-
-
-@compiled
-def shift(view: View, row: int, column: int) -> View:
-    return view[0] + row * view[1] + column * view[2], view[1], view[2]
-
-
-@compiled
-def _move_scalars(
-    zero: Any, source: View, target: View, rows: int, columns: int, adding: bool
-) -> None:
+@jit_helper
+def move_rows(zero: Any, source: View, target: View, rows: int, columns: int, adding: bool) -> None:
+    """Copy or add `source` to `target`, where both have contiguous rows."""
+    size = size_of(zero)
     for row in range(rows):
+        origin, destination = source[0] + row * source[1], target[0] + row * target[1]
+        prefetch(origin + _ROWS_AHEAD * source[1], _STRIP_BYTES)
+        prefetch(destination + _ROWS_AHEAD * target[1], _STRIP_BYTES)
         for column in range(columns):
-            value = simd.load(zero, source[0], row * source[1] + column * source[2])
-            offset = row * target[1] + column * target[2]
+            value = load(zero, origin, column * size)
             if adding:
-                value += simd.load(zero, target[0], offset)
-            simd.store(zero, target[0], offset, value)
+                value += load(zero, destination, column * size)
+            store(zero, destination, column * size, value)
 
 
-@compiled
-def move(zero: Any, source: View, target: View, rows: int, columns: int, adding: bool) -> None:
-    """target = source, or target += source, for floats."""
-    size = simd.size_of(zero)
+@emit_inline
+def _transpose_square(
+    builder: IRBuilder, like: Vector, source: Any, target: Any, adding: Value
+) -> None:
+    """Copy or add a square to its transposed place. Each place is an address and a row's step."""
+    sources, targets = (
+        [builder.add(address, builder.mul(step, I64(row))) for row in range(_SQUARE)]
+        for address, step in (source, target)
+    )
+    like, half = like.pick([0] * _SQUARE), _SQUARE // 2
+    rows = list(map(like.load, sources))
+    # Interleaving the upper rows with the lower ones log2(edge) times transposes the square.
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [row for upper, lower in pairs for row in upper.interleave(lower).halves()]
+    with builder.if_else(adding) as branches:
+        for branch, adds in zip(branches, (True, False), strict=True):
+            with branch:
+                for row, address in zip(rows, targets, strict=True):
+                    (row + like.load(address) if adds else row).store(address)
+
+
+@jit_helper
+def move_any(zero: Any, source: View, target: View, rows: int, columns: int, adding: bool) -> None:
+    """Copy or add `source` to `target`, whatever their layouts."""
+    size = size_of(zero)
     if target[2] != size:
         source, target = (source[0], source[2], source[1]), (target[0], target[2], target[1])
         rows, columns = columns, rows
-    done_rows = done_columns = 0
     if target[2] == size and source[2] == size:
-        line = simd.zeros(zero, LINE)
-        done_rows, done_columns = rows, columns - columns % (LINE // size)
-        for row in range(rows):
-            origin, destination = source[0] + row * source[1], target[0] + row * target[1]
-            for offset in range(0, done_columns * size, LINE):
-                simd.prefetch(origin + _ROWS_AHEAD * source[1] + offset)
-                vector = simd.load(line, origin, offset)
-                if adding:
-                    simd.prefetch(destination + _ROWS_AHEAD * target[1] + offset)
-                    vector = simd.add(vector, simd.load(line, destination, offset))
-                simd.store(line, destination, offset, vector)
-    elif target[2] == size and source[1] == size:
-        done_rows, done_columns = rows - rows % simd.SQUARE, columns - columns % simd.SQUARE
-        # Finish whole lines of the side with the longer stride: its rows evict one another.
-        along_source = abs(source[2]) > abs(target[1])
-        outer, inner = (done_columns, done_rows) if along_source else (done_rows, done_columns)
-        for slow in range(0, outer, simd.SQUARE):
-            for fast in range(0, inner, simd.SQUARE):
-                row, column = (fast, slow) if along_source else (slow, fast)
-                origin = source[0] + row * size + column * source[2]
-                destination = target[0] + row * target[1] + column * size
-                simd.transpose_square(zero, origin, source[2], destination, target[1], adding)
-    for row, column, height, width in (
-        (0, done_columns, done_rows, columns - done_columns),
-        (done_rows, 0, rows - done_rows, columns),
-    ):
-        if width:
-            rest, rest_target = shift(source, row, column), shift(target, row, column)
-            _move_scalars(zero, rest, rest_target, height, width, adding)
+        move_rows(zero, source, target, rows, columns, adding)
+        return
+    done_rows = done_columns = 0
+    if target[2] == size and source[1] == size:
+        done_rows, done_columns = rows - rows % _SQUARE, columns - columns % _SQUARE
+    # The side with the longer stride is walked along its lines, because they evict one another.
+    along_source = abs(source[2]) > abs(target[1])
+    for slow in range(0, done_columns if along_source else done_rows, _SQUARE):
+        for fast in range(0, done_rows if along_source else done_columns, _SQUARE):
+            row, column = (fast, slow) if along_source else (slow, fast)
+            origin = source[0] + row * size + column * source[2], source[2]
+            destination = target[0] + row * target[1] + column * size, target[1]
+            _transpose_square(zeros(zero, CACHE_LINE), origin, destination, adding)
+    for row in range(rows):
+        for column in range(done_columns if row < done_rows else 0, columns):
+            value = load(zero, source[0], row * source[1] + column * source[2])
+            offset = row * target[1] + column * target[2]
+            if adding:
+                value += load(zero, target[0], offset)
+            store(zero, target[0], offset, value)
 
 
 def all_finite(matrix: np.ndarray) -> bool:
+    """Return whether the matrix is free of NaN and inf, without allocating."""
     if matrix.dtype.kind == "c":
         return all_finite(matrix.real) and all_finite(matrix.imag)
     if matrix.dtype.kind != "f":
@@ -111,94 +112,66 @@ def all_finite(matrix: np.ndarray) -> bool:
     return _all_finite(matrix.dtype.type(0), view_of(matrix), *matrix.shape)
 
 
-@compiled
+@jit
 def _all_finite(zero: Any, matrix: View, rows: int, columns: int) -> bool:
-    size, strip = simd.size_of(zero), simd.zeros(zero, _STRIP)
-    whole = columns - columns % (_STRIP // size) if matrix[2] == size else 0
     for row in range(rows):
-        # Zero times anything finite is zero, and NaN otherwise.
-        address, products = matrix[0] + row * matrix[1], strip
-        for offset in range(0, whole * size, _STRIP):
-            products = simd.multiply_add(zero, simd.load(strip, address, offset), products)
-        if simd.nonzero_lanes(products):
+        address, is_finite = matrix[0] + row * matrix[1], True
+        # Zero times anything finite is zero. A constant step lets LLVM vectorise the first loop.
+        if matrix[2] == size_of(zero):
+            for column in range(columns):
+                is_finite &= zero * load(zero, address, column * size_of(zero)) == zero
+        else:
+            for column in range(columns):
+                is_finite &= zero * load(zero, address, column * matrix[2]) == zero
+        if not is_finite:
             return False
-        for column in range(whole, columns):
-            if not np.isfinite(simd.load(zero, address, column * matrix[2])):
-                return False
     return True
 
 
-def sampled_density(matrix: np.ndarray) -> float:
-    """The share of non-zeros among scattered elements, always the same ones for a shape."""
-    samples = min(2048, 16 + matrix.size // 64)
-    return _count_sample(matrix.dtype.type(0), view_of(matrix), *matrix.shape, samples) / samples
+@cache
+def make_compressor(uses_vectors: bool, is_staged: bool) -> Loop:
+    """Return a loop that writes as CSR the leading rows that are sure to fit, and counts them.
 
+    Vectors need contiguous rows, so other rows are first copied to `staging`, a few at a time.
+    """
 
-@compiled
-def _count_sample(zero: Any, matrix: View, rows: int, columns: int, samples: int) -> int:
-    count = 0
-    for sample in range(samples):
-        # Irrational steps cover the matrix evenly, and fall in with no period of the data.
-        down, across = sample * 0.7548776662466927, sample * 0.5698402909980532
-        row, column = int((down - int(down)) * rows), int((across - int(across)) * columns)
-        count += simd.load(zero, matrix[0], row * matrix[1] + column * matrix[2]) != zero
-    return count
+    def compress(
+        matrix: View,
+        rows: int,
+        columns: int,
+        indptr: Output,
+        indices: Output,
+        data: Output,
+        staging: View,
+        staged_rows: int,
+    ) -> int:
+        zero, count, one = data.dtype.type(0), np.uint64(0), np.uint64(1)
+        size = size_of(zero)
+        lanes = _STRIP_BYTES // size
+        whole = columns - columns % lanes if uses_vectors else 0
+        for row in range(rows):
+            if np.int64(count) + columns > len(data):
+                return row
+            address, step = matrix[0] + row * matrix[1], matrix[2]
+            if is_staged:
+                if row % staged_rows == 0:
+                    source, height = (address, matrix[1], step), min(staged_rows, rows - row)
+                    move_any(zero, source, staging, height, columns, np.bool_(False))
+                address, step = staging[0] + row % staged_rows * staging[1], size
+            if uses_vectors:
+                for first in range(0, whole, lanes):
+                    found = find_nonzero(load(zeros(zero, _STRIP_BYTES), address, first * size))
+                    while found:
+                        column = first + lowest_bit(found)
+                        indices[count], data[count] = column, load(zero, address, column * size)
+                        count += one
+                        found &= found - 1
+            for column in range(whole, columns):
+                value = load(zero, address, column * step)
+                if value != zero:
+                    indices[count], data[count] = column, value
+                    count += one
+            indptr[row + 1] = count
+        return rows
 
-
-@compiled
-def compress_scalars(
-    matrix: View, rows: int, columns: int, indptr: np.ndarray, indices: np.ndarray, data: np.ndarray
-) -> int:
-    """Write as CSR as many leading rows as are sure to fit. Returns how many."""
-    zero, count = data.dtype.type(0), 0
-    for row in range(rows):
-        if count + columns > len(data):
-            return row
-        for column in range(columns):
-            value = simd.load(zero, matrix[0], row * matrix[1] + column * matrix[2])
-            if value != zero:
-                indices[count], data[count] = column, value
-                count += 1
-        indptr[row + 1] = count
-    return rows
-
-
-@compiled
-def compress_floats(
-    matrix: View,
-    rows: int,
-    columns: int,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    data: np.ndarray,
-    staging: View,
-    staged_rows: int,
-) -> int:
-    """Like `compress_scalars`. Rows that are not contiguous are first copied to `staging`."""
-    zero, count = data.dtype.type(0), 0
-    size, strip = simd.size_of(zero), simd.zeros(zero, _STRIP)
-    lanes = _STRIP // size
-    whole = columns - columns % lanes
-    for row in range(rows):
-        if count + columns > len(data):
-            return row
-        address = matrix[0] + row * matrix[1]
-        if matrix[2] != size:
-            if row % staged_rows == 0:
-                height = min(staged_rows, rows - row)
-                move(zero, shift(matrix, row, 0), staging, height, columns, np.bool_(False))
-            address = staging[0] + row % staged_rows * staging[1]
-        for first in range(0, whole, lanes):
-            found = simd.nonzero_lanes(simd.load(strip, address, first * size))
-            while found:
-                column = first + simd.lowest_bit(found)
-                indices[np.uint64(count)] = column
-                data[np.uint64(count)] = simd.load(zero, address, column * size)
-                count += 1
-                found &= found - 1
-        for column in range(whole, columns):
-            value = simd.load(zero, address, column * size)
-            indices[count], data[count] = column, value
-            count += value != zero
-        indptr[row + 1] = count
-    return rows
+    return jit(compress)

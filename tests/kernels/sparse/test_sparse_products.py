@@ -86,6 +86,27 @@ def test_every_orientation(left, right, kernel):
         check(add_sparse_product, FORMS[left](a), FORMS[right](b), a @ b, kernel=kernel)
 
 
+@pytest.mark.parametrize(("left", "right"), PAIRS)
+def test_overwriting_ignores_what_the_accumulator_held(left, right):
+    rng = np.random.default_rng(11)
+    for (m, k, n), density in itertools.product([*SHAPES, (40, 4200, 128), (3, 0, 4)], (0, 0.1, 1)):
+        a, b = matrix(rng, (m, k), density), matrix(rng, (k, n), density)
+        acc = np.full((m, n), np.nan, np.float32)
+        add_sparse_product(acc, FORMS[left](a), FORMS[right](b), overwrite=True)
+        np.testing.assert_array_equal(acc, a @ b)
+
+
+@pytest.mark.parametrize("filled", [slice(0, 100), slice(2**15, 2**16), slice(-1, None)])
+def test_overwriting_clears_long_stretches_of_empty_rows(filled):
+    rng = np.random.default_rng(12)
+    a, b = np.zeros((2**16 + 9, 40), np.float32), matrix(rng, (40, 2), 1)
+    a[filled] = matrix(rng, a[filled].shape, 0.2)
+    for kernel in KERNELS:
+        acc = np.full((len(a), 2), np.nan, np.float32)
+        add_sparse_product(acc, csr_array(a), b, overwrite=True, kernel=kernel)
+        np.testing.assert_array_equal(acc, a @ b)
+
+
 @pytest.mark.parametrize("dtype", [np.float64, np.complex64, np.int8, np.uint64, bool])
 def test_other_dtypes(dtype):
     rng = np.random.default_rng(1)
@@ -303,3 +324,26 @@ print(len(compilations.buffer))
     for mode in ("writable", "read-only"):
         output = subprocess.check_output([sys.executable, "-c", script, mode], env=environment)
     assert int(output) == 0
+
+
+def test_precompiling_covers_the_usual_products():
+    script = """
+import numpy as np, scipy.sparse
+from outcore.kernels.jit import compile
+from outcore.kernels.sparse.products import *
+x = (np.random.default_rng(0).random((1024, 1024)) < 0.01).astype("f")
+acc, dense, block = np.zeros_like(x), x + 1, scipy.sparse.csr_array(x)
+def check(product, *forms, **options):
+    precompile(x.dtype, *forms, **options)
+    original, compile._compile = compile._compile, None
+    product()
+    compile._compile = original
+check(lambda: add_measured_product(acc, x, dense, skip_zeros_of="a"), False, False)
+check(lambda: add_sparse_product(acc, block, dense), True, False)
+check(lambda: add_sparse_product(acc[:, :1], block, dense[:, :1].copy()), True, False)
+check(lambda: add_sparse_product(acc, dense, block), False, True)
+check(lambda: add_sparse_product(acc, block.T, block), True, True)
+check(lambda: sparse_product(block, block), True, True, sparse_result=True)
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
