@@ -39,14 +39,17 @@ class Pattern:
 
     @cached_property
     def total(self) -> int:
+        """The most non-zeros in one whole matrix."""
         return int(self.counts.sum())
 
     @property
     def most(self) -> int:
+        """The most non-zeros in any one tile."""
         return int(self.counts.data.max(initial=0))
 
     @cached_property
     def T(self) -> Pattern:
+        """The pattern of the transposed matrix."""
         return Pattern(self.grid.select((1, 0)), self.counts.T.tocsr())
 
     @cached_property
@@ -64,6 +67,7 @@ class Pattern:
         return self._lists[1][found.start : found.stop]
 
     def count(self, coord: Coord) -> int:
+        """Return the most non-zeros in the tile at `coord`."""
         found = self._positions(coord[-2], range(coord[-1], coord[-1] + 1))
         return int(self.counts.data[found.start]) if found else 0
 
@@ -94,7 +98,7 @@ class Pattern:
         )
 
     def regrid(self, grid: Grid) -> Pattern:
-        """The same bounds, for another tiling of the same matrix."""
+        """Return the same bounds for another tiling of the same matrix."""
         rows, columns = (_overlaps(grid.edges(axis), self.grid.edges(axis)) for axis in (0, 1))
         return Pattern.of(grid, rows @ self.counts @ columns.T)
 
@@ -112,7 +116,7 @@ class Pattern:
 
 
 def subdivide(starts: Sequence[int], size: int, longest: int) -> tuple[int, ...]:
-    """`starts`, with every span longer than `longest` cut evenly."""
+    """Return `starts` with more cuts, so that no span is longer than `longest`."""
     cuts: list[int] = []
     for start, stop in zip(starts, [*starts[1:], size], strict=False):
         cuts.extend(range(start, stop, ceil_div(stop - start, ceil_div(stop - start, longest))))

@@ -17,26 +17,32 @@ Region = tuple[range, ...]
 
 
 def whole(shape: Sequence[int]) -> Region:
+    """Return the region that covers all of `shape`."""
     return tuple(map(range, shape))
 
 
 def extent(region: Region) -> Shape:
+    """Return the shape of `region`."""
     return tuple(map(len, region))
 
 
 def volume(region: Region) -> int:
+    """Return the number of elements in `region`."""
     return math.prod(map(len, region))
 
 
 def meet(a: range, b: range) -> range:
+    """Return the part that two spans share, which may be empty."""
     return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
 def shift(span: range, by: int) -> range:
+    """Return `span` moved along its axis."""
     return range(span.start + by, span.stop + by)
 
 
 def overlap(a: Region, b: Region) -> Region:
+    """Return the part that two regions share, which may be empty."""
     return tuple(map(meet, a, b))
 
 
@@ -49,10 +55,12 @@ def index(region: Region, within: Region | None = None) -> tuple[Any, ...]:
 
 
 def ceil_div(a: int, b: int) -> int:
+    """Divide, rounding up."""
     return -(-a // b)
 
 
 def round_up(size: int, multiple: int) -> int:
+    """Round `size` up to a multiple."""
     return ceil_div(size, multiple) * multiple
 
 
@@ -67,9 +75,48 @@ def split(span: range, step: int) -> list[range]:
     ]
 
 
+def count_pieces(span: range, step: int) -> int:
+    """Return `len(split(span, step))` without making the list."""
+    return ceil_div(span.stop, step) - span.start // step if span else 0
+
+
+def pick_piece(span: range, step: int, position: int) -> range:
+    """Return `split(span, step)[position]` without making the list."""
+    start = (span.start // step + position) * step
+    return meet(span, range(start, start + step))
+
+
 def boxes(region: Region, box: Shape) -> Iterator[Region]:
     """Cut `region` at the multiples of `box`, in C order."""
-    return itertools.product(*map(split, region, box))
+    return itertools.product(*map(split, region, box)) if all(region) else iter(())
+
+
+def sample_positions(counts: Shape, most: int) -> list[Coord]:
+    """Return all positions in an array of shape `counts`, or `most` that are spread over it."""
+    if math.prod(counts) <= most:
+        return list(itertools.product(*map(range, counts))) if all(counts) else []
+    # Irrational strides cannot fall into step with a pattern that repeats along an axis.
+    strides = [2 ** ((axis + 1) / (len(counts) + 1)) for axis in range(len(counts))]
+    return [
+        tuple(int((0.5 + i * stride) % 1 * n) for stride, n in zip(strides, counts, strict=True))
+        for i in range(most)
+    ]
+
+
+def sample_boxes(region: Region, box: Shape, most: int) -> tuple[list[Region], int]:
+    """Return up to `most` of `boxes(region, box)`, and how many there are in all."""
+    counts = tuple(map(count_pieces, region, box))
+    sample = [tuple(map(pick_piece, region, box, at)) for at in sample_positions(counts, most)]
+    return sample, math.prod(counts)
+
+
+def align(size: int, chunk: int) -> int:
+    """Round `size` down to a multiple or a divisor of `chunk`, unless that would halve it."""
+    if size >= chunk:
+        return size - size % chunk
+    fewest = ceil_div(chunk, size)
+    parts = range(fewest, min(2 * fewest, fewest + 64))
+    return next((chunk // count for count in parts if chunk % count == 0), size)
 
 
 def band(shape: Shape, elements: int, grain: Shape | None = None) -> Shape:
@@ -94,6 +141,7 @@ class Grid:
 
     @property
     def counts(self) -> Shape:
+        """The number of tiles along each axis."""
         return tuple(map(len, self.starts))
 
     @property
@@ -107,27 +155,32 @@ class Grid:
         )
 
     def edges(self, axis: int) -> np.ndarray:
+        """Return where each tile starts along `axis`, and where the last one ends."""
         return np.append(np.asarray(self.starts[axis], np.int64), self.shape[axis])
 
     def span(self, axis: int, position: int) -> range:
+        """Return the elements that the tiles at `position` cover along `axis`."""
         starts = self.starts[axis]
         stop = starts[position + 1] if position + 1 < len(starts) else self.shape[axis]
         return range(starts[position], stop)
 
     def region(self, coord: Coord) -> Region:
+        """Return the elements that one tile covers."""
         return tuple(self.span(axis, position) for axis, position in enumerate(coord))
 
     def coords(self) -> Iterator[Coord]:
-        return itertools.product(*map(range, self.counts))
+        """Iterate over all tiles in C order."""
+        return itertools.product(*self.touching(whole(self.shape)))
 
     def touching(self, region: Region) -> Region:
         """The positions, axis by axis, of the tiles that overlap `region`."""
+        if not all(region):  # Callers list the positions, and the other axes may be very long.
+            return (range(0),) * len(region)
         return tuple(
             range(bisect_right(starts, span.start) - 1, bisect_right(starts, span.stop - 1))
-            if span
-            else range(0)
             for starts, span in zip(self.starts, region, strict=True)
         )
 
     def select(self, axes: Sequence[int]) -> Grid:
+        """Return the grid of the given axes alone."""
         return Grid(tuple(self.shape[a] for a in axes), tuple(self.starts[a] for a in axes))

@@ -13,6 +13,7 @@ import zarr
 
 import outcore as oc
 from helpers import dense, positive_definite, random
+from outcore.graph.core import cost
 from outcore.storage.tiles.dense import DenseStore
 
 
@@ -81,7 +82,10 @@ def test_a_million_small_matrices_are_a_few_tasks():
     assert oc.plan(oc.cholesky(batch), memory="512MiB", workers=2).tasks <= 32
 
 
-def test_cholesky_partials_for_a_wide_cluster_give_the_same_factor(rng):
+def test_cholesky_partials_for_a_wide_cluster_give_the_same_factor(rng, monkeypatch):
+    monkeypatch.setattr(
+        cost, "FLOPS_PER_SECOND", 1e3
+    )  # Small tiles now take as long as large ones.
     matrix, options = positive_definite(rng, 150), {"max_tile": 8, "threads": 40}
     assert "cholesky_partial" in [
         stage.name for stage in oc.plan(oc.cholesky(matrix), **options).stages

@@ -5,7 +5,12 @@ FLOPS_PER_SECOND = 40e9
 READ_BYTES_PER_SECOND = 4e9
 WRITE_BYTES_PER_SECOND = 1.5e9
 TASK_SECONDS = 2e-3
+# Quick tiles share a task up to this time.
 _SHARED_TASK_SECONDS = 0.25
+# A longer tile is cut into partials, so that a crash loses little.
+LONGEST_TASK_SECONDS = 120
+# Fetching a chunk again also means decompressing it again.
+DECODING_SLOWNESS = 4
 
 # More tasks at once than this mean many hosts, which reach their store through a network.
 MOST_LOCAL_SLOTS = 48
@@ -18,6 +23,7 @@ SPARSE_TERM = 30.0
 
 
 def seconds(flops: float = 0, read: float = 0, written: float = 0, tasks: float = 0) -> float:
+    """Estimate the time that one core takes for this arithmetic, these bytes and these tasks."""
     return (
         flops / FLOPS_PER_SECOND
         + read / READ_BYTES_PER_SECOND
@@ -27,5 +33,5 @@ def seconds(flops: float = 0, read: float = 0, written: float = 0, tasks: float 
 
 
 def tiles_per_task(tile_seconds: float) -> int:
-    """How many quick tiles repay handing out a task."""
+    """Return how many quick tiles should share a task, to repay handing it out."""
     return max(1, int(_SHARED_TASK_SECONDS / tile_seconds))

@@ -7,7 +7,9 @@ fixed order from immutable partial states, each over one part of the inner dimen
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -19,26 +21,25 @@ from outcore.base.regions import (
     Shape,
     band,
     boxes,
+    count_pieces,
     extent,
     index,
     meet,
-    split,
+    pick_piece,
     whole,
 )
 from outcore.graph.core import cost
-from outcore.graph.core.lowering import Planner
+from outcore.graph.core.lowering import Planner, check_tile_count
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader, expand
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
-_LONGEST_TASK_SECONDS = 120
-
 
 class Fold(Stage):
-    """A state has shape (planes, *tile)."""
+    """A stage whose tiles are accumulated in a state of shape (planes, *tile)."""
 
-    step: int  # the inner dimension is cut only at multiples of this
+    step: int  # The inner dimension is cut only at multiples of this.
     planes: int
     state_dtype: np.dtype
 
@@ -47,6 +48,7 @@ class Fold(Stage):
         raise NotImplementedError
 
     def span_work(self, region: Region, span: range) -> Work:
+        """Return the work of absorbing `span` into the tile at `region`."""
         raise NotImplementedError
 
     def start(self, shape: Shape, out: np.ndarray | None) -> np.ndarray:
@@ -54,12 +56,15 @@ class Fold(Stage):
         raise NotImplementedError
 
     def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
+        """Add the contribution of `span` to a tile's state."""
         raise NotImplementedError
 
     def merge(self, state: np.ndarray, other: np.ndarray) -> None:
+        """Add the state of a later part to `state`."""
         raise NotImplementedError
 
     def finish(self, state: np.ndarray, region: Region, out: np.ndarray) -> None:
+        """Turn a complete state into the tile's values in `out`."""
         raise NotImplementedError
 
     @property
@@ -71,6 +76,7 @@ class Fold(Stage):
         return self.work_over(region, self.spans(region))
 
     def work_over(self, region: Region, spans: Sequence[range]) -> Work:
+        """Return the work of absorbing all of `spans`."""
         works = [self.span_work(region, span) for span in spans]
         reads = [read for work in works for read in work.reads]
         return Work(sum(work.flops for work in works), reads, works[0].slowness if works else 1)
@@ -78,6 +84,7 @@ class Fold(Stage):
     def state_over(
         self, region: Region, spans: Sequence[range], reader: Reader, out: np.ndarray | None
     ) -> np.ndarray:
+        """Return a new state that has absorbed all of `spans`."""
         state = self.start(extent(region), out)
         for span in spans:
             self.absorb(state, region, span, reader)
@@ -89,7 +96,7 @@ class Fold(Stage):
         return out
 
 
-def _behaving_like(stage: Stage, fold: Fold) -> None:
+def _copy_traits(stage: Stage, fold: Fold) -> None:
     stage.exhaustive, stage.estimated = fold.exhaustive, fold.estimated
     stage.compiled = fold.compiled
 
@@ -106,8 +113,8 @@ class Partials(Stage):
         grid = Grid.regular((len(self.parts), *state), (1, *state))
         self.set_layout(Layout(grid, self.fold.state_dtype))
         self.name, self.inputs = f"{self.fold.name}_partial", self.fold.inputs
-        _behaving_like(self, self.fold)
-        self.exhaustive = False  # the combining stage is, and it reads every partial
+        _copy_traits(self, self.fold)
+        self.exhaustive = False  # An exhaustive `Combine` already reads every partial.
 
     def work(self, coord: Coord) -> Work:
         tile, spans = self.parts[coord[0]]
@@ -130,6 +137,8 @@ class Partials(Stage):
 
 @node
 class Combine(Stage):
+    """The result of a fold. It merges the partials of split tiles and computes the others."""
+
     fold: Fold
     partials: Partials
     positions: dict[Coord, range]  # of each split tile's partials
@@ -137,7 +146,7 @@ class Combine(Stage):
     def __post_init__(self) -> None:
         self.set_layout(self.fold.layout)
         self.name, self.inputs = self.fold.name, (*self.fold.inputs, self.partials)
-        _behaving_like(self, self.fold)
+        _copy_traits(self, self.fold)
         self._piece = band(self.layout.grid.tile, math.prod(self.layout.grid.tile) // 8 + 2**12)
 
     def work(self, coord: Coord) -> Work:
@@ -163,17 +172,20 @@ class Combine(Stage):
 
 
 def spread(planner: Planner, fold: Fold) -> Node:
-    """`fold`, with its longest tiles split into partials."""
+    """Return `fold`, with the tiles that are too long for one task split into partials."""
     grid = fold.layout.grid
     if math.prod(grid.counts) > 2**14:
         return fold
-    times = {coord: _seconds(fold.work(coord)) for coord in fold.tiles()}
+    times = {coord: _estimate_seconds(fold.work(coord)) for coord in fold.tiles()}
     share = sum(times.values()) / planner.slots
+    counts = {
+        at: _count_parts(planner, time, share, fold.state_bytes) for at, time in times.items()
+    }
+    check_tile_count(fold.name, fold.inputs[0].shape, sum(counts.values()))
     parts: list[tuple[Coord, Sequence[range]]] = []
     positions = {}
-    for coord, time in times.items():
-        wanted = _part_count(planner, time, share, fold.state_bytes)
-        groups = _divided(fold.spans(grid.region(coord)), fold.step, wanted) if wanted > 1 else []
+    for coord, wanted in counts.items():
+        groups = _divide(fold.spans(grid.region(coord)), fold.step, wanted) if wanted > 1 else []
         if len(groups) > 1:
             positions[coord] = range(len(parts), len(parts) + len(groups))
             parts += [(coord, spans) for spans in groups]
@@ -184,30 +196,34 @@ def spread(planner: Planner, fold: Fold) -> Node:
     return combine if max(partials.peak, combine.peak) <= planner.memory else fold
 
 
-def _part_count(planner: Planner, time: float, share: float, state_bytes: int) -> int:
-    if planner.max_tile:
-        return 3  # so that small tests take the path that large data does
+def _count_parts(planner: Planner, time: float, share: float, state_bytes: int) -> int:
+    """Return how many partials suit a tile that takes `time`, where each slot has `share` to do."""
     overhead = cost.seconds(0, state_bytes, state_bytes, tasks=1)
     count = 1
     if planner.slots > 1 and time > 0.6 * share:
         count = max(2, round(time / share))
         count *= max(1, min(4, int(time / count / (30 * overhead))))
-    return min(max(count, math.ceil(time / _LONGEST_TASK_SECONDS)), int(time / (2 * overhead)))
+    count = max(count, math.ceil(time / cost.LONGEST_TASK_SECONDS))
+    return min(count, int(time / (2 * overhead)))
 
 
-def _divided(spans: Sequence[range], step: int, wanted: int) -> list[list[range]]:
-    """Up to `wanted` runs of `spans`, each of as many pieces as the next, and at least two."""
-    pieces = [(span, piece) for span in spans for piece in split(span, step)]
-    count = min(wanted, len(pieces) // 2)
+def _divide(spans: Sequence[range], step: int, wanted: int) -> list[list[range]]:
+    """Cut `spans` at multiples of `step` into up to `wanted` equal runs of two pieces or more."""
+    before = list(accumulate((count_pieces(span, step) for span in spans), initial=0))
+    count = max(1, min(wanted, before[-1] // 2))
+
+    def locate(piece: int) -> tuple[int, range]:
+        at = bisect_right(before, piece) - 1
+        return at, pick_piece(spans[at], step, piece - before[at])
+
     groups = []
-    for part in range(count):
-        run = pieces[len(pieces) * part // count : len(pieces) * (part + 1) // count]
-        reach = range(run[0][1].start, run[-1][1].stop)
-        groups.append([meet(span, reach) for span in dict.fromkeys(span for span, _ in run)])
+    for start, stop in pairwise(sorted({before[-1] * part // count for part in range(count + 1)})):
+        (i, first), (j, last) = locate(start), locate(stop - 1)
+        groups.append([meet(span, range(first.start, last.stop)) for span in spans[i : j + 1]])
     return groups
 
 
-def _seconds(work: Work) -> float:
+def _estimate_seconds(work: Work) -> float:
     flops, stored = expand(work.reads)
     size = sum(read.node.block_bytes(read.region) * read.times for read in stored)
     return cost.seconds(work.flops * work.slowness + flops, size)

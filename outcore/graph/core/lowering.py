@@ -6,11 +6,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NoReturn, TypeVar
 
 import numpy as np
 
-from outcore.base.regions import Region, Shape, band, ceil_div, round_up
+from outcore.base.errors import BudgetError
+from outcore.base.regions import Region, Shape, align, band, ceil_div, round_up
 from outcore.graph.core.node import Node, Stage
 from outcore.storage.source import Block, Entries, Source
 
@@ -18,11 +20,13 @@ AnyStage = TypeVar("AnyStage", bound=Stage)
 
 # The edge of the square slabs in which matrices are stored and streamed.
 SLAB_EDGE = 256
+# Planning and scheduling more tiles than this would take too much time and memory.
+MOST_TILES = 2_000_000
 
 
 @dataclass(frozen=True)
 class TaskLimits:
-    """All that tile sizes and reduction orders depend on. A job pins it, to resume bit for bit."""
+    """All that tile sizes and reduction orders depend on. A job pins it to resume bit for bit."""
 
     memory: int  # for one task
     slots: int  # tasks that run at once
@@ -39,6 +43,8 @@ class TaskTooLargeError(Exception):
 
 
 class Planner(ABC):
+    """What an op may ask about the budget and about its inputs while it chooses its tiles."""
+
     def __init__(self, limits: TaskLimits) -> None:
         self.limits = limits
         self.memory, self.slots, self.max_tile = limits.memory, limits.slots, limits.max_tile
@@ -52,9 +58,11 @@ class Planner(ABC):
         """A few elements of a lowered node, or None if getting them would run an op."""
 
     @abstractmethod
-    def import_entries(self, entries: Entries) -> Source: ...
+    def import_entries(self, entries: Entries) -> Source:
+        """Turn a file that can only be read in order into data that can be read anywhere."""
 
     def refuse(self, what: str, task_bytes: int) -> NoReturn:
+        """Give up on work whose smallest sensible task needs `task_bytes`."""
         raise TaskTooLargeError(what, task_bytes)
 
     @property
@@ -63,10 +71,11 @@ class Planner(ABC):
         return max(64, min(2**19, self.memory // 160))
 
     def cap(self, size: int) -> int:
+        """Limit a tile's edge to `max_tile`."""
         return max(1, min(size, self.max_tile or size))
 
     def first_fitting(self, stages: Iterable[AnyStage]) -> AnyStage:
-        """The first stage within the budget. Raises TaskTooLargeError if there is none."""
+        """Return the first stage within the budget. Raise TaskTooLargeError if there is none."""
         smallest = None
         for stage in stages:
             if stage.peak <= self.memory:
@@ -77,24 +86,27 @@ class Planner(ABC):
         raise TaskTooLargeError(smallest.name, smallest.peak, smallest)
 
     def bands(self, shape: Shape, elements: int, grain: Shape | None = None) -> Iterator[Shape]:
-        """Ever smaller row-major tiles for `shape`: of whole grains first, then of any size."""
+        """Yield ever smaller row-major tiles: of whole grains, within a grain, then of any size."""
         # Smaller tiles would fit any budget, but be too many or fetch each grain too often.
-        least = min(elements, max(2**10, min(elements, math.prod(grain or ())) // 16))
-        for unit in dict.fromkeys([grain, None]):
-            size, previous = elements, None
-            while size >= max(1, least):
-                tile = tuple(map(self.cap, band(shape, size, unit)))
-                if tile != previous:
-                    yield tile
-                size, previous = size // 2, tile
+        least = max(1, min(elements, max(2**10, min(elements, math.prod(grain or ())) // 16)))
+        sizes = [elements >> halvings for halvings in range((elements // least).bit_length())]
+
+        def generate() -> Iterator[Shape]:
+            yield from (band(shape, size, grain) for size in sizes)
+            if grain:
+                one = band(shape, 1, grain)
+                yield from (tuple(map(align, band(one, size), one)) for size in sizes)
+                yield from (band(shape, size) for size in sizes)
+
+        return (tile for tile, _ in groupby(tuple(map(self.cap, each)) for each in generate()))
 
     def streaming_elements(self, size: int, itemsize: int) -> int:
-        """A tile size for one pass over `size` elements: enough tasks, but not too many."""
+        """Return a tile size for one pass over `size` elements that gives every slot some tasks."""
         tile_bytes = min(2**25, max(2**21, size * itemsize // (4 * self.slots)))
         return 2 ** math.ceil(math.log2(max(tile_bytes // itemsize, size // 2**15)))
 
     def edges(self, size: int) -> list[int]:
-        """Tile edges that cut `size` evenly into whole slabs, from the largest down."""
+        """Return the tile edges that cut `size` evenly into whole slabs, from the largest down."""
         largest = self.cap(size)
         found = {largest, SLAB_EDGE, 128, 64, 32}
         wanted = float(largest)
@@ -104,5 +116,15 @@ class Planner(ABC):
         return sorted((edge for edge in found if edge <= largest), reverse=True)
 
 
+def check_tile_count(name: str, shape: Shape, tiles: int) -> None:
+    """Refuse a run of too many `tiles`, naming the op that has the most."""
+    if tiles > MOST_TILES:
+        raise BudgetError(
+            f"{name} of shape {shape} brings the run to {tiles:,} tiles, and the limit is "
+            f"{MOST_TILES:,}; raise memory or max_tile, or compute it in parts"
+        )
+
+
 def matrix_slab(ndim: int) -> Shape:
+    """Return the shape of a square slab of one matrix in a stack with `ndim` axes."""
     return (1,) * (ndim - 2) + (SLAB_EDGE, SLAB_EDGE)

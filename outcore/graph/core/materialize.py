@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, cast
 
 from outcore.base.pattern import MAX_SPARSE_EDGE, subdivide
@@ -10,7 +12,14 @@ from outcore.base.regions import Coord, Grid, Shape, round_up, volume, whole
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import SLAB_EDGE, AnyStage, Planner, TaskTooLargeError, matrix_slab
 from outcore.graph.core.node import Fused, Node, Read, Stage, Work, ancestors, node
-from outcore.graph.core.reader import Reader, footprint, heaviest_region, read_seconds
+from outcore.graph.core.reader import Leaf, Reader, footprint, heaviest_region, read_seconds
+from outcore.graph.core.traffic import (
+    count_banded,
+    find_chunk,
+    is_chunked,
+    sample_work,
+    sum_over_boxes,
+)
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
@@ -22,8 +31,11 @@ def fused_behind(target: Node) -> list[Node]:
 
 @node
 class Materialize(Stage):
+    """A stage whose tiles hold the values of a fused expression or a leaf."""
+
     operand: Node
     layout: Layout
+    tiles_per_task: int = 1
 
     def __post_init__(self) -> None:
         self.set_layout(self.layout)
@@ -46,39 +58,71 @@ class Materialize(Stage):
 
 
 def materialize(planner: Planner, target: Node) -> Stage:
-    """A stage that holds `target`."""
+    """Return a stage that holds `target`."""
     if isinstance(target, Stage):
         return target
-    layouts = _sparse_layouts if target.sparse else _dense_layouts
+    stage = _fit_tiles(planner, target)
+    if not isinstance(target, Fused) or not is_chunked(target):
+        return stage
+    # Operands whose chunks lie across each other, as in `a + a.T`, suit no tile shape. A copy in
+    # square slabs can be read along either axis.
+    leaves = [x for x in fused_behind(target) if isinstance(x, Leaf) and is_chunked(x)]
+    sizes = sum(leaf.block_bytes(whole(leaf.shape)) for leaf in leaves)
+    direct, copying = _estimate_reading(stage), cost.seconds(0, sizes, sizes)
+    if not leaves or direct < 2 * copying:
+        return stage
+    try:
+        rewired: dict[Node, Node] = {leaf: _fit_tiles(planner, leaf) for leaf in leaves}
+        for each in fused_behind(target):
+            if isinstance(each, Fused):
+                rewired[each] = each.rewire(lambda operand: rewired.get(operand, operand))
+        from_copies = _fit_tiles(planner, rewired[target])
+    except TaskTooLargeError:
+        return stage
+    return from_copies if 1.25 * (copying + _estimate_reading(from_copies)) < direct else stage
+
+
+def _estimate_reading(stage: Materialize) -> float:
+    fetch = partial(count_banded, stage.operand)
+    return cost.seconds(read=sum_over_boxes(fetch, whole(stage.shape), stage.layout.grid.tile, 4))
+
+
+def _fit_tiles(planner: Planner, target: Node) -> Materialize:
+    layouts = _propose_sparse_layouts if target.sparse else _propose_dense_layouts
     stage = planner.first_fitting(Materialize(target, each) for each in layouts(planner, target))
-    if not planner.max_tile and not stage.sparse and stage.size and _is_light(target):
-        # Such a tile can take less time than a cluster needs to hand out a task.
-        seconds = read_seconds(target, whole(stage.layout.grid.tile))
-        seconds += cost.seconds(written=stage.tile_bytes)
-        most = max(1, stage.tile_count // (8 * planner.slots))
-        stage.tiles_per_task = min(most, cost.tiles_per_task(seconds))
-    return stage
+    most = stage.tile_count // (8 * planner.slots)
+    if most < 2 or stage.sparse or not _is_light(target):
+        return stage
+    # Such a tile can take less time than a cluster needs to hand out a task.
+    seconds = read_seconds(target, whole(stage.layout.grid.tile))
+    seconds += cost.seconds(written=stage.tile_bytes)
+    return Materialize(target, stage.layout, min(most, cost.tiles_per_task(seconds)))
 
 
 def _is_light(target: Node) -> bool:
-    """False for users' functions too, which may take any time."""
+    """Whether every op in the expression is quick. A user's function may take any time."""
     fused = (each for each in fused_behind(target) if isinstance(each, Fused))
     return all(each.cost < cost.TRANSCENDENTAL for each in fused)
 
 
 def in_row_order(planner: Planner, target: Node) -> Stage:
-    """A stage that holds a dense `target` in bands of rows, to be written to a flat file."""
+    """Return a stage that holds a dense `target` in bands of rows, as a flat file needs."""
     elements = planner.streaming_elements(target.size, target.dtype.itemsize)
     grids = (Grid.regular(target.shape, tile) for tile in planner.bands(target.shape, elements))
     return planner.first_fitting(Materialize(target, Layout(g, target.dtype)) for g in grids)
 
 
-def _dense_layouts(planner: Planner, target: Node) -> Iterator[Layout]:
-    grain, slab = target.grain, None
+def _propose_dense_layouts(planner: Planner, target: Node) -> Iterator[Layout]:
+    chunk, slab = find_chunk(target), None
+    grain = chunk if math.prod(chunk) > 1 else target.grain
     if target.ndim >= 2 and target.shape[-2] >= SLAB_EDGE and target.shape[-1] >= 8 * SLAB_EDGE:
         # Square slabs let a later op stream a large matrix along either axis.
         slab = matrix_slab(target.ndim)
-        grain = tuple(map(round_up, grain, slab))
+        # A tile that cuts through large chunks would decode them again, so those decide its edges.
+        grain = tuple(
+            round_up(edge, unit) if unit > SLAB_EDGE // 4 else round_up(size, edge)
+            for size, edge, unit in zip(grain, slab, chunk, strict=True)
+        )
     elements = planner.streaming_elements(target.size, target.dtype.itemsize)
     tiles: Iterator[Shape] = planner.bands(target.shape, elements, grain)
     if target.pattern is not None and slab is not None:
@@ -91,7 +135,7 @@ def _dense_layouts(planner: Planner, target: Node) -> Iterator[Layout]:
         yield Layout(grid, target.dtype, pattern=pattern, slab=slab)
 
 
-def _sparse_layouts(planner: Planner, target: Node) -> Iterator[Layout]:
+def _propose_sparse_layouts(planner: Planner, target: Node) -> Iterator[Layout]:
     assert target.pattern is not None
     (rows, columns), (row_starts, column_starts) = target.shape, target.pattern.grid.starts
     if planner.max_tile:
@@ -104,24 +148,34 @@ def _sparse_layouts(planner: Planner, target: Node) -> Iterator[Layout]:
         height = height // 2 if height > 16 and grid.counts[0] < 2**14 else 0
 
 
-def worth_storing(target: Node, times: float, piece: Shape | None = None) -> bool:
-    """Whether storing `target` beats reading it `times` over, in pieces of the given shape."""
+def _is_worth_storing(
+    target: Node, times: float, piece: Shape | None, unstored_times: float
+) -> bool:
     if isinstance(target, Stage) or not target.size:
         return False
     everything = whole(target.shape)
     once = pieced = read_seconds(target, everything)
     if piece is not None and not target.sparse:
-        first = whole([min(size, edge) for size, edge in zip(target.shape, piece, strict=True)])
-        pieced = read_seconds(target, first) * target.size / volume(first)
+        pieced = sum_over_boxes(partial(read_seconds, target), everything, piece, 8)
     size = target.block_bytes(everything)
-    return times * pieced > 1.25 * (once + cost.seconds(0, times * size, size, tasks=5))
+    return max(times, unstored_times) * pieced > 1.25 * (
+        once + cost.seconds(0, times * size, size, tasks=5)
+    )
 
 
 def store_if_cheaper(
-    planner: Planner, target: Node, times: float, piece: Shape | None = None
+    planner: Planner,
+    target: Node,
+    times: float,
+    piece: Shape | None = None,
+    unstored_times: float = 0,
 ) -> Node:
-    """`target`, stored first if it is costly to evaluate or chunked against the way it is read."""
-    return materialize(planner, target) if worth_storing(target, times, piece) else target
+    """Return `target`, stored first if that beats reading it `times` over in pieces of that shape.
+
+    Decoding takes memory from the reader's tiles, so `unstored_times` may be more than `times`.
+    """
+    is_cheaper = _is_worth_storing(target, times, piece, unstored_times)
+    return materialize(planner, target) if is_cheaper else target
 
 
 def choose_streaming_stage(
@@ -139,8 +193,19 @@ def choose_streaming_stage(
     except TaskTooLargeError as error:
         # Reading a stored operand may take less memory, so the work can still fit.
         stage = cast(AnyStage, error.smallest)
-    uses = zip(operands, passes(stage), strict=True)
-    stored = [store_if_cheaper(planner, operand, *use) for operand, use in uses]
-    if stored == list(operands) and stage.peak <= planner.memory:
-        return stage
-    return planner.first_fitting(candidates(*stored))
+    stored = [
+        store_if_cheaper(planner, operand, times, piece, _count_passes(stage, operand))
+        for operand, (times, piece) in zip(operands, passes(stage), strict=True)
+    ]
+    if stored == list(operands):
+        return planner.first_fitting([stage])
+    return choose_streaming_stage(planner, candidates, stored, passes)
+
+
+def _count_passes(stage: Stage, operand: Node) -> float:
+    """Return how often the tiles read a chunked operand, which is more if their reads overlap."""
+    if isinstance(operand, Stage) or not is_chunked(operand):
+        return 0
+    works, scale = sample_work(stage)
+    reads = [read for work in works for read in work.reads if read.node is operand]
+    return scale * sum(volume(read.region) * min(1, read.times) for read in reads) / operand.size

@@ -14,6 +14,9 @@ from outcore.storage.source import Block, Data, Source
 
 Need = tuple[Node, Region]
 
+# A region of up to this size is evaluated in one piece.
+BAND_ELEMENTS = 2**16
+
 
 class Leaf(Node):
     """A node that is read straight from its data."""
@@ -27,7 +30,7 @@ class Leaf(Node):
 
 
 def requests(target: Node, region: Region) -> dict[Need, list[Need]]:
-    """Each distinct block behind a region with the blocks that it needs, those first."""
+    """Map each block behind a region to the blocks that it needs, which are listed before it."""
     found: dict[Need, list[Need]] = {}
     _visit((target, region), found)
     return found
@@ -42,34 +45,42 @@ def _visit(request: Need, found: dict[Need, list[Need]]) -> None:
         found[request] = needs
 
 
-def _band(target: Node, region: Region) -> Shape:
-    """Expressions are evaluated in bands, so their temporaries stay small and in cache."""
-    elements = min(2**20, max(2**16, volume(region) // 4))
+def choose_band(target: Node, region: Region) -> Shape:
+    """Return the box in which `region` is evaluated, so that temporaries stay in the cache."""
+    elements = min(2**20, max(BAND_ELEMENTS, volume(region) // 4))
     box = band(extent(region), elements, target.grain)
     return tuple(n if b >= len(r) else b for b, r, n in zip(box, region, target.shape, strict=True))
 
 
-def _is_banded(target: Node, region: Region) -> bool:
-    if target.sparse or not isinstance(target, Fused) or volume(region) <= 2**16:
+def is_banded(target: Node, region: Region) -> bool:
+    """Whether `Reader.read` evaluates `region` band by band. A mere view needs no bands."""
+    if target.sparse or not isinstance(target, Fused) or volume(region) <= BAND_ELEMENTS:
         return False
     return any(isinstance(each, Fused) and each.cost for each, _ in requests(target, region))
 
 
 def footprint(target: Node, region: Region, *, into: bool = False) -> int:
-    """The most bytes that reading `region` holds: with the result, unless read `into` a buffer."""
+    """Return the most bytes that reading `region` holds. The buffer to read `into` is left out."""
+    return sum(split_footprint(target, region, into=into))
+
+
+def split_footprint(target: Node, region: Region, *, into: bool = False) -> tuple[int, int]:
+    """Return the bytes that live as long as the block, and those that are freed after the read."""
     if not volume(region) or not target.size:
-        return 0
+        return 0, 0
     if into and not isinstance(target, Fused) and not target.sparse:
-        return _read_overhead(target, region)
-    result = 0
-    if (into or _is_banded(target, region)) and not target.sparse:
-        result = 0 if into else target.block_bytes(region)
-        region = tuple(
-            span[:size] for span, size in zip(region, _band(target, region), strict=True)
-        )
+        return 0, _read_overhead(target, region)
+    if (into or is_banded(target, region)) and not target.sparse:
+        sizes = zip(region, choose_band(target, region), strict=True)
+        first = tuple(span[:size] for span, size in sizes)
+        return 0 if into else target.block_bytes(region), sum(_measure_blocks(target, first))
+    return _measure_blocks(target, region)
+
+
+def _measure_blocks(target: Node, region: Region) -> tuple[int, int]:
     blocks = requests(target, region)
     held = sum(n.working_bytes(r) if isinstance(n, Fused) else n.block_bytes(r) for n, r in blocks)
-    return result + held + max(_read_overhead(each, part) for each, part in blocks)
+    return held, max(_read_overhead(each, part) for each, part in blocks)
 
 
 def _read_overhead(target: Node, region: Region) -> int:
@@ -87,25 +98,27 @@ def _joins(target: Node, region: Region) -> bool:
     return target.pattern is not None and volume(target.pattern.grid.touching(region)) > 1
 
 
-def heaviest_region(target: Node) -> Region:
-    """The tile of a sparse node's pattern that can hold the most entries."""
+def heaviest_region(target: Node, box: Shape | None = None) -> Region:
+    """Return the tile of a sparse node that can take the most bytes, once it is cut to `box`."""
     assert target.pattern is not None
-    counts = target.pattern.counts.tocoo()
+    grid, counts, box = target.pattern.grid, target.pattern.counts.tocoo(), box or target.shape
     if not counts.nnz:
-        return whole(target.pattern.grid.tile)
-    heights = np.diff(target.pattern.grid.edges(0))[counts.row]
-    most = int(np.argmax(3 * counts.data + heights))
-    return target.pattern.grid.region((int(counts.row[most]), int(counts.col[most])))
+        return whole(tuple(map(min, grid.tile, box)))
+    heights = np.minimum(np.diff(grid.edges(0)), box[0])[counts.row].astype(float)
+    widths = np.minimum(np.diff(grid.edges(1)), box[1])[counts.col]
+    most = int(np.argmax(3 * np.minimum(counts.data, heights * widths) + heights))
+    tile = grid.region((int(counts.row[most]), int(counts.col[most])))
+    return tuple(span[:size] for span, size in zip(tile, box, strict=True))
 
 
 def tile_footprint(target: Node, copies: int) -> int:
-    """The bytes to read a sparse node's heaviest tile, and to hold that many more `copies`."""
+    """Return the bytes to read a sparse node's heaviest tile and to hold `copies` more of it."""
     region = heaviest_region(target)
     return footprint(target, region) + copies * target.block_bytes(region)
 
 
 def expand(reads: Iterable[Read]) -> tuple[float, list[Read]]:
-    """The weighted flops of the fused nodes behind `reads`, and the stored regions behind those."""
+    """Return the weighted flops of the fused nodes behind `reads`, and the stored reads."""
     flops, stored = 0.0, []
     for read in reads:
         if not isinstance(read.node, Fused):
@@ -121,7 +134,7 @@ def expand(reads: Iterable[Read]) -> tuple[float, list[Read]]:
 
 
 def read_seconds(target: Node, region: Region) -> float:
-    """An estimate of the time to read `region`, whole grains counted."""
+    """Estimate the time to read `region`, counting the whole of each grain that it touches."""
     flops, stored = expand([Read(target, region)])
     fetched = 0
     for each, part, _ in stored:
@@ -129,7 +142,8 @@ def read_seconds(target: Node, region: Region) -> float:
             fetched += each.block_bytes(part)
         elif not isinstance(each, Leaf) or each.source.fetched_bytes(part):
             sizes = zip(extent(part), each.grain, each.shape, strict=True)
-            fetched += each.block_bytes(whole([min(n, max(size, g)) for size, g, n in sizes]))
+            least = each.block_bytes(whole([min(n, max(size, g)) for size, g, n in sizes]))
+            fetched += max(least, each.source.fetched_bytes(part) if isinstance(each, Leaf) else 0)
     return cost.seconds(flops, fetched)
 
 
@@ -151,7 +165,7 @@ class Reader:
 
     def read(self, target: Node, region: Region) -> Block:
         """A block that the caller must not modify."""
-        if not target.sparse and (not volume(region) or _is_banded(target, region)):
+        if not target.sparse and (not volume(region) or is_banded(target, region)):
             return self.read_into(target, region, buffers.empty(extent(region), target.dtype))
         return self._evaluate(target, region, None)
 
@@ -159,7 +173,7 @@ class Reader:
         """Fill `out` with a region of a dense node."""
         if volume(region):
             fused = isinstance(target, Fused)
-            for part in boxes(region, _band(target, region)) if fused else [region]:
+            for part in boxes(region, choose_band(target, region)) if fused else [region]:
                 view = out[index(part, region)]
                 block = self._evaluate(target, part, view if out.dtype == target.dtype else None)
                 if block is not view:

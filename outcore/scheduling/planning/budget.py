@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import psutil
@@ -25,6 +25,8 @@ _NUMBA_BYTES = 120 * MiB
 
 
 class Worker(NamedTuple):
+    """What one worker of a cluster reports about itself."""
+
     limit: int  # 0 if it has none
     used: int
     threads: int
@@ -34,7 +36,7 @@ class Worker(NamedTuple):
 
 @dataclass(frozen=True)
 class Budget:
-    """For one process: the smallest worker, or this one."""
+    """The memory and threads of one process, which is the smallest worker or this process."""
 
     memory: int
     share: float  # of `memory` that is planned for
@@ -45,17 +47,34 @@ class Budget:
     slots: int  # in all
 
     def fixed(self, compiled: bool) -> int:
+        """Return the bytes that the interpreter and its libraries take."""
         return self.baseline + self.numba * compiled
 
     def room(self, compiled: bool) -> int:
+        """Return the bytes that are left for tasks and their results."""
         return int(self.memory * self.share) - self.fixed(compiled)
 
     def needed(self, data: int, compiled: bool) -> int:
         """A budget that would leave room for `data` bytes."""
         return math.ceil((self.fixed(compiled) + 1.25 * data) / self.share / MiB) * MiB
 
+    def resize(self, memory: int) -> Budget:
+        """Return the budget that the same processes would have with another `memory`."""
+        numba = self.numba if self.workers else _reserve_for_numba(memory)
+        return replace(self, memory=memory, numba=numba)
+
+    def count_slots(self, threads: int) -> int:
+        """Return how many tasks run at once in all, if `threads` do in the largest process."""
+        return max(1, self.slots * threads // self.threads)
+
+
+def _reserve_for_numba(memory: int) -> int:
+    # A budget that is too small to hold Numba's code is taken to be meant for data alone.
+    return 0 if memory < 2 * _NUMBA_BYTES else _NUMBA_BYTES
+
 
 def has_numba() -> bool:
+    """Whether this process has loaded a compiled kernel already."""
     return "numba.np.arraymath" in sys.modules  # imported when the first kernel is loaded
 
 
@@ -68,13 +87,14 @@ def free_memory() -> int:
 
 
 def for_this_process(options: Options) -> Budget:
+    """Return the budget for a run on threads, which limits how much this process grows."""
     memory, threads = options.memory or free_memory(), options.threads or CPU_COUNT
-    # Here the budget is for growth. One too small to hold Numba's code is taken as meant for data.
-    numba = 0 if has_numba() or memory < 2 * _NUMBA_BYTES else _NUMBA_BYTES
+    numba = 0 if has_numba() else _reserve_for_numba(memory)
     return Budget(memory, _PROCESS_SHARE, 0, numba, 0, threads, threads)
 
 
 def for_imagined_cluster(options: Options) -> Budget:
+    """Return the budget for planning with `workers` workers that are not started."""
     assert options.workers
     worker = Worker(
         options.memory or free_memory(), _WORKER_BYTES, options.threads or 1, False, False
@@ -83,6 +103,7 @@ def for_imagined_cluster(options: Options) -> Budget:
 
 
 def for_workers(options: Options, workers: Sequence[Worker]) -> Budget:
+    """Return the budget of the worker that has the least room."""
     threads, slots = max(each.threads for each in workers), sum(each.threads for each in workers)
 
     def budget(worker: Worker) -> Budget:

@@ -8,19 +8,28 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from outcore.base.errors import BudgetError
-from outcore.base.units import format_bytes
+from outcore.base.regions import ceil_div, round_up, whole
+from outcore.base.units import MiB, format_bytes
 from outcore.graph.core.lowering import TaskLimits, TaskTooLargeError
-from outcore.graph.core.node import Node, Stage, ancestors
+from outcore.graph.core.node import Fused, Node, Stage, ancestors
 from outcore.scheduling.options import Options
 from outcore.scheduling.planning.budget import Budget
+from outcore.scheduling.planning.estimate import Load, estimate_loads, estimate_seconds
 from outcore.scheduling.planning.lower import stages_behind
 
 # With less than this for each, fewer tasks at once are faster than more.
-_LEAST_TASK_BYTES = 2**23
+_LEAST_TASK_BYTES = 8 * MiB
+# A smaller gain than this does not repay lowering the graph again.
+_NEGLIGIBLE_SECONDS = 0.02
+_MOST_ADVICE_TRIES = 16
+# Every op has tiles that fit into this, unless its input has larger ones.
+_AMPLE_BYTES = 64 * MiB
 
 
 @dataclass
 class Lowered:
+    """A graph of fused nodes and stages, with the limits for which its tiles were chosen."""
+
     limits: TaskLimits
     roots: list[Node]
     results: list[Stage]  # the stage behind each root
@@ -39,6 +48,7 @@ class Lowered:
         return max((stage.peak for stage in self.stages), default=1)
 
     def room(self, budget: Budget) -> int:
+        """Return the bytes that the tasks of one process may share."""
         return budget.room(self.compiled) - self.reserved
 
     def concurrency(self, budget: Budget) -> int:
@@ -54,43 +64,129 @@ def fit_to_budget(
     portable: bool,
     reserved: int = 0,
 ) -> Lowered:
-    """Lower for all threads at once if possible, and otherwise for fewer."""
+    """Lower a graph for the number of threads that finishes it soonest within `budget`.
+
+    `reserved` is what the process is known to hold besides its tasks. If nothing fits, the
+    BudgetError names a budget with which the same call does.
+    """
     compiled = any(each.compiled or each.sparse for each in ancestors(outputs))
-    threads = max(1, min(budget.threads, (budget.room(compiled) - reserved) // _LEAST_TASK_BYTES))
-    tried = set()
-    while True:
-        memory = _rounded_down((budget.room(compiled) - reserved) // threads)
-        slots = max(1, budget.slots * threads // budget.threads)
-        limits = TaskLimits(memory, slots, options.max_tile, portable, options.sparse_kernel)
-        tried.add((threads, compiled, reserved))
+    fitter = _Fitter(lower, options, portable, compiled, reserved)
+    try:
+        best = fitter.fit(budget, budget.threads)
+    except TaskTooLargeError as error:
+        raise fitter.refuse(error, budget) from None
+    if best.concurrency(budget) == 1 or _is_small(best):
+        return best
+    return _try_fewer_threads(fitter, best, budget)
+
+
+def _try_fewer_threads(fitter: _Fitter, best: Lowered, budget: Budget) -> Lowered:
+    """Fewer threads have more memory each, which may save more time than the others would."""
+
+    def estimate(loads: Sequence[Load], threads: int) -> float:
+        return estimate_seconds(loads, budget.count_slots(threads), threads)
+
+    threads, (planned, least) = best.concurrency(budget), estimate_loads(best.stages, best.results)
+    seconds = estimate(planned, threads)
+    while threads > 1:
+        threads, to_beat = ceil_div(threads, 2), 0.85 * seconds - _NEGLIGIBLE_SECONDS
+        if estimate(least, threads) > to_beat:
+            break
         try:
-            lowered = lower(limits)
-        except TaskTooLargeError as error:
-            what, task_bytes = error.what, error.task_bytes
-        else:
-            if lowered.concurrency(budget) >= threads:
-                return lowered
-            compiled, reserved = lowered.compiled, max(reserved, lowered.reserved)
-            what = max(lowered.stages, key=lambda stage: stage.peak).name
-            task_bytes = lowered.task_bytes
-            if threads == 1 and lowered.concurrency(budget):
-                return lowered
-        if (threads, compiled, reserved) in tried:
-            if threads == 1:
-                raise refusal(what, task_bytes + reserved, compiled, budget)
-            threads = max(1, min(threads - 1, (budget.room(compiled) - reserved) // task_bytes))
+            other = fitter.fit(budget, threads)
+        except TaskTooLargeError:
+            break
+        time = estimate(estimate_loads(other.stages, other.results)[0], other.concurrency(budget))
+        if time < to_beat:
+            best, seconds = other, time
+    return best
 
 
-def _rounded_down(size: int) -> int:
-    """To one of a few sizes, so that a slightly different baseline seldom changes the tiles."""
+def _is_small(lowered: Lowered) -> bool:
+    """Whether one task has room for all the data, so that more memory would change nothing."""
+    stored = (each for each in ancestors(lowered.roots) if not isinstance(each, Fused))
+    return 4 * sum(each.block_bytes(whole(each.shape)) for each in stored) < lowered.limits.memory
+
+
+@dataclass
+class _Fitter:
+    """Lowers one graph again and again, and learns from each try what its process must hold."""
+
+    lower: Callable[[TaskLimits], Lowered]
+    options: Options
+    portable: bool
+    compiled: bool
+    reserved: int
+    is_blind: bool = False  # The last try needed a probe for which the real budget has no room.
+
+    def fit(self, budget: Budget, threads: int) -> Lowered:
+        """Lower for as many as fit of `threads`. Raise TaskTooLargeError if not even one does."""
+        threads = max(1, min(threads, self._room(budget) // _LEAST_TASK_BYTES))
+        failure, tried = TaskTooLargeError("", 0), set()
+        while True:
+            share = self._room(budget) // threads
+            memory = (
+                _round_down(share) if _round_down(share) >= failure.task_bytes else max(1, share)
+            )
+            if (attempt := (threads, memory, self.compiled, self.reserved)) in tried:
+                if threads == 1:
+                    raise failure
+                threads = max(1, min(threads - 1, self._room(budget) // failure.task_bytes))
+                continue
+            tried.add(attempt)
+            slots, options = budget.count_slots(threads), self.options
+            limits = TaskLimits(
+                memory, slots, options.max_tile, self.portable, options.sparse_kernel
+            )
+            try:
+                lowered = self.lower(limits)
+            except TaskTooLargeError as error:
+                failure, self.is_blind = error, error.task_bytes <= memory
+            else:
+                if lowered.concurrency(budget) >= threads:
+                    return lowered
+                self.compiled, self.reserved = (
+                    lowered.compiled,
+                    max(self.reserved, lowered.reserved),
+                )
+                largest = max(lowered.stages, key=lambda stage: stage.peak)
+                failure, self.is_blind = TaskTooLargeError(largest.name, largest.peak), False
+
+    def _room(self, budget: Budget) -> int:
+        return budget.room(self.compiled) - self.reserved
+
+    def refuse(self, error: TaskTooLargeError, budget: Budget) -> BudgetError:
+        """Word `error` for the user, with a budget that has been tried."""
+        what, larger = error.what, budget
+        # Tiles grow with the budget, so what is enough for these tiles may not be for its own.
+        for _ in range(_MOST_ADVICE_TRIES):
+            data = error.task_bytes + self.reserved
+            if self.is_blind:
+                data = max(2 * data, _AMPLE_BYTES)
+            at_least = larger.memory + larger.memory // 8
+            memory = max(larger.needed(data, self.compiled), round_up(at_least, MiB))
+            larger = budget.resize(memory)
+            if self.is_blind:
+                break
+            try:
+                self.fit(larger, larger.threads)
+                break
+            except TaskTooLargeError as again:
+                error = again
+        return refusal(what, data, self.compiled, budget, larger.memory)
+
+
+def _round_down(size: int) -> int:
+    """Round to one of a few sizes, so that a slightly different baseline seldom changes tiles."""
     return int(2 ** (math.floor(4 * math.log2(max(size, 1024))) / 4))
 
 
-def refusal(what: str, data: int, compiled: bool, budget: Budget) -> BudgetError:
+def refusal(what: str, data: int, compiled: bool, budget: Budget, advice: int = 0) -> BudgetError:
+    """Return the error for work that needs `data` bytes. By default it advises just enough."""
     fixed, where = budget.fixed(compiled), "each worker" if budget.workers else "this process"
     beside = f" beside {format_bytes(fixed)} for the interpreter and its libraries" if fixed else ""
+    advice = advice or budget.resize(budget.needed(data, compiled)).needed(data, compiled)
     return BudgetError(
         f"{what} does not fit the memory budget of {format_bytes(budget.memory)}: it needs "
-        f"{format_bytes(data)}{beside}. Give {where} at least "
-        f"{budget.needed(data, compiled) // 2**20}MiB"
+        f"{format_bytes(data)}{beside}. Give {where} at least {advice // MiB}MiB"
     )

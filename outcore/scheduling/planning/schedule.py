@@ -8,16 +8,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from outcore.base.errors import BudgetError
-from outcore.base.regions import Coord, volume
+from outcore.base.regions import Coord, Shape, extent, volume
 from outcore.graph.core import cost
 from outcore.graph.core.leaves import Upload
-from outcore.graph.core.node import Read, Stage, ancestors
-from outcore.graph.core.reader import Leaf, expand
+from outcore.graph.core.lowering import check_tile_count
+from outcore.graph.core.node import Fused, Node, Read, Stage, ancestors
+from outcore.graph.core.reader import BAND_ELEMENTS, Leaf, expand
+from outcore.graph.core.traffic import count_banded, count_fetched
 from outcore.scheduling.planning.lower import stages_read_by
+from outcore.storage.source import Source
 from outcore.storage.tiles.layout import Tiles
 
-MOST_TILES = 2_000_000
 # A read of more tiles goes through one gate, which every task that reads the same tiles shares.
 _WIDEST_READ = 8
 
@@ -51,10 +52,11 @@ class Schedule:
         self.places, self.results, self.done = places, results, done or {}
         self._steps: dict[Stage, dict[Coord, Step]] = defaultdict(dict)
         self._gates: dict[Hashable, list[Step]] = {}
+        self._refetches: dict[tuple[Node, Shape], float] = {}
         self.uploads: set[Stage] = {stage for stage in results if isinstance(stage, Upload)}
         wanted = [s for s in places if s in results or (s.exhaustive and s not in retired)]
         roots = [step for stage in wanted for step in self._steps_for(stage, stage.tiles())]
-        self.steps = _without_idle_gates(ancestors(roots, self._connect))
+        self.steps = _drop_idle_gates(ancestors(roots, self._connect))
         self.by_stage: dict[Stage, list[Step]] = {stage: [] for stage in places}
         for step in self.steps:
             if step.stage is not None:
@@ -62,7 +64,7 @@ class Schedule:
         self._add_releases()
         for position, step in enumerate(self.steps):
             step.position = position
-        del self._steps, self._gates
+        del self._steps, self._gates, self._refetches
 
     def _steps_for(self, stage: Stage, coords: Iterable[Coord]) -> list[Step]:
         if isinstance(stage, Upload):
@@ -88,16 +90,16 @@ class Schedule:
             return step.after
         after: list[Step] = []
         for coord in step.coords:
-            implied = stage.waits_for(coord)
+            awaited_reads, awaited_tiles = stage.waits_for(coord) or (None, ())
             if step.kind == "gate":
-                # A committed tile still stands for the earlier tiles, which may have been lost.
-                own = [tile for other, tile in (implied[1] if implied else ()) if other is stage]
-                after += self._steps_for(stage, own)
+                # A finished tile keeps its edges, because readers wait only on it, and an
+                # earlier tile may need computing again.
+                after += self._steps_for(stage, [at for each, at in awaited_tiles if each is stage])
                 continue
             reads = self._add_cost(step, stage, coord)
-            for other, tile in implied[1] if implied else ():
+            for other, tile in awaited_tiles:
                 after += self._steps_for(other, [tile])
-            for read in expand(implied[0])[1] if implied else reads:
+            for read in reads if awaited_reads is None else expand(awaited_reads)[1]:
                 after += self._behind(read)
         if step.kind == "gate":
             step.stage, step.coords = None, ()
@@ -106,11 +108,14 @@ class Schedule:
 
     def _add_cost(self, step: Step, stage: Stage, coord: Coord) -> list[Read]:
         work = stage.work(coord)
-        fused, reads = expand(work.reads)
-        fetched = 0.0
-        for node, region, times in reads:
-            source = node.source if isinstance(node, Leaf) else self.places[node]  # type: ignore[index]
-            fetched += source.fetched_bytes(region) * times
+        fused, fetched, reads = 0.0, 0.0, []
+        for read in work.reads:
+            flops, stored = expand([read])
+            size = sum(
+                self._source(node).fetched_bytes(part) * times for node, part, times in stored
+            )
+            fused, fetched = fused + flops, fetched + (size and size * self._count_refetches(read))
+            reads += stored
         written = self.places[stage].tile_bytes(coord)
         elements = volume(stage.layout.grid.region(coord))
         step.flops += work.flops or (elements if fused and not stage.sparse else 0)
@@ -119,6 +124,18 @@ class Schedule:
         tasks = 1 / len(step.coords)
         step.seconds += cost.seconds(work.flops * work.slowness + fused, fetched, written, tasks)
         return reads
+
+    def _source(self, node: Node) -> Source:
+        return node.source if isinstance(node, Leaf) else self.places[node]  # type: ignore[index]
+
+    def _count_refetches(self, read: Read) -> float:
+        """Return the factor by which evaluating an expression in bands raises what it fetches."""
+        node, region = read.node, read.region
+        if not isinstance(node, Fused) or volume(region) <= BAND_ELEMENTS:
+            return 1
+        if (key := (node, extent(region))) not in self._refetches:
+            self._refetches[key] = count_banded(node, region) / count_fetched(node, region)
+        return self._refetches[key]
 
     def _behind(self, read: Read) -> list[Step]:
         stage = read.node
@@ -182,7 +199,7 @@ class Schedule:
         return [step for step in self.steps if step not in awaited]
 
 
-def _without_idle_gates(steps: Iterable[Step]) -> list[Step]:
+def _drop_idle_gates(steps: Iterable[Step]) -> list[Step]:
     needed: dict[Step, None] = {}
     for step in steps:
         step.after = [other for other in step.after if other in needed]
@@ -192,9 +209,5 @@ def _without_idle_gates(steps: Iterable[Step]) -> list[Step]:
 
 
 def _check_size(stages: Collection[Stage]) -> None:
-    if (total := sum(stage.tile_count for stage in stages)) > MOST_TILES:
-        largest = max(stages, key=lambda stage: stage.tile_count)
-        raise BudgetError(
-            f"{largest.name} of shape {largest.shape} brings the run to {total:,} tiles, and the "
-            f"limit is {MOST_TILES:,}; raise memory or max_tile, or save it in parts"
-        )
+    if largest := max(stages, key=lambda stage: stage.tile_count, default=None):
+        check_tile_count(largest.name, largest.shape, sum(stage.tile_count for stage in stages))

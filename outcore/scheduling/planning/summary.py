@@ -18,6 +18,8 @@ _SUNDRY_BYTES = 2**24
 
 @dataclass(frozen=True)
 class StagePlan:
+    """What one stage of a run will take."""
+
     name: str
     shape: Shape
     dtype: str
@@ -37,6 +39,8 @@ class StagePlan:
 
 @dataclass(frozen=True)
 class PlanData:
+    """What a whole run will take."""
+
     stages: tuple[StagePlan, ...]
     memory: int  # the budget
     peak_memory: int  # of each worker or, with no cluster, this process's growth
@@ -72,10 +76,11 @@ NOTHING_TO_DO = PlanData(
 def summarize(
     schedule: Schedule, lowered: Lowered, budget: Budget, in_memory: Mapping[Stage, int]
 ) -> PlanData:
+    """Add up the costs of a schedule. `in_memory` gives the bytes of the stages that stay there."""
     positions = {stage: position for position, stage in enumerate(schedule.places)}
-    stages = tuple(_stage_plan(schedule, stage, positions) for stage in positions)
+    stages = tuple(_summarize_stage(schedule, stage, positions) for stage in positions)
     threads = lowered.concurrency(budget)
-    slots = max(1, budget.slots * threads // budget.threads)
+    slots = budget.count_slots(threads)
     spread = sum(stage.seconds for stage in stages) / slots
     peaks = [stage.task_memory for stage in stages for _ in range(min(stage.tasks or 1, threads))]
     held = lowered.reserved + sum(in_memory.values()) + min(_SUNDRY_BYTES, budget.memory // 16)
@@ -91,13 +96,13 @@ def summarize(
         flops=sum(stage.flops for stage in stages),
         bytes_read=sum(stage.bytes_read for stage in stages),
         bytes_written=sum(stage.bytes_written for stage in stages),
-        scratch_bytes=_most_scratch(stages),
+        scratch_bytes=_bound_scratch(stages),
         seconds=max([spread, *schedule.remaining_seconds]),
         remarks=tuple(filter(None, remarks)),
     )
 
 
-def _stage_plan(schedule: Schedule, stage: Stage, positions: Mapping[Stage, int]) -> StagePlan:
+def _summarize_stage(schedule: Schedule, stage: Stage, positions: Mapping[Stage, int]) -> StagePlan:
     steps, place = schedule.by_stage[stage], schedule.places[stage]
     uploaded = sum(map(place.tile_bytes, stage.tiles())) if stage in schedule.uploads else 0
     return StagePlan(
@@ -119,7 +124,7 @@ def _stage_plan(schedule: Schedule, stage: Stage, positions: Mapping[Stage, int]
     )
 
 
-def _most_scratch(stages: tuple[StagePlan, ...]) -> int:
+def _bound_scratch(stages: tuple[StagePlan, ...]) -> int:
     """Stages overlap in time, so each is taken to outlive its last reader by one stage."""
     last_read = list(range(len(stages)))
     for position, stage in enumerate(stages):

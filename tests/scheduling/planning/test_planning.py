@@ -5,16 +5,20 @@ import re
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 import weakref
 
 import dask
 import numpy as np
 import pytest
+import scipy.sparse as sp
 import threadpoolctl
 import zarr
 
 import outcore as oc
+from cases import CASES, assert_right
 from helpers import ROOT, positive_definite
+from outcore.graph.core import cost
 
 
 def names(plan):
@@ -202,3 +206,59 @@ def test_light_tiles_share_tasks_but_those_of_a_users_function_do_not(tmp_path):
     (unknown,) = oc.plan(oc.map_blocks(np.negative, data, dtype="float32"), threads=2).stages
     assert 16 <= light.tasks < light.tiles
     assert unknown.tasks == unknown.tiles
+
+
+@pytest.mark.parametrize("memory", ["64KiB", "256KiB"])
+def test_advice_allows_for_tiles_that_grow_with_the_budget(memory):
+    matrix = sp.random_array((300, 700), density=0.9, rng=np.random.default_rng(0))
+    product = oc.matmul(np.ones((64, 300)), matrix)
+    with pytest.raises(oc.BudgetError, match="does not fit") as refusal:
+        oc.plan(product, memory=memory)
+    plan = oc.plan(product, memory=re.search(r"at least (\d+MiB)", str(refusal.value)).group(1))
+    assert plan.peak_memory <= plan.memory <= 32 * 2**20
+
+
+def test_planning_takes_memory_by_the_task_and_not_by_the_row():
+    total = (oc.eye(3 * 10**6) + 1).sum()
+    oc.plan(oc.eye(3).sum())
+    tracemalloc.start()
+    try:
+        oc.plan(total, memory="64MiB", threads=2)
+        assert tracemalloc.get_traced_memory()[1] < 8 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("op", [np.sum, lambda x: x + 1, lambda x: x @ x.T])
+def test_a_run_of_too_many_tiles_is_refused_before_they_are_listed(op, tmp_path):
+    zarr.create_array(tmp_path / "z", shape=(2**30, 2**30), chunks=(64, 64), dtype="float32")
+    with pytest.raises(oc.BudgetError, match="the limit is 2,000,000"):
+        oc.plan(op(oc.open(tmp_path / "z")), memory="1GiB")
+
+
+def test_an_empty_tensor_has_no_tiles_however_long_its_other_axis(tmp_path):
+    empty = oc.asarray(np.empty((0, 2**59))) + 1
+    assert empty.compute().shape == oc.save(empty, tmp_path / "out").shape == (0, 2**59)
+
+
+def test_a_cap_that_no_tile_reaches_changes_nothing(matrix):
+    for tensor in (matrix @ matrix, oc.cholesky(matrix), matrix + 1):
+        plans = [oc.plan(tensor, memory="64MiB", threads=4, max_tile=cap) for cap in (None, 2**30)]
+        assert plans[0].stages == plans[1].stages
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("sum", "prod", "max", "matmul", "gram_complex", "sparse_dense", "sparse_gram"),
+        *("segment_prod", "unsorted_sum", "cholesky", "cholesky_complex"),
+    ],
+)
+def test_partials_give_the_same_values(name, monkeypatch):
+    monkeypatch.setattr(cost, "FLOPS_PER_SECOND", 1.0)  # Every tile is now too long for one task.
+    monkeypatch.setattr(cost, "READ_BYTES_PER_SECOND", 1e3)
+    case, options = CASES[name], {"max_tile": 9, "threads": 16}
+    arrays = case.inputs(np.random.default_rng(0), 60)
+    tensor = case.op(*map(oc.asarray, arrays))
+    assert any(each.endswith("_partial") for each in names(oc.plan(tensor, **options)))
+    assert_right(case, arrays, tensor.compute(**options))

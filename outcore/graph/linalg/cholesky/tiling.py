@@ -18,16 +18,19 @@ from outcore.graph.core.node import Node
 from outcore.graph.linalg.cholesky.symbolic import fine_pattern
 from outcore.graph.linalg.cholesky.tiled import CholeskyTiles, Factorization
 
-# Tiles a side, if memory allows: with more, planning and scheduling cost more than they gain.
+# With more tiles a side than this, planning and scheduling cost more than they gain.
 _MOST_TILES = 160
 _SPARSE_EDGES = (2048, 1024, 512, 256, 128, 64)
 
 
 def tiled_cholesky(planner: Planner, a: Node, strict: bool) -> CholeskyTiles:
+    """Return the stage that factors `a`, in the quickest tiles that fit the budget."""
     size = a.shape[-1]
     zeros = fine_pattern(planner, a, planner.cap(_SPARSE_EDGES[-1]))
     tilings = list(
-        _dense_tilings(planner, a) if zeros is None else _sparse_tilings(planner, a, zeros)
+        _propose_dense_tilings(planner, a)
+        if zeros is None
+        else _propose_sparse_tilings(planner, a, zeros)
     )
     ranked = sorted(tilings, key=lambda tiling: tiling[0])
 
@@ -54,15 +57,16 @@ def tiled_cholesky(planner: Planner, a: Node, strict: bool) -> CholeskyTiles:
     pattern = Pattern.filled(grid, np.tri(count, dtype=bool) if fill is None else fill)
     slots = planner.slots / math.prod(a.shape[:-2])
     full = pattern.counts.nnz == count * (count + 1) // 2
-    worth_cutting = full and (planner.max_tile or cost.seconds(count * edge**3) > 0.05)
-    cuts = [_cuts(j, count, slots) if worth_cutting else [] for j in range(count)]
+    worth_cutting = full and cost.seconds(count * edge**3) > 0.05
+    cuts = [_choose_cuts(j, count, slots) if worth_cutting else [] for j in range(count)]
     factor = factorization(operand, pattern, cuts).factor
-    if pattern.counts.nnz < 4 * count and not full and not planner.max_tile:
+    if pattern.counts.nnz < 4 * count and not full:
         # A narrow band is one chain of small tiles, which a task each would only slow down.
-        factor.tiles_per_task = cost.tiles_per_task(cost.seconds(edge**3, 0, factor.tile_bytes))
+        quick = cost.tiles_per_task(cost.seconds(edge**3, 0, factor.tile_bytes))
+        factor.tiles_per_task = min(quick, ceil_div(factor.tile_count, 4))  # Progress must show.
         spare = planner.memory - factor.working_bytes() - 2 * factor.tile_bytes
         factor.recent_tiles = max(0, min(12, factor.tiles_per_task - 1, spare // factor.tile_bytes))
-        factor.estimated = True  # the tiles that it keeps are not read again
+        factor.estimated = True  # The tiles that it keeps are not read again.
     return factor
 
 
@@ -73,12 +77,12 @@ def _corner(size: int, edge: int) -> sp.coo_array:
 Candidate = tuple[float, int, sp.sparray | None]  # estimated seconds, tile edge, fill
 
 
-def _seconds(planner: Planner, a: Node, edge: int, below: np.ndarray) -> float:
+def _estimate_seconds(planner: Planner, a: Node, edge: int, below: np.ndarray) -> float:
     """The time for a factor with `below[j]` tiles under the diagonal in column `j`."""
     matrices, tile_bytes = math.prod(a.shape[:-2]), edge * edge * a.dtype.itemsize
     tile_bytes *= cost.SHARED_STORE_SLOWNESS if planner.slots > cost.MOST_LOCAL_SLOTS else 1
     count = len(below)
-    cube = (a.shape[-1] / count) ** 3  # not the edge's: an uneven last tile is smaller
+    cube = (a.shape[-1] / count) ** 3  # This is the mean, as the last tile may be smaller.
     tiles, updates = (below + 1).sum(), (below * (below + 1)).sum()
     # Cutting a tile out of a sparse store costs about as much as the task's own overhead.
     overhead, solves = 2 if a.sparse else 1, int(np.count_nonzero(below))
@@ -90,25 +94,25 @@ def _seconds(planner: Planner, a: Node, edge: int, below: np.ndarray) -> float:
     return longer + shorter**2 / longer * (1 - 1 / planner.slots) / 2
 
 
-def _dense_tilings(planner: Planner, a: Node) -> Iterator[Candidate]:
+def _propose_dense_tilings(planner: Planner, a: Node) -> Iterator[Candidate]:
     for edge in planner.edges(a.shape[-1]):
         count = ceil_div(a.shape[-1], edge)
-        time = _seconds(planner, a, edge, np.arange(min(count, 2**13), dtype=float))
+        time = _estimate_seconds(planner, a, edge, np.arange(min(count, 2**13), dtype=float))
         yield time * max(1, count / _MOST_TILES) ** 4, edge, None
 
 
-def _sparse_tilings(planner: Planner, a: Node, zeros: Pattern) -> Iterator[Candidate]:
+def _propose_sparse_tilings(planner: Planner, a: Node, zeros: Pattern) -> Iterator[Candidate]:
     size, best = a.shape[-1], math.inf
     for edge in dict.fromkeys(planner.cap(min(size, edge)) for edge in _SPARSE_EDGES):
-        fill = _fill(zeros.regrid(Grid.regular((size, size), (edge, edge))).counts)
-        time = _seconds(planner, a, edge, np.diff(fill.indptr) - 1.0)
+        fill = _find_fill(zeros.regrid(Grid.regular((size, size), (edge, edge))).counts)
+        time = _estimate_seconds(planner, a, edge, np.diff(fill.indptr) - 1.0)
         yield time, edge, fill
         if time > 1.5 * best and 4 * edge * edge * a.dtype.itemsize < planner.memory:
             return
         best = min(best, time)
 
 
-def _fill(occupied: sp.csr_array) -> sp.csc_array:
+def _find_fill(occupied: sp.csr_array) -> sp.csc_array:
     """Symbolic factorization over tiles: a column hands its rows on to the first of them."""
     lower, count = sp.tril(occupied, format="csc"), occupied.shape[0]
     columns = [
@@ -122,7 +126,7 @@ def _fill(occupied: sp.csr_array) -> sp.csc_array:
     return sp.csc_array((np.ones(len(indices), bool), indices, offsets), shape=(count, count))
 
 
-def _cuts(j: int, count: int, slots: float) -> list[int]:
+def _choose_cuts(j: int, count: int, slots: float) -> list[int]:
     """Where to cut the update of column `j` so that `slots` workers never wait for it.
 
     Time is in units of a tile's edge cubed. With every worker busy a column is finished each

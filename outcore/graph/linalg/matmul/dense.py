@@ -10,13 +10,25 @@ import scipy.sparse as sp
 
 from outcore.base.dtypes import widen
 from outcore.base.pattern import Pattern
-from outcore.base.regions import Grid, Region, Shape, ceil_div, index, meet, split, volume, whole
+from outcore.base.regions import (
+    Grid,
+    Region,
+    Shape,
+    count_pieces,
+    extent,
+    index,
+    meet,
+    split,
+    volume,
+    whole,
+)
 from outcore.graph.array.views import unbroadcast
 from outcore.graph.core import cost
 from outcore.graph.core.fold import Fold
 from outcore.graph.core.lowering import SLAB_EDGE, matrix_slab
 from outcore.graph.core.node import Node, Read, Work, node
-from outcore.graph.core.reader import Reader, footprint, heaviest_region
+from outcore.graph.core.reader import Reader, heaviest_region, is_banded, split_footprint
+from outcore.graph.core.traffic import count_banded, count_fetched, sum_over_boxes
 from outcore.graph.linalg.matmul.rule import ProductRule, Symmetry, unwrap
 from outcore.kernels.dense import products as dense_products
 from outcore.kernels.sparse import products as sparse_products
@@ -33,11 +45,11 @@ def inner_spans(a: Pattern | None, b: Pattern | None, region: Region, size: int)
             sides.append([pattern.grid.span(1, k) for k in positions])
     spans = [range(size)] if size else []
     for side in sides:
-        spans = _common(spans, side)
+        spans = _intersect(spans, side)
     return spans
 
 
-def _common(a: list[range], b: list[range]) -> list[range]:
+def _intersect(a: list[range], b: list[range]) -> list[range]:
     shared, i, j = [], 0, 0
     while i < len(a) and j < len(b):
         if both := meet(a[i], b[j]):
@@ -73,8 +85,11 @@ class ProductTiles(Fold):
 
     def __post_init__(self) -> None:
         a, b, self.name = self.a, self.b, self.rule.name
-        assert not self.symmetry or unwrap(a)[0] is unwrap(b)[0], "a diagonal tile reads b alone"
+        if self.symmetry:
+            assert unwrap(a)[0] is unwrap(b)[0], "a diagonal tile reads b alone"
+            assert self.grid.tile[-2] == self.grid.tile[-1], "the diagonal must not cut tiles"
         self.state_dtype = widen(a.dtype)
+        self._passes: dict[tuple[int, Shape], float] = {}  # Tiles of one shape read alike.
         self.compiled = self.estimated = self.rule.measured or a.sparse or b.sparse
         self._a_zeros = a.pattern if self.rule.ignores_zero_tiles(a, "a") else None
         self._b_zeros = b.pattern if self.rule.ignores_zero_tiles(b, "b") else None
@@ -114,40 +129,63 @@ class ProductTiles(Fold):
         for operand, part in ((self.a, left), (self.b, right)):
             if operand.sparse and operand.pattern is not None:
                 flops *= operand.pattern.bound(part) / volume(part)
-        # A sparse operand's stored rows are read whole, for each slab that cuts across them.
-        slabs = ceil_div(span.stop, self.step) - span.start // self.step
-        reads = [
-            Read(operand, part, slabs if operand.sparse and operand.grain[axis] > 1 else 1)
-            for operand, part, axis in ((self.a, left, -1), (self.b, right, -2))
-        ]
+        times = [self._count_passes(self.a, left, -1), self._count_passes(self.b, right, -2)]
+        # The slab of `a` is read again for each stored tile of a sparse `b`.
+        blocks: float = len(occupied_rows(self.b, region[-1], span, transposed=True))
         if self._is_diagonal(region):
-            # Both operands rest on the same stored elements here, which are read through `b`.
-            return Work(flops / 2, reads[1:], self._slowness)
-        return Work(flops, reads, self._slowness)
+            # A block on the diagonal is the product of a slab of `b` with itself.
+            flops, blocks = flops / 2, (blocks - 1) / 2
+        reads = [Read(self.a, left, times[0] * blocks), Read(self.b, right, times[1])]
+        return Work(flops, [read for read in reads if read.times > 0], self._slowness)
+
+    def _count_passes(self, operand: Node, part: Region, axis: int) -> float:
+        """Return the factor by which reading `part` slab by slab raises what is fetched."""
+        slabs = count_pieces(part[axis], self.step)
+        if operand.sparse:  # Stored rows are read whole, for each slab that cuts across them.
+            return slabs if operand.grain[axis] > 1 else 1
+        if slabs < 2:
+            return 1
+        if (key := (axis, extent(part))) not in self._passes:
+            box = [*operand.shape]
+            box[axis] = self.step
+
+            def count(slab: Region) -> float:
+                return (count_banded if is_banded(operand, slab) else count_fetched)(operand, slab)
+
+            at_once = count_banded(operand, part)
+            self._passes[key] = at_once and sum_over_boxes(count, part, tuple(box), 32) / at_once
+        return self._passes[key] or 1
 
     @property
     def _slowness(self) -> float:
         return (1, 2, cost.SPARSE_TERM)[self.a.sparse + self.b.sparse]
 
     def working_bytes(self) -> int:
-        tile, depth = whole(self.grid.tile), range(min(self.step, self.a.shape[-1]))
+        # No slab reaches across two tiles of a sparse operand.
+        widths = [z.grid.tile[axis] for z, axis in ((self._a_zeros, 1), (self._b_zeros, 0)) if z]
+        tile, depth = whole(self.grid.tile), range(min(self.step, self.a.shape[-1], *widths))
         parts = self._left(tile, tile[-2], depth), self._right(tile, depth, tile[-1])
-        reading, blocks = 0, []
+        footprints, blocks = [], []
         for operand, part in zip((self.a, self.b), parts, strict=True):
-            part = heaviest_region(operand) if operand.sparse else part
-            reading += footprint(operand, part)
+            part = heaviest_region(operand, extent(part)) if operand.sparse else part
+            footprints.append(split_footprint(operand, part))
             blocks.append(
                 operand.block_bytes(part) * self.state_dtype.itemsize // self.dtype.itemsize
             )
+        if self.symmetry and self.grid.counts[-1] == 1 and not self.b.sparse:
+            del footprints[0]  # The only tile is on the diagonal, and reads `b` alone.
+        held, reading = sum(kept for kept, _ in footprints), max(freed for _, freed in footprints)
         if self.compiled:
             scratch = sparse_products.working_bytes(
                 blocks[0], blocks[1], self.state_bytes, self.kernel
             )
         else:
             scratch = dense_products.working_bytes(self.grid.tile, self.state_dtype, sum(blocks))
+        # A sparse kernel frees its buffers before the next read, but BLAS keeps its own.
+        held += max(reading, scratch) if self.a.sparse or self.b.sparse else reading + scratch
         if self.state_dtype != self.dtype:
-            scratch += self.state_bytes + sum(blocks)
-        return reading + scratch + (blocks[0] if self.symmetry == "hermitian" else 0)
+            held += self.state_bytes + sum(blocks)
+        return held + (blocks[0] if self.symmetry == "hermitian" else 0)
 
     def start(self, shape: Shape, out: np.ndarray | None) -> np.ndarray:
         if out is None or out.dtype != self.state_dtype:
@@ -194,7 +232,7 @@ class ProductTiles(Fold):
                     )
                 elif not self._is_diagonal(region) or rows.stop > columns.start:
                     self._add(target, slab(self.a, self._left(region, rows, inner)), right, False)
-            del right  # or two would be held while the next is read
+            del right  # Otherwise two slabs would be held while the next is read.
 
     def _add(self, total: np.ndarray, a: Block, b: Block, lower: bool) -> None:
         if self.a.sparse or self.b.sparse:

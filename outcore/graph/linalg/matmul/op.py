@@ -17,6 +17,8 @@ from outcore.graph.linalg.matmul.tiling import dense_product
 
 @node
 class MatMul(Node):
+    """The product of two matrices, or of two stacks of them, with one dtype."""
+
     a: Node
     b: Node
     rule: ProductRule
@@ -66,6 +68,7 @@ def matmul(a: Node, b: Node, rule: ProductRule | None = None) -> Node:
 
 
 def sparse_matmul(a: Node, b: Node, a_is_sparse: bool, b_is_sparse: bool) -> Node:
+    """TensorFlow's SparseMatMul, which looks for zeros in dense operands and skips them."""
     dtype = np.result_type(widen(a.dtype), widen(b.dtype))
     rule = ProductRule("sparse_matmul", True, bool(a_is_sparse), bool(b_is_sparse))
     return matmul(cast(a, dtype), cast(b, dtype), rule)

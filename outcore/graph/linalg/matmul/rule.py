@@ -14,6 +14,8 @@ Symmetry = Literal["symmetric", "hermitian"]
 
 @dataclass(frozen=True)
 class ProductRule:
+    """How a product treats its operands' zeros, and the name under which it is shown."""
+
     name: str = "matmul"
     measured: bool = False  # whether dense slabs are examined for zeros
     a_is_sparse: bool = False
@@ -21,6 +23,7 @@ class ProductRule:
     trusts_patterns: bool = False
 
     def with_hints(self, a_is_sparse: bool, b_is_sparse: bool) -> ProductRule:
+        """Return the same rule with other hints about which operands are mostly zero."""
         return replace(self, a_is_sparse=a_is_sparse, b_is_sparse=b_is_sparse)
 
     @property

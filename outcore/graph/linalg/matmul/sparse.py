@@ -36,26 +36,30 @@ def sparse_product(planner: Planner, a: Node, b: Node, rule: ProductRule) -> Nod
     expected_terms = a.pattern.total * b.pattern.total / max(1, inner)
     if not a.size or not b.size or expected_terms > 4 * area or inner > max(area, 2**24):
         return None
-    row_bounds = np.minimum(_terms_by_row(planner, a, b), columns)
+    row_bounds = np.minimum(_count_terms(planner, a, b), columns)
     if row_bounds.sum() > _DENSE_FROM * area:
         return None
     cumulative = np.concatenate([[0], row_bounds.cumsum()])
 
-    def candidate(most: int) -> SparseProductTiles:
+    def candidate(most: int, width: int) -> SparseProductTiles:
         balanced = balanced_starts(cumulative, most, planner.cap(MAX_SPARSE_EDGE))
         row_starts = tuple(sorted({*balanced, *a.pattern.grid.starts[0]}))  # type: ignore[union-attr]
-        width = planner.cap(columns if row_bounds.max() <= most else most)
-        grid = Grid((rows, columns), (row_starts, range(0, columns, width)))
+        grid = Grid((rows, columns), (row_starts, range(0, columns, planner.cap(width))))
         counts = np.diff(cumulative[grid.edges(0)])[:, None].repeat(grid.counts[1], axis=1)
         layout = Layout(grid, a.dtype, True, Pattern.of(grid, counts))
         return SparseProductTiles(a, b, rule.name, layout, planner.limits.sparse_kernel)
 
     largest = int(min(2**22, max(2**16, cumulative[-1] // (4 * planner.slots))))
-    return planner.first_fitting(candidate(largest >> halvings) for halvings in range(8))
+    sizes, fullest = [largest >> halvings for halvings in range(8)], int(row_bounds.max())
+    # Cutting the columns for the sake of a few full rows multiplies the work of all the others.
+    tilings = [(most, columns) for most in sizes] + [
+        (most, most) for most in sizes if most < fullest
+    ]
+    return planner.first_fitting(candidate(*tiling) for tiling in tilings)
 
 
-def _terms_by_row(planner: Planner, a: Node, b: Node) -> np.ndarray:
-    """For each row of the result, how many products of two entries go into it."""
+def _count_terms(planner: Planner, a: Node, b: Node) -> np.ndarray:
+    """Count, for each row of the result, the products of two entries that go into it."""
     lengths = Reduce(elementwise(STORED, b), SUM, (1,), FLOAT64).lower(planner)
     terms = dense_product(planner, elementwise(STORED, a), lengths, ProductRule("count_terms"))
     return planner.probe(terms)[:, 0]
@@ -63,6 +67,8 @@ def _terms_by_row(planner: Planner, a: Node, b: Node) -> np.ndarray:
 
 @node
 class SparseProductTiles(Stage):
+    """The sparse tiles of a product of two sparse matrices."""
+
     a: Node
     b: Node
     name: str
@@ -96,7 +102,7 @@ class SparseProductTiles(Stage):
         rows, all_columns = region = self.layout.grid.region(coord)
         totals: dict[range, sp.csr_array] = {}
         for span in self._spans(region):
-            left, used = _without_empty_columns(reader.read(self.a, (rows, span)))
+            left, used = _drop_empty_columns(reader.read(self.a, (rows, span)))
             for _, j in pattern.occupied((span, all_columns)) if left.nnz else ():
                 stored = pattern.grid.span(1, j)
                 # The few rows that matter are picked first, which makes all the rest cheap.
@@ -108,7 +114,7 @@ class SparseProductTiles(Stage):
         return assemble(region, [((rows, c), total) for c, total in totals.items()], self.dtype)
 
 
-def _without_empty_columns(block: Block) -> tuple[sp.csr_array, np.ndarray]:
+def _drop_empty_columns(block: Block) -> tuple[sp.csr_array, np.ndarray]:
     block = block.tocsr()
     used, indices = np.unique(block.indices, return_inverse=True)
     parts = block.data, indices.astype(block.indptr.dtype), block.indptr

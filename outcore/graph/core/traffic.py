@@ -1,0 +1,102 @@
+"""How many bytes reads take from storage, which hands out whole chunks and slabs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from outcore.base.regions import Region, Shape, round_up, sample_boxes, sample_positions, whole
+from outcore.graph.core.node import Fused, Node, Read, Stage, Work
+from outcore.graph.core.reader import BAND_ELEMENTS, Leaf, choose_band, expand, requests
+
+
+def count_bytes(stored: Iterable[Read]) -> float:
+    """Return the bytes that reads of leaves and stages fetch, if every stage is on the disk."""
+    return sum(_count_one(read.node, read.region) * read.times for read in stored)
+
+
+def _count_one(target: Node, region: Region) -> int:
+    if isinstance(target, Leaf):
+        return target.source.fetched_bytes(region)
+    if not target.sparse:
+        region = tuple(
+            range(span.start // grain * grain, min(size, round_up(span.stop, grain)))
+            for span, grain, size in zip(region, target.grain, target.shape, strict=True)
+        )
+    return target.block_bytes(region)
+
+
+def count_fetched(target: Node, region: Region) -> float:
+    """Return the bytes that are fetched to evaluate `region` in one piece."""
+    return count_bytes(expand([Read(target, region)])[1])
+
+
+def count_banded(target: Node, region: Region) -> float:
+    """Return the bytes that are fetched to evaluate `region` in bands, as a `Reader` does."""
+    if not isinstance(target, Fused) or target.sparse:
+        return count_fetched(target, region)
+    return sum_over_boxes(partial(count_fetched, target), region, choose_band(target, region), 16)
+
+
+def sum_over_boxes(
+    measure: Callable[[Region], float], region: Region, box: Shape, samples: int
+) -> float:
+    """Add up `measure` over the boxes that cut `region`, from a sample if there are many."""
+    sample, count = sample_boxes(region, box, samples)
+    return sum(map(measure, sample)) * count / max(1, len(sample))
+
+
+def sample_work(stage: Stage) -> tuple[list[Work], float]:
+    """Return the work of a few of a stage's tiles, and how many tiles each stands for."""
+    counts = stage.layout.grid.counts
+    if stage.pattern is None:
+        coords = sample_positions(counts, 8)
+    else:
+        tiles = stage.pattern.counts.tocoo()
+        positions = sample_positions((*counts[:-2], tiles.nnz), 8)
+        coords = [(*batch, int(tiles.row[at]), int(tiles.col[at])) for *batch, at in positions]
+    return list(map(stage.work, coords)), stage.tile_count / max(1, len(coords))
+
+
+def find_chunk(target: Node) -> Shape:
+    """Return the chunk shape of the largest data behind `target`, along the axes of `target`.
+
+    Unlike `grain`, this ignores small operands, such as the means that are subtracted from a
+    matrix. It is all ones for data that is small, sparse, in memory or in a flat file.
+    """
+    everything = whole(target.shape)
+    if target.sparse or target.size <= BAND_ELEMENTS:
+        return (1,) * target.ndim
+    stored = expand([Read(target, everything)])[1]
+    largest = max(stored, key=lambda read: count_bytes([read]), default=None)
+    if largest is None or largest.node.sparse or not count_bytes([largest]):
+        return (1,) * target.ndim
+    if any(isinstance(x, Fused) and x.levels > 1 for x, _ in requests(target, everything)):
+        # Such a node, a reshape for one, may need a block for each element of a thin layer.
+        return target.grain if is_chunked(largest.node) else (1,) * target.ndim
+
+    def count(region: Region) -> float:
+        return count_bytes(r for r in expand([Read(target, region)])[1] if r.node is largest.node)
+
+    # One layer across an axis fetches as large a share of the data as a chunk is of that axis.
+    layers = [(*everything[:a], range(1), *everything[a + 1 :]) for a in range(target.ndim)]
+    total = count(everything)
+    return tuple(
+        max(1, min(grain, round(size * count(layer) / total)))
+        for layer, size, grain in zip(layers, target.shape, target.grain, strict=True)
+    )
+
+
+def is_chunked(target: Node) -> bool:
+    """Whether reading a part of `target` may fetch much more than that part."""
+    return math.prod(find_chunk(target)) > 1
+
+
+def count_decodings(shape: Shape, chunk: Shape, piece: Shape) -> float:
+    """Return how often each chunk is fetched, on average, when `shape` is read in pieces."""
+    return math.prod(
+        1 + (min(edge, size) - math.gcd(edge, step)) / step
+        for size, edge, step in zip(shape, chunk, piece, strict=True)
+        if step < size
+    )

@@ -1,0 +1,54 @@
+"""A quick estimate of a run's time from a few tiles of each stage, without its task graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from outcore.base.regions import whole
+from outcore.graph.core import cost
+from outcore.graph.core.materialize import Materialize
+from outcore.graph.core.node import Read, Stage
+from outcore.graph.core.reader import expand
+from outcore.graph.core.traffic import count_bytes, sample_work
+
+
+class Load(NamedTuple):
+    """The seconds that one core would spend on a stage, and how many tasks share them."""
+
+    reading: float
+    other: float
+    tasks: float
+
+
+def estimate_loads(
+    stages: Sequence[Stage], results: Collection[Stage]
+) -> tuple[list[Load], list[Load]]:
+    """Return the loads of `stages` as they are tiled, and the loads that no tiling can avoid."""
+    planned, least = [], []
+    for stage in stages:
+        (works, scale), tasks = sample_work(stage), stage.tile_count / stage.tiles_per_task
+        fused, stored = expand(read for work in works for read in work.reads)
+        written = min(stage.tile_count * stage.tile_bytes, stage.block_bytes(whole(stage.shape)))
+        own = cost.seconds(scale * sum(work.flops * work.slowness for work in works), 0, written)
+        reading, evaluating = (
+            cost.seconds(read=scale * count_bytes(stored)),
+            cost.seconds(scale * fused),
+        )
+        planned.append(Load(reading, own + evaluating + cost.seconds(tasks=tasks), tasks))
+        if stage in results or not isinstance(stage, Materialize):  # A copy may be avoidable.
+            once = count_bytes(Read(x, whole(x.shape)) for x in {each.node for each in stored})
+            # An expression is evaluated again as often as its data is read again.
+            share = min(1, cost.seconds(read=once) / reading) if reading else 1
+            least.append(Load(share * reading, own + share * evaluating, math.inf))
+    return planned, least
+
+
+def estimate_seconds(loads: Sequence[Load], slots: int, threads: int) -> float:
+    """Return the time of `loads` with `slots` tasks at once, of which `threads` share a process."""
+    # The threads of one process share its disk, so each of them reads more slowly.
+    slowness = threads**0.75
+    return sum(
+        (each.reading * slowness + each.other) / max(1, min(slots, each.tasks)) for each in loads
+    )
