@@ -8,7 +8,7 @@ from functools import partial
 
 from outcore.base.regions import Region, Shape, round_up, sample_boxes, sample_positions, whole
 from outcore.graph.core.node import Fused, Node, Read, Stage, Work
-from outcore.graph.core.reader import BAND_ELEMENTS, Leaf, choose_band, expand, requests
+from outcore.graph.core.reader import BAND_ELEMENTS, Leaf, choose_band, expand, is_banded, requests
 
 
 def count_bytes(stored: Iterable[Read]) -> float:
@@ -37,6 +37,17 @@ def count_banded(target: Node, region: Region) -> float:
     if not isinstance(target, Fused) or target.sparse:
         return count_fetched(target, region)
     return sum_over_boxes(partial(count_fetched, target), region, choose_band(target, region), 16)
+
+
+def count_refetches(target: Node, region: Region, box: Shape) -> float:
+    """Return the `times` of a `Read` of `region` that a task makes one `box` at a time."""
+
+    def count(piece: Region) -> float:
+        return (count_banded if is_banded(target, piece) else count_fetched)(target, piece)
+
+    at_once = count_banded(target, region)
+    # A read that fetches nothing must still be declared, so the factor is never zero.
+    return (at_once and sum_over_boxes(count, region, box, 32) / at_once) or 1
 
 
 def sum_over_boxes(

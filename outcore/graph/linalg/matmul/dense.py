@@ -27,8 +27,8 @@ from outcore.graph.core import cost
 from outcore.graph.core.fold import Fold
 from outcore.graph.core.lowering import SLAB_EDGE, matrix_slab
 from outcore.graph.core.node import Node, Read, Work, node
-from outcore.graph.core.reader import Reader, heaviest_region, is_banded, split_footprint
-from outcore.graph.core.traffic import count_banded, count_fetched, sum_over_boxes
+from outcore.graph.core.reader import Reader, heaviest_region, split_footprint
+from outcore.graph.core.traffic import count_refetches
 from outcore.graph.linalg.matmul.rule import ProductRule, Symmetry, unwrap
 from outcore.kernels.dense import products as dense_products
 from outcore.kernels.sparse import products as sparse_products
@@ -148,13 +148,8 @@ class ProductTiles(Fold):
         if (key := (axis, extent(part))) not in self._passes:
             box = [*operand.shape]
             box[axis] = self.step
-
-            def count(slab: Region) -> float:
-                return (count_banded if is_banded(operand, slab) else count_fetched)(operand, slab)
-
-            at_once = count_banded(operand, part)
-            self._passes[key] = at_once and sum_over_boxes(count, part, tuple(box), 32) / at_once
-        return self._passes[key] or 1
+            self._passes[key] = count_refetches(operand, part, tuple(box))
+        return self._passes[key]
 
     @property
     def _slowness(self) -> float:
