@@ -8,11 +8,11 @@ from pathlib import Path
 import click
 
 from harness import check_agreement, measure, report
-from workloads import cholesky, products, quantized, scaling, segments, sparse
+from workloads import cholesky, engine, products, quantized, scaling, segments, sparse
 
 WORKLOADS = {
     name: workload
-    for module in (cholesky, products, sparse, segments, quantized, scaling)
+    for module in (cholesky, products, sparse, segments, quantized, scaling, engine)
     for name, workload in module.WORKLOADS.items()
 }
 

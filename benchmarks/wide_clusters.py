@@ -21,7 +21,7 @@ import outcore as oc
 from harness import in_new_process, peak_memory, workers
 from outcore.api.conversion import new_session
 from outcore.kernels.dense import blas
-from outcore.scheduling.computing import fitted_for_storing
+from outcore.scheduling.computing import plan_saving
 from outcore.scheduling.running.blas_threads import serial_blas
 from workloads.common import write_positive_definite
 
@@ -44,8 +44,7 @@ def huge_factor(folder, size):
 
 def schedule_of(tensor, **options):
     session = new_session("plan", options, also=("workers",))
-    lowered = fitted_for_storing(session, [tensor._node], portable=True)
-    return session.prepare(lowered, stored=lowered.stages).schedule
+    return plan_saving(session, [tensor._node]).schedule
 
 
 def simulate(schedule, count, machine):

@@ -1,6 +1,7 @@
 from . import raw_ops
 from .api.arrays import clip, concatenate, grad, map_blocks, pairwise, relu, where
 from .api.background import Run, submit
+from .api.compiling import compile
 from .api.linalg import (
     add_diagonal,
     cho_inverse,
@@ -63,6 +64,7 @@ __all__ = [
     "cho_solve",
     "cholesky",
     "clip",
+    "compile",
     "compute",
     "concatenate",
     "dequantize",

@@ -3,6 +3,7 @@ import pytest
 from distributed import Client
 
 from helpers import DATA, local_cluster
+from outcore.scheduling import analyses
 from strict_runs import check_reads
 
 
@@ -12,6 +13,7 @@ def scratch(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scratch")
     with dask.config.set({"temporary-directory": str(folder), "outcore.progress": False}):
         yield folder
+    analyses.shelf.clear()
 
 
 @pytest.fixture(autouse=True)

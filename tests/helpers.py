@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 from distributed import LocalCluster
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = ROOT.parent / "shared" / "data"
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 GOLDEN = ROOT / "tests" / "golden"
 
 

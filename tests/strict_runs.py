@@ -33,7 +33,7 @@ class Dependencies:
         for coord in stage.layout.tiles(region):
             maker = self.makers.get((stage, coord))
             if maker is None:
-                is_safe = stage in self.schedule.uploads or coord in self.schedule.done[stage]
+                is_safe = stage in self.schedule.supplied or coord in self.schedule.done[stage]
             else:
                 is_safe = maker == position or self.waits(position, maker)
             assert is_safe, (
@@ -53,6 +53,10 @@ class CheckedPlace:
     def read(self, region, out=None):
         self._check(region)
         return self._place.read(region, out)
+
+    def read_field(self, position, *rest):
+        self._check((range(position, position + 1),))
+        return self._place.read_field(position, *rest)
 
 
 class CheckedPlaces:

@@ -62,6 +62,7 @@ def interrupting(block):
         os.killpg(os.getpgrp(), signal.SIGINT)  # as Jupyter does; the kernel leads its own group
         time.sleep(1)
     return block
+interrupting.__dask_tokenize__ = lambda: 0
 
 assert os.getpgrp() == os.getpid()
 tensor = oc.map_blocks(interrupting, np.arange(8.0), dtype="float64")

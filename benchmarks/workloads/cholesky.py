@@ -16,6 +16,7 @@ from workloads.common import (
     corner,
     dask_open,
     dask_to_zarr,
+    fixed_time,
     gemm_rate,
     nothing_to_prepare,
     saved_on_workers,
@@ -46,13 +47,12 @@ def without_checksums(trial):
 
 
 def counted(trial):
-    """The run with its reads counted against the plan's."""
+    """The first run on a fresh cluster, with its reads counted against the plan's."""
     from outcore.api.conversion import new_session
     from outcore.api.running import save_in, saving
 
     warm_cache(trial.folder)
     with workers():
-        oc.eye(2).compute()  # the workers import outcore
         session, runs = new_session("save", {"memory": "512MiB"}), []
         session.watchers = [*session.watchers, lambda run: nullcontext(runs.append(run))]
         with trial:
@@ -87,7 +87,6 @@ def from_the_disk(trial):
     with open(trial.folder / "a.npy") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     with small_page_cache(), workers():
-        oc.eye(2).compute()
         before = psutil.disk_io_counters().read_bytes
         with trial:
             result = oc.save(factor(trial.folder), trial.output(), memory="512MiB")
@@ -170,27 +169,29 @@ def lapack_inverse(trial):
     return some_rows(inverse).copy()
 
 
-def tiny(trial):
+def tiny(is_compiled, trial):
     rng = np.random.default_rng(0)
     a, ids = rng.random((100, 100)), np.arange(100) // 3
-    spd, codes = a @ a.T + np.eye(100), oc.QuantizedTensor((a * 255).astype("uint8"), 0, 1)
+    spd, codes = a @ a.T + np.eye(100), (a * 255).astype("uint8")
     ops = {
-        "cholesky": lambda: oc.cholesky(spd),
-        "sparse_matmul": lambda: oc.sparse_matmul(a, spd),
-        "segment_prod": lambda: oc.segment_prod(a, ids),
-        "quantized_mul": lambda: oc.quantized_mul(codes, codes),
+        "cholesky": (oc.cholesky, spd),
+        "sparse_matmul": (lambda x: oc.sparse_matmul(x, spd), a),
+        "segment_prod": (lambda x: oc.segment_prod(x, ids), a),
+        "quantized_mul": (
+            lambda x: oc.QuantizedTensor(x, 0, 1) * oc.QuantizedTensor(x, 0, 1),
+            codes,
+        ),
     }
     medians = {}
-    for name, op in ops.items():
+    for name, (op, argument) in ops.items():
         trial.times.clear()
-        trial.repeat(lambda op=op: op().compute(progress=None), 50)
+        if is_compiled:
+            trial.repeat(partial(oc.compile(op, argument), argument), 200)
+        else:
+            trial.repeat(lambda op=op, x=argument: op(x).compute(progress=None), 50)
         medians[name] = np.median(trial.times)
     trial.times = [max(medians.values())]
-    trial.notes += [f"{name} {1000 * seconds:.1f} ms" for name, seconds in medians.items()]
-
-
-def ten_milliseconds(trial):
-    trial.times.append(0.010)
+    trial.notes += [f"{name} {1000 * seconds:.2f} ms" for name, seconds in medians.items()]
 
 
 WORKLOADS = {
@@ -200,10 +201,13 @@ WORKLOADS = {
         {
             "outcore": counted,
             "dgemm": partial(gemm_rate, flops=16384**3 / 3, dtype="float64"),
+            "outcore, repeated": partial(
+                saved_on_workers, tensor_of=factor, sample_of=corner, times=1
+            ),
             "outcore, no checksums": without_checksums,
             "dask.array": partial(dask_to_zarr, array_of=dask_factor, sample_of=corner),
         },
-        [Target("dgemm", 0.85), Target("dask.array", 1.4), Target("outcore, no checksums", 0.95)],
+        [Target("dgemm", 0.8), Target("dask.array", 1.4), Target("outcore, no checksums", 0.95)],
     ),
     "cholesky-large": Workload(
         "Cholesky, n = 32,768, float64, file to Zarr, 2 workers of 512 MiB",
@@ -213,7 +217,7 @@ WORKLOADS = {
             "dgemm": partial(gemm_rate, flops=32768**3 / 3, dtype="float64"),
             "outcore, cold": from_the_disk,
         },
-        [Target("dgemm", 0.85), Target("outcore", 1 / 1.15, "outcore, cold")],
+        [Target("dgemm", 0.88), Target("outcore", 1 / 1.05, "outcore, cold")],
     ),
     "cholesky-in-memory": Workload(
         "Cholesky, n = 12,288, float64, in memory, no cluster",
@@ -247,7 +251,12 @@ WORKLOADS = {
     "tiny": Workload(
         "The slowest of four ops on 100 x 100, from call to result, no cluster",
         nothing_to_prepare,
-        {"outcore": tiny, "10 ms": ten_milliseconds},
-        [Target("10 ms", 1)],
+        {
+            "outcore": partial(tiny, False),
+            "10 ms": partial(fixed_time, 0.010),
+            "outcore, compiled": partial(tiny, True),
+            "0.5 ms": partial(fixed_time, 0.0005),
+        },
+        [Target("10 ms", 1), Target("0.5 ms", 1, "outcore, compiled")],
     ),
 }

@@ -41,18 +41,24 @@ def warm_cache(folder):
             read_bytes(path)
 
 
-def read_bytes(path):
-    """The bare read: two threads, each copying its half through one buffer."""
-    size = path.stat().st_size
+def read_bytes(*paths):
+    """The bare read: two threads, each copying its half of every file through one buffer."""
 
     def read(half):
         buffer = bytearray(2**18)
-        with open(path, "rb", buffering=0) as file:
-            for offset in range(half * (size // 2), (half + 1) * (size // 2), len(buffer)):
-                os.preadv(file.fileno(), [buffer], offset)
+        for path in paths:
+            size = path.stat().st_size
+            with open(path, "rb", buffering=0) as file:
+                for offset in range(half * (size // 2), (half + 1) * (size // 2), len(buffer)):
+                    os.preadv(file.fileno(), [buffer], offset)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(read, (0, 1)))
+
+
+def fixed_time(seconds, trial):
+    """A target that is a time, as a contestant."""
+    trial.times.append(seconds)
 
 
 def gemm_rate(trial, flops, dtype):
@@ -69,7 +75,6 @@ def saved_on_workers(trial, tensor_of, sample_of, times=0, on_start=None):
     """Time `oc.save` on two workers of 512 MiB. With `times`, the first run only warms them."""
     warm_cache(trial.folder)
     with workers() as client:
-        oc.eye(2).compute()  # the workers import outcore
         if on_start:
             client.run(on_start)
 

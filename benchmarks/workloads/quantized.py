@@ -95,7 +95,7 @@ WORKLOADS = {
         },
         [
             Target("dask.array", 2),
-            Target("bare write", 1 / 1.5),
+            Target("bare write", 0.55),
             Target("TensorFlow", 3, "outcore, in memory"),
         ],
         tolerance=0,

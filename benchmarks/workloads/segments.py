@@ -88,7 +88,7 @@ WORKLOADS = {
             "flox": partial(dask_to_zarr, array_of=flox_product, sample_of=last),
             **CONTESTANTS,
         },
-        [Target("flox", 20), Target("bare read", 0.5), *TARGETS],
+        [Target("flox", 20), Target("bare read", 0.6), *TARGETS],
         tolerance=1e-4,
     ),
     **{

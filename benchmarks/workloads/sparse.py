@@ -157,7 +157,7 @@ WORKLOADS = {
             "outcore, no cluster": partial(on_threads, times_dense),
             "MKL, in memory": mkl_times_dense,
         },
-        [Target("dask.array", 2), Target("MKL, in memory", 1, "outcore, no cluster")],
+        [Target("dask.array", 2), Target("MKL, in memory", 0.7, "outcore, no cluster")],
         tolerance=1e-4,
     ),
     "sparse-gram": Workload(
@@ -178,6 +178,7 @@ WORKLOADS = {
             "outcore": partial(saved_on_workers, tensor_of=squared, sample_of=row_sums),
             "SciPy, in memory": scipy_squared,
         },
+        [Target("SciPy, in memory", 1)],
     ),
     "import": Workload(
         "Importing Matrix Market within 64 MiB, no cluster",

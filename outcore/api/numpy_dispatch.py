@@ -11,7 +11,7 @@ import numpy as np
 from outcore.api import arrays, linalg
 from outcore.api.conversion import as_node, as_operand, as_shape
 from outcore.api.sources import asarray
-from outcore.api.tensor import Axis, Tensor
+from outcore.api.tensor import NUMPY_HANDLERS, Axis, Tensor
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import UnsupportedError
 from outcore.graph.array import elementwise, statistics, views
@@ -234,3 +234,4 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.linalg.diagonal: linalg.diagonal,
     np.linalg.norm: _norm,
 }
+NUMPY_HANDLERS.update(ufunc=call_ufunc, function=call_function)

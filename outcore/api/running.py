@@ -11,8 +11,8 @@ from outcore.api.quantized import QuantizedTensor, with_stored_range
 from outcore.api.tensor import Tensor
 from outcore.base.errors import InvalidArgumentError
 from outcore.display import plan_view
-from outcore.graph.core.leaves import Constant
 from outcore.graph.core.node import Node
+from outcore.graph.origins import Stored
 from outcore.scheduling import computing
 from outcore.scheduling.jobs.outputs import output_for
 from outcore.scheduling.jobs.save import Notes, Saving
@@ -139,7 +139,7 @@ def save_in(job: Saving) -> Tensor:
     job.run()
     data = job.output.format.reopen(job.output)
     if data.notes.get("quantized"):
-        return with_stored_range(Constant(data), data.notes)
+        return with_stored_range(Stored(data, job.root), data.notes)
     made = Tensor(job.root)
     # Some formats widen the dtype, and a gradient must pass back through that cast.
     return (made if made.dtype == data.dtype else made.astype(data.dtype))._stored_as(data)

@@ -6,8 +6,7 @@ from outcore.api.conversion import TensorLike, as_integer, as_nodes
 from outcore.api.tensor import Tensor
 from outcore.graph.array.views import getitem
 from outcore.graph.core.materialize import fused_behind
-from outcore.graph.core.node import Fused, Node
-from outcore.graph.core.reader import Leaf
+from outcore.graph.core.node import Fused, Leaf, Node
 from outcore.graph.segments.op import sorted_segments, unsorted_segments
 from outcore.graph.segments.scan import scan
 from outcore.kernels.reductions.declared import MAX, MEAN, MIN, PROD, SUM, Reduction

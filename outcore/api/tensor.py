@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -27,6 +27,8 @@ Axis = int | Sequence[int] | None
 
 # Other libraries call `np.asarray` on whatever they are given, which must not load huge data.
 _LARGEST_IMPLICIT = 256 * MiB
+# numpy_dispatch fills this when the package is imported, as it needs Tensor and every op.
+NUMPY_HANDLERS: dict[str, Callable[..., Any]] = {}
 
 
 class Tensor(NDArrayOperatorsMixin):
@@ -188,14 +190,10 @@ class Tensor(NDArrayOperatorsMixin):
         return self._over(views.getitem(self._node, key))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        from outcore.api.numpy_dispatch import call_ufunc
-
-        return call_ufunc(ufunc, method, inputs, keywords)
+        return NUMPY_HANDLERS["ufunc"](ufunc, method, inputs, keywords)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        from outcore.api.numpy_dispatch import call_function
-
-        return call_function(function, arguments, keywords)
+        return NUMPY_HANDLERS["function"](function, arguments, keywords)
 
     def _rebind(self, other: Any) -> Any:
         return NotImplemented  # Python then runs `t += x` as `t = t + x`.
@@ -224,7 +222,7 @@ class Tensor(NDArrayOperatorsMixin):
         return self._over(views.transpose(self._node, order if axes else None))
 
     def reshape(self, *shape: Any) -> Self:
-        """As in NumPy, in C order. It costs a copy unless only axes of size 1 come or go.
+        """As in NumPy, in C order. A reduction or a save reads it with no copy.
 
         >>> oc.eye(2).reshape(-1).compute()
         array([1., 0., 0., 1.])
@@ -296,7 +294,7 @@ class Tensor(NDArrayOperatorsMixin):
         return self._reduce(reductions.MEAN, axis, keepdims, dtype)
 
     def var(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
-        """As in NumPy, in two passes.
+        """As in NumPy, in one pass.
 
         >>> oc.asarray([1.0, 3.0]).var().item()
         1.0

@@ -3,12 +3,13 @@
 from collections.abc import Collection
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from outcore.base.errors import UnsupportedError
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+# Importing ml_dtypes takes longer than all else that a worker loads. So this is only the name,
+# which compares equal to the dtype, and `as_dtype` imports the package when it is given the name.
+BFLOAT16: Any = "bfloat16"
 
 
 def _parse_dtypes(names: str) -> tuple[np.dtype, ...]:
@@ -19,8 +20,9 @@ HALVES = (np.dtype("float16"), BFLOAT16)
 LINALG = _parse_dtypes("float32 float64 complex64 complex128")
 INEXACT = (*HALVES, *LINALG)
 INTEGERS = _parse_dtypes("int8 int16 int32 int64 uint8 uint16 uint32 uint64")
+COMPLEX = _parse_dtypes("complex64 complex128")
 NUMERIC = (*INEXACT, *INTEGERS)
-REAL = tuple(dtype for dtype in NUMERIC if dtype.kind != "c")
+REAL = tuple(dtype for dtype in NUMERIC if dtype not in COMPLEX)
 SUPPORTED = (*NUMERIC, np.dtype(bool))
 QUANTIZED = dict(
     zip(
@@ -35,6 +37,8 @@ def as_dtype(spec: Any, op: str) -> np.dtype:
     """The native dtype that `spec` names; a quantized type gives its storage integer."""
     if isinstance(spec, str) and spec in QUANTIZED:
         return QUANTIZED[spec]
+    if isinstance(spec, str) and spec == BFLOAT16:
+        import ml_dtypes  # noqa: F401
     try:
         dtype = np.dtype(np.dtype(spec).type)
     except TypeError:
@@ -48,7 +52,7 @@ def as_dtype(spec: Any, op: str) -> np.dtype:
 def check_dtype(op: str, what: str, dtype: np.dtype, allowed: Collection[np.dtype]) -> None:
     """Refuse a dtype that `op` does not take. `what` names the operand in the message."""
     if dtype not in allowed:
-        names = ", ".join(each.name for each in allowed)
+        names = ", ".join(map(str, allowed))
         raise UnsupportedError(f"{op}: {what} is {dtype.name}; convert it to one of {names}")
 
 

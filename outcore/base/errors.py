@@ -13,7 +13,7 @@ class OutcoreError(Exception):
     cholesky: expected square matrices of shape (..., n, n), got shape (2, 3)
     """
 
-    is_final = False  # whether the job's data causes it, so that no rerun can finish the job
+    is_final = False  # If it is true, the job's data is the cause, and no rerun can finish it.
 
 
 class InvalidArgumentError(OutcoreError, ValueError):
@@ -30,6 +30,12 @@ class UnsupportedError(InvalidArgumentError, TypeError):
 
 class NotPositiveDefiniteError(InvalidArgumentError, np.linalg.LinAlgError):
     """A Cholesky pivot that is not positive."""
+
+    is_final = True
+
+
+class SingularMatrixError(InvalidArgumentError, np.linalg.LinAlgError):
+    """A triangular matrix that has a zero on its diagonal."""
 
     is_final = True
 

@@ -14,7 +14,7 @@ from outcore.api.tensor import Tensor
 from outcore.cli import clusters
 from outcore.cli.settings import Settings
 from outcore.graph.core.node import Node, ancestors
-from outcore.scheduling.jobs.identity import inputs_of
+from outcore.scheduling.identity.identify import inputs_of
 from outcore.scheduling.jobs.save import Saving
 from outcore.scheduling.planning.budget import free_memory
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @storage_flag
 def info(source: Input, storage_options: Any) -> None:
     """Describe a file from its metadata."""
-    from outcore.scheduling.jobs.identity import inputs_of
+    from outcore.scheduling.identity.identify import inputs_of
 
     (data,) = inputs_of([source.open(storage_options)._node])
     for name, value in _list_facts(data):

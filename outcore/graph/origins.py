@@ -85,6 +85,8 @@ class _Step(NamedTuple):
 class Stored(Constant):
     """A constant that holds the value of `origin`. To all but `grad` it is a plain constant."""
 
+    identity_name = "Constant"  # A job must not tell a stored tensor from one that was opened.
+
     def __init__(self, data: Data, origin: Node) -> None:
         super().__init__(data)
         order = list(ancestors([origin]))
@@ -108,10 +110,6 @@ class Stored(Constant):
                 original() or make(**_replace(arguments, _Slot, lambda s: made[s.position]))
             )
         return made[-1] if made else Forgotten(self.shape, self.dtype, self.lineage, None)
-
-
-# Job identities record class names, and must not tell a stored tensor from one that was opened.
-Stored.__name__ = Constant.__name__
 
 
 def _copy_stored(data: Data, lineage: Lineage) -> Stored:

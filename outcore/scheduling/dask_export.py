@@ -11,19 +11,18 @@ import scipy.sparse as sp
 
 from outcore.base.regions import Grid
 from outcore.base.sparse_arrays import to_pydata
-from outcore.graph.core.lowering import TaskLimits
+from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import fused_behind, materialize
 from outcore.graph.core.node import Node, Stage
 from outcore.graph.core.reader import Reader
-from outcore.scheduling.computing import new_planner
-from outcore.scheduling.jobs.identity import inputs_of
-from outcore.scheduling.leases import GraphLease, Lease
-from outcore.scheduling.planning.fit import Lowered, fit_to_budget
-from outcore.scheduling.planning.schedule import Schedule
-from outcore.scheduling.planning.summary import summarize
+from outcore.scheduling.identity.identify import inputs_of
+from outcore.scheduling.leases import GraphLease
+from outcore.scheduling.lowering import lower_graph
+from outcore.scheduling.planning.fit import Lowered
+from outcore.scheduling.run import plan_run
 from outcore.scheduling.running.dask_graph import task_keys
 from outcore.scheduling.running.programs import pickle_stage, portable_tasks
-from outcore.scheduling.session import Prepared, Session
+from outcore.scheduling.session import Session
 
 
 class _Blocks:
@@ -44,36 +43,36 @@ def to_dask(session: Session, output: Node) -> Any:
     import dask.array as da
     from dask.delayed import Delayed
 
-    grids = []
+    grids: list[Grid] = []
 
-    def lower(limits: TaskLimits) -> Lowered:
-        planner = new_planner(session, limits)
-        (root,) = planner.lower([output])
-        whole = materialize(planner, root)
-        grids.append(whole.layout.grid)
-        read = [each for each in fused_behind(root) if isinstance(each, Stage)]
-        return Lowered(limits, [root], read, 0)
+    def end_in_blocks(planner: Planner, roots: list[Node]) -> Lowered:
+        """Dask's own tasks evaluate what is fused into the result, so only stages are run."""
+        grids.append(materialize(planner, roots[0]).layout.grid)
+        read = [each for each in fused_behind(roots[0]) if isinstance(each, Stage)]
+        return Lowered(planner.limits, roots, read, 0)
 
     if not output.size:
         return da.zeros(output.shape, dtype=output.dtype)
-    lease = Lease(session.scratch)
-    lowered = fit_to_budget([output], lower, session.budget, session.options, portable=True)
-    schedule = Schedule({s: session.temporary_store(s) for s in lowered.stages}, lowered.results)
-    prepared = Prepared(lowered, schedule, summarize(schedule, lowered, session.budget, {}))
-    session.set_up(prepared, [session.scratch])
+    try:
+        lowered = lower_graph(session, [output], end_in_blocks, portable=True)
+        planned = plan_run(session, lowered, stored=lowered.stages)
+        planned.set_up()
+    finally:
+        lease = session.hand_over_scratch()
+    schedule = planned.schedule
     (root,), grid, run = lowered.roots, grids[-1], uuid.uuid4().hex[:12]
     end = f"outcore-0x{run}", 0
-    finished = Delayed(
-        end, portable_tasks(schedule, task_keys(schedule, run), end, prepared.memory)
-    )
+    finished = Delayed(end, portable_tasks(schedule, task_keys(schedule, run), end, planned.memory))
     read = {stage: schedule.places[stage] for stage in lowered.results}
     code = pickle_stage((root, read), None, schedule.places)
-    blocks = _Blocks(code, grid, GraphLease([lease, *inputs_of([output])], session.options.client))
+    blocks = _Blocks(
+        code, grid, GraphLease([lease, *inputs_of(lowered.roots)], session.options.client)
+    )
     empty = np.empty((0,) * root.ndim, root.dtype)
     return da.map_blocks(
         blocks,
         finished,
-        name=f"{root.name}-{len(schedule.places)}x{run}",  # numbered after the stages, not like one
+        name=f"{root.name}-{len(schedule.places)}x{run}",
         chunks=tuple(tuple(np.diff(grid.edges(axis)).tolist()) for axis in range(root.ndim)),
         dtype=root.dtype,
         meta=to_pydata(sp.csr_array(empty)) if root.sparse else empty,

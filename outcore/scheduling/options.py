@@ -15,8 +15,8 @@ import dask.config
 from dask.utils import parse_bytes, parse_timedelta
 
 from outcore.base.errors import InvalidArgumentError
-from outcore.kernels.sparse.products import KERNELS
-from outcore.scheduling.running.task import inside_task
+from outcore.base.process import IS_INSIDE_TASK
+from outcore.graph.core.lowering import SPARSE_KERNELS
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Options:
     workers: int | None = None  # only to plan for a cluster that is not there
     progress: bool | None = None
     report: Any = None
-    sparse_kernel: str = KERNELS[0]
+    sparse_kernel: str = SPARSE_KERNELS[0]
     patience: float = 120  # seconds without a working cluster before a run stops
 
 
@@ -71,7 +71,10 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "threads": (_positive, "a positive integer"),
     "workers": (_positive, "a positive integer"),
     "patience": (_seconds, 'a time such as "10 minutes", or a number of seconds'),
-    "sparse_kernel": (lambda name: KERNELS[KERNELS.index(name)], " or ".join(map(repr, KERNELS))),
+    "sparse_kernel": (
+        lambda name: SPARSE_KERNELS[SPARSE_KERNELS.index(name)],
+        " or ".join(map(repr, SPARSE_KERNELS)),
+    ),
     "storage_options": (dict, "a dict"),
     "scratch": (_path, "a folder's path or URL"),
     "report": (lambda value: None if value is False else _path(value), "the path of a JSON file"),
@@ -109,7 +112,7 @@ def resolve(op: str, given: Mapping[str, Any], also: Sequence[str] = ()) -> Opti
 def current_client() -> Any:
     """Dask's current client, or None. A task never has one, so that it cannot wait on itself."""
     distributed = sys.modules.get("distributed")  # It is slow to import, and a client needs it.
-    if distributed is not None and not inside_task():
+    if distributed is not None and not IS_INSIDE_TASK.get():
         with suppress(ValueError):
             return distributed.default_client()
     return None

@@ -32,6 +32,8 @@ class Data(ABC):
     location: Location | None = None
     sparse = False
     notes: Mapping[str, Any] = {}  # outcore recorded these when it wrote the data.
+    is_resident = False  # If true, the values are in this process's memory.
+    nbytes = 0  # This is the memory that resident data takes.
     rereads_to_fingerprint = False  # If true, each fingerprint computes all the values again.
     doubt: str | None = None  # This sentence says why the fingerprint may miss a change.
 
@@ -74,8 +76,9 @@ class Source(Data):
         A source that has to copy them anyway puts them in `out`, if given, and returns it.
         """
 
-    def prefetch(self, region: Region) -> None:
-        """Say that `region` will be read soon."""
+    def copy_into(self, place: Any, client: Any) -> None:
+        """Write all the tiles of `place`. Only data that is in no file and not resident does."""
+        raise NotImplementedError
 
 
 class Triplets(NamedTuple):

@@ -13,7 +13,7 @@ import outcore as oc
 from helpers import local_cluster
 from outcore.api.conversion import new_session
 from outcore.display.dashboard import feed, plugin, tile_maps
-from outcore.scheduling.computing import fitted_for_storing
+from outcore.scheduling.computing import plan_saving
 from outcore.scheduling.running.progress import Progress
 from outcore.scheduling.running.task import Receipt
 
@@ -181,8 +181,7 @@ def test_a_broken_page_does_not_touch_the_run(plain_client, monkeypatch, tmp_pat
 
 def test_a_snapshot_of_100_000_tiles_is_small():
     session = new_session("test", {"max_tile": 1})
-    lowered = fitted_for_storing(session, [(oc.asarray(np.ones((250, 400))) + 1)._node], False)
-    prepared = session.prepare(lowered)
+    prepared = plan_saving(session, [(oc.asarray(np.ones((250, 400))) + 1)._node])
     progress = Progress("large", prepared.plan, prepared.schedule, (), None)
     for position in range(50_000):
         progress.record(position, Receipt(1, 0, 0, 0))
@@ -199,7 +198,7 @@ def test_a_snapshot_of_many_stages_shows_those_at_work():
     session, tensor = new_session("test", {}), oc.asarray(np.eye(2))
     for _ in range(40):
         tensor = tensor @ tensor
-    prepared = session.prepare(fitted_for_storing(session, [tensor._node], False))
+    prepared = plan_saving(session, [tensor._node])
     progress = Progress("chain", prepared.plan, prepared.schedule, (), None)
     for position in range(20):
         progress.record(position, Receipt(1, 0, 0, 0))

@@ -34,7 +34,7 @@ def test_any_shape_has_a_view(shape, tmp_path):
 
 def test_showing_a_tensor_reads_and_plans_nothing(monkeypatch):
     monkeypatch.delattr(Reader, "_evaluate")
-    monkeypatch.delattr(Session, "prepare")
+    monkeypatch.delattr(Session, "executor")
     matrix = oc.asarray(sp.eye_array(3000, format="csr"))
     assert "3,000 non-zeros" in repr(matrix)
     empty = oc.asarray(sp.csr_array((5, 5)))

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import outcore as oc
-from outcore.scheduling.jobs.identity import identify
+from outcore.scheduling.identity.identify import identify
 
 pytestmark = pytest.mark.filterwarnings("error::outcore.OutcoreWarning")
 

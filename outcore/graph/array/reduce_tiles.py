@@ -25,9 +25,10 @@ from outcore.graph.array.candidates import drop_futile
 from outcore.graph.array.views import undo_dense
 from outcore.graph.core import cost
 from outcore.graph.core.fold import Fold, spread
+from outcore.graph.core.footprint import footprint, tile_footprint
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, Read, Work, node
-from outcore.graph.core.reader import Reader, footprint, tile_footprint
+from outcore.graph.core.reader import Reader
 from outcore.kernels.reductions.declared import PROD, PROD_EXPONENT, PROD_MANTISSA, SUM, Reduction
 from outcore.kernels.reductions.entries import Reducer, absorb_zeros, locate_entries
 from outcore.storage.source import Block

@@ -27,9 +27,10 @@ from outcore.base.regions import (
     whole,
 )
 from outcore.graph.core import cost
+from outcore.graph.core.footprint import footprint, heaviest_region
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, node
-from outcore.graph.core.reader import Reader, footprint, heaviest_region
+from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import RecordStage
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout

@@ -14,11 +14,11 @@ from outcore.base.errors import InvalidArgumentError, InvalidIndexError, Unsuppo
 from outcore.base.regions import Grid, Region, Shape, band, ceil_div, extent
 from outcore.graph.array.candidates import drop_futile
 from outcore.graph.core import cost
+from outcore.graph.core.footprint import footprint, heaviest_region
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner, TaskTooLargeError
 from outcore.graph.core.materialize import Materialize, materialize
 from outcore.graph.core.node import Fused, Node, node
-from outcore.graph.core.reader import footprint, heaviest_region
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 

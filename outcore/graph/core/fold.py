@@ -30,8 +30,9 @@ from outcore.base.regions import (
 )
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import Planner, check_tile_count
+from outcore.graph.core.needs import expand
 from outcore.graph.core.node import Node, Read, Stage, Work, node
-from outcore.graph.core.reader import Reader, expand
+from outcore.graph.core.reader import Reader
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
@@ -115,6 +116,10 @@ class Partials(Stage):
         self.name, self.inputs = f"{self.fold.name}_partial", self.fold.inputs
         _copy_traits(self, self.fold)
         self.exhaustive = False  # An exhaustive `Combine` already reads every partial.
+
+    @property
+    def op_name(self) -> str:
+        return self.fold.name
 
     def work(self, coord: Coord) -> Work:
         tile, spans = self.parts[coord[0]]

@@ -6,23 +6,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Region, Shape, extent
 from outcore.base.units import KiB
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import Materialize, materialize
-from outcore.graph.core.node import Fused, Node, node
-from outcore.graph.core.reader import Leaf
-from outcore.storage.formats.arrays import MemoryArray, MemorySparse
+from outcore.graph.core.node import Fused, Leaf, Node, node
+from outcore.storage.formats.arrays import Argument, MemoryArray, MemorySparse
 from outcore.storage.source import Block, Data, Entries, Source
 
-# Data up to this size travels inside tasks; anything larger goes through scratch.
+# Data up to this size travels inside tasks. Anything larger goes through scratch.
 _INLINE_BYTES = 64 * KiB
 
 
 @node
 class Constant(Leaf):
+    """Data in a file or in memory."""
+
     data: Data
     name = "constant"
 
@@ -39,15 +41,20 @@ class Constant(Leaf):
         if isinstance(data, MemorySparse):
             data = MemorySparse(data.matrix, planner.sparse_entries)
         lowered = Constant(data)
-        if data.location is not None or not self.size:
-            return lowered
-        if isinstance(data, MemoryArray | MemorySparse) and (
+        is_at_hand = data.is_resident and (
             not planner.limits.portable or data.nbytes <= _INLINE_BYTES
-        ):
+        )
+        if data.location is not None or not self.size or is_at_hand:
             return lowered
-        staged = materialize(planner, lowered)
-        assert isinstance(staged, Materialize)
-        return Upload(lowered, staged.layout)
+        return Upload(lowered, materialize(planner, lowered).layout)
+
+
+@node
+class Parameter(Constant):
+    """An argument of a compiled function, which has a value only during a call."""
+
+    data: Argument
+    name = "argument"
 
 
 @node
@@ -59,11 +66,16 @@ class Upload(Materialize):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.name = "upload"
-        self.is_in_memory = isinstance(self.operand.data, MemoryArray | MemorySparse)
+
+    @property
+    def supplied(self) -> Source:
+        return self.operand.source
 
 
 @node
 class Full(Fused):
+    """A tensor whose elements all have one value."""
+
     shape: Shape
     dtype: np.dtype
     value: Any
@@ -74,7 +86,13 @@ class Full(Fused):
 
 
 def constant(array: Any, dtype: np.dtype | None = None) -> Constant:
+    """A constant that views a NumPy array, or holds a number."""
     return Constant(MemoryArray(np.asarray(array, dtype)))
+
+
+def hold_in_memory(block: Block) -> Constant:
+    """A constant that holds a computed block, dense or sparse."""
+    return Constant(MemorySparse(block.tocsr()) if sp.issparse(block) else MemoryArray(block))
 
 
 def value_of(target: Node) -> np.ndarray | None:

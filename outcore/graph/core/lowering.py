@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NoReturn, TypeVar
@@ -14,10 +14,14 @@ import numpy as np
 from outcore.base.errors import BudgetError
 from outcore.base.regions import Region, Shape, align, band, ceil_div, round_up
 from outcore.graph.core.node import Node, Stage
+from outcore.kernels.sparse.products import KERNELS
 from outcore.storage.source import Block, Entries, Source
 
+Arrays = dict[str, np.ndarray]
 AnyStage = TypeVar("AnyStage", bound=Stage)
 
+# These are the values that `TaskLimits.sparse_kernel` takes, the default first.
+SPARSE_KERNELS = KERNELS
 # The edge of the square slabs in which matrices are stored and streamed.
 SLAB_EDGE = 256
 # Planning and scheduling more tiles than this would take too much time and memory.
@@ -52,6 +56,14 @@ class Planner(ABC):
     @abstractmethod
     def probe(self, target: Node) -> Block:
         """The value of a small lowered node on which sizes depend."""
+
+    @abstractmethod
+    def analysis(self, key: object, work: Callable[[], Arrays], of_op: bool = True) -> Arrays:
+        """The result of `work`, which is kept for later calls and pinned in a job.
+
+        It may depend only on `key`, which is plain data, and, if `of_op`, on the op being lowered.
+        The caller must not modify it.
+        """
 
     @abstractmethod
     def peek(self, target: Node, regions: Sequence[Region]) -> list[np.ndarray] | None:

@@ -10,13 +10,15 @@ from typing import Any, cast
 from outcore.base.pattern import MAX_SPARSE_EDGE, subdivide
 from outcore.base.regions import Coord, Grid, Shape, round_up, volume, whole
 from outcore.graph.core import cost
+from outcore.graph.core.footprint import footprint, heaviest_region
 from outcore.graph.core.lowering import SLAB_EDGE, AnyStage, Planner, TaskTooLargeError, matrix_slab
-from outcore.graph.core.node import Fused, Node, Read, Stage, Work, ancestors, node
-from outcore.graph.core.reader import Leaf, Reader, footprint, heaviest_region, read_seconds
+from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage, Work, ancestors, node
+from outcore.graph.core.reader import Reader
 from outcore.graph.core.traffic import (
     count_banded,
     find_chunk,
     is_chunked,
+    read_seconds,
     sample_work,
     sum_over_boxes,
 )
@@ -91,7 +93,7 @@ def _fit_tiles(planner: Planner, target: Node) -> Materialize:
     layouts = _propose_sparse_layouts if target.sparse else _propose_dense_layouts
     stage = planner.first_fitting(Materialize(target, each) for each in layouts(planner, target))
     most = stage.tile_count // (8 * planner.slots)
-    if most < 2 or stage.sparse or not _is_light(target):
+    if most < 2 or stage.sparse or not is_light(target):
         return stage
     # Such a tile can take less time than a cluster needs to hand out a task.
     seconds = read_seconds(target, whole(stage.layout.grid.tile))
@@ -99,7 +101,7 @@ def _fit_tiles(planner: Planner, target: Node) -> Materialize:
     return Materialize(target, stage.layout, min(most, cost.tiles_per_task(seconds)))
 
 
-def _is_light(target: Node) -> bool:
+def is_light(target: Node) -> bool:
     """Whether every op in the expression is quick. A user's function may take any time."""
     fused = (each for each in fused_behind(target) if isinstance(each, Fused))
     return all(each.cost < cost.TRANSCENDENTAL for each in fused)

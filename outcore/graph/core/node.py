@@ -21,14 +21,10 @@ import numpy as np
 from outcore.base.errors import UnsupportedError
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Coord, Region, Shape, extent, index, volume
-from outcore.storage.source import Block
+from outcore.storage.source import Block, Data, Source
 from outcore.storage.tiles.dense import slab_shape
 from outcore.storage.tiles.layout import Layout
 from outcore.storage.tiles.sparse import csr_bytes
-
-if TYPE_CHECKING:
-    from outcore.graph.core.lowering import Planner
-    from outcore.graph.core.reader import Reader
 
 T = TypeVar("T")
 
@@ -59,14 +55,31 @@ def _field_names(kind: type) -> tuple[str, ...]:
     return tuple(f.name for f in dataclasses.fields(kind)) if dataclasses.is_dataclass(kind) else ()
 
 
-class Node:
+class _SealedOnceMade(type):
+    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+        made = super().__call__(*arguments, **keywords)
+        vars(made)["_is_sealed"] = True
+        return made
+
+
+class Node(metaclass=_SealedOnceMade):
+    """A tensor in a graph. Its attributes can be set only while it is being made."""
+
     shape: Shape
     dtype: np.dtype
-    name: str  # as shown in plans, errors and the dashboard
-    sparse = False  # whether blocks are sparse; such a node is a matrix
-    pattern: Pattern | None = None  # a sparse node has one once it is lowered
-    compiled = False  # whether evaluating it loads Numba
-    quantizes = False  # whether its integers stand for the real values that it was given
+    name: str  # Plans, errors and the dashboard show it.
+    sparse = False  # If it is true, the node is a matrix and its blocks are sparse.
+    pattern: Pattern | None = None  # Every sparse node has one once it is lowered.
+    compiled = False  # If it is true, evaluating the node loads Numba.
+    quantizes = False  # If it is true, the node's integers stand for the real values of its input.
+    _is_sealed = False
+
+    if not TYPE_CHECKING:  # Otherwise the type checker would accept any attribute.
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if self._is_sealed:
+                raise AttributeError(f"{self} cannot be changed; make another node")
+            object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         return f"<{self.name} {self.shape} {self.dtype.name}>"
@@ -85,7 +98,8 @@ class Node:
         return (1,) * self.ndim
 
     def arguments(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _field_names(type(self))}  # type: ignore[arg-type]
+        """The fields, from which an equal node can be made."""
+        return {name: getattr(self, name) for name in _field_names(type(self))}
 
     def identifying_arguments(self) -> tuple[Any, ...]:
         """The arguments on which the value depends, as a job's identity records them."""
@@ -98,6 +112,7 @@ class Node:
 
     @cached_property
     def inputs(self) -> tuple[Node, ...]:
+        """The nodes among the fields. They were made earlier, so they never form a cycle."""
         values = (v if isinstance(v, tuple) else (v,) for v in self.arguments().values())
         return tuple(item for value in values for item in value if isinstance(item, Node))
 
@@ -110,14 +125,15 @@ class Node:
         """The same node over other inputs."""
         if all(replace(each) is each for each in self.inputs):
             return self
-        return type(self)(**{name: _swapped(v, replace) for name, v in self.arguments().items()})
+        return type(self)(**{name: _swap_nodes(v, replace) for name, v in self.arguments().items()})
 
     def block_bytes(self, region: Region) -> int:
+        """The most bytes that the block for `region` takes."""
         if self.sparse and self.pattern is not None:
             return csr_bytes(extent(region), self.pattern.bound(region), self.dtype)
         return volume(region) * self.dtype.itemsize
 
-    def lower(self, planner: Planner) -> Node:
+    def lower(self, planner: Any) -> Node:
         """The fused nodes and stages that compute this node. Its inputs are already lowered."""
         return self
 
@@ -130,26 +146,40 @@ class Node:
         raise UnsupportedError(f"grad: {self.name} has no gradient; compute it outside the path")
 
 
-def _swapped(value: Any, replace: Callable[[Node], Node]) -> Any:
+def _swap_nodes(value: Any, replace: Callable[[Node], Node]) -> Any:
     # As a closure this would be a cycle, which keeps persisted scratch until a collection.
     if type(value) is tuple:
-        return tuple(_swapped(item, replace) for item in value)
+        return tuple(_swap_nodes(item, replace) for item in value)
     return replace(value) if isinstance(value, Node) else value
 
 
+class Leaf(Node):
+    """A node that is read straight from its data."""
+
+    data: Data
+
+    @property
+    def source(self) -> Source:
+        assert isinstance(self.data, Source), "data that needs importing is replaced by lowering"
+        return self.data
+
+
 class Read(NamedTuple):
+    """A region of a node that a task reads."""
+
     node: Node
     region: Region
-    times: float = 1  # below 1 if only a part, known at run time, is read
+    times: float = 1  # It is below 1 if only a part is read, which is known only at run time.
 
 
 class Fused(Node):
     """A node of which any region can be worked out from regions of its inputs."""
 
-    cost = 0.0  # flops an element, weighted by how slow they are; 0 for a view that copies nothing
-    levels = 1  # what it counts for in the depth of a fused chain, which the planner limits
+    cost = 0.0  # This is the time for one element, in BLAS flops. A view costs nothing.
+    levels = 1  # This is what the node adds to the depth of a fused chain, which is limited.
 
     def needs(self, region: Region) -> Sequence[tuple[Node, Region]]:
+        """The regions of the inputs from which `region` is worked out."""
         return ()
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
@@ -162,21 +192,52 @@ class Fused(Node):
 
 
 class Work(NamedTuple):
+    """What making one tile takes. A task may read nothing that is not among its `reads`."""
+
     flops: float
     reads: Sequence[Read]
-    slowness: float = 1  # the time that a flop takes, relative to one in BLAS
+    slowness: float = 1  # This is the time that a flop takes, relative to one in BLAS.
+    bytes: int | None = None  # This is the task's memory, if it is less than the stage's `peak`.
+
+
+class Waits(NamedTuple):
+    """What a task waits for: all the tiles behind some reads, and some single tiles."""
+
+    reads: Sequence[Read]
+    tiles: Sequence[tuple[Stage, Coord]]
 
 
 class Stage(Node):
     """A tensor that is made one tile at a time. No tile is ever changed once it is made."""
 
     layout: Layout
-    exhaustive = False  # every tile runs, wanted or not, because tiles check the input
-    estimated = False  # its work is only a bound
+    exhaustive = False  # If it is true, even unwanted tiles are made, because they check the input.
+    estimated = False  # If it is true, the work depends on values, and is only a bound.
     tiles_per_task = 1
-    recent_tiles = 0  # that such a task keeps in memory, while they are committed in the background
+    recent_tiles = 0  # A task of many tiles keeps this many in memory while they are committed.
+
+    @property
+    def supplied(self) -> Source | None:
+        """The data with which the calling process fills this stage, if no task can reach it."""
+        return None
+
+    @property
+    def resident(self) -> Source | None:
+        """The supplied data, if it is in the calling process's memory and needs no copy there."""
+        return self.supplied if self.supplied is not None and self.supplied.is_resident else None
+
+    @property
+    def peers(self) -> Sequence[Stage]:
+        """The stages that this one reads although they are made from it, or together with it."""
+        return ()
+
+    @property
+    def op_name(self) -> str:
+        """The name of the op that this stage is a part of."""
+        return self.name
 
     def set_layout(self, layout: Layout) -> None:
+        """Say how the stage is tiled, which also gives it its shape, dtype and pattern."""
         self.layout, self.shape, self.dtype = layout, layout.grid.shape, layout.dtype
         self.sparse, self.pattern = layout.sparse, layout.pattern
 
@@ -202,6 +263,7 @@ class Stage(Node):
 
     @property
     def tile_count(self) -> int:
+        """How many tiles are made. Those that are known to be zero do not count."""
         counts = self.layout.grid.counts
         if self.pattern is None:
             return math.prod(counts)
@@ -212,12 +274,14 @@ class Stage(Node):
         return self.layout.tiles()
 
     def work(self, coord: Coord) -> Work:
+        """What making a tile takes. The task graph's edges follow from its reads."""
         raise NotImplementedError
 
-    def waits_for(
-        self, coord: Coord
-    ) -> tuple[Sequence[Read], Sequence[tuple[Stage, Coord]]] | None:
-        """For a stage that reads itself: a few reads and tiles that imply all the other reads."""
+    def waits_for(self, coord: Coord) -> Waits | None:
+        """Fewer things to wait for than all that a tile reads, if those imply the rest.
+
+        A stage that reads its own tiles gives these, or its edges would outnumber its tasks.
+        """
         return None
 
     def working_bytes(self) -> int:
@@ -230,7 +294,7 @@ class Stage(Node):
         tiles = (1 + self.recent_tiles) * self.tile_bytes
         return tiles + min(self.tile_bytes, 2**20) + self.working_bytes()
 
-    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+    def compute(self, coord: Coord, reader: Any, out: Any) -> Block:
         """Fill and return `out`, which holds garbage. A sparse stage gets None and returns CSR."""
         raise NotImplementedError
 

@@ -6,9 +6,18 @@ import math
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from outcore.base.regions import Region, Shape, round_up, sample_boxes, sample_positions, whole
-from outcore.graph.core.node import Fused, Node, Read, Stage, Work
-from outcore.graph.core.reader import BAND_ELEMENTS, Leaf, choose_band, expand, is_banded, requests
+from outcore.base.regions import (
+    Region,
+    Shape,
+    extent,
+    round_up,
+    sample_boxes,
+    sample_positions,
+    whole,
+)
+from outcore.graph.core import cost
+from outcore.graph.core.needs import BAND_ELEMENTS, choose_band, expand, is_banded, list_needs
+from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage, Work
 
 
 def count_bytes(stored: Iterable[Read]) -> float:
@@ -83,7 +92,7 @@ def find_chunk(target: Node) -> Shape:
     largest = max(stored, key=lambda read: count_bytes([read]), default=None)
     if largest is None or largest.node.sparse or not count_bytes([largest]):
         return (1,) * target.ndim
-    if any(isinstance(x, Fused) and x.levels > 1 for x, _ in requests(target, everything)):
+    if any(isinstance(x, Fused) and x.levels > 1 for x, _ in list_needs(target, everything)):
         # Such a node, a reshape for one, may need a block for each element of a thin layer.
         return target.grain if is_chunked(largest.node) else (1,) * target.ndim
 
@@ -111,3 +120,17 @@ def count_decodings(shape: Shape, chunk: Shape, piece: Shape) -> float:
         for size, edge, step in zip(shape, chunk, piece, strict=True)
         if step < size
     )
+
+
+def read_seconds(target: Node, region: Region) -> float:
+    """Estimate the time to read `region`, counting the whole of each grain that it touches."""
+    flops, stored = expand([Read(target, region)])
+    fetched = 0
+    for each, part, _ in stored:
+        if each.sparse:
+            fetched += each.block_bytes(part)
+        elif not isinstance(each, Leaf) or each.source.fetched_bytes(part):
+            sizes = zip(extent(part), each.grain, each.shape, strict=True)
+            least = each.block_bytes(whole([min(n, max(size, g)) for size, g, n in sizes]))
+            fetched += max(least, each.source.fetched_bytes(part) if isinstance(each, Leaf) else 0)
+    return cost.seconds(flops, fetched)

@@ -37,9 +37,10 @@ from outcore.graph.array.views import (
     worst_part,
 )
 from outcore.graph.core import cost
+from outcore.graph.core.footprint import footprint, tile_footprint
 from outcore.graph.core.lowering import SLAB_EDGE, Planner
 from outcore.graph.core.node import Fused, Node, Read, Stage, Work, node
-from outcore.graph.core.reader import Reader, footprint, tile_footprint
+from outcore.graph.core.reader import Reader
 from outcore.graph.linalg.diagonal_pattern import DiagonalPattern
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout

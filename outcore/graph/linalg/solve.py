@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -27,11 +28,13 @@ from outcore.base.regions import (
 from outcore.graph.array.elementwise import adjoint, cast, ufunc
 from outcore.graph.array.views import broadcast_shape, broadcast_to, dense, unbroadcast, unit_axes
 from outcore.graph.core import cost
+from outcore.graph.core.footprint import footprint
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import SLAB_EDGE, Planner, matrix_slab
 from outcore.graph.core.materialize import choose_streaming_stage
-from outcore.graph.core.node import Node, Read, Stage, Work, check_field, node
-from outcore.graph.core.reader import Reader, footprint
+from outcore.graph.core.node import Node, Read, Stage, Waits, Work, check_field, node
+from outcore.graph.core.reader import Reader
+from outcore.graph.core.stream import cut_into_slabs
 from outcore.graph.linalg.matmul.dense import inner_spans
 from outcore.graph.linalg.matmul.op import matmul
 from outcore.graph.linalg.matrices import Tril, check_matrices, triu
@@ -138,26 +141,40 @@ class SolveTiles(Stage):
         spans = inner_spans(self.matrix.pattern, self.pattern, region, self.shape[-2])
         return [s for span in spans if (s := meet(span, before))]
 
-    def work(self, coord: Coord) -> Work:
-        *batch, rows, columns = region = self.grid.region(coord)
-        share = 0.5 + min(0.5, self.depth / len(rows) / 2)
-        reads = [
-            Read(self.rhs, region),
-            Read(self.matrix, self._of_matrix(region, rows, rows), share),
+    def _update_reads(self, region: Region) -> list[tuple[Read, Read]]:
+        """For each span k that is solved before, the reads of T[i, k] and X[k]."""
+        *batch, rows, columns = region
+        return [
+            (
+                Read(self.matrix, self._of_matrix(region, rows, span)),
+                Read(self, (*batch, span, columns)),
+            )
+            for span in self._spans(region)
         ]
-        spans = self._spans(region)
-        for span in spans:
-            reads.append(Read(self.matrix, self._of_matrix(region, rows, span)))
-            reads.append(Read(self, (*batch, span, columns)))
-        flops = volume(region) * (len(rows) + 2 * sum(map(len, spans)))
+
+    def _diagonal_reads(self, region: Region) -> list[Read]:
+        """The slabs of T[i, i] in the order of solving, each from the diagonal outward."""
+        rows, spans = region[-2], split(region[-2], self.depth)
+        if self.lower_triangle:
+            parts = [(range(span.start, rows.stop), span) for span in spans]
+        else:
+            parts = [(range(rows.start, span.stop), span) for span in reversed(spans)]
+        return [Read(self.matrix, self._of_matrix(region, *part)) for part in parts]
+
+    def work(self, coord: Coord) -> Work:
+        region = self.grid.region(coord)
+        updates = self._update_reads(region)
+        reads = [Read(self.rhs, region), *self._diagonal_reads(region), *itertools.chain(*updates)]
+        inner = sum(len(left.region[-1]) for left, _ in updates)
+        flops = volume(region) * (len(region[-2]) + 2 * inner)
         return Work(flops * (4 if self.dtype.kind == "c" else 1), reads)
 
-    def waits_for(self, coord: Coord) -> tuple[Sequence[Read], Sequence[tuple[Stage, Coord]]]:
+    def waits_for(self, coord: Coord) -> Waits:
         *batch, i, j = coord
         i += -1 if self.lower_triangle else 1
         exists = 0 <= i < self.grid.counts[-2] and (not self.pattern or self.pattern.count((i, j)))
         others = [read for read in self.work(coord).reads if read.node is not self]
-        return others, [(self, (*batch, i, j))] if exists else []
+        return Waits(others, [(self, (*batch, i, j))] if exists else [])
 
     def working_bytes(self) -> int:
         *batch, rows, columns = tile = whole(self.grid.tile)
@@ -169,28 +186,23 @@ class SolveTiles(Stage):
         return max(streaming, footprint(self.rhs, tile, into=True))
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        *batch, rows, columns = region = self.grid.region(coord)
+        region = self.grid.region(coord)
+        pairs, diagonal = self._update_reads(region), self._diagonal_reads(region)
+        updates = [read for pair in pairs for read in cut_into_slabs(pair, (-1, -2), self.depth)]
         reader.read_into(self.rhs, region, out)
-        for inner in (piece for span in self._spans(region) for piece in split(span, self.depth)):
-            left = reader.read(self.matrix, self._of_matrix(region, rows, inner))
-            dense_products.add_product(
-                out, left, -reader.read(self, (*batch, inner, columns)), None
-            )
-            del left
-        pieces = split(rows, self.depth)
-        for inner in pieces if self.lower_triangle else reversed(pieces):
-            self._solve_rows(out, region, inner, reader)
+        slabs = reader.stream([*updates, *diagonal])
+        for _ in range(len(updates) // 2):
+            dense_products.add_product(out, next(slabs), -next(slabs), None)
+        for read in diagonal:
+            self._solve_rows(out, region, read.region, next(slabs))
         return out
 
-    def _solve_rows(self, out: np.ndarray, region: Region, inner: range, reader: Reader) -> None:
-        """Solve the rows `inner` of the tile, and take them off the rows that are still to do."""
-        *batch, rows, columns = region
-        if self.lower_triangle:
-            needed, rest = range(inner.start, rows.stop), range(inner.stop, rows.stop)
-        else:
-            needed, rest = range(rows.start, inner.stop), range(rows.start, inner.start)
-        part = self._of_matrix(region, needed, inner)
-        slab = reader.read(self.matrix, part)
+    def _solve_rows(self, out: np.ndarray, region: Region, part: Region, slab: np.ndarray) -> None:
+        """Solve the rows that a slab's columns stand for, and take them off those still to do."""
+        (*batch, rows, columns), inner = region, part[-1]
+        rest = (
+            range(inner.stop, rows.stop) if self.lower_triangle else range(rows.start, inner.start)
+        )
         square = self._of_matrix(region, inner, inner)
         diagonal = slab[index(square, part)]
         if self.checked_as:

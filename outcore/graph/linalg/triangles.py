@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import scipy.sparse as sp
 
-from outcore.base.errors import InvalidArgumentError
+from outcore.base.errors import SingularMatrixError
 from outcore.base.regions import Region, Shape, band, index, split, whole
 from outcore.base.warning import warn
 from outcore.graph.core.node import Fused, Node, node
@@ -20,10 +20,6 @@ from outcore.storage.source import Block
 _SAMPLED_ELEMENTS = 2**14
 # A leading corner of this size is enough to recognise the result of SciPy's cho_factor.
 _CORNER = 32
-
-
-class SingularMatrixError(InvalidArgumentError, np.linalg.LinAlgError):
-    """A triangular matrix that has a zero on its diagonal."""
 
 
 def check_pivots(op: str, block: np.ndarray, region: Region) -> None:

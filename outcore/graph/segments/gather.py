@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from outcore.base.regions import Coord, Grid, Shape, split, whole
+from outcore.graph.core.footprint import footprint
 from outcore.graph.core.node import Node, Read, Stage, Work, node
-from outcore.graph.core.reader import Reader, footprint
+from outcore.graph.core.reader import Reader
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 

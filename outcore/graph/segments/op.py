@@ -18,7 +18,7 @@ from outcore.graph.array.reduce import Reduce, reduction_gradient
 from outcore.graph.array.views import Slice, dense, undo_dense
 from outcore.graph.core.fold import spread
 from outcore.graph.core.leaves import Full
-from outcore.graph.core.lowering import Planner
+from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.materialize import choose_streaming_stage, materialize
 from outcore.graph.core.node import Node, check_field, node
 from outcore.graph.segments.gather import GatherTiles
@@ -89,11 +89,13 @@ class SegmentReduce(Node):
         step = planner.cap(2 ** math.ceil(math.log2(ceil_div(rows, wanted))))
         positions = [*range(0, rows, step), rows - 1]
         blocks = planner.peek(self.ids, [(range(at, at + 1),) for at in positions])
-        if blocks is None:
+
+        def probe() -> Arrays:
             spans = range(0, rows, step), range(rows - 1, rows)
             samples = [Slice(self.ids, (span,)).lower(planner) for span in spans]
-            blocks = [planner.probe(concatenate(samples, 0))]
-        ids = np.concatenate(blocks)
+            return {"ids": planner.probe(concatenate(samples, 0))}
+
+        ids = np.concatenate(blocks) if blocks else planner.analysis(("ids", step), probe)["ids"]
         check_order(self.name, ids, positions)
         check_range(self.name, int(ids[0]), int(ids[-1]), self.segments)
         return step, ids.tolist()

@@ -24,8 +24,9 @@ from outcore.base.regions import (
 )
 from outcore.graph.array.reduce_tiles import ReductionFold
 from outcore.graph.core import cost
+from outcore.graph.core.footprint import footprint, tile_footprint
 from outcore.graph.core.node import Node, Read, Work, node
-from outcore.graph.core.reader import Reader, footprint, tile_footprint
+from outcore.graph.core.reader import Reader
 from outcore.graph.segments.ids import add_next_row, check_order, check_range, read_sorted
 from outcore.kernels.reductions.column_products import ColumnProducts
 from outcore.kernels.reductions.declared import PROD, SUM, Reduction

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
 from outcore.base.errors import FormatError, IntegrityError
 from outcore.base.regions import Coord
-from outcore.scheduling.jobs.identity import Identity, digest, what_changed
+from outcore.scheduling.identity.identify import Identity, digest, what_changed
 from outcore.scheduling.jobs.outputs import Output
+from outcore.storage.files.unchanged import OpenedFile
 from outcore.storage.formats.zarr.files import METADATA_NAMES
 from outcore.storage.formats.zarr.joining import Appearance, find_conflict
 from outcore.storage.formats.zarr.nodes import read_node
+from outcore.storage.source import Data
 from outcore.storage.tiles import metadata
 from outcore.storage.tiles.store import TileStore
 
@@ -56,6 +58,7 @@ Found = Absent | Done | Damaged | Replaceable | Foreign
 def inspect_output(
     output: Output,
     identity: Identity,
+    samples: list[str],
     overwrite: bool,
     find_damage: Callable[[TileStore], set[Coord]] = lambda store: set(),
 ) -> Found:
@@ -70,11 +73,12 @@ def inspect_output(
         cause = f" ({error})"
     origin = store.notes.get("job") if store else None
     if origin:
-        is_own = is_same_job(origin, identity)
+        is_own = is_same_job(origin, identity, samples)
         cause = "" if is_own else f" ({what_changed(origin['identity'], identity)})"
     else:
         undoubted = {name: part for name, part in identity.items() if name != "doubt"}
-        is_own = any(map(output.is_marked, {digest(identity), digest(undoubted)}))
+        marks = digest(identity) + "".join(samples), digest(identity), digest(undoubted)
+        is_own = any(map(output.is_marked, marks))
     if is_own and not doubt_of(identity):
         damaged = find_damage(store) if store else set()
         return Damaged(store, damaged) if store and damaged else Done()
@@ -102,9 +106,20 @@ def doubt_of(identity: Mapping[str, Any]) -> str | None:
     return identity.get("doubt")
 
 
-def is_same_job(record: Mapping[str, Any], identity: Identity) -> bool:
+def sample_files(inputs: Sequence[Data]) -> list[str]:
+    """Hash a few pieces of each local input file, to tell it from one of equal size and time.
+
+    A job records these beside its identity, which version 0.1.0 made without them.
+    """
+    places = (data.location for data in inputs if data.location and data.location.is_local)
+    return [OpenedFile.record(place).sample for place in places if not place.is_folder()]
+
+
+def is_same_job(record: Mapping[str, Any], identity: Identity, samples: list[str]) -> bool:
     """Whether a store's or a manifest's record was written by the job with this identity."""
     old = record.get("identity")
+    if record.get("samples", samples) != samples:
+        return False
     if old is None or not doubt_of(identity) or record.get("outcore") != "0.1.0":
         return old == identity
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from outcore.base.errors import InputChangedError, JobStoppedError, OutputExistsError
 from outcore.base.version import __version__
-from outcore.scheduling.jobs.identity import Identity, digest, what_changed
+from outcore.scheduling.identity.identify import Identity, digest, what_changed
 from outcore.scheduling.jobs.inspecting import doubt_of, is_same_job
 from outcore.scheduling.workspace import MANIFEST, SCRATCH_PREFIX, Workspace
 from outcore.storage.files.locate import locate
@@ -81,10 +81,10 @@ class Job(Workspace):
         names = (name for folder in folders for name in folder.files())
         return any(not name.endswith((PARTIAL_SUFFIX, "/data")) for name in names)
 
-    def adopt(self, identity: Identity, overwrite: bool) -> None:
+    def adopt(self, identity: Identity, samples: list[str], overwrite: bool) -> None:
         """Carry on the job that is here if it is this one, and otherwise start afresh."""
         old = self.manifest
-        is_same, is_doubted = is_same_job(old, identity), bool(doubt_of(identity))
+        is_same, is_doubted = is_same_job(old, identity, samples), bool(doubt_of(identity))
         if is_same and not is_doubted and old.get("outcore") == __version__:
             self._take_over()
             return
@@ -92,7 +92,7 @@ class Job(Workspace):
         if "identity" in old and not may_discard and self.has_tiles():
             upgraded = f"it was started by outcore {old.get('outcore')}"
             raise self.stale(upgraded if is_same else what_changed(old["identity"], identity))
-        self.restart(identity)
+        self.restart(identity, samples)
 
     def stale(self, cause: str) -> InputChangedError:
         """Return the error for unfinished work that this run cannot use."""
@@ -101,7 +101,7 @@ class Job(Workspace):
             "overwrite=True (--overwrite) to start again"
         )
 
-    def restart(self, identity: Identity) -> None:
+    def restart(self, identity: Identity, samples: list[str]) -> None:
         """Discard the work so far, and start a run of the job `identity`."""
         self._remove_scratch()
         self.clear()
@@ -109,7 +109,12 @@ class Job(Workspace):
         # function may give other values in each run, and outcore's ops in each version.
         may_vary = identity["functions"] or doubt_of(identity)
         salt = uuid.uuid4().hex if may_vary else __version__
-        self.manifest = {"outcore": __version__, "identity": identity, "salt": salt}
+        self.manifest = {
+            "outcore": __version__,
+            "identity": identity,
+            "samples": samples,
+            "salt": salt,
+        }
         self._take_over()
 
     def _take_over(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.graph.core.node import Node
-from outcore.scheduling.jobs.identity import digest
+from outcore.scheduling.identity.identify import digest
 from outcore.storage.files.location import Location
 from outcore.storage.formats.registry import Format, choose_output_format
 from outcore.storage.formats.writers import Destination, Writer
@@ -32,7 +32,9 @@ class Output(Destination):
         finished = self.writer.finish(self, tiles, notes, memory)
         if not self.writer.is_store:
             # Where the storage has no place for a mark, repeating the job needs overwrite=True.
-            finished.write_mark(_mark(finished, notes["job"]["id"]))
+            finished.write_mark(
+                _mark(finished, notes["job"]["id"] + "".join(notes["job"]["samples"]))
+            )
             finished.sync()  # These formats have no checksums to show what a power cut lost.
         return finished
 

@@ -20,9 +20,10 @@ from outcore.base.regions import Coord
 from outcore.base.warning import warn
 from outcore.graph.core.leaves import value_of
 from outcore.graph.core.node import Node
-from outcore.scheduling.computing import compute, guarded
+from outcore.scheduling.analyses import Analyses
+from outcore.scheduling.computing import compute, guard_call
 from outcore.scheduling.disks import name_io_errors
-from outcore.scheduling.jobs.identity import check_unchanged, digest, identify, inputs_of
+from outcore.scheduling.identity.identify import check_unchanged, digest, identify, inputs_of
 from outcore.scheduling.jobs.inspecting import (
     Absent,
     Damaged,
@@ -33,13 +34,16 @@ from outcore.scheduling.jobs.inspecting import (
     doubt_of,
     inspect_output,
     is_same_job,
+    sample_files,
 )
 from outcore.scheduling.jobs.job import Job
 from outcore.scheduling.jobs.making import TileMaker, name_tiles
 from outcore.scheduling.jobs.outputs import Output
 from outcore.scheduling.jobs.upkeep import suspect_tiles
 from outcore.scheduling.planning.fit import Lowered
-from outcore.scheduling.planning.summary import PlanData
+from outcore.scheduling.planning.schedule import Schedule
+from outcore.scheduling.planning.summary import NOTHING_TO_DO, PlanData
+from outcore.scheduling.running.progress import Progress
 from outcore.scheduling.session import Session
 from outcore.scheduling.workspace import scratch_root
 from outcore.storage.files.locate import locate
@@ -78,21 +82,22 @@ class Saving:
 
     def dry_run(self) -> PlanData:
         """Plan the whole job. Nothing is written beside the output."""
-        with guarded(self.session, self.graph):
+        with guard_call(self.session, inputs_of(self.graph)):
             return self.maker.plan()
 
     def run(self) -> None:
         """Make, mend or keep the output, according to what is at its path."""
         output = self.output
-        with guarded(self.session, []):
+        with guard_call(self.session):
             output.check_outside(inputs_of(self.graph))
             settings = output.format.name, output.key, self.notes.settings
             self.identity = identify(self.graph, settings)
+            self.samples = sample_files(inputs_of(self.graph))
             found = self._inspect_unclaimed()
             with self._keep_if_resumable():
                 match found or self._inspect():
                     case Done():
-                        self.session.skip(f"{output.location.name} was finished already")
+                        self._tell_finished()
                     case Damaged(store, tiles):
                         self._mend(store, tiles)
                     case Absent():
@@ -105,6 +110,11 @@ class Saving:
                 if self._is_our_folder():
                     self.job.remove()
 
+    def _tell_finished(self) -> None:
+        title = f"{self.output.location.name} was finished already"
+        with self.session.watch(Progress(title, NOTHING_TO_DO, Schedule({}, ()), (), None)):
+            pass
+
     def _inspect_unclaimed(self) -> Done | Foreign | None:
         """Return a finding that needs no writing, or else claim the job's folder.
 
@@ -116,16 +126,20 @@ class Saving:
         return None
 
     def _inspect(self) -> Found:
-        return inspect_output(self.output, self.identity, self.overwrite, self._find_damage)
+        return inspect_output(
+            self.output, self.identity, self.samples, self.overwrite, self._find_damage
+        )
 
     def _find_damage(self, store: TileStore) -> set[Coord]:
         suspects = suspect_tiles(store, self.job)
-        return suspects - self.session.sound_tiles(store, suspects)
+        return suspects - self.session.executor.find_sound_tiles(store, suspects)
 
     def _is_our_folder(self) -> bool:
         """Whether the folder is claimed, and holds no other job that is yet to be finished."""
-        identity = self.job.manifest.get("identity", self.identity)
-        return self.job.is_claimed and identity == self.identity
+        ours = {"identity": self.identity, "samples": self.samples}
+        return self.job.is_claimed and all(
+            self.job.manifest.get(k, v) == v for k, v in ours.items()
+        )
 
     @contextmanager
     def _keep_if_resumable(self) -> Iterator[None]:
@@ -176,28 +190,35 @@ class Saving:
 
     def _adopt(self) -> None:
         self._is_resumed = True  # If adopting fails, the tiles that are there must be kept.
-        self.job.adopt(self.identity, self.overwrite)
+        self.job.adopt(self.identity, self.samples, self.overwrite)
         self._is_resumed = self.job.has_tiles()
         if self.session.options.scratch:
             self.job.use_scratch(scratch_root(self.session.options))
+        self.session.analyses = Analyses(self.session.options, self.job.scratch)
 
     def _make(self, replaces_own: bool = False) -> None:
         job, maker = self.job, self.maker
         doubt = doubt_of(self.identity)
-        if doubt and (replaces_own or is_same_job(job.manifest, self.identity)):
+        if doubt and (replaces_own or is_same_job(job.manifest, self.identity, self.samples)):
             warn(f"save: {self.output.location} is computed again, because {doubt}")
         self._adopt()
         lowered = self._resume() if "tiling" in job.manifest and self._is_resumed else None
-        lowered = lowered or maker.lower(job.scratch, None)
+        lowered = lowered or maker.lower()
         tiles = name_tiles(self._seed(job.manifest), lowered)
         job.pin(tiling=dataclasses.asdict(lowered.limits), tiles=tiles)
-        place = maker.execute(lowered, maker.place(lowered, tiles, None), None)
-        origin = {name: job.manifest[name] for name in ("identity", "tiling", "salt", "outcore")}
+        place = maker.make(lowered, tiles)
+        origin = {
+            name: job.manifest[name]
+            for name in ("identity", "samples", "tiling", "salt", "outcore")
+        }
         notes = {**self._compute_notes(), "job": {"id": digest(self.identity)} | origin}
         self._check_inputs()
         finished = self.output.finish(place, notes, lowered.limits.memory)
         # Something else may have been put at the path during the run.
-        if isinstance(found := inspect_output(self.output, self.identity, self.overwrite), Foreign):
+        if isinstance(
+            found := inspect_output(self.output, self.identity, self.samples, self.overwrite),
+            Foreign,
+        ):
             raise OutputExistsError(found.refusal)
         job.publish(finished)
         if self.output.location != job.output:  # The groups around a link list its target too.
@@ -226,7 +247,7 @@ class Saving:
     def _resume(self) -> Lowered | None:
         lowered = self._lower_as_before(self.job.manifest, self.job.manifest["tiles"])
         if lowered is None:
-            self.job.restart(self.identity)
+            self.job.restart(self.identity, self.samples)
             self._adopt()
         return lowered
 
@@ -239,7 +260,7 @@ class Saving:
             return
         for coord in damaged:
             store.discard(coord)
-        self.maker.execute(lowered, self.maker.place(lowered, store.job, store), store)
+        self.maker.make(lowered, store.job, store)
         try:
             self._check_inputs()
         except InputChangedError:

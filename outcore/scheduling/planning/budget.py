@@ -11,9 +11,9 @@ from typing import NamedTuple
 import psutil
 from dask.system import CPU_COUNT
 
+from outcore.base.process import process_memory
 from outcore.base.units import MiB
 from outcore.scheduling.options import Options
-from outcore.scheduling.running.task import process_memory
 
 # Dask starts spilling at 0.70 of a worker's limit.
 _WORKER_SHARE = 0.70

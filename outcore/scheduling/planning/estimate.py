@@ -9,8 +9,8 @@ from typing import NamedTuple
 from outcore.base.regions import whole
 from outcore.graph.core import cost
 from outcore.graph.core.materialize import Materialize
+from outcore.graph.core.needs import expand
 from outcore.graph.core.node import Read, Stage
-from outcore.graph.core.reader import expand
 from outcore.graph.core.traffic import count_bytes, sample_work
 
 

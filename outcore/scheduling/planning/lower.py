@@ -3,59 +3,65 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from outcore.base.regions import Region, whole
 from outcore.graph.core import cost
-from outcore.graph.core.leaves import Upload
-from outcore.graph.core.lowering import Planner, TaskLimits
+from outcore.graph.core.lowering import Arrays, Planner, TaskLimits
 from outcore.graph.core.materialize import Materialize, fused_behind, materialize
 from outcore.graph.core.node import Fused, Node, Stage, ancestors
-from outcore.graph.core.reader import Reader, read_seconds
+from outcore.graph.core.reader import Reader
+from outcore.graph.core.traffic import read_seconds
 from outcore.graph.rewrite import rewrite
-from outcore.storage.formats.arrays import MemoryArray, MemorySparse
-from outcore.storage.importing.run import load_entries, loaded_bytes
+from outcore.storage.formats.arrays import MemoryArray, hold_arrays
+from outcore.storage.importing.run import load_arrays, loaded_bytes
 from outcore.storage.source import Block, Entries, Source
 
 # A longer chain is cut, which bounds each task's temporaries and its depth of recursion.
 _DEEPEST_FUSION = 48
 
 
-class GraphPlanner(Planner):
-    """Lowers an op graph within the limits of a task.
+class KeptAnalyses(Protocol):
+    """Where a planner finds what has been learnt from data before."""
 
-    `run` evaluates a lowered node, and `store` imports a file with the given planner's sizes.
-    """
+    def find(self, op: Node | None, key: object, work: Callable[[], Arrays]) -> Arrays: ...
+
+    def import_entries(self, planner: Planner, entries: Entries) -> Source: ...
+
+
+class GraphPlanner(Planner):
+    """Lowers an op graph within the limits of a task. `run` evaluates a lowered node."""
 
     def __init__(
-        self,
-        limits: TaskLimits,
-        run: Callable[[Planner, Node], Block],
-        store: Callable[[Planner, Entries], Source],
+        self, limits: TaskLimits, run: Callable[[Planner, Node], Block], kept: KeptAnalyses
     ) -> None:
         super().__init__(limits)
-        self._run, self._store = run, store
+        self._run, self._kept = run, kept
+        self._op: Node | None = None  # This is the op that is being lowered.
         self.loaded = 0  # This counts the bytes of the files that were read into memory.
 
     def probe(self, target: Node) -> Block:
         return self._run(self, target)
 
+    def analysis(self, key: object, work: Callable[[], Arrays], of_op: bool = True) -> Arrays:
+        return self._kept.find(self._op if of_op else None, key, work)
+
     def peek(self, target: Node, regions: Sequence[Region]) -> list[np.ndarray] | None:
-        stages = [each for each in fused_behind(target) if isinstance(each, Stage)]
-        if not all(isinstance(each, Upload) and each.is_in_memory for each in stages):
+        if any(isinstance(each, Stage) and not each.resident for each in fused_behind(target)):
             return None
-        reader = Reader(attrgetter("operand.source"))
+        reader = Reader(attrgetter("resident"))
         return [np.array(reader.read(target, region)) for region in regions]
 
     def import_entries(self, entries: Entries) -> Source:
         if self.loaded + loaded_bytes(entries) > self.memory // 3:
-            return self._store(self, entries)
-        matrix = load_entries(entries)
-        source = MemorySparse(matrix) if entries.sparse else MemoryArray(matrix)
+            return self._kept.import_entries(self, entries)
+        arrays = self.analysis("entries", partial(load_arrays, entries))
+        source = hold_arrays(arrays, entries.shape)
         self.loaded += source.nbytes
         return source
 
@@ -67,6 +73,7 @@ class GraphPlanner(Planner):
         lowered: dict[Node, Node] = {}
         depth: dict[Node, int] = defaultdict(int)
         for each in order:
+            self._op = each
             result = each.rewire(lowered.__getitem__).lower(self)
             if isinstance(result, Fused) and result.size:
                 chain = result.levels + max(
@@ -92,18 +99,16 @@ def _deduplicate(outputs: Sequence[Node]) -> list[Node]:
 
 
 def _make_key(value: Any) -> Any:
+    """A key that two arguments share only if they are sure to give the same values."""
     if type(value) is tuple:
         return tuple(map(_make_key, value))
-    if isinstance(value, complex | float | int):
+    if isinstance(value, complex | float | int | np.generic):
         # 1 and 1.0, or 0.0 and -0.0, are equal but give different results.
         return type(value), repr(value)
     if isinstance(value, MemoryArray):
         return id(value.array) if value.shape else (value.array.dtype, value.array.tobytes())
-    try:
-        hash(value)
-    except TypeError:
-        return id(value)
-    return value
+    # Users' functions that compare equal may still compute different things.
+    return value if isinstance(value, Hashable) and not callable(value) else id(value)
 
 
 def _count_forks(order: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, int]:
@@ -142,7 +147,7 @@ def stages_behind(roots: Sequence[Node]) -> list[Stage]:
 
 def stages_read_by(stage: Stage) -> list[Stage]:
     """List the stages whose tiles the tasks of `stage` read."""
-    behind = (each for operand in stage.inputs for each in fused_behind(operand))
+    behind = (each for operand in (*stage.inputs, *stage.peers) for each in fused_behind(operand))
     return [each for each in dict.fromkeys(behind) if isinstance(each, Stage)]
 
 
@@ -153,7 +158,7 @@ def result_stage(planner: Planner, root: Node) -> tuple[Node, Stage]:
     """
     base, *views = fused_behind(root)
     is_view = all(isinstance(v, Fused) and not v.cost and v.size == base.size for v in views)
-    if is_view and isinstance(base, Stage) and not isinstance(base, Upload):
+    if is_view and isinstance(base, Stage) and base.supplied is None:
         return root, base
     stage = own_stage(planner, root)
     return stage, stage
@@ -161,7 +166,7 @@ def result_stage(planner: Planner, root: Node) -> tuple[Node, Stage]:
 
 def own_stage(planner: Planner, root: Node) -> Stage:
     """Return `root` as a stage whose tiles can be handed to the user."""
-    if isinstance(root, Upload) and root.is_in_memory:
+    if isinstance(root, Stage) and root.resident:
         # Without a cluster, its tiles are views of the user's own array, so they are copied.
         return Materialize(root, root.layout)
     return materialize(planner, root)

@@ -5,10 +5,19 @@ Overlap uses only what the tiles leave free. It therefore changes neither a tili
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from outcore.base.units import MiB
 from outcore.graph.core.node import Stage
+from outcore.scheduling.planning.budget import Budget
+from outcore.scheduling.planning.fit import Lowered
+from outcore.scheduling.planning.schedule import Schedule
+
+# The rest of the spare memory is a margin for what the allocator keeps back.
+_SPARE_SHARE = 0.75
+_MOST_AHEAD_BYTES = 64 * MiB
 
 
 class Overlap(NamedTuple):
@@ -26,3 +35,26 @@ class TaskMemory(NamedTuple):
 
     def overlap_of(self, stage: Stage) -> Overlap:
         return self.overlaps.get(stage, Overlap())
+
+
+def share_memory(schedule: Schedule, lowered: Lowered, budget: Budget, held: int) -> TaskMemory:
+    """Give each stage its overlap. `held` is what the stages that stay in memory take."""
+    room, threads = lowered.room(budget) - held, max(1, lowered.concurrency(budget))
+    overlaps, sizes = {}, []
+    for stage, steps in schedule.by_stage.items():
+        spare = int(_SPARE_SHARE * max(0, room // threads - stage.peak))
+        overlap = overlaps[stage] = _choose_overlap(schedule, stage, spare)
+        tasks = heapq.nlargest(budget.threads, (step.memory for step in steps)) or [stage.peak]
+        sizes += [size + sum(overlap) for size in tasks]
+    return TaskMemory(min(room, sum(heapq.nlargest(budget.threads, sizes))), overlaps)
+
+
+def _choose_overlap(schedule: Schedule, stage: Stage, spare: int) -> Overlap:
+    steps, location = schedule.by_stage[stage], schedule.places[stage].location
+    ahead = int(min(_MOST_AHEAD_BYTES, max((step.bytes_read for step in steps), default=0)))
+    behind = stage.tile_bytes + min(stage.tile_bytes, MiB)
+    is_slow = location is not None and (not location.is_local or stage.tile_bytes >= MiB)
+    # A stage that keeps its recent tiles has counted their commits in its own peak.
+    if not is_slow or stage.recent_tiles or behind + min(ahead, behind) // 4 > spare:
+        behind = 0
+    return Overlap(min(ahead, spare - behind), behind)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from outcore.base.regions import whole
-from outcore.graph.core.leaves import Upload
 from outcore.graph.core.node import Stage
 from outcore.scheduling.planning.budget import Budget
 from outcore.scheduling.planning.fit import Lowered
@@ -19,18 +18,17 @@ _MOST_HELD_TILES = 256
 
 
 def size_of(stage: Stage) -> int:
+    """The bytes that all of a stage takes in memory."""
     return stage.block_bytes(whole(stage.shape))
 
 
-def _made_bytes(stage: Stage) -> int:
-    return stage.tile_count * stage.tile_bytes
-
-
-def in_memory(lowered: Lowered, budget: Budget, stored: Collection[Stage]) -> dict[Stage, int]:
+def choose_in_memory(
+    lowered: Lowered, budget: Budget, stored: Collection[Stage]
+) -> dict[Stage, int]:
     """The stages to keep in memory, those in `stored` aside, and the bytes that each adds."""
     spare = lowered.room(budget) - lowered.concurrency(budget) * lowered.task_bytes
-    candidates = [stage for stage in lowered.stages if stage not in stored]
-    chosen: dict[Stage, int] = {}
+    excluded, chosen = set(stored), dict[Stage, int]()
+    candidates = [stage for stage in lowered.stages if stage not in excluded]
     if budget.workers:
         spare = min(spare, _MOST_HELD_BYTES)
         for stage in candidates:
@@ -39,38 +37,42 @@ def in_memory(lowered: Lowered, budget: Budget, stored: Collection[Stage]) -> di
                 spare -= chosen[stage]
         return chosen
     for stage in sorted(candidates, key=size_of):
-        free = stage in lowered.results or _is_there(stage)  # results are reserved already
-        if free or size_of(stage) <= spare:
-            chosen[stage] = 0 if free else size_of(stage)
+        # Room for the results has been reserved already.
+        is_free = stage in lowered.results or stage.resident is not None
+        if is_free or size_of(stage) <= spare:
+            chosen[stage] = 0 if is_free else size_of(stage)
             spare -= chosen[stage]
     return chosen
 
 
-def _is_there(stage: Stage) -> bool:
-    return isinstance(stage, Upload) and stage.is_in_memory
-
-
 def _can_travel(stage: Stage, held: Collection[Stage]) -> bool:
-    # A held tile dies with its worker, so it must not rest on scratch that may be freed by then.
-    if isinstance(stage, Upload) or stage.tile_count > _MOST_HELD_TILES:
+    """Whether workers can pass the stage's tiles along the edges of the task graph."""
+    if stage.supplied is not None or stage.tile_count > _MOST_HELD_TILES:
         return False
     tiles = list(stage.tiles())
     if len(tiles) > 1 and stage.waits_for(tiles[0]) is not None:
-        return False  # it reads tiles that it has no edge to
+        return False  # It reads tiles to which it has no direct edge.
+    # A held tile dies with its worker, so it must not rest on scratch that may be freed by then.
     return all(each is stage or each in held for each in stages_read_by(stage))
 
 
 def place_stages(
-    lowered: Lowered, budget: Budget, memory: Collection[Stage], store: Callable[[Stage], Tiles]
+    lowered: Lowered,
+    budget: Budget,
+    in_memory: Collection[Stage],
+    make_store: Callable[[Stage], Tiles],
 ) -> dict[Stage, Tiles]:
+    """An empty place for each stage's tiles."""
+
     def place(stage: Stage) -> Tiles:
-        if isinstance(stage, Upload) and stage.is_in_memory and not budget.workers:
-            return AlreadyThere(stage.layout, stage.operand.source)
-        if stage not in memory:
-            return store(stage)
+        if stage.resident is not None and not budget.workers:
+            return AlreadyThere(stage.layout, stage.resident)
+        if stage not in in_memory:
+            return make_store(stage)
         # A few tiles strewn over one array would touch most of its huge pages.
-        scattered = stage not in lowered.results and 4 * _made_bytes(stage) < size_of(stage)
-        apart = stage.sparse or stage.layout.fields or budget.workers or scattered
+        is_thin = 4 * stage.tile_count * stage.tile_bytes < size_of(stage)
+        is_scattered = is_thin and stage not in lowered.results
+        apart = stage.sparse or stage.layout.fields or budget.workers or is_scattered
         return (HeldTiles if apart else SharedArray)(stage.layout)
 
     return {stage: place(stage) for stage in lowered.stages}

@@ -10,10 +10,9 @@ from typing import Any, Literal
 
 from outcore.base.regions import Coord, Shape, extent, volume
 from outcore.graph.core import cost
-from outcore.graph.core.leaves import Upload
 from outcore.graph.core.lowering import check_tile_count
-from outcore.graph.core.node import Fused, Node, Read, Stage, ancestors
-from outcore.graph.core.reader import BAND_ELEMENTS, Leaf, expand
+from outcore.graph.core.needs import BAND_ELEMENTS, expand
+from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage, ancestors
 from outcore.graph.core.traffic import count_banded, count_fetched
 from outcore.scheduling.planning.lower import stages_read_by
 from outcore.storage.source import Source
@@ -35,7 +34,8 @@ class Step:
     bytes_read: float = 0
     bytes_written: float = 0
     seconds: float = 0
-    position: int = 0  # in the schedule
+    memory: int = 0
+    position: int = 0  # This is its index among the schedule's steps.
 
 
 class Schedule:
@@ -53,7 +53,7 @@ class Schedule:
         self._steps: dict[Stage, dict[Coord, Step]] = defaultdict(dict)
         self._gates: dict[Hashable, list[Step]] = {}
         self._refetches: dict[tuple[Node, Shape], float] = {}
-        self.uploads: set[Stage] = {stage for stage in results if isinstance(stage, Upload)}
+        self.supplied = {stage for stage in results if stage.supplied is not None}
         wanted = [s for s in places if s in results or (s.exhaustive and s not in retired)]
         roots = [step for stage in wanted for step in self._steps_for(stage, stage.tiles())]
         self.steps = _drop_idle_gates(ancestors(roots, self._connect))
@@ -67,8 +67,8 @@ class Schedule:
         del self._steps, self._gates, self._refetches
 
     def _steps_for(self, stage: Stage, coords: Iterable[Coord]) -> list[Step]:
-        if isinstance(stage, Upload):
-            self.uploads.add(stage)
+        if stage.supplied is not None:
+            self.supplied.add(stage)
             return []
         steps, done = self._steps[stage], self.done.get(stage, ())
         if stage.tiles_per_task > 1 and not steps:
@@ -119,6 +119,7 @@ class Schedule:
         written = self.places[stage].tile_bytes(coord)
         elements = volume(stage.layout.grid.region(coord))
         step.flops += work.flops or (elements if fused and not stage.sparse else 0)
+        step.memory = max(step.memory, work.bytes or stage.peak)
         step.bytes_read += fetched
         step.bytes_written += written
         tasks = 1 / len(step.coords)

@@ -10,6 +10,7 @@ from outcore.graph.core.node import Stage
 from outcore.scheduling.planning.budget import Budget
 from outcore.scheduling.planning.fit import Lowered
 from outcore.scheduling.planning.lower import stages_read_by
+from outcore.scheduling.planning.overlap import TaskMemory
 from outcore.scheduling.planning.schedule import Schedule
 
 # Python's own objects and what the allocator keeps back; the budget's margin has room for them.
@@ -74,21 +75,20 @@ NOTHING_TO_DO = PlanData(
 
 
 def summarize(
-    schedule: Schedule, lowered: Lowered, budget: Budget, in_memory: Mapping[Stage, int]
+    schedule: Schedule, lowered: Lowered, budget: Budget, held: int, memory: TaskMemory
 ) -> PlanData:
-    """Add up the costs of a schedule. `in_memory` gives the bytes of the stages that stay there."""
+    """Add up the costs of a schedule. `held` is the bytes of the stages that stay in memory."""
     positions = {stage: position for position, stage in enumerate(schedule.places)}
-    stages = tuple(_summarize_stage(schedule, stage, positions) for stage in positions)
+    stages = tuple(_summarize_stage(schedule, stage, positions, memory) for stage in positions)
     threads = lowered.concurrency(budget)
     slots = budget.count_slots(threads)
     spread = sum(stage.seconds for stage in stages) / slots
-    peaks = [stage.task_memory for stage in stages for _ in range(min(stage.tasks or 1, threads))]
-    held = lowered.reserved + sum(in_memory.values()) + min(_SUNDRY_BYTES, budget.memory // 16)
+    held += lowered.reserved + min(_SUNDRY_BYTES, budget.memory // 16)
     remarks = (stage.remark(plan.bytes_read) for stage, plan in zip(positions, stages, strict=True))
     return PlanData(
         stages=stages,
         memory=budget.memory,
-        peak_memory=budget.fixed(lowered.compiled) + held + sum(sorted(peaks)[-threads:]),
+        peak_memory=budget.fixed(lowered.compiled) + held + memory.room,
         workers=budget.workers,
         threads=threads,
         tasks=len(schedule.steps),
@@ -102,9 +102,11 @@ def summarize(
     )
 
 
-def _summarize_stage(schedule: Schedule, stage: Stage, positions: Mapping[Stage, int]) -> StagePlan:
+def _summarize_stage(
+    schedule: Schedule, stage: Stage, positions: Mapping[Stage, int], memory: TaskMemory
+) -> StagePlan:
     steps, place = schedule.by_stage[stage], schedule.places[stage]
-    uploaded = sum(map(place.tile_bytes, stage.tiles())) if stage in schedule.uploads else 0
+    uploaded = sum(map(place.tile_bytes, stage.tiles())) if stage in schedule.supplied else 0
     return StagePlan(
         name=stage.name,
         shape=stage.shape,
@@ -112,7 +114,7 @@ def _summarize_stage(schedule: Schedule, stage: Stage, positions: Mapping[Stage,
         tile=stage.layout.grid.tile,
         tiles=stage.tile_count,
         tasks=len(steps),
-        task_memory=stage.peak,
+        task_memory=stage.peak + sum(memory.overlap_of(stage)),
         flops=round(sum(step.flops for step in steps)),
         bytes_read=round(sum(step.bytes_read for step in steps)),
         bytes_written=round(sum(step.bytes_written for step in steps)) + uploaded,

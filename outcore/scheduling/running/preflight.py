@@ -13,9 +13,10 @@ from typing import Any
 
 from outcore.base import buffers
 from outcore.base.errors import ClusterError
+from outcore.base.process import process_memory
 from outcore.base.version import __version__
 from outcore.scheduling.planning.budget import Worker, has_numba
-from outcore.scheduling.running.task import process_memory, retry
+from outcore.scheduling.running.task import retry
 from outcore.scheduling.running.waiting import name_lost_cluster, report_activity
 from outcore.storage.files.location import Location
 

@@ -104,7 +104,7 @@ def portable_tasks(
                 run_program,
                 programs[step.stage],
                 step.position,
-                step.stage.peak,
+                step.memory,
                 tuple(step.coords),
             )
         return (do_nothing,) if place.location is None else (_release, place)

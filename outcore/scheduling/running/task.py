@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import errno
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 
 from outcore.base import buffers
 from outcore.base.errors import OutcoreError
+from outcore.base.process import IS_INSIDE_TASK, process_memory
 from outcore.base.regions import Coord
 from outcore.base.warning import collect_warnings
 from outcore.graph.core.node import Stage
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.stream import ReadAhead
 from outcore.scheduling.running.gate import Slot
 from outcore.scheduling.running.write_behind import WriteBehind
 from outcore.storage.source import Block, Source
@@ -29,8 +27,6 @@ from outcore.storage.tiles.layout import Tiles
 RETRY_PAUSES = (0.1, 0.5, 2.0, 5.0)
 _LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
 _SAMPLING_SECONDS = 0.05
-
-_is_inside_task = ContextVar("is_inside_task", default=False)
 
 
 class Receipt(NamedTuple):
@@ -43,11 +39,6 @@ class Receipt(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-def inside_task() -> bool:
-    """Whether the caller, such as a user's function, runs as part of a task."""
-    return _is_inside_task.get()
-
-
 def make_tiles(
     stage: Stage,
     coords: Sequence[Coord],
@@ -56,7 +47,7 @@ def make_tiles(
     slot: Slot = Slot(),  # noqa: B008
 ) -> Receipt:
     """Compute and commit those of `coords` that are missing. `checkpoint` may raise to stop."""
-    token = _is_inside_task.set(True)
+    token = IS_INSIDE_TASK.set(True)
     try:
         with collect_warnings() as messages, np.errstate(all="ignore"):
             return (
@@ -65,7 +56,7 @@ def make_tiles(
                 ._replace(warnings=tuple(messages))
             )
     finally:
-        _is_inside_task.reset(token)
+        IS_INSIDE_TASK.reset(token)
 
 
 class _Task:
@@ -83,11 +74,12 @@ class _Task:
 
     def run(self, coords: Sequence[Coord]) -> Receipt:
         is_stored, overlap = self.place.location is not None, self.slot.overlap
-        reader = Reader(self._find_source, self._before_read)
+        ahead = ReadAhead(overlap.ahead)
+        reader = Reader(self._find_source, self._before_read, ahead)
         with ExitStack() as stack:
             if is_stored and (count := self.stage.recent_tiles or int(overlap.behind > 0)):
                 self.behind = stack.enter_context(WriteBehind(self.place, count, self._commit))
-            with buffers.reuse(id(self.stage), gives_away=not is_stored):
+            with buffers.reuse(id(self.stage), gives_away=not is_stored), ahead:
                 made = [coord for coord in coords if retry(self._make, coord, reader)]
             if made and overlap.behind:
                 self.slot.leave()
@@ -144,11 +136,3 @@ def retry(action: Callable[..., Any], *arguments: Any) -> Any:
                 raise
         time.sleep(pause)
     return action(*arguments)
-
-
-_process = cache(psutil.Process)
-
-
-def process_memory() -> int:
-    """This process's resident bytes."""
-    return _process(os.getpid()).memory_info().rss

@@ -15,6 +15,7 @@ import dask.local
 from dask.callbacks import Callback
 
 from outcore.base import buffers
+from outcore.base.process import process_memory
 from outcore.graph.core import cost
 from outcore.scheduling.planning.overlap import TaskMemory
 from outcore.scheduling.planning.schedule import Schedule, Step
@@ -23,7 +24,7 @@ from outcore.scheduling.running.dask_graph import Key, dask_tasks, task_keys
 from outcore.scheduling.running.executor import Executor
 from outcore.scheduling.running.gate import MemoryGate
 from outcore.scheduling.running.progress import Progress
-from outcore.scheduling.running.task import make_tiles, process_memory, retry
+from outcore.scheduling.running.task import make_tiles, retry
 from outcore.storage.files.location import Location
 
 # Starting threads costs more than they gain on less work than this.
@@ -75,7 +76,7 @@ class ThreadedRun:
             retry(places[stage].retire)
         elif stage is not None:
             overlap = self.memory.overlap_of(stage)
-            with self.gate.admit(stage.peak, overlap, self.memory.room, free_thread) as slot:
+            with self.gate.admit(step.memory, overlap, self.memory.room, free_thread) as slot:
                 self.carry_on()
                 self.progress.record(step.position, None)
                 receipt = make_tiles(stage, step.coords, places, self.carry_on, slot)

@@ -19,7 +19,7 @@ class WriteBehind(Source):
     def __init__(self, place: Tiles, count: int, commit: Callable[[Coord, Block], None]) -> None:
         self._place, self._count, self._commit = place, count, commit
         self.location = place.location
-        self._recent: dict[Coord, tuple[np.ndarray, Future[None]]] = {}
+        self._recent: dict[Coord, tuple[Block, Future[None]]] = {}
         self._writer = ThreadPoolExecutor(1, "outcore-writer")
 
     def __enter__(self) -> Self:
@@ -45,13 +45,18 @@ class WriteBehind(Source):
     def _holding(self, region: Region) -> Coord | None:
         positions = self._place.layout.grid.touching(region)
         coord = tuple(span.start for span in positions)
-        return coord if volume(positions) == 1 and coord in self._recent else None
+        is_held = volume(positions) == 1 and coord in self._recent
+        return coord if is_held and isinstance(self._recent[coord][0], np.ndarray) else None
 
     def read(self, region: Region, out: np.ndarray | None = None) -> Block:
         if (coord := self._holding(region)) is not None:
             return self._recent[coord][0][index(region, self._place.layout.grid.region(coord))]
         self._flush()
         return self._place.read(region, out)
+
+    def read_field(self, position: int, name: str, span: range | None = None) -> np.ndarray:
+        self._flush()
+        return self._place.read_field(position, name, span)
 
     def fetched_bytes(self, region: Region) -> int:
         return self._place.fetched_bytes(region) if self._holding(region) is None else 0

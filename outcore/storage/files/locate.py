@@ -24,4 +24,7 @@ def locate(
         text = unquote(text.removeprefix("file://"))
     elif "://" in text:
         return RemoteLocation(text.rstrip("/"), dict(storage_options or {}))
-    return LocalLocation(os.path.abspath(os.path.expanduser(text)))
+    # To the system, `link/..` is the folder above the link's target, not the one that holds it.
+    climbed, up, rest = os.path.expanduser(text).rpartition("/../")
+    start = os.path.realpath(climbed + up) + "/" if up else ""
+    return LocalLocation(os.path.abspath(start + rest))

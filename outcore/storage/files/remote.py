@@ -24,6 +24,8 @@ from outcore.base.extras import require
 from outcore.storage.files.location import Location, RangeReader, Stat
 
 _PART_BYTES = 5 * 2**20  # the smallest part of an upload that S3 takes
+# A batch of replies is held whole, and comes out of the margin of the budget.
+_BATCH_BYTES, _BATCH_REQUESTS, _JOINED_BYTES = 2**23 + 2**10, 32, 2**21 + 2**10
 # Backends name a file's version in these ways. The last three are HTTP's, FTP's and WebHDFS's.
 _VERSION_KEYS = (
     *("ETag", "etag", "mtime", "updated", "created"),
@@ -196,20 +198,20 @@ class RemoteLocation(Location):
 
 
 class _RemoteReader(RangeReader):
-    _AT_ONCE = 8
+    """Joins ranges that touch, and sends several requests at once."""
 
     def __init__(self, location: RemoteLocation) -> None:
         self.location = location
 
     def read_many(self, ranges: Sequence[tuple[int, int]]) -> Iterator[np.ndarray]:
-        for first in range(0, len(ranges), self._AT_ONCE):
-            batch = ranges[first : first + self._AT_ONCE]
+        for batch in _batch_requests(ranges):
             starts = [offset for offset, _ in batch]
-            stops = [offset + length if offset >= 0 else None for offset, length in batch]
+            stops = [offset + sum(lengths) if offset >= 0 else None for offset, lengths in batch]
             with self.location.filesystem() as (fs, path):
                 found = fs.cat_ranges([path] * len(batch), starts, stops, on_error="return")
-                checked = list(map(self._check_reply, found, starts, stops))
-            yield from (np.frombuffer(data, np.uint8) for data in checked)
+                replies = list(map(self._check_reply, found, starts, stops))
+            for reply, (_, lengths) in zip(replies, batch, strict=True):
+                yield from np.split(np.frombuffer(reply, np.uint8), np.cumsum(lengths[:-1]))
 
     def _check_reply(self, reply: bytes | BaseException, start: int, stop: int | None) -> bytes:
         """Return the reply to a request for `file[start:stop]`, if it has the right length."""
@@ -225,6 +227,23 @@ class _RemoteReader(RangeReader):
 
     def _length(self, start: int, stop: int | None) -> int:
         return len(range(self.location.stat().size)[start:stop])
+
+
+def _batch_requests(ranges: Sequence[tuple[int, int]]) -> Iterator[list[tuple[int, list[int]]]]:
+    """Yield batches of requests. Each request is an offset and the lengths that follow it."""
+    batch: list[tuple[int, list[int]]] = []
+    size, end = 0, None
+    for offset, length in ranges:
+        if batch and (size + length > _BATCH_BYTES or len(batch) == _BATCH_REQUESTS):
+            yield batch
+            batch, size, end = [], 0, None
+        if offset == end and batch[-1][0] >= 0 and end - batch[-1][0] + length <= _JOINED_BYTES:
+            batch[-1][1].append(length)
+        else:
+            batch.append((offset, [length]))
+        size, end = size + length, offset + length
+    if batch:
+        yield batch
 
 
 async def _check_http_range(response: Any) -> None:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
+
 import numpy as np
 import scipy.sparse as sp
 import xxhash
 
 from outcore.base.dtypes import as_dtype
+from outcore.base.errors import InvalidArgumentError
 from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern, balanced_starts
 from outcore.base.regions import Grid, Region, Shape, band, boxes, extent, index, whole
 from outcore.storage.files.mapped import find_memmap
@@ -28,6 +32,7 @@ class MemoryArray(Source):
     """A NumPy array, which is viewed and not copied."""
 
     label = "memory"
+    is_resident = True
 
     def __init__(self, array: np.ndarray, pattern: Pattern | None = None) -> None:
         self.dtype = as_dtype(array.dtype, "asarray")
@@ -47,10 +52,40 @@ class MemoryArray(Source):
         return view
 
 
+class Argument(Source):
+    """What a compiled function is called with. It has a `value` only during a call."""
+
+    label = "an argument"
+    is_resident = True
+
+    def __init__(self, shape: Shape, dtype: np.dtype) -> None:
+        self.shape, self.dtype, self.nbytes = shape, dtype, math.prod(shape) * dtype.itemsize
+        self.value: np.ndarray | None = None
+
+    def _require_value(self) -> MemoryArray:
+        if self.value is None:
+            raise InvalidArgumentError(
+                "compile: the plan would depend on the values of an argument, which differ from "
+                "call to call. Take sorted ids and sparse patterns from outside the function, and "
+                "do not compute, persist or save inside it"
+            )
+        return MemoryArray(self.value)
+
+    def fingerprint(self) -> str:
+        return self._require_value().fingerprint()
+
+    def fetched_bytes(self, region: Region) -> int:
+        return 0
+
+    def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
+        return self._require_value().read(region)
+
+
 class MemorySparse(Source):
     """A canonical CSR matrix, seen as tiles of at most `most` entries."""
 
     label = "memory"
+    is_resident = True
     sparse = True
     pattern: Pattern
 
@@ -89,3 +124,12 @@ class MemorySparse(Source):
         taken = slice(offsets[0], offsets[-1])
         parts = self.matrix.data[taken], self.matrix.indices[taken], offsets - offsets[0]
         return sp.csr_array(parts, shape=extent(region))
+
+
+def hold_arrays(arrays: Mapping[str, np.ndarray], shape: Shape) -> Source:
+    """The matrix whose `values` are in `arrays`. A sparse one has `columns` and `offsets` too."""
+    if "offsets" not in arrays:
+        return MemoryArray(arrays["values"])
+    return MemorySparse(
+        sp.csr_array((arrays["values"], arrays["columns"], arrays["offsets"]), shape)
+    )

@@ -129,6 +129,8 @@ class DaskArray(_Lazy, Source):
 
     def copy_into(self, place: Tiles, client: Any) -> None:
         """Compute the array with Dask, writing each tile where it is made."""
+        if place.committed() == set(place.layout.tiles()):
+            return
         array = self._check_blocks().rechunk(place.layout.grid.tile)
         _summarize_blocks(array, _Writer(place)).compute(scheduler=client or "threads")
 

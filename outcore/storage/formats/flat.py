@@ -22,6 +22,7 @@ from outcore.storage.source import Source, check_shape
 
 _REMOTE = Medium(latency=256 * KiB, window=4 * MiB, in_place=False)
 _LOCAL = Medium(latency=16 * KiB, window=512 * KiB, in_place=True)  # This window stays in cache.
+_PREFETCHED_FROM = 2**22
 _SHORTEST_PREFETCH = 2 * KiB
 
 
@@ -61,6 +62,8 @@ class FlatFile(Source):
         if out is None:
             out = self._allocate_like_file(extent(region))
         first, is_local = self._locate([span[0] for span in region]), self._is_local
+        if len(region) > 1 and self.fetched_bytes(region) >= _PREFETCHED_FROM:
+            self.prefetch(region)
         medium = _LOCAL if is_local else _REMOTE
         medium = medium._replace(window=min(medium.window, self.working_bytes(region)))
         try:
@@ -74,6 +77,7 @@ class FlatFile(Source):
         return out
 
     def prefetch(self, region: Region) -> None:
+        """Ask the system for all of a region's rows at once, as the disk would seek for each."""
         if not self._is_local:
             return
         pairs = zip(region, self.strides, strict=True)

@@ -129,6 +129,14 @@ def load_entries(entries: Entries) -> np.ndarray | sp.csr_array:
     return _as_csr(found, entries.shape)
 
 
+def load_arrays(entries: Entries) -> dict[str, np.ndarray]:
+    """The whole matrix as named arrays, in which form it can be kept."""
+    matrix = load_entries(entries)
+    if isinstance(matrix, np.ndarray):
+        return {"values": matrix}
+    return {"values": matrix.data, "columns": matrix.indices, "offsets": matrix.indptr}
+
+
 def loaded_bytes(entries: Entries) -> int:
     """The peak memory of `load_entries`."""
     reading = _reading_bytes(entries) + entries.overhead

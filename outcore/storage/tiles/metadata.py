@@ -19,6 +19,7 @@ from outcore.base.regions import Grid
 from outcore.storage.files.location import Location
 from outcore.storage.tiles.dense import DenseStore
 from outcore.storage.tiles.layout import Layout
+from outcore.storage.tiles.packed import RecordStore
 from outcore.storage.tiles.sparse import SparseStore
 from outcore.storage.tiles.store import METADATA, TileStore
 
@@ -29,7 +30,8 @@ _CHECKED = [_BYTES, {"name": "crc32c"}]
 
 def new_store(location: Location, layout: Layout, job: str) -> TileStore:
     """A store for `job` to write tiles into. Nothing is made on disk yet."""
-    return (SparseStore if layout.sparse else DenseStore)(location, layout, job)
+    kind = RecordStore if layout.fields else SparseStore if layout.sparse else DenseStore
+    return kind(location, layout, job)
 
 
 def finish(store: TileStore, notes: Mapping[str, Any] | None = None) -> TileStore:
@@ -115,7 +117,7 @@ def open_store(location: Location) -> TileStore | None:
 
 def _build_store(location: Location, record: Mapping[str, Any]) -> TileStore:
     store = _build_bare_store(location, record)
-    store.notes = record["notes"]
+    store.notes, store.is_finished = record["notes"], True
     return store
 
 

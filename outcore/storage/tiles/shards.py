@@ -80,17 +80,21 @@ def _checked(data: np.ndarray, crc: np.ndarray, is_whole: bool, what: str) -> np
     return data
 
 
+def read_index(file: RangeReader, slots: int, stamp: bytes) -> list[int]:
+    """Where each slab starts. This also checks that the file is the tile that `stamp` names."""
+    size = _STAMP_SIZE + 16 * slots + _CRC_SIZE
+    tail = file.read(-size, size)
+    table = verify_checksum(tail[_STAMP_SIZE:], 16 * slots, "its index")
+    if tail[:_STAMP_SIZE].tobytes() != stamp:
+        raise DamagedShardError("it is not the tile that outcore wrote in this place")
+    return table.view("<u8")[::2].tolist()
+
+
 class Shard:
     """An open shard."""
 
-    def __init__(self, file: RangeReader, slots: int, slab_bytes: int, stamp: bytes) -> None:
-        self.file, self.slab_bytes = file, slab_bytes
-        size = _STAMP_SIZE + 16 * slots + _CRC_SIZE
-        tail = file.read(-size, size)
-        table = verify_checksum(tail[_STAMP_SIZE:], 16 * slots, "its index")
-        if tail[:_STAMP_SIZE].tobytes() != stamp:
-            raise DamagedShardError("it is not the tile that outcore wrote in this place")
-        self.offsets: list[int] = table.view("<u8")[::2].tolist()
+    def __init__(self, file: RangeReader, offsets: list[int], slab_bytes: int) -> None:
+        self.file, self.offsets, self.slab_bytes = file, offsets, slab_bytes
 
     def stored_slots(self) -> list[int]:
         return [slot for slot, offset in enumerate(self.offsets) if offset != _ABSENT]

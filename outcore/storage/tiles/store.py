@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 
 from outcore.base.errors import IntegrityError
-from outcore.base.regions import Coord, Region, Shape
+from outcore.base.regions import Coord, Shape
 from outcore.storage.files.location import PARTIAL_SUFFIX, Location
 from outcore.storage.source import Block
 from outcore.storage.tiles import shards
@@ -18,6 +18,7 @@ from outcore.storage.tiles.layout import Layout, Tiles
 
 METADATA = "zarr.json"
 _TOMBSTONE = "retired"
+_MOST_REMEMBERED_SLOTS = 2**15
 
 
 def chunk_name(coord: Coord) -> str:
@@ -30,11 +31,13 @@ class TileStore(Tiles):
     location: Location
     chunk_shape: Shape  # of a shard, in the Zarr array
     slab_shape: Shape
+    is_finished = False
     lease: object = None  # For a store in scratch, this keeps it from being removed.
 
     def __init__(self, location: Location, layout: Layout, job: str) -> None:
         super().__init__(layout)
         self.location, self.job, self.label = location, job, str(location)
+        self._indexes: dict[Coord, list[int]] = {}
 
     @property
     @abstractmethod
@@ -73,20 +76,13 @@ class TileStore(Tiles):
 
     def check(self, coord: Coord) -> None:
         """Read the whole tile, and raise IntegrityError if it is damaged."""
+        self._indexes.pop(coord, None)
         with self._shard(coord) as shard:
             for _ in shard.slabs(shard.stored_slots()):
                 pass
 
     def discard(self, coord: Coord) -> None:
         (self.location / self.name(coord)).remove()
-
-    def prefetch(self, region: Region) -> None:
-        for coord in self.layout.tiles(region):
-            try:
-                with (self.location / self.name(coord)).ranges() as file:
-                    file.prefetch(0, 0)
-            except FileNotFoundError:
-                return  # the read that follows reports it
 
     def prepare(self) -> None:
         """Make the store ready to take tiles, also if it was retired."""
@@ -130,4 +126,15 @@ class TileStore(Tiles):
     @contextmanager
     def _shard(self, coord: Coord) -> Iterator[shards.Shard]:
         with self._damage_named(coord), (self.location / self.name(coord)).ranges() as file:
-            yield shards.Shard(file, self.slots, self.slab_bytes, self._stamp(coord))
+            offsets = self._indexes.get(coord)
+            if offsets is None:
+                offsets = shards.read_index(file, self.slots, self._stamp(coord))
+                self._remember_index(coord, offsets)
+            yield shards.Shard(file, offsets, self.slab_bytes)
+
+    def _remember_index(self, coord: Coord, offsets: list[int]) -> None:
+        # A finished store can be replaced while it is read, so its stamps are checked each time.
+        if not self.is_finished and not self.location.is_local:
+            if len(self._indexes) * self.slots > _MOST_REMEMBERED_SLOTS:
+                self._indexes = {}
+            self._indexes[coord] = offsets

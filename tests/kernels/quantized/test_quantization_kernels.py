@@ -6,7 +6,8 @@ import pytest
 from numpy import float32, float64
 from numpy.testing import assert_array_equal
 
-from outcore.base.dtypes import BFLOAT16, QUANTIZED
+from helpers import BFLOAT16
+from outcore.base.dtypes import QUANTIZED
 from outcore.base.errors import InvalidArgumentError
 from outcore.kernels.quantized import ops as q
 

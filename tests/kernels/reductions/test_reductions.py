@@ -8,7 +8,8 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from outcore.base.dtypes import BFLOAT16, SUPPORTED
+from helpers import BFLOAT16
+from outcore.base.dtypes import SUPPORTED
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.kernels.reductions.declared import (
     ALL,
@@ -124,7 +125,7 @@ def test_rows_leave_the_rest_of_a_sliced_state_alone(columns):
         assert_close(finished(PROD, state, np.float32), expected)
 
 
-@pytest.mark.parametrize("dtype", SUPPORTED, ids=str)
+@pytest.mark.parametrize("dtype", list(map(np.dtype, SUPPORTED)), ids=str)
 @pytest.mark.parametrize("reduction", REDUCTIONS, ids=lambda r: r.name)
 def test_axes_match_numpy(reduction, dtype):
     if reduction in (MIN, MAX) and dtype.kind == "c":

@@ -14,7 +14,7 @@ from faults import output_of
 from users_functions import DOUBTED, EVERYDAY, FOLLOWED, identify_function, identity_of
 
 import outcore as oc
-from outcore.scheduling.jobs import libraries
+from outcore.scheduling.identity import libraries
 
 # These are the digests that outcore 0.1.0 gave to the everyday functions.
 RELEASED = json.loads(Path(__file__).with_name("released_functions.json").read_text())
@@ -56,7 +56,7 @@ def test_identities_are_the_same_in_another_process(tmp_path):
     code = f"""
 import json, sys; sys.dont_write_bytecode = True
 from users_functions import *
-from outcore.scheduling.jobs import libraries
+from outcore.scheduling.identity import libraries
 libraries._FOLDERS += ({str(tmp_path / "package")!r},)
 codes = [v for k, v in (FOLLOWED | EVERYDAY).items() if "file" not in k]
 found = [identify_function(each) for each in codes]
@@ -99,6 +99,7 @@ STALE = {
     "ufunc": lambda x, k: numba.vectorize(["f8(f8)"])(lambda v: v * k)(x),
     "file": read,
     "downstream": lambda x, k: oc.save(read(x, k), "up.zarr", overwrite=True) + 1,
+    "hint on a": lambda _, k: oc.sparse_matmul([[0.0, 1]], [[np.nan], [1]], a_is_sparse=k == 2),
     "hint on b": lambda _, k: oc.sparse_matmul([[np.nan, 1]], [[0.0], [1]], b_is_sparse=k == 2),
 }
 

@@ -11,7 +11,8 @@ import zarr
 from faults import TIMEOUT, interrupted_save, job_folder, matrix, output_of, watched_save
 
 import outcore as oc
-from outcore.scheduling.jobs import job, libraries
+from outcore.scheduling.identity import libraries
+from outcore.scheduling.jobs import job
 
 
 def npy_file(folder, values):

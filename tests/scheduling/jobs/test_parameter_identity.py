@@ -9,9 +9,8 @@ import pytest
 
 import outcore as oc
 from cases import CASES
-from outcore.graph.core.node import Node, Stage, ancestors
-from outcore.graph.core.reader import Leaf
-from outcore.scheduling.jobs.identity import identify
+from outcore.graph.core.node import Leaf, Node, Stage, ancestors
+from outcore.scheduling.identity.identify import identify
 from outcore.storage.source import Data
 
 A = np.array([[4.0, 1, 0], [1, 5, 2], [0, 2, 6]], "f4")
@@ -21,7 +20,7 @@ CODES = np.array([[1, 200, 3]], "u1")
 IMPLIED = {
     "Function": {"cost", "temporary_bytes", "compiled", "quantizes", "uses_out"},
     "Reduction": {"counted", "takes_complex"},
-    "ProductRule": {"measured", "trusts_patterns", "a_is_sparse"},
+    "ProductRule": {"measured", "trusts_patterns"},
 }
 
 

@@ -22,6 +22,8 @@ RELEASED = Path(__file__).with_name("released")
 VALUES = np.arange(12.0).reshape(4, 3) % 5
 # A function's digest covers its bytecode, and the source of the NumPy functions that it is.
 RECORDED_WITH = (3, 11), "2.4.6"
+# These hold a product with a hint, which 0.1.0 confused with the same product without it.
+UNSOUND = {"sparse_matmul", "grad_relu_layer"}
 
 INPUTS = {
     "array": lambda: oc.asarray(VALUES),
@@ -89,7 +91,7 @@ def test_an_op_keeps_its_identity(name, recorded, tmp_path):
         pytest.skip("the op is newer than the record")
     identity, expected = save_for_identity(build(name), tmp_path / "out"), recorded["cases"][name]
     assert set(identity) == {"graph", "inputs", "functions"}
-    assert identity["graph"] == expected["graph"]
+    assert (identity["graph"] == expected["graph"]) == (name not in UNSOUND)
     if (sys.version_info[:2], np.__version__) == RECORDED_WITH:
         assert identity["functions"] == expected["functions"]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import outcore as oc
-from outcore.scheduling.jobs.identity import identify
+from outcore.scheduling.identity.identify import identify
 
 HEAD = """
 import abc, builtins, collections, dataclasses, datetime, enum, functools, importlib, logging, math

@@ -4,7 +4,7 @@ import scipy.io
 import scipy.sparse as sp
 import zarr
 
-from outcore.base.dtypes import BFLOAT16
+from helpers import BFLOAT16
 from outcore.base.errors import InvalidArgumentError
 from outcore.storage.files.locate import locate
 from outcore.storage.formats.anndata import write_anndata_csr

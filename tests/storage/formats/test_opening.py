@@ -11,8 +11,8 @@ import pytest
 import scipy.sparse as sp
 import zarr
 
+from helpers import BFLOAT16
 from outcore.base import errors
-from outcore.base.dtypes import BFLOAT16
 from outcore.base.regions import Grid, boxes, index, whole
 from outcore.storage.files.locate import locate
 from outcore.storage.formats.registry import open_data

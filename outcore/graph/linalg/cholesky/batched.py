@@ -9,8 +9,9 @@ import numpy as np
 
 from outcore.base.errors import NotPositiveDefiniteError
 from outcore.base.regions import Coord, Grid, Shape, volume, whole
+from outcore.graph.core.footprint import footprint
 from outcore.graph.core.node import Node, Read, Stage, Work, node
-from outcore.graph.core.reader import Reader, footprint
+from outcore.graph.core.reader import Reader
 from outcore.graph.linalg.triangles import warn_if_asymmetric
 from outcore.kernels.dense import products as dense_products
 from outcore.kernels.dense import small_cholesky, triangular

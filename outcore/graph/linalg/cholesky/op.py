@@ -139,6 +139,8 @@ class LogDet(Node):
 class _FactorDiagonal(Diagonal):
     """The diagonal of a matrix that the user says is a factor. It warns if that seems untrue."""
 
+    identity_name = "Diagonal"
+
     def lower(self, planner: Planner) -> Node:
         return Diagonal(InspectedFactor(self.operand)).lower(planner)
 
@@ -149,9 +151,7 @@ class _FactorDiagonal(Diagonal):
 class _LogDetGradient(DiagonalMatrix):
     """The gradient that `logdet` gives its argument, marked for `differentiate_stored_factor`."""
 
-
-# Job identities record class names, and neither class changes a value.
-_FactorDiagonal.__name__, _LogDetGradient.__name__ = "Diagonal", "DiagonalMatrix"
+    identity_name = "DiagonalMatrix"
 
 
 def needs_checking(factor: Node) -> bool:

@@ -9,9 +9,10 @@ import scipy.sparse as sp
 
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Coord, Grid, ceil_div, volume
-from outcore.graph.core.lowering import Planner
+from outcore.graph.core.footprint import tile_footprint
+from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node, Read, Work, node
-from outcore.graph.core.reader import Reader, tile_footprint
+from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import Field, RecordStage
 from outcore.storage.source import Block
 
@@ -27,8 +28,12 @@ def fine_pattern(planner: Planner, matrix: Node, edge: int) -> Pattern | None:
     tiles = matrix.pattern.occupied()
     if not tiles:
         return Pattern.of(grid, sp.csr_array(grid.counts))
-    numbers = planner.probe(Field(Occupancy(matrix, grid, tiles), "blocks"))
-    blocks = np.unique(numbers[numbers > 0]) - 1
+
+    def list_blocks() -> Arrays:
+        numbers = planner.probe(Field(Occupancy(matrix, grid, tiles), "blocks"))
+        return {"blocks": np.unique(numbers[numbers > 0]) - 1}
+
+    blocks = planner.analysis(("occupancy", edge), list_blocks)["blocks"]
     places = np.divmod(blocks, grid.counts[1])
     return Pattern.filled(grid, sp.coo_array((np.ones(len(blocks)), places), shape=grid.counts))
 

@@ -15,15 +15,19 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Coord, Grid, Region, split, whole
+from outcore.graph.core.footprint import footprint
 from outcore.graph.core.lowering import SLAB_EDGE, matrix_slab
-from outcore.graph.core.node import Node, Read, Stage, Work
-from outcore.graph.core.reader import Reader, footprint
+from outcore.graph.core.node import Node, Read, Stage, Waits, Work, node
+from outcore.graph.core.reader import Reader
+from outcore.graph.core.stream import cut_into_slabs
 from outcore.graph.linalg.cholesky.batched import not_positive_definite
 from outcore.graph.linalg.triangles import warn_if_asymmetric
 from outcore.kernels.dense import blas, triangular
@@ -32,31 +36,51 @@ from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, frozen=True)
 class Factorization:
     """What the stages of one factorization share."""
 
     a: Node
-    pattern: Pattern  # The tiles of the factor that are not zero.
-    depth: int  # How many columns are read at a time.
-    cuts: Sequence[Sequence[int]]  # For each tile column, where each of its partials ends.
+    pattern: Pattern  # These are the tiles of the factor that are not zero.
+    depth: int  # This many columns are read at a time.
+    cuts: Sequence[Sequence[int]]  # For each tile column, these say where its partials end.
     strict: bool
+    tiles_per_task: int = 1
+    recent_tiles: int = 0
 
-    def __post_init__(self) -> None:
-        edge, count = self.pattern.grid.tile[0], self.pattern.grid.counts[0]
-        self.grid = Grid.regular(self.a.shape, (*(1,) * (self.a.ndim - 2), edge, edge))
-        self.is_full = self.pattern.counts.nnz == count * (count + 1) // 2
-        self.partials = [CholeskyTiles(self, at) for at in range(max(map(len, self.cuts)))]
-        self.factor = CholeskyTiles(self, None)
-        for stage in (*self.partials, self.factor):
-            stage.inputs = (self.a, *self.partials, self.factor)
+    @cached_property
+    def grid(self) -> Grid:
+        edge = self.pattern.grid.tile[0]
+        return Grid.regular(self.a.shape, (*(1,) * (self.a.ndim - 2), edge, edge))
+
+    @cached_property
+    def is_full(self) -> bool:
+        count = self.pattern.grid.counts[0]
+        return self.pattern.counts.nnz == count * (count + 1) // 2
+
+    @cached_property
+    def partials(self) -> list[CholeskyTiles]:
+        return [CholeskyTiles(self, level) for level in range(max(map(len, self.cuts)))]
+
+    @cached_property
+    def factor(self) -> CholeskyTiles:
+        return CholeskyTiles(self, None)
 
 
+@node
 class CholeskyTiles(Stage):
     """The tiles of the factor or, given a `level`, the partial of that number for each tile."""
 
-    def __init__(self, shared: Factorization, level: int | None) -> None:
-        self.shared, self.level, self.exhaustive = shared, level, level is None
+    shared: Factorization
+    level: int | None
+    op_name = "cholesky"
+
+    def __post_init__(self) -> None:
+        shared, level = self.shared, self.level
+        self.exhaustive = level is None
+        self.inputs = (shared.a, *shared.partials[::-1]) if level is None else (shared.a,)
+        self.tiles_per_task, self.recent_tiles = shared.tiles_per_task, shared.recent_tiles
+        self.estimated = shared.recent_tiles > 0  # The tiles that a task keeps are not read again.
         self.name = "cholesky" if level is None else "cholesky_partial"
         pattern = shared.pattern
         if level is not None:
@@ -64,6 +88,10 @@ class CholeskyTiles(Stage):
             pattern = Pattern.of(pattern.grid, pattern.counts * has_level)
         slab = (*matrix_slab(shared.a.ndim)[:-1], shared.depth)
         self.set_layout(Layout(shared.grid, shared.a.dtype, pattern=pattern, slab=slab))
+
+    @property
+    def peers(self) -> Sequence[Stage]:
+        return (*self.shared.partials, self.shared.factor)
 
     def tiles(self) -> list[Coord]:
         return sorted(self.layout.tiles(), key=lambda tile: (tile[:-2], tile[-1], tile[-2]))
@@ -83,20 +111,38 @@ class CholeskyTiles(Stage):
         common = sorted(set(pattern.row(i, columns)).intersection(pattern.row(j, columns)))
         return [range(k * edge, (k + 1) * edge) for k in common]
 
+    def _update_reads(self, coord: Coord) -> list[list[Read]]:
+        """For each span of columns to subtract, the reads of L[i] and, off the diagonal, L[j]."""
+        *batch, rows, columns = self.shared.grid.region(coord)
+        sides, factor = dict.fromkeys([rows, columns]), self.shared.factor
+        return [
+            [Read(factor, (*batch, s, span)) for s in sides] for span in self._spans(*coord[-2:])
+        ]
+
+    def _solve_reads(self, region: Region) -> list[Read]:
+        """The slabs of L[j, j], each from the diagonal down."""
+        *batch, rows, columns = region
+        spans = split(columns, self.shared.depth) if self.level is None and rows != columns else []
+        return [Read(self.shared.factor, (*batch, range(s.start, columns.stop), s)) for s in spans]
+
     def work(self, coord: Coord) -> Work:
         *batch, rows, columns = region = self.shared.grid.region(coord)
-        factor, diagonal, spans = self.shared.factor, rows == columns, self._spans(*coord[-2:])
-        reads = [Read(self._link(coord[-1])[0], region)]
-        reads += [Read(factor, (*batch, r, span)) for span in spans for r in {rows: 0, columns: 0}]
-        flops = len(rows) * len(columns) * sum(map(len, spans)) * (1 if diagonal else 2)
+        diagonal, updates = rows == columns, self._update_reads(coord)
+        reads = [Read(self._link(coord[-1])[0], region), *itertools.chain(*updates)]
+        flops = (
+            len(rows)
+            * len(columns)
+            * sum(len(each[0].region[-1]) for each in updates)
+            * (1 if diagonal else 2)
+        )
         if self.level is None:
             flops += len(rows) * len(columns) ** 2 // (3 if diagonal else 1)
             if not diagonal:
                 share = 0.5 + min(0.5, SLAB_EDGE / len(columns) / 2)
-                reads.append(Read(factor, (*batch, columns, columns), share))
+                reads.append(Read(self.shared.factor, (*batch, columns, columns), share))
         return Work(flops * (4 if self.dtype.kind == "c" else 1), reads)
 
-    def waits_for(self, coord: Coord) -> tuple[Sequence[Read], Sequence[tuple[Stage, Coord]]]:
+    def waits_for(self, coord: Coord) -> Waits:
         # Each tile of the factor waits for the one to its left. So waiting for the last tile that
         # is read in a row is enough to wait for all of them.
         *batch, i, j = coord
@@ -110,9 +156,9 @@ class CholeskyTiles(Stage):
             tiles = [*(tile for tile in tiles if tile[0] == i), (j, j)]
         waits = [(self.shared.factor, (*batch, *tile)) for tile in tiles]
         if start is self.shared.a:
-            return [Read(start, self.shared.grid.region(coord))], waits
+            return Waits([Read(start, self.shared.grid.region(coord))], waits)
         assert isinstance(start, Stage)
-        return [], [*waits, (start, coord)]
+        return Waits([], [*waits, (start, coord)])
 
     def working_bytes(self) -> int:
         tile = self.shared.grid.tile
@@ -126,60 +172,25 @@ class CholeskyTiles(Stage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region, (*batch, i, j) = self.shared.grid.region(coord), coord
-        spans, tile = self._spans(i, j), out[(0,) * len(batch)]
-        if self.tiles_per_task == 1:
-            reader.ahead(self._link(j)[0], region)
-        self._read_ahead(reader, region, spans[0] if spans else None)
+        updates, tile = self._update_reads(coord), out[(0,) * len(batch)]
+        reads = [r for each in updates for r in cut_into_slabs(each, (-1, -1), self.shared.depth)]
+        solves = self._solve_reads(region)
         reader.read_into(self._link(j)[0], region, out)
         if i == j and self.shared.strict and self._link(j)[0] is self.shared.a:
             warn_if_asymmetric(tile)
-        self._update(tile, region, spans, reader)
+        slabs = map(itemgetter((0,) * len(batch)), reader.stream([*reads, *solves]))
+        for _ in range(len(reads) if i == j else len(reads) // 2):
+            _subtract(tile, next(slabs), None if i == j else next(slabs))
         if self.level is not None:
             return out
         if i != j:
-            self._solve(tile, region, reader)
+            for read in solves:
+                _divide(tile, read.region[-1].start - region[-1].start, next(slabs))
         elif pivot := triangular.factor(tile):
             if self.shared.strict:
                 raise not_positive_definite(tuple(batch), region[-1].start + pivot)
             triangular.fill_failed(tile)
         return out
-
-    def _read_slab(self, reader: Reader, region: Region, rows: range, columns: range) -> np.ndarray:
-        block = reader.read(self.shared.factor, (*region[:-2], rows, columns))
-        return block[(0,) * (len(region) - 2)]
-
-    def _read_ahead(self, reader: Reader, region: Region, columns: range | None) -> None:
-        if columns and self.tiles_per_task == 1:
-            for rows in set(region[-2:]):
-                reader.ahead(self.shared.factor, (*region[:-2], rows, columns[:1]))
-
-    def _update(self, tile: np.ndarray, region: Region, spans: list[range], reader: Reader) -> None:
-        rows, columns = region[-2:]
-        stored = [part for span in spans for part in split(span, self.shared.grid.tile[-1])]
-        for part, following in itertools.zip_longest(stored, stored[1:]):
-            self._read_ahead(reader, region, following)
-            for inner in split(part, self.shared.depth):
-                left = self._read_slab(reader, region, rows, inner)
-                left = left[: triangular.used_rows(left)]
-                if rows == columns:
-                    blas.rank_update(tile[: len(left), : len(left)], left, -1, conjugate=True)
-                else:
-                    right = triangular.adjoint(self._read_slab(reader, region, columns, inner))
-                    blas.gemm(tile[: len(left)], left, right, -1)
-                    del right
-                del left
-
-    def _solve(self, tile: np.ndarray, region: Region, reader: Reader) -> None:
-        """Divide the tile by L[j, j]ᴴ. That is read in slabs, so no second tile is held."""
-        columns = region[-1]
-        for inner in split(columns, self.shared.depth):
-            slab = self._read_slab(reader, region, range(inner.start, columns.stop), inner)
-            start = inner.start - columns.start
-            used = tile[: triangular.used_rows(tile[:, start : start + len(inner)])]
-            solved, rest = used[:, start : start + len(inner)], used[:, start + len(inner) :]
-            triangular.divide_by_adjoint(solved, slab[: len(inner)])
-            blas.gemm(rest, solved, triangular.adjoint(slab[len(inner) :]), -1)
-            del slab
 
     def remark(self, bytes_read: int) -> str | None:
         size, edge = self.shape[-1], self.shared.grid.tile[-1]
@@ -189,3 +200,21 @@ class CholeskyTiles(Stage):
         least = math.prod(self.shape[:-2]) * size**3 / (3 * math.sqrt(2 * working_set))
         ratio = bytes_read / self.dtype.itemsize / least
         return f"cholesky reads {ratio:.2f} times the lower bound for its working set"
+
+
+def _subtract(tile: np.ndarray, left: np.ndarray, right: np.ndarray | None) -> None:
+    """C -= L[i, k] L[j, k]ᴴ, for one slab. On the diagonal, there is no `right`."""
+    left = left[: triangular.used_rows(left)]
+    if right is None:
+        blas.rank_update(tile[: len(left), : len(left)], left, -1, conjugate=True)
+    else:
+        blas.gemm(tile[: len(left)], left, triangular.adjoint(right), -1)
+
+
+def _divide(tile: np.ndarray, start: int, slab: np.ndarray) -> None:
+    """One step of C L[j, j]⁻ᴴ, with the slab of L[j, j] that begins at column `start`."""
+    depth = slab.shape[1]
+    used = tile[: triangular.used_rows(tile[:, start : start + depth])]
+    solved, rest = used[:, start : start + depth], used[:, start + depth :]
+    triangular.divide_by_adjoint(solved, slab[:depth])
+    blas.gemm(rest, solved, triangular.adjoint(slab[depth:]), -1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import scipy.sparse as sp
@@ -59,15 +60,19 @@ def tiled_cholesky(planner: Planner, a: Node, strict: bool) -> CholeskyTiles:
     full = pattern.counts.nnz == count * (count + 1) // 2
     worth_cutting = full and cost.seconds(count * edge**3) > 0.05
     cuts = [_choose_cuts(j, count, slots) if worth_cutting else [] for j in range(count)]
-    factor = factorization(operand, pattern, cuts).factor
-    if pattern.counts.nnz < 4 * count and not full:
-        # A narrow band is one chain of small tiles, which a task each would only slow down.
-        quick = cost.tiles_per_task(cost.seconds(edge**3, 0, factor.tile_bytes))
-        factor.tiles_per_task = min(quick, ceil_div(factor.tile_count, 4))  # Progress must show.
-        spare = planner.memory - factor.working_bytes() - 2 * factor.tile_bytes
-        factor.recent_tiles = max(0, min(12, factor.tiles_per_task - 1, spare // factor.tile_bytes))
-        factor.estimated = True  # The tiles that it keeps are not read again.
-    return factor
+    shared = factorization(operand, pattern, cuts)
+    is_narrow_band = pattern.counts.nnz < 4 * count and not full
+    return (_group_tiles(planner, shared) if is_narrow_band else shared).factor
+
+
+def _group_tiles(planner: Planner, shared: Factorization) -> Factorization:
+    """A narrow band is one chain of small tiles, which a task for each would only slow down."""
+    factor, edge = shared.factor, shared.grid.tile[-1]
+    quick = cost.tiles_per_task(cost.seconds(edge**3, 0, factor.tile_bytes))
+    count = min(quick, ceil_div(factor.tile_count, 4))  # With fewer tasks, no progress would show.
+    spare = planner.memory - factor.working_bytes() - 2 * factor.tile_bytes
+    recent = max(0, min(12, count - 1, spare // factor.tile_bytes))
+    return replace(shared, tiles_per_task=count, recent_tiles=recent)
 
 
 def _corner(size: int, edge: int) -> sp.coo_array:

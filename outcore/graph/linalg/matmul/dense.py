@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,9 +24,10 @@ from outcore.base.regions import (
 from outcore.graph.array.views import unbroadcast
 from outcore.graph.core import cost
 from outcore.graph.core.fold import Fold
+from outcore.graph.core.footprint import heaviest_region, split_footprint
 from outcore.graph.core.lowering import SLAB_EDGE, matrix_slab
 from outcore.graph.core.node import Node, Read, Work, node
-from outcore.graph.core.reader import Reader, heaviest_region, split_footprint
+from outcore.graph.core.reader import Reader
 from outcore.graph.core.traffic import count_refetches
 from outcore.graph.linalg.matmul.rule import ProductRule, Symmetry, unwrap
 from outcore.kernels.dense import products as dense_products
@@ -189,12 +189,7 @@ class ProductTiles(Fold):
         return out[None]
 
     def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
-        pieces = split(span, self.step)
-        for inner, following in itertools.zip_longest(pieces, pieces[1:]):
-            if following and not self.a.sparse and not self.b.sparse:
-                if not self._is_diagonal(region):
-                    reader.ahead(self.a, self._left(region, region[-2], following))
-                reader.ahead(self.b, self._right(region, following, region[-1]))
+        for inner in split(span, self.step):
             if not self._is_negligible(region, inner, reader):
                 self._absorb_slabs(state[0], region, inner, reader)
 

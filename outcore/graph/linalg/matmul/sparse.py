@@ -12,9 +12,10 @@ from outcore.base.regions import Coord, Grid, Region, index, meet
 from outcore.graph.array.elementwise import STORED, elementwise
 from outcore.graph.array.reduce import FLOAT64, Reduce
 from outcore.graph.core import cost
-from outcore.graph.core.lowering import Planner
+from outcore.graph.core.footprint import tile_footprint
+from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, node
-from outcore.graph.core.reader import Reader, tile_footprint
+from outcore.graph.core.reader import Reader
 from outcore.graph.linalg.matmul.dense import inner_spans
 from outcore.graph.linalg.matmul.rule import ProductRule
 from outcore.graph.linalg.matmul.tiling import dense_product
@@ -60,9 +61,13 @@ def sparse_product(planner: Planner, a: Node, b: Node, rule: ProductRule) -> Nod
 
 def _count_terms(planner: Planner, a: Node, b: Node) -> np.ndarray:
     """Count, for each row of the result, the products of two entries that go into it."""
-    lengths = Reduce(elementwise(STORED, b), SUM, (1,), FLOAT64).lower(planner)
-    terms = dense_product(planner, elementwise(STORED, a), lengths, ProductRule("count_terms"))
-    return planner.probe(terms)[:, 0]
+
+    def count() -> Arrays:
+        lengths = Reduce(elementwise(STORED, b), SUM, (1,), FLOAT64).lower(planner)
+        terms = dense_product(planner, elementwise(STORED, a), lengths, ProductRule("count_terms"))
+        return {"terms": planner.probe(terms)[:, 0]}
+
+    return planner.analysis("terms", count)["terms"]
 
 
 @node

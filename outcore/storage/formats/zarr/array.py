@@ -46,7 +46,7 @@ class ZarrArray(ChunkedArray):
                 "bytes are not the matrix's elements; unzip it, or open the original"
             )
         if isinstance(record, dict) and record.get("dtype") == "bfloat16" and self.dtype == "u2":
-            self.dtype = BFLOAT16
+            self.dtype = as_dtype(BFLOAT16, self.label)
 
     def fingerprint(self) -> str:
         self._check_unchanged()
@@ -82,7 +82,7 @@ class ZarrArray(ChunkedArray):
 
     def _decode(self, stored: np.ndarray) -> np.ndarray:
         if self.dtype == BFLOAT16:
-            return stored.astype(np.uint16, copy=False).view(BFLOAT16)
+            return stored.astype(np.uint16, copy=False).view(self.dtype)
         return stored
 
     @contextmanager

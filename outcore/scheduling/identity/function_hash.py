@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from outcore.graph.core.node import Node, ancestors
-from outcore.scheduling.jobs.bytecode import References, read_cells
-from outcore.scheduling.jobs.doubts import REFLECTION, list_triggers
-from outcore.scheduling.jobs.libraries import is_installed, is_known_by_name, is_stable
-from outcore.scheduling.jobs.value_hash import PLAIN, ValueWalker, hash_file
+from outcore.scheduling.identity.bytecode import References, read_cells
+from outcore.scheduling.identity.doubts import REFLECTION, list_triggers
+from outcore.scheduling.identity.libraries import is_installed, is_known_by_name, is_stable
+from outcore.scheduling.identity.value_hash import PLAIN, ValueWalker, hash_file
 
 # Given a node and a way to describe functions, this gives a description and the inputs' doubts.
 DescribeGraph = Callable[[Node, Callable[[Any], Any]], tuple[Any, list[str]]]

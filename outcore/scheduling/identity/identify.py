@@ -11,11 +11,10 @@ import numpy as np
 import xxhash
 
 from outcore.base.errors import InputChangedError
-from outcore.graph.core.node import Node, ancestors
-from outcore.graph.core.reader import Leaf
-from outcore.scheduling.jobs.function_hash import describe_function
-from outcore.scheduling.jobs.libraries import find_package
-from outcore.scheduling.jobs.value_hash import PLAIN
+from outcore.graph.core.node import Leaf, Node, ancestors
+from outcore.scheduling.identity.function_hash import describe_function
+from outcore.scheduling.identity.libraries import find_package
+from outcore.scheduling.identity.value_hash import PLAIN
 from outcore.storage.source import Data
 
 # Finished jobs were recorded without these fields of parameters. Each follows from the parameter's
@@ -23,7 +22,6 @@ from outcore.storage.source import Data
 _UNRECORDED_FIELDS = {
     *("name", "cost", "temporary_bytes", "compiled", "quantizes", "uses_out"),
     *("counted", "takes_complex", "measured", "trusts_patterns"),
-    "a_is_sparse",  # This one can change a value, but the pinned identities were made without it.
 }
 
 

@@ -1,0 +1,60 @@
+"""Which blocks a region of a fused expression needs, and in what bands it is evaluated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from outcore.base.regions import Region, Shape, band, extent, volume
+from outcore.graph.core.node import Fused, Node, Read
+
+Need = tuple[Node, Region]
+
+
+# A region of up to this size is evaluated in one piece.
+BAND_ELEMENTS = 2**16
+
+
+def list_needs(target: Node, region: Region) -> dict[Need, list[Need]]:
+    """Map each block behind a region to the blocks that it needs, which are listed before it."""
+    found: dict[Need, list[Need]] = {}
+    _visit((target, region), found)
+    return found
+
+
+def _visit(request: Need, found: dict[Need, list[Need]]) -> None:
+    if request not in found:
+        each, part = request
+        needs = list(each.needs(part)) if isinstance(each, Fused) else []
+        for need in needs:
+            _visit(need, found)
+        found[request] = needs
+
+
+def choose_band(target: Node, region: Region) -> Shape:
+    """Return the box in which `region` is evaluated, so that temporaries stay in the cache."""
+    elements = min(2**20, max(BAND_ELEMENTS, volume(region) // 4))
+    box = band(extent(region), elements, target.grain)
+    return tuple(n if b >= len(r) else b for b, r, n in zip(box, region, target.shape, strict=True))
+
+
+def is_banded(target: Node, region: Region) -> bool:
+    """Whether `Reader.read` evaluates `region` band by band. A mere view needs no bands."""
+    if target.sparse or not isinstance(target, Fused) or volume(region) <= BAND_ELEMENTS:
+        return False
+    return any(isinstance(each, Fused) and each.cost for each, _ in list_needs(target, region))
+
+
+def expand(reads: Iterable[Read]) -> tuple[float, list[Read]]:
+    """Return the weighted flops of the fused nodes behind `reads`, and the stored reads."""
+    flops, stored = 0.0, []
+    for read in reads:
+        if not isinstance(read.node, Fused):
+            stored.append(read)
+            continue
+        for each, region in list_needs(read.node, read.region) if volume(read.region) else ():
+            if isinstance(each, Fused):
+                elements = each.block_bytes(region) / each.dtype.itemsize
+                flops += each.cost * elements * read.times
+            else:
+                stored.append(Read(each, region, read.times))
+    return flops, stored

@@ -1,0 +1,93 @@
+"""A graph that is planned once, and then run for many values of its parameters."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from outcore.base.errors import BudgetError
+from outcore.graph.core.leaves import Constant, Parameter, hold_in_memory
+from outcore.graph.core.materialize import is_light
+from outcore.graph.core.node import Fused, Leaf, Node, ancestors
+from outcore.scheduling.computing import compute, guard_call, persist
+from outcore.scheduling.identity.identify import inputs_of
+from outcore.scheduling.lowering import lower_for_gathering
+from outcore.scheduling.run import plan_run
+from outcore.scheduling.session import Session
+from outcore.storage.source import Block
+
+# Operands that stay in memory may take this share of the budget. The rest is for the tasks.
+_RESIDENT_SHARE = 0.6
+
+
+class CompiledRun:
+    """Holds the session, so the cluster is surveyed and files are imported only once."""
+
+    def __init__(
+        self, session: Session, outputs: Sequence[Node], parameters: Sequence[Parameter]
+    ) -> None:
+        self._session, self._parameters, self._lock = session, parameters, threading.Lock()
+        self._inputs = inputs_of(outputs)
+        with guard_call(session, self._inputs):
+            outputs, held = _settle_fixed_operands(session, outputs, parameters)
+            self._run = plan_run(session, lower_for_gathering(session, outputs, held))
+        self.plan = self._run.plan
+
+    def __call__(self, values: Sequence[np.ndarray]) -> list[Block]:
+        with self._lock, guard_call(self._session, self._inputs):
+            try:
+                for parameter, value in zip(self._parameters, values, strict=True):
+                    parameter.data.value = value
+                run = self._run.again()
+                run.execute()
+                return run.gather()
+            finally:
+                for parameter in self._parameters:
+                    parameter.data.value = None
+
+
+def _settle_fixed_operands(
+    session: Session, outputs: Sequence[Node], parameters: Sequence[Parameter]
+) -> tuple[list[Node], int]:
+    """Compute now the operands that no parameter affects, and count the bytes that this holds."""
+    order, varying = list(ancestors(outputs)), set[Node](parameters)
+    fixed: dict[Node, None] = {}
+    for each in order:
+        if varying.intersection(each.inputs):
+            varying.add(each)
+            fixed.update({operand: None for operand in each.evaluated if operand not in varying})
+    held, replaced = 0, dict[Node, Node]()
+    for operand in fixed:
+        rest = replace(session.options, memory=max(1, session.budget.memory - held))
+        within = replace(session, options=rest) if held else session
+        room = int(_RESIDENT_SHARE * session.budget.room(compiled=True)) - held
+        if not session.budget.workers and (constant := _load(within, operand, room)):
+            replaced[operand], held = constant, held + constant.source.nbytes
+        elif _would_be_stored(session, operand):
+            replaced[operand] = Constant(persist(within, [operand])[0])
+    for each in order:
+        replaced.setdefault(each, each.rewire(replaced.__getitem__) if each in varying else each)
+    return [replaced[each] for each in outputs], held
+
+
+def _load(session: Session, operand: Node, room: int) -> Constant | None:
+    """The operand in memory, unless it does not fit or is as quick to evaluate as to read."""
+    is_at_hand = is_light(operand) and all(data.is_resident for data in inputs_of([operand]))
+    if is_at_hand or (not operand.sparse and operand.size * operand.dtype.itemsize > room):
+        return None
+    try:
+        constant = hold_in_memory(compute(session, [operand])[0])
+    except BudgetError:
+        return None
+    return constant if constant.source.nbytes <= room else None
+
+
+def _would_be_stored(session: Session, operand: Node) -> bool:
+    """Whether every call would otherwise compute or upload the operand again."""
+    if not all(isinstance(each, Fused | Leaf) for each in ancestors([operand])):
+        return True
+    is_uploaded = isinstance(operand, Constant) and operand.data.location is None
+    return is_uploaded and (bool(session.budget.workers) or not operand.data.is_resident)  # type: ignore[attr-defined]

@@ -1,0 +1,109 @@
+"""Lowering tensors within a session's budget, with the probes and imports that this needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from outcore.base.errors import BudgetError
+from outcore.base.units import format_bytes
+from outcore.graph.core.lowering import Planner, TaskLimits, TaskTooLargeError
+from outcore.graph.core.node import Node, Stage
+from outcore.scheduling.planning.budget import free_memory
+from outcore.scheduling.planning.fit import Lowered, fit_to_budget, refusal
+from outcore.scheduling.planning.lower import GraphPlanner, own_stage, result_stage
+from outcore.scheduling.planning.placement import size_of
+from outcore.scheduling.run import plan_run
+from outcore.scheduling.session import Session
+from outcore.storage.source import Block
+
+# Given the lowered outputs, this chooses the stages that hold the run's results.
+Ending = Callable[[GraphPlanner, list[Node]], Lowered]
+
+
+def lower_graph(
+    session: Session,
+    outputs: Sequence[Node],
+    ending: Ending,
+    portable: bool,
+    reserved: int = 0,
+    pinned: TaskLimits | None = None,
+) -> Lowered:
+    """Lower within the `pinned` limits, or else within the best ones for the budget."""
+
+    def lower(limits: TaskLimits) -> Lowered:
+        planner = GraphPlanner(limits, partial(_probe, session), session.analyses)
+        lowered = ending(planner, planner.lower(outputs))
+        if session.budget.workers:
+            return lowered
+        return replace(lowered, reserved=lowered.reserved + planner.loaded)
+
+    if pinned is None:
+        return fit_to_budget(outputs, lower, session.budget, session.options, portable, reserved)
+    try:
+        return lower(pinned)
+    except TaskTooLargeError as error:
+        raise refusal(error.what, error.task_bytes, True, session.budget) from None
+
+
+def end_in_stores(
+    planner: Planner, roots: list[Node], stage_of: Callable[[Planner, Node], Stage] = own_stage
+) -> Lowered:
+    """The ending of a run whose results each become a store."""
+    stages = {root: stage_of(planner, root) for root in roots}
+    results = [stages[root] for root in roots]
+    return Lowered(planner.limits, [*results], results, 0)
+
+
+def lower_for_gathering(session: Session, outputs: Sequence[Node], held: int = 0) -> Lowered:
+    """Lower a run whose results come to this process, which already holds `held` bytes."""
+
+    def ending(planner: Planner, roots: list[Node]) -> Lowered:
+        lowered = _end_in_memory(session, planner, roots)
+        _check_gatherable(session, _gathered_bytes(lowered))
+        return replace(lowered, reserved=lowered.reserved + held)
+
+    size = sum(each.size * each.dtype.itemsize for each in set(outputs) if not each.sparse)
+    _check_gatherable(session, size)
+    on_cluster = bool(session.budget.workers)
+    return lower_graph(session, outputs, ending, on_cluster, 0 if on_cluster else size + held)
+
+
+def _end_in_memory(session: Session, planner: Planner, roots: list[Node]) -> Lowered:
+    pairs = {root: result_stage(planner, root) for root in roots}
+    lowered = Lowered(planner.limits, [pairs[r][0] for r in roots], [pairs[r][1] for r in roots], 0)
+    return (
+        lowered if session.budget.workers else replace(lowered, reserved=_gathered_bytes(lowered))
+    )
+
+
+def _gathered_bytes(lowered: Lowered) -> int:
+    def copies(stage: Stage) -> int:  # Sparse tiles are copied when they are joined.
+        return 1 if not stage.sparse else 2 if stage.layout.grid.counts[1] == 1 else 4
+
+    return sum(size_of(stage) * copies(stage) for stage in set(lowered.results))
+
+
+def _check_gatherable(session: Session, size: int) -> None:
+    room = free_memory() if session.budget.workers else session.budget.room(compiled=False)
+    if size > room:
+        raise BudgetError(
+            f"compute: the result takes {format_bytes(size)}, and this process has room for "
+            f"{format_bytes(room)}; write it to a file with oc.save, or compute a part of it"
+        )
+
+
+def _probe(session: Session, planner: Planner, target: Node) -> Block:
+    if session.options.workers:  # The cluster is only imagined, so this process does the work.
+        here = Session(replace(session.options, workers=None, threads=None, memory=None))
+        try:
+            return _probe(here, planner, target)
+        finally:
+            here.remove_scratch()
+    lowered = _end_in_memory(session, planner, [target])
+    if not lowered.concurrency(session.budget):
+        raise TaskTooLargeError(f"planning {target.name}", lowered.task_bytes + lowered.reserved)
+    run = plan_run(session, lowered)
+    run.execute(is_probe=True)
+    return run.gather()[0]

@@ -1,0 +1,124 @@
+"""A compiled function is planned once, and gives what compute would."""
+
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+import outcore as oc
+from cases import CASES, assert_right
+from helpers import positive_definite
+from outcore.scheduling.planning.lower import GraphPlanner
+from outcore.storage.tiles.sparse import SparseStore
+
+
+@pytest.fixture
+def forbid_planning(monkeypatch):
+    return lambda: monkeypatch.delattr(GraphPlanner, "lower")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_op_compiles_for_its_dense_arguments(name, forbid_planning):
+    case = CASES[name]
+    first, second = (case.inputs(np.random.default_rng(seed), 30) for seed in (0, 1))
+    varying = [at for at, each in enumerate(first) if not sp.issparse(each) and each.dtype != int]
+
+    def replace(values):
+        given = dict(zip(varying, values, strict=True))
+        return [given.get(at, each) for at, each in enumerate(first)]
+
+    def function(*tensors):
+        return case.op(*map(oc.asarray, replace(tensors)))
+
+    compiled = oc.compile(function, *(first[at] for at in varying), max_tile=16)
+    forbid_planning()
+    calls = [[arrays[at] for at in varying] for arrays in (second, first, second)]
+    for arguments, result in [(each, compiled(*each)) for each in calls]:
+        assert_right(case, replace(arguments), result)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    matrix = sp.random_array((40_000, 40_000), density=1e-3, format="csr", rng=0)
+    return matrix, oc.save(matrix, tmp_path / "a.zarr", memory="8MiB")
+
+
+@pytest.mark.parametrize(("memory", "is_held"), [("128MiB", True), ("22MiB", False)])
+def test_a_stored_matrix_stays_in_memory_only_if_it_fits(memory, is_held, stored, monkeypatch):
+    (matrix, tensor), reads, read = stored, [], SparseStore.read
+    (tensor @ np.ones(40_000)).compute()
+    tracemalloc.start()
+    try:
+        product = oc.compile(lambda v: tensor @ v, np.zeros(40_000), memory=memory, threads=2)
+        monkeypatch.setattr(SparseStore, "read", lambda *a: reads.append(1) or read(*a))
+        for seed in range(3):
+            vector = np.random.default_rng(seed).random(40_000)
+            np.testing.assert_allclose(product(vector), matrix @ vector)
+        assert tracemalloc.get_traced_memory()[1] < int(memory[:-3]) * 2**20
+    finally:
+        tracemalloc.stop()
+    assert bool(reads) != is_held
+
+
+@pytest.mark.parametrize("on_workers", [False, True])
+def test_what_no_argument_affects_is_computed_once(on_workers, client, tmp_path):
+    matrix = positive_definite(np.random.default_rng(0), 300)
+
+    def count(block):
+        with open(tmp_path / "calls", "a") as file:
+            file.write(".")
+        return block
+
+    factor = oc.cholesky(oc.map_blocks(count, matrix, dtype=float))
+    solve = oc.compile(
+        lambda b, scale: (oc.cho_solve(factor, b) * scale, (matrix @ b).sum()),
+        np.zeros((300, 40)),
+        1.0,
+        client=on_workers and client,
+    )
+    calls = (tmp_path / "calls").read_text()
+    for seed in range(3):
+        b = np.random.default_rng(seed).random((300, 40))
+        solution, total = solve(b, seed)
+        np.testing.assert_allclose(solution, np.linalg.solve(matrix, b) * seed)
+        assert total == pytest.approx((matrix @ b).sum())
+    assert (tmp_path / "calls").read_text() == calls
+
+
+def test_a_gradient_compiles_and_threads_may_share_it():
+    slope = oc.compile(lambda x: oc.grad((x**3).sum(), [x])[0], np.zeros(2))
+    with ThreadPoolExecutor(4) as pool:
+        slopes = list(pool.map(lambda n: slope([n, 1]).tolist(), range(40)))
+    assert slopes == [[3 * n * n, 3] for n in range(40)]
+
+
+@pytest.mark.parametrize(
+    "arguments", [(), (np.ones(4),), (np.ones(3, complex),), (sp.csr_array(np.ones((1, 3))),)]
+)
+def test_an_argument_unlike_its_example_is_refused(arguments):
+    with pytest.raises(oc.OutcoreError, match=r"compile: .*argument"):
+        oc.compile(np.negative, np.ones(3))(*arguments)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda ids: oc.segment_sum([1.0, 2.0], ids),
+        lambda ids: oc.segment_sum([1.0, 2.0], ids, 5),
+        lambda ids: ids * 2 if ids.sum() > 0 else ids,
+        lambda ids: ids.persist() + 1,
+    ],
+)
+def test_a_plan_never_rests_on_an_examples_values(function):
+    with pytest.raises(oc.OutcoreError, match="values of an argument"):
+        oc.compile(function, [0, 1])
+
+
+def test_a_file_that_changes_after_compiling_is_noticed(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones(3))
+    add = oc.compile(lambda v: oc.open(tmp_path / "a.npy") + v, np.ones(3))
+    np.save(tmp_path / "a.npy", np.zeros(3))
+    with pytest.raises(oc.InputChangedError):
+        add(np.ones(3))

@@ -1,0 +1,109 @@
+"""Tasks read ahead and commit while they compute, within the plan and with the same bits."""
+
+import threading
+import time
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import outcore as oc
+from cases import CASES, assert_right, stored
+from helpers import dense
+from outcore.scheduling.planning.overlap import Overlap
+from outcore.scheduling.running.gate import MemoryGate
+from outcore.storage.formats.flat import FlatFile
+from outcore.storage.tiles.dense import DenseStore
+from outcore.storage.tiles.sparse import SparseStore
+
+STREAMING = ["cholesky", "solve", "elementwise"]
+
+
+@pytest.fixture
+def slow_down(monkeypatch):
+    """Makes reads wait as for a distant store, and gives the names of the threads that read."""
+    readers = set()
+
+    def delay(read):
+        def delayed(*arguments):
+            readers.add(threading.current_thread().name)
+            time.sleep(0.003)
+            return read(*arguments)
+
+        return delayed
+
+    def slow_down():
+        for kind in (FlatFile, DenseStore, SparseStore):
+            monkeypatch.setattr(kind, "read", delay(kind.read))
+        return readers
+
+    return slow_down
+
+
+@pytest.mark.parametrize("name", STREAMING)
+def test_a_slow_store_is_read_ahead_within_the_plan(name, slow_down, tmp_path):
+    case, options = CASES[name], {"memory": "30MiB", "threads": 1}
+    arrays = case.inputs(np.random.default_rng(0), 1600)
+    tensor = case.op(*stored(arrays, tmp_path))
+    expected = dense(oc.save(tensor, tmp_path / "quick", **options).compute())
+    plan, readers = oc.plan(tensor, **options), slow_down()
+    tracemalloc.start()
+    try:
+        result = oc.save(tensor, tmp_path / "slow", **options)
+        assert tracemalloc.get_traced_memory()[1] <= plan.peak_memory <= plan.memory
+    finally:
+        tracemalloc.stop()
+    assert any(each.startswith("outcore-reader") for each in readers)
+    assert dense(result.compute()).tobytes() == expected.tobytes()
+    assert_right(case, arrays, expected)
+
+
+def test_a_users_function_stays_on_its_tasks_thread(slow_down, tmp_path):
+    def kernel(a, b):
+        callers.add(threading.current_thread().name)
+        return np.subtract.outer(a, b)
+
+    (points,), callers = stored([np.arange(900.0)], tmp_path), set()
+    slow_down()
+    product = oc.pairwise(kernel, points, dtype=float) @ points
+    product.compute(threads=1, max_tile=200)
+    assert callers
+    assert not any(each.startswith("outcore-reader") for each in callers)
+
+
+def test_the_next_tile_is_computed_while_one_is_committed(tmp_path, monkeypatch):
+    started, write = threading.Semaphore(0), DenseStore.write
+
+    def count(block):
+        started.release()
+        return block
+
+    def write_after_the_next_has_started(store, coord, block):
+        if not overlapped:
+            overlapped.append(started.acquire(timeout=30) and started.acquire(timeout=30))
+        write(store, coord, block)
+
+    overlapped, values = [], np.broadcast_to(oc.asarray(1.0), (1024, 1024))
+    monkeypatch.setattr(DenseStore, "write", write_after_the_next_has_started)
+    tensor = oc.map_blocks(count, values, dtype=float, whole_axes=1)
+    monkeypatch.setattr("outcore.graph.core.reader.choose_band", lambda node, _: node.shape)
+    assert oc.save(tensor, tmp_path / "out", threads=1).sum().item() == 2**20
+    assert overlapped == [True]
+
+
+def test_the_gate_admits_tasks_by_their_own_memory():
+    gate, entered = MemoryGate(), threading.Event()
+
+    def admit(size, overlap=Overlap()):  # noqa: B008
+        return gate.admit(size, overlap, 100, lambda: None)
+
+    def enter():
+        with admit(50):
+            entered.set()
+
+    with admit(10), admit(60, Overlap(ahead=20, behind=30)) as slot:
+        (waiting := threading.Thread(target=enter)).start()
+        assert not entered.wait(0.1)
+        slot.leave()
+        assert entered.wait(30)
+    waiting.join()
