@@ -1,8 +1,10 @@
 """Cholesky on clusters that are not here: planning at scale, a simulation, and Dask's overhead.
 
 The simulation plays the real task graph, with its priorities, on a given number of workers. A task
-takes its flops at the measured rate, its bytes at the stated bandwidth, and a fixed latency; the
-scheduler hands out one task at a time. Nothing overlaps, so reading ahead is not credited.
+takes its flops at the measured rate, its bytes at the stated bandwidth, and a fixed latency. The
+scheduler hands out one task at a time. A task waits for the tile that it starts from. Its other
+reads, and the commit of the worker's previous tile, share the worker's link while it computes, as
+far as the plan gives it memory for that. How much of them is hidden is measured on a real run.
 """
 
 import heapq
@@ -10,9 +12,11 @@ import itertools
 import os
 import shutil
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import click
 import numpy as np
@@ -23,6 +27,7 @@ from outcore.api.conversion import new_session
 from outcore.kernels.dense import blas
 from outcore.scheduling.computing import plan_saving
 from outcore.scheduling.running.blas_threads import serial_blas
+from outcore.storage.tiles.dense import DenseStore
 from workloads.common import write_positive_definite
 
 
@@ -30,6 +35,7 @@ class Machine(NamedTuple):
     flops: float  # a second, for one worker
     read: float  # bytes a second, for one worker
     write: float
+    overlap: float  # the share of the shorter of computing and waiting that is hidden
     latency: float = 0.005  # seconds a task, on its worker
     dispatch: float = 0.001  # seconds a task, on the one scheduler
 
@@ -42,34 +48,74 @@ def huge_factor(folder, size):
     return oc.cholesky(oc.immutable_const(path, "float64", (size, size)))
 
 
-def schedule_of(tensor, **options):
-    session = new_session("plan", options, also=("workers",))
-    return plan_saving(session, [tensor._node]).schedule
+def plan_of(tensor, **options):
+    return plan_saving(new_session("plan", options, also=("workers",)), [tensor._node])
 
 
-def simulate(schedule, count, machine):
+def simulate(run, count, machine):
     """The seconds that `count` workers take."""
-    steps, priorities = schedule.steps, schedule.priorities
+    steps, priorities = run.schedule.steps, run.schedule.priorities
     missing, followers = [len(step.after) for step in steps], [[] for _ in steps]
     for step in steps:
         for other in step.after:
             followers[other.position].append(step.position)
     ready = [(-priorities[at], at) for at, waits in enumerate(missing) if not waits]
     heapq.heapify(ready)
-    running, now, scheduler_free = [], 0.0, 0.0
-    while ready or running:
-        while ready and len(running) < count:
+    # An idle worker is the time at which its link is free. An event frees a worker or ends a step.
+    idle, events, now, scheduler_free = [0.0] * count, [], 0.0, 0.0
+    while ready or events:
+        while ready and idle:
             step = steps[heapq.heappop(ready)[1]]
             scheduler_free = max(now, scheduler_free) + machine.dispatch
-            io = step.bytes_read / machine.read + step.bytes_written / machine.write
-            seconds = step.flops / machine.flops + io + machine.latency
-            heapq.heappush(running, (scheduler_free + seconds, step.position))
-        now, ended = heapq.heappop(running)
-        for at in followers[ended]:
+            left, ended = time_step(run, step, machine, scheduler_free, heapq.heappop(idle))
+            heapq.heappush(events, (left, "left", ended))
+            heapq.heappush(events, (ended, "ended", step.position))
+        now, kind, value = heapq.heappop(events)
+        if kind == "left":
+            heapq.heappush(idle, value)
+        for at in followers[value] if kind == "ended" else ():
             missing[at] -= 1
             if not missing[at]:
                 heapq.heappush(ready, (-priorities[at], at))
     return now
+
+
+def time_step(run, step, machine, start, link_free):
+    """When a step that starts at `start` leaves its worker, and when its tile is committed."""
+    if step.kind != "tiles":
+        return start + machine.latency, start + machine.latency
+    overlap = run.memory.overlap_of(step.stage)
+    first = min(step.bytes_read, step.stage.tile_bytes) / machine.read
+    waiting = step.bytes_read / machine.read - first + max(0, link_free - start)
+    computing = step.flops / machine.flops
+    hidden = machine.overlap * min(computing, waiting) * (overlap.ahead > 0)
+    computed = start + machine.latency + first + computing + waiting - hidden
+    ended = computed + step.bytes_written / machine.write
+    return computed if overlap.behind else ended, ended
+
+
+def measure_overlap(folder, size=6144):
+    """Factor a matrix on one thread, with a store that sleeps half as long as the thread works."""
+    write_positive_definite(folder / "small.npy", size)
+    factor, paths = oc.cholesky(oc.open(folder / "small.npy")), itertools.count()
+    link, read, slept = threading.Lock(), DenseStore.read, []
+
+    def save():
+        options = {"max_tile": 1024, "threads": 1, "memory": "512MiB", "progress": False}
+        oc.save(factor, folder / f"overlap-{next(paths)}", **options)
+
+    def read_slowly(store, region, out=None):
+        with link:
+            started = time.perf_counter()
+            time.sleep(store.fetched_bytes(region) / rate)
+            slept.append(time.perf_counter() - started)
+        return read(store, region, out)
+
+    alone = median_time(save, 3)
+    rate = (oc.plan(factor, max_tile=1024, threads=1).bytes_read - 4 * size**2) / (alone / 2)
+    with patch.object(DenseStore, "read", read_slowly):
+        slowed = median_time(save, 3)
+    return min(1, 1 - (slowed - alone) / (sum(slept) / 3))
 
 
 def measure_machine(folder):
@@ -88,7 +134,7 @@ def measure_machine(folder):
         stored.read((range(2048), range(start, start + 256)), slab)
 
     read = slab.nbytes / median_time(read_slab, 15)
-    return Machine(flops, read, write)
+    return Machine(flops, read, write, measure_overlap(folder))
 
 
 def median_time(work, times):
@@ -108,8 +154,10 @@ def check_against_real_runs(folder, machine, size=12288):
         shutil.rmtree(folder / "factor", ignore_errors=True)
         oc.save(factor, folder / "factor", progress=False)
 
+    # Reading from the page cache is work for the same cores, so none of it is hidden.
+    serial = machine._replace(overlap=0)
     for count in (1, 2):
-        simulated = simulate(schedule_of(factor, workers=count, memory="512MiB"), count, machine)
+        simulated = simulate(plan_of(factor, workers=count, memory="512MiB"), count, serial)
         with workers(count=count):
             real = median_time(save, 3)
         print(f"n = {size:,} on {count}: simulated {simulated:.1f} s, real {real:.1f} s")
@@ -128,10 +176,10 @@ def time_planning(folder):
 def simulate_wide(folder, machine, bandwidths):
     """Efficiency is against every worker doing nothing but the factorization's flops."""
     for size, count in itertools.product((10**6, 250_000), (10, 100, 1000)):
-        schedule = schedule_of(huge_factor(folder, size), workers=count, memory="16GiB")
+        run = plan_of(huge_factor(folder, size), workers=count, memory="16GiB")
         ideal, figures = size**3 / 3 / machine.flops / count, []
         for rate in bandwidths:
-            seconds = simulate(schedule, count, machine._replace(read=1e6 * rate, write=1e6 * rate))
+            seconds = simulate(run, count, machine._replace(read=1e6 * rate, write=1e6 * rate))
             figures.append(f"{ideal / seconds:.0%} ({seconds / 3600:.2f} h) at {rate} MB/s")
         print(f"simulated: n = {size:>9,} on {count:>5,} workers: {', '.join(figures)}")
 
@@ -163,7 +211,7 @@ def main(bandwidth, tasks, check):
         machine = measure_machine(folder)
         print(
             f"one core: {machine.flops / 1e9:.0f} GFLOP/s, reads {machine.read / 1e9:.1f} GB/s, "
-            f"writes {machine.write / 1e9:.1f} GB/s"
+            f"writes {machine.write / 1e9:.1f} GB/s, hides {machine.overlap:.0%} of its waiting"
         )
         simulate_wide(folder, machine, bandwidth)
         if check:

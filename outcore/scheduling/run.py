@@ -6,7 +6,7 @@ import copy
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import scipy.sparse as sp
@@ -26,7 +26,6 @@ from outcore.scheduling.running.progress import Progress
 from outcore.scheduling.running.task import make_tiles
 from outcore.scheduling.session import Session
 from outcore.scheduling.workspace import MANIFEST, Workspace
-from outcore.storage.files.location import Location
 from outcore.storage.source import Block
 from outcore.storage.tiles import metadata
 from outcore.storage.tiles.layout import Tiles
@@ -51,15 +50,13 @@ class PlannedRun:
     earlier: Earlier
     in_memory: Collection[Stage]
 
-    @cached_property
-    def title(self) -> str:
-        """A run goes by the name of its costliest op."""
+    def __post_init__(self) -> None:
         pairs = zip(self.plan.stages, self.schedule.places, strict=True)
-        return max(pairs, key=lambda pair: pair[0].seconds)[1].op_name
-
-    @cached_property
-    def _input_files(self) -> set[Location]:
-        return {data.location for data in inputs_of(self.lowered.roots) if data.location}
+        # A run goes by the name of its costliest op.
+        costliest = max(pairs, key=lambda pair: pair[0].seconds, default=None)
+        self.title = costliest[1].op_name if costliest else ""
+        inputs = inputs_of(self.lowered.roots)
+        self._input_files = {data.location for data in inputs if data.location}
 
     def set_up(self, workspaces: Sequence[Workspace] = ()) -> None:
         """Check the disks and the workers, make the stores, and fill those that tasks cannot.
@@ -94,7 +91,7 @@ class PlannedRun:
         progress = Progress(
             title or self.title, self.plan, self.schedule, retired, session.options.client
         )
-        progress.is_probe = is_probe
+        progress.is_probe, progress.is_watched = is_probe, bool(session.watchers)
         with session.watch(progress), name_io_errors():
             self.set_up(workspaces)
             session.executor.run(self.schedule, self.memory, progress)

@@ -11,7 +11,7 @@ import numpy as np
 from outcore.base import buffers
 from outcore.base.regions import Region, boxes, extent, index, volume
 from outcore.graph.core.footprint import footprint
-from outcore.graph.core.needs import Need, choose_band, is_banded, list_needs
+from outcore.graph.core.needs import BAND_ELEMENTS, Need, choose_band, is_banded, list_needs
 from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage
 from outcore.graph.core.stream import ReadAhead
 from outcore.storage.source import Block, Source
@@ -30,8 +30,9 @@ def _cut_into_bands(target: Node, region: Region) -> list[Read]:
     """The pieces in which a region of a dense node is evaluated into a buffer."""
     if not volume(region):
         return []
-    parts = boxes(region, choose_band(target, region)) if isinstance(target, Fused) else [region]
-    return [Read(target, part) for part in parts]
+    if not isinstance(target, Fused) or volume(region) <= BAND_ELEMENTS:
+        return [Read(target, region)]
+    return [Read(target, part) for part in boxes(region, choose_band(target, region))]
 
 
 def _is_assembled(target: Node, region: Region) -> bool:

@@ -68,7 +68,9 @@ def place_stages(
         if stage.resident is not None and not budget.workers:
             return AlreadyThere(stage.layout, stage.resident)
         if stage not in in_memory:
-            return make_store(stage)
+            store = make_store(stage)
+            store.is_result = stage in lowered.results
+            return store
         # A few tiles strewn over one array would touch most of its huge pages.
         is_thin = 4 * stage.tile_count * stage.tile_bytes < size_of(stage)
         is_scattered = is_thin and stage not in lowered.results

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -12,17 +13,17 @@ from threadpoolctl import OpenBLASController, ThreadpoolController
 
 
 @cache
-def _libraries() -> Any:
-    import scipy.linalg  # noqa: F401  # limits reach only the libraries that are loaded
+def _find_libraries() -> list[Any]:
+    import scipy.linalg  # noqa: F401  # A limit reaches only the libraries that are loaded.
 
-    return ThreadpoolController().select(user_api="blas")
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
-@contextmanager
-def _from_this_thread() -> Iterator[None]:
+def _set_threads(counts: Iterable[int]) -> None:
     # threadpoolctl obeys the first thread that sets a limit, and silently ignores the others.
     OpenBLASController.clear_controlling_thread(force=True)
-    yield
+    for library, count in zip(_find_libraries(), counts, strict=False):
+        library.set_num_threads(count)
     OpenBLASController.clear_controlling_thread()
 
 
@@ -34,24 +35,25 @@ class _SerialBlas:
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        with self._lock, _from_this_thread():
-            limiter = _libraries().limit(limits=1)  # each time: under OpenMP it is the thread's
+        with self._lock:
             if not self._users:
-                self._first = limiter
+                self._original = [library.get_num_threads() for library in _find_libraries()]
+            # Every user sets it, because under OpenMP a limit holds only for its own thread.
+            _set_threads(itertools.repeat(1))
             self._users += 1
         try:
             yield
         finally:
-            with self._lock, _from_this_thread():
+            with self._lock:
                 self._users -= 1
                 if not self._users:
-                    self._first.restore_original_limits()
+                    _set_threads(self._original)
 
 
 serial_blas = _SerialBlas()
 
 
 def limit_this_thread() -> None:
-    """For a thread that starts and ends within another's `serial_blas`."""
+    """Set the limit for a thread that starts and ends within another's `serial_blas`."""
     with serial_blas():
         pass

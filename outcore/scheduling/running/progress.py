@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import secrets
 import threading
 import time
-import uuid
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from enum import IntEnum
@@ -22,7 +22,9 @@ from outcore.scheduling.running.task import Receipt
 
 
 class TileState(IntEnum):
-    ZERO = 0  # known to be zero, or not needed
+    """What the views show for a tile."""
+
+    ZERO = 0  # The tile is known to be zero, or is not needed.
     WAITING = 1
     RUNNING = 2
     DONE = 3
@@ -40,17 +42,18 @@ class Progress:
         retired: Collection[Stage],
         client: Any,
     ) -> None:
-        self.id, self.title, self.plan, self.client = uuid.uuid4().hex[:12], title, plan, client
+        self.id, self.title, self.plan, self.client = secrets.token_hex(6), title, plan, client
         self.status: Literal["running", "finished", "failed", "cancelled"] = "running"
         self.error: str | None = None
-        self.is_probe = False  # a small run that planning needs, before the user's own
+        self.is_probe = False  # A probe is a small run that planning needs, before the user's own.
+        self.is_watched = True
         self.flops = self.bytes_read = self.bytes_written = self.peak_memory = 0
         self.tasks_done = self.tiles_computed = 0
         self.warnings: set[str] = set()
         self.last_news = self._started = time.monotonic()
         self._ended: float | None = None
         self._schedule, self._lock = schedule, threading.Lock()
-        self._states = np.full(len(schedule.steps), TileState.WAITING, np.uint8)
+        self._states = bytearray([TileState.WAITING]) * len(schedule.steps)
         freed = {stage: list(stage.tiles()) for stage in retired if not schedule.by_stage[stage]}
         self._resumed = {**schedule.done, **freed}
         self.tiles_resumed = sum(map(len, self._resumed.values()))
@@ -77,8 +80,10 @@ class Progress:
                     self.tasks_done += 1
 
     def end(self, status: Literal["finished", "failed", "cancelled"], error: str | None) -> None:
+        """Note how the run ended."""
         with self._lock:
-            self._states[self._states == TileState.RUNNING] = TileState.WAITING
+            running, waiting = bytes([TileState.RUNNING]), bytes([TileState.WAITING])
+            self._states = self._states.replace(running, waiting)
             self.status, self.error, self._ended = status, error, time.monotonic()
 
     @cached_property
@@ -121,9 +126,9 @@ class Progress:
             table = np.array(coords, np.int64).reshape(len(coords), stage.ndim)
             self._tile_steps[stage] = table, np.array(owners, np.int64)
         table, owned_by = self._tile_steps[stage]
-        states = np.append(self._states, np.uint8(TileState.RESUMED))[owned_by]
+        states = np.frombuffer(self._states + bytes([TileState.RESUMED]), np.uint8)[owned_by]
         return stage.layout.grid.counts, table, states
 
 
-# Entered when a run starts and left when it has ended, however it ended.
+# A watcher's context is entered when a run starts, and left however the run has ended.
 Watcher = Callable[[Progress], AbstractContextManager[Any]]

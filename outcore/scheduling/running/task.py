@@ -45,13 +45,14 @@ def make_tiles(
     places: Mapping[Stage, Tiles],
     checkpoint: Callable[[], None] = lambda: None,
     slot: Slot = Slot(),  # noqa: B008
+    gauge: Callable[[], int] = process_memory,
 ) -> Receipt:
     """Compute and commit those of `coords` that are missing. `checkpoint` may raise to stop."""
     token = IS_INSIDE_TASK.set(True)
     try:
         with collect_warnings() as messages, np.errstate(all="ignore"):
             return (
-                _Task(stage, places, checkpoint, slot)
+                _Task(stage, places, checkpoint, slot, gauge)
                 .run(coords)
                 ._replace(warnings=tuple(messages))
             )
@@ -66,9 +67,10 @@ class _Task:
         places: Mapping[Stage, Tiles],
         checkpoint: Callable[[], None],
         slot: Slot,
+        gauge: Callable[[], int],
     ) -> None:
         self.stage, self.places, self.place = stage, places, places[stage]
-        self.checkpoint, self.slot = checkpoint, slot
+        self.checkpoint, self.slot, self.gauge = checkpoint, slot, gauge
         self.behind: WriteBehind | None = None
         self.most_memory, self.sampled_at = 0, time.monotonic()
 
@@ -121,7 +123,7 @@ class _Task:
             self._sample_memory()
 
     def _sample_memory(self) -> None:
-        self.most_memory = max(self.most_memory, process_memory())
+        self.most_memory = max(self.most_memory, self.gauge())
         self.sampled_at = time.monotonic()
 
 

@@ -60,7 +60,9 @@ class ThreadedRun:
     ) -> None:
         self.schedule, self.memory, self.progress = schedule, memory, progress
         self.checkpoint, self.stopping = checkpoint, threading.Event()
-        self.gate, self.baseline = MemoryGate(), process_memory()
+        # Asking for the process's size takes a tenth of a tiny run, so it is done only for views.
+        self.gauge: Callable[[], int] = process_memory if progress.is_watched else int
+        self.gate, self.baseline = MemoryGate(), self.gauge()
 
     def carry_on(self) -> None:
         """Raise if the run was cancelled, or another task has failed."""
@@ -79,7 +81,7 @@ class ThreadedRun:
             with self.gate.admit(step.memory, overlap, self.memory.room, free_thread) as slot:
                 self.carry_on()
                 self.progress.record(step.position, None)
-                receipt = make_tiles(stage, step.coords, places, self.carry_on, slot)
+                receipt = make_tiles(stage, step.coords, places, self.carry_on, slot, self.gauge)
             growth = receipt.memory - self.baseline
             self.progress.record(step.position, receipt._replace(memory=growth))
 

@@ -108,6 +108,10 @@ class Location(ABC):
     def exists(self) -> bool:
         """Whether anything is here. Storage that is out of reach raises an OSError."""
 
+    def is_file(self) -> bool:
+        """Whether this exists, for a path at which no folder can be."""
+        return self.exists()
+
     @abstractmethod
     def is_folder(self) -> bool:
         """Whether this is a folder, or a prefix of objects."""

@@ -71,6 +71,8 @@ class RemoteLocation(Location):
         options = dict(self.options)
         if not self.path.startswith(("sftp://", "ssh://")):  # These have no cache, and refuse it.
             options["use_listings_cache"] = False
+        if self.path.startswith("s3"):  # Otherwise s3fs asks for a file's size before reading it.
+            options.setdefault("max_concurrency", 1)
         if self.path.startswith(("http://", "https://")):
             client = options.get("client_kwargs", {})
             # A server that compresses a reply ignores its range.
@@ -81,6 +83,13 @@ class RemoteLocation(Location):
 
     def exists(self) -> bool:
         return self._kind() is not None
+
+    def is_file(self) -> bool:
+        # `exists` takes a second request for a missing file, to rule out a folder of that name.
+        with suppress(FileNotFoundError), self.ranges() as file:
+            file.read(0, 1)
+            return True
+        return False
 
     def is_folder(self) -> bool:
         return self._kind() == "directory"

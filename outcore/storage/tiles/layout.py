@@ -60,6 +60,7 @@ class Tiles(Source):
     """The defaults suit tiles in memory, which cost no I/O and do not outlive their run."""
 
     label = "memory"
+    is_result = False  # A result is never retired, which spares its tasks a question to the store.
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self.shape, self.dtype = layout, layout.grid.shape, layout.dtype

@@ -66,7 +66,7 @@ class TileStore(Tiles):
         self.location.put(self.name(coord), parts, 0 if self.sparse else self.tile_bytes(coord))
 
     def has(self, coord: Coord) -> bool:
-        return (self.location / self.name(coord)).exists()
+        return (self.location / self.name(coord)).is_file()
 
     def committed(self) -> set[Coord]:
         files = self.location.files()
@@ -87,7 +87,8 @@ class TileStore(Tiles):
     def prepare(self) -> None:
         """Make the store ready to take tiles, also if it was retired."""
         self.location.make_folder()
-        (self.location / _TOMBSTONE).remove()
+        if self.is_retired():
+            (self.location / _TOMBSTONE).remove()
 
     def retire(self) -> None:
         """Free the tiles, leaving word for a replayed producer that nothing needs them."""
@@ -96,7 +97,7 @@ class TileStore(Tiles):
         (self.location / "c").remove()
 
     def is_retired(self) -> bool:
-        return (self.location / _TOMBSTONE).exists()
+        return not self.is_result and (self.location / _TOMBSTONE).is_file()
 
     def sweep(self) -> None:
         """Remove what killed writers left."""
