@@ -23,7 +23,8 @@ from outcore.kernels.reductions.declared import SUM
 
 _FORGOTTEN = (
     "grad: the gradient needs a tensor of shape {} that persist or save returned, and that is no "
-    "longer in use or is only a copy; keep it in a variable until grad has been called"
+    "longer in use or is only a copy; keep it in a variable until grad has been called. To treat "
+    "a stored tensor as a constant, use oc.asarray(t.compute()), or oc.open(path) after a save"
 )
 _CAPTURED = (
     "grad: the function given to {} uses a tensor that depends on xs, and a user's function has no "

@@ -87,12 +87,12 @@ class Stored(Constant):
 
     identity_name = "Constant"  # A job must not tell a stored tensor from one that was opened.
 
-    def __init__(self, data: Data, origin: Node) -> None:
+    def __init__(self, data: Data, origin: Node, lineage: Lineage | None = None) -> None:
         super().__init__(data)
         order = list(ancestors([origin]))
         slots = {each: _Slot(position) for position, each in enumerate(order)}
         steps = [_record_step(each, slots) for each in order]
-        self.lineage = Lineage([origin])
+        self.lineage = lineage or Lineage([origin])
         # Once every leaf has gone, nobody can ask for a gradient. The steps then go too, and with
         # them the arrays in memory that they hold.
         leaves = [each for each in ancestors([origin], _list_sources) if not each.inputs]
@@ -113,9 +113,7 @@ class Stored(Constant):
 
 
 def _copy_stored(data: Data, lineage: Lineage) -> Stored:
-    copy = Stored(data, Constant(data))
-    copy.lineage = lineage
-    return copy
+    return Stored(data, Constant(data), lineage)
 
 
 def _record_step(each: Node, slots: dict[Node, _Slot]) -> _Step:
