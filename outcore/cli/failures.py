@@ -18,7 +18,6 @@ _REMEDIES = {
     "call .todense()": "pass --dense",
     "overwrite=True (--overwrite)": "--overwrite",
     "the same call or command": "the same command",
-    "the same save": "the same command",
     "scratch=": "--scratch",
     'format="anndata"': "--format anndata",
     "saving with key=": "saving with --output-key",

@@ -8,12 +8,13 @@ ones, and the process keeps the latest in scratch, for later calls.
 from __future__ import annotations
 
 import io
+import math
 import os
 import shutil
 import threading
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,13 +23,14 @@ import numpy as np
 from outcore.base.units import KiB
 from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node
-from outcore.scheduling.identity.identify import digest, identify
+from outcore.scheduling.identity.identify import digest, identify, inputs_of
 from outcore.scheduling.leases import Lease
 from outcore.scheduling.options import Options
 from outcore.scheduling.workspace import Workspace, new_scratch, scratch_root
 from outcore.storage.files.location import Location
+from outcore.storage.files.unchanged import OpenedFile
 from outcore.storage.importing.run import import_entries
-from outcore.storage.source import Entries
+from outcore.storage.source import Data, Entries
 from outcore.storage.tiles import metadata
 from outcore.storage.tiles.store import TileStore
 
@@ -36,26 +38,32 @@ MOST_KEPT = 16
 _MOST_BYTES_IN_MEMORY = 256 * KiB
 # An import's tiles suit a budget. One that was made for a somewhat smaller budget still does.
 _SMALLER_BY = 8
+# All that is kept may take this share of the disk's free space, so that later calls still fit.
+_SHARE_OF_DISK = 0.25
 
 
 class _Shelf:
     """The latest things that this process has worked out. Dropping one frees its scratch."""
 
     def __init__(self) -> None:
-        self._items: OrderedDict[str, Any] = OrderedDict()
+        self._items: OrderedDict[str, tuple[Any, int]] = OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, name: str) -> Any:
         with self._lock:
-            if name in self._items:
-                self._items.move_to_end(name)
-            return self._items.get(name)
+            if name not in self._items:
+                return None
+            self._items.move_to_end(name)
+            return self._items[name][0]
 
-    def put(self, name: str, item: Any) -> None:
+    def put(self, name: str, item: Any, size: int = 0, room: float = math.inf) -> None:
+        """Keep an item of `size` bytes on the disk, and drop the oldest until all fit `room`."""
         with self._lock:
-            self._items[name] = item
-            while len(self._items) > MOST_KEPT:
-                self._items.popitem(last=False)
+            items = self._items
+            items.pop(name, None)
+            items[name] = item, size
+            while len(items) > MOST_KEPT or sum(size for _, size in items.values()) > room:
+                items.popitem(last=False)
 
     def clear(self) -> None:
         with self._lock:
@@ -66,92 +74,115 @@ shelf = _Shelf()
 
 
 class Analyses:
-    """One call's analyses and imports. With a `job`, they are also pinned in its folder."""
+    """One call's analyses and imports. With a `job`, they are also pinned in its folder.
 
-    def __init__(self, options: Options, job: Workspace | None = None) -> None:
-        self.options, self.job = options, job
+    `imports` records the limits of each import. Given an earlier run's record, files are cut into
+    the same tiles again, whatever the present budget is.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        job: Workspace | None = None,
+        imports: Mapping[str, list[int]] | None = None,
+    ) -> None:
+        self.options, self.job, self.imports = options, job, dict(imports or {})
         self._found: dict[str, Any] = {}
 
     def find(self, op: Node | None, key: object, work: Callable[[], Arrays]) -> Arrays:
         """The result of `work`, which depends on nothing but `key` and the value of `op`."""
-        identity = identify([op] if op else [], key)
+        ops = [op] if op else []
+        identity = identify(ops, key)
         if identity.get("doubt"):
             return work()
         name = f"analysis-{digest(identity)}"
-        if name not in self._found:
-            self._found[name] = self._find_lasting(name, work)
-        return self._found[name]
-
-    def _find_lasting(self, name: str, work: Callable[[], Arrays]) -> Arrays:
-        if self.job is not None and (pinned := _load(self.job.folder / name)) is not None:
-            return pinned
-        kept = shelf.get(name)
-        arrays = _load(kept[0]) if isinstance(kept, tuple) else kept
+        if name in self._found:
+            return self._found[name]
+        arrays = _load(self.job.folder / name) if self.job is not None else None
         if arrays is None:
-            arrays = work()
-            self._keep(name, arrays)
-        if self.job is not None:
-            _save(self.job, name, arrays)
-        return arrays
+            # A user's function may depend on something unseen, so no later call relies on it.
+            arrays = work() if identity["functions"] else self._recall(name, inputs_of(ops), work)
+            if self.job is not None:
+                _save(self.job, name, arrays)
+        return self._found.setdefault(name, arrays)
 
-    def _keep(self, name: str, arrays: Arrays) -> None:
+    def _recall(self, name: str, inputs: Sequence[Data], work: Callable[[], Arrays]) -> Arrays:
+        """Take the arrays from the shelf, or else work them out and put them there."""
+        kept = shelf.get(key := self._make_key(name, inputs))
+        if (arrays := _load(kept[0]) if isinstance(kept, tuple) else kept) is not None:
+            return arrays
+        arrays = work()
         size = sum(array.nbytes for array in arrays.values())
         if size <= _MOST_BYTES_IN_MEMORY:
-            shelf.put(name, arrays)
-        elif (scratch := self._spare_scratch(size)) is not None:
-            lease = Lease(scratch)
+            shelf.put(key, arrays)
+        elif scratch_root(self.options).is_local and size < (room := self._measure_room()):
+            lease = Lease(scratch := new_scratch(self.options))
             with suppress(OSError):  # Keeping it only saves time, so it must not fail the call.
                 _save(scratch, name, arrays)
-                shelf.put(name, (scratch.folder / name, lease))
+                shelf.put(key, (scratch.folder / name, lease), size, room)
+        return arrays
 
-    def _spare_scratch(self, size: int) -> Workspace | None:
-        scratch = new_scratch(self.options)
-        has_room = scratch.folder.is_local and 4 * size < scratch.folder.parent.free_bytes()
-        return scratch if has_room else None
+    def _make_key(self, name: str, inputs: Sequence[Data]) -> str:
+        """A fingerprint holds only a file's size and time, and the shelf can afford more."""
+        places = (data.location for data in inputs if data.location and data.location.is_local)
+        files = (OpenedFile.record(place) for place in places if not place.is_folder())
+        return digest(name, [(file.inode, file.touched, file.sample) for file in files])
+
+    def _measure_room(self) -> float:
+        return _SHARE_OF_DISK * scratch_root(self.options).free_bytes()
 
     def import_entries(self, planner: Planner, entries: Entries) -> TileStore:
         """The file as a finished store, which is made only if no earlier one will do."""
         job = digest(entries.label, entries.fingerprint(), planner.max_tile)
         if job not in self._found:
-            self._found[job] = self._import(planner, entries, job)
+            self._found[job] = store = self._import(planner, entries, job)
+            self.imports[job] = store.notes["made_for"]
         return self._found[job]
 
     def _import(self, planner: Planner, entries: Entries, job: str) -> TileStore:
-        name, key = f"import-{job}", digest(job, scratch_root(self.options))
+        name = f"import-{job}"
         if self.job is not None and (pinned := _open_sound(self.job.folder / name)) is not None:
             return pinned
-        made_for, kept = shelf.get(key) or (0, None)
-        suits = made_for <= planner.sparse_entries <= _SMALLER_BY * made_for
-        kept = kept if kept and suits and kept.location.exists() else None
+        key = self._make_key(digest(job, scratch_root(self.options)), [entries])
+        kept = shelf.get(key)
+        if kept is not None and not self._suits(kept, planner):
+            kept = None
         if kept is not None and self.job is None:
             return kept
         home = self.job or new_scratch(self.options)
         lease, folder = None if self.job else Lease(home), home.folder / name
         home.claim()
         folder.remove()
-        if kept is not None and kept.location.is_local and folder.is_local:
-            return _clone(kept, folder)
-        sizes = planner.memory, planner.sparse_entries, planner.max_tile
-        store = import_entries(entries, folder, job, *sizes)
+        if kept is not None and (clone := _clone(kept, folder)) is not None:
+            return clone
+        memory, most = self.imports.get(job) or (planner.memory, planner.sparse_entries)
+        store = import_entries(entries, folder, job, memory, most, planner.max_tile)
         store.lease = lease
-        is_file = entries.location is not None and entries.doubt is None
-        if is_file and (lasting := self._lasting_copy(store, name)) is not None:
-            shelf.put(key, (planner.sparse_entries, lasting))
+        if entries.location is not None and entries.doubt is None:
+            self._keep_import(key, store)
         return store
 
-    def _lasting_copy(self, store: TileStore, name: str) -> TileStore | None:
-        """A job's folder goes when the job ends, so its import is kept as a copy."""
+    def _suits(self, kept: TileStore, planner: Planner) -> bool:
+        """Whether a kept import has the right tiles, and nothing has cleaned them away."""
+        made_for = kept.notes["made_for"]
+        fits = made_for[1] <= planner.sparse_entries <= _SMALLER_BY * made_for[1]
+        is_right = made_for == self.imports[kept.job] if kept.job in self.imports else fits
+        return is_right and kept.committed() == set(kept.layout.tiles())
+
+    def _keep_import(self, key: str, store: TileStore) -> None:
+        size, room = sum(map(store.tile_bytes, store.layout.tiles())), self._measure_room()
+        if size >= room:
+            return
         if self.job is None:
-            return store
-        size = sum(map(store.tile_bytes, store.layout.tiles()))
-        if store.location.is_local and (scratch := self._spare_scratch(size)) is not None:
-            lease = Lease(scratch)
+            shelf.put(key, store, size, room)
+        elif store.location.is_local and scratch_root(self.options).is_local:
+            # A job's folder goes when the job ends, so its import is kept as a copy.
+            lease = Lease(scratch := new_scratch(self.options))
             with suppress(OSError):
                 scratch.claim()
-                copy = _clone(store, scratch.folder / name)
-                copy.lease = lease
-                return copy
-        return None
+                if (copy := _clone(store, scratch.folder / store.location.name)) is not None:
+                    copy.lease = lease
+                    shelf.put(key, copy, size, room)
 
 
 def _open_sound(folder: Location) -> TileStore | None:
@@ -159,14 +190,18 @@ def _open_sound(folder: Location) -> TileStore | None:
     return store if store is not None and all(map(store.is_sound, store.layout.tiles())) else None
 
 
-def _clone(store: TileStore, folder: Location) -> TileStore:
-    """Tiles are never changed, so on one disk the copy can share their files."""
-    is_one_disk = store.location.device() == folder.parent.device()
-    copy = os.link if is_one_disk else shutil.copy2
-    shutil.copytree(store.location.path, folder.path, copy_function=copy)
-    clone = metadata.open_store(folder)
-    assert clone is not None
-    return clone
+def _clone(store: TileStore, folder: Location) -> TileStore | None:
+    """Copy a store, or return None if that cannot be done, as on a disk without hard links."""
+    if not (store.location.is_local and folder.is_local):
+        return None
+    # Tiles are never changed, so on one disk the copy can share their files.
+    copy = os.link if store.location.device() == folder.parent.device() else shutil.copy2
+    with suppress(OSError):
+        shutil.copytree(store.location.path, folder.path, copy_function=copy)
+        if (clone := metadata.open_store(folder)) is not None:
+            return clone
+    folder.remove()
+    return None
 
 
 def _save(workspace: Workspace, name: str, arrays: Arrays) -> None:

@@ -1,5 +1,7 @@
 """Imports and probes are done once a process, and a job resumes with its own."""
 
+import os
+
 import anndata
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import scipy.sparse as sp
 
 import outcore as oc
 from outcore.scheduling import analyses, lowering
+from outcore.storage.files.local import LocalLocation
 from outcore.storage.formats.compressed import Compressed
 from outcore.storage.formats.matrix_market.read import MatrixMarket
 
@@ -77,3 +80,71 @@ def test_a_job_resumes_with_the_probe_that_it_began_with(count_calls, tmp_path, 
     analyses.shelf.clear()
     assert oc.save(square, tmp_path / "out").compute().nnz == (MATRIX @ MATRIX).nnz
     assert len(probes) == 1
+
+
+@pytest.mark.parametrize("memory", ["6MiB", "200MiB"], ids=["to a store", "to memory"])
+def test_a_file_of_the_same_size_and_time_is_imported_again(memory, tmp_path):
+    for scale in (1, 2):
+        sp.save_npz(tmp_path / "a.npz", MATRIX * scale, compressed=False)
+        os.utime(tmp_path / "a.npz", (1, 1))
+        total = oc.open(tmp_path / "a.npz").sum().compute(memory=memory)
+        assert total == pytest.approx(MATRIX.sum() * scale)
+
+
+def test_an_import_that_was_cleaned_away_is_made_again(tmp_path, scratch):
+    sp.save_npz(tmp_path / "a.npz", MATRIX)
+    oc.open(tmp_path / "a.npz").sum().compute(memory="6MiB")
+    next(scratch.glob("*/import-*/c/0/0/0")).unlink()
+    assert oc.open(tmp_path / "a.npz").sum().compute(memory="6MiB") == pytest.approx(MATRIX.sum())
+
+
+def test_kept_imports_leave_most_of_the_disk_free(tmp_path, scratch, monkeypatch):
+    monkeypatch.setattr(LocalLocation, "free_bytes", lambda self: 8 * 2**20)
+    for number in range(4):  # Each import takes a little under 1 MiB.
+        sp.save_npz(tmp_path / f"{number}.npz", MATRIX, compressed=False)
+        oc.open(tmp_path / f"{number}.npz").sum().compute(memory="6MiB")
+    assert len(list(scratch.iterdir())) == 2
+
+
+def test_a_job_needs_no_hard_links(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    sp.save_npz(tmp_path / "a.npz", MATRIX)
+    total = oc.open(tmp_path / "a.npz").sum()
+    oc.plan(total, memory="6MiB")
+    monkeypatch.setattr(os, "link", refuse)
+    assert oc.save(total, tmp_path / "out", memory="6MiB").item() == pytest.approx(MATRIX.sum())
+
+
+@pytest.mark.parametrize("is_made_from_kept", [True, False])
+def test_a_store_is_mended_whatever_import_is_kept(is_made_from_kept, tmp_path):
+    def keep_smaller_import(is_wanted):
+        analyses.shelf.clear()
+        if is_wanted:
+            doubled.sum().compute(memory="3MiB", threads=1)
+
+    sp.save_npz(tmp_path / "a.npz", MATRIX, compressed=False)
+    doubled = oc.open(tmp_path / "a.npz") * 2
+    keep_smaller_import(is_made_from_kept)
+    oc.save(doubled, tmp_path / "out", memory="8MiB", threads=1)
+    (tmp_path / "out/c/0/0/0").unlink()
+    keep_smaller_import(not is_made_from_kept)
+    mended = oc.save(doubled, tmp_path / "out", memory="8MiB", threads=1)
+    assert mended.sum().item() == pytest.approx(2 * MATRIX.sum())
+
+
+def test_a_probe_can_follow_reductions_that_were_rewritten():
+    x = np.arange(1000.0)
+    t = oc.asarray(x)
+    for statistic in (lambda v: v.var(), lambda v: (v + 1).max() + (v > 3).sum() + v.std()):
+        product = (oc.asarray(MATRIX) * statistic(t)) @ MATRIX
+        assert product.sum().item() == pytest.approx((MATRIX @ MATRIX).sum() * statistic(x))
+
+
+def test_no_later_call_relies_on_a_probe_of_a_users_function(count_calls):
+    probes = count_calls(lowering, "_probe", [])
+    square = oc.map_blocks(lambda block: block, oc.asarray(MATRIX)) @ MATRIX
+    oc.plan(square)
+    oc.plan(square)
+    assert len(probes) == 2

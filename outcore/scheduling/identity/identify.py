@@ -92,6 +92,8 @@ def what_changed(old: Identity, new: Identity) -> str:
         for (name, before), (_, now) in zip(old["functions"], new["functions"], strict=True):
             if before != now:
                 return f"the function {name}, or a value that it uses, changed"
+        if old == new:
+            return "an input file has the same size and time as before, but other contents"
     return "the computation, or the shape or dtype of an input, changed"
 
 
@@ -102,6 +104,8 @@ def _describe_graph(outputs: Sequence[Node], record: Callable[[Any], Any]) -> tu
     def tokenize(value: Any) -> Any:
         if type(value) is tuple:
             return tuple(map(tokenize, value))
+        if isinstance(value, Node) and value not in positions:  # A parameter holds an expression.
+            return _describe_graph([value], record)
         if isinstance(value, Node | Data):
             return _name_class(value), positions[value], value.shape, value.dtype.name
         if callable(value):
@@ -117,6 +121,8 @@ def _describe_graph(outputs: Sequence[Node], record: Callable[[Any], Any]) -> tu
             name = getattr(value, "name", _name_class(value))
             fields = tokenize(_list_recorded_fields(value))
             return (name, fields) if fields else name
+        if _is_ours(value) and getattr(value, "__dict__", None) == {}:
+            return _name_class(value)
         raise TypeError(f"a node's parameter of type {type(value).__name__} has no identity")
 
     nodes = []

@@ -188,13 +188,14 @@ class Saving:
                 f"{(*self.output.format.suffixes, *self.output.format.tolerates)[0]}"
             )
 
-    def _adopt(self) -> None:
+    def _adopt(self, imports: Mapping[str, list[int]] | None = None) -> None:
         self._is_resumed = True  # If adopting fails, the tiles that are there must be kept.
         self.job.adopt(self.identity, self.samples, self.overwrite)
         self._is_resumed = self.job.has_tiles()
         if self.session.options.scratch:
             self.job.use_scratch(scratch_root(self.session.options))
-        self.session.analyses = Analyses(self.session.options, self.job.scratch)
+        imports = imports or self.job.manifest.get("imports")
+        self.session.analyses = Analyses(self.session.options, self.job.scratch, imports)
 
     def _make(self, replaces_own: bool = False) -> None:
         job, maker = self.job, self.maker
@@ -205,11 +206,12 @@ class Saving:
         lowered = self._resume() if "tiling" in job.manifest and self._is_resumed else None
         lowered = lowered or maker.lower()
         tiles = name_tiles(self._seed(job.manifest), lowered)
-        job.pin(tiling=dataclasses.asdict(lowered.limits), tiles=tiles)
+        imports = self.session.analyses.imports
+        job.pin(tiling=dataclasses.asdict(lowered.limits), tiles=tiles, imports=imports)
         place = maker.make(lowered, tiles)
         origin = {
             name: job.manifest[name]
-            for name in ("identity", "samples", "tiling", "salt", "outcore")
+            for name in ("identity", "samples", "tiling", "imports", "salt", "outcore")
         }
         notes = {**self._compute_notes(), "job": {"id": digest(self.identity)} | origin}
         self._check_inputs()
@@ -252,7 +254,7 @@ class Saving:
         return lowered
 
     def _mend(self, store: TileStore, damaged: set[Coord]) -> None:
-        self._adopt()
+        self._adopt(store.notes["job"].get("imports"))
         self.job.update(damaged=sorted(damaged))
         lowered = self._lower_as_before(store.notes["job"], store.job)
         if lowered is None:

@@ -13,7 +13,6 @@ from outcore.base.errors import FormatError, MissingExtraError, MissingFileError
 from outcore.base.extras import require
 from outcore.base.regions import band
 from outcore.base.units import KiB, MiB
-from outcore.storage.files.local import LocalLocation
 from outcore.storage.files.location import Location
 from outcore.storage.files.ranged_file import open_ranged, read_ahead
 from outcore.storage.files.unchanged import OpenedFile
@@ -27,7 +26,7 @@ from outcore.storage.source import Data, check_shape
 def _open_file(location: Location, size: int) -> Iterator[Any]:
     h5py = require("h5py", "hdf5", f"Opening {location}")
     with ExitStack() as stack:
-        local = isinstance(location, LocalLocation)
+        local = location.is_local
         handle = location.path if local else stack.enter_context(open_ranged(location, size))
         try:
             # Whole chunks are read once each, so a chunk cache would only take memory.
@@ -57,7 +56,7 @@ class Hdf5Dataset(ChunkedArray):
         if dataset.chunks is None:
             self.chunks_at_once = 2**11
         self.bookkeeping = MiB + 2 * read_ahead(file.location)
-        self.parts = Parts(dataset, opened, self.label, isinstance(file.location, LocalLocation))
+        self.parts = Parts(dataset, opened, self.label, file.location.is_local)
         self.doubt = file.doubt or self.parts.doubt
 
     def fingerprint(self) -> str:

@@ -10,7 +10,6 @@ import scipy.sparse as sp
 from outcore.base.errors import BudgetError, InvalidArgumentError
 from outcore.base.regions import Grid, Shape, ceil_div, extent
 from outcore.base.units import KiB, MiB, format_bytes
-from outcore.storage.files.local import LocalLocation
 from outcore.storage.files.location import Location
 from outcore.storage.importing.grid import count_tiles, sparse_grid, tile_entries
 from outcore.storage.importing.sort import (
@@ -37,14 +36,15 @@ def import_entries(
 ) -> TileStore:
     """Write `entries` as a finished store, growing this process by at most `memory` bytes.
 
-    No sparse tile has more than `most` entries, and no tile an edge longer than `max_tile`.
+    No sparse tile has more than `most` entries, and no tile an edge longer than `max_tile`. The
+    store's notes record `memory` and `most`, since the same two give the same tiles again.
     """
     _check_feasible(entries, memory, max_tile)
     free = max(memory - entries.overhead, memory // 4)
     # A quarter is for the reader, and a quarter for what the allocator does not hand back.
     capacity = capacity_of(free // 2, entries.dtype)
     folder.make_folder()
-    scratch = folder.path if isinstance(folder, LocalLocation) else None
+    scratch = folder.path if folder.is_local else None
     with sort_on_disk(
         entries.batches(free // 4), entries.shape, entries.dtype, scratch, capacity, entries.label
     ) as spill:
@@ -54,7 +54,7 @@ def import_entries(
         else:
             grid = _choose_dense_grid(entries.shape, capacity, max_tile)
             store = _write_dense(spill, grid, folder, job, capacity)
-    return metadata.finish(store)
+    return metadata.finish(store, {"made_for": [memory, most]})
 
 
 def _check_feasible(entries: Entries, memory: int, max_tile: int | None) -> None:

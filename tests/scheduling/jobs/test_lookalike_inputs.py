@@ -16,7 +16,7 @@ def test_a_file_of_the_same_size_and_time_makes_another_job(name, tmp_path):
         return oc.save(oc.open(tmp_path / "a.npy") * 2, tmp_path / name, **options).compute()[0]
 
     assert save(1.0) == save(1.0) == 2
-    with pytest.raises(oc.OutputExistsError):
+    with pytest.raises(oc.OutputExistsError, match="other contents" if "zarr" in name else None):
         save(5.0)
     assert save(5.0, overwrite=True) == 10
 

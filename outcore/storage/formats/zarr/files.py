@@ -54,7 +54,7 @@ class FolderFiles:
 
     def find_doubt(self, key: str) -> str | None:
         """Why `versions` may miss a change, if it may."""
-        if isinstance(self.location, LocalLocation):
+        if self.location.is_local:
             return None
         if not (stats := self._list_files(key).values()):
             return f"the server does not list the chunks of {self.location}"
@@ -63,7 +63,7 @@ class FolderFiles:
 
     def _list_files(self, key: str) -> dict[str, Stat]:
         folder = self._below(key)
-        return dict(_walk(folder.path, "")) if isinstance(folder, LocalLocation) else folder.files()
+        return dict(_walk(folder.path, "")) if folder.is_local else folder.files()
 
     def check_unchanged(self) -> None:
         """A folder has no version of its own: each array checks its metadata."""
