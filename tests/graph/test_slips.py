@@ -102,6 +102,28 @@ def test_a_sparse_matrix_in_memory_is_judged_far_from_its_diagonal():
     computed(oc.logdet(oc.cholesky(a.tocsr())), "only the lower triangle")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+def test_a_sparse_matrix_on_disk_is_judged_far_from_its_diagonal(dtype, tmp_path):
+    def factor(name, matrix, warning=None, op=oc.cholesky):
+        stored = oc.save(
+            (matrix + 9 * sp.eye_array(900)).astype(dtype), tmp_path / name, max_tile=250
+        )
+        for _ in range(2):  # The second run finds the probe's result kept.
+            computed(oc.trace(op(stored)), warning)
+
+    far = sp.diags_array(random(np.random.default_rng(0), (200,), dtype), offsets=700)
+    one = sp.coo_array(([1.0], ([0], [899])), shape=far.shape)
+    factor("upper", far, "only the lower triangle")
+    factor("one more", far + far.conj().T + one, "only the lower triangle")
+    factor("negated", far - far.conj().T, "only the lower triangle")
+    if dtype == "complex128":
+        factor("not conjugated", far + far.T, "only the lower triangle")
+    factor("both", far * (1 + 1e-7) + far.conj().T)
+    factor("lower", far.T)
+    factor("noise", 1e-12 * far)
+    factor("upper", far, op=lambda a: oc.raw_ops.Cholesky(input=a))
+
+
 @pytest.mark.parametrize(
     "solve",
     [
@@ -147,3 +169,5 @@ def test_quantize_of_tiny_values():
 def test_quantize_of_nan():
     assert computed(oc.quantize(np.float32([1, np.nan]), -1, 1), "NaN").tolist() == [255, 0]
     computed(oc.quantize(np.float32([np.inf, -np.inf]), -1, 1))
+    with pytest.raises(oc.OutcoreError, match="data that holds NaN"):
+        computed(oc.quantize(np.float32([1, np.nan])))

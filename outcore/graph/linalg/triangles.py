@@ -1,6 +1,7 @@
 """Noticing that the triangle which an op ignores was probably meant to count.
 
-Each check is given a square block on the diagonal, or a stack of them, that a task has read anyway.
+Each check is given what a task has read anyway: a square block on the diagonal, a stack of them, or
+the entries of a sparse matrix.
 """
 
 from __future__ import annotations
@@ -20,6 +21,14 @@ from outcore.storage.source import Block
 _SAMPLED_ELEMENTS = 2**14
 # A leading corner of this size is enough to recognise the result of SciPy's cho_factor.
 _CORNER = 32
+SUMMARY_LENGTH = 4
+# Sparse entries are summarized this many at a time, which keeps the temporaries small.
+_SUMMED_AT_ONCE = 2**12
+_ASYMMETRIC = (
+    "cholesky: only the lower triangle is used, and the upper triangle differs from it. If only "
+    "the upper one is stored, pass a.conj().mT. If rows were replaced for boundary conditions, "
+    "clear their columns too. If the lower one is right, pass oc.tril(a)"
+)
 
 
 def check_pivots(op: str, block: np.ndarray, region: Region) -> None:
@@ -41,11 +50,50 @@ def warn_if_asymmetric(block: Block) -> None:
     block = _sample(block)
     differs = _is_asymmetric(block)
     if differs.any() and (differs & _has_entries_above(block)).any():
-        warn(
-            "cholesky: only the lower triangle is used, and the upper triangle differs from it. "
-            "If only the upper one is stored, pass a.conj().mT. If rows were replaced for boundary "
-            "conditions, clear their columns too. If the lower one is right, pass oc.tril(a)"
-        )
+        warn(_ASYMMETRIC)
+
+
+def summarize_triangles(entries: sp.coo_array, region: Region) -> np.ndarray:
+    """Reduce a `region` of a sparse matrix to the numbers that `warn_if_summaries_differ` needs."""
+    summaries = np.array([[0, 0, 0, np.inf]] * (1 + entries.nnz // _SUMMED_AT_ONCE))
+    for summary, start in zip(summaries, range(0, entries.nnz, _SUMMED_AT_ONCE), strict=False):
+        part = slice(start, start + _SUMMED_AT_ONCE)
+        rows = entries.row[part].astype(np.int64) + region[0].start
+        columns = entries.col[part].astype(np.int64) + region[1].start
+        summary[:] = _summarize(rows, columns, entries.data[part])
+    return _merge(summaries)
+
+
+def _merge(summaries: np.ndarray) -> np.ndarray:
+    return np.append(summaries[:, :-1].sum(axis=0), summaries[:, -1].min())
+
+
+def _summarize(rows: np.ndarray, columns: np.ndarray, values: np.ndarray) -> list[float]:
+    """Give a weighted sum, the squares off the diagonal, the count above it, and the least on it.
+
+    An entry and its mirror image get opposite weights, so they cancel wherever each of them lies.
+    """
+    sides = np.sign(rows - columns).astype(np.int8)
+    mixed = np.maximum(rows, columns) * 2654435761 + np.minimum(rows, columns)
+    mixed *= mixed + 40503  # This wraps around, and leaves the upper bits as good as random.
+    weights = (mixed >> 40) / 2.0**23
+    weights += np.sign(weights)
+    gap = (weights * sides) @ values.real
+    if values.dtype.kind == "c":
+        gap += (weights * weights * abs(sides)) @ values.imag
+    sizes = abs(values).astype(np.float64, copy=False)
+    squares = np.square(sizes[sides != 0]).sum()
+    return [gap, squares, (sizes[sides < 0] > 0).sum(), sizes[sides == 0].min(initial=np.inf)]
+
+
+@np.errstate(all="ignore")
+def warn_if_summaries_differ(summaries: np.ndarray, dtype: np.dtype) -> None:
+    """As `warn_if_asymmetric`, from a row of `summarize_triangles` for each part of the matrix."""
+    gap, squares, above, least = _merge(summaries)
+    # Entries that are all tiny beside the diagonal may be nothing but rounding errors.
+    scale = max(np.sqrt(squares), least)
+    if above and np.isfinite(gap) and abs(gap) > _tolerance(dtype) * scale:
+        warn(_ASYMMETRIC)
 
 
 def warn_if_wrong_triangle(op: str, block: np.ndarray) -> None:

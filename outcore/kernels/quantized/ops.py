@@ -284,6 +284,11 @@ def _convert_bounds(op: str, lo: Bound, hi: Bound) -> Range:
 
 def _check_order(op: str, min_range: Bound, max_range: Bound) -> Range:
     lo, hi = _convert_bounds(op, min_range, max_range)
+    if np.isnan(lo) or np.isnan(hi):
+        raise InvalidArgumentError(
+            f"{op}: the range is [{lo!s}, {hi!s}], as it is when it is taken from data that holds "
+            "NaN; give both bounds, or replace NaN first, as in oc.where(np.isnan(x), 0, x)"
+        )
     if not 0 <= hi - lo < np.inf:
         raise InvalidArgumentError(
             f"{op}: the range is [{lo!s}, {hi!s}]; pass a maximum that is no less than the "

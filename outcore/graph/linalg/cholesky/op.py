@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from outcore.base.dtypes import LINALG, check_dtype, real_of
+from outcore.base.warning import collect_warnings
 from outcore.graph.array.elementwise import REAL, adjoint, cast, elementwise, ufunc, where
 from outcore.graph.array.reduce import FLOAT64, reduce
 from outcore.graph.array.views import dense, getitem, unit_axes
@@ -59,14 +60,14 @@ class Cholesky(Node):
             except TaskTooLargeError:
                 if size <= 32:  # Tiles would be no smaller than one such matrix.
                     raise
-        factor = tiled_cholesky(planner, self.a, self.strict)
         if not self.strict:
-            return _mask_failures(planner, factor)
-        # Tasks judge only the diagonal tiles, but a sparse matrix in memory can be judged whole.
+            with collect_warnings():  # This drops the probe's warning about the triangles.
+                return _mask_failures(planner, tiled_cholesky(planner, self.a, False))
+        # A sparse matrix in memory can be judged row by row, which is finer than the probe's sum.
         data = getattr(self.a.operand if isinstance(self.a, Upload) else self.a, "data", None)
         if isinstance(data, MemorySparse):
             warn_if_asymmetric(data.matrix)
-        return factor
+        return tiled_cholesky(planner, self.a, True)
 
     def gradient(self, upstream: Node, position: int) -> Node:
         return _differentiate_factor(self, upstream)

@@ -14,11 +14,19 @@ from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node, Read, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import Field, RecordStage
+from outcore.graph.linalg.triangles import (
+    SUMMARY_LENGTH,
+    summarize_triangles,
+    warn_if_summaries_differ,
+)
 from outcore.storage.source import Block
 
 
 def fine_pattern(planner: Planner, matrix: Node, edge: int) -> Pattern | None:
-    """The pattern of a matrix; for a sparse one, measured in blocks of `edge`."""
+    """The pattern of a matrix; for a sparse one, measured in blocks of `edge`.
+
+    Measuring reads every entry, so it also warns if the two triangles differ.
+    """
     if not matrix.sparse:
         return matrix.pattern
     assert matrix.pattern is not None
@@ -29,20 +37,26 @@ def fine_pattern(planner: Planner, matrix: Node, edge: int) -> Pattern | None:
     if not tiles:
         return Pattern.of(grid, sp.csr_array(grid.counts))
 
-    def list_blocks() -> Arrays:
-        numbers = planner.probe(Field(Occupancy(matrix, grid, tiles), "blocks"))
-        return {"blocks": np.unique(numbers[numbers > 0]) - 1}
+    def measure() -> Arrays:
+        stage = Occupancy(matrix, grid, tiles)
+        numbers = planner.probe(Field(stage, "numbers"))
+        heads = (np.cumsum(stage.lengths) - stage.lengths)[:, None] + np.arange(SUMMARY_LENGTH)
+        blocks = np.unique(np.delete(numbers, heads)).astype(np.int64)
+        return {"blocks": blocks[blocks > 0] - 1, "triangles": numbers[heads]}
 
-    blocks = planner.analysis(("occupancy", edge), list_blocks)["blocks"]
+    found = planner.analysis(("occupancy", edge), measure)
+    warn_if_summaries_differ(found["triangles"], matrix.dtype)
+    blocks = found["blocks"]
     places = np.divmod(blocks, grid.counts[1])
     return Pattern.filled(grid, sp.coo_array((np.ones(len(blocks)), places), shape=grid.counts))
 
 
 @node
 class Occupancy(RecordStage):
-    """Record `t` lists the blocks in which the operand's tile `t` has entries.
+    """Record `t` has a summary of the operand's tile `t`, and then the blocks that it fills.
 
-    Blocks are numbered in C order from 1, which tells them from the padding of a `Field`.
+    Both are in one field, as a probe gives one vector. Blocks are numbered in C order from 1, which
+    tells them from the padding of a `Field`.
     """
 
     operand: Node
@@ -55,7 +69,8 @@ class Occupancy(RecordStage):
         assert pattern is not None
         self._regions = [pattern.grid.region(tile) for tile in self.occupied]
         bounds = [min(pattern.bound(r), volume(self.blocks.touching(r))) for r in self._regions]
-        self.set_fields({"blocks": np.int64}, bounds)
+        self.lengths = np.add(bounds, SUMMARY_LENGTH)
+        self.set_fields({"numbers": np.float64}, self.lengths)
 
     def work(self, coord: Coord) -> Work:
         return Work(0, [Read(self.operand, self._regions[coord[0]])])
@@ -68,4 +83,4 @@ class Occupancy(RecordStage):
         entries, (height, width) = reader.read(self.operand, region).tocoo(), self.blocks.tile
         blocks = (entries.row.astype(np.int64) + rows.start) // height * self.blocks.counts[1]
         blocks = np.unique(blocks + (entries.col.astype(np.int64) + columns.start) // width)
-        return {"blocks": blocks + 1}
+        return {"numbers": np.concatenate([summarize_triangles(entries, region), blocks + 1])}
