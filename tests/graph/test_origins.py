@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import pickle
+import sys
 import types
 import weakref
 
@@ -117,6 +118,8 @@ CAPTURES = {
     "partial": lambda t, other: functools.partial(lambda v, k: v * float(k), k=t),
     "dict": lambda t, other: lambda v, p={"t": t, "u": other}: v * float(p["t"]),
     "object": Model,
+    "vectorized": lambda t, other: np.vectorize(lambda v: v * float(t)),
+    "static": lambda t, other: type("A", (), {"__call__": staticmethod(lambda v: v * float(t))})(),
 }
 
 
@@ -127,6 +130,20 @@ def test_a_captured_tensor_is_an_error_and_its_neighbours_are_not(name):
     with pytest.raises(oc.OutcoreError, match="map_blocks uses a tensor"):
         oc.grad(mapped + t, [t])
     assert slope(mapped * other, other) == mapped.item()
+
+
+def test_a_tensor_is_found_in_a_module_that_the_function_imports(monkeypatch):
+    module = types.ModuleType("settings")
+    module.scale = oc.asarray(3.0)
+    monkeypatch.setitem(sys.modules, "settings", module)
+
+    def scaled(v):
+        from settings import scale
+
+        return v * float(scale)
+
+    with pytest.raises(oc.OutcoreError, match="map_blocks uses a tensor"):
+        oc.grad(oc.map_blocks(scaled, [1.0], dtype=float) + module.scale, [module.scale])
 
 
 def test_libraries_are_not_searched_for_tensors(monkeypatch):

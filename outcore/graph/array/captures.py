@@ -4,25 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
-import sys
-import sysconfig
 import types
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-import outcore
+from outcore.base.bytecode import References, read_cells, read_defaults
+from outcore.base.installed import is_installed
 from outcore.graph.array.custom import MapBlocks, Pairwise
-from outcore.graph.core.node import Node, ancestors
+from outcore.graph.core.node import Node
 
 _ATOMS = (type(None), bool, int, float, complex, bytes)
-# Libraries' modules hold no tensors, and searching them would take many seconds.
-_LIBRARIES = (
-    "<frozen",
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-    os.path.dirname(outcore.__file__) + os.sep,
-)
 
 
 def find_captured(target: Node) -> list[Node]:
@@ -33,7 +25,7 @@ def find_captured(target: Node) -> list[Node]:
     """
     if not isinstance(target, Pairwise | MapBlocks):
         return []
-    names = {"__call__", "__wrapped__", "py_func", "func"}
+    names = {"__call__", "__wrapped__", "__func__", "py_func", "pyfunc", "func"}
     while True:
         known, captured = len(names), []
         seen, pending = {}, [target.function]
@@ -70,9 +62,10 @@ def _list_reached(value: Any, names: set[str]) -> Iterator[Any]:
             yield from value
         case tuple():
             yield from (getattr(value, name) for name in names & {*value._fields} or value._fields)  # type: ignore[attr-defined]
-        case types.ModuleType() if _is_library(value):
+        # Libraries' modules hold no tensors, and searching them would take many seconds.
+        case types.ModuleType() if is_installed(value.__name__):
             return
-        case type() if _is_library(sys.modules.get(value.__module__, outcore)):
+        case type() if is_installed(value.__module__):
             return
         case _:
             for name in names.intersection(dir(value)):
@@ -81,22 +74,9 @@ def _list_reached(value: Any, names: set[str]) -> Iterator[Any]:
                 yield getattr(value, name, None) if is_slot else member
 
 
-def _is_library(module: types.ModuleType) -> bool:
-    file = vars(module).get("__file__") or ""
-    return module.__name__ in sys.builtin_module_names or file.startswith(_LIBRARIES)
-
-
 def _list_used_by(function: types.FunctionType, names: set[str]) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # The variable has no value yet.
-            yield cell.cell_contents
-    yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-    if function.__code__.co_filename.startswith(_LIBRARIES):
-        return
-    for code in ancestors([function.__code__], _list_nested_code):
-        names.update(code.co_names, (each for each in code.co_consts if isinstance(each, str)))
-        yield from (function.__globals__.get(name) for name in code.co_names)
-
-
-def _list_nested_code(code: types.CodeType) -> list[types.CodeType]:
-    return [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    yield from (*read_cells(function), *read_defaults(function), *vars(function).values())
+    if not is_installed(function.__globals__.get("__name__")):
+        references = References(function)
+        names.update(references.names, references.strings)
+        yield from (*references.globals.values(), *references.import_modules())

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from outcore.base.bytecode import References, read_cells, read_defaults
+from outcore.base.installed import is_installed
 from outcore.graph.core.node import Node, ancestors
-from outcore.scheduling.identity.bytecode import References, read_cells
 from outcore.scheduling.identity.doubts import REFLECTION, list_triggers
-from outcore.scheduling.identity.libraries import is_installed, is_known_by_name, is_stable
+from outcore.scheduling.identity.libraries import is_known_by_name, is_stable
 from outcore.scheduling.identity.value_hash import PLAIN, ValueWalker, hash_file
 
 # Given a node and a way to describe functions, this gives a description and the inputs' doubts.
@@ -141,7 +142,7 @@ class _FunctionWalker(ValueWalker):
         references, cells = References(function), read_cells(function)
         names, used = references.names, dict(references.globals)
         imported = list(references.import_modules())
-        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        defaults = read_defaults(function)
         self._covered |= {(function.__globals__.get("__name__", ""), name) for name in used}
         reached = _select_own([*used.values(), *cells, *defaults, *imported])
         for module in ancestors(reached, lambda module: _select_own(map(vars(module).get, names))):

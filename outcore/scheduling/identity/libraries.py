@@ -1,4 +1,4 @@
-"""Which code belongs to a library, and which parts of libraries depend on the outside world."""
+"""Which parts of libraries are known by name, and which depend on the outside world."""
 
 from __future__ import annotations
 
@@ -7,21 +7,13 @@ import os
 import random
 import re
 import sys
-import sysconfig
 import types
 from typing import Any
 
 import numpy as np
 
-import outcore
+from outcore.base.installed import CORE_PACKAGES, is_installed
 
-_FOLDERS = (
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-    os.path.dirname(outcore.__file__) + os.sep,
-)
-_PACKAGE_FOLDER = re.compile(r"[\\/](site|dist)-packages[\\/]")
-# These count by name, so that upgrading one of them does not make every job new.
-_STABLE = {"numpy", "scipy", "numba", "sparse", "pandas", "outcore"}
 _MATH_CONSTANTS = "pi", "e", "tau", "inf", "nan"
 
 # Everything in these modules is taken to depend on files, the network, the clock or the process.
@@ -47,17 +39,6 @@ _LOCK_NAMES = re.compile(r"lock|\w*(Lock|Semaphore)")
 GENERATORS = np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random
 
 
-def is_installed(module_name: str | None) -> bool:
-    """Whether a module belongs to Python or to an installed package, and so not to the user."""
-    name = module_name or ""
-    if name == "__main__":  # Under a profiler, this entry of sys.modules is the profiler.
-        return False
-    if name in sys.builtin_module_names or name.partition(".")[0] in _STABLE:
-        return True
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return file.startswith(_FOLDERS) or bool(_PACKAGE_FOLDER.search(file))
-
-
 def is_standard(module_name: str) -> bool:
     """Whether an installed module comes with Python."""
     return module_name.partition(".")[0] in sys.stdlib_module_names
@@ -65,7 +46,8 @@ def is_standard(module_name: str) -> bool:
 
 def is_stable(module_name: str) -> bool:
     """Whether the functions and constants of an installed module are known by their names."""
-    return is_standard(module_name) or module_name.partition(".")[0] in _STABLE
+    # Upgrading one of the core packages must not make every job new.
+    return is_standard(module_name) or module_name.partition(".")[0] in CORE_PACKAGES
 
 
 def is_known_by_name(module: types.ModuleType, name: str, value: Any) -> bool:

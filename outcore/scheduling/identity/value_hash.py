@@ -22,9 +22,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from outcore.base.installed import is_installed
 from outcore.scheduling.identity import libraries
 from outcore.scheduling.identity.doubts import REFLECTION, Doubts, list_triggers
-from outcore.scheduling.identity.libraries import is_installed
 from outcore.storage.formats.arrays import hash_arrays
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.dtype, np.generic)

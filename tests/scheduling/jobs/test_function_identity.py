@@ -14,7 +14,7 @@ from faults import output_of
 from users_functions import DOUBTED, EVERYDAY, FOLLOWED, identify_function, identity_of
 
 import outcore as oc
-from outcore.scheduling.identity import libraries
+from outcore.base import installed
 
 # These are the digests that outcore 0.1.0 gave to the everyday functions.
 RELEASED = json.loads(Path(__file__).with_name("released_functions.json").read_text())
@@ -25,7 +25,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr(libraries, "_FOLDERS", (*libraries._FOLDERS, str(tmp_path / "package")))
+    monkeypatch.setattr(installed, "_FOLDERS", (*installed._FOLDERS, str(tmp_path / "package")))
     for module in (np, sys.modules["builtins"]):
         monkeypatch.setattr(module, "scale", 0, raising=False)
 
@@ -56,8 +56,8 @@ def test_identities_are_the_same_in_another_process(tmp_path):
     code = f"""
 import json, sys; sys.dont_write_bytecode = True
 from users_functions import *
-from outcore.scheduling.identity import libraries
-libraries._FOLDERS += ({str(tmp_path / "package")!r},)
+from outcore.base import installed
+installed._FOLDERS += ({str(tmp_path / "package")!r},)
 codes = [v for k, v in (FOLLOWED | EVERYDAY).items() if "file" not in k]
 found = [identify_function(each) for each in codes]
 print(json.dumps(found + [identify_function(each)["doubt"] for each, _ in DOUBTED.values()]))

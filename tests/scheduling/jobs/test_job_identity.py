@@ -11,7 +11,7 @@ import zarr
 from faults import TIMEOUT, interrupted_save, job_folder, matrix, output_of, watched_save
 
 import outcore as oc
-from outcore.scheduling.identity import libraries
+from outcore.base import installed
 from outcore.scheduling.jobs import job
 
 
@@ -101,7 +101,7 @@ def test_a_changed_function_is_named(kind, gate, tmp_path, out, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     if kind == "installed":
-        monkeypatch.setattr(libraries, "_FOLDERS", (*libraries._FOLDERS, str(package)))
+        monkeypatch.setattr(installed, "_FOLDERS", (*installed._FOLDERS, str(package)))
 
     def tensor(factor):
         (package / "inner.py").write_text(f"K = {factor}\ndef scale(x): return x * K")

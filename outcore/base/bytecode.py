@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from outcore.graph.core.node import ancestors
-
 _MISSING = object()
 _GLOBAL_LOADS = "LOAD_GLOBAL", "LOAD_NAME"
 _ATTRIBUTE_LOADS = "LOAD_ATTR", "LOAD_METHOD"
@@ -30,11 +28,16 @@ def read_cells(function: types.FunctionType) -> list[Any]:
     return values
 
 
+def read_defaults(function: types.FunctionType) -> list[Any]:
+    """Read the default values of a function's arguments."""
+    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+
+
 class References:
     """The references of one function, with those of the functions that are defined inside it."""
 
     def __init__(self, function: types.FunctionType) -> None:
-        codes = list(ancestors([function.__code__], _list_nested))
+        codes = list(dict.fromkeys(_walk_code(function.__code__)))
         self._home = function.__globals__
         self._builtins = function.__builtins__  # type: ignore[attr-defined]
         self._cells = dict(zip(function.__code__.co_freevars, read_cells(function), strict=True))
@@ -45,6 +48,7 @@ class References:
             if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")
         ]
         self.names = [name for code in codes for name in code.co_names]
+        self.strings = [each for code in codes for each in code.co_consts if isinstance(each, str)]
         self.globals = {
             step.argval: self._home.get(step.argval)
             for step in self._steps
@@ -108,5 +112,8 @@ class References:
         return step.argval if step.opname in _ATTRIBUTE_LOADS else None
 
 
-def _list_nested(code: types.CodeType) -> list[types.CodeType]:
-    return [each for each in code.co_consts if isinstance(each, types.CodeType)]
+def _walk_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    for each in code.co_consts:
+        if isinstance(each, types.CodeType):
+            yield from _walk_code(each)
+    yield code
