@@ -51,18 +51,24 @@ _MULTIPLIED = (*INEXACT, *ID_DTYPES)
 
 
 class QuantizedMulOutput(NamedTuple):
+    """The outputs of QuantizedMul, under TensorFlow's names."""
+
     z: Tensor
     min_z: Tensor
     max_z: Tensor
 
 
 class QuantizedOutput(NamedTuple):
+    """The codes and their range, under TensorFlow's names."""
+
     output: Tensor
     output_min: Tensor
     output_max: Tensor
 
 
 class RangeOutput(NamedTuple):
+    """The two ends of a range, under TensorFlow's names."""
+
     output_min: Tensor
     output_max: Tensor
 

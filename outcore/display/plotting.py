@@ -15,10 +15,11 @@ from outcore.graph.core.node import Node
 from outcore.scheduling.computing import compute
 from outcore.scheduling.session import Session
 
-_MOST_STRETCH = 4  # a thinner matrix is not drawn to scale
+_MOST_STRETCH = 4  # A thinner matrix is not drawn to scale.
 
 
 def plot(session: Session, node: Node, ax: Any, size: int) -> Any:
+    """Draw a matrix on `ax`, or on new axes, and return the axes."""
     if node.ndim != 2 or not node.size:
         raise InvalidArgumentError(
             f"plot: expected a matrix with elements, got shape {node.shape}; index or reshape it"

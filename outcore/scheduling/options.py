@@ -21,17 +21,19 @@ from outcore.graph.core.lowering import SPARSE_KERNELS
 
 @dataclass(frozen=True)
 class Options:
+    """The options of one call. `oc.compute` says what each means."""
+
     memory: int | None = None
     max_tile: int | None = None
     scratch: Any = None
     storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
-    client: Any = None  # None once resolved means this process's threads
+    client: Any = None  # Once the options are resolved, None means this process's threads.
     threads: int | None = None
-    workers: int | None = None  # only to plan for a cluster that is not there
+    workers: int | None = None  # This is only for planning a cluster that is not there.
     progress: bool | None = None
     report: Any = None
     sparse_kernel: str = SPARSE_KERNELS[0]
-    patience: float = 120  # seconds without a working cluster before a run stops
+    patience: float = 120  # A run stops after this many seconds without a working cluster.
 
 
 def _positive(value: Any) -> int:
@@ -60,7 +62,7 @@ def _path(value: Any) -> Any:
 
 
 def _switch(value: Any) -> bool:
-    if value not in (True, False):  # "no" would count as true
+    if value not in (True, False):  # The text "no" would count as true.
         raise ValueError
     return bool(value)
 
@@ -84,6 +86,7 @@ _FOR_RUNS = [field.name for field in dataclasses.fields(Options) if field.name !
 
 
 def resolve(op: str, given: Mapping[str, Any], also: Sequence[str] = ()) -> Options:
+    """Check the `given` options, and fill in the rest from Dask's config. `also` allows more."""
     names = [*_FOR_RUNS, *also]
     if unknown := sorted(set(given) - set(names)):
         raise InvalidArgumentError(f"{op}: unknown option {unknown[0]}; use {', '.join(names)}")
@@ -103,7 +106,7 @@ def resolve(op: str, given: Mapping[str, Any], also: Sequence[str] = ()) -> Opti
         except (TypeError, ValueError, KeyError, IndexError, OverflowError):
             shown = "not valid" if name == "storage_options" else repr(value)
             raise InvalidArgumentError(f"{op}: {name} is {shown}; give {wanted}") from None
-    if op == "plan":  # it is no run, and leaves the last run's report alone
+    if op == "plan":  # Planning is no run, so it leaves the last run's report alone.
         values.pop("report", None)
     client = False if "workers" in values else values.get("client")
     return Options(**values | {"client": _client(op, client)})

@@ -32,10 +32,10 @@ MOST_TILES = 2_000_000
 class TaskLimits:
     """All that tile sizes and reduction orders depend on. A job pins it to resume bit for bit."""
 
-    memory: int  # for one task
-    slots: int  # tasks that run at once
+    memory: int  # This is the most that one task may hold.
+    slots: int  # This many tasks run at once, over all workers.
     max_tile: int | None
-    portable: bool  # whether tasks may run in other processes, now or after a resume
+    portable: bool  # If true, tasks may run in other processes, now or after a resume.
     sparse_kernel: str
 
 

@@ -31,11 +31,11 @@ class StagePlan:
     flops: int
     bytes_read: int
     bytes_written: int
-    seconds: float  # of one core
-    stored: bool  # or else kept in memory
+    seconds: float  # One core would take this long.
+    stored: bool  # If false, the stage is kept in memory.
     is_result: bool
-    is_bound: bool  # whether its work depends on values that planning does not read
-    inputs: tuple[int, ...]  # the positions of the stages that it reads
+    is_bound: bool  # If true, the work depends on values that planning does not read.
+    inputs: tuple[int, ...]  # These are the positions of the stages that it reads.
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,16 @@ class PlanData:
     """What a whole run will take."""
 
     stages: tuple[StagePlan, ...]
-    memory: int  # the budget
-    peak_memory: int  # of each worker or, with no cluster, this process's growth
-    workers: int  # 0 with no cluster
-    threads: int  # tasks at once in one process
+    memory: int  # This is the budget.
+    peak_memory: int  # This is each worker's size or, with no cluster, this process's growth.
+    workers: int  # With no cluster it is 0.
+    threads: int  # One process can run this many of the largest tasks at once.
     tasks: int
     edges: int
     flops: int
     bytes_read: int
     bytes_written: int
-    scratch_bytes: int  # the most on the disk at once, results aside
+    scratch_bytes: int  # This is the most on the disk at once, results aside.
     seconds: float
     remarks: tuple[str, ...]
 

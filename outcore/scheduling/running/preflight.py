@@ -26,7 +26,8 @@ _ANSWER_SECONDS = 30
 def survey(client: Any, patience: float) -> list[Worker]:
     """Each worker's size, once all of them and the scheduler are known to have this outcore."""
 
-    def version() -> str | None:  # nested, so that it is sent whole and needs no outcore to run
+    # A nested function is sent whole, so a worker needs no outcore to run it.
+    def version() -> str | None:
         try:
             from outcore.base.version import __version__ as found
         except ImportError:
@@ -36,22 +37,22 @@ def survey(client: Any, patience: float) -> list[Worker]:
     if client.status != "running" or client.asynchronous:
         state = "asynchronous" if client.status == "running" else client.status
         raise ClusterError(f"the client is {state}; give a blocking client that is connected")
-    here = _process(os.getpid())
-    with _answer_due():
-        for _ in range(3):  # every worker that was there may leave before it answers
+    here = _name_process(os.getpid())
+    with _expect_answer():
+        for _ in range(3):  # Every worker that was there may leave before it answers.
             _wait_for_a_worker(client, patience)
             versions = _ask_workers(client, version)
             versions["the scheduler"] = client.run_on_scheduler(
                 version, callback_timeout=_ANSWER_SECONDS
             )
             _check_versions(versions)
-            if facts := _ask_workers(client, _facts, here):
+            if facts := _ask_workers(client, _describe_worker, here):
                 return [Worker(*sizes, process == here) for *sizes, process in facts.values()]  # type: ignore[call-arg]
     raise ClusterError("the workers do not answer; look in their logs for the cause")
 
 
 @contextmanager
-def _answer_due() -> Iterator[None]:
+def _expect_answer() -> Iterator[None]:
     try:
         with name_lost_cluster():
             yield
@@ -63,7 +64,7 @@ def _answer_due() -> Iterator[None]:
 
 def _wait_for_a_worker(client: Any, patience: float) -> None:
     if not client.nthreads(callback_timeout=_ANSWER_SECONDS):
-        try:  # an adaptive cluster starts workers only for a task
+        try:  # An adaptive cluster starts workers only when it has a task.
             client.submit(int, pure=False).result(timeout=patience)
         except TimeoutError:
             raise ClusterError(
@@ -100,34 +101,40 @@ def _ask_workers(client: Any, question: Callable[..., Any], *arguments: Any) -> 
     return {f"worker {at}": each for at, each in answers.items() if not isinstance(each, OSError)}
 
 
-def _process(pid: int | None) -> str:
+def _name_process(pid: int | None) -> str:
     return f"{socket.gethostname()}/{pid}"
 
 
 def _leave_interrupts_to(driver: str) -> None:
     """Jupyter and terminals interrupt the driver's children too, and Dask's then close for good."""
-    parent = multiprocessing.parent_process()
-    is_child = parent is not None and _process(parent.pid) == driver
+    parent = multiprocessing.parent_name_process()
+    is_child = parent is not None and _name_process(parent.pid) == driver
     if is_child and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _facts(driver: str, dask_worker: Any) -> tuple[int, int, int, bool, str]:
-    import scipy.linalg  # noqa: F401  # so that it counts in the baseline
+def _describe_worker(driver: str, dask_worker: Any) -> tuple[int, int, int, bool, str]:
+    import scipy.linalg  # noqa: F401  # Tasks will load it, so it belongs in the baseline.
 
     _leave_interrupts_to(driver)
     buffers.release()
     limit = dask_worker.memory_manager.memory_limit or 0
-    return limit, process_memory(), dask_worker.state.nthreads, has_numba(), _process(os.getpid())
+    return (
+        limit,
+        process_memory(),
+        dask_worker.state.nthreads,
+        has_numba(),
+        _name_process(os.getpid()),
+    )
 
 
 def check_visible(client: Any, inputs: Collection[Location], folders: Collection[Location]) -> None:
-    """`folders` each hold a file that only this run can have made."""
+    """Raise unless every worker sees the inputs, and the files that mark this run's folders."""
     remedies = dict.fromkeys(inputs, "put the input on a shared disk or an object store")
     remedies |= dict.fromkeys(folders, "put the output and scratch= where all workers can write")
     if remedies:
-        with _answer_due():
-            answers = _ask_workers(client, _unseen, list(remedies))
+        with _expect_answer():
+            answers = _ask_workers(client, _find_unseen, list(remedies))
         for worker, unseen in answers.items():
             for position, cause in unseen[:1]:
                 location, remedy = list(remedies.items())[position]
@@ -136,7 +143,7 @@ def check_visible(client: Any, inputs: Collection[Location], folders: Collection
                 raise ClusterError(f"{worker} cannot see {location}{cause}; {remedy}")
 
 
-def _unseen(locations: list[Location]) -> list[tuple[int, str]]:
+def _find_unseen(locations: list[Location]) -> list[tuple[int, str]]:
     for position, location in enumerate(locations):
         try:
             if not retry(location.exists):

@@ -27,7 +27,8 @@ class Stat(NamedTuple):
     version: int | str
 
 
-FillRequest = tuple[int, Sequence[np.ndarray]]  # an offset, and byte arrays for what follows it
+# A request is an offset, and byte arrays for what follows it.
+FillRequest = tuple[int, Sequence[np.ndarray]]
 
 
 class RangeReader(ABC):
@@ -66,7 +67,7 @@ class Location(ABC):
     """
 
     path: str
-    is_local: ClassVar[bool] = False  # whether the operating system can open `path`
+    is_local: ClassVar[bool] = False  # If true, the operating system can open `path`.
 
     def __truediv__(self, name: str) -> Self:
         return replace(self, path=f"{self.path}/{name}")

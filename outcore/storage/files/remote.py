@@ -23,7 +23,7 @@ from outcore.base.errors import (
 from outcore.base.extras import require
 from outcore.storage.files.location import Location, RangeReader, Stat
 
-_PART_BYTES = 5 * 2**20  # the smallest part of an upload that S3 takes
+_PART_BYTES = 5 * 2**20  # This is the smallest part of an upload that S3 takes.
 # A batch of replies is held whole, and comes out of the margin of the budget.
 _BATCH_BYTES, _BATCH_REQUESTS, _JOINED_BYTES = 2**23 + 2**10, 32, 2**21 + 2**10
 # Backends name a file's version in these ways. The last three are HTTP's, FTP's and WebHDFS's.

@@ -22,6 +22,7 @@ _MOST_REMEMBERED_SLOTS = 2**15
 
 
 def chunk_name(coord: Coord) -> str:
+    """The path of a tile's file within its store, as Zarr has it."""
     return "/".join(["c", *map(str, coord)])
 
 
@@ -29,7 +30,7 @@ class TileStore(Tiles):
     """What dense and sparse stores share. `job` is mixed into every tile's stamp."""
 
     location: Location
-    chunk_shape: Shape  # of a shard, in the Zarr array
+    chunk_shape: Shape  # This is the shape of a shard in the Zarr array.
     slab_shape: Shape
     is_finished = False
     lease: object = None  # For a store in scratch, this keeps it from being removed.
@@ -92,7 +93,7 @@ class TileStore(Tiles):
 
     def retire(self) -> None:
         """Free the tiles, leaving word for a replayed producer that nothing needs them."""
-        with suppress(FileNotFoundError):  # a run that needed none of its tiles made no folder
+        with suppress(FileNotFoundError):  # A run that needed none of the tiles made no folder.
             self.location.put(_TOMBSTONE, [b""])
         (self.location / "c").remove()
 

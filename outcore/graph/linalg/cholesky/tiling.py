@@ -79,7 +79,8 @@ def _corner(size: int, edge: int) -> sp.coo_array:
     return sp.coo_array(([1], ([0], [0])), shape=(ceil_div(size, edge),) * 2)
 
 
-Candidate = tuple[float, int, sp.sparray | None]  # estimated seconds, tile edge, fill
+# A candidate is its estimated seconds, its tile edge and its fill.
+Candidate = tuple[float, int, sp.sparray | None]
 
 
 def _estimate_seconds(planner: Planner, a: Node, edge: int, below: np.ndarray) -> float:
