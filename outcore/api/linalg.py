@@ -23,17 +23,24 @@ def _transpose_if(x: Node, wanted: Any) -> Node:
 
 
 def matmul(
-    a: TensorLike, b: TensorLike, transpose_a: bool = False, transpose_b: bool = False
+    a: TensorLike,
+    b: TensorLike,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    *,
+    sparse: bool | None = None,
 ) -> Tensor:
     """`a @ b` as in NumPy, for vectors, matrices and batches, dense or sparse.
+
+    A product of two sparse matrices is sparse unless it is expected to fill in, and any other is
+    dense. `sparse=True` or `sparse=False` fixes the kind of the result, whatever the data.
 
     >>> oc.matmul(np.ones((3, 2)), np.ones(3), transpose_a=True).compute()
     array([3., 3.])
     """
     left, right = as_nodes("matmul", a, b)
-    return Tensor(
-        products.matmul(_transpose_if(left, transpose_a), _transpose_if(right, transpose_b))
-    )
+    left, right = _transpose_if(left, transpose_a), _transpose_if(right, transpose_b)
+    return Tensor(products.matmul(left, right, sparse=sparse))
 
 
 def sparse_matmul(
@@ -43,12 +50,14 @@ def sparse_matmul(
     transpose_b: bool = False,
     a_is_sparse: bool = False,
     b_is_sparse: bool = False,
+    *,
+    sparse: bool | None = None,
 ) -> Tensor:
     """A product that skips zeros, of sparse operands or of dense ones that hold many.
 
     Each tile's density is measured, so the hints do not affect finite results. They say whose
     zeros cancel a NaN or an infinity, as in TensorFlow, if both operands are dense. 16-bit floats
-    give float32.
+    give float32. `sparse` fixes the kind of the result, as in `matmul`.
 
     >>> a, b = np.array([[0.0, 2.0]]), np.array([[np.nan], [3.0]])
     >>> oc.sparse_matmul(a, b, a_is_sparse=True).compute()
@@ -56,7 +65,7 @@ def sparse_matmul(
     """
     left, right = as_nodes("sparse_matmul", a, b)
     left, right = _transpose_if(left, transpose_a), _transpose_if(right, transpose_b)
-    return Tensor(products.sparse_matmul(left, right, a_is_sparse, b_is_sparse))
+    return Tensor(products.sparse_matmul(left, right, a_is_sparse, b_is_sparse, sparse))
 
 
 def cholesky(a: TensorLike) -> Tensor:

@@ -92,7 +92,7 @@ class Tensor(NDArrayOperatorsMixin):
 
     @property
     def is_sparse(self) -> bool:
-        """Whether zeros are left out. A product of sparse tensors may still be planned as dense."""
+        """Whether zeros are left out. A product that `sparse=` does not pin may turn out dense."""
         return self._node.sparse
 
     def __repr__(self) -> str:

@@ -24,7 +24,7 @@ _TEMPORARIES = 6
 
 
 def _check_dense(op: str, block: Any, shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """What a user's function returned, as an array of the declared shape and dtype."""
+    """Return what a user's function returned, as an array of the declared shape and dtype."""
     if np.ma.is_masked(block):
         raise InvalidArgumentError(
             f"{op}: the function returned masked elements, and a tensor has no mask; call "
@@ -40,7 +40,7 @@ def _check_dense(op: str, block: Any, shape: Shape, dtype: np.dtype) -> np.ndarr
 
 
 def _cast_faithfully(op: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """`values` as `dtype`. A float may be rounded, but no value is truncated or wrapped."""
+    """Cast `values` to `dtype`. A float may be rounded, but no value is truncated or wrapped."""
     if values.dtype == dtype:
         return values
     drops_imaginary = values.dtype.kind == "c" and dtype.kind != "c"
@@ -106,8 +106,7 @@ class MapBlocks(Fused):
     dtype: np.dtype
     whole_axes: tuple[int, ...]
     sparse_result: bool
-    # The function was promised sparse blocks of these operands, even if one is planned as dense.
-    sparse_blocks: tuple[bool, ...]
+    sparse_blocks: tuple[bool, ...]  # The function expects sparse blocks of these operands.
     name = "map_blocks"
     cost = cost.TRANSCENDENTAL
 
@@ -131,15 +130,11 @@ class MapBlocks(Fused):
 
     def working_bytes(self, region: Region) -> int:
         itemsize = max(each.dtype.itemsize for each in (self, *self.operands))
-        if self.sparse_blocks != tuple(each.sparse for each in self.operands):
-            itemsize += 8  # Making a block sparse adds its indices.
         return (
             _TEMPORARIES * self.block_bytes(self._widen(region)) * itemsize // self.dtype.itemsize
         )
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
-        pairs = zip(blocks, self.sparse_blocks, strict=True)
-        blocks = [sp.csr_array(b) if sparse and not sp.issparse(b) else b for b, sparse in pairs]
         block, given = self.function(*map(_protect, blocks)), self._widen(region)
         if not self.sparse:
             return _check_dense(self.name, block, extent(given), self.dtype)[index(region, given)]

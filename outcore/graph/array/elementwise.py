@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -82,15 +82,6 @@ class Elementwise(Fused):
             self.pattern = first.pattern and last.pattern and first.pattern + last.pattern
         elif len(sparse) == 1 and len(self.inputs) == 2 and full and self._scales(first):
             self.sparse, self.pattern = True, sparse[0].pattern
-
-    def rewire(self, replace: Callable[[Node], Node]) -> Self:
-        result, sparse = super().rewire(replace), [each.sparse for each in self.inputs]
-        if result.sparse or not self.sparse or all(sparse) or self.dtype.kind not in "fc":
-            return result
-        # A sparse product was planned as dense. Scaling it must still leave its zeros alone.
-        function = Function(self.name, kernels.scaled, temporary_bytes=1, uses_out=True)
-        options = ("divide", self.name == "divide"), ("matrix", sparse.index(True))
-        return type(self)(function, result.operands, self.dtype, options)
 
     def _scales(self, first: Node) -> bool:
         return self.name == "multiply" or (self.name == "divide" and first.sparse)

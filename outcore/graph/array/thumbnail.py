@@ -46,7 +46,7 @@ class Thumbnail(Node):
 
     operand: Node
     edge: int
-    counting: bool  # Whether to count non-zeros rather than add up values.
+    counting: bool  # If it is true, the operand is sparse and its non-zeros are counted.
     name = "plot"
 
     def __post_init__(self) -> None:
@@ -64,21 +64,21 @@ class Thumbnail(Node):
     def _sum_cells(self, planner: Planner) -> CellSums:
         matrix = self.operand
         if not matrix.sparse:
-            return planner.first_fitting(self._dense_stages(planner))
+            return planner.first_fitting(self._propose_dense_stages(planner))
         assert matrix.pattern is not None
         regions = list(map(matrix.pattern.grid.region, matrix.pattern.occupied()))
         step = max(1, ceil_div(len(regions), _MOST_TASKS))
         shares = [regions[first : first + step] for first in range(0, len(regions), step)]
-        return CellSums(matrix, self.cells, shares, matrix.shape, self.counting)
+        return CellSums(matrix, self.cells, shares, matrix.shape)
 
-    def _dense_stages(self, planner: Planner) -> Iterator[CellSums]:
+    def _propose_dense_stages(self, planner: Planner) -> Iterator[CellSums]:
         shape = self.operand.shape
         for piece in planner.bands(shape, _PIECE_ELEMENTS, self.operand.grain):
             elements = self.operand.size // _MOST_TASKS + 1
             while math.prod(Grid.regular(shape, band(shape, elements, piece)).counts) > _MOST_TASKS:
                 elements *= 2
             shares = [[region] for region in boxes(whole(shape), band(shape, elements, piece))]
-            yield CellSums(self.operand, self.cells, shares, piece, self.counting)
+            yield CellSums(self.operand, self.cells, shares, piece)
 
 
 @node
@@ -89,11 +89,10 @@ class CellSums(RecordStage):
     cells: Grid
     shares: list[list[Region]]  # These are the regions that each task reads.
     piece: Shape  # A task reads no more than this at once.
-    counting: bool
     name = "plot"
 
     def __post_init__(self) -> None:
-        self.windows = [self.cells.touching(_hull(regions)) for regions in self.shares]
+        self.windows = [self.cells.touching(_enclose(regions)) for regions in self.shares]
         self.set_fields({"sums": _FLOAT}, list(map(volume, self.windows)))
 
     def work(self, coord: Coord) -> Work:
@@ -111,23 +110,21 @@ class CellSums(RecordStage):
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         window = self.windows[coord[0]]
         sums = np.zeros(extent(window))
-        add_up = self._sparse_sums if self.operand.sparse else self._dense_sums
+        add_up = self._count_entries if self.operand.sparse else self._add_values
         for region in self.shares[coord[0]]:
             for part in boxes(region, self.piece):
                 met = self.cells.touching(part)
                 sums[index(met, window)] += add_up(reader.read(self.operand, part), part, met)
         return {"sums": sums.reshape(-1)}
 
-    def _dense_sums(self, block: np.ndarray, part: Region, met: Region) -> np.ndarray:
-        if self.counting:
-            block = block != 0
+    def _add_values(self, block: np.ndarray, part: Region, met: Region) -> np.ndarray:
         block = np.asarray(np.abs(block) if block.dtype.kind == "c" else block, _FLOAT)
         for axis in (1, 0):
             starts = np.array(met[axis]) * self.cells.tile[axis] - part[axis].start
             block = np.add.reduceat(block, np.maximum(starts, 0), axis)
         return block
 
-    def _sparse_sums(self, block: Block, part: Region, met: Region) -> np.ndarray:
+    def _count_entries(self, block: Block, part: Region, met: Region) -> np.ndarray:
         entries = block.tocoo()
         rows, columns = (
             (at.astype(np.int64) + span.start) // edge - cells.start
@@ -141,7 +138,7 @@ class CellSums(RecordStage):
 
 @node
 class CellMeans(Stage):
-    """Adds up the windows, and divides each cell by its area."""
+    """The windows added up, with each cell divided by its area."""
 
     sums: Stage
     cells: Grid
@@ -152,12 +149,12 @@ class CellMeans(Stage):
     def __post_init__(self) -> None:
         self.set_layout(Layout(Grid.regular(self.cells.counts, self.tile), _FLOAT))
 
-    def _windows_in(self, region: Region) -> dict[int, Region]:
+    def _find_windows(self, region: Region) -> dict[int, Region]:
         windows = enumerate(self.windows)
         return {at: window for at, window in windows if volume(overlap(window, region))}
 
     def work(self, coord: Coord) -> Work:
-        windows = self._windows_in(self.layout.grid.region(coord))
+        windows = self._find_windows(self.layout.grid.region(coord))
         return Work(0, [Read(self.sums, (range(at, at + 1),)) for at in windows])
 
     def working_bytes(self) -> int:
@@ -166,7 +163,7 @@ class CellMeans(Stage):
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region = self.layout.grid.region(coord)
         out[...] = 0
-        for at, window in self._windows_in(region).items():
+        for at, window in self._find_windows(region).items():
             (record,), part = reader.read(self.sums, (range(at, at + 1),)), overlap(window, region)
             out[index(part, region)] += record["sums"].reshape(extent(window))[index(part, window)]
         edges = (np.diff(self.cells.edges(axis)).astype(_FLOAT) for axis in (0, 1))
@@ -174,7 +171,7 @@ class CellMeans(Stage):
         return out
 
 
-def _hull(regions: list[Region]) -> Region:
+def _enclose(regions: list[Region]) -> Region:
     return tuple(
         range(min(span.start for span in spans), max(span.stop for span in spans))
         for spans in zip(*regions, strict=True)

@@ -317,9 +317,6 @@ class ToDense(Fused):
         out[...] = 0
         return out
 
-    def lower(self, planner: Planner) -> Node:
-        return dense(self.operand)  # a sparse product may have been planned as dense
-
     def gradient(self, upstream: Node, position: int) -> Node:
         return upstream
 

@@ -141,13 +141,17 @@ def _add_rows(
                 at += one
 
 
-def multiply(a: csr_array, b: csr_array, columns: np.ndarray | None, width: int) -> csr_array:
+def multiply(
+    a: csr_array, b: csr_array, columns: np.ndarray | None, width: int, room: int
+) -> csr_array:
     """Return `a @ b` in canonical form, `width` wide. Column j of b becomes `columns[j]`."""
     left, right = (
         (block.indptr.astype(np.int64), make_plain(block.indices), make_plain(block.data))
         for block in (a, b)
     )
-    count = _count_entries(*left[:2], *right[:2], np.full(b.shape[1], -1))
+    count = _bound_entries(*left[:2], right[0], b.shape[1])
+    if count > room:
+        count = _count_entries(*left[:2], *right[:2], np.full(b.shape[1], -1))
     index_type = np.int32 if max(count, width, a.shape[0]) < 2**31 else np.int64
     indptr = np.zeros(a.shape[0] + 1, index_type)
     indices, data = np.empty(count, index_type), np.empty(count, a.dtype)
@@ -155,12 +159,23 @@ def multiply(a: csr_array, b: csr_array, columns: np.ndarray | None, width: int)
     sums = np.zeros(b.shape[1], a.dtype)
     tree = [np.zeros((b.shape[1] >> bits) + 1, np.int64) for bits in (6, 12, 18)]
     _fill_entries(*left, *right, sums, *tree, labels, indptr, indices, data)
-    # Sums that came to zero were dropped, so the arrays shrink, without a second copy.
+    # The arrays shrink to the entries that were made and are not zero, without a second copy.
     indices.resize(indptr[-1], refcheck=False)
     data.resize(indptr[-1], refcheck=False)
     result = csr_array((data, indices, indptr), shape=(a.shape[0], width))
     result.has_canonical_format = True
     return result
+
+
+@jit
+def _bound_entries(a_indptr: Input, a_indices: Input, b_indptr: Input, width: int) -> int:
+    bound = 0
+    for row in range(len(a_indptr) - 1):
+        terms = 0
+        for entry in range(a_indptr[row], a_indptr[row + 1]):
+            terms += b_indptr[a_indices[entry] + 1] - b_indptr[a_indices[entry]]
+        bound += terms if terms < width else width
+    return bound
 
 
 @jit

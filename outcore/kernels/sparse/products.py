@@ -24,15 +24,17 @@ def add_sparse_product(
     *,
     lower: bool = False,
     overwrite: bool = False,
+    checks: bool = True,
     kernel: str = "compiled",
 ) -> None:
     """Add `a @ b` to `acc`, where one operand or both are sparse.
 
     Absent entries contribute nothing, even against NaN or inf. With `lower`, what acc holds
     above its diagonal afterwards is unspecified. With `overwrite`, acc is taken to be zero whatever
-    it holds, which spares CSR x dense a pass over it.
+    it holds, which spares CSR x dense a pass over it. Without `checks`, the caller vouches that the
+    indices are sorted and in range.
     """
-    _check(a, b, kernel, acc)
+    _check(a, b, kernel, acc, checks)
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         raise AssertionError("add_sparse_product needs a sparse operand")
     if a.size and b.size and kernel == "compiled":
@@ -71,7 +73,7 @@ def add_measured_product(
         routes.add_measured_product(acc, a, b, skip_zeros_of, kernel)
 
 
-def sparse_product(a: Any, b: Any, *, kernel: str = "compiled") -> csr_array:
+def sparse_product(a: Any, b: Any, *, room: int = 0, kernel: str = "compiled") -> csr_array:
     """Return `a @ b` for sparse blocks, with sorted indices, no duplicates and no stored zeros.
 
     The compiled kernel counts the result's entries first and allocates them once, so the result
@@ -81,6 +83,8 @@ def sparse_product(a: Any, b: Any, *, kernel: str = "compiled") -> csr_array:
     the operands. Wide operands reach that; CSR ones with at most 65,536 columns need only the
     2 MiB and 8 bytes for each of their rows. The pydata kernel takes up to
     `3 * bound * (itemsize + 8)` bytes for the result.
+
+    If the caller has `room` for an entry for each term, or for full rows, counting is skipped.
     """
     _check(a, b, kernel)
     width = b.shape[1]
@@ -94,7 +98,7 @@ def sparse_product(a: Any, b: Any, *, kernel: str = "compiled") -> csr_array:
         return pydata.multiply(a, b, columns, width)
     from outcore.kernels.sparse import by_sparse
 
-    return by_sparse.multiply(a, b, columns, width)
+    return by_sparse.multiply(a, b, columns, width, room)
 
 
 def precompile(
@@ -179,7 +183,9 @@ def _check_kernel(kernel: str) -> None:
         raise ValueError(f"kernel must be one of {KERNELS}, not {kernel!r}")
 
 
-def _check(a: Any, b: Any, kernel: str, acc: np.ndarray | None = None) -> None:
+def _check(
+    a: Any, b: Any, kernel: str, acc: np.ndarray | None = None, indices: bool = True
+) -> None:
     """The loops work on raw addresses, so a mismatch would corrupt memory and not raise."""
     _check_kernel(kernel)
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0] or a.dtype != b.dtype:
@@ -190,7 +196,7 @@ def _check(a: Any, b: Any, kernel: str, acc: np.ndarray | None = None) -> None:
         if not isinstance(block, np.ndarray):
             from outcore.kernels.sparse.window import is_well_formed
 
-            if block.format not in ("csr", "csc") or not is_well_formed(block):
+            if block.format not in ("csr", "csc") or (indices and not is_well_formed(block)):
                 raise AssertionError(
                     "sparse blocks must be CSR or CSC, indices sorted and in range"
                 )

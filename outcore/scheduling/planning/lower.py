@@ -18,6 +18,7 @@ from outcore.graph.core.node import Fused, Node, Stage, ancestors
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.traffic import read_seconds
 from outcore.graph.rewrite import rewrite
+from outcore.graph.sparsity import settle_sparsity
 from outcore.storage.formats.arrays import MemoryArray, hold_arrays
 from outcore.storage.importing.run import load_arrays, loaded_bytes
 from outcore.storage.source import Block, Entries, Source
@@ -43,6 +44,7 @@ class GraphPlanner(Planner):
         super().__init__(limits)
         self._run, self._kept = run, kept
         self._op: Node | None = None  # This is the op that is being lowered.
+        self._imported: dict[Entries, Source] = {}
         self.loaded = 0  # This counts the bytes of the files that were read into memory.
 
     def probe(self, target: Node) -> Block:
@@ -58,6 +60,11 @@ class GraphPlanner(Planner):
         return [np.array(reader.read(target, region)) for region in regions]
 
     def import_entries(self, entries: Entries) -> Source:
+        if entries not in self._imported:  # The operands of a sparse product are lowered twice.
+            self._imported[entries] = self._import(entries)
+        return self._imported[entries]
+
+    def _import(self, entries: Entries) -> Source:
         if self.loaded + loaded_bytes(entries) > self.memory // 3:
             return self._kept.import_entries(self, entries)
         arrays = self.analysis("entries", partial(load_arrays, entries))
@@ -67,7 +74,15 @@ class GraphPlanner(Planner):
 
     def lower(self, outputs: Sequence[Node]) -> list[Node]:
         """Return fused nodes and stages that have the values of `outputs`."""
-        outputs = rewrite(_deduplicate(outputs))
+        return self._lower_settled(settle_sparsity(_deduplicate(outputs), self, self._lower_inputs))
+
+    def _lower_inputs(self, op: Node) -> list[Node]:
+        inputs = self._lower_settled(op.inputs)
+        self._op = op
+        return inputs
+
+    def _lower_settled(self, outputs: Sequence[Node]) -> list[Node]:
+        outputs = rewrite(outputs)
         order = list(ancestors(outputs))
         shared = _count_forks(order, outputs)
         lowered: dict[Node, Node] = {}
@@ -75,6 +90,7 @@ class GraphPlanner(Planner):
         for each in order:
             self._op = each
             result = each.rewire(lowered.__getitem__).lower(self)
+            assert _describe(result) == _describe(each), f"lowering turned {each} into {result}"
             if isinstance(result, Fused) and result.size:
                 chain = result.levels + max(
                     (depth[operand] for operand in result.inputs), default=0
@@ -85,6 +101,10 @@ class GraphPlanner(Planner):
                     depth[result] = chain
             lowered[each] = result
         return [lowered[each] for each in outputs]
+
+
+def _describe(target: Node) -> tuple[Any, ...]:
+    return target.shape, target.dtype, target.sparse
 
 
 def _deduplicate(outputs: Sequence[Node]) -> list[Node]:
@@ -99,7 +119,7 @@ def _deduplicate(outputs: Sequence[Node]) -> list[Node]:
 
 
 def _make_key(value: Any) -> Any:
-    """A key that two arguments share only if they are sure to give the same values."""
+    """Make a key that two arguments share only if they are sure to give the same values."""
     if type(value) is tuple:
         return tuple(map(_make_key, value))
     if isinstance(value, complex | float | int | np.generic):

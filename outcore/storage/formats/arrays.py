@@ -93,6 +93,12 @@ class MemorySparse(Source):
         self.matrix, self.shape = matrix, matrix.shape
         self.nbytes = matrix.data.nbytes + matrix.indices.nbytes + matrix.indptr.nbytes
         self.dtype = as_dtype(matrix.dtype, "asarray")
+        # Kernels trust these indices, and SciPy does not check them when a matrix is made.
+        if matrix.nnz and not 0 <= matrix.indices.min() <= matrix.indices.max() < self.shape[1]:
+            raise InvalidArgumentError(
+                f"asarray: a sparse matrix of shape {self.shape} has a column index outside it; "
+                "correct its indices or its shape"
+            )
         rows = balanced_starts(matrix.indptr, most, MAX_SPARSE_EDGE)
         longest_row = np.diff(matrix.indptr).max(initial=0)
         width = most if longest_row > most else max(1, self.shape[1])
@@ -122,12 +128,15 @@ class MemorySparse(Source):
             return self.matrix[index(region)[:2]]
         offsets = self.matrix.indptr[rows.start : rows.stop + 1]
         taken = slice(offsets[0], offsets[-1])
-        parts = self.matrix.data[taken], self.matrix.indices[taken], offsets - offsets[0]
-        return sp.csr_array(parts, shape=extent(region))
+        # SciPy's constructor would copy these views, to let the larger arrays behind them go.
+        block = sp.csr_array(extent(region), dtype=self.matrix.dtype)
+        block.data, block.indices = self.matrix.data[taken], self.matrix.indices[taken]
+        block.indptr = offsets - offsets[0]
+        return block
 
 
 def hold_arrays(arrays: Mapping[str, np.ndarray], shape: Shape) -> Source:
-    """The matrix whose `values` are in `arrays`. A sparse one has `columns` and `offsets` too."""
+    """Return the matrix whose `values` are in `arrays`, with `columns` and `offsets` if sparse."""
     if "offsets" not in arrays:
         return MemoryArray(arrays["values"])
     return MemorySparse(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 import scipy.sparse as sp
@@ -16,7 +17,6 @@ from outcore.base.regions import (
     count_pieces,
     extent,
     index,
-    meet,
     split,
     volume,
     whole,
@@ -26,44 +26,18 @@ from outcore.graph.core import cost
 from outcore.graph.core.fold import Fold
 from outcore.graph.core.footprint import heaviest_region, split_footprint
 from outcore.graph.core.lowering import SLAB_EDGE, matrix_slab
-from outcore.graph.core.node import Node, Read, Work, node
+from outcore.graph.core.node import Leaf, Node, Read, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.traffic import count_refetches
 from outcore.graph.linalg.matmul.rule import ProductRule, Symmetry, unwrap
+from outcore.graph.linalg.matmul.terms import Terms, inner_spans, list_occupied_rows
 from outcore.kernels.dense import products as dense_products
 from outcore.kernels.sparse import products as sparse_products
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
-
-def inner_spans(a: Pattern | None, b: Pattern | None, region: Region, size: int) -> list[range]:
-    """The inner ranges, each within one tile of each pattern, where neither operand is empty."""
-    sides = []
-    for pattern, outer in ((a, region[-2]), (b and b.T, region[-1])):
-        if pattern is not None:
-            positions = sorted({k for _, k in pattern.occupied((outer, range(size)))})
-            sides.append([pattern.grid.span(1, k) for k in positions])
-    spans = [range(size)] if size else []
-    for side in sides:
-        spans = _intersect(spans, side)
-    return spans
-
-
-def _intersect(a: list[range], b: list[range]) -> list[range]:
-    shared, i, j = [], 0, 0
-    while i < len(a) and j < len(b):
-        if both := meet(a[i], b[j]):
-            shared.append(both)
-        i, j = (i + 1, j) if a[i].stop <= b[j].stop else (i, j + 1)
-    return shared
-
-
-def occupied_rows(x: Node, rows: range, inner: range, transposed: bool = False) -> list[range]:
-    """`rows`, cut so that each part of a sparse operand lies in one of its non-empty tiles."""
-    if not x.sparse or x.pattern is None:
-        return [rows]
-    pattern = x.pattern.T if transposed else x.pattern
-    return [meet(rows, pattern.grid.span(0, i)) for i, _ in pattern.occupied((rows, inner))]
+# A task lists the reads of this many slabs at a time, as a list of all could outgrow the budget.
+_LISTED_SLABS = 64
 
 
 @node
@@ -93,28 +67,32 @@ class ProductTiles(Fold):
         self.compiled = self.estimated = self.rule.measured or a.sparse or b.sparse
         self._a_zeros = a.pattern if self.rule.ignores_zero_tiles(a, "a") else None
         self._b_zeros = b.pattern if self.rule.ignores_zero_tiles(b, "b") else None
+        # An input's indices were checked when it was taken or stored, so the kernel trusts them.
+        self._checks = any(x.sparse and not isinstance(unwrap(x)[0], Leaf) for x in (a, b))
         square = min(self.grid.tile[-2:]) >= SLAB_EDGE
         slab = matrix_slab(len(self.grid.shape)) if square else None
-        self.set_layout(Layout(self.grid, a.dtype, pattern=self._result_pattern(), slab=slab))
+        self.set_layout(Layout(self.grid, a.dtype, pattern=self._find_pattern(), slab=slab))
 
-    def _result_pattern(self) -> Pattern | None:
+    def _find_pattern(self) -> Pattern | None:
         grid, (rows, columns) = self.grid.select((-2, -1)), self.grid.counts[-2:]
         known = [zeros for zeros in (self._a_zeros, self._b_zeros and self._b_zeros.T) if zeros]
         if rows * columns <= 1 or not self.a.shape[-1] or not (known or self.symmetry):
             return None
         inner = tuple(sorted({0, *(start for zeros in known for start in zeros.grid.starts[1])}))
 
-        def occupancy(zeros: Pattern | None, axis: int) -> sp.csr_array:
+        def find_occupied(zeros: Pattern | None, axis: int) -> sp.csr_array:
             side = Grid((grid.shape[axis], self.a.shape[-1]), (grid.starts[axis], inner))
             return zeros.regrid(side).counts if zeros else sp.csr_array(np.ones(side.counts))
 
-        occupied = occupancy(self._a_zeros, 0) @ occupancy(self._b_zeros and self._b_zeros.T, 1).T
+        occupied = (
+            find_occupied(self._a_zeros, 0) @ find_occupied(self._b_zeros and self._b_zeros.T, 1).T
+        )
         return Pattern.filled(grid, sp.tril(occupied) if self.symmetry else occupied)
 
-    def _left(self, region: Region, rows: range, inner: range) -> Region:
+    def _locate_left(self, region: Region, rows: range, inner: range) -> Region:
         return (*unbroadcast(region[:-2], self.a.shape[:-2]), rows, inner)
 
-    def _right(self, region: Region, inner: range, columns: range) -> Region:
+    def _locate_right(self, region: Region, inner: range, columns: range) -> Region:
         return (*unbroadcast(region[:-2], self.b.shape[:-2]), inner, columns)
 
     def _is_diagonal(self, region: Region) -> bool:
@@ -123,20 +101,39 @@ class ProductTiles(Fold):
     def spans(self, region: Region) -> Sequence[range]:
         return inner_spans(self._a_zeros, self._b_zeros, region, self.a.shape[-1])
 
+    def _list_terms(self, region: Region, inner: range) -> list[Terms]:
+        """List what a tile reads for `inner`, which is a whole span or one slab of it."""
+        all_rows, is_diagonal = (
+            list_occupied_rows(self.a, region[-2], inner),
+            self._is_diagonal(region),
+        )
+        terms = []
+        for columns in list_occupied_rows(self.b, region[-1], inner, transposed=True):
+            lefts = [
+                None
+                if is_diagonal and rows == columns
+                else Read(self.a, self._locate_left(region, rows, inner))
+                for rows in all_rows
+                if not is_diagonal or rows.stop > columns.start
+            ]
+            terms.append(Terms(Read(self.b, self._locate_right(region, inner, columns)), lefts))
+        return terms
+
     def span_work(self, region: Region, span: range) -> Work:
-        left, right = self._left(region, region[-2], span), self._right(region, span, region[-1])
+        left, right = (
+            self._locate_left(region, region[-2], span),
+            self._locate_right(region, span, region[-1]),
+        )
         flops = 2.0 * volume(region) * len(span) * (4 if self.dtype.kind == "c" else 1)
         for operand, part in ((self.a, left), (self.b, right)):
             if operand.sparse and operand.pattern is not None:
                 flops *= operand.pattern.bound(part) / volume(part)
-        times = [self._count_passes(self.a, left, -1), self._count_passes(self.b, right, -2)]
-        # The slab of `a` is read again for each stored tile of a sparse `b`.
-        blocks: float = len(occupied_rows(self.b, region[-1], span, transposed=True))
-        if self._is_diagonal(region):
-            # A block on the diagonal is the product of a slab of `b` with itself.
-            flops, blocks = flops / 2, (blocks - 1) / 2
-        reads = [Read(self.a, left, times[0] * blocks), Read(self.b, right, times[1])]
-        return Work(flops, [read for read in reads if read.times > 0], self._slowness)
+        reads = [
+            read._replace(times=self._count_passes(*read[:2], -2 if read is terms.right else -1))
+            for terms in self._list_terms(region, span)
+            for read in terms.reads
+        ]
+        return Work(flops / (2 if self._is_diagonal(region) else 1), reads, self._slowness)
 
     def _count_passes(self, operand: Node, part: Region, axis: int) -> float:
         """Return the factor by which reading `part` slab by slab raises what is fetched."""
@@ -159,7 +156,7 @@ class ProductTiles(Fold):
         # No slab reaches across two tiles of a sparse operand.
         widths = [z.grid.tile[axis] for z, axis in ((self._a_zeros, 1), (self._b_zeros, 0)) if z]
         tile, depth = whole(self.grid.tile), range(min(self.step, self.a.shape[-1], *widths))
-        parts = self._left(tile, tile[-2], depth), self._right(tile, depth, tile[-1])
+        parts = self._locate_left(tile, tile[-2], depth), self._locate_right(tile, depth, tile[-1])
         footprints, blocks = [], []
         for operand, part in zip((self.a, self.b), parts, strict=True):
             part = heaviest_region(operand, extent(part)) if operand.sparse else part
@@ -188,45 +185,85 @@ class ProductTiles(Fold):
         out[...] = 0
         return out[None]
 
-    def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
-        for inner in split(span, self.step):
-            if not self._is_negligible(region, inner, reader):
-                self._absorb_slabs(state[0], region, inner, reader)
+    def state_over(
+        self, region: Region, spans: Sequence[range], reader: Reader, out: np.ndarray | None
+    ) -> np.ndarray:
+        # The kernel for sparse times dense can overwrite rows, which saves zeroing them first.
+        is_unset = np.zeros(len(region[-2]), bool)
+        if self.a.sparse and not self.b.sparse and out is not None:
+            state, is_unset = out[None], ~is_unset
+        else:
+            state = self.start(extent(region), out)
+        for terms, blocks in self._stream_terms(region, spans, reader):
+            self._add_terms(state[0], region, terms, blocks, is_unset)
+        state[..., is_unset, :] = 0
+        return state
 
-    def _is_negligible(self, region: Region, inner: range, reader: Reader) -> bool:
-        """Whether one dense slab is known to be zero and the other turns out finite."""
+    def _stream_terms(
+        self, region: Region, spans: Sequence[range], reader: Reader
+    ) -> Iterator[tuple[Terms, Iterator[Block]]]:
+        """Yield a tile's terms in order, each with the stream whose next blocks are its own."""
+        slabs = (inner for span in spans for inner in split(span, self.step))
+        while some := list(islice(slabs, _LISTED_SLABS)):
+            listed = [
+                (terms, self._find_partner_of_zeros(terms))
+                for inner in some
+                for terms in self._list_terms(region, inner)
+            ]
+            blocks = reader.stream(
+                read
+                for terms, partner in listed
+                for read in ([partner] if partner else terms.reads)
+            )
+            for terms, partner in listed:
+                if partner is None:
+                    yield terms, blocks
+                elif not np.isfinite(next(blocks)).all():
+                    yield terms, reader.stream(terms.reads)
+
+    def _find_partner_of_zeros(self, terms: Terms) -> Read | None:
+        """If one dense slab is known to be zero, return the other, which counts unless finite."""
         if self.a.sparse or self.b.sparse:
-            return False
-        left = self.a, self._left(region, region[-2], inner)
-        right = self.b, self._right(region, inner, region[-1])
-        for (operand, part), partner in ((left, right), (right, left)):
+            return None
+        left, right = terms.lefts[0] or terms.right, terms.right
+        for (operand, part, _), partner in ((left, right), (right, left)):
             if operand.pattern is not None and operand.pattern.misses(part):
-                return bool(np.isfinite(reader.read(*partner)).all())
-        return False
+                return partner
+        return None
 
-    def _absorb_slabs(
-        self, total: np.ndarray, region: Region, inner: range, reader: Reader
+    def _add_terms(
+        self,
+        total: np.ndarray,
+        region: Region,
+        terms: Terms,
+        blocks: Iterator[Block],
+        is_unset: np.ndarray,
     ) -> None:
-        def slab(operand: Node, part: Region) -> Block:
-            return reader.read(operand, part).astype(self.state_dtype, copy=False)
+        right, columns = next(blocks).astype(self.state_dtype, copy=False), terms.right.region[-1]
+        for read in terms.lefts:
+            rows = read.region[-2] if read else columns
+            if read:
+                left = next(blocks).astype(self.state_dtype, copy=False)
+            else:
+                left = right.T if self.b.sparse else right.mT
+                left = left.conj() if self.symmetry == "hermitian" else left
+            unset = is_unset[index((rows,), region[-2:-1])]
+            target = total[index((*region[:-2], rows, columns), region)]
+            self._add(target, left, right, lower=not read, overwrite=bool(unset[0]))
+            unset[...] = False
+            del left  # Otherwise two slabs would be held while the next is read.
 
-        all_rows = occupied_rows(self.a, region[-2], inner)
-        for columns in occupied_rows(self.b, region[-1], inner, transposed=True):
-            right = slab(self.b, self._right(region, inner, columns))
-            for rows in all_rows:
-                target = total[index((*region[:-2], rows, columns), region)]
-                if self._is_diagonal(region) and rows == columns:
-                    left = right.T if self.b.sparse else right.mT
-                    self._add(
-                        target, left.conj() if self.symmetry == "hermitian" else left, right, True
-                    )
-                elif not self._is_diagonal(region) or rows.stop > columns.start:
-                    self._add(target, slab(self.a, self._left(region, rows, inner)), right, False)
-            del right  # Otherwise two slabs would be held while the next is read.
-
-    def _add(self, total: np.ndarray, a: Block, b: Block, lower: bool) -> None:
+    def _add(self, total: np.ndarray, a: Block, b: Block, lower: bool, overwrite: bool) -> None:
         if self.a.sparse or self.b.sparse:
-            sparse_products.add_sparse_product(total, a, b, lower=lower, kernel=self.kernel)
+            sparse_products.add_sparse_product(
+                total,
+                a,
+                b,
+                lower=lower,
+                overwrite=overwrite,
+                checks=self._checks,
+                kernel=self.kernel,
+            )
         elif self.rule.measured:
             skipped = self.rule.skips_zeros_of
             batch = total.shape[:-2]

@@ -9,19 +9,22 @@ from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array.elementwise import RELU_GRAD, Elementwise, adjoint, cast
 from outcore.graph.array.views import broadcast_shape, dense, unit_axes
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Node, node
+from outcore.graph.core.node import Node, added_field, node
 from outcore.graph.linalg.matmul.rule import ProductRule
-from outcore.graph.linalg.matmul.sparse import sparse_product
 from outcore.graph.linalg.matmul.tiling import dense_product
 
 
 @node
 class MatMul(Node):
-    """The product of two matrices, or of two stacks of them, with one dtype."""
+    """The product of two matrices, or of two stacks of them, with one dtype.
+
+    A sparse one is replaced by `settle_sparsity`, so only dense ones are lowered.
+    """
 
     a: Node
     b: Node
     rule: ProductRule
+    pinned_sparse: bool | None = added_field(None)  # None leaves the choice to the planner.
 
     def __post_init__(self) -> None:
         a, b, self.name = self.a, self.b, self.rule.name
@@ -32,11 +35,10 @@ class MatMul(Node):
             )
         batch = broadcast_shape(self.name, a.shape[:-2], b.shape[:-2])
         self.shape, self.dtype = (*batch, a.shape[-2], b.shape[-1]), a.dtype
-        self.sparse = a.sparse and b.sparse
+        self.sparse = a.sparse and b.sparse if self.pinned_sparse is None else self.pinned_sparse
 
     def lower(self, planner: Planner) -> Node:
-        product = sparse_product(planner, self.a, self.b, self.rule) if self.sparse else None
-        return product or dense_product(planner, self.a, self.b, self.rule)
+        return dense_product(planner, self.a, self.b, self.rule)
 
     def gradient(self, upstream: Node, position: int) -> Node:
         rule = self.rule
@@ -48,32 +50,41 @@ class MatMul(Node):
         return matmul(adjoint(self.a), upstream, rule.with_hints(rule.a_is_sparse, hinted))
 
 
-def matmul(a: Node, b: Node, rule: ProductRule | None = None) -> Node:
-    """NumPy's matmul: vectors, matrices and broadcast batches."""
+def matmul(a: Node, b: Node, rule: ProductRule | None = None, sparse: bool | None = None) -> Node:
+    """Multiply vectors, matrices or batches as NumPy does. `sparse` pins the result's kind."""
     rule = rule or ProductRule()
     if not a.ndim or not b.ndim:
         raise InvalidArgumentError(
             f"{rule.name}: got shapes {a.shape} and {b.shape}; multiply by a scalar with *"
         )
+    if sparse is not None and not isinstance(sparse, bool | np.bool_):
+        raise InvalidArgumentError(f"{rule.name}: sparse is {sparse!r}; give True, False or None")
+    if sparse and (a.ndim, b.ndim) != (2, 2):
+        raise InvalidArgumentError(
+            f"{rule.name}: only a product of two matrices can be sparse, and the shapes are "
+            f"{a.shape} and {b.shape}; leave out sparse=True"
+        )
     if max(a.ndim, b.ndim) > 2:
         a, b = dense(a), dense(b)
     dtype = promote(a.dtype, b.dtype)
-    if a.sparse or b.sparse:
+    if a.sparse or b.sparse or sparse:
         dtype = widen(dtype)
     left = cast(unit_axes(a, (1, *a.shape)) if a.ndim == 1 else a, dtype)
     right = cast(unit_axes(b, (*b.shape, 1)) if b.ndim == 1 else b, dtype)
-    product = MatMul(left, right, rule)
+    product = MatMul(left, right, rule, None if sparse is None else bool(sparse))
     *batch, rows, columns = product.shape
     return unit_axes(product, (*batch, *[rows][: a.ndim - 1], *[columns][: b.ndim - 1]))
 
 
-def sparse_matmul(a: Node, b: Node, a_is_sparse: bool, b_is_sparse: bool) -> Node:
-    """TensorFlow's SparseMatMul, which looks for zeros in dense operands and skips them."""
+def sparse_matmul(
+    a: Node, b: Node, a_is_sparse: bool, b_is_sparse: bool, sparse: bool | None = None
+) -> Node:
+    """Multiply as TensorFlow's SparseMatMul, which finds and skips the zeros of dense operands."""
     dtype = np.result_type(widen(a.dtype), widen(b.dtype))
     rule = ProductRule("sparse_matmul", True, bool(a_is_sparse), bool(b_is_sparse))
-    return matmul(cast(a, dtype), cast(b, dtype), rule)
+    return matmul(cast(a, dtype), cast(b, dtype), rule, sparse)
 
 
 def structured_matmul(a: Node, b: Node) -> Node:
-    """A product inside another op, in which tiles known to be zero may be left out unread."""
+    """Multiply inside another op, where tiles that are known to be zero may be left unread."""
     return matmul(a, b, ProductRule(trusts_patterns=True))

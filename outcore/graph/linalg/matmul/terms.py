@@ -1,0 +1,50 @@
+"""Which parts of two operands meet in a tile of their product."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from outcore.base.pattern import Pattern
+from outcore.base.regions import Region, meet
+from outcore.graph.core.node import Node, Read
+
+
+class Terms(NamedTuple):
+    """A block of the right operand, and the blocks of the left one that multiply it."""
+
+    right: Read
+    lefts: list[Read | None]  # None stands for the transpose of `right`, which needs no read.
+
+    @property
+    def reads(self) -> list[Read]:
+        return [self.right, *filter(None, self.lefts)]
+
+
+def inner_spans(a: Pattern | None, b: Pattern | None, region: Region, size: int) -> list[range]:
+    """List the inner ranges where neither operand is empty. None crosses the edge of a tile."""
+    sides = []
+    for pattern, outer in ((a, region[-2]), (b and b.T, region[-1])):
+        if pattern is not None:
+            positions = sorted({k for _, k in pattern.occupied((outer, range(size)))})
+            sides.append([pattern.grid.span(1, k) for k in positions])
+    spans = [range(size)] if size else []
+    for side in sides:
+        spans = _intersect(spans, side)
+    return spans
+
+
+def _intersect(a: list[range], b: list[range]) -> list[range]:
+    shared, i, j = [], 0, 0
+    while i < len(a) and j < len(b):
+        if both := meet(a[i], b[j]):
+            shared.append(both)
+        i, j = (i + 1, j) if a[i].stop <= b[j].stop else (i, j + 1)
+    return shared
+
+
+def list_occupied_rows(x: Node, rows: range, inner: range, transposed: bool = False) -> list[range]:
+    """Cut `rows` so that each part of a sparse operand lies in one of its non-empty tiles."""
+    if not x.sparse or x.pattern is None:
+        return [rows]
+    pattern = x.pattern.T if transposed else x.pattern
+    return [meet(rows, pattern.grid.span(0, i)) for i, _ in pattern.occupied((rows, inner))]
