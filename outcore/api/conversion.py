@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from outcore.api.lazy_inputs import is_dask_array, unwrap_lazy
+from outcore.api.lazy_inputs import MOST_LOADED, is_dask_array, unwrap_lazy
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import Shape
 from outcore.base.sparse_arrays import from_user, to_pydata
 from outcore.display.watching import watchers
-from outcore.graph.array.views import unit_axes
+from outcore.graph.array.elementwise import cast
+from outcore.graph.array.rearrange import concatenate
+from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Constant
 from outcore.graph.core.node import Node
+from outcore.graph.origins import Stored
 from outcore.scheduling.options import resolve
 from outcore.scheduling.session import Session
 from outcore.storage.formats.arrays import MemoryArray, MemorySparse
@@ -35,6 +39,13 @@ def as_node(value: TensorLike, op: str) -> Node:
         return value._as_operand(op)
     if isinstance(value, str | os.PathLike) or type(value).__module__.startswith(("zarr", "h5py")):
         raise UnsupportedError(f"{op}: {value!r} is not a tensor; open its file with oc.open")
+    if isinstance(value, list | tuple) and _holds_tensor(value):
+        stack = _stack(value, op)
+        if stack.size * stack.dtype.itemsize > MOST_LOADED:
+            return stack
+        # A small list is computed now, which keeps the identities of finished jobs.
+        array = np.asarray(value)
+        return Stored(MemoryArray(array), cast(stack, array.dtype))
     if is_dask_array(value := unwrap_lazy(value, op)):
         return Constant(wrap_dask(value))
     if (matrix := from_user(value, op)) is not None:
@@ -47,6 +58,31 @@ def as_node(value: TensorLike, op: str) -> Node:
         raise InvalidArgumentError(f"{op}: {error}") from None
     as_dtype(array.dtype, op)
     return Constant((open_memmap(array) if array.size else None) or MemoryArray(array))
+
+
+def _holds_tensor(items: Sequence[Any]) -> bool:
+    """Whether nested lists hold a tensor. The search ends where no array has more axes."""
+    for _ in range(64):
+        kinds = set(map(type, items))
+        if any(hasattr(kind, "_as_operand") for kind in kinds):
+            return True
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            break
+        lists = {id(each): each for each in items if isinstance(each, list | tuple)}
+        items = list(chain.from_iterable(lists.values()))
+    return False
+
+
+def _stack(value: Any, op: str) -> Node:
+    """The node for nested lists that hold tensors, through which gradients reach those."""
+    if hasattr(value, "_as_operand"):
+        return dense(value._node)
+    if not isinstance(value, list | tuple) or not _holds_tensor(value):
+        return as_node(value, op)
+    parts = [_stack(each, op) for each in value]
+    if len(shapes := {each.shape for each in parts}) > 1:
+        raise InvalidArgumentError(f"{op}: a list has items of shapes {shapes}; make them alike")
+    return concatenate([unit_axes(each, (1, *each.shape)) for each in parts], 0)
 
 
 def as_operand(value: TensorLike, op: str) -> Node | complex:

@@ -12,7 +12,7 @@ from outcore.base.errors import UnsupportedError
 from outcore.base.sparse_arrays import is_sparse
 from outcore.base.units import MiB
 
-_MOST_LOADED = 4 * MiB  # An array in a file is simply loaded if it is no larger than this.
+MOST_LOADED = 4 * MiB  # An array in a file is simply loaded if it is no larger than this.
 _CHUNK_BYTES = 16 * MiB
 # Arrays in memory have one of these attributes, and handles to arrays in files have none.
 _SIGNS_OF_MEMORY = "__array_ufunc__", "__array_interface__", "__dlpack__", "__buffer__"
@@ -51,7 +51,7 @@ def is_dask_array(value: Any) -> bool:
 
 
 def _unwrap_variable(variable: Any) -> Any:
-    if variable.chunks is not None or variable.nbytes <= _MOST_LOADED:
+    if variable.chunks is not None or variable.nbytes <= MOST_LOADED:
         return variable.data
     # Two views of an array in memory overlap, but two reads from a file do not.
     first, second = (variable[(slice(1),) * variable.ndim].data for _ in range(2))
@@ -74,7 +74,7 @@ def _is_large_handle(value: Any) -> bool:
         return False
     is_in_memory = any(hasattr(value, sign) for sign in _SIGNS_OF_MEMORY)
     is_deferred = hasattr(type(value), "compute")
-    return (is_deferred or not is_in_memory) and _count_bytes(value) > _MOST_LOADED
+    return (is_deferred or not is_in_memory) and _count_bytes(value) > MOST_LOADED
 
 
 def _check_list(items: Any, op: str) -> None:
@@ -84,7 +84,7 @@ def _check_list(items: Any, op: str) -> None:
         if isinstance(items, list | tuple) and items:
             count, items = count * len(items), items[0]
     first = None if isinstance(items, list | tuple) else unwrap_lazy(items, op)
-    if is_dask_array(first) and count * _count_bytes(first) > _MOST_LOADED:
+    if is_dask_array(first) and count * _count_bytes(first) > MOST_LOADED:
         raise UnsupportedError(
             f"{op}: a list of lazy arrays would be loaded whole; join them with dask.array.stack"
         )

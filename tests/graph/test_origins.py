@@ -99,6 +99,21 @@ def test_saving_over_the_input_is_an_error(name, tmp_path):
         oc.grad(y, [x])
 
 
+def test_a_gradient_reaches_the_tensors_in_a_list():
+    t = oc.asarray(np.float32(3))
+    listed = oc.asarray([[t, 1.0], (2, t * t)])
+    assert slope((listed @ [t, 1]).sum(), t) == 14
+    plain = oc.asarray([[3.0, 1], [2, 9]])
+    assert identify([listed._node], None) == identify([plain._node], None)
+    with pytest.raises(oc.OutcoreError, match="make them alike"):
+        oc.asarray([t, [t]])
+
+
+def test_a_list_of_large_tensors_stays_lazy():
+    eye = oc.eye(10**5)
+    assert oc.asarray([eye, 2 * eye])[:, 7, 7].compute().tolist() == [1, 2]
+
+
 class Model:
     def __init__(self, scale, other):
         self.scale, self.other = scale, other

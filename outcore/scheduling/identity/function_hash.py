@@ -17,6 +17,8 @@ from outcore.scheduling.identity.value_hash import PLAIN, ValueWalker, hash_file
 
 # Given a node and a way to describe functions, this gives a description and the inputs' doubts.
 DescribeGraph = Callable[[Node, Callable[[Any], Any]], tuple[Any, list[str]]]
+# These attributes lead to values that no description covers.
+_UNDESCRIBED = {"__globals__", "__builtins__", "f_globals", "f_back", "__doc__", "__annotations__"}
 
 
 def describe_function(function: Any, describe_graph: DescribeGraph) -> tuple[str, str | None]:
@@ -155,7 +157,7 @@ class _FunctionWalker(ValueWalker):
         self.doubts.mention(function, names)
         if references.lacks_seed():
             self.doubt("a random generator")
-        for name in {"__globals__", "__builtins__", "f_globals", "f_back"}.intersection(names):
+        for name in _UNDESCRIBED.intersection(names):
             self.doubt(name)
         for module in imported:
             self._loosen(module)

@@ -32,6 +32,7 @@ _OUTSIDE_MODULES = re.compile(
 _OUTSIDE_NAMES = re.compile(
     r"(open|load|read|scan|fetch)(_\w+)?|load(txt|mat)|(gen)?from_?(file|txt|regex|pretrained)|memmap"
     r"|imread|exists|is_(file|dir)|iterdir|r?glob|l?stat|readlink|cwd|home|(utc)?now|today"
+    r"|immutable_const|ImmutableConst|import_graphdef"
     r"|rvs|sample|ranf|rand(n|int|om|perm)?(_array|_like)?"
 )
 _HARMLESS_NAMES = {"sleep", "fspath", "PathLike", "StringIO", "BytesIO", "print", "warn"}

@@ -100,6 +100,8 @@ DOUBTED = {
     "ctypes": ("import ctypes; g = ctypes.CDLL(None)" + CALL, "a CDLL object"),
     "open": ("f = lambda x: open('a')", "open"),
     "oc.open": ("f = lambda x: oc.open('a')", "open"),
+    "immutable_const": ("f = lambda x: oc.immutable_const('a', 'f8', 1)", "immutable_const"),
+    "a docstring": ("def f(x):\n '2'\n return float(f.__doc__)", "__doc__"),
     "np.load": ("f = lambda x: np.load('a')", "load"),
     "an alias": ("from numpy import loadtxt as g" + CALL, "loadtxt"),
     "a partial": ("f = functools.partial(np.fromfile, 'a')", "fromfile"),
