@@ -107,7 +107,7 @@ def _name_process(pid: int | None) -> str:
 
 def _leave_interrupts_to(driver: str) -> None:
     """Jupyter and terminals interrupt the driver's children too, and Dask's then close for good."""
-    parent = multiprocessing.parent_name_process()
+    parent = multiprocessing.parent_process()
     is_child = parent is not None and _name_process(parent.pid) == driver
     if is_child and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.SIG_IGN)
