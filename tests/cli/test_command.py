@@ -25,7 +25,7 @@ from click.testing import CliRunner
 
 import outcore as oc
 from helpers import GOLDEN, dense, positive_definite
-from outcore.cli import clusters, main
+from outcore.cli import clusters, failures, main
 from outcore.storage.formats.registry import WRITABLE
 
 MATRIX = positive_definite(np.random.default_rng(0), 40)
@@ -372,3 +372,9 @@ main("cholesky a.npy -o l.zarr --workers 1 --memory 512MiB --max-tile 16 -q".spl
 def test_the_format_flag_offers_what_the_registry_writes():
     assert f"[{'|'.join(WRITABLE)}]" in outcore("convert --help").stdout
     assert "'csv' is not one of 'zarr'" in outcore("convert a.npy b --format csv", 2).stderr
+
+
+def test_each_remedy_that_is_translated_is_one_that_the_library_gives():
+    files = set(Path(oc.__file__).parent.rglob("*.py")) - {Path(failures.__file__)}
+    source = "".join(file.read_text() for file in files)
+    assert [phrase for phrase in failures._REMEDIES if phrase not in source] == []

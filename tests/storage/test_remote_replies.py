@@ -79,7 +79,9 @@ def test_ranges_are_read_as_from_a_file(serve, tmp_path):
 
 def test_a_server_that_ignores_ranges_is_refused(serve):
     with serve(IgnoresRanges) as url:
-        with pytest.raises(oc.OutcoreError, match=r"a\.npy ignores requests for a range.*download"):
+        with pytest.raises(
+            oc.OutcoreError, match=r"^the server.*a\.npy ignores requests for a range.*download"
+        ):
             oc.open(f"{url}/a.npy").compute()
         for span in [(0, 3), (2, 10), (-3, 3)]:  # The whole file has the length of the second.
             with pytest.raises(oc.OutcoreError, match="ignores requests for a range"):

@@ -96,9 +96,11 @@ class Job(Workspace):
 
     def stale(self, cause: str) -> InputChangedError:
         """Return the error for unfinished work that this run cannot use."""
+        what = f"the unfinished job for {self.output} cannot be resumed"
+        if "damaged" in self.manifest:
+            what = f"{self.output} is damaged, and cannot be mended"
         return InputChangedError(
-            f"the unfinished job for {self.output} cannot be resumed: {cause}. Pass "
-            "overwrite=True (--overwrite) to start again"
+            f"{what}: {cause}. Pass overwrite=True (--overwrite) to start again"
         )
 
     def restart(self, identity: Identity, samples: list[str]) -> None:

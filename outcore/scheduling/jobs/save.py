@@ -240,7 +240,7 @@ class Saving:
     def _lower_as_before(self, record: Mapping[str, Any], tiles: str) -> Lowered | None:
         """Lower the job into the tiles of `record`. If that fails, `overwrite` gives None."""
         try:
-            return self.maker.lower_pinned(record["tiling"], tiles, self._seed(record))
+            return self.maker.lower_pinned(record, tiles, self._seed(record))
         except (BudgetError, InputChangedError):
             if not self.overwrite:
                 raise

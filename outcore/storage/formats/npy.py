@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from outcore.base.errors import FormatError, UnsupportedError
+from outcore.base.errors import FormatError, OutcoreError, UnsupportedError
 from outcore.base.regions import Shape
 from outcore.storage.files.location import Location
 from outcore.storage.files.ranged_file import open_ranged
@@ -49,6 +49,8 @@ def read_npy_header(file: BinaryIO | io.BufferedIOBase, label: str) -> tuple[Sha
         shape, fortran, dtype = parse(io.BytesIO(prefix + file.read(length)))
         if dtype.shape or not dtype.itemsize:
             raise ValueError(f"its elements are of the type {dtype}")
+    except OutcoreError:  # The fault is the server's or the archive's, and it has its own remedy.
+        raise
     except (*_HEADER_ERRORS, MemoryError) as error:
         raise FormatError(
             f"{label} is not a .npy file ({error}); write it again with np.save"
