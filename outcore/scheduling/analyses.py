@@ -12,6 +12,7 @@ import math
 import os
 import shutil
 import threading
+import uuid
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +24,7 @@ import numpy as np
 from outcore.base.units import KiB
 from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node
-from outcore.scheduling.identity.identify import digest, identify, inputs_of
+from outcore.scheduling.identity.identify import digest, fingerprints, identify, inputs_of
 from outcore.scheduling.leases import Lease
 from outcore.scheduling.options import Options
 from outcore.scheduling.workspace import Workspace, new_scratch, scratch_root
@@ -88,11 +89,19 @@ class Analyses:
     ) -> None:
         self.options, self.job, self.imports = options, job, dict(imports or {})
         self._found: dict[str, Any] = {}
+        self._marks: dict[Data, list[str]] = {}
+
+    def _mark(self, inputs: Sequence[Data]) -> list[list[str]]:
+        """Fingerprint each input once. Only a job is worth computing a lazy array for that."""
+        for data in set(inputs) - self._marks.keys():
+            is_spared = data.rereads_to_fingerprint and self.job is None
+            self._marks[data] = [uuid.uuid4().hex] if is_spared else fingerprints([data])[0]
+        return [self._marks[data] for data in inputs]
 
     def find(self, op: Node | None, key: object, work: Callable[[], Arrays]) -> Arrays:
         """The result of `work`, which depends on nothing but `key` and the value of `op`."""
         ops = [op] if op else []
-        identity = identify(ops, key)
+        identity = identify(ops, key, self._mark)
         if identity.get("doubt"):
             return work()
         name = f"analysis-{digest(identity)}"
@@ -100,8 +109,10 @@ class Analyses:
             return self._found[name]
         arrays = _load(self.job.folder / name) if self.job is not None else None
         if arrays is None:
-            # A user's function may depend on something unseen, so no later call relies on it.
-            arrays = work() if identity["functions"] else self._recall(name, inputs_of(ops), work)
+            # Functions and lazy arrays may change unseen, so no later call relies on them.
+            inputs = inputs_of(ops)
+            may_vary = identity["functions"] or any(data.rereads_to_fingerprint for data in inputs)
+            arrays = work() if may_vary else self._recall(name, inputs, work)
             if self.job is not None:
                 _save(self.job, name, arrays)
         return self._found.setdefault(name, arrays)
@@ -133,7 +144,7 @@ class Analyses:
 
     def import_entries(self, planner: Planner, entries: Entries) -> TileStore:
         """The file as a finished store, which is made only if no earlier one will do."""
-        job = digest(entries.label, entries.fingerprint(), planner.max_tile)
+        job = digest(self._mark([entries]), planner.max_tile)
         if job not in self._found:
             self._found[job] = store = self._import(planner, entries, job)
             self.imports[job] = store.notes["made_for"]

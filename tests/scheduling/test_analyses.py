@@ -3,6 +3,7 @@
 import os
 
 import anndata
+import dask.array as da
 import numpy as np
 import pytest
 import scipy.io
@@ -11,6 +12,7 @@ import scipy.sparse as sp
 import outcore as oc
 from outcore.scheduling import analyses, lowering
 from outcore.storage.files.local import LocalLocation
+from outcore.storage.formats import dask as lazy_arrays
 from outcore.storage.formats.compressed import Compressed
 from outcore.storage.formats.matrix_market.read import MatrixMarket
 
@@ -148,3 +150,12 @@ def test_no_later_call_relies_on_a_probe_of_a_users_function(count_calls):
     oc.plan(square)
     oc.plan(square)
     assert len(probes) == 2
+
+
+@pytest.mark.parametrize("memory", ["6MiB", "200MiB"], ids=["to a store", "to memory"])
+def test_a_dask_array_is_not_computed_only_to_name_its_import(memory, count_calls):
+    blocks = da.from_array(MATRIX, chunks=(300, -1), asarray=False, meta=MATRIX[:0, :0])
+    total = oc.asarray(blocks).sum()
+    hashed = count_calls(lazy_arrays._Lazy, "fingerprint", [])
+    assert total.compute(memory=memory) == pytest.approx(MATRIX.sum())
+    assert not hashed

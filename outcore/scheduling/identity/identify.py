@@ -57,10 +57,14 @@ def check_unchanged(inputs: Sequence[Data], before: list[list[str]]) -> None:
             raise InputChangedError(f"{what} changed while the job ran; run it again")
 
 
-def identify(outputs: Sequence[Node], extra: Any) -> Identity:
+def identify(
+    outputs: Sequence[Node],
+    extra: Any,
+    mark: Callable[[Sequence[Data]], list[list[str]]] = fingerprints,
+) -> Identity:
     """Work out the identity of the job that computes `outputs`, with the settings in `extra`."""
     inputs = inputs_of(outputs)
-    marks = fingerprints(inputs)
+    marks = mark(inputs)
     doubts = [data.doubt for data in inputs if data.doubt]
     functions: list[list[str]] = []
 
