@@ -181,7 +181,7 @@ def test_a_broken_page_does_not_touch_the_run(plain_client, monkeypatch, tmp_pat
 
 def test_a_snapshot_of_100_000_tiles_is_small():
     session = new_session("test", {"max_tile": 1})
-    prepared = plan_saving(session, [(oc.asarray(np.ones((250, 400))) + 1)._node])
+    prepared = plan_saving(session, [np.exp(oc.asarray(np.ones((250, 400))))._node])
     progress = Progress("large", prepared.plan, prepared.schedule, (), None)
     for position in range(50_000):
         progress.record(position, Receipt(1, 0, 0, 0))

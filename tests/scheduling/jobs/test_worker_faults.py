@@ -163,11 +163,15 @@ def test_a_frozen_worker_that_dask_never_drops_is_named(
 
 
 def test_a_task_that_kills_its_workers_stops_the_job(processes, out):
+    def die(block):
+        os._exit(1)
+
+    die.__dask_tokenize__ = lambda: 0
     client = processes.with_workers(1)
     client.run_on_scheduler(lambda dask_scheduler: setattr(dask_scheduler, "allowed_failures", 0))
     try:
         with pytest.raises(oc.JobStoppedError, match=r"workers died.*again to resume"):
-            oc.save(oc.map_blocks(lambda _: os._exit(1), [1.0], dtype=float), out, client=client)
+            oc.save(oc.map_blocks(die, [1.0], dtype=float), out, client=client)
     finally:
         client.run_on_scheduler(
             lambda dask_scheduler: setattr(dask_scheduler, "allowed_failures", 3)
