@@ -35,9 +35,9 @@ from outcore.graph.array.views import (
     dense,
     normal_axes,
     unit_axes,
-    worst_part,
 )
 from outcore.graph.core import cost
+from outcore.graph.core.footprint import Selective
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import materialize, store_if_cheaper
@@ -49,7 +49,7 @@ _MOST_FLATTENED = 1024
 
 
 @node
-class Concatenate(Fused):
+class Concatenate(Selective):
     """`operands` joined along `axis`."""
 
     operands: tuple[Node, ...]
@@ -94,7 +94,7 @@ class Concatenate(Fused):
         ]
 
     def working_bytes(self, region: Region) -> int:
-        return self.block_bytes(region) + worst_part(self, region, self.operands)
+        return 2 * self.block_bytes(region)
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
         if len(blocks) == 1:

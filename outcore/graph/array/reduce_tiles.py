@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -13,7 +14,6 @@ from outcore.base.regions import (
     Shape,
     band,
     boxes,
-    ceil_div,
     extent,
     index,
     overlap,
@@ -28,6 +28,7 @@ from outcore.graph.core.fold import Fold, spread
 from outcore.graph.core.footprint import footprint, tile_footprint
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, Read, Work, node
+from outcore.graph.core.pieces import PieceCosts, stream_lazily, takes_slow_pieces
 from outcore.graph.core.reader import Reader
 from outcore.kernels.reductions.declared import PROD, PROD_EXPONENT, PROD_MANTISSA, SUM, Reduction
 from outcore.kernels.reductions.entries import Reducer, absorb_zeros, locate_entries
@@ -39,6 +40,8 @@ _PIECE_ELEMENTS = 2**20
 _CACHED_ELEMENTS = 2**19
 # Its state is also slow to merge, so each merge should stand for this many elements.
 _DEPTH = 32
+# NumPy's loops are slow along rows that are shorter than this.
+_SHORT_ROW = 32
 
 
 class ReductionFold(Fold):
@@ -50,6 +53,7 @@ class ReductionFold(Fold):
     def set_layout(self, layout: Layout) -> None:
         super().set_layout(layout)
         self.planes, self.state_dtype = self.arithmetic.state_type(self.operand.dtype)
+        self.costs = PieceCosts()
 
     def start(self, shape: Shape, out: np.ndarray | None) -> np.ndarray:
         return self.arithmetic.start(shape, self.operand.dtype)
@@ -108,10 +112,9 @@ class ReduceTiles(ReductionFold):
         return [range(self.operand.shape[self._inner])] if self.operand.size else []
 
     def span_work(self, region: Region, span: range) -> Work:
-        x, behind = self.operand, self._behind(region, span)
-        # A grain is fetched again for each piece that it is cut into.
-        times = math.prod(ceil_div(min(x.grain[a], x.shape[a]), self.piece[a]) for a in self.axes)
-        return Work(volume(behind), [Read(x, behind, times)], self._slowness)
+        behind = self._behind(region, span)
+        read = self.costs.declare(self.operand, behind, self.piece)
+        return Work(volume(behind), [read], self._slowness)
 
     def working_bytes(self) -> int:
         temporaries = math.prod(self.batch) * _count_temporary_bytes(self.arithmetic, self.operand)
@@ -119,19 +122,23 @@ class ReduceTiles(ReductionFold):
         merging = 3 * self.state_bytes * results // math.prod(self.tile) + self.state_bytes // 4
         return self.state_bytes + merging + temporaries + footprint(self.operand, whole(self.piece))
 
-    def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
-        for piece in boxes(self._behind(region, span), self.piece):
-            block, place = reader.read(self.operand, piece), self._view_place(state, region, piece)
-            for batch in boxes(whole(block.shape), self.batch):
-                kept = (
-                    part for axis, part in enumerate(index(batch)[:-1]) if axis not in self.axes
-                )
-                self._absorb_batch(place[:, *kept], block[index(batch)])
-            del block
+    def _list_pieces(self, region: Region, span: range) -> Iterable[Region]:
+        return boxes(self._behind(region, span), self.piece)
 
-    def _absorb_batch(self, state: np.ndarray, data: np.ndarray) -> None:
-        for reduction, own, values in self._split(state, data):
-            reduction.absorb_axes(own, values, self.axes)
+    def _list_reads(self, region: Region, span: range) -> Iterator[Read]:
+        return (Read(self.operand, piece) for piece in self._list_pieces(region, span))
+
+    def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
+        blocks = stream_lazily(reader, self._list_reads(region, span))
+        for piece in self._list_pieces(region, span):
+            self._absorb_block(self._view_place(state, region, piece), next(blocks))
+
+    def _absorb_block(self, state: np.ndarray, block: Block) -> None:
+        for batch in map(index, boxes(whole(block.shape), self.batch)):
+            kept = (part for axis, part in enumerate(batch[:-1]) if axis not in self.axes)
+            data = block[batch] if _is_simple(self.arithmetic) else _lengthen_rows(block[batch])
+            for reduction, own, values in self._split(state[:, *kept], data):
+                reduction.absorb_axes(own, values, self.axes)
 
 
 @node
@@ -147,17 +154,22 @@ class SparseSumTiles(ReduceTiles):
         pieces = self._list_pieces(region, range(self.operand.shape[self._inner]))
         return sorted({piece[self._inner] for piece in pieces}, key=lambda span: span.start)
 
+    def state_over(
+        self, region: Region, spans: Sequence[range], reader: Reader, out: np.ndarray | None
+    ) -> np.ndarray:
+        # The gaps between the spans hold no tiles, so one stream can read ahead across them.
+        joined = [range(spans[0].start, spans[-1].stop)] if spans else []
+        return super().state_over(region, joined, reader, out)
+
     def span_work(self, region: Region, span: range) -> Work:
-        return Work(0, [Read(self.operand, piece) for piece in self._list_pieces(region, span)])
+        return Work(0, list(self._list_reads(region, span)))
 
     def working_bytes(self) -> int:
         return 4 * self.state_bytes + tile_footprint(self.operand, 4)
 
-    def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
-        for piece in self._list_pieces(region, span):
-            block = reader.read(self.operand, piece).astype(self.state_dtype)
-            total = block.data.sum() if len(self.axes) == 2 else block.sum(self.axes[0])
-            self._view_place(state, region, piece)[0] += total
+    def _absorb_block(self, state: np.ndarray, block: Block) -> None:
+        block = block.astype(self.state_dtype)
+        state[0] += block.data.sum() if len(self.axes) == 2 else block.sum(self.axes[0])
 
 
 @node
@@ -181,8 +193,9 @@ class SparseReduceTiles(SparseSumTiles):
         behind = self._behind(region, span)
         depth = math.prod(len(behind[axis]) for axis in self.axes)
         zeros = np.full((1, *extent(region[:2])), depth, np.int64)
+        blocks = stream_lazily(reader, self._list_reads(region, span))
         for piece in self._list_pieces(region, span):
-            block = reader.read(self.operand, piece)
+            block = next(blocks)
             place, remaining = (self._view_place(each, region, piece) for each in (state, zeros))
             if len(self.axes) == 2:
                 remaining -= block.nnz
@@ -210,11 +223,25 @@ def collapse(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
+def _is_simple(arithmetic: Reducer | Bundle) -> bool:
+    """Whether the reduction visits its data only once."""
+    return isinstance(arithmetic, Reduction)
+
+
+def _lengthen_rows(data: np.ndarray) -> np.ndarray:
+    """If the rows are short, return a copy in which the longest axis is contiguous."""
+    if data.shape[-1] >= min(_SHORT_ROW, max(data.shape)):
+        return data
+    longest = int(np.argmax(data.shape))
+    return np.ascontiguousarray(data.swapaxes(longest, -1)).swapaxes(longest, -1)
+
+
 def _count_temporary_bytes(arithmetic: Reducer | Bundle, x: Node) -> int:
     """Bound the bytes that reducing allocates for each element of `x`."""
     steps = arithmetic.steps if isinstance(arithmetic, Bundle) else []
     widened = 32 if any(each.dtype.kind == "c" for each in (x, *steps)) else 16
-    return widened + sum(each.dtype.itemsize + each.function.temporary_bytes for each in steps)
+    copied = 0 if _is_simple(arithmetic) or x.sparse else x.dtype.itemsize
+    return widened + copied + sum(s.dtype.itemsize + s.function.temporary_bytes for s in steps)
 
 
 def lower_reduction(
@@ -228,7 +255,8 @@ def lower_reduction(
         kind, list_sizes = SparseSumTiles if arithmetic is SUM else SparseReduceTiles, _size_sparse
     sizes = list_sizes(planner, x, arithmetic, axes)
     stages = (kind(x, arithmetic, axes, dtype, *each) for each in sizes)
-    return spread(planner, planner.first_fitting(drop_futile(stages)))
+    offered = stages if takes_slow_pieces(planner) else drop_futile(stages)
+    return spread(planner, planner.first_fitting(offered))
 
 
 def _size_sparse(
@@ -245,21 +273,27 @@ def _size_dense(
     planner: Planner, x: Node, arithmetic: Reducer | Bundle, axes: tuple[int, ...]
 ) -> Iterator[tuple[Shape, Shape, Shape]]:
     """Yield ever smaller shapes for a tile, a piece and a batch."""
-    is_simple = isinstance(arithmetic, Reduction)
-    depth, most = (1, _PIECE_ELEMENTS) if is_simple else (_DEPTH, _CACHED_ELEMENTS)
+    depth, most = (1, _PIECE_ELEMENTS) if _is_simple(arithmetic) else (_DEPTH, _CACHED_ELEMENTS)
     most = min(most, max(2**10, planner.memory // 8 // _count_temporary_bytes(arithmetic, x)))
+    planes, state_dtype = arithmetic.state_type(x.dtype)
+    # Merging a batch takes three copies of its state, which must not crowd out the tile's own.
+    words = arithmetic.words if isinstance(arithmetic, Bundle) else 1
+    most_results = max(2**10, planner.memory // 8 // (3 * planes * words * state_dtype.itemsize))
     shape = collapse(x.shape, axes)
-    for piece in dict.fromkeys(tuple(map(planner.cap, p)) for p in _shape_pieces(x, axes, depth)):
+    pieces = _shape_pieces(x, axes, depth, takes_slow_pieces(planner))
+    for piece, _ in itertools.groupby(tuple(map(planner.cap, each)) for each in pieces):
         tile = collapse(piece, axes)
         if x.size > 64 * planner.slots * math.prod(piece):
             # A task should read many pieces, also when few of them make one output element.
             repeats = 16 * math.prod(piece) * math.prod(shape) // (math.prod(tile) * x.size)
             elements = max(1, min(repeats * math.prod(tile), 2**18))
             tile = tuple(map(planner.cap, band(shape, elements, tile)))
-        yield tile, piece, band(piece, most, _deepen(piece, (1,) * x.ndim, axes, depth))
+        batch = band(piece, most, _deepen(piece, (1,) * x.ndim, axes, depth))
+        kept = band(collapse(batch, axes), most_results)
+        yield tile, piece, tuple(batch[a] if a in axes else kept[a] for a in range(x.ndim))
 
 
-def _shape_pieces(x: Node, axes: tuple[int, ...], depth: int) -> Iterator[Shape]:
+def _shape_pieces(x: Node, axes: tuple[int, ...], depth: int, is_slow: bool) -> Iterator[Shape]:
     """Yield pieces of many grains first, then of one grain, and then parts of a grain."""
     grain = band(x.shape, 1, x.grain)
     size, across = math.prod(grain), math.prod(collapse(grain, axes))
@@ -267,8 +301,8 @@ def _shape_pieces(x: Node, axes: tuple[int, ...], depth: int) -> Iterator[Shape]
     while elements >= 2**10:
         yield band(x.shape, elements, _deepen(x.shape, grain, axes, min(depth, elements // across)))
         elements //= 2
-    for parts in (2, 4, 8, 16):
-        yield band(grain, max(2**10, size // parts))
+    for halvings in range(1, size.bit_length() if is_slow else 5):
+        yield band(grain, max(2**10, size >> halvings))
 
 
 def _deepen(shape: Shape, grain: Shape, axes: tuple[int, ...], depth: int) -> Shape:

@@ -32,6 +32,7 @@ from outcore.graph.core import cost
 from outcore.graph.core.lowering import Planner, check_tile_count
 from outcore.graph.core.needs import expand
 from outcore.graph.core.node import Node, Read, Stage, Work, node
+from outcore.graph.core.pieces import stream_lazily
 from outcore.graph.core.reader import Reader
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
@@ -146,7 +147,7 @@ class Combine(Stage):
 
     fold: Fold
     partials: Partials
-    positions: dict[Coord, range]  # of each split tile's partials
+    positions: dict[Coord, range]  # These say where each split tile's partials are.
 
     def __post_init__(self) -> None:
         self.set_layout(self.fold.layout)
@@ -168,10 +169,14 @@ class Combine(Stage):
             return self.fold.compute(coord, reader, out)
         region, planes = self.layout.grid.region(coord), range(self.fold.planes)
         state = self.fold.start(extent(region), out)
-        for box in boxes(whole(extent(region)), self._piece):
-            for position in self.positions[coord]:
-                partial = reader.read(self.partials, (range(position, position + 1), planes, *box))
-                self.fold.merge(state[index((planes, *box))], partial[0])
+        parts = [
+            (range(position, position + 1), planes, *box)
+            for box in boxes(whole(extent(region)), self._piece)
+            for position in self.positions[coord]
+        ]
+        blocks = stream_lazily(reader, (Read(self.partials, part) for part in parts))
+        for part in parts:
+            self.fold.merge(state[index(part[1:])], next(blocks)[0])
         self.fold.finish(state, region, out)
         return out
 

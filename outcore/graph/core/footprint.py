@@ -4,9 +4,24 @@ from __future__ import annotations
 
 import numpy as np
 
-from outcore.base.regions import Region, Shape, volume, whole
+from outcore.base.regions import Region, Shape, extent, volume, whole
 from outcore.graph.core.needs import choose_band, is_banded, list_needs
 from outcore.graph.core.node import Fused, Leaf, Node, Stage
+
+
+class Selective(Fused):
+    """A fused node whose regions read different operands, or none at all."""
+
+    def measure_operands(self, region: Region) -> tuple[int, int]:
+        """Return the `split_footprint` of the costliest operands, for any region of this size."""
+
+        def place(operand: Node) -> Region:
+            if operand.sparse:
+                return heaviest_region(operand)
+            return whole(tuple(map(min, extent(region), operand.shape)))
+
+        held, freed = zip(*(split_footprint(x, place(x)) for x in set(self.inputs)), strict=True)
+        return max(held), max(freed)
 
 
 def footprint(target: Node, region: Region, *, into: bool = False) -> int:
@@ -30,7 +45,10 @@ def split_footprint(target: Node, region: Region, *, into: bool = False) -> tupl
 def _measure_blocks(target: Node, region: Region) -> tuple[int, int]:
     blocks = list_needs(target, region)
     held = sum(n.working_bytes(r) if isinstance(n, Fused) else n.block_bytes(r) for n, r in blocks)
-    return held, max(_read_overhead(each, part) for each, part in blocks)
+    others = [n.measure_operands(r) for n, r in blocks if isinstance(n, Selective)]
+    # Blocks are read one at a time, so only the largest overhead counts.
+    freed = [*(_read_overhead(*need) for need in blocks), *(size for _, size in others)]
+    return held + sum(size for size, _ in others), max(freed)
 
 
 def _read_overhead(target: Node, region: Region) -> int:

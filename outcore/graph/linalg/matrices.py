@@ -34,12 +34,12 @@ from outcore.graph.array.views import (
     broadcast_to,
     matrix_transpose,
     undo_dense,
-    worst_part,
 )
 from outcore.graph.core import cost
-from outcore.graph.core.footprint import footprint, tile_footprint
+from outcore.graph.core.footprint import Selective, footprint, tile_footprint
 from outcore.graph.core.lowering import SLAB_EDGE, Planner
 from outcore.graph.core.node import Fused, Node, Read, Stage, Work, node
+from outcore.graph.core.pieces import stream_lazily, takes_slow_pieces
 from outcore.graph.core.reader import Reader
 from outcore.graph.linalg.diagonal_pattern import DiagonalPattern
 from outcore.storage.source import Block
@@ -59,7 +59,7 @@ def _make_coarse_grid(shape: Shape, most: int) -> Grid:
 
 
 @node
-class Tril(Fused):
+class Tril(Selective):
     """The elements on and below diagonal `k`."""
 
     operand: Node
@@ -88,9 +88,11 @@ class Tril(Fused):
         return [] if above else [(self.operand, region)]
 
     def working_bytes(self, region: Region) -> int:
-        if self.k < 0:
-            return self.block_bytes(region) + worst_part(self, region, [self.operand])
         return (4 if self.sparse else 2) * self.block_bytes(region)
+
+    def measure_operands(self, region: Region) -> tuple[int, int]:
+        # Memory is measured at the first corner, which reads the operand unless `k` is negative.
+        return super().measure_operands(region) if self.k < 0 else (0, 0)
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
         if not blocks:
@@ -219,7 +221,8 @@ class Diagonal(Node):
         self.shape, self.dtype = diagonal_shape(self.operand.shape, self.k), self.operand.dtype
 
     def lower(self, planner: Planner) -> Node:
-        return planner.first_fitting(drop_futile(self._list_candidates(planner)))
+        stages = self._list_candidates(planner)
+        return planner.first_fitting(stages if takes_slow_pieces(planner) else drop_futile(stages))
 
     def _list_candidates(self, planner: Planner) -> Iterator[DiagonalTiles]:
         x = undo_dense(self.operand)
@@ -271,10 +274,13 @@ class DiagonalTiles(Stage):
         return footprint(self.operand, self._find_square(tile, tile[-1][: self.step]))
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        region = self.layout.grid.region(coord)
+        region, blocks = (
+            self.layout.grid.region(coord),
+            stream_lazily(reader, self.work(coord).reads),
+        )
         out[...] = 0
         for span in self._list_spans(region[-1]):
-            block = reader.read(self.operand, self._find_square(region, span))
+            block = next(blocks)
             values = block.diagonal() if sp.issparse(block) else block.diagonal(0, -2, -1)
             out[index((*region[:-1], span), region)] = values
             del block, values

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -33,6 +32,7 @@ from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import SLAB_EDGE, Planner, matrix_slab
 from outcore.graph.core.materialize import choose_streaming_stage
 from outcore.graph.core.node import Node, Read, Stage, Waits, Work, check_field, node
+from outcore.graph.core.pieces import PieceCosts
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.stream import cut_into_slabs
 from outcore.graph.linalg.matmul.dense import inner_spans
@@ -114,10 +114,10 @@ class SolveTiles(Stage):
         square = min(self.grid.tile[-2:]) >= SLAB_EDGE
         slab = matrix_slab(self.rhs.ndim) if square else None
         self.set_layout(Layout(self.grid, self.rhs.dtype, pattern=self._find_fill(), slab=slab))
-        self.exhaustive = self.grid.counts[-2] > 1
+        self.exhaustive, self._costs = self.grid.counts[-2] > 1, PieceCosts()
 
     def _find_fill(self) -> Pattern | None:
-        """The solution's pattern. It is zero up to the first non-zero of the right-hand side."""
+        """Return the pattern, which is zero up to the first non-zero of the right-hand side."""
         grid = self.grid.select((-2, -1))
         if self.rhs.pattern is None or math.prod(grid.counts) == 1:
             return None
@@ -128,44 +128,46 @@ class SolveTiles(Stage):
     def tiles(self) -> list[Coord]:
         return sorted(self.layout.tiles(), key=lambda c: c[-2] * (1 if self.lower_triangle else -1))
 
-    def _of_matrix(self, region: Region, rows: range, columns: range) -> Region:
+    def _locate_in_matrix(self, region: Region, rows: range, columns: range) -> Region:
         return (*unbroadcast(region[:-2], self.matrix.shape[:-2]), rows, columns)
 
-    def _before(self, rows: range, within: range) -> range:
+    def _find_earlier(self, rows: range, within: range) -> range:
         if self.lower_triangle:
             return range(within.start, rows.start)
         return range(rows.stop, within.stop)
 
-    def _spans(self, region: Region) -> list[range]:
-        before = self._before(region[-2], range(self.shape[-2]))
+    def _list_spans(self, region: Region) -> list[range]:
+        before = self._find_earlier(region[-2], range(self.shape[-2]))
         spans = inner_spans(self.matrix.pattern, self.pattern, region, self.shape[-2])
         return [s for span in spans if (s := meet(span, before))]
 
-    def _update_reads(self, region: Region) -> list[tuple[Read, Read]]:
-        """For each span k that is solved before, the reads of T[i, k] and X[k]."""
+    def _list_update_reads(self, region: Region) -> list[tuple[Read, Read]]:
+        """List the reads of T[i, k] and X[k] for each span k that is solved before."""
         *batch, rows, columns = region
         return [
             (
-                Read(self.matrix, self._of_matrix(region, rows, span)),
+                Read(self.matrix, self._locate_in_matrix(region, rows, span)),
                 Read(self, (*batch, span, columns)),
             )
-            for span in self._spans(region)
+            for span in self._list_spans(region)
         ]
 
-    def _diagonal_reads(self, region: Region) -> list[Read]:
-        """The slabs of T[i, i] in the order of solving, each from the diagonal outward."""
+    def _list_diagonal_reads(self, region: Region) -> list[Read]:
+        """List the slabs of T[i, i] in the order of solving, each from the diagonal outward."""
         rows, spans = region[-2], split(region[-2], self.depth)
         if self.lower_triangle:
             parts = [(range(span.start, rows.stop), span) for span in spans]
         else:
             parts = [(range(rows.start, span.stop), span) for span in reversed(spans)]
-        return [Read(self.matrix, self._of_matrix(region, *part)) for part in parts]
+        return [Read(self.matrix, self._locate_in_matrix(region, *part)) for part in parts]
 
     def work(self, coord: Coord) -> Work:
         region = self.grid.region(coord)
-        updates = self._update_reads(region)
-        reads = [Read(self.rhs, region), *self._diagonal_reads(region), *itertools.chain(*updates)]
-        inner = sum(len(left.region[-1]) for left, _ in updates)
+        reads, inner = [Read(self.rhs, region), *self._list_diagonal_reads(region)], 0
+        slab = (*self.matrix.shape[:-1], self.depth)
+        for left, right in self._list_update_reads(region):
+            reads += self._costs.declare(self.matrix, left.region, slab), right
+            inner += len(left.region[-1])
         flops = volume(region) * (len(region[-2]) + 2 * inner)
         return Work(flops * (4 if self.dtype.kind == "c" else 1), reads)
 
@@ -178,7 +180,7 @@ class SolveTiles(Stage):
 
     def working_bytes(self) -> int:
         *batch, rows, columns = tile = whole(self.grid.tile)
-        left = self._of_matrix(tile, rows, range(self.depth))
+        left = self._locate_in_matrix(tile, rows, range(self.depth))
         right = volume((*batch, range(self.depth), columns)) * self.dtype.itemsize
         slabs = self.matrix.block_bytes(left) + right
         product = dense_products.working_bytes(self.grid.tile, self.dtype, slabs)
@@ -187,7 +189,7 @@ class SolveTiles(Stage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region = self.grid.region(coord)
-        pairs, diagonal = self._update_reads(region), self._diagonal_reads(region)
+        pairs, diagonal = self._list_update_reads(region), self._list_diagonal_reads(region)
         updates = [read for pair in pairs for read in cut_into_slabs(pair, (-1, -2), self.depth)]
         reader.read_into(self.rhs, region, out)
         slabs = reader.stream([*updates, *diagonal])
@@ -203,7 +205,7 @@ class SolveTiles(Stage):
         rest = (
             range(inner.stop, rows.stop) if self.lower_triangle else range(rows.start, inner.start)
         )
-        square = self._of_matrix(region, inner, inner)
+        square = self._locate_in_matrix(region, inner, inner)
         diagonal = slab[index(square, part)]
         if self.checked_as:
             check_pivots(self.checked_as, diagonal, square)
@@ -213,7 +215,7 @@ class SolveTiles(Stage):
         solved = out[index((*batch, inner, columns), region)]
         triangular.solve_stack(diagonal, solved, lower=self.lower_triangle)
         if rest:
-            beside = slab[index(self._of_matrix(region, rest, inner), part)]
+            beside = slab[index(self._locate_in_matrix(region, rest, inner), part)]
             remaining = out[index((*batch, rest, columns), region)]
             dense_products.add_product(remaining, beside, -solved, None)
 

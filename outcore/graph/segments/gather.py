@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from outcore.base.regions import Coord, Grid, Shape, split, whole
+from outcore.base.regions import Coord, Grid, Shape, meet, whole
 from outcore.graph.core.footprint import footprint
 from outcore.graph.core.node import Node, Read, Stage, Work, node
+from outcore.graph.core.pieces import stream_lazily
 from outcore.graph.core.reader import Reader
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
@@ -45,8 +46,13 @@ class GatherTiles(Stage):
         ids = reader.read(self.ids, (rows,))
         out[...] = 0
         reach = range(max(0, int(ids.min())), min(int(ids.max()) + 1, self.table.shape[0]))
-        for span in split(reach, self.tile[0]):
+        if not reach:
+            return out
+        step = self.tile[0]
+        starts = step * np.flatnonzero(np.bincount(ids.clip(reach[0], reach[-1]) // step))
+        spans = [meet(reach, range(start, start + step)) for start in starts.tolist()]
+        blocks = stream_lazily(reader, (Read(self.table, (span, *rest)) for span in spans))
+        for span in spans:
             members = np.flatnonzero((ids >= span.start) & (ids < span.stop))
-            if members.size:
-                out[members] = reader.read(self.table, (span, *rest))[ids[members] - span.start]
+            out[members] = next(blocks)[ids[members] - span.start]
         return out

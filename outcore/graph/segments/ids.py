@@ -8,7 +8,6 @@ from outcore.base.dtypes import INTEGERS, NUMERIC, check_dtype
 from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array.elementwise import cast
 from outcore.graph.core.node import Node
-from outcore.graph.core.reader import Reader
 from outcore.kernels.reductions.declared import first_descent
 
 ID_DTYPES = (np.dtype("int32"), np.dtype("int64"))
@@ -55,11 +54,3 @@ def check_order(op: str, ids: np.ndarray, rows: range | list[int]) -> None:
 def add_next_row(ids: Node, rows: range) -> range:
     """Extend `rows` by one, so that the order is checked across their end too."""
     return range(rows.start, min(rows.stop + 1, ids.size))
-
-
-def read_sorted(op: str, reader: Reader, ids: Node, rows: range) -> np.ndarray:
-    """Read the ids of `rows`, and check their order up to the first id after them."""
-    extended = add_next_row(ids, rows)
-    block = reader.read(ids, (extended,))
-    check_order(op, block, extended)
-    return block[: len(rows)]

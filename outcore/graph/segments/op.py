@@ -21,12 +21,15 @@ from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.materialize import choose_streaming_stage, materialize
 from outcore.graph.core.node import Node, check_field, node
+from outcore.graph.core.pieces import takes_slow_pieces
+from outcore.graph.segments.borders import Borders
 from outcore.graph.segments.gather import GatherTiles
 from outcore.graph.segments.ids import check_order, check_range, check_row_ids, convert_ids
-from outcore.graph.segments.tiles import Borders, SegmentTiles, SparseSegmentTiles, watch_wrapping
+from outcore.graph.segments.tiles import SegmentTiles, SparseSegmentTiles, watch_wrapping
 from outcore.kernels.reductions.declared import MAX, MIN, SUM, Reduction
 
-_PIECE_ELEMENTS = 2**21
+# A piece is read and then reduced, so it should fit a cache that several cores share.
+_PIECE_ELEMENTS = 2**20
 # A smaller piece takes less time to reduce than to ask for.
 _LEAST_PIECE_ELEMENTS = 2**13
 
@@ -98,7 +101,7 @@ class SegmentReduce(Node):
         ids = np.concatenate(blocks) if blocks else planner.analysis(("ids", step), probe)["ids"]
         check_order(self.name, ids, positions)
         check_range(self.name, int(ids[0]), int(ids[-1]), self.segments)
-        return step, ids.tolist()
+        return Borders(step, rows, ids.tolist())
 
     def _list_candidates(
         self, planner: Planner, operand: Node, ids: Node, borders: Borders | None
@@ -117,6 +120,10 @@ class SegmentReduce(Node):
             grid = Grid.regular(self.shape, tile)
             steps = _list_steps(planner, operand, tile)
             yield from (kind(*fields, grid, step) for step in steps)
+        if takes_slow_pieces(planner):
+            yield from (
+                kind(*fields, grid, step) for step in _list_steps(planner, operand, tile, 2**9)
+            )
 
     def _list_aligned_sizes(
         self, planner: Planner, x: Node, elements: int
@@ -143,14 +150,14 @@ class SegmentReduce(Node):
         return reduction_gradient(self, self.operand, self.reduction, upstream, total, to_members)
 
 
-def _list_steps(planner: Planner, operand: Node, tile: Shape) -> Iterator[int]:
+def _list_steps(planner: Planner, operand: Node, tile: Shape, least: int = 0) -> Iterator[int]:
     """Yield ever smaller numbers of rows to read at once for an output tile of this shape."""
     if operand.pattern is not None and operand.sparse:
         width, tallest = 1, operand.pattern.grid.tile[0]  # Only the ids take memory by the row.
     else:
         width, tallest = math.prod(tile[1:]), _PIECE_ELEMENTS
     # Once a piece is small beside the tile's state, it is the tile that has to shrink.
-    least = max(_LEAST_PIECE_ELEMENTS, min(_PIECE_ELEMENTS, math.prod(tile)) // 4)
+    least = least or max(_LEAST_PIECE_ELEMENTS, min(_PIECE_ELEMENTS, math.prod(tile)) // 4)
     pieces = (_PIECE_ELEMENTS >> n for n in range((_PIECE_ELEMENTS // least).bit_length()))
     steps = (2 ** int(math.log2(max(1, piece // (width + 1) * 2))) for piece in pieces)
     yield from dict.fromkeys(planner.cap(min(step, tallest)) for step in steps)
@@ -173,7 +180,7 @@ class Gather(Node):
         elements = planner.streaming_elements(self.size, self.dtype.itemsize)
         tiles = planner.bands(self.shape, elements)
         stages = (GatherTiles(table, self.ids, self.is_sorted, tile) for tile in tiles)
-        return planner.first_fitting(drop_futile(stages))
+        return planner.first_fitting(stages if takes_slow_pieces(planner) else drop_futile(stages))
 
     def gradient(self, upstream: Node, position: int) -> Node:
         rows = self.table.shape[0]

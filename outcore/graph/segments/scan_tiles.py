@@ -6,6 +6,7 @@ into the state that flows into each chunk, and the last one scans every chunk fr
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.segments.ids import add_next_row, check_range, read_sorted
+from outcore.graph.segments.ids import add_next_row, check_order, check_range
 from outcore.kernels.reductions.declared import Reduction
 from outcore.kernels.reductions.wrapping import WrapCheck
 from outcore.storage.source import Block
@@ -56,13 +57,15 @@ class _ChunkPass(_ScanStage):
     ids: Node
 
     def _describe_work(self, region: Region) -> Work:
-        reads = [Read(self.operand, region), Read(self.ids, (add_next_row(self.ids, region[0]),))]
+        reads = [Read(self.ids, (add_next_row(self.ids, region[0]),)), Read(self.operand, region)]
         return Work(volume(region), reads, cost.SIMPLE)
 
-    def _read_chunk(self, region: Region, reader: Reader) -> tuple[np.ndarray, np.ndarray]:
-        ids = read_sorted(self.scan.op, reader, self.ids, region[0])
+    def _take_chunk(self, coord: Coord, blocks: Iterator[Block]) -> tuple[np.ndarray, np.ndarray]:
+        """Take the data and the checked ids from the start of a tile's stream."""
+        rows, ids = self.scan.chunks.span(0, coord[0]), next(blocks)
+        check_order(self.scan.op, ids, add_next_row(self.ids, rows))
         check_range(self.scan.op, int(ids[0]), 0, 1)
-        return reader.read(self.operand, region).reshape(len(ids), -1), ids
+        return next(blocks).reshape(len(rows), -1), ids[: len(rows)]
 
     def working_bytes(self) -> int:
         tile, arithmetic = whole(self.scan.chunks.tile), self.scan.arithmetic
@@ -83,19 +86,16 @@ class ChunkEnds(_ScanStage):
         self.name = f"{self.scan.op}_ends"
         self.set_layout(Layout(Grid.regular((self.scan.chunks.counts[0], 2), (256, 2)), INT64))
 
-    def _list_places(self, coord: Coord) -> list[Region]:
-        spans = [self.scan.chunks.span(0, chunk) for chunk in self.layout.grid.span(0, coord[0])]
-        return [(end,) for span in spans for end in (span[:1], span[-1:])]
-
     def work(self, coord: Coord) -> Work:
-        return Work(0, [Read(self.ids, place) for place in self._list_places(coord)])
+        spans = [self.scan.chunks.span(0, chunk) for chunk in self.layout.grid.span(0, coord[0])]
+        return Work(0, [Read(self.ids, (end,)) for span in spans for end in (span[:1], span[-1:])])
 
     def working_bytes(self) -> int:
         return footprint(self.ids, whole(self.scan.chunks.tile[:1])) + self.tile_bytes
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        ends = [int(reader.read(self.ids, place)[0]) for place in self._list_places(coord)]
-        out[...] = np.reshape(ends, out.shape)
+        blocks = reader.stream(self.work(coord).reads)
+        out[...] = np.reshape([int(next(blocks)[0]) for _ in range(out.size)], out.shape)
         return out
 
 
@@ -112,7 +112,7 @@ class ChunkTails(_ChunkPass):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         scan = self.scan
-        data, ids = self._read_chunk(scan.chunks.region((coord[0], *coord[2:])), reader)
+        data, ids = self._take_chunk(coord, reader.stream(self.work(coord).reads))
         state = scan.arithmetic.start((1, data.shape[1]), data.dtype)
         scan.arithmetic.absorb_rows(state, data, ids, int(ids[0 if scan.reverse else -1]))
         out[...] = state.reshape(out.shape)
@@ -139,8 +139,8 @@ class Carries(_ScanStage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         order, arithmetic = slice(None, None, -1 if self.scan.reverse else 1), self.scan.arithmetic
-        ends = reader.read(self.ends, whole(self.ends.shape))[order, order].tolist()
-        tails = reader.read(self.tails, self.layout.grid.region(coord))[order]
+        blocks = reader.stream(self.work(coord).reads)
+        ends, tails = next(blocks)[order, order].tolist(), next(blocks)[order]
         empty = arithmetic.start(out.shape[2:], self.scan.dtype)
         running, open_id = empty, None
         for carry, tail, (first, last) in zip(out[order], tails, ends, strict=True):
@@ -171,10 +171,9 @@ class ScanTiles(_ChunkPass):
         return work._replace(reads=[*work.reads, *carried])
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        scan, carry = self.scan, None
-        data, ids = self._read_chunk(scan.chunks.region(coord), reader)
-        if self.carries:
-            carry = reader.read(self.carries, self._locate_carry(coord)).reshape(-1, data.shape[1])
+        scan, blocks = self.scan, reader.stream(self.work(coord).reads)
+        data, ids = self._take_chunk(coord, blocks)
+        carry = next(blocks).reshape(-1, data.shape[1]) if self.carries else None
         states = scan.arithmetic.scan(
             data, ids, carry, reverse=scan.reverse, exclusive=self.exclusive
         )

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,7 +15,6 @@ from outcore.base.regions import (
     Coord,
     Grid,
     Region,
-    ceil_div,
     extent,
     meet,
     overlap,
@@ -26,17 +26,16 @@ from outcore.graph.array.reduce_tiles import ReductionFold
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint, tile_footprint
 from outcore.graph.core.node import Node, Read, Work, node
+from outcore.graph.core.pieces import stream_lazily
 from outcore.graph.core.reader import Reader
-from outcore.graph.segments.ids import add_next_row, check_order, check_range, read_sorted
+from outcore.graph.segments.borders import Borders
+from outcore.graph.segments.ids import add_next_row, check_order, check_range
 from outcore.kernels.reductions.column_products import ColumnProducts
 from outcore.kernels.reductions.declared import PROD, SUM, Reduction
 from outcore.kernels.reductions.entries import Reducer, absorb_zeros, locate_entries
 from outcore.kernels.reductions.wrapping import WrapCheck
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
-
-# A step in rows, with the ids at each multiple of that step and in the last row.
-Borders = tuple[int, list[int]]
 
 
 def watch_wrapping(
@@ -67,22 +66,20 @@ class SegmentTiles(ReductionFold):
         self.set_layout(Layout(self.grid, self.dtype))
 
     def spans(self, region: Region) -> Sequence[range]:
-        rows = range(self.ids.size)
-        if self.borders is not None:
-            step, ids = self.borders
-            first, last = bisect_left(ids, region[0].start), bisect_left(ids, region[0].stop)
-            rows = rows[max(0, first - 1) * step : last * step]
+        rows = self.borders.find_possible(region[0]) if self.borders else range(self.ids.size)
         return [rows] if rows else []
 
+    def _guess_rows(self, segments: range, span: range) -> range:
+        """Estimate which rows of `span` are read for `segments`."""
+        return (
+            (meet(span, self.borders.find_likely(segments)) or span[:1]) if self.borders else span
+        )
+
     def span_work(self, region: Region, span: range) -> Work:
-        share = 1.0
-        if self.borders is not None:
-            step, ids = self.borders
-            reach = range(ids[span.start // step], ids[ceil_div(span.stop, step)] + 1)
-            share = len(meet(reach, region[0])) / len(reach)
-        data, next_too = (span, *region[1:]), add_next_row(self.ids, span)
-        reads = [Read(self.operand, data, share), Read(self.ids, (next_too,))]
-        return Work(volume(data) * share, reads, cost.SIMPLE / 2)
+        used, piece = (self._guess_rows(region[0], span), *region[1:]), (self.step, *self.tile[1:])
+        data = self.costs.declare(self.operand, (span, *region[1:]), piece, used)
+        ids = self.costs.declare(self.ids, (add_next_row(self.ids, span),), piece[:1], (span,))
+        return Work(volume(used), [data, ids], cost.SIMPLE / 2)
 
     def working_bytes(self) -> int:
         rows = range(min(self.step + 1, self.ids.size))
@@ -95,25 +92,9 @@ class SegmentTiles(ReductionFold):
 
     def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
         flat = state.reshape(self.planes, len(region[0]), -1)
-        for rows, ids in self._read_ids(region[0], span, reader):
-            data = reader.read(self.operand, (rows, *region[1:]))
-            self.arithmetic.absorb_rows(flat, data.reshape(len(rows), -1), ids, region[0].start)
+        for _, ids, data in self._stream_rows(region, span, reader):
+            self.arithmetic.absorb_rows(flat, data.reshape(len(ids), -1), ids, region[0].start)
             del data
-
-    def _read_ids(
-        self, segments: range, span: range, reader: Reader
-    ) -> Iterator[tuple[range, np.ndarray]]:
-        """Yield the runs of rows in `span` that may belong to `segments`, and their checked ids."""
-        for rows in split(span, self.step):
-            if self.is_sorted:
-                ids = read_sorted(self.name, reader, self.ids, rows)
-                own = _find_own_rows(ids, segments)
-                rows, ids = rows[own], ids[own]
-            else:
-                ids = reader.read(self.ids, (rows,))
-                check_range(self.name, 0, int(ids.max()), self.shape[0])
-            if rows:
-                yield rows, ids
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         is_column = self.is_sorted and self.size == self.shape[0] and not self.operand.sparse
@@ -121,38 +102,63 @@ class SegmentTiles(ReductionFold):
             return super().compute(coord, reader, out)
         region = self.layout.grid.region(coord)
         products = ColumnProducts(out.reshape(-1), region[0].start)
-        for rows, ids in self._read_own_ids(region, reader):
-            data = reader.read(self.operand, (rows, *region[1:]))
-            if not products.add(data.reshape(-1), ids):
-                self._refuse_order(reader, region)
-            del data
+        for span in self.spans(region):
+            for _, ids, data in self._stream_rows(region, span, reader, checks_own=False):
+                if not products.add(data.reshape(-1), ids):
+                    self._refuse_order(region, span, reader)
+                del data
         products.close()
         return out
 
-    def _refuse_order(self, reader: Reader, region: Region) -> NoReturn:
-        for span in self.spans(region):
-            for rows in split(span, self.step):
-                read_sorted(self.name, reader, self.ids, rows)
+    def _refuse_order(self, region: Region, span: range, reader: Reader) -> NoReturn:
+        deque(self._stream_rows(region, span, reader), maxlen=0)
         raise InputChangedError(f"{self.name}: the ids changed while they were read; rerun")
 
-    def _read_own_ids(self, region: Region, reader: Reader) -> Iterator[tuple[range, np.ndarray]]:
-        """Yield a tile's rows and their ids, whose order is left for the caller to check.
+    def _stream_rows(
+        self, region: Region, span: range, reader: Reader, checks_own: bool = True
+    ) -> Iterator[tuple[range, np.ndarray, Any]]:
+        """Yield the runs of rows that may belong to a tile, with their ids and any dense data."""
+        (segments, *rest), pieces, last_id = region, split(span, self.step), None
+        certain = self.borders.find_certain(segments) if self.borders else span
 
-        The order of the rows around them is checked here. Each stretch between two borders is the
-        duty of the tile that holds its first id, so no stretch is missed or checked twice.
-        """
-        step, borders = self.borders or (0, [])
-        duty = bisect_left(borders, region[0].start) * step
-        for rows in (piece for span in self.spans(region) for piece in split(span, self.step)):
-            next_too = add_next_row(self.ids, rows)
-            ids = reader.read(self.ids, (next_too,))
-            own = _find_own_rows(ids[: len(rows)], region[0])
-            before = slice(max(0, duty - rows.start), own.start + 1)
-            after = slice(max(0, duty - rows.start, own.stop - 1), None)
-            for part in (before, after):
-                check_order(self.name, ids[part], next_too[part])
+        def list_reads(rows: range) -> list[Read]:
+            # The last piece has one more id, so the order is checked across the span's end too.
+            ids = Read(self.ids, (add_next_row(self.ids, rows) if rows == pieces[-1] else rows,))
+            # The data of a piece that may be another tile's has to wait for its ids.
+            is_ahead = meet(rows, certain) == rows and not self.operand.sparse
+            return [ids, Read(self.operand, (rows, *rest))] if is_ahead else [ids]
+
+        blocks = stream_lazily(reader, chain.from_iterable(map(list_reads, pieces)))
+        for rows in pieces:
+            ids, own = next(blocks), slice(len(rows))
+            if self.is_sorted:
+                own = _find_own_rows(ids[own], segments)
+                self._check_order(ids, rows.start, last_id, None if checks_own else own, certain)
+                last_id = ids[-1]
+            else:
+                check_range(self.name, 0, int(ids.max()), self.shape[0])
+            data = next(blocks)[own] if len(list_reads(rows)) > 1 else None
             if rows[own]:
-                yield rows[own], ids[own]
+                if data is None and not self.operand.sparse:
+                    data = reader.read(self.operand, (rows[own], *rest))
+                yield rows[own], ids[own], data
+            del data
+
+    def _check_order(
+        self, ids: np.ndarray, first: int, last_id: Any, skipped: slice | None, certain: range
+    ) -> None:
+        """Check the order of the ids from row `first` on, which follow `last_id`.
+
+        If the caller checks the `skipped` part, only the ids around it are checked here. Each
+        stretch between two borders is then left to the tile that holds its first id.
+        """
+        if last_id is not None and last_id > ids[0]:
+            check_order(self.name, np.array([last_id, ids[0]]), [first - 1, first])
+        parts, start = [slice(None)], max(0, certain.start - first)
+        if skipped is not None:
+            parts = [slice(start, skipped.start + 1), slice(max(start, skipped.stop - 1), None)]
+        for part in parts:
+            check_order(self.name, ids[part], range(first, first + len(ids))[part])
 
 
 @node
@@ -162,7 +168,7 @@ class SparseSegmentTiles(SegmentTiles):
     def span_work(self, region: Region, span: range) -> Work:
         data, ids = super().span_work(region, span).reads
         assert self.operand.pattern is not None
-        entries = self.operand.pattern.bound(data.region) * data.times
+        entries = self.operand.pattern.bound((self._guess_rows(region[0], span), region[1]))
         return Work(entries, [data, ids], 10 * cost.SIMPLE)
 
     def working_bytes(self) -> int:
@@ -180,14 +186,16 @@ class SparseSegmentTiles(SegmentTiles):
         flat = state.reshape(self.planes, -1, 1)
         stored = None if self.arithmetic == SUM else np.zeros(volume(region), np.int64)
         sizes = np.zeros(0 if stored is None else len(segments), np.int64)
-        for rows, ids in self._read_ids(segments, span, reader):
+        for rows, ids, _ in self._stream_rows(region, span, reader):
+            behind = rows, columns
             is_own = (ids >= segments.start) & (ids < segments.stop)
             places = np.where(is_own, ids.astype(np.int64) - segments.start, -1)
             if stored is not None:
                 np.add.at(sizes, places[is_own], 1)
-            for tile in pattern.occupied((rows, columns)):
-                piece = overlap((rows, columns), pattern.grid.region(tile))
-                block = reader.read(self.operand, piece)
+            pieces = [overlap(behind, pattern.grid.region(at)) for at in pattern.occupied(behind)]
+            blocks = stream_lazily(reader, (Read(self.operand, piece) for piece in pieces))
+            for piece in pieces:
+                block = next(blocks)
                 # An entry of another tile's segment gets a negative cell, and so is dropped.
                 cells = places[piece[0].start - rows.start :][locate_entries(block, 0)]
                 cells *= len(columns)
@@ -203,6 +211,8 @@ class SparseSegmentTiles(SegmentTiles):
 
 
 def _find_own_rows(ids: np.ndarray, segments: range) -> slice:
+    if segments.start <= int(ids[0]) and int(ids[-1]) < segments.stop:
+        return slice(0, len(ids))
     ends = np.array([segments.start - 1, segments.stop - 1], np.int64)
     ends = ends.clip(max=np.iinfo(ids.dtype).max).astype(ids.dtype)
     return slice(*np.searchsorted(ids, ends, side="right").tolist())

@@ -122,19 +122,21 @@ class _Fitter:
     def fit(self, budget: Budget, threads: int) -> Lowered:
         """Lower for as many as fit of `threads`. Raise TaskTooLargeError if not even one does."""
         threads = max(1, min(threads, self._room(budget) // _LEAST_TASK_BYTES))
-        failure, tried = TaskTooLargeError("", 0), set()
+        failure, tried, slots = TaskTooLargeError("", 0), set(), budget.count_slots(threads)
         while True:
             share = self._room(budget) // threads
             memory = (
                 _round_down(share) if _round_down(share) >= failure.task_bytes else max(1, share)
             )
-            if (attempt := (threads, memory, self.compiled, self.reserved)) in tried:
-                if threads == 1:
+            if (attempt := (threads, slots, memory, self.compiled, self.reserved)) in tried:
+                if slots == 1:
                     raise failure
-                threads = max(1, min(threads - 1, self._room(budget) // failure.task_bytes))
+                # Ops offer their slowest pieces only to one slot, so a cluster tries that last.
+                fewer = max(1, min(threads - 1, self._room(budget) // failure.task_bytes))
+                threads, slots = fewer, budget.count_slots(fewer) if threads > 1 else 1
                 continue
             tried.add(attempt)
-            slots, options = budget.count_slots(threads), self.options
+            options = self.options
             limits = TaskLimits(
                 memory, slots, options.max_tile, self.portable, options.sparse_kernel
             )

@@ -16,7 +16,11 @@ from outcore.storage.formats.flat import FlatFile
 from outcore.storage.tiles.dense import DenseStore
 from outcore.storage.tiles.sparse import SparseStore
 
-STREAMING = ["cholesky", "solve", "elementwise"]
+STREAMING = [
+    *("cholesky", "solve", "elementwise", "reshape", "diagonal", "sum", "shared_pass"),
+    *("sparse_sum", "sparse_statistics", "segment_sum", "unsorted_sum"),
+    *("cumprod", "grad_segment_prod"),
+]
 
 
 @pytest.fixture
@@ -44,7 +48,7 @@ def slow_down(monkeypatch):
 def test_a_slow_store_is_read_ahead_within_the_plan(name, slow_down, tmp_path):
     case, options = CASES[name], {"memory": "30MiB", "threads": 1}
     arrays = case.inputs(np.random.default_rng(0), 1600)
-    tensor = case.op(*stored(arrays, tmp_path))
+    tensor = case.op(*stored(arrays, tmp_path, memory="6MiB"))
     expected = dense(oc.save(tensor, tmp_path / "quick", **options).compute())
     plan, readers = oc.plan(tensor, **options), slow_down()
     tracemalloc.start()
