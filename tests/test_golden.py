@@ -1,13 +1,16 @@
 """The cases recorded from TensorFlow."""
 
 import json
+from contextlib import nullcontext
 
 import ml_dtypes
 import numpy as np
 import pytest
+from partial_runs import split_every_tile
 
 import outcore as oc
 from helpers import GOLDEN
+from strict_runs import shuffle_tasks
 
 CASES = json.loads((GOLDEN / "cases.json").read_text())
 
@@ -42,7 +45,8 @@ def check(case, folder, **options):
         tensors = list(result) if isinstance(result, tuple) else [result]
         if gradients:
             tensors += oc.grad(result, [inputs[n] for n in gradients], load(op, case["upstream"]))
-        return oc.compute(*tensors, **options)
+        with split_every_tile() if options["max_tile"] else nullcontext():
+            return oc.compute(*tensors, **options)
 
     if "error" in case:
         with pytest.raises(oc.OutcoreError):
@@ -55,7 +59,8 @@ def check(case, folder, **options):
 @pytest.mark.parametrize("max_tile", [None, 7, 16])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_on_threads(case, max_tile, tmp_path):
-    check(case, tmp_path, max_tile=max_tile)
+    with shuffle_tasks(max_tile) if max_tile else nullcontext():
+        check(case, tmp_path, max_tile=max_tile)
 
 
 @pytest.mark.parametrize("max_tile", [None, 7, 16])

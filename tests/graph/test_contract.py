@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+from partial_runs import split_every_tile
 
 import outcore as oc
 from cases import CASES, assert_right, stored
@@ -15,6 +16,7 @@ from outcore.api.running import save_in, saving
 from outcore.graph.core import stream
 from outcore.scheduling.running import task as tasks
 from outcore.scheduling.running import threads
+from strict_runs import shuffle_tasks
 
 pytestmark = pytest.mark.parametrize("name", CASES)
 
@@ -45,10 +47,11 @@ def save_watched(tensor, path, **options):
 
 def test_matches_the_reference_at_random_tilings(name, rng):
     case = CASES[name]
-    for max_tile in (None, *rng.integers(4, 24, 2).tolist()):
+    for seed, max_tile in enumerate((None, *rng.integers(4, 24, 2).tolist())):
         arrays = case.inputs(rng, int(rng.integers(20, 42)))
         untouched = [array.copy() for array in arrays]
-        result = case.op(*map(oc.asarray, arrays)).compute(max_tile=max_tile)
+        with shuffle_tasks(seed), split_every_tile() if max_tile else nullcontext():
+            result = case.op(*map(oc.asarray, arrays)).compute(max_tile=max_tile)
         assert_right(case, arrays, result)
         for array, copy in zip(arrays, untouched, strict=True):
             np.testing.assert_array_equal(dense(array), dense(copy))
@@ -98,6 +101,8 @@ def test_planning_runs_no_op(name, rng, tmp_path, on_task):
     assert ran <= (probes if inputs[0].is_sparse else set())
 
 
+@split_every_tile()
+@shuffle_tasks(0)
 def test_resumes_at_the_tile_with_the_same_bits(name, rng, tmp_path, on_task):
     case, options = CASES[name], {"max_tile": 11, "threads": 1}
     tensor = case.op(*stored(case.inputs(rng, 40), tmp_path))

@@ -27,6 +27,7 @@ from outcore.graph.core import cost
 from outcore.graph.core.fold import Fold, spread
 from outcore.graph.core.footprint import footprint, tile_footprint
 from outcore.graph.core.lowering import Planner
+from outcore.graph.core.materialize import fit_or_copy_chunks
 from outcore.graph.core.node import Node, Read, Work, node
 from outcore.graph.core.pieces import PieceCosts, stream_lazily, takes_slow_pieces
 from outcore.graph.core.reader import Reader
@@ -253,10 +254,13 @@ def lower_reduction(
     kind, list_sizes = ReduceTiles, _size_dense
     if x.sparse:
         kind, list_sizes = SparseSumTiles if arithmetic is SUM else SparseReduceTiles, _size_sparse
-    sizes = list_sizes(planner, x, arithmetic, axes)
-    stages = (kind(x, arithmetic, axes, dtype, *each) for each in sizes)
-    offered = stages if takes_slow_pieces(planner) else drop_futile(stages)
-    return spread(planner, planner.first_fitting(offered))
+
+    def fit(operand: Node) -> ReduceTiles:
+        sizes = list_sizes(planner, operand, arithmetic, axes)
+        stages = (kind(operand, arithmetic, axes, dtype, *each) for each in sizes)
+        return planner.first_fitting(stages if takes_slow_pieces(planner) else drop_futile(stages))
+
+    return spread(planner, fit_or_copy_chunks(planner, x, fit))
 
 
 def _size_sparse(

@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any, cast
 
 from outcore.base.pattern import MAX_SPARSE_EDGE, subdivide
-from outcore.base.regions import Coord, Grid, Shape, round_up, volume, whole
+from outcore.base.regions import Coord, Grid, Shape, boxes, round_up, volume, whole
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint, heaviest_region
 from outcore.graph.core.lowering import SLAB_EDGE, AnyStage, Planner, TaskTooLargeError, matrix_slab
+from outcore.graph.core.needs import choose_band
 from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage, Work, ancestors, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.traffic import (
@@ -41,11 +42,18 @@ class Materialize(Stage):
 
     def __post_init__(self) -> None:
         self.set_layout(self.layout)
-        costly = [n for n in fused_behind(self.operand) if isinstance(n, Fused) and n.cost]
-        self.name = costly[-1].name if costly else "copy"
+        fused = [each for each in fused_behind(self.operand) if isinstance(each, Fused)]
+        self.name = next((each.name for each in reversed(fused) if each.cost), "copy")
+        self._is_irregular = not self.sparse and any(each.levels > 1 for each in fused)
 
     def work(self, coord: Coord) -> Work:
-        return Work(0, [Read(self.operand, self.layout.grid.region(coord))])
+        x, region = self.operand, self.layout.grid.region(coord)
+        # Behind a reshape or a join, bands of one grain cut the chunks differently in each tile.
+        if self._is_irregular and volume(region):
+            band = choose_band(x, region)
+            if math.prod(map(min, band, map(len, region))) < 2 * math.prod(x.grain):
+                return Work(0, [Read(x, part) for part in boxes(region, band)])
+        return Work(0, [Read(x, region)])
 
     def working_bytes(self) -> int:
         if self.sparse:
@@ -63,7 +71,12 @@ def materialize(planner: Planner, target: Node) -> Stage:
     """Return a stage that holds `target`."""
     if isinstance(target, Stage):
         return target
-    stage = _fit_tiles(planner, target)
+    return fit_or_copy_chunks(planner, target, partial(_fit_tiles, planner))
+
+
+def fit_or_copy_chunks(planner: Planner, target: Node, fit: Callable[[Node], AnyStage]) -> AnyStage:
+    """Return the stage `fit(target)`, over copies of the chunked inputs if that is quicker."""
+    stage = fit(target)
     if not isinstance(target, Fused) or not is_chunked(target):
         return stage
     # Operands whose chunks lie across each other, as in `a + a.T`, suit no tile shape. A copy in
@@ -78,15 +91,16 @@ def materialize(planner: Planner, target: Node) -> Stage:
         for each in fused_behind(target):
             if isinstance(each, Fused):
                 rewired[each] = each.rewire(lambda operand: rewired.get(operand, operand))
-        from_copies = _fit_tiles(planner, rewired[target])
+        from_copies = fit(rewired[target])
     except TaskTooLargeError:
         return stage
     return from_copies if 1.25 * (copying + _estimate_reading(from_copies)) < direct else stage
 
 
-def _estimate_reading(stage: Materialize) -> float:
-    fetch = partial(count_banded, stage.operand)
-    return cost.seconds(read=sum_over_boxes(fetch, whole(stage.shape), stage.layout.grid.tile, 4))
+def _estimate_reading(stage: Stage) -> float:
+    works, scale = sample_work(stage, 4)
+    reads = (read for work in works for read in work.reads)
+    return cost.seconds(read=scale * sum(count_banded(x, part) * times for x, part, times in reads))
 
 
 def _fit_tiles(planner: Planner, target: Node) -> Materialize:

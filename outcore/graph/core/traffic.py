@@ -67,14 +67,14 @@ def sum_over_boxes(
     return sum(map(measure, sample)) * count / max(1, len(sample))
 
 
-def sample_work(stage: Stage) -> tuple[list[Work], float]:
+def sample_work(stage: Stage, most: int = 8) -> tuple[list[Work], float]:
     """Return the work of a few of a stage's tiles, and how many tiles each stands for."""
     counts = stage.layout.grid.counts
     if stage.pattern is None:
-        coords = sample_positions(counts, 8)
+        coords = sample_positions(counts, most)
     else:
         tiles = stage.pattern.counts.tocoo()
-        positions = sample_positions((*counts[:-2], tiles.nnz), 8)
+        positions = sample_positions((*counts[:-2], tiles.nnz), most)
         coords = [(*batch, int(tiles.row[at]), int(tiles.col[at])) for *batch, at in positions]
     return list(map(stage.work, coords)), stage.tile_count / max(1, len(coords))
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from outcore.base.regions import Coord, Grid, Shape, meet, whole
+from outcore.base.regions import Coord, Grid, Shape, ceil_div, meet, whole
 from outcore.graph.core.footprint import footprint
 from outcore.graph.core.node import Node, Read, Stage, Work, node
-from outcore.graph.core.pieces import stream_lazily
+from outcore.graph.core.pieces import PieceCosts, stream_lazily
 from outcore.graph.core.reader import Reader
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
@@ -29,11 +29,14 @@ class GatherTiles(Stage):
     def __post_init__(self) -> None:
         shape = (self.ids.size, *self.table.shape[1:])
         self.set_layout(Layout(Grid.regular(shape, self.tile), self.table.dtype))
+        self._costs = PieceCosts()
 
     def work(self, coord: Coord) -> Work:
         rows, *rest = self.layout.grid.region(coord)
-        share = len(rows) / self.shape[0] if self.is_sorted else 1
-        table = Read(self.table, (range(self.table.shape[0]), *rest), share)
+        height, count = self.table.shape[0], self.shape[0]
+        likely = range(rows.start * height // count, ceil_div(rows.stop * height, count))
+        used = (likely, *rest) if self.is_sorted else None
+        table = self._costs.declare(self.table, (range(height), *rest), self.tile, used)
         return Work(0, [Read(self.ids, (rows,)), table])
 
     def working_bytes(self) -> int:

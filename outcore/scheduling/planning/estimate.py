@@ -10,8 +10,8 @@ from outcore.base.regions import whole
 from outcore.graph.core import cost
 from outcore.graph.core.materialize import Materialize
 from outcore.graph.core.needs import expand
-from outcore.graph.core.node import Read, Stage
-from outcore.graph.core.traffic import count_bytes, sample_work
+from outcore.graph.core.node import Leaf, Read, Stage
+from outcore.graph.core.traffic import count_bytes, is_chunked, sample_work
 
 
 class Load(NamedTuple):
@@ -36,13 +36,24 @@ def estimate_loads(
             cost.seconds(read=scale * count_bytes(stored)),
             cost.seconds(scale * fused),
         )
-        planned.append(Load(reading, own + evaluating + cost.seconds(tasks=tasks), tasks))
+        avoidable = cost.seconds(tasks=tasks) + _estimate_decoding_again(stored, scale)
+        planned.append(Load(reading, own + evaluating + avoidable, tasks))
         if stage in results or not isinstance(stage, Materialize):  # A copy may be avoidable.
             once = count_bytes(Read(x, whole(x.shape)) for x in {each.node for each in stored})
             # An expression is evaluated again as often as its data is read again.
             share = min(1, cost.seconds(read=once) / reading) if reading else 1
             least.append(Load(share * reading, own + share * evaluating, math.inf))
     return planned, least
+
+
+def _estimate_decoding_again(stored: Sequence[Read], scale: float) -> float:
+    """Return the time spent on decoding the inputs' chunks more than once."""
+    extra = 0.0
+    for leaf in {read.node for read in stored if isinstance(read.node, Leaf)}:
+        if is_chunked(leaf):
+            fetched = scale * count_bytes(read for read in stored if read.node is leaf)
+            extra += max(0, fetched - leaf.block_bytes(whole(leaf.shape)))
+    return cost.seconds(read=(cost.DECODING_SLOWNESS - 1) * extra)
 
 
 def estimate_seconds(loads: Sequence[Load], slots: int, threads: int) -> float:
