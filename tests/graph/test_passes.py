@@ -180,3 +180,31 @@ def test_no_16_bit_gradient_overflows(function):
     narrow, wide = oc.asarray(array), oc.asarray(array.astype(float))
     result, expected = (oc.grad(function(x), [x])[0].compute() for x in (narrow, wide))
     np.testing.assert_allclose(result, expected, rtol=2**-8, atol=2**-24)
+
+
+def test_a_shared_pass_over_thin_chunks_reads_less_than_separate_ones(tmp_path):
+    x = chunked(tmp_path, (1440, 720, 1440), (1, 720, 1440))
+    plan = oc.plan(x.mean(0), x.std(0), x.min(0), x.max(0), memory="256MiB", threads=2)
+    assert plan.bytes_read < 2.1 * x.nbytes
+
+
+def test_a_sum_over_crossed_chunks_copies_them_first(tmp_path):
+    a = chunked(tmp_path, (20_000, 20_000), (10, 20_000))
+    assert oc.plan((a + a.T).sum(), memory="64MiB", threads=2).bytes_read < 3.1 * a.nbytes
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_slow_pieces_serve_a_budget_that_nothing_else_fits(threads, tmp_path):
+    array = random(np.random.default_rng(0), (705, 700))
+    zarr.create_array(tmp_path / "x.zarr", data=array, chunks=(245, 245), compressors=None)
+    total = oc.open(tmp_path / "x.zarr").sum(0).compute(memory="9750KiB", threads=threads)
+    np.testing.assert_allclose(total, array.sum(0), atol=1e-10)
+
+
+@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize("row", [1, 63, 64, 65, 300, 511, 512, 999])
+def test_a_descent_is_found_wherever_the_pieces_are_cut(row, width):
+    ids = np.arange(1000) // 2 + 1
+    ids[row] = ids[row - 1] - 1
+    with pytest.raises(oc.OutcoreError, match="not sorted"):
+        oc.segment_prod(np.ones((1000, width)), ids, num_segments=502).compute(max_tile=64)

@@ -79,7 +79,7 @@ _BOUND = Function("quantized_range", _pick_bound)
 
 
 def _derive_range(op: str, rule: Callable[..., Any], *operands: Node, **options: Any) -> Range:
-    """The bounds that `rule` gives. With known operands it runs now, so errors come early."""
+    """Return the bounds that `rule` gives. Known operands are tried now, so errors come early."""
     _check_scalars(op, *operands)
     values = [value_of(each) for each in operands]
     if all(value is not None for value in values):
@@ -97,7 +97,7 @@ def _check_scalars(op: str, *bounds: Node) -> None:
 
 
 def quantized_mul(x: Quantized, y: Quantized) -> Quantized:
-    """The qint32 product of two quint8 tensors, and its range."""
+    """Return the qint32 product of two quint8 tensors, and its range."""
     check_dtype("quantized_mul", "x", x.codes.dtype, [QUINT8])
     check_dtype("quantized_mul", "y", y.codes.dtype, [QUINT8])
     bounds = x.low, x.high, y.low, y.high
@@ -109,7 +109,7 @@ def quantized_mul(x: Quantized, y: Quantized) -> Quantized:
 def quantize(
     x: Node, low: Node, high: Node, warns_of: str = "nothing", **options: Any
 ) -> Quantized:
-    """The codes of `x`, and their range. `options` are those of the kernel.
+    """Return the codes of `x`, and their range. `options` are those of the kernel.
 
     `warns_of` is "nothing", "nan", or "nan and range" to warn of a range that is widened too.
     """
@@ -122,7 +122,7 @@ def quantize(
 
 
 def dequantize(x: Quantized, mode: str, narrow_range: bool, dtype: np.dtype) -> Node:
-    """The real values that the codes stand for."""
+    """Return the real values that the codes stand for."""
     _check_scalars("dequantize", x.low, x.high)
     kernels.check_dequantize(x.codes.dtype, mode, dtype)
     options = ("mode", mode), ("narrow_range", bool(narrow_range)), ("dtype", dtype)
@@ -130,7 +130,7 @@ def dequantize(x: Quantized, mode: str, narrow_range: bool, dtype: np.dtype) -> 
 
 
 def requantize(x: Quantized, low: Node, high: Node, dtype: np.dtype) -> Quantized:
-    """qint32 codes as 8-bit ones for the range from `low` to `high`."""
+    """Turn qint32 codes into 8-bit ones for the range from `low` to `high`."""
     check_dtype("requantize", "the input", x.codes.dtype, [QINT32])
     check_dtype("requantize", "the output dtype", dtype, [QUINT8, QINT8])
     _check_scalars("requantize", x.low, x.high)
@@ -140,7 +140,7 @@ def requantize(x: Quantized, low: Node, high: Node, dtype: np.dtype) -> Quantize
 
 
 def requantization_range(x: Quantized) -> Range:
-    """The range that qint32 codes really use."""
+    """Return the range that qint32 codes really use."""
     check_dtype("requantization_range", "the input", x.codes.dtype, [QINT32])
     extremes = reduce(x.codes, MIN), reduce(x.codes, MAX)
     return _derive_range(

@@ -91,7 +91,7 @@ class ReduceTiles(ReductionFold):
         self.compiled = any(each in (PROD, PROD_MANTISSA, PROD_EXPONENT) for each in reductions)
         self.compiled |= any(each.compiled for each in steps)
 
-    def _behind(self, region: Region, span: range) -> Region:
+    def _find_inputs(self, region: Region, span: range) -> Region:
         return tuple(
             span if axis == self._inner else range(size) if axis in self.axes else region[axis]
             for axis, size in enumerate(self.operand.shape)
@@ -113,7 +113,7 @@ class ReduceTiles(ReductionFold):
         return [range(self.operand.shape[self._inner])] if self.operand.size else []
 
     def span_work(self, region: Region, span: range) -> Work:
-        behind = self._behind(region, span)
+        behind = self._find_inputs(region, span)
         read = self.costs.declare(self.operand, behind, self.piece)
         return Work(volume(behind), [read], self._slowness)
 
@@ -124,7 +124,7 @@ class ReduceTiles(ReductionFold):
         return self.state_bytes + merging + temporaries + footprint(self.operand, whole(self.piece))
 
     def _list_pieces(self, region: Region, span: range) -> Iterable[Region]:
-        return boxes(self._behind(region, span), self.piece)
+        return boxes(self._find_inputs(region, span), self.piece)
 
     def _list_reads(self, region: Region, span: range) -> Iterator[Read]:
         return (Read(self.operand, piece) for piece in self._list_pieces(region, span))
@@ -147,7 +147,7 @@ class SparseSumTiles(ReduceTiles):
     """Adds up the occupied tiles of a sparse matrix with SciPy."""
 
     def _list_pieces(self, region: Region, span: range) -> list[Region]:
-        behind, pattern = self._behind(region, span), self.operand.pattern
+        behind, pattern = self._find_inputs(region, span), self.operand.pattern
         assert pattern is not None
         return [overlap(behind, pattern.grid.region(tile)) for tile in pattern.occupied(behind)]
 
@@ -191,7 +191,7 @@ class SparseReduceTiles(SparseSumTiles):
         return 5 * self.state_bytes + 32 * math.prod(self.tile) + reading
 
     def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
-        behind = self._behind(region, span)
+        behind = self._find_inputs(region, span)
         depth = math.prod(len(behind[axis]) for axis in self.axes)
         zeros = np.full((1, *extent(region[:2])), depth, np.int64)
         blocks = stream_lazily(reader, self._list_reads(region, span))

@@ -46,7 +46,7 @@ class Fold(Stage):
     state_dtype: np.dtype
 
     def spans(self, region: Region) -> Sequence[range]:
-        """The parts of the inner dimension that contribute to a tile, in order."""
+        """List the parts of the inner dimension that contribute to a tile, in order."""
         raise NotImplementedError
 
     def span_work(self, region: Region, span: range) -> Work:
@@ -54,7 +54,7 @@ class Fold(Stage):
         raise NotImplementedError
 
     def start(self, shape: Shape, out: np.ndarray | None) -> np.ndarray:
-        """An empty state, which may live in `out`."""
+        """Return an empty state, which may live in `out`."""
         raise NotImplementedError
 
     def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:

@@ -28,7 +28,7 @@ from outcore.storage.tiles.layout import Layout
 
 
 def fused_behind(target: Node) -> list[Node]:
-    """The fused nodes that a read of `target` evaluates, and the nodes that they rest on."""
+    """List the fused nodes that a read of `target` evaluates, and the nodes that they rest on."""
     return list(ancestors([target], lambda each: each.inputs if isinstance(each, Fused) else ()))
 
 
@@ -200,7 +200,7 @@ def choose_streaming_stage(
     operands: Sequence[Node],
     passes: Callable[[AnyStage], Sequence[tuple[float, Shape]]],
 ) -> AnyStage:
-    """The first of `candidates(*operands)` that fits, with operands stored first where that pays.
+    """Return the first of `candidates(*operands)` that fits, storing operands where that pays.
 
     `passes` says, for each operand, how often a stage reads it and in pieces of what shape.
     """

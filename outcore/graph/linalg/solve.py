@@ -221,7 +221,7 @@ class SolveTiles(Stage):
 
 
 def solve(matrix: Node, rhs: Node, lower: bool, checked_as: str | None = None) -> Node:
-    """`matrix`⁻¹ `rhs`, for a stack of right-hand sides or one vector.
+    """Return `matrix`⁻¹ `rhs`, for a stack of right-hand sides or one vector.
 
     `checked_as` names the function that the user called. With it, a zero on the diagonal is an
     error and a likely wrong triangle gives a warning. Without it, neither is noticed.

@@ -28,8 +28,8 @@ from outcore.graph.segments.ids import check_order, check_range, check_row_ids, 
 from outcore.graph.segments.tiles import SegmentTiles, SparseSegmentTiles, watch_wrapping
 from outcore.kernels.reductions.declared import MAX, MIN, SUM, Reduction
 
-# A piece is read and then reduced, so it should fit a cache that several cores share.
-_PIECE_ELEMENTS = 2**20
+# Smaller pieces would fit a core's own cache, but asking for each costs more than that saves.
+_PIECE_ELEMENTS = 2**21
 # A smaller piece takes less time to reduce than to ask for.
 _LEAST_PIECE_ELEMENTS = 2**13
 

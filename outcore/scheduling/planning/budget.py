@@ -19,7 +19,7 @@ from outcore.scheduling.options import Options
 _WORKER_SHARE = 0.70
 # The rest is for the task graph and for what the allocator does not hand back at once.
 _PROCESS_SHARE = 0.90
-# Measured on Linux: a worker that has imported outcore, and what loading Numba adds to it.
+# On Linux, a worker that has imported outcore takes the first size, and Numba adds the second.
 _WORKER_BYTES = 110 * MiB
 _NUMBA_BYTES = 120 * MiB
 
@@ -27,7 +27,7 @@ _NUMBA_BYTES = 120 * MiB
 class Worker(NamedTuple):
     """What one worker of a cluster reports about itself."""
 
-    limit: int  # 0 if it has none
+    limit: int  # It is 0 if the worker has no limit.
     used: int
     threads: int
     has_numba: bool
@@ -39,12 +39,12 @@ class Budget:
     """The memory and threads of one process, which is the smallest worker or this process."""
 
     memory: int
-    share: float  # of `memory` that is planned for
+    share: float  # This part of `memory` is planned for.
     baseline: int
-    numba: int  # what a compiled kernel adds to the baseline
-    workers: int  # 0 without a cluster
-    threads: int  # the most in one process
-    slots: int  # in all
+    numba: int  # A compiled kernel adds this to the baseline.
+    workers: int  # It is 0 without a cluster.
+    threads: int  # No process has more.
+    slots: int  # This counts the threads of all processes.
 
     def fixed(self, compiled: bool) -> int:
         """Return the bytes that the interpreter and its libraries take."""
@@ -55,7 +55,7 @@ class Budget:
         return int(self.memory * self.share) - self.fixed(compiled)
 
     def needed(self, data: int, compiled: bool) -> int:
-        """A budget that would leave room for `data` bytes."""
+        """Return a budget that would leave room for `data` bytes."""
         return math.ceil((self.fixed(compiled) + 1.25 * data) / self.share / MiB) * MiB
 
     def resize(self, memory: int) -> Budget:
@@ -75,11 +75,11 @@ def _reserve_for_numba(memory: int) -> int:
 
 def has_numba() -> bool:
     """Whether this process has loaded a compiled kernel already."""
-    return "numba.np.arraymath" in sys.modules  # imported when the first kernel is loaded
+    return "numba.np.arraymath" in sys.modules  # Loading the first kernel imports it.
 
 
 def free_memory() -> int:
-    """What this process can safely take, its container's limit considered."""
+    """Return the bytes that this process can safely take within its container's limit."""
     from distributed.system import MEMORY_LIMIT
 
     within_limit = MEMORY_LIMIT - process_memory()
@@ -111,7 +111,7 @@ def for_workers(options: Options, workers: Sequence[Worker]) -> Budget:
         if options.memory and (not worker.limit or options.memory <= memory):
             share = min(_PROCESS_SHARE, share * (worker.limit or math.inf) / options.memory)
             memory = options.memory
-        if worker.is_this_process:  # its size is the user's session, not a worker's baseline
+        if worker.is_this_process:  # Its size is the user's session, not a worker's baseline.
             return Budget(memory, share, 0, 0, len(workers), slots, slots)
         numba = 0 if worker.has_numba else _NUMBA_BYTES
         return Budget(memory, share, worker.used, numba, len(workers), threads, slots)

@@ -32,8 +32,8 @@ class Lowered:
 
     limits: TaskLimits
     roots: list[Node]
-    results: list[Stage]  # the stage behind each root
-    reserved: int  # the bytes that the process running the tasks holds besides them
+    results: list[Stage]  # Each is the stage behind one root.
+    reserved: int  # The process that runs the tasks holds these bytes besides them.
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -52,7 +52,7 @@ class Lowered:
         return budget.room(self.compiled) - self.reserved
 
     def concurrency(self, budget: Budget) -> int:
-        """How many tasks one process can run at once."""
+        """Return how many tasks one process can run at once."""
         return max(0, min(budget.threads, self.room(budget) // self.task_bytes))
 
 

@@ -16,8 +16,9 @@ import numpy as np
 from outcore.base import buffers
 from outcore.storage.files.location import PARTIAL_SUFFIX, FillRequest, Location, RangeReader, Stat
 
-_RESERVED_FROM = 2**23  # larger files are written faster if their space is reserved first
-_MARK = "user.outcore.job"  # the name of an extended attribute
+_RESERVED_FROM = 2**23  # Larger files are written faster if their space is reserved first.
+_PARTS_PER_WRITE = 16
+_MARK = "user.outcore.job"  # This is the name of an extended attribute.
 
 
 class _LocalReader(RangeReader):
@@ -46,6 +47,29 @@ class _LocalReader(RangeReader):
     def prefetch(self, offset: int, length: int) -> None:
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self.descriptor, offset, length, os.POSIX_FADV_WILLNEED)
+
+
+def _write_parts(file: BinaryIO, parts: Iterable[Any]) -> None:
+    """Write several parts with each call, since the system caches a few large writes faster.
+
+    A writable part may be reused for the next one, so only read-only parts are held back.
+    """
+    held: list[memoryview] = []
+    for part in parts:
+        held.append(memoryview(part).cast("B"))
+        if not held[-1].readonly or len(held) == _PARTS_PER_WRITE:
+            _write_together(file, held)
+            held.clear()
+    _write_together(file, held)
+
+
+def _write_together(file: BinaryIO, parts: Sequence[memoryview]) -> None:
+    written = os.writev(file.fileno(), parts) if parts else 0
+    # After a short write, the file object writes the rest or raises the reason.
+    for part in parts:
+        file.write(part[written:])
+        written = max(0, written - len(part))
+    file.flush()
 
 
 class LocalLocation(Location):
@@ -118,7 +142,7 @@ class LocalLocation(Location):
                 if size >= _RESERVED_FROM and hasattr(os, "posix_fallocate"):
                     with suppress(OSError):  # If the disk is full, the writing reports it.
                         os.posix_fallocate(file.fileno(), 0, size)
-                file.writelines(parts)
+                _write_parts(file, parts)
             os.replace(temporary, f"{self.path}/{name}")
         except BaseException as error:
             with suppress(OSError):

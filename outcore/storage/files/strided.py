@@ -29,7 +29,7 @@ class Medium(NamedTuple):
 
 
 def measure_span(shape: Shape, steps: Shape, itemsize: int) -> int:
-    """The bytes from a box's lowest element to the end of its highest."""
+    """Count the bytes from a box's lowest element to the end of its highest."""
     return itemsize + sum((size - 1) * abs(step) for size, step in zip(shape, steps, strict=True))
 
 
@@ -99,7 +99,7 @@ class _Plan:
         return np.ndarray(shape, self.dtype, held, 0, strides)
 
     def _fit_box(self, window: int) -> Shape:
-        """The largest box, grown from the innermost axis, whose requests fit in `window` bytes."""
+        """Grow a box from the innermost axis while its requests fit in `window` bytes."""
         box, span, requests = list(self.out.shape), self.dtype.itemsize, 1
         for axis in reversed(range(len(box))):
             if axis >= self.outer:
@@ -112,7 +112,7 @@ class _Plan:
 
 
 def list_offsets(start: int, shape: Shape, steps: Shape) -> list[int]:
-    """The offset of each position in a box, in C order."""
+    """List the offset of each position in a box, in C order."""
     offsets = [start]
     for size, step in zip(shape, steps, strict=True):
         offsets = [offset + at * step for offset in offsets for at in range(size)]
@@ -120,7 +120,7 @@ def list_offsets(start: int, shape: Shape, steps: Shape) -> list[int]:
 
 
 def _split_bytes(array: np.ndarray, outer: int) -> Iterator[np.ndarray]:
-    """The bytes at each position along the `outer` axes. The other axes must be contiguous."""
+    """Yield the bytes at each position along the `outer` axes. The others must be contiguous."""
     rows = array.reshape(*(array.shape[:outer] or (1,)), -1).view(np.uint8)
     for position in np.ndindex(rows.shape[:-2]):
         yield from rows[position]

@@ -116,7 +116,7 @@ def record_flat(location: Location) -> OpenedFile:
 def view_flat(
     file: OpenedFile, dtype: np.dtype, shape: Shape, offset: int = 0, fortran: bool = False
 ) -> FlatFile:
-    """The contiguous array that starts at byte `offset` of a recorded file."""
+    """Return the contiguous array that starts at byte `offset` of a recorded file."""
     check_shape(shape, dtype, str(file.location))
     needed = offset + math.prod(shape) * dtype.itemsize
     if file.stat.size < needed:
@@ -131,7 +131,7 @@ def view_flat(
 
 
 def open_memmap(array: np.ndarray) -> FlatFile | None:
-    """The file that `array` views through an `np.memmap`, if the file holds the same values."""
+    """Return the file that `array` views through an `np.memmap`, if it holds the same values."""
     if (root := find_memmap(array)) is None or (file := record_mapped(root)) is None:
         return None
     offset = root.offset + array.ctypes.data - root.ctypes.data

@@ -26,11 +26,13 @@ from outcore.storage.tiles import shards
 from outcore.storage.tiles.layout import Layout
 from outcore.storage.tiles.store import TileStore
 
-# Small enough to be verified and copied while it is still in a core's cache.
+# A slab of this size is verified and copied while it is still in a core's cache.
 _SLAB_BYTES = 512 * KiB
 
 
 class DenseStore(TileStore):
+    """A store in which each tile is one shard, cut into slabs of equal shape."""
+
     def __init__(
         self, location: Location, layout: Layout, job: str, slab: Shape | None = None
     ) -> None:
@@ -72,25 +74,25 @@ class DenseStore(TileStore):
         if len(tiles) < math.prod(extent(self.layout.grid.touching(region))):
             out[...] = 0
         for coord in tiles:
-            slots, boxes = self._slabs_in(overlap(region, self.layout.grid.region(coord)))
+            slots, boxes = self._list_slabs(overlap(region, self.layout.grid.region(coord)))
             parts = [overlap(box, region) for box in boxes]
             views = [out[index(part, region)] for part in parts]
             with self._shard(coord) as shard:
-                slabs = shard.slabs(slots, list(map(self._as_slab, views)))
+                slabs = shard.slabs(slots, list(map(self._view_as_slab, views)))
                 for box, part, view, data in zip(boxes, parts, views, slabs, strict=True):
                     if not np.may_share_memory(data, view):
                         view[...] = data.view(self.dtype).reshape(self.slab_shape)[index(part, box)]
         return out
 
-    def _as_slab(self, view: np.ndarray) -> np.ndarray | None:
-        """The bytes of `view`, if a slab can be read straight into them."""
+    def _view_as_slab(self, view: np.ndarray) -> np.ndarray | None:
+        """Return the bytes of `view`, if a slab can be read straight into them."""
         fits = view.shape == self.slab_shape and view.dtype == self.dtype
         return shards.as_bytes(view) if fits and view.flags.c_contiguous else None
 
     def write(self, coord: Coord, block: np.ndarray) -> None:
         if self.shape:
             super().write(coord, block)
-        else:  # Zarr cannot shard a scalar
+        else:  # Zarr cannot shard a scalar.
             data = shards.as_bytes(block)
             self.location.put(self.name(coord), [data.data, shards.checksum(data)])
 
@@ -107,8 +109,8 @@ class DenseStore(TileStore):
                 shards.verify_checksum(data, self.dtype.itemsize, "it").view(self.dtype).reshape(())
             )
 
-    def _slabs_in(self, region: Region) -> tuple[list[int], list[Region]]:
-        """The slot and the box of each slab that overlaps a region inside one tile."""
+    def _list_slabs(self, region: Region) -> tuple[list[int], list[Region]]:
+        """List the slot and the box of each slab that overlaps a region inside one tile."""
         positions, slots = self._slab_grid.touching(region), [0]
         for along, count in zip(positions, self._slabs_along, strict=True):
             slots = [slot * count + position % count for slot in slots for position in along]
@@ -117,8 +119,9 @@ class DenseStore(TileStore):
 
     def _slabs(self, coord: Coord, block: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         region = self.layout.grid.region(coord)
-        buffer = buffers.empty(self.slab_shape, self.dtype)
-        for slot, box in zip(*self._slabs_in(region), strict=True):
+        buffer, block = buffers.empty(self.slab_shape, self.dtype), block.view()
+        block.flags.writeable = False  # Read-only slabs can be written several at a time.
+        for slot, box in zip(*self._list_slabs(region), strict=True):
             part = block[index(box, region)]
             if part.shape != self.slab_shape:
                 buffer[...] = 0
@@ -130,22 +133,22 @@ class DenseStore(TileStore):
 
 
 def slab_shape(layout: Layout) -> Shape:
-    """A box near the wanted size that divides the tile wherever another tile follows it."""
+    """Choose a slab that divides the tile wherever another tile follows it."""
     tile, counts = layout.grid.tile, layout.grid.counts
     slab = [1] * len(tile)
     for axis in reversed(range(len(tile))):
         fitting = max(1, _SLAB_BYTES // layout.dtype.itemsize // math.prod(slab))
         wanted = min(tile[axis], layout.slab[axis] if layout.slab else fitting)
         if counts[axis] > 1:
-            slab[axis] = _divisor_near(tile[axis], wanted)
+            slab[axis] = _find_near_divisor(tile[axis], wanted)
         elif layout.slab and tile[axis] >= 4 * wanted:
-            slab[axis] = wanted  # readers are aligned with it, and the padding is small
+            slab[axis] = wanted  # Readers line up with it, and little is padded.
         else:
             slab[axis] = ceil_div(tile[axis], ceil_div(tile[axis], wanted))
     return tuple(slab)
 
 
-def _divisor_near(size: int, wanted: int) -> int:
+def _find_near_divisor(size: int, wanted: int) -> int:
     if size % wanted == 0:
         return wanted
     small = [d for d in range(1, math.isqrt(size) + 1) if size % d == 0]

@@ -42,10 +42,11 @@ class PackedStore(TileStore):
 
     @abstractmethod
     def _packed_bytes(self, coord: Coord) -> int:
-        """The most bytes that a tile's vectors take."""
+        """Return the most bytes that a tile's vectors take."""
 
     @abstractmethod
-    def _vectors(self, coord: Coord, block: Block) -> Sequence[np.ndarray]: ...
+    def _vectors(self, coord: Coord, block: Block) -> Sequence[np.ndarray]:
+        """Return the vectors that are stored for `block`, in order."""
 
     @property
     def slab_bytes(self) -> int:
@@ -65,7 +66,7 @@ class PackedStore(TileStore):
     def _read_vector(
         self, shard: shards.Shard, start: int, items: range, dtype: np.dtype
     ) -> np.ndarray:
-        """The `items` of the vector that begins at byte `start`."""
+        """Read the `items` of the vector that begins at byte `start`."""
         wanted = shift(range(items.start * dtype.itemsize, items.stop * dtype.itemsize), start)
         vector = buffers.empty((len(items),), dtype)  # SciPy would copy a view of a byte array.
         out = vector.view(np.uint8)

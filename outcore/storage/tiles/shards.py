@@ -25,20 +25,22 @@ _ABSENT = 2**64 - 1
 
 
 class DamagedShardError(Exception):
-    """What is wrong with a shard; the store adds which one it is."""
+    """It says what is wrong with a shard. The store adds which shard it is."""
 
 
 def stamp_for(identity: str) -> bytes:
+    """Return the stamp of the tile that `identity` names."""
     return _MAGIC + xxhash.xxh3_128_digest(identity.encode())
 
 
 def checksum(data: np.ndarray) -> bytes:
+    """Return the CRC-32C of a vector of bytes."""
     # iSCSI's CRC is CRC-32C. Zarr's own library for it holds the GIL, and is a third as fast.
     return crc32.iscsi(data.data).to_bytes(_CRC_SIZE, "little")
 
 
 def checksum_of(pieces: Iterable[np.ndarray]) -> bytes:
-    """The `checksum` of the pieces joined."""
+    """Return the `checksum` of the pieces joined."""
     value = 0
     for piece in pieces:
         value = crc32.iscsi(piece.data, value)
@@ -46,15 +48,17 @@ def checksum_of(pieces: Iterable[np.ndarray]) -> bytes:
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
+    """View `array` as a vector of bytes, after copying it if it is not contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def shard_size(slabs: int, slab_bytes: int, slots: int) -> int:
+    """Return the size of a shard's file, if `slabs` of its `slots` are filled."""
     return slabs * (slab_bytes + _CRC_SIZE) + _STAMP_SIZE + 16 * slots + _CRC_SIZE
 
 
 def encode(slabs: Iterable[tuple[int, np.ndarray]], slots: int, stamp: bytes) -> Iterator[Any]:
-    """The buffers of a shard that holds each (slot, slab)."""
+    """Yield the buffers of a shard that holds each (slot, slab)."""
     table = np.full((slots, 2), _ABSENT, "<u8")
     offset = 0
     for slot, slab in slabs:
@@ -68,11 +72,11 @@ def encode(slabs: Iterable[tuple[int, np.ndarray]], slots: int, stamp: bytes) ->
 
 
 def verify_checksum(data: np.ndarray, size: int, what: str) -> np.ndarray:
-    """`data` less its trailing checksum, which must match."""
-    return _checked(data[:size], data[size:], data.size == size + _CRC_SIZE, what)
+    """Return `data` without its trailing checksum, which must match."""
+    return _verify(data[:size], data[size:], data.size == size + _CRC_SIZE, what)
 
 
-def _checked(data: np.ndarray, crc: np.ndarray, is_whole: bool, what: str) -> np.ndarray:
+def _verify(data: np.ndarray, crc: np.ndarray, is_whole: bool, what: str) -> np.ndarray:
     if not is_whole:
         raise DamagedShardError(f"{what} is cut short")
     if checksum(data) != crc.tobytes():
@@ -81,7 +85,7 @@ def _checked(data: np.ndarray, crc: np.ndarray, is_whole: bool, what: str) -> np
 
 
 def read_index(file: RangeReader, slots: int, stamp: bytes) -> list[int]:
-    """Where each slab starts. This also checks that the file is the tile that `stamp` names."""
+    """Return where each slab starts, and check that the file is the tile that `stamp` names."""
     size = _STAMP_SIZE + 16 * slots + _CRC_SIZE
     tail = file.read(-size, size)
     table = verify_checksum(tail[_STAMP_SIZE:], 16 * slots, "its index")
@@ -97,12 +101,13 @@ class Shard:
         self.file, self.offsets, self.slab_bytes = file, offsets, slab_bytes
 
     def stored_slots(self) -> list[int]:
+        """List the slots that hold a slab."""
         return [slot for slot, offset in enumerate(self.offsets) if offset != _ABSENT]
 
     def slabs(
         self, slots: Sequence[int], targets: Sequence[np.ndarray | None] = ()
     ) -> Iterator[np.ndarray]:
-        """The verified bytes of each slab: in its target, or valid until the next is asked for."""
+        """Yield each slab's verified bytes. Without a target, they last only until the next."""
         if any(self.offsets[slot] == _ABSENT for slot in slots):
             raise DamagedShardError("it lacks a slab")
         targets, crc = targets or [None] * len(slots), np.empty(_CRC_SIZE, np.uint8)
@@ -113,4 +118,4 @@ class Shard:
         ]
         filled = self.file.fill(requests)
         for slot, (_, (data, _)), is_whole in zip(slots, requests, filled, strict=True):
-            yield _checked(data, crc, is_whole, f"slab {slot}")
+            yield _verify(data, crc, is_whole, f"slab {slot}")

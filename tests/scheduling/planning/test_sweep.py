@@ -18,6 +18,7 @@ import outcore as oc
 from cases import CASES, assert_right
 from outcore.api.conversion import new_session
 from outcore.api.running import save_in, saving
+from outcore.scheduling.planning import budget
 
 IS_FULL = bool(os.environ.get("OUTCORE_FULL_SWEEP"))
 BUDGETS = (32, 48, 64, 96, 128, 200, 256, 512, 2048) if IS_FULL else (48, 96, 512)
@@ -121,6 +122,14 @@ def test_more_memory_never_makes_a_plan_much_worse(name, layout, tmp_path):
         assert_no_cliff(CASES[name].op(*inputs), inputs, BUDGETS, threads)
 
 
+@pytest.mark.parametrize("name", ["prod", "quantized_chain", "unsorted_sum", "cumprod"])
+def test_setting_memory_aside_for_numba_is_no_cliff(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "has_numba", lambda: False)
+    inputs = make_large_inputs(CASES[name], "squares", tmp_path)
+    for threads in THREADS:
+        assert_no_cliff(CASES[name].op(*inputs), inputs, (239, 240), threads)
+
+
 def make_arrow(n):
     """Return a diagonal matrix with a full first row and a full first column."""
     line, zeros = np.arange(n), np.zeros(n, int)
@@ -144,7 +153,10 @@ def test_sparse_products_have_no_cliff(kind, product, tmp_path):
             assert_no_cliff(product(*inputs), inputs, (8, 32, 48, 64, 72, 256), threads)
 
 
-QUICK_RUNS = ("transpose", "slice", "standardize", "matmul", "matmul_long", "gram_complex")
+QUICK_RUNS = (
+    *("transpose", "slice", "standardize", "matmul", "matmul_long", "gram_complex", "reshape"),
+    *("tril", "cho_solve", "segment_sum", "unsorted_sum"),
+)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ _COMPILED_FROM = 2000
 
 
 def not_positive_definite(batch: Coord, pivot: int) -> NotPositiveDefiniteError:
-    """The error for a bad pivot, counted from 1, in the matrix at index `batch`."""
+    """Return the error for a bad pivot, counted from 1, in the matrix at index `batch`."""
     which = f"the matrix at batch index {batch}" if batch else "the matrix"
     return NotPositiveDefiniteError(
         f"cholesky: {which} is not positive definite: pivot {pivot} (counting from 1) is not a "
