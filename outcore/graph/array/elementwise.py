@@ -101,7 +101,10 @@ class Elementwise(Fused):
     # Without the cache, an operand that is used twice would double the time at each level.
     @cached_property
     def grain(self) -> Shape:
-        grains = [(1,) * (self.ndim - each.ndim) + each.grain for each in self.inputs]
+        # Fetching a small broadcast operand again costs less than reading the others in its grain.
+        largest = max(each.size for each in self.inputs)
+        large = (each for each in self.inputs if 16 * each.size >= largest)
+        grains = [(1,) * (self.ndim - each.ndim) + each.grain for each in large]
         return tuple(map(max, zip(*grains, strict=True)))
 
     def needs(self, region: Region) -> Needs:

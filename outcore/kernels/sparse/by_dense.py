@@ -21,6 +21,7 @@ _WIDE = 4 * CACHE_LINE  # A panel's row has as many bytes as the registers of co
 _PANEL_BYTES = 2**19
 _GROUP = 64  # Streamed rows that cannot be used where they lie are staged this many at a time.
 _LINES_AHEAD = 8
+_ENTRIES_AHEAD = 64
 
 # These costs are in units of one entry applied to one row of a panel.
 _MOVE_COST = 8
@@ -51,11 +52,28 @@ def add_product(acc: np.ndarray, a: Window, b: np.ndarray, overwrite: bool = Fal
             _add_by_panels(piece, indexed, streamed[lines], depth, contiguous, overwrite)
         else:
             adjacent = indexed.strides[0] == acc.itemsize if width == 1 else contiguous
+            if a.by_rows and width == 1 and adjacent and length == a.extent:
+                _add_dots(piece.indptr, a.indices, a.data, view_of(b), view_of(acc[lines]))
+                continue
             loop = _make_direct_loop(a.by_rows, width == 1, adjacent)
             sparse = piece.indptr, a.indices, a.data, a.span.start, a.span.stop
             loop(*sparse, view_of(indexed), view_of(streamed[lines]), width)
     if overwrite:
         acc[written:] = 0
+
+
+@jit
+def _add_dots(indptr: Input, indices: Input, data: Input, vector: View, acc: View) -> None:
+    """Add the products of whole rows with a contiguous vector, as iterative methods need."""
+    zero, last = data.dtype.type(0), np.uint64(len(indices) - 1)
+    size, ahead = size_of(zero), np.uint64(_ENTRIES_AHEAD)
+    for line in range(len(indptr) - 1):
+        total = zero
+        for entry in range(np.uint64(indptr[line]), np.uint64(indptr[line + 1])):
+            # The vector's elements come in an order that the CPU cannot guess.
+            prefetch(vector[0] + indices[entry + ahead if entry + ahead < last else last] * size, 1)
+            total += data[entry] * load(zero, vector[0], indices[entry] * size)
+        store(zero, acc[0], line * acc[1], load(zero, acc[0], line * acc[1]) + total)
 
 
 @cache

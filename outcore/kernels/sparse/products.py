@@ -101,54 +101,21 @@ def sparse_product(a: Any, b: Any, *, room: int = 0, kernel: str = "compiled") -
     return by_sparse.multiply(a, b, columns, width, room)
 
 
-def precompile(
-    dtype: np.dtype,
-    a_sparse: bool,
-    b_sparse: bool,
-    *,
-    sparse_result: bool = False,
-    kernel: str = "compiled",
-) -> None:
-    """Compile the loops that a product probably needs, so that its tasks find them in the cache.
-
-    With no sparse operand, the product is a measured one whose left operand has the zeros. This
-    loads Numba, and may run on any thread. Tasks still compile whatever else they need.
-    """
-    if kernel != "compiled":
-        return  # pydata/sparse keeps no cache for other processes to find.
-    dense = np.ones((512, 256), dtype)
-    thin = (np.arange(512**2).reshape(512, 512) % 17 == 0).astype(dtype)
-    block, acc = csr_array(thin), np.zeros_like(dense)
-    if a_sparse and b_sparse:
-        if sparse_result:
-            sparse_product(block, block)
-        else:
-            diagonal = csr_array(np.eye(64, dtype=dtype))
-            add_sparse_product(acc[:64, :64], diagonal.T, diagonal)
-    elif b_sparse:
-        add_sparse_product(acc.T.copy(), dense.T.copy(), block)
-    else:
-        # A measured product needs this loop last, so a task can compile the others meanwhile.
-        from outcore.kernels.sparse import routes
-
-        routes.add_sparse_product(acc, block, dense, False, False)
-        if a_sparse:
-            add_sparse_product(acc[:, :1].copy(), block, dense[:, :1].copy())
-        else:
-            add_measured_product(acc, thin, dense, skip_zeros_of="a")
-
-
-def working_bytes(a_bytes: int, b_bytes: int, acc_bytes: int, kernel: str = "compiled") -> int:
+def working_bytes(
+    a_bytes: int, b_bytes: int, acc_bytes: int, kernel: str = "compiled", width: int | None = None
+) -> int:
     """Return the most that an `add_*` function allocates, apart from BLAS and the compiler.
 
-    The bytes of a sparse block are those of its three buffers.
+    The bytes of a sparse block are those of its three buffers. If just one operand is sparse,
+    `width` may say how many vectors it is multiplied by.
     """
     _check_kernel(kernel)
     operands = a_bytes + b_bytes
     # Even small blocks need room, as panels pad their rows and conversions widen their indices.
     compiled = min(_MAX_WORKING_BYTES, 2**17 + 32 * operands + 8 * acc_bytes)
     if kernel == "compiled":
-        return compiled
+        # A sparse block is never made dense for so few vectors, and nothing else takes much.
+        return min(compiled, 2**21) if width is not None and width <= 4 else compiled
     sparse_part = min(_MAX_WORKING_BYTES, 48 * acc_bytes)
     return 2 * compiled + sparse_part + 8 * operands + 2 * acc_bytes
 

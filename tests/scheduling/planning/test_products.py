@@ -64,6 +64,28 @@ def test_standardized_int8_is_evaluated_again_and_not_stored_as_float64(tmp_path
     assert plan.bytes_read <= 700 * 2**30
 
 
+def test_the_means_of_a_flat_file_add_little_to_its_reads(tmp_path):
+    np.lib.format.open_memmap(tmp_path / "g.npy", "w+", "int8", (50_000, 500_000))
+    plan = oc.plan(relate(oc.open(tmp_path / "g.npy")), memory="16GiB", threads=8)
+    # The product passes over the file 28 times, and the means take one more pass.
+    assert plan.bytes_read <= 1.07 * 29 * 50_000 * 500_000
+
+
+def test_means_copied_into_small_slabs_give_the_right_product(tmp_path, monkeypatch):
+    monkeypatch.setattr("outcore.graph.linalg.matmul.broadcasts._LARGE_ELEMENTS", 1)
+    array = np.random.default_rng(0).integers(0, 3, (1024, 4200), "int8")
+    result = relate(oc.asarray(array))
+    assert ("copy", (1, 4200)) in [(each.name, each.shape) for each in oc.plan(result).stages]
+    np.testing.assert_allclose(oc.save(result, tmp_path / "z").compute(), relate(array), atol=1e-8)
+
+
+def test_a_wide_sparse_matrix_is_multiplied_slowly_rather_than_refused(tmp_path):
+    a = oc.save(sp.random_array((1000, 10**7), density=4e-5, rng=0), tmp_path / "a")
+    np.lib.format.open_memmap(tmp_path / "w.npy", "w+", "float64", (10**7, 32))
+    plan = oc.plan(a @ oc.open(tmp_path / "w.npy"), memory="32MiB", threads=2)
+    assert plan.peak_memory <= 32 * 2**20
+
+
 def test_slabs_within_a_chunk_give_the_right_product(tmp_path):
     array = np.random.default_rng(0).integers(0, 3, (600, 8000), "int8")
     result = relate(chunked(tmp_path / "g", array, (300, 2000)))

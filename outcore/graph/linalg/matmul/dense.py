@@ -30,7 +30,12 @@ from outcore.graph.core.node import Leaf, Node, Read, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.traffic import count_refetches
 from outcore.graph.linalg.matmul.rule import ProductRule, Symmetry, unwrap
-from outcore.graph.linalg.matmul.terms import Terms, inner_spans, list_occupied_rows
+from outcore.graph.linalg.matmul.terms import (
+    Terms,
+    estimate_density,
+    inner_spans,
+    list_occupied_rows,
+)
 from outcore.kernels.dense import products as dense_products
 from outcore.kernels.sparse import products as sparse_products
 from outcore.storage.source import Block
@@ -125,15 +130,16 @@ class ProductTiles(Fold):
             self._locate_right(region, span, region[-1]),
         )
         flops = 2.0 * volume(region) * len(span) * (4 if self.dtype.kind == "c" else 1)
-        for operand, part in ((self.a, left), (self.b, right)):
-            if operand.sparse and operand.pattern is not None:
-                flops *= operand.pattern.bound(part) / volume(part)
+        density = estimate_density(self.a, left) * estimate_density(self.b, right)
+        slowness: float = (1, 2, cost.SPARSE_TERM)[self.a.sparse + self.b.sparse]
+        if self.dtype.kind in "fc":  # The kernel turns to BLAS where that is quicker.
+            slowness = min(slowness, 1.25 / density)
         reads = [
             read._replace(times=self._count_passes(*read[:2], -2 if read is terms.right else -1))
             for terms in self._list_terms(region, span)
             for read in terms.reads
         ]
-        return Work(flops / (2 if self._is_diagonal(region) else 1), reads, self._slowness)
+        return Work(flops * density / (2 if self._is_diagonal(region) else 1), reads, slowness)
 
     def _count_passes(self, operand: Node, part: Region, axis: int) -> float:
         """Return the factor by which reading `part` slab by slab raises what is fetched."""
@@ -147,10 +153,6 @@ class ProductTiles(Fold):
             box[axis] = self.step
             self._passes[key] = count_refetches(operand, part, tuple(box))
         return self._passes[key]
-
-    @property
-    def _slowness(self) -> float:
-        return (1, 2, cost.SPARSE_TERM)[self.a.sparse + self.b.sparse]
 
     def working_bytes(self) -> int:
         # No slab reaches across two tiles of a sparse operand.
@@ -168,8 +170,13 @@ class ProductTiles(Fold):
             del footprints[0]  # The only tile is on the diagonal, and reads `b` alone.
         held, reading = sum(kept for kept, _ in footprints), max(freed for _, freed in footprints)
         if self.compiled:
+            width = (
+                self.grid.tile[-1 if self.a.sparse else -2]
+                if self.a.sparse != self.b.sparse
+                else None
+            )
             scratch = sparse_products.working_bytes(
-                blocks[0], blocks[1], self.state_bytes, self.kernel
+                blocks[0], blocks[1], self.state_bytes, self.kernel, width
             )
         else:
             scratch = dense_products.working_bytes(self.grid.tile, self.state_dtype, sum(blocks))

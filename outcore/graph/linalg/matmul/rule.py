@@ -17,10 +17,10 @@ class ProductRule:
     """How a product treats its operands' zeros, and the name under which it is shown."""
 
     name: str = "matmul"
-    measured: bool = False  # whether dense slabs are examined for zeros
+    measured: bool = False  # If it is true, dense slabs are examined for zeros.
     a_is_sparse: bool = False
     b_is_sparse: bool = False
-    trusts_patterns: bool = False
+    trusts_patterns: bool = False  # If it is true, known zeros of dense operands cancel a NaN.
 
     def with_hints(self, a_is_sparse: bool, b_is_sparse: bool) -> ProductRule:
         """Return the same rule with other hints about which operands are mostly zero."""

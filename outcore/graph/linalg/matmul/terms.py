@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from outcore.base.pattern import Pattern
-from outcore.base.regions import Region, meet
+from outcore.base.regions import Region, meet, volume
 from outcore.graph.core.node import Node, Read
 
 
@@ -48,3 +48,15 @@ def list_occupied_rows(x: Node, rows: range, inner: range, transposed: bool = Fa
         return [rows]
     pattern = x.pattern.T if transposed else x.pattern
     return [meet(rows, pattern.grid.span(0, i)) for i, _ in pattern.occupied((rows, inner))]
+
+
+def estimate_density(x: Node, region: Region) -> float:
+    """Return the share of entries in the tiles that `region` touches, which is never zero."""
+    if not x.sparse or x.pattern is None:
+        return 1
+    grid = x.pattern.grid
+    tiles = tuple(
+        range(grid.span(axis, at[0]).start, grid.span(axis, at[-1]).stop)
+        for axis, at in enumerate(grid.touching(region))
+    )
+    return max(1, x.pattern.bound(tiles)) / volume(tiles)

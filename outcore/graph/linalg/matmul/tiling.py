@@ -12,16 +12,19 @@ from outcore.base.regions import Grid, Shape, align, band, ceil_div, round_up, w
 from outcore.graph.array.views import broadcast_shape
 from outcore.graph.core import cost
 from outcore.graph.core.fold import spread
+from outcore.graph.core.footprint import heaviest_region, tile_footprint
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import MOST_TILES, SLAB_EDGE, Planner, check_tile_count
 from outcore.graph.core.materialize import choose_streaming_stage
 from outcore.graph.core.node import Node
 from outcore.graph.core.traffic import count_decodings, count_fetched, find_chunk
+from outcore.graph.linalg.matmul.broadcasts import refine_small_operands
 from outcore.graph.linalg.matmul.dense import ProductTiles
 from outcore.graph.linalg.matmul.rule import ProductRule, rewrap, symmetry, unwrap
 from outcore.graph.linalg.matrices import Mirror
+from outcore.kernels.sparse.products import working_bytes
 
-Candidate = tuple[Shape, int]  # A tile of the result, and the depth of the slabs.
+Candidate = tuple[Shape, int]  # This is a tile of the result, and the depth of the slabs.
 
 _SLAB_ELEMENTS = 2**21
 # Operands that are searched for zeros are taken to be this dense. That favours large tiles, which
@@ -35,13 +38,14 @@ def dense_product(planner: Planner, a: Node, b: Node, rule: ProductRule) -> Node
     shape = (*broadcast_shape(rule.name, a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     if not a.size or not b.size:
         return Full(shape, a.dtype, 0)
+    a, b = refine_small_operands(planner, [a, b])
     kind, kernel = symmetry(a, b, rule), planner.limits.sparse_kernel
 
-    def candidates(a: Node, b: Node) -> Iterator[ProductTiles]:
+    def propose(a: Node, b: Node) -> Iterator[ProductTiles]:
         for tile, depth in _rank_tilings(planner, a, b, rule, shape):
             yield ProductTiles(a, b, rule, Grid.regular(shape, tile), depth, kind, kernel)
 
-    def passes(stage: ProductTiles) -> list[tuple[float, Shape]]:
+    def count_passes(stage: ProductTiles) -> list[tuple[float, Shape]]:
         (*batch, height, width), (*_, down, across) = stage.grid.tile, stage.grid.counts
         uses = [
             (float(across), (*batch, height, stage.step)[-a.ndim :]),
@@ -50,13 +54,13 @@ def dense_product(planner: Planner, a: Node, b: Node, rule: ProductRule) -> Node
         # A shared operand lies the same way as the side that is not transposed.
         return [uses[1] if unwrap(a)[1] else uses[0]] if kind else uses
 
-    def on_shared(base: Node) -> Iterator[ProductTiles]:
-        return candidates(rewrap(a, base), rewrap(b, base))
+    def propose_shared(base: Node) -> Iterator[ProductTiles]:
+        return propose(rewrap(a, base), rewrap(b, base))
 
     if kind:
-        stage = choose_streaming_stage(planner, on_shared, [unwrap(a)[0]], passes)
+        stage = choose_streaming_stage(planner, propose_shared, [unwrap(a)[0]], count_passes)
     else:
-        stage = choose_streaming_stage(planner, candidates, [a, b], passes)
+        stage = choose_streaming_stage(planner, propose, [a, b], count_passes)
     product = spread(planner, stage)
     return Mirror(product, kind == "hermitian") if kind and stage.grid.counts[-1] > 1 else product
 
@@ -99,8 +103,23 @@ def _rank_tilings(
         counts = {each: count for each, count in counts.items() if count <= MOST_TILES}
     times = {each: estimate(*each) for each in counts}
     # Narrow slabs of a sparse operand fit any budget, but fetch its rows thousands of times.
-    slowest = 1 + 32 * min(times.values()) if a.sparse or b.sparse else math.inf
+    is_choosy = (a.sparse or b.sparse) and not _is_last_resort(planner, a, b)
+    slowest = 1 + 32 * min(times.values()) if is_choosy else math.inf
     return sorted((each for each in times if times[each] <= slowest), key=times.__getitem__)
+
+
+def _is_last_resort(planner: Planner, a: Node, b: Node) -> bool:
+    """Whether a slow tiling is better than none.
+
+    Refusing makes the planner try fewer threads, as long as there are several. A budget without
+    room for one stored tile and the kernel's buffers is refused too, as a little more would do.
+    """
+    needs = (
+        tile_footprint(x, 0) + working_bytes(x.block_bytes(heaviest_region(x)), 0, 0)
+        for x in (a, b)
+        if x.sparse
+    )
+    return planner.slots == 1 and max(needs) <= planner.memory
 
 
 def _align(
@@ -149,7 +168,8 @@ def _propose_tilings(
         dense_edges = (0 if a.sparse else height) + (0 if b.sparse else width)
         depths = _propose_depths(planner, inner, dense_edges, edge)
         if a.sparse != b.sparse:
-            depths.append(planner.cap(inner))  # This never cuts a stored tile of the sparse one.
+            # The first never cuts a stored tile of the sparse one, and the others seldom do.
+            depths += [planner.cap(ceil_div(inner, parts)) for parts in (1, 2, 4, 8)]
         for depth in depths:
             elements = height * width + dense_edges * depth
             many = min(_SLAB_ELEMENTS, max(2**16, edge**3)) // elements
@@ -206,7 +226,7 @@ def _estimate_seconds(
         (a, counts[-1], (tile[-2], depth)),
         (b, counts[-2], (depth, tile[-1])),
     ):
-        if operand.sparse:  # a stored row is read whole, and picking columns from it is slow
+        if operand.sparse:  # A stored row is read whole, and picking columns from it is slow.
             cuts = math.prod(map(ceil_div, operand.grain, piece))
             times *= 4 * cuts if cuts > 1 else 1
         density = operand.pattern.total / operand.size if operand.sparse and operand.pattern else 1
@@ -215,7 +235,7 @@ def _estimate_seconds(
     if _scans_for_zeros(a, b, rule):
         flops *= _MEASURED_DENSITY
     elif not a.sparse and not b.sparse and a.dtype == np.float32:
-        flops /= 2  # twice as many fit a register
+        flops /= 2  # Twice as many fit into a register.
     slabs = ceil_div(inner, depth)
     # Each slab costs a pass over the accumulator, and some calls.
     time = cost.seconds(flops, reads + result_bytes * slabs / 8, tasks=tiles * (1 + slabs / 8))
