@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from outcore.api.conversion import TensorLike, as_integer, as_nodes
 from outcore.api.tensor import Tensor
-from outcore.graph.array.views import getitem
+from outcore.graph.array.indexing import getitem
 from outcore.graph.core.materialize import fused_behind
 from outcore.graph.core.node import Fused, Leaf, Node
 from outcore.graph.segments.op import sorted_segments, unsorted_segments

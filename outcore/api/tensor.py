@@ -15,7 +15,7 @@ from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.units import MiB, format_bytes
 from outcore.display import tensor_view
-from outcore.graph.array import elementwise, rearrange, statistics, views
+from outcore.graph.array import elementwise, indexing, rearrange, statistics, views
 from outcore.graph.array.reduce import reduce
 from outcore.graph.core.node import Node, ancestors
 from outcore.graph.origins import Stored, label_node
@@ -187,7 +187,7 @@ class Tensor(NDArrayOperatorsMixin):
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, key: Any) -> Self:
-        return self._over(views.getitem(self._node, key))
+        return self._over(indexing.getitem(self._node, key))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         return NUMPY_HANDLERS["ufunc"](ufunc, method, inputs, keywords)

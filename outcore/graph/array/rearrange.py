@@ -28,10 +28,10 @@ from outcore.base.regions import (
     whole,
 )
 from outcore.graph.array.elementwise import cast
+from outcore.graph.array.indexing import Slice
 from outcore.graph.array.views import (
     WORST_PART_LEVELS,
     Needs,
-    Slice,
     dense,
     normal_axes,
     unit_axes,

@@ -13,9 +13,10 @@ from outcore.base.dtypes import NUMERIC, REAL, check_dtype
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.regions import Grid, Shape, ceil_div
 from outcore.graph.array.candidates import drop_futile, list_aligned_pieces
+from outcore.graph.array.indexing import Slice
 from outcore.graph.array.rearrange import concatenate, reshape
 from outcore.graph.array.reduce import Reduce, reduction_gradient
-from outcore.graph.array.views import Slice, dense, undo_dense
+from outcore.graph.array.views import dense, undo_dense
 from outcore.graph.core.fold import spread
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Arrays, Planner

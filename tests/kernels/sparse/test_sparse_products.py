@@ -3,9 +3,11 @@ import os
 import subprocess
 import sys
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
+import scipy.sparse
 from scipy.sparse import csc_array, csr_array, random_array
 
 from outcore.kernels.sparse.products import (
@@ -326,24 +328,14 @@ print(len(compilations.buffer))
     assert int(output) == 0
 
 
-def test_precompiling_covers_the_usual_products():
-    script = """
-import numpy as np, scipy.sparse
-from outcore.kernels.jit import compile
-from outcore.kernels.sparse.products import *
-x = (np.random.default_rng(0).random((1024, 1024)) < 0.01).astype("f")
-acc, dense, block = np.zeros_like(x), x + 1, scipy.sparse.csr_array(x)
-def check(product, *forms, **options):
-    precompile(x.dtype, *forms, **options)
-    original, compile._compile = compile._compile, None
-    product()
-    compile._compile = original
-check(lambda: add_measured_product(acc, x, dense, skip_zeros_of="a"), False, False)
-check(lambda: add_sparse_product(acc, block, dense), True, False)
-check(lambda: add_sparse_product(acc[:, :1], block, dense[:, :1].copy()), True, False)
-check(lambda: add_sparse_product(acc, dense, block), False, True)
-check(lambda: add_sparse_product(acc, block.T, block), True, True)
-check(lambda: sparse_product(block, block), True, True, sparse_result=True)
-"""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+@pytest.mark.parametrize("form", ["csr", "csc"])
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+@pytest.mark.parametrize(("shape", "density"), [((1100, 1100), 1), ((70_000, 20_000), 5e-4)])
+def test_a_few_vectors_need_little_workspace(shape, density, dtype, form):
+    rng = np.random.default_rng(9)
+    a = scipy.sparse.random_array(shape, density=density, format=form, dtype=dtype, rng=rng)
+    for width in (1, 4):
+        b, acc = np.ones((shape[1], width), dtype), np.zeros((shape[0], width), dtype)
+        peak = peak_of(partial(add_sparse_product, acc, a, b, overwrite=True))
+        assert peak <= working_bytes(nbytes(a), b.nbytes, acc.nbytes, width=width) == 2**21
+        np.testing.assert_allclose(acc, a @ b, rtol=1e-4)

@@ -9,8 +9,9 @@ import numpy as np
 from outcore.base.dtypes import LINALG, check_dtype, real_of
 from outcore.base.warning import collect_warnings
 from outcore.graph.array.elementwise import REAL, adjoint, cast, elementwise, ufunc, where
+from outcore.graph.array.indexing import getitem
 from outcore.graph.array.reduce import FLOAT64, reduce
-from outcore.graph.array.views import dense, getitem, unit_axes
+from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Full, Upload, constant
 from outcore.graph.core.lowering import Planner, TaskTooLargeError
 from outcore.graph.core.materialize import materialize
