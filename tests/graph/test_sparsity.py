@@ -1,10 +1,14 @@
 """Whether a product is sparse is decided once, or pinned, and the ops that read it agree."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from test_contract import on_task  # noqa: F401
 
 import outcore as oc
+from cases import stored
 from helpers import dense
 from outcore.graph.array.views import ToDense
 from outcore.graph.linalg.matmul import sparse as sparse_products
@@ -99,3 +103,37 @@ def test_a_task_multiplies_once_if_the_rows_it_needs_fit(
     result = product.compute(threads=1).to_scipy_sparse()
     assert abs(result - a @ b).max() < 1e-10
     assert (len(calls) == oc.plan(product, threads=1).stages[-1].tasks) == is_single
+
+
+@pytest.mark.parametrize("kind", ["power law", "overlapping", "transposed", "wide"])
+def test_each_task_of_a_sparse_product_holds_its_own_memory(kind, on_task, tmp_path):  # noqa: F811
+    def measure(run, stage, coords):
+        if not stage.sparse:
+            return run()
+        tracemalloc.start()
+        try:
+            receipt, peak = run(), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        sizes.append((peak, stage.work(coords[0]).bytes))
+        return receipt
+
+    rng, n = np.random.default_rng(0), 30_000
+    rows = np.repeat(np.arange(n), np.minimum(2 + 2 * rng.pareto(1.3, n), n // 2).astype(int))
+    a = b = sp.csr_array((rng.random(len(rows)), (rows, rng.integers(0, n, len(rows)))), (n, n))
+    if kind == "overlapping":
+        a, b = draw((30, n), 0.5), draw((n, 100), 0.3)
+    elif kind == "transposed":
+        a = b = draw((n, n), 6 / n)
+    elif kind == "wide":
+        b = draw((n, 10**7), 5e-7)
+    expected = a.T @ b.T if kind == "transposed" else a @ b
+    left, right = stored([a, b], tmp_path, memory="12MiB")
+    product = oc.matmul(left, right, *[kind == "transposed"] * 2, sparse=True)
+    product.sum().compute()  # This loads the kernels.
+    sizes = []
+    on_task(measure)
+    result = oc.save(product, tmp_path / "out", memory="24MiB", threads=1)
+    assert all(peak <= planned + 2**18 for peak, planned in sizes)
+    assert len({planned for _, planned in sizes}) > 1
+    assert abs(result.compute().to_scipy_sparse() - expected).max() < 1e-9

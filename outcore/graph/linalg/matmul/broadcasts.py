@@ -40,4 +40,4 @@ def refine_small_operands(planner: Planner, operands: Sequence[Node]) -> list[No
 def _is_small_and_coarse(target: Node, operand: Node) -> bool:
     if not isinstance(target, Stage) or target.sparse or target.layout.fields:
         return False
-    return 1024 * target.size <= operand.size and math.prod(target.grain) > 16 * _SLAB_ELEMENTS
+    return 1024 * target.size <= operand.size and math.prod(target.grain) > 8 * _SLAB_ELEMENTS

@@ -49,9 +49,11 @@ class SparseProduct(Node):
             starts = tuple(self._cut_rows(cumulative, most, planner.cap(MAX_SPARSE_EDGE)))
             grid = Grid(self.shape, (starts, range(0, columns, planner.cap(width))))
             counts = np.diff(cumulative[grid.edges(0)])[:, None].repeat(grid.counts[1], axis=1)
-            layout = Layout(grid, self.dtype, True, Pattern.of(grid, counts))
+            pattern = Pattern.of(grid, counts)
+            layout = Layout(grid, self.dtype, True, pattern)
             terms, kernel = np.add.reduceat(self.terms, starts), planner.limits.sparse_kernel
-            return SparseProductTiles(self.a, self.b, self.name, layout, terms, 2 * most, kernel)
+            capacity = 2 * max(most, pattern.most)
+            return SparseProductTiles(self.a, self.b, self.name, layout, terms, capacity, kernel)
 
         largest = int(min(2**22, max(2**16, cumulative[-1] // (4 * planner.slots))))
         sizes, fullest = [int(largest / 2 ** (step / 2)) for step in range(15)], int(bounds.max())
@@ -104,8 +106,8 @@ class SparseProductTiles(Stage):
         # A wide operand is renumbered by sorting, and a narrow one gets a row of sums.
         scratch = np.minimum(24 * width, 2**20 + 48 * entries)
         scratch += 0 if self.kernel == "compiled" else 4 * gathered
-        steps = [tile_footprint(b, 3) + gathered, 2 * gathered, gathered + scratch + result]
-        left = 3 * a.block_bytes(heaviest_region(a)) + 16 * a.pattern.most
+        steps = [tile_footprint(b, 2) + gathered, 2 * gathered, gathered + scratch + result]
+        left = 2 * a.block_bytes(heaviest_region(a)) + 16 * a.pattern.most
         most = np.maximum(tile_footprint(a, 6), left + np.maximum.reduce(steps))
         return (earlier + most + np.minimum(result, 2**20)).astype(np.int64)
 
