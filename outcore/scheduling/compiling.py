@@ -59,24 +59,38 @@ def _settle_fixed_operands(
         if varying.intersection(each.inputs):
             varying.add(each)
             fixed.update({operand: None for operand in each.evaluated if operand not in varying})
+    # The user may change an array later. If one operand keeps its old values, then all must, or a
+    # result would mix old values with new ones.
+    from_arrays = [operand for operand in fixed if _reads_an_array(operand)]
+    is_any_kept = any(not _is_at_hand(op) or _would_be_stored(session, op) for op in from_arrays)
     held, replaced = 0, dict[Node, Node]()
     for operand in fixed:
+        must_keep = is_any_kept and operand in from_arrays
         rest = replace(session.options, memory=max(1, session.budget.memory - held))
         within = replace(session, options=rest) if held else session
         room = int(_RESIDENT_SHARE * session.budget.room(compiled=True)) - held
-        if not session.budget.workers and (constant := _load(within, operand, room)):
+        may_load = not session.budget.workers and (must_keep or not _is_at_hand(operand))
+        if may_load and (constant := _load(within, operand, room)):
             replaced[operand], held = constant, held + constant.source.nbytes
-        elif _would_be_stored(session, operand):
+        elif must_keep or _would_be_stored(session, operand):
             replaced[operand] = Constant(persist(within, [operand])[0])
     for each in order:
         replaced.setdefault(each, each.rewire(replaced.__getitem__) if each in varying else each)
     return [replaced[each] for each in outputs], held
 
 
+def _reads_an_array(operand: Node) -> bool:
+    return any(data.is_resident and data.shape for data in inputs_of([operand]))
+
+
+def _is_at_hand(operand: Node) -> bool:
+    """Whether the operand is as quick to evaluate as a copy of it would be to read."""
+    return is_light(operand) and all(data.is_resident for data in inputs_of([operand]))
+
+
 def _load(session: Session, operand: Node, room: int) -> Constant | None:
-    """The operand in memory, unless it does not fit or is as quick to evaluate as to read."""
-    is_at_hand = is_light(operand) and all(data.is_resident for data in inputs_of([operand]))
-    if is_at_hand or (not operand.sparse and operand.size * operand.dtype.itemsize > room):
+    """The operand in memory, unless it does not fit."""
+    if not operand.sparse and operand.size * operand.dtype.itemsize > room:
         return None
     try:
         constant = hold_in_memory(compute(session, [operand])[0])

@@ -122,3 +122,17 @@ def test_a_file_that_changes_after_compiling_is_noticed(tmp_path):
     np.save(tmp_path / "a.npy", np.zeros(3))
     with pytest.raises(oc.InputChangedError):
         add(np.ones(3))
+
+
+@pytest.mark.parametrize("memory", ["6MiB", "256MiB"])
+@pytest.mark.parametrize("wrap", [np.asarray, sp.csr_array])
+def test_a_changed_array_does_not_mix_old_values_with_new_ones(wrap, memory):
+    dense = 4 * np.eye(700)
+    matrix, vector = wrap(dense), np.ones(700)
+    compiled = oc.compile(
+        lambda v: (oc.matmul(matrix, v), oc.asarray(matrix).sum(axis=0) * v), vector, memory=memory
+    )
+    (matrix.data if sp.issparse(matrix) else matrix)[:] *= 4
+    direct, derived = compiled(vector)
+    assert np.array_equal(direct, 4 * vector)
+    assert np.array_equal(derived, 4 * vector)
