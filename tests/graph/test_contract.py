@@ -13,7 +13,7 @@ from cases import CASES, assert_right, stored
 from helpers import dense
 from outcore.api.conversion import new_session
 from outcore.api.running import save_in, saving
-from outcore.graph.core import stream
+from outcore.scheduling.planning import overlap
 from outcore.scheduling.running import task as tasks
 from outcore.scheduling.running import threads
 from strict_runs import shuffle_tasks
@@ -58,8 +58,8 @@ def test_matches_the_reference_at_random_tilings(name, rng):
 
 
 def test_tasks_hold_and_move_what_the_plan_says(name, rng, tmp_path, on_task, monkeypatch):
-    # On a busy machine tasks would read ahead, into memory that is planned apart from their own.
-    monkeypatch.setattr(stream, "_WAIT_SECONDS", np.inf)
+    # Overlap has memory of its own, and would let two tasks be traced at once.
+    monkeypatch.setattr(overlap, "_SPARE_SHARE", 0)
     case, options = CASES[name], {"memory": "24MiB", "threads": 1}
     arrays = case.inputs(rng, 1300)
     tensor = case.op(*stored(arrays, tmp_path, memory="12MiB"))

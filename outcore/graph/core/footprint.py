@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from outcore.base.regions import Region, Shape, extent, volume, whole
-from outcore.graph.core.needs import choose_band, is_banded, list_needs
+from outcore.graph.core.needs import Need, choose_band, is_banded, list_needs
 from outcore.graph.core.node import Fused, Leaf, Node, Stage
 
 
@@ -27,6 +27,12 @@ class Selective(Fused):
 def footprint(target: Node, region: Region, *, into: bool = False) -> int:
     """Return the most bytes that reading `region` holds. The buffer to read `into` is left out."""
     return sum(split_footprint(target, region, into=into))
+
+
+def joint_footprint(*needs: Need) -> int:
+    """Return the most bytes that reading some regions in turn holds, if all of them are kept."""
+    held, freed = zip(*(split_footprint(*need) for need in needs), strict=True)
+    return sum(held) + max(freed)
 
 
 def split_footprint(target: Node, region: Region, *, into: bool = False) -> tuple[int, int]:

@@ -232,7 +232,7 @@ class Diagonal(Node):
             return
         # Squares that are smaller than the operand's chunks would fetch each of them many times.
         edge = max(SLAB_EDGE, min(x.grain[-2:]))
-        for quarters in range(6):
+        for quarters in range(7):
             elements = max(2**20, edge**2) // 4**quarters
             step = planner.cap(min(self.shape[-1], edge, math.isqrt(elements)))
             batch = next(planner.bands(self.shape[:-1], max(1, elements // step**2), x.grain[:-2]))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from outcore.base.regions import Coord, Grid, Shape, ceil_div, meet, whole
-from outcore.graph.core.footprint import footprint
+from outcore.graph.core.footprint import joint_footprint
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.pieces import PieceCosts, stream_lazily
 from outcore.graph.core.reader import Reader
@@ -42,7 +42,7 @@ class GatherTiles(Stage):
     def working_bytes(self) -> int:
         slab = whole((min(self.tile[0], self.table.shape[0]), *self.tile[1:]))
         indexing = 32 * self.tile[0] + self.tile_bytes
-        return footprint(self.table, slab) + footprint(self.ids, whole(self.tile[:1])) + indexing
+        return joint_footprint((self.table, slab), (self.ids, whole(self.tile[:1]))) + indexing
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         rows, *rest = self.layout.grid.region(coord)

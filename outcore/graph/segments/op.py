@@ -159,7 +159,9 @@ def _list_steps(planner: Planner, operand: Node, tile: Shape, least: int = 0) ->
         width, tallest = math.prod(tile[1:]), _PIECE_ELEMENTS
     # Once a piece is small beside the tile's state, it is the tile that has to shrink.
     least = least or max(_LEAST_PIECE_ELEMENTS, min(_PIECE_ELEMENTS, math.prod(tile)) // 4)
-    pieces = (_PIECE_ELEMENTS >> n for n in range((_PIECE_ELEMENTS // least).bit_length()))
+    # A piece that took up all the memory would leave none for reading the next one ahead.
+    most = max(least, min(_PIECE_ELEMENTS, planner.memory // (6 * operand.dtype.itemsize)))
+    pieces = (most >> n for n in range((most // least).bit_length()))
     steps = (2 ** int(math.log2(max(1, piece // (width + 1) * 2))) for piece in pieces)
     yield from dict.fromkeys(planner.cap(min(step, tallest)) for step in steps)
 

@@ -24,7 +24,7 @@ from outcore.base.regions import (
 )
 from outcore.graph.array.reduce_tiles import ReductionFold
 from outcore.graph.core import cost
-from outcore.graph.core.footprint import footprint, tile_footprint
+from outcore.graph.core.footprint import footprint, joint_footprint, tile_footprint
 from outcore.graph.core.node import Node, Read, Work, node
 from outcore.graph.core.pieces import stream_lazily
 from outcore.graph.core.reader import Reader
@@ -84,7 +84,7 @@ class SegmentTiles(ReductionFold):
     def working_bytes(self) -> int:
         rows = range(min(self.step + 1, self.ids.size))
         data = (rows, *whole(self.tile[1:]))
-        reading = footprint(self.operand, data) + footprint(self.ids, (rows,))
+        reading = joint_footprint((self.operand, data), (self.ids, (rows,)))
         converting = min(2**20, 16 * (volume(data) + math.prod(self.tile)))
         if isinstance(self.arithmetic, WrapCheck):
             converting += 8 * volume(data) + 9 * math.prod(self.tile)

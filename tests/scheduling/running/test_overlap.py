@@ -18,7 +18,7 @@ from outcore.storage.tiles.sparse import SparseStore
 
 STREAMING = [
     *("cholesky", "solve", "elementwise", "reshape", "diagonal", "sum", "shared_pass"),
-    *("sparse_sum", "sparse_statistics", "segment_sum", "unsorted_sum"),
+    *("sparse_sum", "sparse_statistics", "segment_sum", "segment_prod_1d", "unsorted_sum"),
     *("cumprod", "grad_segment_prod"),
 ]
 
@@ -47,6 +47,8 @@ def slow_down(monkeypatch):
 @pytest.mark.parametrize("name", STREAMING)
 def test_a_slow_store_is_read_ahead_within_the_plan(name, slow_down, tmp_path):
     case, options = CASES[name], {"memory": "30MiB", "threads": 1}
+    if name.startswith("segment"):  # Each tile then reads several pieces, as it does of large data.
+        options["max_tile"] = 2**14
     arrays = case.inputs(np.random.default_rng(0), 1600)
     tensor = case.op(*stored(arrays, tmp_path, memory="6MiB"))
     expected = dense(oc.save(tensor, tmp_path / "quick", **options).compute())
