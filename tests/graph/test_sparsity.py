@@ -106,7 +106,7 @@ def test_a_task_multiplies_once_if_the_rows_it_needs_fit(
 
 
 @pytest.mark.parametrize("kind", ["power law", "overlapping", "transposed", "wide"])
-def test_each_task_of_a_sparse_product_holds_its_own_memory(kind, on_task, tmp_path):  # noqa: F811
+def test_each_task_of_a_sparse_product_holds_its_own_memory(kind, on_task, monkeypatch, tmp_path):  # noqa: F811
     def measure(run, stage, coords):
         if not stage.sparse:
             return run()
@@ -131,9 +131,11 @@ def test_each_task_of_a_sparse_product_holds_its_own_memory(kind, on_task, tmp_p
     left, right = stored([a, b], tmp_path, memory="12MiB")
     product = oc.matmul(left, right, *[kind == "transposed"] * 2, sparse=True)
     product.sum().compute()  # This loads the kernels.
+    # Blocks that are read ahead have an allowance of their own.
+    monkeypatch.setattr("outcore.graph.core.stream._WAIT_SECONDS", np.inf)
     sizes = []
     on_task(measure)
     result = oc.save(product, tmp_path / "out", memory="24MiB", threads=1)
-    assert all(peak <= planned + 2**18 for peak, planned in sizes)
+    assert max(peak - planned for peak, planned in sizes) <= 2**18, sizes
     assert len({planned for _, planned in sizes}) > 1
     assert abs(result.compute().to_scipy_sparse() - expected).max() < 1e-9

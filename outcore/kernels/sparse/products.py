@@ -101,21 +101,25 @@ def sparse_product(a: Any, b: Any, *, room: int = 0, kernel: str = "compiled") -
     return by_sparse.multiply(a, b, columns, width, room)
 
 
+def is_thin(vectors: int, dtype: np.dtype) -> bool:
+    """Whether a sparse block is never made dense to multiply it by so few vectors."""
+    return vectors <= (4 if dtype.kind == "c" else 16)
+
+
 def working_bytes(
-    a_bytes: int, b_bytes: int, acc_bytes: int, kernel: str = "compiled", width: int | None = None
+    a_bytes: int, b_bytes: int, acc_bytes: int, kernel: str = "compiled", thin: bool = False
 ) -> int:
     """Return the most that an `add_*` function allocates, apart from BLAS and the compiler.
 
-    The bytes of a sparse block are those of its three buffers. If just one operand is sparse,
-    `width` may say how many vectors it is multiplied by.
+    The bytes of a sparse block are those of its three buffers. `thin` says that just one operand
+    is sparse, and that `is_thin` holds for the other.
     """
     _check_kernel(kernel)
     operands = a_bytes + b_bytes
     # Even small blocks need room, as panels pad their rows and conversions widen their indices.
     compiled = min(_MAX_WORKING_BYTES, 2**17 + 32 * operands + 8 * acc_bytes)
     if kernel == "compiled":
-        # A sparse block is never made dense for so few vectors, and nothing else takes much.
-        return min(compiled, 2**21) if width is not None and width <= 4 else compiled
+        return min(compiled, 2**21) if thin else compiled
     sparse_part = min(_MAX_WORKING_BYTES, 48 * acc_bytes)
     return 2 * compiled + sparse_part + 8 * operands + 2 * acc_bytes
 

@@ -15,6 +15,7 @@ from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern, balanced_starts
 from outcore.base.regions import Grid, Region, Shape, band, boxes, extent, index, whole
 from outcore.storage.files.mapped import find_memmap
 from outcore.storage.source import Source
+from outcore.storage.tiles.sparse import view_as_csr
 
 
 def hash_arrays(*arrays: np.ndarray) -> str:
@@ -128,11 +129,8 @@ class MemorySparse(Source):
             return self.matrix[index(region)[:2]]
         offsets = self.matrix.indptr[rows.start : rows.stop + 1]
         taken = slice(offsets[0], offsets[-1])
-        # SciPy's constructor would copy these views, to let the larger arrays behind them go.
-        block = sp.csr_array(extent(region), dtype=self.matrix.dtype)
-        block.data, block.indices = self.matrix.data[taken], self.matrix.indices[taken]
-        block.indptr = offsets - offsets[0]
-        return block
+        parts = self.matrix.data[taken], self.matrix.indices[taken], offsets - offsets[0]
+        return view_as_csr(*parts, extent(region))
 
 
 def hold_arrays(arrays: Mapping[str, np.ndarray], shape: Shape) -> Source:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import scipy.sparse as sp
 
+from outcore.base import buffers
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.pattern import Pattern
 from outcore.base.regions import (
@@ -27,12 +28,28 @@ _OFFSET = np.dtype("<i4")
 
 
 def index_dtype(size: int) -> np.dtype:
+    """Return the narrowest dtype that SciPy takes for indices up to `size`."""
     return np.dtype("<i4" if size < 2**31 else "<i8")
 
 
 def csr_bytes(shape: tuple[int, ...], entries: int, dtype: np.dtype) -> int:
+    """Return the bytes of the three vectors of a CSR matrix."""
     width = index_dtype(max(*shape, entries)).itemsize
     return (shape[0] + 1) * width + entries * (width + dtype.itemsize)
+
+
+def view_as_csr(
+    values: np.ndarray, columns: np.ndarray, offsets: np.ndarray, shape: Shape
+) -> sp.csr_array:
+    """Wrap vectors as a matrix. SciPy's constructor would copy those that view a larger array."""
+    block = sp.csr_array(shape, dtype=values.dtype)
+    width = np.result_type(block.indptr, columns, offsets)
+    block.data = values
+    block.indices, block.indptr = (
+        columns.astype(width, copy=False),
+        offsets.astype(width, copy=False),
+    )
+    return block
 
 
 class SparseStore(PackedStore):
@@ -66,7 +83,7 @@ class SparseStore(PackedStore):
         return total
 
     def entries_in(self, coord: Coord) -> int:
-        """How many entries a committed tile really has."""
+        """Return how many entries a committed tile really has."""
         height = len(self.layout.grid.span(0, coord[0]))
         with self._shard(coord) as shard:
             return int(self._read_vector(shard, 0, range(height, height + 1), _OFFSET)[0])
@@ -80,8 +97,14 @@ class SparseStore(PackedStore):
 
     def _read_part(self, coord: Coord, part: Region) -> sp.csr_array:
         tile = self.layout.grid.region(coord)
-        height, width = extent(tile)
-        rows, column_type = shift(part[0], -tile[0].start), index_dtype(width)
+        rows = shift(part[0], -tile[0].start)
+        vectors = self._read_all(coord) if part[0] == tile[0] else self._read_rows(coord, rows)
+        block = view_as_csr(*vectors, (len(rows), len(tile[1])))
+        return block if part[1] == tile[1] else block[:, index(part, tile)[1]]
+
+    def _read_rows(self, coord: Coord, rows: range) -> Sequence[np.ndarray]:
+        height, width = extent(self.layout.grid.region(coord))
+        column_type = index_dtype(width)
         with self._shard(coord) as shard:
             offsets = self._read_vector(shard, 0, range(rows.start, rows.stop + 1), _OFFSET)
             last = range(height, height + 1)
@@ -94,8 +117,30 @@ class SparseStore(PackedStore):
             columns = self._read_vector(shard, start, taken, column_type)
             start += int(total) * column_type.itemsize
             values = self._read_vector(shard, start, taken, self.dtype)
-        block = sp.csr_array((values, columns, offsets - offsets[0]), shape=(len(rows), width))
-        return block if part[1] == tile[1] else block[:, index(part, tile)[1]]
+        return values, columns, offsets - offsets[0]
+
+    def _read_all(self, coord: Coord) -> Sequence[np.ndarray]:
+        """Read a tile into one buffer, so that no slab is fetched twice."""
+        height, width = extent(self.layout.grid.region(coord))
+        column_type, size = index_dtype(width), self._packed_bytes(coord)
+        start = (height + 1) * _OFFSET.itemsize
+        # The vectors are not padded. This lead aligns the values if the tile is as full as planned.
+        lead = -(size - self.pattern.count(coord) * self.dtype.itemsize) % 8
+        packed = buffers.empty((lead + size,), np.uint8)[lead:]
+        with self._shard(coord) as shard:
+            step, count = self.slab_bytes, len(shard.stored_slots())
+            views = [packed[slot * step : (slot + 1) * step] for slot in range(count)]
+            targets = [view if len(view) == step else None for view in views]
+            for view, data in zip(views, shard.slabs(range(count), targets), strict=True):
+                if data is not view:
+                    view[...] = data[: len(view)]
+        offsets = packed[:start].view(_OFFSET)
+        middle = start + int(offsets[-1]) * column_type.itemsize
+        stop = middle + int(offsets[-1]) * self.dtype.itemsize
+        if stop > min(size, count * step):  # The tile is not the one that the pattern describes.
+            return self._read_rows(coord, range(height))
+        vectors = packed[middle:stop].view(self.dtype), packed[start:middle].view(column_type)
+        return [np.require(vector, requirements="A") for vector in (*vectors, offsets)]
 
     def _vectors(self, coord: Coord, block: sp.sparray) -> Sequence[np.ndarray]:
         block = block.tocsr()
@@ -111,7 +156,7 @@ class SparseStore(PackedStore):
 def assemble(
     region: Region, parts: list[tuple[Region, sp.sparray]], dtype: np.dtype
 ) -> sp.csr_array:
-    """One CSR matrix for `region` from blocks that cover disjoint parts of it."""
+    """Make one CSR matrix for `region` from blocks that cover disjoint parts of it."""
     if len(parts) == 1 and parts[0][0] == region:
         return parts[0][1].tocsr()
     if not parts:
@@ -119,7 +164,7 @@ def assemble(
     total = sum(block.nnz for _, block in parts)
     width = index_dtype(max(*extent(region), total))
     if all(part[1] == region[1] for part, _ in parts):
-        return _stacked(region, sorted(parts, key=lambda each: each[0][0].start), width, dtype)
+        return _stack_bands(region, sorted(parts, key=lambda each: each[0][0].start), width, dtype)
     rows, columns, values = np.empty(total, width), np.empty(total, width), np.empty(total, dtype)
     first = 0
     for part, block in parts:
@@ -131,7 +176,7 @@ def assemble(
     return sp.csr_array((values, (rows, columns)), shape=extent(region))
 
 
-def _stacked(
+def _stack_bands(
     region: Region, bands: list[tuple[Region, sp.sparray]], width: np.dtype, dtype: np.dtype
 ) -> sp.csr_array:
     blocks, offsets = [block.tocsr() for _, block in bands], np.zeros(len(region[0]) + 1, width)

@@ -14,6 +14,7 @@ from outcore.kernels.sparse.products import (
     KERNELS,
     add_measured_product,
     add_sparse_product,
+    is_thin,
     sparse_product,
     working_bytes,
 )
@@ -334,8 +335,8 @@ print(len(compilations.buffer))
 def test_a_few_vectors_need_little_workspace(shape, density, dtype, form):
     rng = np.random.default_rng(9)
     a = scipy.sparse.random_array(shape, density=density, format=form, dtype=dtype, rng=rng)
-    for width in (1, 4):
+    for width in (1, max(n for n in range(99) if is_thin(n, a.dtype))):
         b, acc = np.ones((shape[1], width), dtype), np.zeros((shape[0], width), dtype)
         peak = peak_of(partial(add_sparse_product, acc, a, b, overwrite=True))
-        assert peak <= working_bytes(nbytes(a), b.nbytes, acc.nbytes, width=width) == 2**21
+        assert peak <= working_bytes(nbytes(a), b.nbytes, acc.nbytes, thin=True) == 2**21
         np.testing.assert_allclose(acc, a @ b, rtol=1e-4)

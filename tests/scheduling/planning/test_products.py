@@ -82,8 +82,8 @@ def test_means_copied_into_small_slabs_give_the_right_product(tmp_path, monkeypa
 def test_a_wide_sparse_matrix_is_multiplied_slowly_rather_than_refused(tmp_path):
     a = oc.save(sp.random_array((1000, 10**7), density=4e-5, rng=0), tmp_path / "a")
     np.lib.format.open_memmap(tmp_path / "w.npy", "w+", "float64", (10**7, 32))
-    plan = oc.plan(a @ oc.open(tmp_path / "w.npy"), memory="32MiB", threads=2)
-    assert plan.peak_memory <= 32 * 2**20
+    plan = oc.plan(a @ oc.open(tmp_path / "w.npy"), memory="26MiB", threads=2)
+    assert plan.peak_memory <= 26 * 2**20
 
 
 def test_slabs_within_a_chunk_give_the_right_product(tmp_path):

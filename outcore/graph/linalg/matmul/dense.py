@@ -170,13 +170,10 @@ class ProductTiles(Fold):
             del footprints[0]  # The only tile is on the diagonal, and reads `b` alone.
         held, reading = sum(kept for kept, _ in footprints), max(freed for _, freed in footprints)
         if self.compiled:
-            width = (
-                self.grid.tile[-1 if self.a.sparse else -2]
-                if self.a.sparse != self.b.sparse
-                else None
-            )
+            vectors = self.grid.tile[-1 if self.a.sparse else -2]
+            thin = self.a.sparse != self.b.sparse and sparse_products.is_thin(vectors, self.dtype)
             scratch = sparse_products.working_bytes(
-                blocks[0], blocks[1], self.state_bytes, self.kernel, width
+                blocks[0], blocks[1], self.state_bytes, self.kernel, thin
             )
         else:
             scratch = dense_products.working_bytes(self.grid.tile, self.state_dtype, sum(blocks))

@@ -102,24 +102,25 @@ def _rank_tilings(
         check_tile_count(rule.name, shape, min(counts.values()))
         counts = {each: count for each, count in counts.items() if count <= MOST_TILES}
     times = {each: estimate(*each) for each in counts}
-    # Narrow slabs of a sparse operand fit any budget, but fetch its rows thousands of times.
-    is_choosy = (a.sparse or b.sparse) and not _is_last_resort(planner, a, b)
-    slowest = 1 + 32 * min(times.values()) if is_choosy else math.inf
+    slowest = _limit_seconds(planner, a, b, min(times.values()))
     return sorted((each for each in times if times[each] <= slowest), key=times.__getitem__)
 
 
-def _is_last_resort(planner: Planner, a: Node, b: Node) -> bool:
-    """Whether a slow tiling is better than none.
+def _limit_seconds(planner: Planner, a: Node, b: Node, quickest: float) -> float:
+    """Return the time above which a tiling is refused, so that the planner tries fewer threads.
 
-    Refusing makes the planner try fewer threads, as long as there are several. A budget without
-    room for one stored tile and the kernel's buffers is refused too, as a little more would do.
+    Narrow slabs of a sparse operand fit any budget, but fetch its rows thousands of times.
     """
-    needs = (
+    needs = [
         tile_footprint(x, 0) + working_bytes(x.block_bytes(heaviest_region(x)), 0, 0)
         for x in (a, b)
         if x.sparse
-    )
-    return planner.slots == 1 and max(needs) <= planner.memory
+    ]
+    if needs and max(needs) > planner.memory:
+        # Not even one stored tile fits beside the kernel, so a little more memory would do.
+        return 0.02 + 2.5 * quickest
+    # On the last thread, a slow tiling is better than none.
+    return 1 + 32 * quickest if needs and planner.slots > 1 else math.inf
 
 
 def _align(
