@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any, cast
 
 from outcore.base.pattern import MAX_SPARSE_EDGE, subdivide
-from outcore.base.regions import Coord, Grid, Shape, boxes, round_up, volume, whole
+from outcore.base.regions import Coord, Grid, Shape, band, boxes, round_up, volume, whole
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint, heaviest_region
 from outcore.graph.core.lowering import SLAB_EDGE, AnyStage, Planner, TaskTooLargeError, matrix_slab
 from outcore.graph.core.needs import choose_band
 from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage, Work, ancestors, node
+from outcore.graph.core.pieces import shorten_slab
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.traffic import (
     count_banded,
@@ -50,9 +51,9 @@ class Materialize(Stage):
         x, region = self.operand, self.layout.grid.region(coord)
         # Behind a reshape or a join, bands of one grain cut the chunks differently in each tile.
         if self._is_irregular and volume(region):
-            band = choose_band(x, region)
-            if math.prod(map(min, band, map(len, region))) < 2 * math.prod(x.grain):
-                return Work(0, [Read(x, part) for part in boxes(region, band)])
+            box = choose_band(x, region)
+            if math.prod(map(min, box, map(len, region))) < 2 * math.prod(x.grain):
+                return Work(0, [Read(x, part) for part in boxes(region, box)])
         return Work(0, [Read(x, region)])
 
     def working_bytes(self) -> int:
@@ -141,6 +142,11 @@ def _propose_dense_layouts(planner: Planner, target: Node) -> Iterator[Layout]:
         )
     elements = planner.streaming_elements(target.size, target.dtype.itemsize)
     tiles: Iterator[Shape] = planner.bands(target.shape, elements, grain)
+    if slab is not None and isinstance(target, Fused) and max(chunk) > SLAB_EDGE:
+        # A tile of whole chunks that is thinner than a slab beats one that cuts through them.
+        size, rest = math.prod(band(target.shape, 1, grain)), list(tiles)
+        thin = (tuple(map(planner.cap, band(target.shape, size >> n, chunk))) for n in (1, 2))
+        tiles = iter([*(tile for tile in rest if math.prod(tile) >= size), *thin, *rest])
     if target.pattern is not None and slab is not None:
         # Square tiles keep a triangular or banded matrix's zeros out of the store.
         squares = ((*slab[:-2], *(planner.cap(edge),) * 2) for edge in (1024, 512, SLAB_EDGE))
@@ -148,7 +154,10 @@ def _propose_dense_layouts(planner: Planner, target: Node) -> Iterator[Layout]:
     for tile in tiles:
         grid = Grid.regular(target.shape, tile)
         pattern = target.pattern and target.pattern.regrid(grid.select((-2, -1)))
-        yield Layout(grid, target.dtype, pattern=pattern, slab=slab)
+        # A reader of whole rows fetches a slab of each tile across, so those should be short.
+        is_strip = slab is None and chunk[:1] > (SLAB_EDGE,) and tile[1:] != target.shape[1:]
+        wanted = shorten_slab(tile) if is_strip else slab
+        yield Layout(grid, target.dtype, pattern=pattern, slab=wanted)
 
 
 def _propose_sparse_layouts(planner: Planner, target: Node) -> Iterator[Layout]:

@@ -15,6 +15,7 @@ from outcore.storage.source import Block
 
 # A stream lists its reads, and one task may make millions of them.
 _LONGEST_STREAM = 256
+_SHORT_SLAB_ELEMENTS = 2**14
 
 
 def stream_lazily(reader: Reader, reads: Iterable[Read]) -> Iterator[Block]:
@@ -33,6 +34,14 @@ def takes_slow_pieces(planner: Planner) -> bool:
     Otherwise it is quicker to run fewer tasks at once, which leaves each of them more memory.
     """
     return planner.slots == 1
+
+
+def shorten_slab(tile: Shape) -> Shape | None:
+    """Return a short slab for a narrow tile that is read a few rows at a time, or else None."""
+    # A slab must divide its tile. Below this height, the nearest divisor could be tiny.
+    width, least = math.prod(tile[1:]), math.isqrt(tile[0]) + 1
+    fits = width * least <= _SHORT_SLAB_ELEMENTS
+    return (_SHORT_SLAB_ELEMENTS // width, *tile[1:]) if fits else None
 
 
 class PieceCosts:

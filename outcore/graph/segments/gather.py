@@ -9,7 +9,7 @@ import numpy as np
 from outcore.base.regions import Coord, Grid, Shape, ceil_div, meet, whole
 from outcore.graph.core.footprint import joint_footprint
 from outcore.graph.core.node import Node, Read, Stage, Work, node
-from outcore.graph.core.pieces import PieceCosts, stream_lazily
+from outcore.graph.core.pieces import PieceCosts, shorten_slab, stream_lazily
 from outcore.graph.core.reader import Reader
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
@@ -28,7 +28,9 @@ class GatherTiles(Stage):
 
     def __post_init__(self) -> None:
         shape = (self.ids.size, *self.table.shape[1:])
-        self.set_layout(Layout(Grid.regular(shape, self.tile), self.table.dtype))
+        # A gradient reads several gathers in one long expression, whose tiles are therefore small.
+        slab = shorten_slab(self.tile)
+        self.set_layout(Layout(Grid.regular(shape, self.tile), self.table.dtype, slab=slab))
         self._costs = PieceCosts()
 
     def work(self, coord: Coord) -> Work:

@@ -26,7 +26,7 @@ from outcore.graph.array.reduce_tiles import ReductionFold
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint, joint_footprint, tile_footprint
 from outcore.graph.core.node import Node, Read, Work, node
-from outcore.graph.core.pieces import stream_lazily
+from outcore.graph.core.pieces import shorten_slab, stream_lazily
 from outcore.graph.core.reader import Reader
 from outcore.graph.segments.borders import Borders
 from outcore.graph.segments.ids import add_next_row, check_order, check_range
@@ -62,8 +62,11 @@ class SegmentTiles(ReductionFold):
     exhaustive = compiled = estimated = True
 
     def __post_init__(self) -> None:
-        self.tile = self.grid.tile
-        self.set_layout(Layout(self.grid, self.dtype))
+        self.tile, slab = self.grid.tile, None
+        if self.tile[1:] != self.grid.shape[1:]:
+            # Readers take whole rows, which fetch a slab of every tile across, so those are short.
+            slab = shorten_slab(self.tile)
+        self.set_layout(Layout(self.grid, self.dtype, slab=slab))
 
     def spans(self, region: Region) -> Sequence[range]:
         rows = self.borders.find_possible(region[0]) if self.borders else range(self.ids.size)
