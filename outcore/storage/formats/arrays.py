@@ -130,7 +130,7 @@ class MemorySparse(Source):
         offsets = self.matrix.indptr[rows.start : rows.stop + 1]
         taken = slice(offsets[0], offsets[-1])
         parts = self.matrix.data[taken], self.matrix.indices[taken], offsets - offsets[0]
-        return view_as_csr(*parts, extent(region))
+        return view_as_csr(parts, extent(region))
 
 
 def hold_arrays(arrays: Mapping[str, np.ndarray], shape: Shape) -> Source:

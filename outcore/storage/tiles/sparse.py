@@ -38,10 +38,9 @@ def csr_bytes(shape: tuple[int, ...], entries: int, dtype: np.dtype) -> int:
     return (shape[0] + 1) * width + entries * (width + dtype.itemsize)
 
 
-def view_as_csr(
-    values: np.ndarray, columns: np.ndarray, offsets: np.ndarray, shape: Shape
-) -> sp.csr_array:
+def view_as_csr(vectors: Sequence[np.ndarray], shape: Shape) -> sp.csr_array:
     """Wrap vectors as a matrix. SciPy's constructor would copy those that view a larger array."""
+    values, columns, offsets = vectors
     block = sp.csr_array(shape, dtype=values.dtype)
     width = np.result_type(block.indptr, columns, offsets)
     block.data = values
@@ -99,7 +98,7 @@ class SparseStore(PackedStore):
         tile = self.layout.grid.region(coord)
         rows = shift(part[0], -tile[0].start)
         vectors = self._read_all(coord) if part[0] == tile[0] else self._read_rows(coord, rows)
-        block = view_as_csr(*vectors, (len(rows), len(tile[1])))
+        block = view_as_csr(vectors, (len(rows), len(tile[1])))
         return block if part[1] == tile[1] else block[:, index(part, tile)[1]]
 
     def _read_rows(self, coord: Coord, rows: range) -> Sequence[np.ndarray]:
@@ -154,7 +153,7 @@ class SparseStore(PackedStore):
 
 
 def assemble(
-    region: Region, parts: list[tuple[Region, sp.sparray]], dtype: np.dtype
+    region: Region, parts: Sequence[tuple[Region, sp.sparray]], dtype: np.dtype
 ) -> sp.csr_array:
     """Make one CSR matrix for `region` from blocks that cover disjoint parts of it."""
     if len(parts) == 1 and parts[0][0] == region:
