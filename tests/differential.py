@@ -425,7 +425,8 @@ OPS = (
 def draw_shape(rng, elements):
     rank = pick(rng, (1, 2, 2, 2, 2, 2, 3))
     shares = rng.dirichlet([pick(rng, (1.5, 20))] * rank)
-    return tuple(max(1, round(elements**share)) for share in shares)
+    shape = tuple(max(1, round(elements**share)) for share in shares)
+    return shape if math.prod(shape) <= MOST_ELEMENTS else draw_shape(rng, elements)
 
 
 def save_first(path, tensor, *_, **options):

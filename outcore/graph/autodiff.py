@@ -11,6 +11,7 @@ import numpy as np
 from outcore.base.dtypes import INEXACT, check_dtype
 from outcore.base.errors import InputChangedError, UnsupportedError
 from outcore.base.warning import warn
+from outcore.graph.array.cancelling import merge_pair
 from outcore.graph.array.captures import find_captured
 from outcore.graph.array.elementwise import cast, ufunc
 from outcore.graph.array.reduce import reduce
@@ -68,10 +69,18 @@ class _Trace:
 
     def _find_operands(self, each: Node) -> Sequence[Node]:
         if not isinstance(each, Stored) or not each.lineage.includes_any(self.wanted):
-            return each.inputs
+            return [self._step_over_pairs(operand) for operand in each.inputs]
         if each not in self.origins:
             self.origins[each] = each.rebuild_origin()
         return [self.origins[each]]
+
+    def _step_over_pairs(self, each: Node) -> Node:
+        """Skip pairs that cancel and are not wanted, so that a gradient keeps its identity."""
+        while (merged := merge_pair(each)) is not each and merged is each.inputs[0].inputs[0]:
+            if each in self.wanted or each.inputs[0] in self.wanted:
+                break
+            each = merged
+        return each
 
     def _explain_obstacle(self, each: Node) -> str | None:
         """The error for a node that depends on a wanted one in a way that cannot be followed."""
@@ -95,7 +104,7 @@ class _Trace:
             if (origin := self.origins.get(each)) in self.on_path:
                 flowing.setdefault(origin, []).append(_sum_to_shape(origin, total))
             for position in each.select_differentiated(self.wanted):
-                operand = each.inputs[position]
+                operand = self._step_over_pairs(each.inputs[position])
                 if operand in self.on_path and (share := self._pull_back(each, total, position)):
                     flowing.setdefault(operand, []).append(_sum_to_shape(operand, dense(share)))
         return totals

@@ -128,3 +128,28 @@ def test_an_op_without_a_gradient_says_so(function):
     x = oc.asarray(np.float32([0.5]))
     with pytest.raises(oc.OutcoreError, match="no gradient"):
         oc.grad(function(x), [x])
+
+
+@pytest.mark.parametrize(
+    ("make", "use"),
+    [
+        (lambda x: x.T, lambda a: a @ a.T),
+        (lambda x: x.T, lambda a: a.T * a.T),
+        (lambda x: x.T.T, lambda a: a.T @ a),
+        (lambda x: x.T, lambda a: np.cumsum(a, axis=1) * a),
+        (lambda x: x.T, lambda a: oc.triu(a) * a),
+        (lambda x: np.cumsum(x, axis=1), lambda a: a @ a.T),
+        (oc.triu, lambda a: a @ a.T),
+        (lambda x: x[None].transpose(2, 0, 1), lambda a: a.transpose(1, 0, 2) ** 2),
+        (lambda x: (x * (1 + 2j)).conj(), lambda a: (a * a.conj()).real),
+    ],
+)
+def test_a_view_that_a_later_view_undoes_gets_its_whole_gradient(make, use):
+    def differentiate_twice(a):
+        (first,) = oc.grad(np.sin(use(a)).sum(), [a])
+        return oc.compute(first, *oc.grad(abs(first).sum(), [a]))
+
+    view = make(oc.asarray(np.random.default_rng(0).random((4, 4))))
+    np.testing.assert_allclose(
+        differentiate_twice(view), differentiate_twice(oc.asarray(view.compute()))
+    )

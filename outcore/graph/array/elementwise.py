@@ -196,12 +196,8 @@ def where(condition: Operand, x: Operand, y: Operand) -> Node:
 
 
 def conjugate(x: Node) -> Node:
-    """Return the complex conjugate. Two conjugates in a row cancel."""
-    if x.dtype.kind != "c":
-        return x
-    if isinstance(x, Elementwise) and x.name == "conjugate":
-        return x.inputs[0]
-    return ufunc(np.conjugate, x)
+    """Return the complex conjugate."""
+    return ufunc(np.conjugate, x) if x.dtype.kind == "c" else x
 
 
 def adjoint(x: Node) -> Node:

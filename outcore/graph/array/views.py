@@ -82,13 +82,10 @@ class Transpose(Fused):
 
 
 def transpose(x: Node, axes: Sequence[int] | None = None) -> Node:
-    """Permute the axes of `x`, or reverse them. Two transposes in a row become one."""
+    """Permute the axes of `x`, or reverse them."""
     order = normal_axes("transpose", range(x.ndim)[::-1] if axes is None else axes, x.ndim)
     if len(order) != x.ndim:
         raise InvalidArgumentError(f"transpose: axes {order} must name all axes of shape {x.shape}")
-    if isinstance(x, Transpose):
-        order = tuple(x.axes[axis] for axis in order)
-        x = x.operand
     return x if order == tuple(range(x.ndim)) else Transpose(x, order)
 
 

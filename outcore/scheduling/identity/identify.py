@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from outcore.base.errors import InputChangedError
+from outcore.graph.array.cancelling import cancel_pairs
 from outcore.graph.core.node import Leaf, Node, ancestors
 from outcore.scheduling.identity.function_hash import describe_function
 from outcore.scheduling.identity.libraries import find_package
@@ -103,6 +104,7 @@ def what_changed(old: Identity, new: Identity) -> str:
 
 def _describe_graph(outputs: Sequence[Node], record: Callable[[Any], Any]) -> tuple[Any, Any]:
     """Describe each node, and say which are outputs. `record` gives a user's function a token."""
+    outputs = cancel_pairs(outputs)
     positions: dict[Any, int] = {data: at for at, data in enumerate(inputs_of(outputs))}
 
     def tokenize(value: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from outcore.base.regions import Region, whole
+from outcore.graph.array.cancelling import cancel_pairs
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import Arrays, Planner, TaskLimits
 from outcore.graph.core.materialize import Materialize, fused_behind, materialize
@@ -74,7 +75,8 @@ class GraphPlanner(Planner):
 
     def lower(self, outputs: Sequence[Node]) -> list[Node]:
         """Return fused nodes and stages that have the values of `outputs`."""
-        return self._lower_settled(settle_sparsity(_deduplicate(outputs), self, self._lower_inputs))
+        distinct = _deduplicate(cancel_pairs(outputs))
+        return self._lower_settled(settle_sparsity(distinct, self, self._lower_inputs))
 
     def _lower_inputs(self, op: Node) -> list[Node]:
         inputs = self._lower_settled(op.inputs)

@@ -1,0 +1,34 @@
+"""Two transposes in a row are one or none, and two conjugates cancel.
+
+They are not merged when they are made. With `a = x.T`, the graph of `a.T` would then no longer
+hold `a`, and a gradient for `a` would silently miss that use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from outcore.graph.array.elementwise import Elementwise
+from outcore.graph.array.views import Transpose, transpose
+from outcore.graph.core.node import Node, ancestors
+
+
+def cancel_pairs(outputs: Sequence[Node]) -> Sequence[Node]:
+    """Return the graph of `outputs` with all such pairs merged, as it is identified and run."""
+    merged: dict[Node, Node] = {}
+    for each in ancestors(outputs):
+        merged[each] = merge_pair(each.rewire(merged.__getitem__))
+    return [merged[each] for each in outputs]
+
+
+def merge_pair(outer: Node) -> Node:
+    """Return `outer` merged with its operand if they are such a pair, and otherwise itself."""
+    if isinstance(outer, Transpose) and isinstance(inner := outer.operand, Transpose):
+        return transpose(inner.operand, [inner.axes[axis] for axis in outer.axes])
+    if _is_conjugate(outer) and _is_conjugate(outer.inputs[0]):
+        return outer.inputs[0].inputs[0]
+    return outer
+
+
+def _is_conjugate(x: Node) -> bool:
+    return isinstance(x, Elementwise) and x.name == "conjugate" and x.inputs[0].dtype.kind == "c"
