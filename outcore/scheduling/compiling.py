@@ -12,6 +12,7 @@ from outcore.base.errors import BudgetError
 from outcore.graph.core.leaves import Constant, Parameter, hold_in_memory
 from outcore.graph.core.materialize import is_light
 from outcore.graph.core.node import Fused, Leaf, Node, ancestors
+from outcore.graph.sparsity import rebuild
 from outcore.scheduling.computing import compute, guard_call, persist
 from outcore.scheduling.identity.identify import inputs_of
 from outcore.scheduling.lowering import lower_for_gathering
@@ -75,7 +76,7 @@ def _settle_fixed_operands(
         elif must_keep or _would_be_stored(session, operand):
             replaced[operand] = Constant(persist(within, [operand])[0])
     for each in order:
-        replaced.setdefault(each, each.rewire(replaced.__getitem__) if each in varying else each)
+        replaced.setdefault(each, rebuild(each, replaced.__getitem__) if each in varying else each)
     return [replaced[each] for each in outputs], held
 
 

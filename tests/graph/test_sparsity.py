@@ -139,3 +139,9 @@ def test_each_task_of_a_sparse_product_holds_its_own_memory(kind, on_task, monke
     assert max(peak - planned for peak, planned in sizes) <= 2**18, sizes
     assert len({planned for _, planned in sizes}) > 1
     assert abs(result.compute().to_scipy_sparse() - expected).max() < 1e-9
+
+
+def test_a_compiled_function_scales_a_filled_in_product_as_a_sparse_one():
+    x, weights = oc.asarray(sp.csr_array([[1.0, 0], [0, 2]])), np.array([np.inf, 1])
+    scale = oc.compile(lambda v: (x @ x) * v, weights)
+    np.testing.assert_array_equal(dense(scale(weights)), [[np.inf, 0], [0, 4]])

@@ -35,8 +35,8 @@ from outcore.graph.core.node import Node, Read, Stage, Waits, Work, check_field,
 from outcore.graph.core.pieces import PieceCosts
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.stream import cut_into_slabs
-from outcore.graph.linalg.matmul.dense import inner_spans
 from outcore.graph.linalg.matmul.op import matmul
+from outcore.graph.linalg.matmul.terms import inner_spans
 from outcore.graph.linalg.matrices import Tril, check_matrices, triu
 from outcore.graph.linalg.triangles import check_pivots, warn_if_wrong_triangle
 from outcore.kernels.dense import products as dense_products
