@@ -122,5 +122,6 @@ def to_user(block: Block) -> Any:
 
 
 def new_session(op: str, given: Mapping[str, Any], also: tuple[str, ...] = ()) -> Session:
+    """Check the options `given` to `op`, which may `also` take others, and start a session."""
     options = resolve(op, given, also)
     return Session(options, watchers(options))

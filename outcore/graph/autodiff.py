@@ -11,11 +11,11 @@ import numpy as np
 from outcore.base.dtypes import INEXACT, check_dtype
 from outcore.base.errors import InputChangedError, UnsupportedError
 from outcore.base.warning import warn
-from outcore.graph.array.cancelling import merge_pair
 from outcore.graph.array.captures import find_captured
 from outcore.graph.array.elementwise import cast, ufunc
 from outcore.graph.array.reduce import reduce
 from outcore.graph.array.views import broadcast_to, dense, unit_axes, zeros_like
+from outcore.graph.cancelling import merge_pair
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.node import Node, ancestors
 from outcore.graph.linalg.cholesky.op import Cholesky, differentiate_stored_factor

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from outcore.base.errors import InputChangedError
-from outcore.graph.array.cancelling import cancel_pairs
+from outcore.graph.cancelling import cancel_pairs
 from outcore.graph.core.node import Leaf, Node, ancestors
 from outcore.scheduling.identity.function_hash import describe_function
 from outcore.scheduling.identity.libraries import find_package

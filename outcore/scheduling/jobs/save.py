@@ -55,7 +55,7 @@ class Notes(NamedTuple):
     """What a store records besides its elements: `write` applied to the values of `scalars`."""
 
     scalars: Sequence[Node] = ()
-    settings: tuple[Any, ...] = ()  # everything else that the notes depend on
+    settings: tuple[Any, ...] = ()  # This is all else that the notes depend on.
     write: Callable[..., Mapping[str, Any]] = dict
 
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from outcore.base.regions import Region, whole
-from outcore.graph.array.cancelling import cancel_pairs
+from outcore.graph.cancelling import cancel_pairs
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import Arrays, Planner, TaskLimits
 from outcore.graph.core.materialize import Materialize, fused_behind, materialize

@@ -30,10 +30,10 @@ class Format:
     """A kind of file. It lacks `open` or `write` if outcore cannot open it by name, or write it."""
 
     name: str
-    suffixes: tuple[str, ...]  # the endings of a name that choose this format
+    suffixes: tuple[str, ...]  # These endings of a name choose this format.
     open: Opener | None
     write: writers.Writer | None
-    tolerates: tuple[str, ...] = ()  # other endings that are true of it
+    tolerates: tuple[str, ...] = ()  # These other endings are true of it too.
 
     def reopen(self, saved: writers.Destination) -> Data:
         """Open an output that was saved in this format, whatever its name."""

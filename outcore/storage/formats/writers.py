@@ -30,7 +30,7 @@ class Destination:
     """Where a tensor is to be saved, and what kind of tensor it is."""
 
     location: Location
-    key: str | None  # the array's name, if the output is a group around it
+    key: str | None  # This names the array, if the output is a group around it.
     shape: Shape
     dtype: np.dtype
     sparse: bool
@@ -44,8 +44,8 @@ class Destination:
 class Writer(ABC):
     """The steps of writing one format. The output is made in the job's folder, and then moved."""
 
-    is_store = False  # whether it is outcore's own store, which takes notes, a key and a URL
-    in_row_order = False  # whether each tile must be a band of whole rows
+    is_store = False  # Only outcore's own store takes notes, a key and a URL.
+    in_row_order = False  # If true, each tile must be a band of whole rows.
     keeps_dtype = True
 
     def check(self, name: str, to: Destination) -> None:  # noqa: B027

@@ -24,11 +24,11 @@ _ANNDATA_AXES = {
 class Appearance(Enum):
     """What other programs see in an output."""
 
-    ARRAY = auto()  # a Zarr v3 array of its values, with the dimensions dim_0, dim_1, ...
-    BYTES = auto()  # a Zarr v3 array that only outcore can decode
-    GROUP = auto()  # a Zarr v3 group around an array of its values
-    CSR = auto()  # AnnData's sparse matrix, in its group's version of Zarr
-    FILE = auto()  # no Zarr at all
+    ARRAY = auto()  # It is a Zarr v3 array of its values, with the dimensions dim_0, dim_1, ...
+    BYTES = auto()  # It is a Zarr v3 array that only outcore can decode.
+    GROUP = auto()  # It is a Zarr v3 group around an array of its values.
+    CSR = auto()  # It is AnnData's sparse matrix, in its group's version of Zarr.
+    FILE = auto()  # It is not Zarr at all.
 
 
 def find_conflict(location: Location, appearance: Appearance, shape: Shape) -> str | None:

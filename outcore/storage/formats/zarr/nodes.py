@@ -20,7 +20,7 @@ class ZarrNode:
     """An array or a group, in Zarr v2 or v3."""
 
     location: Location
-    documents: dict[str, dict[str, Any]]  # its metadata files, by name
+    documents: dict[str, dict[str, Any]]  # These are its metadata files, by name.
 
     @property
     def version(self) -> Literal[2, 3]:
