@@ -2,6 +2,7 @@ from . import raw_ops
 from .api.arrays import clip, concatenate, grad, map_blocks, pairwise, relu, where
 from .api.background import Run, submit
 from .api.compiling import compile
+from .api.factor import Factor, cho_factor
 from .api.linalg import (
     add_diagonal,
     cho_inverse,
@@ -47,6 +48,7 @@ from .graphdef.importing import import_graphdef
 __all__ = [
     "BudgetError",
     "ClusterError",
+    "Factor",
     "InputChangedError",
     "IntegrityError",
     "JobStoppedError",
@@ -60,6 +62,7 @@ __all__ = [
     "__version__",
     "add_diagonal",
     "asarray",
+    "cho_factor",
     "cho_inverse",
     "cho_solve",
     "cholesky",

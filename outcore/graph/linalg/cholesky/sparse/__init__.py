@@ -1,0 +1,1 @@
+"""The Cholesky factor of a sparse matrix. `kernels/supernodal/cells.py` defines the terms."""

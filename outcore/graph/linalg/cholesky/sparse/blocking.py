@@ -1,0 +1,144 @@
+"""The table that says which cells a factor has, and in which record each of them lies."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Blocking:
+    """Cells are numbered down each group in turn, and a record is a run of one group's cells.
+
+    Every field is a vector of int64. Those that give starts end with the total.
+    """
+
+    group_columns: np.ndarray
+    group_cells: np.ndarray
+    # A group's front is the later rows that it or its descendants have. The first is its parent's.
+    front_starts: np.ndarray
+    parents: np.ndarray
+    widths: np.ndarray  # This is the width of each group's widest panel.
+    cell_rows: np.ndarray  # This is the group whose rows each cell has.
+    cell_flops: np.ndarray
+    index_starts: np.ndarray
+    value_starts: np.ndarray
+    record_cells: np.ndarray
+    # As a sparse tensor, the factor has a tile for each cell and each band of its columns.
+    band_columns: np.ndarray
+    tile_rows: np.ndarray
+    tile_bands: np.ndarray
+    tile_entries: np.ndarray
+
+    def pack(self) -> np.ndarray:
+        """Return the table as one vector, which begins with the lengths of the fields."""
+        vectors = [getattr(self, field.name) for field in fields(self)]
+        return np.concatenate([list(map(len, vectors)), *vectors])
+
+    @classmethod
+    def unpack(cls, packed: np.ndarray) -> Blocking:
+        """Return the table that `pack` turned into a vector."""
+        count = len(fields(cls))
+        return cls(*np.split(packed[count:], np.cumsum(packed[: count - 1])))
+
+    @property
+    def size(self) -> int:
+        return int(self.group_columns[-1])
+
+    @property
+    def groups(self) -> range:
+        return range(len(self.parents))
+
+    @property
+    def records(self) -> range:
+        return range(len(self.record_cells) - 1)
+
+    @cached_property
+    def widest(self) -> int:
+        return int(self.widths.max())
+
+    @cached_property
+    def first_records(self) -> np.ndarray:
+        """Each group's first record, which has its diagonal cell, and then the total."""
+        return np.searchsorted(self.record_cells, self.group_cells)
+
+    @cached_property
+    def cell_groups(self) -> np.ndarray:
+        return np.repeat(self.groups, np.diff(self.group_cells))
+
+    @cached_property
+    def children(self) -> list[list[int]]:
+        found: list[list[int]] = [[] for _ in self.groups]
+        for group in np.flatnonzero(self.parents >= 0).tolist():
+            found[self.parents[group]].append(group)
+        return found
+
+    @cached_property
+    def run_entries(self) -> int:
+        """The most entries that are read at once, unless they are one diagonal cell."""
+        sizes = np.diff(self.value_starts)
+        outer = sizes[self.cell_rows != self.cell_groups].max(initial=0)
+        return int(max(outer, np.diff(self.value_starts[self.record_cells]).max() // 4))
+
+    @cached_property
+    def _rows(self) -> list[int]:
+        return self.cell_rows.tolist()
+
+    @cached_property
+    def _by_row(self) -> list[np.ndarray]:
+        ends = np.cumsum(np.bincount(self.cell_rows))
+        return np.split(np.argsort(self.cell_rows, kind="stable"), ends[:-1])
+
+    def get_columns(self, group: int) -> range:
+        return range(self.group_columns[group], self.group_columns[group + 1])
+
+    def get_records(self, group: int) -> range:
+        return range(self.first_records[group], self.first_records[group + 1])
+
+    def get_cells(self, record: int) -> range:
+        return range(self.record_cells[record], self.record_cells[record + 1])
+
+    def get_group(self, record: int) -> int:
+        return int(self.cell_groups[self.record_cells[record]])
+
+    def find_record(self, cell: int) -> int:
+        return bisect_right(self.record_cells, cell) - 1
+
+    def find_cells(self, group: int, rows: range | None = None) -> range:
+        """Return the cells of `group`, or those of them whose rows are of the groups in `rows`."""
+        first, last = self.group_cells[group : group + 2].tolist()
+        if rows is None:
+            return range(first, last)
+        first = bisect_left(self._rows, rows.start, first, last)
+        return range(first, bisect_left(self._rows, rows.stop, first, last))
+
+    def find_rows(self, record: int) -> range:
+        """Return the groups whose rows `record` is for. A group's records leave no gap."""
+        cells, group = self.get_cells(record), self.get_group(record)
+        is_last = cells.stop == self.group_cells[group + 1]
+        return range(
+            self._rows[cells.start], self.groups.stop if is_last else self._rows[cells.stop]
+        )
+
+    def find_sources(self, row: int, groups: range) -> Iterator[tuple[int, int]]:
+        """Yield each of `groups` that has a cell in the rows of group `row`, and that cell."""
+        cells = self._by_row[row]
+        pairs = zip(self.cell_groups[cells].tolist(), cells.tolist(), strict=True)
+        return (pair for pair in pairs if pair[0] in groups)
+
+    def count_entries(self, cells: range) -> int:
+        return int(self.value_starts[cells.stop] - self.value_starts[cells.start])
+
+    def split_runs(self, cells: range) -> Iterator[range]:
+        """Cut `cells` into runs that lie in one record and are small enough to be read at once."""
+        start = cells.start
+        while start < cells.stop:
+            fitting = bisect_right(self.value_starts, self.value_starts[start] + self.run_entries)
+            end = self.record_cells[self.find_record(start) + 1]
+            stop = min(cells.stop, end, max(start + 1, fitting - 1))
+            yield range(start, stop)
+            start = stop

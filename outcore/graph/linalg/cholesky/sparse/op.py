@@ -1,0 +1,150 @@
+"""The ops on a sparse factor.
+
+`SparseCholesky` lowers to a stage of records, and a stored factor is a constant of such records.
+Neither has the matrix's shape, so the ops that take one are told their own.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import scipy.sparse as sp
+
+from outcore.base.dtypes import LINALG, check_dtype, real_of
+from outcore.base.errors import InvalidArgumentError
+from outcore.base.units import format_bytes
+from outcore.graph.array.views import dense, unit_axes
+from outcore.graph.core.leaves import Constant, Full, constant
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.node import Node, node
+from outcore.graph.linalg.cholesky.sparse import analysis as analyses
+from outcore.graph.linalg.cholesky.sparse import matrix, shuffle
+from outcore.graph.linalg.cholesky.sparse.factorization import (
+    Factorization,
+    Inputs,
+    SupernodalFactor,
+)
+from outcore.graph.linalg.cholesky.sparse.inverse import SelectedInverse
+from outcore.graph.linalg.cholesky.sparse.partition import choose_record_entries, partition
+from outcore.graph.linalg.cholesky.sparse.records import find_structure
+from outcore.graph.linalg.cholesky.sparse.sweeps import lower_sweeps
+from outcore.graph.linalg.cholesky.sparse.views import LogDetSum, LowerTiles
+from outcore.storage.formats.arrays import MemoryArray
+
+# Smaller records would fit any budget, but be too many.
+_LEAST_RECORD_ENTRIES = 2**12
+
+
+@node
+class SparseCholesky(Node):
+    """The factor of a matrix that is not empty. `ordering` is "auto", "natural" or a constant."""
+
+    a: Node
+    ordering: str | Node
+    name = "cho_factor"
+
+    def __post_init__(self) -> None:
+        check_dtype(self.name, "the matrix", self.a.dtype, LINALG)
+        if self.a.shape[0] >= 2**31:
+            raise InvalidArgumentError(
+                f"{self.name}: the matrix has {self.a.shape[0]:,} rows; give fewer than 2**31"
+            )
+        self.shape, self.dtype = self.a.shape, self.a.dtype
+
+    def lower(self, planner: Planner) -> Node:
+        lower = matrix.load_lower_triangle(planner, self.a)
+        graph = matrix.build_graph(lower)
+        analysis = analyses.analyse(graph, self._read_ordering(planner))
+        permuted = matrix.permute(lower, analysis.permutation)
+        largest = choose_record_entries(analysis, self.dtype, planner.memory, planner.max_tile)
+        sizes = [
+            largest >> at for at in range(4) if not at or largest >> at >= _LEAST_RECORD_ENTRIES
+        ]
+        return planner.first_fitting(
+            _build_stage(planner, graph, analysis, permuted, entries) for entries in sizes
+        )
+
+    def _read_ordering(self, planner: Planner) -> str | np.ndarray:
+        if isinstance(self.ordering, str):
+            return self.ordering
+        found = planner.peek(self.ordering, [(range(self.shape[0]),)])
+        assert found is not None
+        return found[0]
+
+
+def _build_stage(
+    planner: Planner,
+    graph: sp.csr_array,
+    analysis: analyses.Analysis,
+    permuted: sp.csc_array,
+    entries: int,
+) -> SupernodalFactor:
+    blocking, index, fronts = partition(graph, analysis, entries)
+    columns = np.repeat(np.arange(blocking.size, dtype=np.int32), np.diff(permuted.indptr))
+    triplets = permuted.indices.astype(np.int32, copy=False), columns, permuted.data
+    arrays = *triplets, permuted.diagonal().real, analysis.permutation, fronts, index
+    vectors = Inputs(*(Constant(MemoryArray(each)).lower(planner) for each in arrays))
+    shared = Factorization(
+        blocking, vectors, permuted.indptr[blocking.group_columns], planner.slots
+    )
+    flops = analysis.flops * (4 if permuted.dtype.kind == "c" else 1)
+    summary = (
+        f"The factor has {analysis.nonzeros:,} non-zeros, which need {flops:.4g} flops, and is "
+        f"stored as {blocking.value_starts[-1]:,} entries. Its analysis takes about "
+        f"{format_bytes(analyses.estimate_memory(graph, permuted.dtype))} in the calling process, "
+        "outside the budget."
+    )
+    return SupernodalFactor(shared, analysis.permutation, summary)
+
+
+@node
+class FactorSweeps(Node):
+    """`operand` times L or Lᴴ for each of `adjoints` in turn, or times their inverses.
+
+    The rows are permuted before and after, so both `operand` and the result have the user's order.
+    """
+
+    factor: Node
+    operand: Node
+    solves: bool
+    adjoints: tuple[bool, ...]
+    name = "cho_solve"
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype = self.operand.shape, self.operand.dtype
+
+    def lower(self, planner: Planner) -> Node:
+        if not self.size:
+            return Full(self.shape, self.dtype, 0)
+        return lower_sweeps(planner, self.factor, dense(self.operand), self.solves, self.adjoints)
+
+
+@node
+class FactorPart(Node):
+    """The "lower", "permutation", "logdet" or "inverse_diagonal" of a factor with that many `rows`."""
+
+    factor: Node
+    part: str
+    rows: int
+    value_dtype: np.dtype
+
+    def __post_init__(self) -> None:
+        self.name, self.sparse = self.part, self.part == "lower"
+        self.shape, self.dtype = {
+            "lower": ((self.rows, self.rows), self.value_dtype),
+            "permutation": ((self.rows,), np.dtype(np.int64)),
+            "logdet": ((), real_of(self.value_dtype)),
+            "inverse_diagonal": ((self.rows,), real_of(self.value_dtype)),
+        }[self.part]
+
+    def lower(self, planner: Planner) -> Node:
+        blocking, permutation = structure = find_structure(self.factor)
+        firsts = blocking.first_records[:-1]
+        if self.part == "lower":
+            return planner.first_fitting([LowerTiles(self.factor, blocking)])
+        if self.part == "permutation":
+            return constant(permutation, self.dtype).lower(planner)
+        if self.part == "logdet":
+            return LogDetSum(self.factor, firsts)
+        inverse = planner.first_fitting([SelectedInverse(self.factor, blocking)])
+        exchange, owners = shuffle.plan_exchange(planner, structure, (self.rows, 1), 1, self.dtype)
+        return unit_axes(shuffle.Gather(inverse, firsts[None], owners, exchange), self.shape)

@@ -1,0 +1,170 @@
+"""Solving and multiplying with a factor. Each sweep reads it once for each batch of columns.
+
+A task is one group. With L it runs after its children, and passes its sums for its front up to its
+parent. With Lᴴ it runs after its parent, and takes the values for its front from there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from outcore.base import buffers
+from outcore.base.regions import Coord
+from outcore.graph.core.lowering import Planner, TaskTooLargeError
+from outcore.graph.core.node import Node, Read, Work, node
+from outcore.graph.core.reader import Reader
+from outcore.graph.core.records import RecordStage
+from outcore.graph.linalg.cholesky.sparse import records, shuffle
+from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
+from outcore.graph.linalg.cholesky.sparse.records import CellReader, read_field
+from outcore.storage.source import Block
+
+# With this many columns the arithmetic takes far longer than reading the factor.
+_WIDEST_BATCH = 256
+_ROWS_AT_ONCE = 512
+
+
+@node
+class Sweep(RecordStage):
+    """L or Lᴴ, or its inverse if it `solves`, times the bands or the sweep that is `operand`.
+
+    A record has the group's rows of the `result`, and the `rows` and `values` that it passes on.
+    """
+
+    factor: Node
+    operand: Node
+    blocking: Blocking
+    exchange: shuffle.Exchange
+    value_dtype: np.dtype
+    solves: bool
+    adjoint: bool
+    compiled = True
+
+    def __post_init__(self) -> None:
+        table, widths = self.blocking, self.exchange.batch_widths[:, None]
+        self.name = ("solve" if self.solves else "multiply") + ("_down" if self.adjoint else "_up")
+        self._follows_sweep = isinstance(self.operand, Sweep)
+        own, passed = np.diff(table.group_columns), np.diff(table.front_starts)
+        self._most_rows = int((own + passed).max())
+        if self.adjoint:
+            passed = (own + passed) * np.array(list(map(bool, table.children)))
+        dtypes = {"rows": np.int32, "values": self.value_dtype, "result": self.value_dtype}
+        sizes = np.broadcast_arrays(passed, passed * widths, own * widths)
+        self.set_fields(dtypes, np.stack(sizes, axis=-1))
+
+    def tiles(self) -> Iterable[Coord]:
+        return [(at,) for at in range(self.size)[:: -1 if self.adjoint else 1]]
+
+    def _find_neighbours(self, position: int) -> list[int]:
+        """Return the records of this stage that the one at `position` reads."""
+        group = position % len(self.blocking.groups)
+        others = (
+            [int(self.blocking.parents[group])] if self.adjoint else self.blocking.children[group]
+        )
+        return [position - group + other for other in others if other >= 0]
+
+    def work(self, coord: Coord) -> Work:
+        table, (batch, group) = self.blocking, divmod(coord[0], len(self.blocking.groups))
+        width, own = int(self.exchange.batch_widths[batch]), range(coord[0], coord[0] + 1)
+        size = len(table.get_columns(group)) * width * self.value_dtype.itemsize
+        reads = [Read(self, (range(at, at + 1),)) for at in self._find_neighbours(coord[0])]
+        reads.append(Read(self.factor, (table.get_records(group),)))
+        if self._follows_sweep:
+            reads.append(records.declare_read(self.operand, own, size))
+        else:
+            reads.append(shuffle.declare_bands(self.operand, self.exchange, batch, size))
+        flops = 2 * width * table.count_entries(table.find_cells(group))
+        return Work(flops * (4 if self.value_dtype.kind == "c" else 1), reads, 1 + 16 / width)
+
+    def working_bytes(self) -> int:
+        table, stored = self.blocking, records.get_factor_dtype(self.factor)
+        row = self.exchange.grid.tile[1] * self.value_dtype.itemsize
+        entry = stored.itemsize + self.value_dtype.itemsize * (stored != self.value_dtype)
+        largest = max(table.run_entries, int(np.diff(table.value_starts).max()))
+        reading = (largest + table.run_entries) * entry + 2 * records.count_index_bytes(table)
+        slabs = min(2 * records.SLAB_BYTES, largest * entry)
+        return reading + slabs + self._most_rows * (4 * row + 32) + _ROWS_AT_ONCE * (row + 8)
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        table, (batch, group) = self.blocking, divmod(coord[0], len(self.blocking.groups))
+        columns, width = table.get_columns(group), int(self.exchange.batch_widths[batch])
+        first, own = table.first_records[group], len(columns)
+        by_user = np.argsort(read_field(reader, self.factor, first, "users"))
+        front = read_field(reader, self.factor, first, "front")
+        rows = np.concatenate([np.arange(columns.start, columns.stop, dtype=np.int32), front])
+        source = np.zeros((len(rows), width), self.value_dtype)
+        target = source if self.solves else np.zeros_like(source)
+        source[by_user] = self._read_operand(reader, batch, group).reshape(own, width)
+        if self.adjoint:
+            # Conjugating the vectors turns Lᴴ into Lᵀ, which BLAS can apply to a row-major matrix.
+            np.conjugate(source, out=source)
+        for position in self._find_neighbours(coord[0]):
+            theirs = read_field(reader, self, position, "rows")
+            values = read_field(reader, self, position, "values").reshape(-1, width)
+            if self.adjoint:
+                source[own:] = values[np.searchsorted(theirs, front)]
+            else:
+                target[np.searchsorted(rows, theirs)] += values
+        self._apply_cells(reader, group, rows, source, target)
+        result = target[by_user].reshape(-1)
+        if not self.adjoint:
+            return {"rows": front, "values": target[own:].flatten(), "result": result}
+        passed = len(rows) if table.children[group] else 0
+        values = source[:passed].flatten()
+        return {"rows": rows[:passed].copy(), "values": values, "result": result.conj()}
+
+    def _read_operand(self, reader: Reader, batch: int, group: int) -> np.ndarray:
+        if self._follows_sweep:
+            return read_field(
+                reader, self.operand, batch * len(self.blocking.groups) + group, "result"
+            )
+        return shuffle.collect_from_bands(reader, self.operand, self.exchange, batch, group)
+
+    def _apply_cells(
+        self, reader: Reader, group: int, rows: np.ndarray, source: np.ndarray, target: np.ndarray
+    ) -> None:
+        from outcore.kernels.supernodal.fortran import find_routines
+        from outcore.kernels.supernodal.sweep import sweep_cell
+
+        dtype, cells = self.value_dtype, CellReader(reader, self.blocking, self.factor)
+        work = buffers.empty((_ROWS_AT_ONCE * source.shape[1],), dtype)
+        tools = find_routines(dtype), work, np.empty(_ROWS_AT_ONCE, np.int64)
+        vectors = rows, source.reshape(-1), target.reshape(-1)
+        for _, (index, values) in cells.stream(self.blocking.find_cells(group), self.adjoint):
+            values = values.astype(dtype, copy=False)
+            sweep_cell(*tools, index, values, *vectors, self.solves, self.adjoint)
+            del index, values
+
+
+def lower_sweeps(
+    planner: Planner, factor: Node, operand: Node, solves: bool, adjoints: Sequence[bool]
+) -> Node:
+    """Return `operand` after a sweep for each of `adjoints`, with its rows in the user's order."""
+    structure, (size, count) = records.find_structure(factor), operand.shape
+    table = structure.blocking
+    for batch in _list_batches(planner.cap(min(count, _WIDEST_BATCH)), count):
+        exchange, owners = shuffle.plan_exchange(
+            planner, structure, (size, count), batch, operand.dtype
+        )
+        stages: list[Any] = [shuffle.Scatter(operand, owners, exchange)]
+        for adjoint in adjoints:
+            stages.append(
+                Sweep(factor, stages[-1], table, exchange, operand.dtype, solves, adjoint)
+            )
+        positions = np.arange(stages[-1].size).reshape(-1, len(table.groups))
+        stages.append(shuffle.Gather(stages[-1], positions, owners, exchange))
+        largest = max(stages, key=lambda stage: stage.peak)
+        if largest.peak <= planner.memory:
+            return stages[-1]
+    raise TaskTooLargeError(largest.name, largest.peak)
+
+
+def _list_batches(widest: int, count: int) -> Iterator[int]:
+    """Yield ever narrower widths that cut `count` columns evenly."""
+    while widest:
+        width = -(-count // -(-count // widest))
+        yield width
+        widest = width * 2 // 3

@@ -1,0 +1,88 @@
+"""What is read straight from a factor's records: L as a sparse matrix, and the determinant."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from outcore.base.dtypes import real_of
+from outcore.base.pattern import Pattern
+from outcore.base.regions import Coord, Grid
+from outcore.graph.core.node import Node, Stage, Work, node
+from outcore.graph.core.reader import Reader
+from outcore.graph.linalg.cholesky.sparse import records
+from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
+from outcore.graph.linalg.cholesky.sparse.records import CellReader, read_field
+from outcore.storage.source import Block
+from outcore.storage.tiles.layout import Layout
+
+
+@node
+class LowerTiles(Stage):
+    """Each tile is the non-zeros in some of a cell's columns."""
+
+    factor: Node
+    blocking: Blocking
+    name = "lower"
+    compiled = True
+
+    def __post_init__(self) -> None:
+        table = self.blocking
+        starts = (tuple(each[:-1].tolist()) for each in (table.group_columns, table.band_columns))
+        grid = Grid((table.size, table.size), tuple(starts))
+        counts = sp.coo_array(
+            (table.tile_entries, (table.tile_rows, table.tile_bands)), grid.counts
+        )
+        dtype = records.get_factor_dtype(self.factor)
+        self.set_layout(Layout(grid, dtype, True, Pattern.of(grid, counts)))
+
+    def _find_cell(self, coord: Coord) -> range:
+        table, (row, band) = self.blocking, coord
+        group = np.searchsorted(table.group_columns, table.band_columns[band], side="right") - 1
+        return table.find_cells(int(group), range(row, row + 1))
+
+    def work(self, coord: Coord) -> Work:
+        record = self.blocking.find_record((cell := self._find_cell(coord)).start)
+        size = self.blocking.count_entries(cell) * self.dtype.itemsize
+        return Work(0, [records.declare_read(self.factor, range(record, record + 1), size)])
+
+    def working_bytes(self) -> int:
+        cell = int(np.diff(self.blocking.value_starts).max()) * self.dtype.itemsize
+        return cell + min(cell, 2 * records.SLAB_BYTES) + records.count_index_bytes(self.blocking)
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        from outcore.kernels.supernodal.cells import compress
+
+        rows, columns = self.layout.grid.region(coord)
+        cell = CellReader(reader, self.blocking, self.factor).read(self._find_cell(coord).start)
+        vectors = compress(*cell, rows.start, len(rows), columns.start, columns.stop)
+        return sp.csr_array(vectors, shape=(len(rows), len(columns)))
+
+
+@node
+class LogDetSum(Stage):
+    """The sum of the terms that the records at `positions` hold."""
+
+    factor: Node
+    positions: np.ndarray
+    name = "logdet"
+
+    def __post_init__(self) -> None:
+        self.set_layout(
+            Layout(Grid.regular((), ()), real_of(records.get_factor_dtype(self.factor)))
+        )
+
+    def work(self, coord: Coord) -> Work:
+        size = 8 * len(self.positions)
+        return Work(0, [records.declare_read(self.factor, range(self.factor.size), size)])
+
+    def working_bytes(self) -> int:
+        return min(2 * records.SLAB_BYTES, self.factor.block_bytes((range(1),))) + 256 * len(
+            self.positions
+        )
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        out[...] = np.sum([read_field(reader, self.factor, at, "logdet") for at in self.positions])
+        return out

@@ -1,0 +1,1 @@
+"""Compiled loops for sparse Cholesky factors. Importing any of them loads Numba."""
