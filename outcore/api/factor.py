@@ -26,7 +26,7 @@ _POWER_STEPS, _PROBES = 3, 4
 
 
 def cho_factor(a: TensorLike, ordering: Any = "auto") -> Factor:
-    """The Cholesky factorization of a positive definite matrix, of which the lower triangle is used.
+    """The Cholesky factorization of a positive definite matrix, from its lower triangle.
 
     A sparse matrix is reordered to reduce its fill. `ordering` is "auto", which uses nested
     dissection unless the given order is as good; "natural"; or a permutation `p`, for which
@@ -43,7 +43,8 @@ def cho_factor(a: TensorLike, ordering: Any = "auto") -> Factor:
     op, matrix = "cho_factor", as_node(a, "cho_factor")
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise InvalidArgumentError(
-            f"{op}: expected one square matrix, got shape {matrix.shape}; for a batch, use oc.cholesky"
+            f"{op}: expected one square matrix, got shape {matrix.shape}; "
+            "for a batch, use oc.cholesky"
         )
     matrix = cast(matrix, np.dtype(np.float64)) if matrix.dtype.kind in "biu" else matrix
     check_dtype(op, "the matrix", matrix.dtype, LINALG)
@@ -154,7 +155,7 @@ class Factor:
         return self._apply("sample", z, solves=bool(precision), adjoints=(bool(precision),))
 
     def error(self) -> Tensor:
-        """An estimate of ‖A − L Lᴴ‖₂ / ‖A‖₂, from a few products with `A` in double precision.
+        """An estimate of ‖A - L Lᴴ‖₂ / ‖A‖₂, from a few products with `A` in double precision.
 
         >>> float(oc.cho_factor([[4.0, 2.0], [2.0, 10.0]]).error()) < 1e-15
         True

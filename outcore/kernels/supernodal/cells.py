@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray as Vector
 
-from outcore.kernels.supernodal.dispatch import helper, kernel
+from outcore.kernels.jit.compile import Input, Output, jit, jit_helper
 
 
 class Block(NamedTuple):
@@ -26,7 +26,7 @@ class Block(NamedTuple):
     start: int
 
 
-@helper
+@jit_helper
 def get_block(index: Vector, position: int) -> Block:
     """Return the block at `position` in a cell."""
     at = 1 + 4 * position
@@ -34,7 +34,7 @@ def get_block(index: Vector, position: int) -> Block:
     return Block(np.int64(index[at]), np.int64(index[at + 1]), rows, np.int64(index[at + 3]))
 
 
-@helper
+@jit_helper
 def find_block(index: Vector, column: int) -> Block:
     """Return the last block that starts at or before `column`, or else the first block."""
     low, high = 0, np.int64(index[0])
@@ -44,7 +44,7 @@ def find_block(index: Vector, column: int) -> Block:
     return get_block(index, low)
 
 
-@helper
+@jit_helper
 def bisect(rows: Vector, row: int, low: int) -> int:
     """Return the first position from `low` on at which the sorted `rows` reach `row`."""
     high = len(rows)
@@ -56,7 +56,7 @@ def bisect(rows: Vector, row: int, low: int) -> int:
     return low
 
 
-@helper
+@jit_helper
 def locate(rows: Vector, among: Vector, places: Vector) -> bool:
     """Write where each of `rows` is `among` more rows. Return whether they lie side by side."""
     place = np.int64(-1)
@@ -65,9 +65,9 @@ def locate(rows: Vector, among: Vector, places: Vector) -> bool:
     return place - places[0] == len(rows) - 1
 
 
-@kernel
+@jit
 def assemble(
-    index: Vector, values: Vector, low: int, high: int, rows: Vector, columns: Vector, data: Vector
+    index: Input, values: Output, low: int, high: int, rows: Input, columns: Input, data: Input
 ) -> None:
     """Put into a cell those entries of the matrix whose rows lie from `low` up to `high`."""
     for at in range(len(rows)):
@@ -77,8 +77,8 @@ def assemble(
             values[block.start + place * block.width + columns[at] - block.column] = data[at]
 
 
-@kernel
-def find_diagonal(index: Vector, size: int) -> Vector:
+@jit
+def find_diagonal(index: Input, size: int) -> Vector:
     """Return where the `size` diagonal entries of a diagonal cell are among its values."""
     places, count = np.empty(size, np.int64), 0
     for position in range(index[0]):
@@ -88,9 +88,9 @@ def find_diagonal(index: Vector, size: int) -> Vector:
     return places
 
 
-@kernel
+@jit
 def compress(
-    index: Vector, values: Vector, top: int, height: int, left: int, right: int
+    index: Input, values: Input, top: int, height: int, left: int, right: int
 ) -> tuple[Vector, Vector, Vector]:
     """Return the CSR vectors of a cell's non-zeros in the columns from `left` up to `right`."""
     ends = np.zeros(height + 2, np.int32)

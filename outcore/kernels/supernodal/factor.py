@@ -6,8 +6,8 @@
 import numpy as np
 from numpy import ndarray as Vector
 
+from outcore.kernels.jit.compile import Input, Output, jit, jit_helper
 from outcore.kernels.supernodal.cells import bisect, find_block, get_block, locate
-from outcore.kernels.supernodal.dispatch import helper, kernel
 from outcore.kernels.supernodal.fortran import (
     ADJOINT,
     GEMM,
@@ -24,7 +24,7 @@ from outcore.kernels.supernodal.fortran import (
 _LEAST_SYMMETRIC = 32
 
 
-@helper
+@jit_helper
 def _subtract_blocks(
     tools: tuple[Vector, Vector, Vector],
     cell: tuple[Vector, Vector],
@@ -65,18 +65,18 @@ def _subtract_blocks(
         first = last
 
 
-@kernel
+@jit
 def subtract_product(
-    blas: Vector,
-    work: Vector,
-    places: Vector,
-    index: Vector,
-    values: Vector,
-    left_index: Vector,
-    left: Vector,
-    right_index: Vector,
-    right: Vector,
-    is_diagonal: int,
+    blas: Input,
+    work: Output,
+    places: Output,
+    index: Input,
+    values: Output,
+    left_index: Input,
+    left: Input,
+    right_index: Input,
+    right: Input,
+    is_diagonal: bool,
 ) -> None:
     """A(i, j) -= L(i, k) L(j, k)ᴴ. Entries above the diagonal are left undefined."""
     for position in range(left_index[0]):
@@ -84,11 +84,11 @@ def subtract_product(
         b = find_block(right_index, a.column)
         if a.column == b.column:
             x, y = (a.rows, left[a.start :]), (b.rows, right[b.start :])
-            _subtract_blocks((blas, work, places), (index, values), x, y, a.width, is_diagonal != 0)
+            _subtract_blocks((blas, work, places), (index, values), x, y, a.width, is_diagonal)
 
 
-@kernel
-def factor_cell(blas: Vector, work: Vector, places: Vector, index: Vector, values: Vector) -> int:
+@jit
+def factor_cell(blas: Input, work: Output, places: Output, index: Input, values: Output) -> int:
     """L(j, j) = chol A(j, j), in place. Return the column of the first bad pivot, or else -1."""
     info = np.zeros(1, np.int32)
     for position in range(index[0]):
@@ -108,15 +108,15 @@ def factor_cell(blas: Vector, work: Vector, places: Vector, index: Vector, value
     return -1
 
 
-@kernel
+@jit
 def divide_cell(
-    blas: Vector,
-    work: Vector,
-    places: Vector,
-    index: Vector,
-    values: Vector,
-    diagonal_index: Vector,
-    diagonal: Vector,
+    blas: Input,
+    work: Output,
+    places: Output,
+    index: Input,
+    values: Output,
+    diagonal_index: Input,
+    diagonal: Input,
 ) -> None:
     """L(i, j) = A(i, j) L(j, j)⁻ᴴ, in place."""
     for position in range(index[0]):

@@ -3,11 +3,11 @@
 import numpy as np
 from numpy import ndarray as Vector
 
-from outcore.kernels.supernodal.dispatch import kernel
+from outcore.kernels.jit.compile import Input, jit
 
 
-@kernel
-def group_panels(parent: Vector, weights: Vector, most: int) -> Vector:
+@jit
+def group_panels(parent: Input, weights: Input, most: int) -> Vector:
     """Return each group's first panel, and then the number of panels.
 
     A group is one panel, or a run of panels that weigh at most `most`. Small subtrees stay whole.
@@ -37,8 +37,8 @@ def group_panels(parent: Vector, weights: Vector, most: int) -> Vector:
     return np.flatnonzero(is_first)
 
 
-@kernel
-def cut_rows(rows: Vector, starts: Vector, stops: Vector, group_of: Vector) -> Vector:
+@jit
+def cut_rows(rows: Input, starts: Input, stops: Input, group_of: Input) -> Vector:
     """Cut each panel's `rows[start:stop]` by group. Return (panel, start, stop) for each block."""
     blocks = np.empty((0, 3), np.int64)
     for is_writing in (False, True):
@@ -55,14 +55,14 @@ def cut_rows(rows: Vector, starts: Vector, stops: Vector, group_of: Vector) -> V
     return blocks
 
 
-@kernel
+@jit
 def write_indexes(
-    cell_blocks: Vector,
-    columns: Vector,
-    widths: Vector,
-    starts: Vector,
-    stops: Vector,
-    rows: Vector,
+    cell_blocks: Input,
+    columns: Input,
+    widths: Input,
+    starts: Input,
+    stops: Input,
+    rows: Input,
 ) -> Vector:
     """Return the indexes of all cells, end to end, in the form that `cells.get_block` reads."""
     index = np.zeros(

@@ -10,14 +10,14 @@ A cell of Z has the index of the same cell of L, and its squares hold both of th
 import numpy as np
 from numpy import ndarray as Vector
 
+from outcore.kernels.jit.compile import Input, Output, jit, jit_helper
 from outcore.kernels.supernodal.cells import bisect, find_block, get_block, locate
-from outcore.kernels.supernodal.dispatch import helper, kernel
 from outcore.kernels.supernodal.fortran import ADJOINT, GEMM, LEFT, PLAIN, TRSM, UPPER, call
 
 Side = tuple[Vector, Vector, Vector]  # These are a block's rows, its part of L, and its sums.
 
 
-@helper
+@jit_helper
 def _subtract_gathered(
     tools: tuple[Vector, Vector, Vector],
     cell: tuple[Vector, Vector],
@@ -56,25 +56,25 @@ def _subtract_gathered(
         first = last
 
 
-@helper
+@jit_helper
 def _divide(blas: Vector, b: Vector, height: int, square: Vector, width: int, flag: int) -> None:
     call(blas[TRSM], (LEFT, UPPER, flag, PLAIN, width, height, 1.0, square, width, b, width))
 
 
-@kernel
+@jit
 def subtract_products(
-    blas: Vector,
-    work: Vector,
-    places: Vector,
-    index: Vector,
-    values: Vector,
-    low_index: Vector,
-    l_low: Vector,
-    sums_low: Vector,
-    top_index: Vector,
-    l_top: Vector,
-    sums_top: Vector,
-    is_diagonal: int,
+    blas: Input,
+    work: Output,
+    places: Output,
+    index: Input,
+    values: Input,
+    low_index: Input,
+    l_low: Input,
+    sums_low: Output,
+    top_index: Input,
+    l_top: Input,
+    sums_top: Output,
+    is_diagonal: bool,
 ) -> None:
     """Given Z(i, k), subtract Z(i, k) L(k, j) from S(i, j), and Z(i, k)ᴴ L(i, j) from S(k, j).
 
@@ -87,18 +87,18 @@ def subtract_products(
             low = (a.rows, l_low[a.start :], sums_low[a.start :])
             top = (b.rows, l_top[b.start :], sums_top[b.start :])
             tools, cell = (blas, work, places), (index, values)
-            _subtract_gathered(tools, cell, low, top, a.width, is_diagonal != 0)
+            _subtract_gathered(tools, cell, low, top, a.width, is_diagonal)
 
 
-@kernel
+@jit
 def finish_cell(
-    blas: Vector,
-    work: Vector,
-    places: Vector,
-    index: Vector,
-    sums: Vector,
-    diagonal_index: Vector,
-    diagonal: Vector,
+    blas: Input,
+    work: Output,
+    places: Output,
+    index: Input,
+    sums: Output,
+    diagonal_index: Input,
+    diagonal: Input,
 ) -> None:
     """Turn S(i, j), which holds the terms of all later groups, into Z(i, j), given L(j, j)."""
     tools, cell, nothing = (blas, work, places), (index, sums), sums[:0]

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy import ndarray as Vector
 
+from outcore.kernels.jit.compile import Input, Output, jit, jit_helper
 from outcore.kernels.supernodal.cells import get_block, locate
-from outcore.kernels.supernodal.dispatch import helper, kernel
 from outcore.kernels.supernodal.fortran import (
     GEMM,
     GEMV,
@@ -18,8 +18,8 @@ from outcore.kernels.supernodal.fortran import (
 )
 
 
-@helper
-def _substitute(blas: Vector, t: Vector, size: int, x: Vector, count: int, flipped: int) -> None:
+@jit_helper
+def _substitute(blas: Vector, t: Vector, size: int, x: Vector, count: int, flipped: bool) -> None:
     """x = t⁻¹ x, or t⁻ᵀ x if `flipped`, for `count` columns."""
     if count == 1:
         call(blas[TRSV], (UPPER, PLAIN if flipped else TRANSPOSE, PLAIN, size, t, size, x, 1))
@@ -28,7 +28,7 @@ def _substitute(blas: Vector, t: Vector, size: int, x: Vector, count: int, flipp
         call(blas[TRSM], (RIGHT, UPPER, flag, PLAIN, count, size, 1.0, t, size, x, count))
 
 
-@helper
+@jit_helper
 def _multiply(
     blas: Vector,
     a: Vector,
@@ -36,7 +36,7 @@ def _multiply(
     x: Vector,
     y: Vector,
     sign: float,
-    flipped: int,
+    flipped: bool,
 ) -> None:
     """y = sign a x, or y += sign aᵀ x if `flipped`."""
     (height, width, count), kept = shape, 1.0 if flipped else 0.0
@@ -50,18 +50,18 @@ def _multiply(
         )
 
 
-@kernel
+@jit
 def sweep_cell(
-    blas: Vector,
-    work: Vector,
-    places: Vector,
-    index: Vector,
-    values: Vector,
-    names: Vector,
-    source: Vector,
-    target: Vector,
-    solves: int,
-    flipped: int,
+    blas: Input,
+    work: Output,
+    places: Output,
+    index: Input,
+    values: Input,
+    names: Input,
+    source: Input,
+    target: Output,
+    solves: bool,
+    flipped: bool,
 ) -> None:
     """Add a cell's product with `source` to `target`. The cell is transposed if `flipped`.
 

@@ -8,11 +8,11 @@ Davis, "Direct Methods for Sparse Linear Systems" (2006), chapter 4.
 import numpy as np
 from numpy import ndarray as Vector
 
-from outcore.kernels.supernodal.dispatch import helper, kernel
+from outcore.kernels.jit.compile import Input, jit, jit_helper
 
 
-@kernel
-def etree(offsets: Vector, neighbours: Vector, order: Vector, place: Vector) -> Vector:
+@jit
+def etree(offsets: Input, neighbours: Input, order: Input, place: Input) -> Vector:
     """Return the elimination tree: each column's parent is its first row below the diagonal."""
     parent, ancestor = np.full(len(order), -1, np.int32), np.full(len(order), -1, np.int32)
     for row in range(len(order)):
@@ -26,8 +26,8 @@ def etree(offsets: Vector, neighbours: Vector, order: Vector, place: Vector) -> 
     return parent
 
 
-@kernel
-def postorder(parent: Vector, children_in_order: Vector) -> Vector:
+@jit
+def postorder(parent: Input, children_in_order: Input) -> Vector:
     """Return the columns with each subtree in one run. Siblings keep the order that is given."""
     size = len(parent)
     span = np.ones(size, np.int32)
@@ -47,7 +47,7 @@ def postorder(parent: Vector, children_in_order: Vector) -> Vector:
     return visited
 
 
-@helper
+@jit_helper
 def _find_root(ancestor: Vector, column: int) -> int:
     while ancestor[column] != column:
         ancestor[column] = ancestor[ancestor[column]]
@@ -55,9 +55,9 @@ def _find_root(ancestor: Vector, column: int) -> int:
     return column
 
 
-@kernel
+@jit
 def column_counts(
-    offsets: Vector, neighbours: Vector, order: Vector, place: Vector, parent: Vector, post: Vector
+    offsets: Input, neighbours: Input, order: Input, place: Input, parent: Input, post: Input
 ) -> Vector:
     """Return the non-zeros in each column of the factor, by Gilbert, Ng and Peyton's method.
 
@@ -90,8 +90,8 @@ def column_counts(
     return counts
 
 
-@kernel
-def relaxed_supernodes(parent: Vector, counts: Vector) -> Vector:
+@jit
+def relaxed_supernodes(parent: Input, counts: Input) -> Vector:
     """Return the first column of each supernode, and then the number of columns.
 
     A run of columns with one pattern joins the supernode after it, if that holds its parent and
@@ -116,15 +116,15 @@ def relaxed_supernodes(parent: Vector, counts: Vector) -> Vector:
     return np.flatnonzero(is_first)
 
 
-@kernel
+@jit
 def supernode_rows(
-    offsets: Vector,
-    neighbours: Vector,
-    order: Vector,
-    place: Vector,
-    owner: Vector,
-    parent: Vector,
-    starts: Vector,
+    offsets: Input,
+    neighbours: Input,
+    order: Input,
+    place: Input,
+    owner: Input,
+    parent: Input,
+    starts: Input,
 ) -> Vector:
     """Return the sorted rows of every supernode s, beginning at `starts[s]` with its own columns.
 

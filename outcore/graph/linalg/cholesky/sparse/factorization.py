@@ -115,12 +115,10 @@ class _Updates(RecordStage):
         return reads + [Read(vector, entries) for vector in vectors[:3] if entries[0]]
 
     def _declare_sources(self, step: _Step) -> Read:
-        table, entries, count = self.shared.blocking, 0, 0
+        table, entries = self.shared.blocking, 0
         for top, cells in self._find_terms(step):
-            entries += table.count_entries(cells) + table.count_entries(range(top, top + 1)) * (
-                top not in cells
-            )
-            count += 1
+            entries += table.count_entries(range(top, top + 1))
+            entries += table.count_entries(cells[top in cells :])
         size = entries * self._value_dtype.itemsize
         return records.declare_read(self.factor, range(step.record), size)
 
@@ -179,8 +177,8 @@ class _Updates(RecordStage):
             values = read_field(reader, self.partials, step.start, "values")
             joined = Cell(index.copy(), values if values.flags.writeable else values.copy())
         del index
-        cells = split = records.split_cells(table, own, joined)
-        targets = dict(zip(table.cell_rows[own.start : own.stop].tolist(), split, strict=True))
+        cells = records.split_cells(table, own, joined)
+        targets = dict(zip(table.cell_rows[own.start : own.stop].tolist(), cells, strict=True))
         if step.start is None:
             joined.values[:] = 0
             self._assemble(table.get_group(step.record), targets, reader)

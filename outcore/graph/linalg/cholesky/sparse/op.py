@@ -120,7 +120,7 @@ class FactorSweeps(Node):
 
 @node
 class FactorPart(Node):
-    """The "lower", "permutation", "logdet" or "inverse_diagonal" of a factor with that many `rows`."""
+    """The "lower", "permutation", "logdet" or "inverse_diagonal" of a factor."""
 
     factor: Node
     part: str

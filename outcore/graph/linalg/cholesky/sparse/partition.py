@@ -10,7 +10,6 @@ import numpy as np
 import scipy.sparse as sp
 
 from outcore.base.pattern import MAX_SPARSE_EDGE, balanced_starts
-from outcore.base.regions import ceil_div
 from outcore.graph.linalg.cholesky.sparse.analysis import Analysis, get_adjacency
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 from outcore.graph.linalg.cholesky.sparse.matrix import invert_permutation
@@ -51,7 +50,7 @@ def partition(graph: sp.csr_array, analysis: Analysis, entries: int) -> Partitio
     blocks = grouping.cut_rows(panels.rows, panels.starts, panels.stops, group_of)
     keys = group_of[panels.columns[blocks[:, 0]]] * count + group_of[panels.rows[blocks[:, 1]]]
     order = np.argsort(keys, kind="stable")
-    (panel, starts, stops), keys = blocks[order].T, keys[order]
+    (panel, starts, stops), keys = blocks[order].T.copy(), keys[order]
     cell_blocks = np.flatnonzero(np.diff(keys, prepend=-1, append=-1))
     cell_groups, cell_rows = np.divmod(keys[cell_blocks[:-1]], count)
     group_cells = np.searchsorted(cell_groups, range(count + 1))
@@ -167,7 +166,7 @@ def choose_record_entries(
     analysis: Analysis, dtype: np.dtype, memory: int, edge: int | None
 ) -> int:
     """Return the first size to try. With 96 MiB a task or more, only the pattern decides it."""
-    for_parallelism = max(2**18, ceil_div(analysis.nonzeros, 24))
+    for_parallelism = max(2**18, analysis.nonzeros // 12)
     entries = min(
         2**25 // dtype.itemsize, for_parallelism, max(2**10, memory // (3 * dtype.itemsize))
     )
