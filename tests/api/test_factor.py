@@ -169,8 +169,9 @@ def test_a_matrix_of_zeros_is_not_positive_definite():
 def test_a_singular_laplacian_never_passes_silently(dtype):
     outcomes = set()
     for size in range(10, 34, 2):
-        a = shuffle(grid_laplacian(size, size))
-        a = (a - sp.diags_array(a.sum(axis=1))).astype(dtype)
+        weights = abs(fill_pattern(shuffle(grid_laplacian(size, size)), seed=size))
+        weights.setdiag(0)
+        a = (sp.diags_array(weights.sum(axis=1)) - weights).astype(dtype)
         with pytest.raises((oc.OutcoreWarning, np.linalg.LinAlgError)) as caught:
             oc.cho_factor(a).logdet().compute()
         outcomes.add("singular to working precision" in str(caught.value))

@@ -12,7 +12,7 @@ from sparse_matrices import PATTERNS, fill_pattern
 def eliminate(pattern):
     filled = np.tril(pattern)
     for column in range(len(filled)):
-        rows = np.flatnonzero(filled[:, column])
+        rows = column + np.flatnonzero(filled[column:, column])
         filled[np.ix_(rows, rows)] = True
     return np.tril(filled)
 
