@@ -148,7 +148,7 @@ def use_stored_factor(use, trial):
         if use is None:
             trial.times.append(time.perf_counter() - started)
             return
-        records = [path for path in trial.folder.glob("out/**/cho_factor-*/c/*/*")]
+        records = list(trial.folder.glob("out/**/cho_factor-*/c/*/*"))
         with trial:
             use(stored, b, records)
 

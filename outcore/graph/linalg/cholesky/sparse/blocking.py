@@ -89,9 +89,17 @@ class Blocking:
         return self.cell_rows.tolist()
 
     @cached_property
+    def depths(self) -> list[int]:
+        """How many ancestors each group has."""
+        found, parents = [0] * len(self.groups), self.parents.tolist()
+        for group in reversed(self.groups):
+            found[group] = found[parents[group]] + 1 if parents[group] >= 0 else 0
+        return found
+
+    @cached_property
     def _by_row(self) -> list[np.ndarray]:
-        ends = np.cumsum(np.bincount(self.cell_rows))
-        return np.split(np.argsort(self.cell_rows, kind="stable"), ends[:-1])
+        order = np.lexsort((-np.array(self.depths)[self.cell_groups], self.cell_rows))
+        return np.split(order, np.cumsum(np.bincount(self.cell_rows))[:-1])
 
     def get_columns(self, group: int) -> range:
         return range(self.group_columns[group], self.group_columns[group + 1])
@@ -124,11 +132,10 @@ class Blocking:
             self._rows[cells.start], self.groups.stop if is_last else self._rows[cells.stop]
         )
 
-    def find_sources(self, row: int, groups: range) -> Iterator[tuple[int, int]]:
-        """Yield each of `groups` that has a cell in the rows of group `row`, and that cell."""
+    def find_sources(self, row: int) -> Iterator[tuple[int, int]]:
+        """Yield each group that has a cell in the rows of group `row`, deepest first, with it."""
         cells = self._by_row[row]
-        pairs = zip(self.cell_groups[cells].tolist(), cells.tolist(), strict=True)
-        return (pair for pair in pairs if pair[0] in groups)
+        return zip(self.cell_groups[cells].tolist(), cells.tolist(), strict=True)
 
     def count_entries(self, cells: range) -> int:
         return int(self.value_starts[cells.stop] - self.value_starts[cells.start])

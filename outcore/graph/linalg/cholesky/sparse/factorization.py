@@ -1,17 +1,13 @@
 """The numeric factorization. It is left-looking, so each task makes one record, once.
 
-    L(j, j) = chol(A(j, j) - Σ L(j, k) L(j, k)ᴴ)
-    L(i, j) = (A(i, j) - Σ L(i, k) L(j, k)ᴴ) L(j, j)⁻ᴴ
-
-Near the root each group waits for the one before it, which would leave workers idle. So there a
-partial takes the terms of all but the last few groups, and starts early. The terms are subtracted
-in the same order either way, so the bits do not depend on the cluster.
+L(j, j) = chol(A(j, j) - Σ L(j, k) L(j, k)ᴴ)
+L(i, j) = (A(i, j) - Σ L(i, k) L(j, k)ᴴ) L(j, j)⁻ᴴ
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,11 +23,9 @@ from outcore.graph.core.records import RecordStage
 from outcore.graph.linalg.cholesky.sparse import records
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 from outcore.graph.linalg.cholesky.sparse.records import Cell, CellReader, Structure, read_field
+from outcore.graph.linalg.cholesky.sparse.steps import Step, find_awaited, find_terms, plan_steps
 from outcore.kernels.dense import triangular
 from outcore.storage.source import Block
-
-# A partial is worth writing and reading back only if it takes this many flops for each entry.
-_LEAST_PARTIAL_FLOPS = 1000
 
 
 class Inputs(NamedTuple):
@@ -53,41 +47,6 @@ class Factorization:
     blocking: Blocking
     vectors: Inputs
     entry_starts: np.ndarray  # This is where each group's entries of the matrix begin.
-    slots: int
-
-    @property
-    def lookahead(self) -> int:
-        """How many groups before its own a partial leaves out."""
-        return max(2, math.isqrt(self.slots))
-
-    def count_flops(self, record: int) -> tuple[float, float]:
-        """Return the flops of a record, and about how many of them a partial could take."""
-        table = self.blocking
-        cells, group = table.get_cells(record), table.get_group(record)
-        total = float(table.cell_flops[cells.start : cells.stop].sum())
-        depth = 2 * table.widths[max(0, group - self.lookahead) : group].sum() + table.widths[group]
-        return total, max(0.0, total - float(depth) * table.count_entries(cells))
-
-    def choose_partials(self) -> list[int]:
-        """Return the records of groups whose subtrees are more than one slot's share of work."""
-        table = self.blocking
-        below = np.add.reduceat(table.cell_flops.astype(np.float64), table.group_cells[:-1])
-        share = 0.75 * below.sum() / self.slots if self.slots > 1 else math.inf
-        for group in np.flatnonzero(table.parents >= 0):
-            below[table.parents[group]] += below[group]
-        return [
-            record
-            for group in np.flatnonzero(below > share)
-            for record in table.get_records(group)
-            if self.count_flops(record)[1]
-            > _LEAST_PARTIAL_FLOPS * table.count_entries(table.get_cells(record))
-        ]
-
-
-class _Step(NamedTuple):
-    record: int
-    sources: range  # These are the groups whose terms are subtracted.
-    start: int | None  # This is the partial to start from. Without one, it is the matrix.
 
 
 class _Updates(RecordStage):
@@ -97,15 +56,13 @@ class _Updates(RecordStage):
     shared: Factorization
     factor: RecordStage
     partials: RecordStage
-
-    def _find_step(self, position: int) -> _Step:
-        raise NotImplementedError
+    steps: list[Step]
 
     @property
     def _value_dtype(self) -> np.dtype:
         return self.shared.vectors.data.dtype
 
-    def _declare_inputs(self, step: _Step) -> list[Read]:
+    def _declare_inputs(self, step: Step) -> list[Read]:
         table, vectors = self.shared.blocking, self.shared.vectors
         cells, group = table.get_cells(step.record), table.get_group(step.record)
         reads = [Read(vectors.indexes, _span(table.index_starts, cells.start, cells.stop))]
@@ -114,38 +71,31 @@ class _Updates(RecordStage):
         entries = _span(self.shared.entry_starts, group, group + 1)
         return reads + [Read(vector, entries) for vector in vectors[:3] if entries[0]]
 
-    def _declare_sources(self, step: _Step) -> Read:
-        table, entries = self.shared.blocking, 0
-        for top, cells in self._find_terms(step):
+    def _find_diagonal(self, step: Step) -> int | None:
+        """Return the record with the diagonal cell by which `step` divides, unless it has it."""
+        table = self.shared.blocking
+        first = int(table.first_records[table.get_group(step.record)])
+        return first if self is self.factor and first < step.record else None
+
+    def work(self, coord: Coord) -> Work:
+        table, step, entries = self.shared.blocking, self.steps[coord[0]], 0
+        for _, top, cells in find_terms(table, step):
             entries += table.count_entries(range(top, top + 1))
             entries += table.count_entries(cells[top in cells :])
+        if (first := self._find_diagonal(step)) is not None:
+            entries += table.count_entries(table.get_cells(first)[:1])
         size = entries * self._value_dtype.itemsize
-        return records.declare_read(self.factor, range(step.record), size)
-
-    def _find_terms(self, step: _Step) -> Iterator[tuple[int, range]]:
-        """Yield each cell (j, k) that is needed, with the cells (i, k) that it multiplies."""
-        table = self.shared.blocking
-        rows = table.find_rows(step.record)
-        for source, top in table.find_sources(table.get_group(step.record), step.sources):
-            if cells := table.find_cells(source, rows):
-                yield top, cells
+        reads = self._declare_inputs(step)
+        reads.append(records.declare_read(self.factor, range(step.record), size))
+        flops = step.flops * (4 if self._value_dtype.kind == "c" else 1)
+        other = records.ENTRY_FLOPS * table.count_entries(table.get_cells(step.record))
+        return Work(flops, reads, 1 + other / max(1, flops))
 
     def waits_for(self, coord: Coord) -> tuple[Sequence[Read], Sequence[tuple[Stage, Coord]]]:
-        # A record waits for its children's records of the same rows, and so for all descendants'.
-        table, step = self.shared.blocking, self._find_step(coord[0])
-        group, rows = table.get_group(step.record), table.find_rows(step.record)
-        awaited, pending = [], list(table.children[group])
-        while pending:
-            if (child := pending.pop()) >= step.sources.stop:
-                pending += table.children[child]
-                continue
-            for record in table.get_records(child):
-                theirs = table.find_rows(record)
-                if group in theirs or (theirs.start < rows.stop and rows.start < theirs.stop):
-                    awaited.append(record)
-        if self is self.factor and step.record > table.first_records[group]:
-            awaited.append(int(table.first_records[group]))
-        return self._declare_inputs(step), [(self.factor, (record,)) for record in awaited]
+        step = self.steps[coord[0]]
+        awaited = [*find_awaited(self.shared.blocking, step), self._find_diagonal(step)]
+        tiles = [(self.factor, (record,)) for record in awaited if record is not None]
+        return self._declare_inputs(step), tiles
 
     def working_bytes(self) -> int:
         table, itemsize = self.shared.blocking, self._value_dtype.itemsize
@@ -160,7 +110,7 @@ class _Updates(RecordStage):
     def _chunk(self) -> int:
         return max(64, self.shared.blocking.run_entries // 4)
 
-    def _accumulate(self, step: _Step, reader: Reader, tools: Any) -> tuple[Cell, list[Cell]]:
+    def _accumulate(self, step: Step, reader: Reader, tools: Any) -> tuple[Cell, list[Cell]]:
         """Return a record's vectors and its cells, with the step's terms subtracted."""
         from outcore.kernels.supernodal.factor import subtract_product
 
@@ -183,7 +133,7 @@ class _Updates(RecordStage):
             joined.values[:] = 0
             self._assemble(table.get_group(step.record), targets, reader)
         source = CellReader(reader, table, self.factor)
-        for top, lower in self._find_terms(step):
+        for _, top, lower in find_terms(table, step):
             right = source.read(top)
             if top in lower:
                 subtract_product(*tools, *cells[0], *right, *right, True)
@@ -206,33 +156,22 @@ class _Updates(RecordStage):
 
 
 class SupernodalPartials(_Updates):
-    """For the `chosen` records, the matrix less the terms of all but the last few groups."""
+    """Records of the matrix, less the terms of distant descendants."""
 
     name = "cho_factor_partial"
 
-    def __init__(self, shared: Factorization, factor: RecordStage, chosen: list[int]) -> None:
-        self.shared, self.factor, self.chosen = shared, factor, chosen
-        self.inputs = (*shared.vectors, factor)
+    def __init__(self, shared: Factorization, factor: RecordStage, steps: list[Step]) -> None:
+        self.shared, self.factor, self.partials, self.steps = shared, factor, self, steps
+        self.inputs = (*shared.vectors, factor, self)
         sizes = np.diff(shared.blocking.value_starts[shared.blocking.record_cells])
-        self.set_fields({"values": self._value_dtype}, sizes[chosen])
-
-    def _find_step(self, position: int) -> _Step:
-        group = self.shared.blocking.get_group(self.chosen[position])
-        return _Step(self.chosen[position], range(group - self.shared.lookahead), None)
-
-    def work(self, coord: Coord) -> Work:
-        step = self._find_step(coord[0])
-        flops = self.shared.count_flops(step.record)[1] * (
-            4 if self._value_dtype.kind == "c" else 1
-        )
-        return Work(flops, [*self._declare_inputs(step), self._declare_sources(step)])
+        self.set_fields({"values": self._value_dtype}, sizes[[step.record for step in steps]])
 
     def working_bytes(self) -> int:
         return super().working_bytes() + records.count_index_bytes(self.shared.blocking)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         tools = records.make_tools(self.shared.blocking, self._value_dtype)
-        values = self._accumulate(self._find_step(coord[0]), reader, tools)[0].values
+        values = self._accumulate(self.steps[coord[0]], reader, tools)[0].values
         values.flags.writeable = False  # If it stays in memory, its reader then takes a copy.
         return {"values": values}
 
@@ -243,15 +182,16 @@ class SupernodalFactor(_Updates):
     name = "cho_factor"
     exhaustive = True
 
-    def __init__(self, shared: Factorization, permutation: np.ndarray, summary: str) -> None:
+    def __init__(
+        self, shared: Factorization, permutation: np.ndarray, slots: int, summary: str
+    ) -> None:
         self.shared, self.factor, self.summary = shared, self, summary
         self.structure = Structure(shared.blocking, permutation)
         self.set_fields(*records.describe_fields(shared.blocking, self._value_dtype))
-        chosen = shared.choose_partials()
-        self._starts = {record: position for position, record in enumerate(chosen)}
+        early, self.steps = plan_steps(shared.blocking, slots)
         self.inputs = (*shared.vectors, self)
-        if chosen:
-            self.partials = SupernodalPartials(shared, self, chosen)
+        if early:
+            self.partials = SupernodalPartials(shared, self, early)
             self.inputs += (self.partials,)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -261,12 +201,7 @@ class SupernodalFactor(_Updates):
     def remark(self, bytes_read: int) -> str:
         return self.summary
 
-    def _find_step(self, position: int) -> _Step:
-        group, start = self.shared.blocking.get_group(position), self._starts.get(position)
-        first = 0 if start is None else group - self.shared.lookahead
-        return _Step(position, range(first, group), start)
-
-    def _declare_inputs(self, step: _Step) -> list[Read]:
+    def _declare_inputs(self, step: Step) -> list[Read]:
         table, vectors = self.shared.blocking, self.shared.vectors
         reads, group = super()._declare_inputs(step), table.get_group(step.record)
         if step.record == table.first_records[group]:
@@ -275,26 +210,12 @@ class SupernodalFactor(_Updates):
                 reads.append(Read(vectors.fronts, front))
         return reads
 
-    def work(self, coord: Coord) -> Work:
-        table, step = self.shared.blocking, self._find_step(coord[0])
-        total, early = self.shared.count_flops(step.record)
-        flops = (total - early * (step.start is not None)) * (
-            4 if self._value_dtype.kind == "c" else 1
-        )
-        reads = [*self._declare_inputs(step), self._declare_sources(step)]
-        group = table.get_group(step.record)
-        if step.record > (first := int(table.first_records[group])):
-            size = table.count_entries(table.find_cells(group)[:1]) * self._value_dtype.itemsize
-            reads.append(records.declare_read(self, range(first, first + 1), size))
-        other = records.ENTRY_FLOPS * table.count_entries(table.get_cells(step.record))
-        return Work(flops, reads, 1 + other / max(1, flops))
-
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         from outcore.kernels.supernodal.factor import divide_cell
 
         table, (record,) = self.shared.blocking, coord
         group, tools = table.get_group(record), records.make_tools(table, self._value_dtype)
-        joined, cells = self._accumulate(self._find_step(record), reader, tools)
+        joined, cells = self._accumulate(self.steps[record], reader, tools)
         fields = dict.fromkeys(("blocking", "logdet", "users", "front"), np.empty(0, np.int32))
         if record == table.first_records[group]:
             diagonal = cells.pop(0)

@@ -69,9 +69,8 @@ class SelectedInverse(RecordStage):
         own, parent = table.get_records(group), table.parents[group]
         awaited = [*own[1:]] if record == own.start else []
         awaited += [int(table.first_records[parent])] if parent >= 0 else []
-        return [Read(self.factor, (range(table.get_records(group).start, self.size),))], [
-            (self, (at,)) for at in awaited
-        ]
+        later = Read(self.factor, (range(own.start, self.size),))
+        return [later], [(self, (at,)) for at in awaited]
 
     def work(self, coord: Coord) -> Work:
         table, (record,) = self.blocking, coord
@@ -84,11 +83,11 @@ class SelectedInverse(RecordStage):
             of_factor += table.count_entries(cells[1:])
             of_inverse += table.count_entries(range(own.stop, cells.stop))
         of_factor += table.count_entries(cells[:1])
+        # The indexes of the ancestors' cells come from the factor too.
+        later, itemsize = range(table.first_records[group], self.size), self._dtype.itemsize
         reads = [
-            records.declare_read(
-                self.factor, table.get_records(group), of_factor * self._dtype.itemsize
-            ),
-            records.declare_read(self, range(record, self.size), of_inverse * self._dtype.itemsize),
+            records.declare_read(self.factor, later, of_factor * itemsize),
+            records.declare_read(self, range(record + 1, self.size), of_inverse * itemsize),
         ]
         # Each entry meets every row of its panel. A group's mean height is exact for one panel.
         height = table.count_entries(cells) / len(table.get_columns(group))

@@ -83,9 +83,7 @@ def _build_stage(
     triplets = permuted.indices.astype(np.int32, copy=False), columns, permuted.data
     arrays = *triplets, permuted.diagonal().real, analysis.permutation, fronts, index
     vectors = Inputs(*(Constant(MemoryArray(each)).lower(planner) for each in arrays))
-    shared = Factorization(
-        blocking, vectors, permuted.indptr[blocking.group_columns], planner.slots
-    )
+    shared = Factorization(blocking, vectors, permuted.indptr[blocking.group_columns])
     flops = analysis.flops * (4 if permuted.dtype.kind == "c" else 1)
     summary = (
         f"The factor has {analysis.nonzeros:,} non-zeros, which need {flops:.4g} flops, and is "
@@ -93,7 +91,7 @@ def _build_stage(
         f"{format_bytes(analyses.estimate_memory(graph, permuted.dtype))} in the calling process, "
         "outside the budget."
     )
-    return SupernodalFactor(shared, analysis.permutation, summary)
+    return SupernodalFactor(shared, analysis.permutation, planner.slots, summary)
 
 
 @node

@@ -12,7 +12,14 @@ import scipy.sparse as sp
 import outcore as oc
 from outcore.api.conversion import new_session
 from outcore.api.running import compute_in
-from outcore.graph.linalg.cholesky.sparse import analysis, factorization, inverse, sweeps, views
+from outcore.graph.linalg.cholesky.sparse import (
+    analysis,
+    factorization,
+    inverse,
+    steps,
+    sweeps,
+    views,
+)
 from sparse_matrices import fill_pattern, grid_laplacian, shuffle
 from strict_runs import shuffle_tasks
 
@@ -101,7 +108,7 @@ def test_tasks_keep_to_their_planned_memory_and_reads(cube, part, monkeypatch):
 
 
 def test_the_bits_are_the_same_with_partials_in_any_order_and_on_a_cluster(client, monkeypatch):
-    monkeypatch.setattr(factorization, "_LEAST_PARTIAL_FLOPS", 0)
+    monkeypatch.setattr(steps, "_LEAST_PARTIAL_FLOPS", 0)
     a = fill_pattern(shuffle(grid_laplacian(11, 11, 11)))
     factor, b = oc.cho_factor(a), np.arange(1331.0)
     results = factor.solve(b), factor.inverse_diagonal(), factor.logdet()
