@@ -18,8 +18,10 @@ from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Constant, constant
 from outcore.graph.core.node import Node
 from outcore.graph.linalg.cholesky.sparse.op import FactorPart, FactorSweeps, SparseCholesky
-from outcore.scheduling import computing
-from outcore.scheduling.leases import Lease
+from outcore.scheduling.computing import guard_call
+from outcore.scheduling.identity.identify import inputs_of
+from outcore.scheduling.lowering import end_in_stores, lower_graph
+from outcore.scheduling.run import plan_run
 
 # `error` runs this many steps of the power method, on this many random vectors at once.
 _POWER_STEPS, _PROBES = 3, 4
@@ -224,13 +226,14 @@ class _SparseFactor(Factor):
         if isinstance(self._node, Constant):
             return self
         session = new_session("persist", options)
-        with computing.guarded(session, [self._node]):
-            portable = bool(session.budget.workers)
-            lowered = computing.fitted_for_storing(session, [self._node], portable)
-            prepared = session.prepare(lowered, stored=lowered.results)
-            session.execute(self._node.name, prepared, [session.scratch])
-            store: Any = prepared.schedule.places[lowered.results[0]]
-            store.lease = Lease(vars(session).pop("scratch"))
+        with guard_call(session, inputs_of([self._node])):
+            lowered = lower_graph(
+                session, [self._node], end_in_stores, bool(session.budget.workers)
+            )
+            run = plan_run(session, lowered, stored=lowered.results)
+            run.execute()
+            store: Any = run.schedule.places[lowered.results[0]]
+            store.lease = session.hand_over_scratch()
         return _SparseFactor(Constant(store), self._matrix)
 
     def _get_part(self, part: str) -> Tensor:

@@ -31,13 +31,13 @@ def get_block(index: Vector, position: int) -> Block:
     """Return the block at `position` in a cell."""
     at = 1 + 4 * position
     rows = index[index[at + 2] : index[at + 6]]
-    return Block(np.int64(index[at]), np.int64(index[at + 1]), rows, np.int64(index[at + 3]))
+    return Block(index[at], index[at + 1], rows, index[at + 3])
 
 
 @jit_helper
 def find_block(index: Vector, column: int) -> Block:
     """Return the last block that starts at or before `column`, or else the first block."""
-    low, high = 0, np.int64(index[0])
+    low, high = 0, index[0]
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if index[1 + 4 * middle] <= column else (low, middle)

@@ -27,8 +27,7 @@ def find_routines(dtype: np.dtype) -> np.ndarray:
     return np.array(found, np.int64)
 
 
-@intrinsic
-def call(typing_context: Any, address: Any, arguments: Any) -> Any:
+def _type_call(typing_context: Any, address: Any, arguments: Any) -> Any:
     """Call a routine with a tuple of arguments, each passed by reference as Fortran expects.
 
     Integers become 32-bit ones, and floats take the dtype of the first vector.
@@ -51,3 +50,6 @@ def call(typing_context: Any, address: Any, arguments: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(address, arguments), generate
+
+
+call: Any = intrinsic(_type_call)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections import OrderedDict
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
 from outcore.base.extras import require
+from outcore.graph.core.lowering import Planner
 from outcore.graph.linalg.cholesky.sparse.matrix import invert_permutation
 from outcore.storage.formats.arrays import hash_arrays
 
@@ -17,9 +17,6 @@ from outcore.storage.formats.arrays import hash_arrays
 _LEAST_SAVING = 0.05
 # A factor with at most this many entries for each of the matrix's cannot get much smaller.
 _SLIGHT_FILL = 1.5
-_KEPT_ANALYSES = 2
-
-_recent: OrderedDict[tuple[str, str], Analysis] = OrderedDict()
 
 
 class Analysis(NamedTuple):
@@ -40,16 +37,13 @@ class Analysis(NamedTuple):
         return float(np.square(self.counts, dtype=np.float64).sum())
 
 
-def analyse(graph: sp.csr_array, ordering: str | np.ndarray) -> Analysis:
-    """Return the analysis for "auto", "natural" or a permutation. The last few are remembered."""
-    key = (
-        hash_arrays(*get_adjacency(graph)),
-        ordering if isinstance(ordering, str) else hash_arrays(ordering),
+def find_analysis(planner: Planner, graph: sp.csr_array, ordering: str | np.ndarray) -> Analysis:
+    """Return the analysis, which is kept for any matrix with this pattern and pinned in a job."""
+    given = ordering if isinstance(ordering, str) else hash_arrays(ordering)
+    key = "cho_factor", hash_arrays(*get_adjacency(graph)), given
+    return Analysis(
+        **planner.analysis(key, lambda: analyse(graph, ordering)._asdict(), of_op=False)
     )
-    _recent[key] = found = _recent.pop(key, None) or _analyse_anew(graph, ordering)
-    while len(_recent) > _KEPT_ANALYSES:
-        _recent.popitem(last=False)
-    return found
 
 
 def get_adjacency(graph: sp.csr_array) -> tuple[np.ndarray, np.ndarray]:
@@ -62,7 +56,8 @@ def estimate_memory(graph: sp.csr_array, dtype: np.dtype) -> int:
     return 200 * graph.shape[0] + (72 + 2 * dtype.itemsize) * graph.nnz
 
 
-def _analyse_anew(graph: sp.csr_array, ordering: str | np.ndarray) -> Analysis:
+def analyse(graph: sp.csr_array, ordering: str | np.ndarray) -> Analysis:
+    """Analyse the graph in the order "auto", "natural" or a permutation."""
     if not isinstance(ordering, str):
         return _analyse_order(graph, ordering.astype(np.int32))
     size = graph.shape[0]

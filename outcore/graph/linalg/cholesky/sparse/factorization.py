@@ -17,7 +17,7 @@ from outcore.base import buffers
 from outcore.base.errors import NotPositiveDefiniteError
 from outcore.base.regions import Coord, split
 from outcore.base.warning import warn
-from outcore.graph.core.node import Node, Read, Stage, Work
+from outcore.graph.core.node import Node, Read, Stage, Waits, Work
 from outcore.graph.core.reader import Reader, footprint
 from outcore.graph.core.records import RecordStage
 from outcore.graph.linalg.cholesky.sparse import records
@@ -57,6 +57,11 @@ class _Updates(RecordStage):
     factor: RecordStage
     partials: RecordStage
     steps: list[Step]
+    op_name = "cho_factor"
+
+    @property
+    def peers(self) -> Sequence[Stage]:
+        return self.factor, self
 
     @property
     def _value_dtype(self) -> np.dtype:
@@ -89,13 +94,14 @@ class _Updates(RecordStage):
         reads.append(records.declare_read(self.factor, range(step.record), size))
         flops = step.flops * (4 if self._value_dtype.kind == "c" else 1)
         other = records.ENTRY_FLOPS * table.count_entries(table.get_cells(step.record))
-        return Work(flops, reads, 1 + other / max(1, flops))
+        held = self.peak - self.tile_bytes + self.block_bytes((range(coord[0], coord[0] + 1),))
+        return Work(flops, reads, 1 + other / max(1, flops), held)
 
-    def waits_for(self, coord: Coord) -> tuple[Sequence[Read], Sequence[tuple[Stage, Coord]]]:
+    def waits_for(self, coord: Coord) -> Waits:
         step = self.steps[coord[0]]
         awaited = [*find_awaited(self.shared.blocking, step), self._find_diagonal(step)]
         tiles = [(self.factor, (record,)) for record in awaited if record is not None]
-        return self._declare_inputs(step), tiles
+        return Waits(self._declare_inputs(step), tiles)
 
     def working_bytes(self) -> int:
         table, itemsize = self.shared.blocking, self._value_dtype.itemsize
@@ -162,7 +168,7 @@ class SupernodalPartials(_Updates):
 
     def __init__(self, shared: Factorization, factor: RecordStage, steps: list[Step]) -> None:
         self.shared, self.factor, self.partials, self.steps = shared, factor, self, steps
-        self.inputs = (*shared.vectors, factor, self)
+        self.inputs = tuple(shared.vectors)
         sizes = np.diff(shared.blocking.value_starts[shared.blocking.record_cells])
         self.set_fields({"values": self._value_dtype}, sizes[[step.record for step in steps]])
 
@@ -189,7 +195,7 @@ class SupernodalFactor(_Updates):
         self.structure = Structure(shared.blocking, permutation)
         self.set_fields(*records.describe_fields(shared.blocking, self._value_dtype))
         early, self.steps = plan_steps(shared.blocking, slots)
-        self.inputs = (*shared.vectors, self)
+        self.inputs = tuple(shared.vectors)
         if early:
             self.partials = SupernodalPartials(shared, self, early)
             self.inputs += (self.partials,)

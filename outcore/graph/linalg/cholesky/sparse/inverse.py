@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from outcore.base import buffers
 from outcore.base.dtypes import real_of
 from outcore.base.regions import Coord
-from outcore.graph.core.node import Node, Read, Stage, Work, node
+from outcore.graph.core.node import Node, Read, Waits, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import RecordStage
 from outcore.graph.linalg.cholesky.sparse import records
@@ -62,7 +62,7 @@ class SelectedInverse(RecordStage):
             if pairs:
                 yield top, pairs
 
-    def waits_for(self, coord: Coord) -> tuple[Sequence[Read], Sequence[tuple[Stage, Coord]]]:
+    def waits_for(self, coord: Coord) -> Waits:
         # A group's first record is made last, so it stands for the group and all its ancestors.
         table, (record,) = self.blocking, coord
         group = table.get_group(record)
@@ -70,7 +70,7 @@ class SelectedInverse(RecordStage):
         awaited = [*own[1:]] if record == own.start else []
         awaited += [int(table.first_records[parent])] if parent >= 0 else []
         later = Read(self.factor, (range(own.start, self.size),))
-        return [later], [(self, (at,)) for at in awaited]
+        return Waits([later], [(self, (at,)) for at in awaited])
 
     def work(self, coord: Coord) -> Work:
         table, (record,) = self.blocking, coord

@@ -10,7 +10,6 @@ import scipy.sparse as sp
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.regions import whole
 from outcore.base.warning import warn
-from outcore.graph.core.leaves import Upload
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import fused_behind
 from outcore.graph.core.node import Node, Stage
@@ -20,8 +19,8 @@ from outcore.graph.core.reader import Reader
 def load_lower_triangle(planner: Planner, a: Node) -> sp.csr_array:
     """Return the lower triangle of a lowered matrix. Zeros that it stores are kept."""
     stages = [each for each in fused_behind(a) if isinstance(each, Stage)]
-    if a.sparse and all(isinstance(each, Upload) and each.is_in_memory for each in stages):
-        matrix = sp.csr_array(Reader(attrgetter("operand.source")).read(a, whole(a.shape)))
+    if a.sparse and all(each.resident for each in stages):
+        matrix = sp.csr_array(Reader(attrgetter("resident")).read(a, whole(a.shape)))
     else:
         matrix = sp.csr_array(planner.probe(a))
     rows = np.repeat(np.arange(a.shape[0], dtype=np.int32), np.diff(matrix.indptr))

@@ -53,7 +53,7 @@ class SparseCholesky(Node):
     def lower(self, planner: Planner) -> Node:
         lower = matrix.load_lower_triangle(planner, self.a)
         graph = matrix.build_graph(lower)
-        analysis = analyses.analyse(graph, self._read_ordering(planner))
+        analysis = analyses.find_analysis(planner, graph, self._read_ordering(planner))
         permuted = matrix.permute(lower, analysis.permutation)
         largest = choose_record_entries(analysis, self.dtype, planner.memory, planner.max_tile)
         sizes = [
@@ -109,6 +109,11 @@ class FactorSweeps(Node):
 
     def __post_init__(self) -> None:
         self.shape, self.dtype = self.operand.shape, self.operand.dtype
+
+    @property
+    def evaluated(self) -> tuple[Node, ...]:
+        # The factor has no value as a tensor, so nothing may compute or store it as one.
+        return (self.operand,)
 
     def lower(self, planner: Planner) -> Node:
         if not self.size:

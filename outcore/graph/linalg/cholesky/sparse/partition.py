@@ -22,7 +22,7 @@ class Partition(NamedTuple):
     """The table of cells, and the long vectors that it points into."""
 
     blocking: Blocking
-    index: np.ndarray
+    indexes: np.ndarray
     fronts: np.ndarray
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from outcore.base import buffers
 from outcore.base.regions import shift
 from outcore.base.units import KiB
-from outcore.graph.core.node import Node, Read
+from outcore.graph.core.node import Node, Read, Stage
 from outcore.graph.core.reader import Leaf, Reader
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 
@@ -29,7 +29,7 @@ SLAB_BYTES = 256 * KiB
 class Cell(NamedTuple):
     """The two vectors that kernels take."""
 
-    index: np.ndarray
+    index: np.ndarray  # type: ignore[assignment]
     values: np.ndarray
 
 
@@ -67,27 +67,29 @@ def describe_fields(blocking: Blocking, dtype: np.dtype) -> tuple[dict[str, Any]
     return small | {"index": np.int32, "values": dtype}, lengths
 
 
+def _get_holder(records: Node) -> Any:
+    return records.source if isinstance(records, Leaf) else records
+
+
 def get_factor_dtype(factor: Node) -> np.dtype:
     """Return the dtype of a lowered factor's values."""
-    holder: Any = factor.source if isinstance(factor, Leaf) else factor
-    return holder.layout.fields.dtypes["values"]
+    return _get_holder(factor).layout.fields.dtypes["values"]
 
 
 def read_field(
     reader: Reader, records: Node, position: int, name: str, span: range | None = None
 ) -> np.ndarray:
     """Return one field of a record, or a part of it."""
-    reader._checkpoint()
-    source: Any = reader._source(records)
-    vector = source.read_field(int(position), name, span)
-    reader.bytes_read += vector.nbytes * (source.location is not None)
+    if isinstance(records, Stage):
+        return reader.record(records, int(position), name, span)
+    vector = _get_holder(records).read_field(int(position), name, span)
+    reader.bytes_read += vector.nbytes
     return vector
 
 
 def declare_read(records: Node, positions: range, size: float) -> Read:
     """Declare that a task reads about `size` bytes from some of the records at `positions`."""
-    holder: Any = records.source if isinstance(records, Leaf) else records
-    total = holder.layout.fields.record_bytes[positions.start : positions.stop].sum()
+    total = _get_holder(records).layout.fields.record_bytes[positions.start : positions.stop].sum()
     return Read(records, (positions,), size / max(1, int(total)))
 
 

@@ -61,7 +61,7 @@ def plan_steps(table: Blocking, slots: int) -> tuple[list[Step], list[Step]]:
     flops = np.add.reduceat(table.cell_flops.astype(np.float64), table.record_cells[:-1])
     finals = [Step(at, range(1, len(table.groups)), None, flops[at].item()) for at in table.records]
     subtrees = np.add.reduceat(flops, table.first_records[:-1])
-    for group in np.flatnonzero(table.parents >= 0):
+    for group in np.flatnonzero(table.parents >= 0).tolist():
         subtrees[table.parents[group]] += subtrees[group]
     # Smaller subtrees are many enough to run side by side.
     crowded = np.flatnonzero((subtrees > 0.75 * flops.sum() / slots) & (slots > 1))

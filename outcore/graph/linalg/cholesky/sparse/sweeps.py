@@ -113,8 +113,8 @@ class Sweep(RecordStage):
         if not self.adjoint:
             return {"rows": front, "values": target[own:].flatten(), "result": result}
         passed = len(rows) if table.children[group] else 0
-        values = source[:passed].flatten()
-        return {"rows": rows[:passed].copy(), "values": values, "result": result.conj()}
+        known = source[:passed].flatten()
+        return {"rows": rows[:passed].copy(), "values": known, "result": result.conj()}
 
     def _read_operand(self, reader: Reader, batch: int, group: int) -> np.ndarray:
         if self._follows_sweep:

@@ -76,7 +76,7 @@ def test_tasks_keep_to_their_planned_memory_and_reads(cube, part, monkeypatch):
         result = {
             "solve": stored.solve(b),
             "inverse_diagonal": stored.inverse_diagonal(),
-            "lower": stored.lower.sum(),
+            "lower": stored.lower[:, :600].sum(),
         }[part]
     result.compute(**options)  # This compiles the kernels.
     kind = {
@@ -114,16 +114,16 @@ def test_the_bits_are_the_same_with_partials_in_any_order_and_on_a_cluster(clien
     results = factor.solve(b), factor.inverse_diagonal(), factor.logdet()
 
     def list_stages(**options):
-        return [stage.name for stage in oc.plan(factor, max_tile=40, **options).stages]
+        return [stage.name for stage in oc.plan(factor, max_tile=48, **options).stages]
 
     assert "cho_factor_partial" in list_stages(threads=2)
     assert "cho_factor_partial" not in list_stages(threads=1)
-    expected = oc.compute(*results, max_tile=40, threads=1)
+    expected = oc.compute(*results, max_tile=48, threads=1)
     assert abs(a @ expected[0] - b).max() < 1e-10
-    found = [oc.compute(*results, max_tile=40, client=client)]
+    found = [oc.compute(*results, max_tile=48, client=client)]
     for threads in (2, 16):
         with shuffle_tasks(threads):
-            found.append(oc.compute(*results, max_tile=40, threads=threads))
+            found.append(oc.compute(*results, max_tile=48, threads=threads))
     for values in found:
         assert [each.tobytes() for each in values] == [each.tobytes() for each in expected]
 
@@ -134,13 +134,13 @@ def test_a_factor_that_was_persisted_on_a_cluster_solves_there(client, cube):
 
 
 def test_a_task_carries_neither_the_matrix_nor_the_analysis(cube):
-    from outcore.scheduling.computing import fitted_for_storing
+    from outcore.scheduling.computing import plan_saving
     from outcore.scheduling.running.programs import pickle_stage
 
     large = fill_pattern(shuffle(grid_laplacian(150, 150)))
     session = new_session("plan", {"workers": 2}, also=("workers",))
     solution = oc.cho_factor(large).solve(np.ones(large.shape[0]))
-    stages = fitted_for_storing(session, [solution._node], portable=True).stages
+    stages = plan_saving(session, [solution._node]).lowered.stages
     for stage in stages:
         if stage.name != "upload":
             assert len(pickle_stage(stage, stage, dict.fromkeys(stages))) < 2 * large.shape[0]
@@ -149,7 +149,7 @@ def test_a_task_carries_neither_the_matrix_nor_the_analysis(cube):
 def test_a_second_matrix_with_the_same_pattern_reuses_the_analysis(monkeypatch):
     pattern, b = shuffle(grid_laplacian(12, 11), seed=5), np.ones(132)
     oc.cho_factor(fill_pattern(pattern)).logdet().compute()
-    monkeypatch.setattr(analysis, "_analyse_anew", None)
+    monkeypatch.setattr(analysis, "analyse", None)
     second = fill_pattern(pattern, seed=1)
     assert abs(second @ oc.cho_factor(second).solve(b).compute() - b).max() < 1e-13
 
@@ -182,3 +182,12 @@ def test_a_saved_solution_resumes_at_the_task(tmp_path, monkeypatch):
     saved = oc.save(solution, tmp_path / "x.zarr", **options)
     assert len(made) == len(set(made)) + 1
     assert saved.compute().tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_solve_can_be_compiled(is_stored):
+    a = fill_pattern(shuffle(grid_laplacian(12, 11)))
+    factor = oc.cho_factor(a).persist() if is_stored else oc.cho_factor(a)
+    solve = oc.compile(factor.solve, np.zeros(132))
+    for b in np.ones(132), np.arange(132.0):
+        assert abs(a @ solve(b) - b).max() < 1e-11
