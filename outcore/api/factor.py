@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from outcore.api import linalg
 from outcore.api.conversion import TensorLike, as_node, new_session
-from outcore.api.sources import eye
+from outcore.api.factor_error import estimate_error
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import LINALG, check_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
+from outcore.display import factor_view
+from outcore.graph.array import elementwise
 from outcore.graph.array.elementwise import cast
 from outcore.graph.array.views import dense, unit_axes
-from outcore.graph.core.leaves import Constant, constant
+from outcore.graph.core.leaves import Constant, Full, constant
 from outcore.graph.core.node import Node
+from outcore.graph.core.records import RecordCopy
+from outcore.graph.linalg.cholesky.op import cholesky, logdet
 from outcore.graph.linalg.cholesky.sparse.op import FactorPart, FactorSweeps, SparseCholesky
-from outcore.scheduling.computing import guard_call
-from outcore.scheduling.identity.identify import inputs_of
-from outcore.scheduling.lowering import end_in_stores, lower_graph
-from outcore.scheduling.run import plan_run
-
-# `error` runs this many steps of the power method, on this many random vectors at once.
-_POWER_STEPS, _PROBES = 3, 4
+from outcore.graph.linalg.matrices import DiagonalMatrix
+from outcore.graph.linalg.solve import solve
+from outcore.graph.origins import Stored
+from outcore.scheduling import computing
 
 
 def cho_factor(a: TensorLike, ordering: Any = "auto") -> Factor:
@@ -34,8 +33,9 @@ def cho_factor(a: TensorLike, ordering: Any = "auto") -> Factor:
     dissection unless the given order is as good; "natural"; or a permutation `p`, for which
     `a[p][:, p]` is factored. Planning holds a sparse matrix in this process, but never its factor.
 
-    Nothing runs until a result is computed, and every run factors anew: use `persist` to factor
-    once. A run raises `numpy.linalg.LinAlgError`, naming a row, if `a` is not positive definite.
+    Nothing runs until a result is computed, and every run factors anew: `oc.save` and `persist`
+    factor once. A run raises `numpy.linalg.LinAlgError`, naming a row, if `a` is not positive
+    definite.
 
     >>> import scipy.sparse as sp
     >>> f = oc.cho_factor(sp.csr_array([[4.0, 2.0], [2.0, 10.0]]))
@@ -52,12 +52,12 @@ def cho_factor(a: TensorLike, ordering: Any = "auto") -> Factor:
     check_dtype(op, "the matrix", matrix.dtype, LINALG)
     order = _check_ordering(ordering, matrix.shape[0])
     if matrix.sparse and matrix.size:
-        return _SparseFactor(SparseCholesky(matrix, order), matrix)
+        return SparseFactor(SparseCholesky(matrix, order), matrix.shape[0], matrix)
     if isinstance(order, Node) and matrix.size:
         raise InvalidArgumentError(
             f"{op}: a dense matrix has no fill to reduce, and keeps its order; leave out `ordering`"
         )
-    return Factor(linalg.cholesky(Tensor(dense(matrix)))._node, matrix)
+    return Factor(cholesky(dense(matrix)), matrix.shape[0], matrix)
 
 
 def _check_ordering(ordering: Any, size: int) -> str | Node:
@@ -75,7 +75,7 @@ def _check_ordering(ordering: Any, size: int) -> str | Node:
 
 
 class Factor:
-    """The lazy factorization `A[p][:, p] = L Lᴴ` that `oc.cho_factor` returns.
+    """The lazy factorization `A[p][:, p] = L Lᴴ` from `oc.cho_factor`, `oc.save` or `oc.open`.
 
     Only `lower` has the order `p`. All other arguments and results have the rows of `A`.
 
@@ -84,24 +84,28 @@ class Factor:
     array([0.25  , 0.0625])
     """
 
-    def __init__(self, node: Node, matrix: Node) -> None:
+    _is_sparse = False
+    __array_ufunc__ = None  # Otherwise NumPy would take a factor for an element of an array.
+
+    def __init__(self, node: Node, size: int = 0, matrix: Node | None = None) -> None:
         if not isinstance(node, Node):
             raise UnsupportedError("a Factor is not made directly; use oc.cho_factor")
         self._node, self._matrix = node, matrix
-        self.shape, self.dtype = matrix.shape, matrix.dtype
+        self.shape, self.dtype = (size, size), node.dtype
 
     def __repr__(self) -> str:
-        kind = "sparse" if self._matrix.sparse else "dense"
-        return (
-            f"<Factor of a {kind} {self.shape[0]:,} × {self.shape[1]:,} {self.dtype.name} matrix>"
-        )
+        return factor_view.factor_text(self._node, self.shape, self._is_sparse)
+
+    def _repr_html_(self) -> str:
+        return factor_view.factor_html(self._node, self.shape, self._is_sparse)
 
     def _as_operand(self, op: str) -> Node:
-        if op != "plan":
+        if op not in ("plan", "save"):
             raise UnsupportedError(
                 f"{op}: a Factor is not a tensor; use its solve, logdet or sample, or its .lower"
             )
-        return self._node
+        is_records = self._is_sparse and isinstance(self._node, Constant)
+        return RecordCopy(self._node) if is_records else self._node  # type: ignore[arg-type]
 
     @property
     def lower(self) -> Tensor:
@@ -162,20 +166,12 @@ class Factor:
         >>> float(oc.cho_factor([[4.0, 2.0], [2.0, 10.0]]).error()) < 1e-15
         True
         """
-        if not self.shape[0]:
-            return Tensor(constant(0.0))
-        a = Tensor(self._matrix)
-        below, diagonal = linalg.tril(a, -1), linalg.diagonal(a).real[:, None]
-
-        def multiply(x: Tensor) -> Tensor:
-            return below @ x + below.conj().T @ x + diagonal * x
-
-        def multiply_gap(x: Tensor) -> Tensor:
-            return multiply(x) - self._apply("error", x, solves=False, adjoints=(True, False))
-
-        start = np.random.default_rng(0).standard_normal((self.shape[0], _PROBES))
-        probes = Tensor(constant(start / np.linalg.norm(start, axis=0)))
-        return _estimate_norm(multiply_gap, probes) / _estimate_norm(multiply, probes)
+        if self._matrix is None:
+            raise UnsupportedError(
+                "error: a factor's store does not hold the matrix; use the factor that "
+                "oc.save(oc.cho_factor(a), path) returns, which costs little if it is finished"
+            )
+        return estimate_error(self._matrix, lambda x: self._apply("error", x, False, (True, False)))
 
     def persist(self, **options: Any) -> Factor:
         """Factor into scratch, for use in several runs. The scratch goes when the result does.
@@ -184,16 +180,18 @@ class Factor:
         >>> f.solve([4.0, 8.0]).compute()
         array([1., 2.])
         """
-        return Factor(self.lower.persist(**options)._node, self._matrix)
+        session = new_session("persist", options)
+        (store,) = computing.persist(session, [self._as_operand("save")])
+        return type(self)(Stored(store, self._node), self.shape[0], self._matrix)
 
     def _get_part(self, part: str) -> Tensor:
-        lower = Tensor(self._node)
         if part == "permutation":
             return Tensor(constant(np.arange(self.shape[0], dtype=np.int64)))
         if part == "inverse_diagonal":
-            inverse = linalg.solve_triangular(lower, eye(self.shape[0], dtype=self.dtype))
+            identity = DiagonalMatrix(Full(self.shape[:1], self.dtype, 1), self.shape)
+            inverse = Tensor(solve(self._node, identity, lower=True))
             return (inverse * inverse.conj()).real.sum(0)
-        return linalg.logdet(lower) if part == "logdet" else lower
+        return Tensor(logdet(self._node) if part == "logdet" else self._node)
 
     def _apply(self, op: str, b: TensorLike, solves: bool, adjoints: tuple[bool, ...]) -> Tensor:
         """Multiply `b` by L or Lᴴ for each of `adjoints` in turn, or by their inverses."""
@@ -210,45 +208,22 @@ class Factor:
         return Tensor(unit_axes(self._sweep(columns, solves, adjoints), operand.shape))
 
     def _sweep(self, columns: Node, solves: bool, adjoints: tuple[bool, ...]) -> Node:
-        lower, x = Tensor(self._node), Tensor(columns)
         for adjoint in adjoints:
+            triangle = elementwise.adjoint(self._node) if adjoint else self._node
             if solves:
-                x = linalg.solve_triangular(lower, x, adjoint=adjoint)
+                columns = solve(triangle, columns, lower=not adjoint)
             else:
-                x = (lower.conj().T if adjoint else lower) @ x
-        return x._node
+                columns = (Tensor(triangle) @ Tensor(columns))._node
+        return columns
 
 
-class _SparseFactor(Factor):
-    """Its node stands for the records of a supernodal factor."""
+class SparseFactor(Factor):
+    """A factor whose node stands for the records of a supernodal factorization."""
 
-    def persist(self, **options: Any) -> Factor:
-        if isinstance(self._node, Constant):
-            return self
-        session = new_session("persist", options)
-        with guard_call(session, inputs_of([self._node])):
-            lowered = lower_graph(
-                session, [self._node], end_in_stores, bool(session.budget.workers)
-            )
-            run = plan_run(session, lowered, stored=lowered.results)
-            run.execute()
-            store: Any = run.schedule.places[lowered.results[0]]
-            store.lease = session.hand_over_scratch()
-        return _SparseFactor(Constant(store), self._matrix)
+    _is_sparse = True
 
     def _get_part(self, part: str) -> Tensor:
         return Tensor(FactorPart(self._node, part, self.shape[0], self.dtype))
 
     def _sweep(self, columns: Node, solves: bool, adjoints: tuple[bool, ...]) -> Node:
         return FactorSweeps(self._node, columns, solves, adjoints)
-
-
-def _estimate_norm(multiply: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Run the power method for a Hermitian matrix on the unit columns of `x`."""
-    for _ in range(_POWER_STEPS):
-        x = multiply(x)
-        # Scaling first keeps the squares of very large or small entries within range.
-        scales = np.maximum(abs(x).max(0), np.finfo(np.float64).tiny)
-        lengths = np.sqrt((abs(x / scales) ** 2).sum(0))
-        x = x / scales / np.maximum(lengths, 1)
-    return (scales * lengths).max()

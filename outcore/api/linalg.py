@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from outcore.api.conversion import TensorLike, as_integer, as_node, as_nodes, as_operand
+from outcore.api.factor import Factor
 from outcore.api.tensor import Tensor
 from outcore.graph.array import elementwise
 from outcore.graph.array.views import dense, matrix_transpose
@@ -72,8 +73,9 @@ def cholesky(a: TensorLike) -> Tensor:
     """The lower factor `L` of each matrix, with `L @ L.conj().mT == a`.
 
     Only the lower triangle is used, with a warning if the upper one is seen to hold other values.
-    A sparse matrix costs only the tiles that fill in. Computing the factor raises
-    `numpy.linalg.LinAlgError`, naming the pivot, if a matrix is not positive definite.
+    A sparse matrix costs only the tiles that fill in, but keeps its order: `cho_factor` reorders
+    it. Computing the factor raises `numpy.linalg.LinAlgError`, naming the pivot, if a matrix is not
+    positive definite.
 
     >>> oc.cholesky([[4.0, 0.0], [2.0, 10.0]]).compute()
     array([[2., 0.],
@@ -101,11 +103,13 @@ def solve_triangular(
 
 
 def cho_solve(factor: TensorLike, b: TensorLike) -> Tensor:
-    """Solve `A @ x = b`, given the lower Cholesky factor of `A`.
+    """Solve `A @ x = b`, given the lower Cholesky factor of `A`, or a `Factor`.
 
     >>> oc.cho_solve(oc.cholesky(4 * oc.eye(2)), [4.0, 8.0]).compute()
     array([1., 2.])
     """
+    if isinstance(factor, Factor):
+        return factor.solve(b)
     return Tensor(factors.cho_solve(*as_nodes("cho_solve", factor, b)))
 
 
@@ -119,11 +123,13 @@ def cho_inverse(factor: TensorLike) -> Tensor:
 
 
 def logdet(factor: TensorLike) -> Tensor:
-    """log det `A`, given its Cholesky factor.
+    """log det `A`, given its Cholesky factor or a `Factor`.
 
     >>> round(float(oc.logdet(oc.cholesky(np.e * oc.eye(3)))), 9)
     3.0
     """
+    if isinstance(factor, Factor):
+        return factor.logdet()
     return Tensor(factors.logdet(as_node(factor, "logdet")))
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from outcore.api.conversion import TensorLike, as_node, new_session, to_user
+from outcore.api.factor import Factor
+from outcore.api.factor_stores import describe_output, open_factor
 from outcore.api.quantized import QuantizedTensor, with_stored_range
 from outcore.api.tensor import Tensor
 from outcore.base.errors import InvalidArgumentError
@@ -94,12 +96,13 @@ def save(
     format: str | None = None,
     key: str | None = None,
     **options: Any,
-) -> Tensor:
+) -> Tensor | Any:
     """Compute `tensor` into a file, and return it opened. After a crash, the same call resumes.
 
-    The name chooses the format: .npy, .bin (no header), .mtx or .mtx.gz, and otherwise Zarr.
+    The name chooses the format: .npy, .bin (no header), .mtx, .mtx.gz, sparse .npz, or else Zarr.
     `format="anndata"` writes AnnData's CSR group. With `key`, the store is a group that holds the
-    array under that name, as xarray wants. The options are those of `compute`.
+    array under that name, as xarray wants. The options are those of `compute`. A `Factor` is saved
+    as Zarr, and the result is a `Factor` again.
 
     Nothing appears at `path` until it is complete. Repeating a finished job does nothing, or mends
     the tiles that are damaged; anything else at `path` is replaced only with `overwrite`. A job
@@ -122,7 +125,11 @@ def saving(
 ) -> Saving:
     """Check the arguments of `save`, and return its job, which has not started."""
     (root,) = nodes_of("save", [tensor])
-    output = output_for(root, locate(path, session.options.storage_options, "save"), format, key)
+    location = locate(path, session.options.storage_options, "save")
+    if isinstance(tensor, Factor):
+        output, notes = describe_output(tensor, root, location, format, key)
+        return Saving(session, root, output, overwrite, notes)
+    output = output_for(root, location, format, key)
     if not isinstance(tensor, QuantizedTensor):
         return Saving(session, root, output, overwrite)
     if not output.writer.is_store:
@@ -134,10 +141,12 @@ def saving(
     return Saving(session, root, output, overwrite, notes)
 
 
-def save_in(job: Saving) -> Tensor:
+def save_in(job: Saving) -> Tensor | Any:
     """Run a job, and return its result opened."""
     job.run()
     data = job.output.format.reopen(job.output)
+    if "factor" in data.notes:
+        return open_factor(Stored(data, job.root), job.root)
     if data.notes.get("quantized"):
         return with_stored_range(Stored(data, job.root), data.notes)
     made = Tensor(job.root)

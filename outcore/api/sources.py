@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from outcore.api.conversion import TensorLike, as_integer, as_node, as_shape
+from outcore.api.factor_stores import open_factor
 from outcore.api.quantized import with_stored_range
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import QUANTIZED, as_dtype
@@ -34,10 +35,11 @@ def asarray(x: TensorLike, dtype: Any = None) -> Tensor:
 
 def open(
     path: Any, key: str | None = None, *, storage_options: Mapping[str, Any] | None = None
-) -> Tensor:
+) -> Tensor | Any:
     """Open Zarr, .npy, Matrix Market, .npz, HDF5 or an AnnData element, read-only.
 
     Only metadata is read. `key` names one array among several, and `path` may be an fsspec URL.
+    A saved `Factor` opens as a `Factor`.
 
     >>> np.save("a.npy", np.arange(3))
     >>> oc.open("a.npy").compute()
@@ -45,6 +47,8 @@ def open(
     """
     with name_io_errors():
         data = open_data(locate(path, storage_options, "open"), key)
+    if "factor" in data.notes:
+        return open_factor(Constant(data))
     return with_stored_range(Constant(data), data.notes)
 
 

@@ -3,7 +3,7 @@
 import click
 
 from outcore.base.version import __version__
-from outcore.cli import demo, graphs, ops, stores
+from outcore.cli import demo, factors, graphs, ops, stores
 from outcore.cli.failures import PlainFailures
 
 
@@ -19,6 +19,8 @@ def main(traceback: bool) -> None:
 
 for _command in (
     ops.cholesky,
+    factors.factor,
+    factors.solve,
     ops.sparse_matmul,
     ops.segment_prod,
     ops.quantized_mul,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import click
 
 from outcore.api.conversion import new_session
+from outcore.api.factor import Factor
 from outcore.api.running import Plan, save_in, saving
 from outcore.api.tensor import Tensor
 from outcore.cli import clusters
@@ -31,6 +32,8 @@ class Target(NamedTuple):
 def save(settings: Settings, *targets: Target) -> list[Tensor]:
     """Save the targets and return the stored tensors, or print their plans and return none."""
     if settings.dense:
+        if any(isinstance(each.tensor, Factor) for each in targets):
+            raise click.UsageError("a factor is stored as it is; leave out --dense")
         targets = tuple(each._replace(tensor=each.tensor.todense()) for each in targets)
     # The targets are checked first, so that no cluster starts in vain.
     _check_paths([_make_job(settings, each, {"client": False}) for each in targets])

@@ -12,18 +12,23 @@ from outcore.cli.flags import parse_format
 from outcore.cli.inputs import Input, input_argument, open_pair
 from outcore.cli.settings import Settings, settings_flags
 
-_output_flag = click.option(
-    "-o", "--output", required=True, metavar="PATH", help="Zarr, or .npy, .bin, .mtx or .mtx.gz."
+output_flag = click.option(
+    "-o",
+    "--output",
+    required=True,
+    metavar="PATH",
+    help="Zarr, or .npy, .bin, .mtx, .mtx.gz or .npz.",
 )
 
 
-def _save(settings: Settings, *target: Any) -> list[Any]:
+def save_target(settings: Settings, *target: Any) -> list[Any]:
+    """Save one result as the flags say, and return it in a list. A dry run returns nothing."""
     from outcore.cli import jobs
 
     return jobs.save(settings, jobs.Target(*target))
 
 
-def _compute_figures(settings: Settings, *scalars: oc.Tensor) -> list[float]:
+def compute_figures(settings: Settings, *scalars: oc.Tensor) -> list[float]:
     """Compute figures about a saved result in this process, outside the job's report."""
     options = {"memory": settings.memory, "scratch": settings.scratch, "report": False}
     values = oc.compute(
@@ -33,7 +38,7 @@ def _compute_figures(settings: Settings, *scalars: oc.Tensor) -> list[float]:
 
 
 @click.command()
-@_output_flag
+@output_flag
 @input_argument("matrix", "INPUT")
 @settings_flags
 def cholesky(matrix: Input, output: str, settings: Settings) -> None:
@@ -41,17 +46,17 @@ def cholesky(matrix: Input, output: str, settings: Settings) -> None:
 
     Writes the lower factor and prints the log-determinant. Only the lower triangle is read.
     """
-    for factor in _save(settings, oc.cholesky(matrix.open(settings.storage_options)), output):
+    for factor in save_target(settings, oc.cholesky(matrix.open(settings.storage_options)), output):
         logs = oc.logdet(factor.real.astype("float64"))
         if not logs.ndim:
-            click.echo(f"log-determinant: {_compute_figures(settings, logs)[0]:.10g}")
+            click.echo(f"log-determinant: {compute_figures(settings, logs)[0]:.10g}")
         elif logs.size:
-            low, high = _compute_figures(settings, logs.min(), logs.max())
+            low, high = compute_figures(settings, logs.min(), logs.max())
             click.echo(f"log-determinants of {logs.size:,} matrices: {low:.10g} to {high:.10g}")
 
 
 @click.command()
-@_output_flag
+@output_flag
 @click.option("--transpose-a", is_flag=True, help="Use the transpose of A.")
 @click.option("--transpose-b", is_flag=True, help="Use the transpose of B.")
 @click.option("--a-is-sparse", is_flag=True, help="Zeros in A cancel NaN and infinity in B.")
@@ -65,11 +70,11 @@ def sparse_matmul(a: Input, b: Input, output: str, settings: Settings, **switche
     For a Gram matrix, give one path twice with --transpose-a: only a triangle is computed.
     """
     operands = open_pair(a, b, settings.storage_options)
-    _save(settings, oc.sparse_matmul(*operands, **switches), output)
+    save_target(settings, oc.sparse_matmul(*operands, **switches), output)
 
 
 @click.command()
-@_output_flag
+@output_flag
 @click.option(
     "--num-segments",
     type=click.IntRange(min=0),
@@ -87,7 +92,7 @@ def segment_prod(
     IDS are sorted integers, one for each row of DATA. An id that does not occur gives 1.
     """
     rows, labels = open_pair(data, ids, settings.storage_options)
-    _save(settings, oc.segment_prod(rows, labels, num_segments), output)
+    save_target(settings, oc.segment_prod(rows, labels, num_segments), output)
 
 
 def _range_flag(name: str) -> Any:
@@ -111,7 +116,7 @@ def _attach_range(tensor: oc.Tensor, bounds: tuple[float, float] | None, name: s
 
 
 @click.command()
-@_output_flag
+@output_flag
 @_range_flag("x")
 @_range_flag("y")
 @input_argument("x")
@@ -132,8 +137,8 @@ def quantized_mul(
         _attach_range(left, x_range, "x"), _attach_range(right, y_range, "y")
     )
     place = output_for(product._node, locate(output, settings.storage_options), None, None)
-    if _save(settings, product if place.writer.is_store else product.codes, output):
-        low, high = _compute_figures(settings, product.min_range, product.max_range)
+    if save_target(settings, product if place.writer.is_store else product.codes, output):
+        low, high = compute_figures(settings, product.min_range, product.max_range)
         click.echo(f"range: {low:.9g} {high:.9g}")
 
 
@@ -143,7 +148,7 @@ def quantized_mul(
 @click.option(
     "--format",
     type=parse_format,
-    metavar="[zarr|npy|bin|mtx|anndata]",
+    metavar="[zarr|npy|bin|mtx|anndata|npz]",
     help="The output's format; by default, the one that its name says.",
 )
 @click.option("--output-key", metavar="NAME", help="Write a Zarr group with this one array.")
@@ -152,4 +157,4 @@ def convert(
     source: Input, output: str, format: str | None, output_key: str | None, settings: Settings
 ) -> None:
     """Copy a tensor into another format."""
-    _save(settings, source.open(settings.storage_options), output, format, output_key)
+    save_target(settings, source.open(settings.storage_options), output, format, output_key)

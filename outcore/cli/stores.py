@@ -33,21 +33,28 @@ def _list_facts(data: Data) -> Iterator[tuple[str, Any]]:
 
     from outcore.base.units import format_bytes
     from outcore.storage.source import Entries
+    from outcore.storage.tiles.packed import RecordStore
     from outcore.storage.tiles.sparse import SparseStore
     from outcore.storage.tiles.store import TileStore
 
     yield "path", data.label
-    yield "shape", data.shape
+    factor, is_records = data.notes.get("factor"), isinstance(data, RecordStore)
+    shape = (factor["size"],) * 2 if factor else data.shape
+    yield "shape", shape
     yield "dtype", data.dtype.name
-    yield "layout", "sparse" if data.sparse else "dense"
-    yield "dense size", format_bytes(math.prod(data.shape) * data.dtype.itemsize)
+    layout = "sparse" if data.sparse or is_records else "dense"
+    yield "layout", f"{layout} Cholesky factor" if factor else layout
+    yield "dense size", format_bytes(math.prod(shape) * data.dtype.itemsize)
+    if isinstance(data, RecordStore):
+        yield "entries", f"{data.fields.bounds_of('values').sum():,}"
     if isinstance(data, Entries) and data.sparse:
         yield "entries", f"at most {data.count:,}"
     if isinstance(data, SparseStore):
         yield "entries", f"{sum(map(data.entries_in, data.layout.tiles())):,}"
     if isinstance(data, TileStore):
         grid, stored = data.layout.grid, sum(1 for _ in data.layout.tiles())
-        yield "tiles", f"{stored:,} stored of {math.prod(grid.counts):,}, up to {grid.tile}"
+        tiles = f"{stored:,} stored of {math.prod(grid.counts):,}, up to {grid.tile}"
+        yield "tiles", f"{stored:,} records" if is_records else tiles
         yield "on disk", format_bytes(sum(stat.size for stat in data.location.files().values()))
     if scale := data.notes.get("quantized"):
         yield "range", f"{scale['min']} to {scale['max']}, {scale['mode']}"

@@ -22,7 +22,7 @@ _MOST_FILES = 3
 def tensor_text(kind: str, node: Node) -> str:
     """Describe a tensor as text. `kind` is the name of its class."""
     dtype = f"sparse {node.dtype.name}" if node.sparse else node.dtype.name
-    return f"<{kind} {node.shape} {dtype}, {_describe_size(node)}, {_describe_source(node)}>"
+    return f"<{kind} {node.shape} {dtype}, {_describe_size(node)}, {describe_source(node)}>"
 
 
 def tensor_html(kind: str, node: Node) -> str:
@@ -31,7 +31,7 @@ def tensor_html(kind: str, node: Node) -> str:
         "shape": wording.dimensions(node.shape),
         "dtype": node.dtype.name + ", sparse" * node.sparse,
         "size": _describe_size(node),
-        "source": _describe_source(node),
+        "source": describe_source(node),
     }
     picture = None
     if node.ndim and node.size:
@@ -52,7 +52,8 @@ def _describe_size(node: Node) -> str:
     return f"{at_most}{wording.counted(node.pattern.total, 'non-zero')}"
 
 
-def _describe_source(node: Node) -> str:
+def describe_source(node: Node) -> str:
+    """Say which file a node reads, or which op it is."""
     if isinstance(node, Constant):
         return f"from {wording.printable(_shorten(node.data.label))}"
     constants = (each.data for each in ancestors([node]) if isinstance(each, Constant))

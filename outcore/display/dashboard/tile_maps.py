@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from outcore.base.regions import Shape, ceil_div
+from outcore.graph.core.records import RecordStage, TreePlaces
 from outcore.scheduling.running.progress import Progress, TileState
 
 MOST_CELLS_A_SIDE = 64
 MOST_STAGES = 12
+_TREE_HEIGHT = 32
 
 # A cell that stands for several tiles shows the last of these that any of them is in.
 _ORDER = [TileState.ZERO, TileState.RESUMED, TileState.DONE, TileState.WAITING, TileState.RUNNING]
@@ -24,7 +26,7 @@ class TileMaps:
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
-        self._cells: dict[int, tuple[Shape, np.ndarray]] = {}
+        self._cells: dict[int, tuple[Shape, np.ndarray, np.ndarray]] = {}
 
     def current(self) -> list[dict[str, Any]]:
         """Draw the running stages, then those that wait, and then the last to have ended."""
@@ -41,10 +43,14 @@ class TileMaps:
     def _map(self, position: int) -> dict[str, Any]:
         counts, coords, states = self._progress.tile_states(position)
         if position not in self._cells:
-            self._cells[position] = _assign_cells(counts, coords)
-        shape, cells = self._cells[position]
+            made = list(self._progress._schedule.places)[position]
+            if isinstance(made, RecordStage) and (tree := made.place_in_tree()):
+                self._cells[position] = _assign_tree_cells(tree, coords[:, 0])
+            else:
+                self._cells[position] = *_assign_cells(counts, coords), np.arange(len(coords))
+        shape, cells, owners = self._cells[position]
         ranks = np.zeros(math.prod(shape), np.uint8)
-        np.maximum.at(ranks, cells, _RANKS[states])
+        np.maximum.at(ranks, cells, _RANKS[states[owners]])
         tally = np.bincount(states, minlength=len(TileState)).tolist()
         tally[TileState.ZERO] = math.prod(counts) - len(states)
         stage = self._progress.plan.stages[position]
@@ -68,3 +74,20 @@ def _assign_cells(counts: Shape, coords: np.ndarray) -> tuple[Shape, np.ndarray]
     down, across = ceil_div(height, MOST_CELLS_A_SIDE), ceil_div(width, MOST_CELLS_A_SIDE)
     shape = ceil_div(height, down), ceil_div(width, across)
     return shape, flat // width // down * shape[1] + flat % width // across
+
+
+def _assign_tree_cells(
+    tree: TreePlaces, records: np.ndarray
+) -> tuple[Shape, np.ndarray, np.ndarray]:
+    """Give the shape of a tree's map, its cells, and for each the position of its record."""
+    levels, width = int(tree.levels.max()) + 1, MOST_CELLS_A_SIDE
+    height = min(_TREE_HEIGHT, levels)
+    thickness = min(4, _TREE_HEIGHT // height)
+    cells, owners = [], []
+    for position, (level, start, stop) in enumerate(zip(*(v[records] for v in tree), strict=True)):
+        top, left = level * height // levels * thickness, min(width - 1, round(start * width))
+        columns = range(left, max(left + 1, round(stop * width)))
+        own = [row * width + column for row in range(top, top + thickness) for column in columns]
+        cells += own
+        owners += [position] * len(own)
+    return (height * thickness, width), np.array(cells), np.array(owners)

@@ -86,12 +86,12 @@ class Reader:
                 )
 
     def record(
-        self, stage: Stage, position: int, field: str, span: range | None = None
+        self, records: Node, position: int, field: str, span: range | None = None
     ) -> np.ndarray:
         """One field of a record, or the part `span` of it. The caller must not modify it."""
         self._checkpoint()
-        place: Any = self._stored(stage)
-        vector = place.read_field(position, field, span)
+        place: Any = self._source(records)
+        vector = place.read_field(int(position), field, span)
         self.bytes_read += vector.nbytes if place.location is not None else 0
         return vector
 

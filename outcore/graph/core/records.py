@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from outcore.base.regions import Grid, Region, index, meet, shift
+from outcore.base.regions import Coord, Grid, Region, index, meet, shift
 from outcore.graph.core import cost
-from outcore.graph.core.node import Fused, Node, Stage, node
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage, Work, node
+from outcore.graph.core.reader import Reader
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Fields, Layout
+from outcore.storage.tiles.packed import RecordStore
+
+
+class TreePlaces(NamedTuple):
+    """Where each record lies in a picture of a tree whose width is 1 and whose root has level 0."""
+
+    levels: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
 
 
 class RecordStage(Stage):
@@ -20,12 +31,48 @@ class RecordStage(Stage):
     A task reads a field with `Reader.record`, and declares that as a read of the record's position.
     """
 
-    def set_fields(self, dtypes: Mapping[str, Any], bounds: Any) -> None:
-        """`bounds` has a row for each record, with the greatest length of each field."""
+    # This names a choice that the contents depend on and the layout does not show, such as an
+    # ordering. A job never mixes tiles that were made under different choices.
+    arrangement = ""
+
+    def set_fields(self, dtypes: Mapping[str, Any], bounds: Any, dtype: Any = "uint8") -> None:
+        """`bounds` has a row for each record, with the greatest length of each field.
+
+        If the records stand for a tensor, `dtype` is that tensor's.
+        """
         table = np.array(bounds, np.int64).reshape(-1, len(dtypes))
         fields = Fields({name: np.dtype(each) for name, each in dtypes.items()}, table)
         grid = Grid.regular((len(table),), (1,))
-        self.set_layout(Layout(grid, np.dtype("uint8"), fields=fields))
+        self.set_layout(Layout(grid, np.dtype(dtype), fields=fields))
+
+    def place_in_tree(self) -> TreePlaces | None:
+        """Return the places of the records for the dashboard, if they form a tree."""
+        return None
+
+
+@node
+class RecordCopy(RecordStage):
+    """The same records as a finished store has."""
+
+    records: Leaf
+    name = "copy"
+
+    def __post_init__(self) -> None:
+        self._store = cast(RecordStore, self.records.source)
+        self.set_layout(self._store.layout)
+
+    def lower(self, planner: Planner) -> Node:
+        return planner.first_fitting([self])
+
+    def work(self, coord: Coord) -> Work:
+        return Work(0, [Read(self.records, self.layout.grid.region(coord))])
+
+    def working_bytes(self) -> int:
+        return 2 * self._store.slab_bytes
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        names = self._store.fields.dtypes
+        return {name: reader.record(self.records, coord[0], name) for name in names}
 
 
 @node

@@ -15,6 +15,7 @@ from outcore.base.version import __version__
 from outcore.graph.core.lowering import TaskLimits
 from outcore.graph.core.materialize import in_row_order
 from outcore.graph.core.node import Node, Stage
+from outcore.graph.core.records import RecordStage
 from outcore.scheduling.disks import check_disks
 from outcore.scheduling.identity.identify import digest
 from outcore.scheduling.jobs.job import TILES_PREFIX, Job
@@ -121,4 +122,5 @@ class TileMaker:
 def name_tiles(seed: str, lowered: Lowered) -> str:
     """Return the stamp of the tiles that one run of a job gives under one tiling."""
     grids = [(s.name, s.dtype.name, s.layout.grid.starts, s.shape) for s in lowered.stages]
-    return digest(seed, dataclasses.astuple(lowered.limits), grids)
+    choices = [s.arrangement for s in lowered.stages if isinstance(s, RecordStage)]
+    return digest(seed, dataclasses.astuple(lowered.limits), grids, *filter(None, choices))

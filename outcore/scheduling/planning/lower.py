@@ -17,6 +17,7 @@ from outcore.graph.core.lowering import Arrays, Planner, TaskLimits
 from outcore.graph.core.materialize import Materialize, fused_behind, materialize
 from outcore.graph.core.node import Fused, Node, Stage, ancestors
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.records import RecordStage
 from outcore.graph.core.traffic import read_seconds
 from outcore.graph.rewrite import rewrite
 from outcore.graph.sparsity import settle_sparsity
@@ -92,7 +93,9 @@ class GraphPlanner(Planner):
         for each in order:
             self._op = each
             result = each.rewire(lowered.__getitem__).lower(self)
-            assert _describe(result) == _describe(each), f"lowering turned {each} into {result}"
+            # The shape of a stage of records is their number, which only lowering can know.
+            is_alike = isinstance(result, RecordStage) or _describe(result) == _describe(each)
+            assert is_alike, f"lowering turned {each} into {result}"
             if isinstance(result, Fused) and result.size:
                 chain = result.levels + max(
                     (depth[operand] for operand in result.inputs), default=0

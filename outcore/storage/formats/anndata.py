@@ -46,7 +46,7 @@ def write_anndata_csr(
             indices[span.start : span.stop] = spill.columns.read(span)
         indptr = _create_vector(group, "indptr", source.shape[0] + 1, width, chunk)
         for rows in steps(range(source.shape[0] + 1), chunk):
-            indptr[rows.start : rows.stop] = _count_offsets(spill, rows, capacity)
+            indptr[rows.start : rows.stop] = count_offsets(spill, rows, capacity)
     group.attrs.update(
         {
             "encoding-type": "csr_matrix",
@@ -71,7 +71,7 @@ def _create_vector(group: Any, name: str, size: int, dtype: np.dtype, chunk: int
     )
 
 
-def _count_offsets(spill: Spill, rows: range, capacity: int) -> np.ndarray:
+def count_offsets(spill: Spill, rows: range, capacity: int) -> np.ndarray:
     """Count the entries that come before each of `rows`."""
     entries = spill.row_span(rows)
     counts = np.zeros(len(rows), np.int64)

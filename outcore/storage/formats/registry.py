@@ -78,7 +78,7 @@ FORMATS = (
     ),
     Format("anndata", (), _open_folder, writers.AnnDataWriter(), (".zarr",)),
     Format("zip", (".zip",), lambda location, key: open_zarr(ZippedFiles(location), key), None),
-    Format("npz", (".npz",), open_npz, None),
+    Format("npz", (".npz",), open_npz, writers.NpzWriter()),
     Format("hdf5", (".h5ad", ".h5", ".hdf5", ".hdf"), open_hdf5, None),
 )
 WRITABLE = {each.name: each for each in FORMATS if each.write}

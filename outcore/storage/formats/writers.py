@@ -17,6 +17,7 @@ from outcore.storage.files.location import Location
 from outcore.storage.formats.anndata import write_anndata_csr
 from outcore.storage.formats.matrix_market.write import write_matrix_market
 from outcore.storage.formats.npy import npy_header
+from outcore.storage.formats.npz_writing import write_sparse_npz
 from outcore.storage.formats.zarr.joining import Appearance
 from outcore.storage.formats.zarr.nodes import read_node
 from outcore.storage.tiles import metadata
@@ -138,6 +139,19 @@ class MatrixMarketWriter(_MatrixWriter):
 
     def _export(self, to: Destination, store: TileStore, export: Location, memory: int) -> None:
         write_matrix_market(store, export, memory, to.location.name.lower().endswith(".gz"))
+
+
+class NpzWriter(_MatrixWriter):
+    """Writes a sparse matrix as SciPy does."""
+
+    def check(self, name: str, to: Destination) -> None:
+        if not to.sparse:
+            raise UnsupportedError(
+                f"save: outcore does not write a dense tensor to {to.location.name}; use .npy"
+            )
+
+    def _export(self, to: Destination, store: TileStore, export: Location, memory: int) -> None:
+        write_sparse_npz(store, export, memory)
 
 
 class AnnDataWriter(_MatrixWriter):

@@ -18,12 +18,13 @@ from outcore.base.pattern import Pattern
 from outcore.base.regions import Grid
 from outcore.storage.files.location import Location
 from outcore.storage.tiles.dense import DenseStore
-from outcore.storage.tiles.layout import Layout
+from outcore.storage.tiles.layout import Fields, Layout
 from outcore.storage.tiles.packed import RecordStore
 from outcore.storage.tiles.sparse import SparseStore
 from outcore.storage.tiles.store import METADATA, TileStore
 
-FORMAT_VERSION = 1
+# Only records and factors are written in format 2, so that old readers take all other stores.
+FORMAT_VERSION = 2
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CHECKED = [_BYTES, {"name": "crc32c"}]
 
@@ -36,9 +37,9 @@ def new_store(location: Location, layout: Layout, job: str) -> TileStore:
 
 def finish(store: TileStore, notes: Mapping[str, Any] | None = None) -> TileStore:
     """Write the metadata of a store whose tiles are all committed, and open it anew."""
-    grid = store.layout.grid
+    grid, fields = store.layout.grid, store.layout.fields
     record: dict[str, Any] = {
-        "format": FORMAT_VERSION,
+        "format": 2 if fields or "factor" in (notes or {}) else 1,
         "job": store.job,
         "shape": list(store.shape),
         "dtype": store.dtype.name,
@@ -55,6 +56,9 @@ def finish(store: TileStore, notes: Mapping[str, Any] | None = None) -> TileStor
     if isinstance(store, SparseStore):
         record["starts"] = [_pack(np.diff(grid.edges(axis)[:-1], prepend=0)) for axis in (0, 1)]
         record["entries"] = _pack([store.entries_in(coord) for coord in occupied])
+    if fields:
+        record["fields"] = [[name, dtype.name] for name, dtype in fields.dtypes.items()]
+        record["bounds"] = _pack(fields.bounds.ravel())
     record["checksum"] = _hash_record(record)
     document = _describe_as_zarr(record) | {"attributes": {"outcore": record}}
     store.location.put(METADATA, [json.dumps(document, indent=1).encode()])
@@ -123,6 +127,11 @@ def _build_store(location: Location, record: Mapping[str, Any]) -> TileStore:
 
 def _build_bare_store(location: Location, record: Mapping[str, Any]) -> TileStore:
     shape, dtype = tuple(record["shape"]), as_dtype(record["dtype"], str(location))
+    if "fields" in record:
+        dtypes = {name: as_dtype(each, str(location)) for name, each in record["fields"]}
+        fields = Fields(dtypes, _unpack(record["bounds"]).reshape(*shape, len(dtypes)))
+        layout = Layout(Grid.regular(shape, (1,)), dtype, fields=fields)
+        return RecordStore(location, layout, record["job"], (record["chunk"][1], record["slab"][1]))
     if record["sparse"]:
         starts = tuple(tuple(_unpack(axis).cumsum().tolist()) for axis in record["starts"])
         grid = Grid(shape, starts)
@@ -148,6 +157,8 @@ def _describe_as_zarr(record: Mapping[str, Any]) -> dict[str, Any]:
     if record["sparse"]:
         shape = [*(len(_unpack(axis)) for axis in record["starts"]), record["chunk"][2]]
         dtype, names = np.dtype("uint8"), ["tile_row", "tile_column", "byte"]
+    if "fields" in record:
+        shape, dtype, names = [*shape, record["chunk"][1]], np.dtype("uint8"), ["record", "byte"]
     sharding = {
         "chunk_shape": record["slab"],
         "codecs": _CHECKED,

@@ -17,6 +17,7 @@ from outcore.graph.core.lowering import Planner, TaskTooLargeError
 from outcore.graph.core.materialize import materialize
 from outcore.graph.core.node import Node, node
 from outcore.graph.linalg.cholesky.batched import BatchedCholesky
+from outcore.graph.linalg.cholesky.sparse.advice import warn_of_heavy_fill
 from outcore.graph.linalg.cholesky.tiling import tiled_cholesky
 from outcore.graph.linalg.matmul.op import structured_matmul
 from outcore.graph.linalg.matrices import Diagonal, DiagonalMatrix, Tril, check_matrices
@@ -68,7 +69,9 @@ class Cholesky(Node):
         data = getattr(self.a.operand if isinstance(self.a, Upload) else self.a, "data", None)
         if isinstance(data, MemorySparse):
             warn_if_asymmetric(data.matrix)
-        return tiled_cholesky(planner, self.a, True)
+        factor = tiled_cholesky(planner, self.a, True)
+        warn_of_heavy_fill(self.a, factor)
+        return factor
 
     def gradient(self, upstream: Node, position: int) -> Node:
         return _differentiate_factor(self, upstream)

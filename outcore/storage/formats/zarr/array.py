@@ -40,7 +40,7 @@ class ZarrArray(ChunkedArray):
         check_shape(self.shape, self.dtype, self.label)
         # A shard's index has 16 bytes for each of its chunks, and is decoded into a copy.
         self.bookkeeping = MiB + 48 * math.prod(shard) // math.prod(self.chunk)
-        if isinstance(record, dict) and record.get("sparse"):
+        if isinstance(record, dict) and (record.get("sparse") or "fields" in record):
             raise FormatError(
                 f"{self.label} is a zipped or re-chunked copy of a sparse outcore store, whose "
                 "bytes are not the matrix's elements; unzip it, or open the original"

@@ -8,13 +8,19 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
+import scipy.sparse as sp
+
+from outcore.base.pattern import Pattern
+from outcore.base.regions import Grid
+from outcore.graph.core.records import TreePlaces
 
 
 @dataclass(frozen=True, eq=False)
 class Blocking:
     """Cells are numbered down each group in turn, and a record is a run of one group's cells.
 
-    Every field is a vector of int64. Those that give starts end with the total.
+    Every field is a vector of int64. Those that give starts end with the total. The fields and
+    their order are part of a saved factor's format.
     """
 
     group_columns: np.ndarray
@@ -149,3 +155,31 @@ class Blocking:
             stop = min(cells.stop, end, max(start + 1, fitting - 1))
             yield range(start, stop)
             start = stop
+
+    def find_pattern(self) -> Pattern:
+        """Return the most non-zeros that L has in each of its tiles as a sparse tensor."""
+        starts = (tuple(each[:-1].tolist()) for each in (self.group_columns, self.band_columns))
+        grid = Grid((self.size, self.size), tuple(starts))
+        places = self.tile_rows, self.tile_bands
+        return Pattern.of(grid, sp.coo_array((self.tile_entries, places), grid.counts))
+
+    def place_in_tree(self) -> TreePlaces:
+        """Draw each unbranched chain of groups as a bar, with its children's bars below it."""
+        weights = np.diff(self.first_records)
+        for group, children in enumerate(self.children):
+            weights[group] += weights[children].sum()
+        places = np.zeros((3, len(self.records)))
+        pending = [(np.flatnonzero(self.parents < 0).tolist(), 0, 0.0, 1.0)]
+        while pending:
+            siblings, level, left, right = pending.pop()
+            ends = left + (right - left) * np.cumsum(weights[siblings]) / weights[siblings].sum()
+            for top, start, stop in zip(siblings, [left, *ends], ends, strict=False):
+                chain = [top]
+                while len(below := self.children[chain[-1]]) == 1:
+                    chain += below
+                own = [record for group in chain[::-1] for record in self.get_records(group)]
+                cuts = np.linspace(start, stop, len(own) + 1)
+                places[:, own] = np.full(len(own), level), cuts[:-1], cuts[1:]
+                if below:
+                    pending.append((below, level + 1, start, stop))
+        return TreePlaces(places[0].astype(int), places[1], places[2])

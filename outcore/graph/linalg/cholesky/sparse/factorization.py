@@ -19,12 +19,13 @@ from outcore.base.regions import Coord, split
 from outcore.base.warning import warn
 from outcore.graph.core.node import Node, Read, Stage, Waits, Work
 from outcore.graph.core.reader import Reader, footprint
-from outcore.graph.core.records import RecordStage
+from outcore.graph.core.records import RecordStage, TreePlaces
 from outcore.graph.linalg.cholesky.sparse import records
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
-from outcore.graph.linalg.cholesky.sparse.records import Cell, CellReader, Structure, read_field
+from outcore.graph.linalg.cholesky.sparse.records import Cell, CellReader, Structure
 from outcore.graph.linalg.cholesky.sparse.steps import Step, find_awaited, find_terms, plan_steps
 from outcore.kernels.dense import triangular
+from outcore.storage.formats.arrays import hash_arrays
 from outcore.storage.source import Block
 
 
@@ -130,7 +131,7 @@ class _Updates(RecordStage):
                 index.copy(), buffers.empty((table.count_entries(own),), self._value_dtype)
             )
         else:
-            values = read_field(reader, self.partials, step.start, "values")
+            values = reader.record(self.partials, step.start, "values")
             joined = Cell(index.copy(), values if values.flags.writeable else values.copy())
         del index
         cells = records.split_cells(table, own, joined)
@@ -193,7 +194,10 @@ class SupernodalFactor(_Updates):
     ) -> None:
         self.shared, self.factor, self.summary = shared, self, summary
         self.structure = Structure(shared.blocking, permutation)
-        self.set_fields(*records.describe_fields(shared.blocking, self._value_dtype))
+        self.set_fields(
+            *records.describe_fields(shared.blocking, self._value_dtype), self._value_dtype
+        )
+        self.arrangement = hash_arrays(permutation, shared.blocking.pack())
         early, self.steps = plan_steps(shared.blocking, slots)
         self.inputs = tuple(shared.vectors)
         if early:
@@ -206,6 +210,9 @@ class SupernodalFactor(_Updates):
 
     def remark(self, bytes_read: int) -> str:
         return self.summary
+
+    def place_in_tree(self) -> TreePlaces:
+        return self.shared.blocking.place_in_tree()
 
     def _declare_inputs(self, step: Step) -> list[Read]:
         table, vectors = self.shared.blocking, self.shared.vectors

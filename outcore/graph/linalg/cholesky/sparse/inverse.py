@@ -18,7 +18,7 @@ from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import RecordStage
 from outcore.graph.linalg.cholesky.sparse import records
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
-from outcore.graph.linalg.cholesky.sparse.records import Cell, CellReader, read_field
+from outcore.graph.linalg.cholesky.sparse.records import Cell, CellReader
 from outcore.storage.source import Block
 
 
@@ -32,7 +32,7 @@ class SelectedInverse(RecordStage):
     compiled = True
 
     def __post_init__(self) -> None:
-        table, self._dtype = self.blocking, records.get_factor_dtype(self.factor)
+        table, self._dtype = self.blocking, self.factor.dtype
         sizes = np.zeros((len(table.records), 2), np.int64)
         sizes[table.first_records[:-1], 0] = np.diff(table.group_columns)
         sizes[:, 1] = [table.count_entries(self._find_kept(at)) for at in table.records]
@@ -152,7 +152,7 @@ class SelectedInverse(RecordStage):
                 )
                 del z
             finish_cell(*tools, index, values, *diagonal)
-            by_user = np.argsort(read_field(reader, self.factor, record, "users"))
+            by_user = np.argsort(reader.record(self.factor, record, "users"))
             result = values[find_diagonal(index, len(by_user))[by_user]].real
         kept = joined.values if self._find_kept(record) else np.empty(0, self._dtype)
         return {"result": result.copy(), "values": kept}

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from outcore.base.dtypes import LINALG, check_dtype, real_of
-from outcore.base.errors import InvalidArgumentError
+from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.units import format_bytes
 from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Constant, Full, constant
@@ -34,8 +34,16 @@ from outcore.storage.formats.arrays import MemoryArray
 _LEAST_RECORD_ENTRIES = 2**12
 
 
+class _FactorOp(Node):
+    def gradient(self, upstream: Node, position: int) -> Node:
+        raise UnsupportedError(
+            "grad: a sparse factor from cho_factor has no gradient; factor the matrix with "
+            "oc.cholesky, which has one, or compute this outside the path"
+        )
+
+
 @node
-class SparseCholesky(Node):
+class SparseCholesky(_FactorOp):
     """The factor of a matrix that is not empty. `ordering` is "auto", "natural" or a constant."""
 
     a: Node
@@ -95,7 +103,7 @@ def _build_stage(
 
 
 @node
-class FactorSweeps(Node):
+class FactorSweeps(_FactorOp):
     """`operand` times L or Lᴴ for each of `adjoints` in turn, or times their inverses.
 
     The rows are permuted before and after, so both `operand` and the result have the user's order.
@@ -122,7 +130,7 @@ class FactorSweeps(Node):
 
 
 @node
-class FactorPart(Node):
+class FactorPart(_FactorOp):
     """The "lower", "permutation", "logdet" or "inverse_diagonal" of a factor."""
 
     factor: Node

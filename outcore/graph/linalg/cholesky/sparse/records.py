@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outcore.base import buffers
+from outcore.base.errors import IntegrityError
 from outcore.base.regions import shift
 from outcore.base.units import KiB
-from outcore.graph.core.node import Node, Read, Stage
+from outcore.graph.core.node import Node, Read
 from outcore.graph.core.reader import Leaf, Reader
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 
@@ -49,10 +50,23 @@ def find_structure(factor: Node) -> Structure:
         return factor.structure  # type: ignore[attr-defined]
     store: Any = factor.source
     if store not in _of_stores:
-        blocking = Blocking.unpack(store.read_field(0, "blocking"))
+        blocking = read_blocking(store)
         users = [store.read_field(at, "users") for at in blocking.first_records[:-1].tolist()]
         _of_stores[store] = Structure(blocking, np.concatenate(users))
     return _of_stores[store]
+
+
+def read_blocking(store: Any) -> Blocking:
+    """Read a stored factor's table. The kernels trust it, so it must agree with the metadata."""
+    blocking = Blocking.unpack(store.read_field(0, "blocking"))
+    size = store.notes.get("factor", {}).get("size", blocking.size)
+    bounds = describe_fields(blocking, store.dtype)[1]
+    if size != blocking.size or not np.array_equal(bounds, store.fields.bounds):
+        raise IntegrityError(
+            f"{store.label}: the metadata does not describe the factor's records; restore it or "
+            "save again"
+        )
+    return blocking
 
 
 def describe_fields(blocking: Blocking, dtype: np.dtype) -> tuple[dict[str, Any], np.ndarray]:
@@ -71,20 +85,10 @@ def _get_holder(records: Node) -> Any:
     return records.source if isinstance(records, Leaf) else records
 
 
-def get_factor_dtype(factor: Node) -> np.dtype:
-    """Return the dtype of a lowered factor's values."""
-    return _get_holder(factor).layout.fields.dtypes["values"]
-
-
-def read_field(
-    reader: Reader, records: Node, position: int, name: str, span: range | None = None
-) -> np.ndarray:
-    """Return one field of a record, or a part of it."""
-    if isinstance(records, Stage):
-        return reader.record(records, int(position), name, span)
-    vector = _get_holder(records).read_field(int(position), name, span)
-    reader.bytes_read += vector.nbytes
-    return vector
+def count_slab_bytes(factor: Node) -> int:
+    """Return the most that a read of a lowered factor holds besides its result."""
+    largest = int(_get_holder(factor).layout.fields.record_bytes.max())
+    return 2 * min(SLAB_BYTES, largest // 16 + 512)
 
 
 def declare_read(records: Node, positions: range, size: float) -> Read:
@@ -151,7 +155,7 @@ class CellReader:
             record = table.find_record(cells.start)
             self._indexed = range(cells.start, table.get_cells(record).stop)
             span = _find_span(table.index_starts, self._indexed, table.record_cells[record])
-            self._index = read_field(self.reader, self.factor, record, "index", span)
+            self._index = self.reader.record(self.factor, record, "index", span)
         span = _find_span(table.index_starts, cells, self._indexed.start)
         return self._index[span.start : span.stop]
 
@@ -159,7 +163,7 @@ class CellReader:
         table = self.blocking
         record = table.find_record(cells.start)
         span = _find_span(table.value_starts, cells, table.record_cells[record])
-        values = read_field(self.reader, self.other, record, "values", span)
+        values = self.reader.record(self.other, record, "values", span)
         return split_cells(table, cells, Cell(self.read_index(cells), values))
 
 

@@ -23,7 +23,6 @@ from outcore.graph.linalg.cholesky.sparse.records import (
     SLAB_BYTES,
     Structure,
     declare_read,
-    read_field,
 )
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
@@ -111,7 +110,7 @@ def collect_from_bands(
     for band in np.flatnonzero(exchange.counts[:, group]).tolist():
         start, count = exchange.in_band[band, group], exchange.counts[band, group]
         span = range(start * width, (start + count) * width)
-        parts.append(read_field(reader, bands, batch * len(exchange.counts) + band, "values", span))
+        parts.append(reader.record(bands, batch * len(exchange.counts) + band, "values", span))
     return np.concatenate(parts)
 
 
@@ -148,7 +147,7 @@ class Gather(Stage):
         for group in np.flatnonzero(exchange.counts[band]).tolist():
             start, count = exchange.in_group[band, group], exchange.counts[band, group]
             span, to = range(start * width, (start + count) * width), exchange.in_band[band, group]
-            rows = read_field(reader, self.groups, self.positions[batch, group], "result", span)
+            rows = reader.record(self.groups, self.positions[batch, group], "result", span)
             by_group[to : to + count] = rows.reshape(count, width)
         owners = reader.read(self.owners, self.layout.grid.region(coord)[:1])
         out[np.argsort(owners, kind="stable")] = by_group

@@ -19,7 +19,7 @@ from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import RecordStage
 from outcore.graph.linalg.cholesky.sparse import records, shuffle
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
-from outcore.graph.linalg.cholesky.sparse.records import CellReader, read_field
+from outcore.graph.linalg.cholesky.sparse.records import CellReader
 from outcore.storage.source import Block
 
 # With this many columns the arithmetic takes far longer than reading the factor.
@@ -80,7 +80,7 @@ class Sweep(RecordStage):
         return Work(flops * (4 if self.value_dtype.kind == "c" else 1), reads, 1 + 16 / width)
 
     def working_bytes(self) -> int:
-        table, stored = self.blocking, records.get_factor_dtype(self.factor)
+        table, stored = self.blocking, self.factor.dtype
         row = self.exchange.grid.tile[1] * self.value_dtype.itemsize
         entry = stored.itemsize + self.value_dtype.itemsize * (stored != self.value_dtype)
         largest = max(table.run_entries, int(np.diff(table.value_starts).max()))
@@ -92,8 +92,8 @@ class Sweep(RecordStage):
         table, (batch, group) = self.blocking, divmod(coord[0], len(self.blocking.groups))
         columns, width = table.get_columns(group), int(self.exchange.batch_widths[batch])
         first, own = table.first_records[group], len(columns)
-        by_user = np.argsort(read_field(reader, self.factor, first, "users"))
-        front = read_field(reader, self.factor, first, "front")
+        by_user = np.argsort(reader.record(self.factor, first, "users"))
+        front = reader.record(self.factor, first, "front")
         rows = np.concatenate([np.arange(columns.start, columns.stop, dtype=np.int32), front])
         source = np.zeros((len(rows), width), self.value_dtype)
         target = source if self.solves else np.zeros_like(source)
@@ -102,8 +102,8 @@ class Sweep(RecordStage):
             # Conjugating the vectors turns Lᴴ into Lᵀ, which BLAS can apply to a row-major matrix.
             np.conjugate(source, out=source)
         for position in self._find_neighbours(coord[0]):
-            theirs = read_field(reader, self, position, "rows")
-            values = read_field(reader, self, position, "values").reshape(-1, width)
+            theirs = reader.record(self, position, "rows")
+            values = reader.record(self, position, "values").reshape(-1, width)
             if self.adjoint:
                 source[own:] = values[np.searchsorted(theirs, front)]
             else:
@@ -118,9 +118,7 @@ class Sweep(RecordStage):
 
     def _read_operand(self, reader: Reader, batch: int, group: int) -> np.ndarray:
         if self._follows_sweep:
-            return read_field(
-                reader, self.operand, batch * len(self.blocking.groups) + group, "result"
-            )
+            return reader.record(self.operand, batch * len(self.blocking.groups) + group, "result")
         return shuffle.collect_from_bands(reader, self.operand, self.exchange, batch, group)
 
     def _apply_cells(

@@ -8,13 +8,12 @@ import numpy as np
 import scipy.sparse as sp
 
 from outcore.base.dtypes import real_of
-from outcore.base.pattern import Pattern
 from outcore.base.regions import Coord, Grid
 from outcore.graph.core.node import Node, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.linalg.cholesky.sparse import records
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
-from outcore.graph.linalg.cholesky.sparse.records import CellReader, read_field
+from outcore.graph.linalg.cholesky.sparse.records import CellReader
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
@@ -29,14 +28,8 @@ class LowerTiles(Stage):
     compiled = True
 
     def __post_init__(self) -> None:
-        table = self.blocking
-        starts = (tuple(each[:-1].tolist()) for each in (table.group_columns, table.band_columns))
-        grid = Grid((table.size, table.size), tuple(starts))
-        counts = sp.coo_array(
-            (table.tile_entries, (table.tile_rows, table.tile_bands)), grid.counts
-        )
-        dtype = records.get_factor_dtype(self.factor)
-        self.set_layout(Layout(grid, dtype, True, Pattern.of(grid, counts)))
+        pattern = self.blocking.find_pattern()
+        self.set_layout(Layout(pattern.grid, self.factor.dtype, True, pattern))
 
     def _find_cell(self, coord: Coord) -> range:
         table, (row, band) = self.blocking, coord
@@ -50,7 +43,9 @@ class LowerTiles(Stage):
 
     def working_bytes(self) -> int:
         cell = int(np.diff(self.blocking.value_starts).max()) * self.dtype.itemsize
-        return cell + min(cell, 2 * records.SLAB_BYTES) + records.count_index_bytes(self.blocking)
+        return (
+            cell + records.count_slab_bytes(self.factor) + records.count_index_bytes(self.blocking)
+        )
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         from outcore.kernels.supernodal.cells import compress
@@ -70,19 +65,15 @@ class LogDetSum(Stage):
     name = "logdet"
 
     def __post_init__(self) -> None:
-        self.set_layout(
-            Layout(Grid.regular((), ()), real_of(records.get_factor_dtype(self.factor)))
-        )
+        self.set_layout(Layout(Grid.regular((), ()), real_of(self.factor.dtype)))
 
     def work(self, coord: Coord) -> Work:
         size = 8 * len(self.positions)
         return Work(0, [records.declare_read(self.factor, range(self.factor.size), size)])
 
     def working_bytes(self) -> int:
-        return min(2 * records.SLAB_BYTES, self.factor.block_bytes((range(1),))) + 256 * len(
-            self.positions
-        )
+        return records.count_slab_bytes(self.factor) + 256 * len(self.positions)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        out[...] = np.sum([read_field(reader, self.factor, at, "logdet") for at in self.positions])
+        out[...] = np.sum([reader.record(self.factor, at, "logdet") for at in self.positions])
         return out
