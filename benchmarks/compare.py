@@ -8,11 +8,29 @@ from pathlib import Path
 import click
 
 from harness import check_agreement, measure, report
-from workloads import cholesky, engine, products, quantized, scaling, segments, sparse
+from workloads import (
+    cholesky,
+    engine,
+    products,
+    quantized,
+    scaling,
+    segments,
+    sparse,
+    sparse_cholesky,
+)
 
 WORKLOADS = {
     name: workload
-    for module in (cholesky, products, sparse, segments, quantized, scaling, engine)
+    for module in (
+        cholesky,
+        products,
+        sparse,
+        segments,
+        quantized,
+        scaling,
+        engine,
+        sparse_cholesky,
+    )
     for name, workload in module.WORKLOADS.items()
 }
 

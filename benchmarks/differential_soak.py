@@ -1,6 +1,8 @@
 """Many cases of the differential test, with every read checked and tasks in shuffled orders.
 
 python benchmarks/differential_soak.py [--cases 10000] [--first 0] [--processes 2]
+
+Seeds from 1000000000 on also draw sparse factors.
 """
 
 import sys

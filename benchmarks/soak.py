@@ -21,6 +21,7 @@ from pathlib import Path
 
 import distributed
 import numpy as np
+import scipy.sparse as sp
 
 import outcore as oc
 from outcore.storage.tiles.store import TileStore
@@ -57,9 +58,21 @@ def make_jobs(folder):
     half.tofile(folder / "half.bin")
     factor, right = oc.cholesky(file("a", a)), file("b", b)
     solved = np.linalg.solve(a, b)
+    line, order = (
+        sp.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(11, 11)),
+        rng.permutation(1331),
+    )
+    mesh = sp.kronsum(sp.kronsum(line, line), line, format="csr")[order][:, order]
+    sp.save_npz(folder / "mesh.npz", mesh)
+    mesh_factor, mesh_solved = (
+        oc.cho_factor(oc.open(folder / "mesh.npz")),
+        np.linalg.solve(mesh.toarray(), np.ones(1331)),
+    )
     return {
         "immutable_const": (oc.immutable_const(folder / "half.bin", "float64", half.shape), half),
         "cholesky": (factor, np.linalg.cholesky(a)),
+        "cho_factor": (mesh_factor, mesh_solved),
+        "sparse solve": (mesh_factor.solve(file("ones", np.ones(1331))), mesh_solved),
         "sparse_matmul": (oc.sparse_matmul(file("thin", thin), right, a_is_sparse=True), thin @ b),
         "segment_prod": (oc.segment_prod(file("rows", rows), file("ids", ids)), products),
         "quantized_mul": (oc.quantized_mul(x, y), codes[0].astype("int32") * codes[1]),
@@ -160,6 +173,8 @@ def drive(tensor, path, address):
 
 def value_at(path):
     stored = oc.open(path)
+    if isinstance(stored, oc.Factor):  # A solve reads every entry of the factor.
+        stored = stored.solve(np.ones(stored.shape[0]))
     return getattr(stored, "codes", stored).compute(progress=False)
 
 

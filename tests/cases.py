@@ -72,6 +72,14 @@ def banded(rng, n):
     return [sp.diags_array(bands, offsets=(-width, -1, 0, 1, width), format="csr")]
 
 
+def mesh_and(*shapes):
+    def inputs(rng, n):
+        (a,), order = banded(rng, n), rng.permutation(2 * n)
+        return [a[order][:, order], *matrices(*shapes)(rng, 2 * n)]
+
+    return inputs
+
+
 def mostly_zero(rng, n):
     a, b = random(rng, tall(n), "float32"), random(rng, wide(n), "float32")
     return [a * (rng.random(a.shape) < 0.03), b]
@@ -255,6 +263,20 @@ CASES = {
         matrices(tall, wide),
         gradient_of(lambda a, b: oc.relu(oc.sparse_matmul(a, b))),
         lambda a, b: (a @ b > 0) @ b.T,
+    ),
+}
+# These are newer than the pinned identities, and their inputs must be meshes at every size.
+FACTOR_CASES = {
+    "cho_factor_solve": Case(
+        mesh_and(lambda size: (size, 3)), lambda a, b: oc.cho_factor(a).solve(b), np.linalg.solve
+    ),
+    "cho_factor_lower": Case(
+        banded, lambda a: oc.cho_factor(a, "natural").lower, np.linalg.cholesky
+    ),
+    "cho_factor_variances": Case(
+        mesh_and(),
+        lambda a: oc.cho_factor(a).inverse_diagonal(),
+        lambda a: np.linalg.inv(a).diagonal(),
     ),
 }
 

@@ -25,6 +25,8 @@ MOST_OPS = 8
 # The reference must be quick, so no case has a larger value or a costlier product.
 MOST_ELEMENTS = 2**20
 MOST_FLOPS = 2**30
+# Seeds from here on also draw sparse factors. The earlier ones keep the cases that they had.
+FIRST_FACTOR_SEED = 10**9
 
 
 class Value(NamedTuple):
@@ -122,7 +124,7 @@ class Composition:
 
     def __init__(self, seed, folder):
         self.rng, self.folder, self.values = np.random.default_rng(seed), Path(folder), []
-        self.files = 0
+        self.files, self.ops = 0, OPS + (sparse_factor,) * 8 * (seed >= FIRST_FACTOR_SEED)
 
     def source(self, shape, may_be_sparse=True, values=None):
         rng = self.rng
@@ -166,7 +168,7 @@ class Composition:
         while True:
             x = self.values[-1] if self.rng.random() < 0.7 else pick(self.rng, self.values)
             try:
-                step = pick(self.rng, OPS)(self, x)
+                step = pick(self.rng, self.ops)(self, x)
             except UnsuitableError:
                 continue
             expected = np.asarray((step.reference or step.op)(*(v.expected for v in step.operands)))
@@ -329,6 +331,46 @@ def factor(case, x):
         ],
     )
     return Step(name, lambda a: use(ours(a), a), (x,), lambda a: reference(theirs(a), a))
+
+
+def sparse_factor(case, x):
+    """Apply the factor of a random sparse matrix, which may be stored first, to the rows of `x`."""
+    require(x.expected.ndim in (1, 2) and len(x.expected) <= 700)
+    rng, size = case.rng, len(x.expected)
+    density = min(1, pick(rng, (0.5, 2, 4, 30)) / size)
+    dtype = pick(rng, ("float64", "float64", "complex128"))
+    below = sp.tril(sp.random_array((size, size), density=density, dtype=dtype, rng=rng), -1)
+    off = below + below.conj().T
+    matrix = sp.csr_array(off + sp.diags_array(1 + abs(off).sum(axis=1)))
+    kind, case.files = pick(rng, (*SPARSE_SOURCES, from_store)), case.files + 1
+    path, a = case.folder / f"input{case.files}", matrix.toarray()
+    given = kind(rng, sp.csr_array(sp.tril(matrix)) if rng.random() < 0.3 else matrix, path)
+    f = oc.cho_factor(given, pick(rng, ("auto", "auto", "natural", rng.permutation(size))))
+    options = {"max_tile": log_uniform(rng, max(8, size / 8), size), "threads": 2}
+    if (home := pick(rng, ("lazy", "persisted", "opened"))) == "persisted":
+        f = f.persist(**options)
+    elif home == "opened":
+        oc.save(f, f"{path}-factor", **options)
+        f = oc.open(f"{path}-factor")
+    order = f.permutation.compute()
+    lower, back = np.linalg.cholesky(a[np.ix_(order, order)]), np.argsort(order)
+    root = lower[np.ix_(back, back)]
+    name, op, reference = pick(
+        rng,
+        [
+            ("solve", f.solve, partial(np.linalg.solve, a)),
+            ("sample", f.sample, partial(np.matmul, root)),
+            ("precise", partial(f.sample, precision=True), partial(np.linalg.solve, root.T.conj())),
+            ("lower", lambda b: f.lower @ b, partial(np.matmul, lower)),
+            ("logdet", lambda b: dense(b) * f.logdet(), lambda b: b * np.linalg.slogdet(a)[1]),
+            (
+                "inverse_diagonal",
+                lambda b: dense(b).T * f.inverse_diagonal(),
+                lambda b: b.T * np.linalg.inv(a).diagonal().real,
+            ),
+        ],
+    )
+    return Step(f"{home} {kind.__name__} factor's {name}", op, (x,), reference)
 
 
 def segments(case, x):

@@ -2,11 +2,11 @@
 
 import pytest
 
-from differential import check_case
+from differential import FIRST_FACTOR_SEED, check_case
 from strict_runs import run_strictly
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", [*range(150), *range(FIRST_FACTOR_SEED, FIRST_FACTOR_SEED + 15)])
 def test_a_random_composition_matches_numpy(seed, tmp_path):
     with run_strictly(seed):
         check_case(seed, tmp_path)

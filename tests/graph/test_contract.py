@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from partial_runs import split_every_tile
 
+import cases
 import outcore as oc
-from cases import CASES, assert_right, stored
+from cases import assert_right, stored
 from helpers import dense
 from outcore.api.conversion import new_session
 from outcore.api.running import save_in, saving
@@ -18,6 +19,7 @@ from outcore.scheduling.running import task as tasks
 from outcore.scheduling.running import threads
 from strict_runs import shuffle_tasks
 
+CASES = cases.CASES | cases.FACTOR_CASES
 pytestmark = pytest.mark.parametrize("name", CASES)
 
 
