@@ -31,4 +31,5 @@ def merge_pair(outer: Node) -> Node:
 
 
 def _is_conjugate(x: Node) -> bool:
-    return isinstance(x, Elementwise) and x.name == "conjugate" and x.inputs[0].dtype.kind == "c"
+    is_of_complex = [each.dtype.kind for each in x.inputs] == ["c"]
+    return isinstance(x, Elementwise) and is_of_complex and x.name == "conjugate"

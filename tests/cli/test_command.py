@@ -362,7 +362,7 @@ def noisy(block):
     warn("it is sparse; call .todense()")
     return block
 
-oc.cholesky = lambda matrix: oc.map_blocks(noisy, matrix, dtype=float)
+oc.cholesky = lambda matrix: oc.tril(oc.map_blocks(noisy, matrix, dtype=float))
 main("cholesky a.npy -o l.zarr --workers 1 --memory 512MiB --max-tile 16 -q".split())
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)

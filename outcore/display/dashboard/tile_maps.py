@@ -43,7 +43,7 @@ class TileMaps:
     def _map(self, position: int) -> dict[str, Any]:
         counts, coords, states = self._progress.tile_states(position)
         if position not in self._cells:
-            made = list(self._progress._schedule.places)[position]
+            made = self._progress.get_stage(position)
             if isinstance(made, RecordStage) and (tree := made.place_in_tree()):
                 self._cells[position] = _assign_tree_cells(tree, coords[:, 0])
             else:

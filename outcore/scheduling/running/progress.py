@@ -61,6 +61,10 @@ class Progress:
         self._work, self._work_done = sum(stage.seconds for stage in plan.stages), 0.0
         self._tile_steps: dict[Stage, tuple[np.ndarray, np.ndarray]] = {}
 
+    def get_stage(self, position: int) -> Stage:
+        """Return the stage that is in this row of the plan."""
+        return list(self._schedule.places)[position]
+
     def record(self, position: int, receipt: Receipt | None) -> None:
         """Note that a step has started or, with a receipt, ended. Replays are counted once."""
         with self._lock:
