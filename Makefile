@@ -18,7 +18,7 @@ lint: $(UV)
 	$(RUN) lint-imports
 
 benchmarks: $(UV)
-	$(RUN) --no-dev --group peers python benchmarks/compare.py $(ARGS)
+	$(RUN) --no-dev --group peers --extra metis python benchmarks/compare.py $(ARGS)
 
 $(UV):
 	$(PYTHON) -m venv .venv-uv
