@@ -58,7 +58,7 @@ class SharedArray(_InMemory):
 
     def retire(self) -> None:
         super().retire()
-        del self.array
+        self.array = np.empty(0, self.dtype)  # A stage that no task needs has never had one.
 
 
 class HeldTiles(_InMemory):

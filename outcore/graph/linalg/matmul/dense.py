@@ -132,6 +132,9 @@ class ProductTiles(Fold):
         flops = 2.0 * volume(region) * len(span) * (4 if self.dtype.kind == "c" else 1)
         density = estimate_density(self.a, left) * estimate_density(self.b, right)
         slowness: float = (1, 2, cost.SPARSE_TERM)[self.a.sparse + self.b.sparse]
+        if self.a.sparse != self.b.sparse:  # Each entry has a cost that few vectors do not repay.
+            vectors = len(region[-1 if self.a.sparse else -2])
+            slowness = max(slowness, cost.SPARSE_TERM / vectors)
         if self.dtype.kind in "fc":  # The kernel turns to BLAS where that is quicker.
             slowness = min(slowness, 1.25 / density)
         reads = [
