@@ -1,6 +1,7 @@
 """What this process is doing, and how large it is."""
 
 import os
+import time
 from contextvars import ContextVar
 from functools import cache
 
@@ -15,3 +16,13 @@ _find_process = cache(psutil.Process)
 def process_memory() -> int:
     """This process's resident bytes."""
     return _find_process(os.getpid()).memory_info().rss
+
+
+def read_blocked_clock() -> float:
+    """Read a clock that runs only while this thread is neither on a core nor queued for one."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            queued = int(file.read(128).split()[1]) / 1e9
+    except OSError:  # Only Linux says how long a thread has queued.
+        queued = 0
+    return time.perf_counter() - time.thread_time() - queued

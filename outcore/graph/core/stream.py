@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextvars
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
+from outcore.base.process import read_blocked_clock
 from outcore.base.regions import split
 from outcore.graph.core.node import Read
 
 T = TypeVar("T")
 
 _THREADS = 6
-# A read that spends longer than this off the processor is taken to have waited for storage.
+# A read that is blocked for longer than this is taken to have waited for storage.
 _WAIT_SECONDS = 0.002
 
 
@@ -41,9 +41,9 @@ class ReadAhead:
         """Call `read`, and note whether it had to wait."""
         if self.has_waited or not self.free:
             return read(*arguments)
-        started = time.perf_counter() - time.thread_time()
+        started = read_blocked_clock()
         result = read(*arguments)
-        self.has_waited |= time.perf_counter() - time.thread_time() - started > _WAIT_SECONDS
+        self.has_waited |= read_blocked_clock() - started > _WAIT_SECONDS
         return result
 
     def follow(
