@@ -29,6 +29,7 @@ from outcore.scheduling.computing import plan_saving
 from outcore.scheduling.running.blas_threads import serial_blas
 from outcore.storage.tiles.dense import DenseStore
 from workloads.common import write_positive_definite
+from workloads.sparse_cholesky import laplacian
 
 
 class Machine(NamedTuple):
@@ -184,6 +185,22 @@ def simulate_wide(folder, machine, bandwidths):
         print(f"simulated: n = {size:>9,} on {count:>5,} workers: {', '.join(figures)}")
 
 
+def simulate_sparse(folder, machine, bandwidths, side):
+    """The same for a cube's Laplacian. The analysis runs in one process, and is timed apart."""
+    factor = oc.cho_factor(laplacian(side, side, side))
+    for count in (10, 100):
+        started = time.perf_counter()
+        run = plan_of(factor, workers=count, memory="16GiB", scratch=folder)
+        print(f"planning {side} cubed: {time.perf_counter() - started:.0f} s", *run.plan.remarks)
+        ideal, figures = run.plan.flops / machine.flops / count, []
+        for rate in bandwidths:
+            # Records are not read ahead, so no waiting is hidden.
+            link = machine._replace(read=1e6 * rate, write=1e6 * rate, overlap=0)
+            seconds = simulate(run, count, link)
+            figures.append(f"{ideal / seconds:.0%} ({seconds:.0f} s) at {rate} MB/s")
+        print(f"simulated: {side} cubed on {count} workers: {', '.join(figures)}")
+
+
 def time_scheduler(folder, tasks):
     """Tiles so small that all the time is overhead: planning, the scheduler, and committing."""
     tensor = oc.asarray(np.broadcast_to(oc.asarray(1.0), 8 * tasks)) + 1
@@ -204,7 +221,8 @@ def time_scheduler(folder, tasks):
 )
 @click.option("--tasks", default=100_000, show_default=True, help="For the scheduler; 0 skips it.")
 @click.option("--check/--no-check", default=True, help="Compare the simulation with real runs.")
-def main(bandwidth, tasks, check):
+@click.option("--cube", default=200, show_default=True, help="A sparse factor's side; 0 skips it.")
+def main(bandwidth, tasks, check, cube):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         in_new_process(time_planning, folder)
@@ -214,6 +232,8 @@ def main(bandwidth, tasks, check):
             f"writes {machine.write / 1e9:.1f} GB/s, hides {machine.overlap:.0%} of its waiting"
         )
         simulate_wide(folder, machine, bandwidth)
+        if cube:
+            simulate_sparse(folder, machine, bandwidth, cube)
         if check:
             check_against_real_runs(folder, machine)
         if tasks:

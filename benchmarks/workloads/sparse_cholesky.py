@@ -2,7 +2,7 @@
 
 CHOLMOD comes from conda-forge and runs in an interpreter of its own, named by CHOLMOD_PYTHON:
 
-    micromamba create -p ./cholmod -c conda-forge scikit-sparse
+    micromamba create -p ./cholmod -c conda-forge "scikit-sparse>=0.5"
 """
 
 import json
@@ -137,33 +137,42 @@ def time_planned_flops(trial):
     gemm_rate(trial, oc.plan(open_factor(trial.folder)[0], memory="512MiB").flops, "float64")
 
 
-def use_stored_factor(use, trial):
-    """Time `use(factor, b, its files)`, or the numeric factorization if `use` is None."""
+def prepare_saved(folder):
+    prepare(partial(laplacian, 100, 100, 100), folder)
+    with workers():
+        oc.save(open_factor(folder)[0], folder / "f.zarr")
+
+
+def factor_numerically(trial):
     with workers():
         warm_up()
-        factor, b = open_factor(trial.folder)
+        factor = open_factor(trial.folder)[0]
         oc.plan(factor)  # The ordering is remembered, and so is left out of the time.
-        started = time.perf_counter()
-        stored = factor.persist(scratch=trial.output(""))
-        if use is None:
-            trial.times.append(time.perf_counter() - started)
-            return
-        records = list(trial.folder.glob("out/**/cho_factor-*/c/*/*"))
         with trial:
-            use(stored, b, records)
+            factor.persist()
 
 
-def solve_once(factor, b, records):
-    factor.solve(b).compute()
+def solve_saved(trial):
+    warm_cache(trial.folder)
+    with workers():
+        factor = oc.open(trial.folder / "f.zarr")
+        for _ in range(4):
+            with trial:
+                factor.solve(np.ones(factor.shape[0])).compute()
+    trial.notes.append(f"first run on fresh workers {trial.times.pop(0):.2f} s")
 
 
-def read_twice(factor, b, records):
-    for path in 2 * records:
-        read_bytes(path)
+def read_twice(trial):
+    records = list(trial.folder.glob("f.zarr/c/*/*"))
+    trial.repeat(lambda: [read_bytes(*records) for _ in range(2)])
 
 
-def invert(factor, b, records):
-    factor.inverse_diagonal().compute()
+def invert_saved(trial):
+    warm_cache(trial.folder)
+    with workers():
+        warm_up()
+        with trial:
+            oc.open(trial.folder / "f.zarr").inverse_diagonal().compute()
 
 
 def solve_public_matrices(trial):
@@ -220,13 +229,13 @@ WORKLOADS = {
         [Target("dgemm", 0.6)],
     ),
     "factor-stored": Workload(
-        "Using the stored factor of a 100³ Laplacian, 2 workers of 512 MiB",
-        partial(prepare, partial(laplacian, 100, 100, 100)),
+        "Using the saved factor of a 100³ Laplacian, 2 workers of 512 MiB",
+        prepare_saved,
         {
-            "one solve": partial(use_stored_factor, solve_once),
-            "reading it twice": partial(use_stored_factor, read_twice),
-            "inverse_diagonal": partial(use_stored_factor, invert),
-            "factoring": partial(use_stored_factor, None),
+            "one solve": solve_saved,
+            "reading it twice": read_twice,
+            "inverse_diagonal": invert_saved,
+            "factoring": factor_numerically,
         },
         [
             Target("reading it twice", 1 / 1.5, "one solve"),
