@@ -11,6 +11,8 @@ from harness import check_agreement, measure, report
 from workloads import (
     cholesky,
     engine,
+    fitting,
+    low_rank,
     products,
     quantized,
     scaling,
@@ -29,6 +31,8 @@ WORKLOADS = {
         quantized,
         scaling,
         engine,
+        fitting,
+        low_rank,
         sparse_cholesky,
     )
     for name, workload in module.WORKLOADS.items()

@@ -2,7 +2,7 @@
 
 python benchmarks/differential_soak.py [--cases 10000] [--first 0] [--processes 2]
 
-Seeds from 1000000000 on also draw sparse factors.
+Seeds from 1000000000 on also draw sparse and low-rank factors, and traced functions.
 """
 
 import sys

@@ -39,6 +39,10 @@ SCENARIOS = {
 FORK = multiprocessing.get_context("fork")
 
 
+def decay(a, b):
+    return np.exp(-abs(a[:, None] - b))
+
+
 def make_jobs(folder):
     """Each job's tensor, and its value from NumPy."""
     rng = np.random.default_rng(0)
@@ -68,7 +72,11 @@ def make_jobs(folder):
         oc.cho_factor(oc.open(folder / "mesh.npz")),
         np.linalg.solve(mesh.toarray(), np.ones(1331)),
     )
+    points = rng.random(384)
+    kernel = oc.add_diagonal(oc.pairwise(decay, points), 1)
+    kernel_solved = np.linalg.solve(decay(points, points) + np.eye(384), np.ones(384))
     return {
+        "low-rank factor": (oc.cho_factor(kernel, tolerance=1e-11), kernel_solved),
         "immutable_const": (oc.immutable_const(folder / "half.bin", "float64", half.shape), half),
         "cholesky": (factor, np.linalg.cholesky(a)),
         "cho_factor": (mesh_factor, mesh_solved),

@@ -1,64 +1,82 @@
-"""Gaussian-process regression on a CO2 series, without ever storing the kernel matrix.
+"""Gaussian-process regression on a CO2 series: fit, predict with variances, and draw the result.
 
-    python gaussian_process.py mauna_loa_co2.csv
-    python gaussian_process.py --size 20000 --workers 2 --memory 512MiB
+    python gaussian_process.py mauna_loa_co2.csv --plot co2.png
+    python gaussian_process.py --size 100000 --workers 2 --memory 512MiB
 
-The file has the columns date (19580329 or 1958-03-29) and co2, which may be empty.
+The file has the columns date (19580329 or 1958-03-29) and co2, which may be empty. The parameters
+are fitted on a subset with a dense factor. The prediction uses every point, and a low-rank factor.
 """
 
 import argparse
 from contextlib import ExitStack
 from datetime import date
 from pathlib import Path
+from typing import Any
 
 import dask
 import numpy as np
 from csv_columns import positive, read_columns
 from distributed import Client
+from scipy.optimize import minimize
 
 import outcore as oc
 
-# Standard deviations in ppm, and the trend's length in years.
-PARAMETERS = {"trend": 30.0, "length": 20.0, "season": 3.0, "noise": 0.6}
+# The fit starts from these standard deviations in ppm, and this length of the trend in years.
+START = {"trend": 30.0, "length": 20.0, "season": 3.0, "noise": 0.6}
 
 
-def squared_gaps(s: np.ndarray, t: np.ndarray) -> np.ndarray:
-    return (s[:, None] - t) ** 2
-
-
-def yearly(s: np.ndarray, t: np.ndarray) -> np.ndarray:
-    """exp(cos(2 pi (s - t)) - 1), with the cosine of a difference written as a product."""
+def kernel(s, t, trend, length, season):
+    """A smooth trend and a yearly cycle, whose cosine of a difference is written as a product."""
     a, b = (np.stack([np.cos(2 * np.pi * x), np.sin(2 * np.pi * x)]) for x in (s, t))
-    return np.exp(a.T @ b - 1)
+    smooth = np.exp((s[:, None] - t) ** 2 * (-0.5 / length**2))
+    return trend**2 * smooth + season**2 * np.exp(a.T @ b - 1)
 
 
-def kernel(s: np.ndarray, t: np.ndarray, p: dict[str, oc.Tensor]) -> oc.Tensor:
-    smooth = np.exp(oc.pairwise(squared_gaps, s, t) * (-0.5 / p["length"] ** 2))
-    return p["trend"] ** 2 * smooth + p["season"] ** 2 * oc.pairwise(yearly, s, t)
+def build_covariance(years: np.ndarray, parameters: Any) -> oc.Tensor:
+    *shape, noise = parameters
+    return oc.add_diagonal(oc.pairwise(kernel, years, params=shape), noise**2)
 
 
-def regress(years: np.ndarray, co2: np.ndarray) -> None:
-    p = {name: oc.asarray(value) for name, value in PARAMETERS.items()}
-    y, ahead = co2 - co2.mean(), years.max() + np.array([0.25, 0.5, 1.0, 2.0])
-    covariance = oc.add_diagonal(kernel(years, years, p), p["noise"] ** 2)
-    factor = oc.cholesky(covariance).persist()
-    alpha = oc.cho_solve(factor, y).compute()
-    likelihood = -0.5 * (y @ alpha + float(oc.logdet(factor)) + len(y) * np.log(2 * np.pi))
-    print(f"log likelihood: {likelihood:.10g}")
+def measure_misfit(factor: oc.Factor, y: np.ndarray) -> oc.Tensor:
+    """The negative logarithm of the likelihood."""
+    return 0.5 * (factor.solve(y) @ y + factor.logdet() + len(y) * np.log(2 * np.pi))
 
-    # The likelihood's gradient with respect to the covariance is known, and reuses the factor.
-    # oc.grad carries it back through the kernel to the parameters.
-    upstream = 0.5 * (oc.asarray(alpha)[:, None] * alpha - oc.cho_inverse(factor))
-    gradient = oc.compute(*oc.grad(covariance, list(p.values()), upstream))
-    for name, slope in zip(p, gradient, strict=True):
-        print(f"gradient for {name}: {slope:.10g}")
 
-    cross = kernel(years, ahead, p)
-    explained = (oc.solve_triangular(factor, cross) ** 2).sum(axis=0)
-    variance = oc.diagonal(kernel(ahead, ahead, p)) - explained
-    means, variances = oc.compute(alpha @ cross + co2.mean(), variance)
-    for year, mean, spread in zip(ahead, means, variances, strict=True):
-        print(f"mean and variance at {year:.2f}: {mean:.10g} {spread:.10g}")
+def fit(years: np.ndarray, y: np.ndarray) -> np.ndarray:
+    def measure(logarithms: oc.Tensor) -> tuple[oc.Tensor, oc.Tensor]:
+        misfit = measure_misfit(oc.cho_factor(build_covariance(years, np.exp(logarithms))), y)
+        return misfit, oc.grad(misfit, [logarithms])[0]
+
+    start = np.log(list(START.values()))
+    bounds = np.add.outer(start, [-2, 2])
+    return np.exp(minimize(oc.compile(measure, start), start, jac=True, bounds=bounds).x)
+
+
+def regress(years: np.ndarray, co2: np.ndarray, subset: int, plot: Path | None) -> None:
+    y, step = co2 - co2.mean(), -(-len(co2) // subset)
+    *shape, _ = parameters = fit(years[::step], y[::step])
+    print(f"{', '.join(START)}:", *parameters)
+
+    factor = oc.cho_factor(build_covariance(years, parameters), tolerance=1e-12).persist()
+    ahead = years.max() + np.arange(1, 61) / 12
+    cross = oc.pairwise(kernel, years, ahead, shape)
+    misfit, means, variances = oc.compute(
+        measure_misfit(factor, y),
+        factor.solve(y) @ cross + co2.mean(),
+        kernel(ahead, ahead, *shape).diagonal() - (cross * factor.solve(cross)).sum(0),
+    )
+    print(f"log likelihood: {-misfit:.10g}")
+    for year, mean, variance in zip(ahead[11::12], means[11::12], variances[11::12], strict=True):
+        print(f"mean and variance at {year:.2f}: {mean:.10g} {variance:.10g}")
+    if plot:
+        from matplotlib.figure import Figure
+
+        axes, spread = Figure(figsize=(8, 4)).subplots(), 2 * np.sqrt(variances)
+        axes.plot(years[::step], co2[::step], ".", color="0.6")
+        axes.plot(ahead, means)
+        axes.fill_between(ahead, means - spread, means + spread, alpha=0.3)
+        axes.set(xlabel="year", ylabel="CO2 in ppm")
+        axes.figure.savefig(plot)
 
 
 def year_of(text: str) -> float:
@@ -87,6 +105,8 @@ if __name__ == "__main__":
     )
     parser.add_argument("path", nargs="?", type=Path)
     parser.add_argument("--size", type=int, default=1000, help="how many points to make up")
+    parser.add_argument("--subset", type=int, default=500, help="how many points to fit on")
+    parser.add_argument("--plot", type=Path, help="a picture to write; needs Matplotlib")
     parser.add_argument("--workers", type=int, help="worker processes; by default, threads")
     parser.add_argument("--memory", help="for each worker, such as 512MiB")
     arguments = parser.parse_args()
@@ -101,4 +121,4 @@ if __name__ == "__main__":
                 dashboard_address="127.0.0.1:0",
             )
             stack.enter_context(client)
-        regress(*points)
+        regress(*points, arguments.subset, arguments.plot)

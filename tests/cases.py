@@ -138,6 +138,14 @@ def gradient_of(function):
     return lambda x, *others: oc.grad(function(x, *others), [x])[0]
 
 
+def kernel_matrix(rng, n):
+    """The last rows have no structure, so there are thin tiles and dense ones."""
+    points, noise = np.sort(rng.random(n)), positive_definite(rng, n // 2)
+    a = np.exp(-9 * (points[:, None] - points) ** 2) + np.eye(n)
+    a[-len(noise) :, -len(noise) :] += noise + np.eye(len(noise))
+    return [a, random(rng, (n, 3))]
+
+
 def cholesky_gradient(a):
     factor = np.linalg.cholesky(a)
     half = np.tril(factor.T @ np.tril(np.ones_like(a)))
@@ -265,7 +273,7 @@ CASES = {
         lambda a, b: (a @ b > 0) @ b.T,
     ),
 }
-# These are newer than the pinned identities, and their inputs must be meshes at every size.
+# These are newer than the pinned identities, and some of their inputs must be meshes.
 FACTOR_CASES = {
     "cho_factor_solve": Case(
         mesh_and(lambda size: (size, 3)), lambda a, b: oc.cho_factor(a).solve(b), np.linalg.solve
@@ -277,6 +285,24 @@ FACTOR_CASES = {
         mesh_and(),
         lambda a: oc.cho_factor(a).inverse_diagonal(),
         lambda a: np.linalg.inv(a).diagonal(),
+    ),
+    "low_rank_solve": Case(
+        kernel_matrix, lambda a, b: oc.cho_factor(a, tolerance=1e-11).solve(b), np.linalg.solve
+    ),
+    "low_rank_lower": Case(
+        kernel_matrix,
+        lambda a, b: oc.cho_factor(a, tolerance=1e-11).lower,
+        lambda a, b: np.linalg.cholesky(a),
+    ),
+    "low_rank_variances": Case(
+        kernel_matrix,
+        lambda a, b: oc.cho_factor(a, tolerance=1e-11).inverse_diagonal(),
+        lambda a, b: np.linalg.inv(a).diagonal(),
+    ),
+    "pairwise_gradient": Case(
+        matrices(lambda n: (n, 2), square),
+        lambda x, g: oc.grad(oc.pairwise(lambda a, b: np.sin(a @ b.T), x), [x], g)[0],
+        lambda x, g: ((g + g.T) * np.cos(x @ x.T)) @ x,
     ),
 }
 

@@ -25,7 +25,7 @@ MOST_OPS = 8
 # The reference must be quick, so no case has a larger value or a costlier product.
 MOST_ELEMENTS = 2**20
 MOST_FLOPS = 2**30
-# Seeds from here on also draw sparse factors. The earlier ones keep the cases that they had.
+# Seeds from here on also draw factors and traced functions. The earlier ones keep their cases.
 FIRST_FACTOR_SEED = 10**9
 
 
@@ -124,7 +124,7 @@ class Composition:
 
     def __init__(self, seed, folder):
         self.rng, self.folder, self.values = np.random.default_rng(seed), Path(folder), []
-        self.files, self.ops = 0, OPS + (sparse_factor,) * 8 * (seed >= FIRST_FACTOR_SEED)
+        self.files, self.ops = 0, OPS + NEWER_OPS * (seed >= FIRST_FACTOR_SEED)
 
     def source(self, shape, may_be_sparse=True, values=None):
         rng = self.rng
@@ -346,6 +346,47 @@ def sparse_factor(case, x):
     path, a = case.folder / f"input{case.files}", matrix.toarray()
     given = kind(rng, sp.csr_array(sp.tril(matrix)) if rng.random() < 0.3 else matrix, path)
     f = oc.cho_factor(given, pick(rng, ("auto", "auto", "natural", rng.permutation(size))))
+    return use_factor(case, x, f, a, kind.__name__)
+
+
+def low_rank_factor(case, x):
+    """The same for a kernel matrix, which is made from points or comes from any source."""
+    require(x.expected.ndim in (1, 2) and len(x.expected) <= 700)
+    rng, size = case.rng, len(x.expected)
+    points, nuggets = rng.random((size, pick(rng, (1, 1, 2)))), 1 + rng.random(size)
+    length, turn = pick(rng, (0.02, 0.3, 3)), pick(rng, (0, 0, 2j))
+
+    def kernel(p, q):
+        gaps = p[:, None] - q
+        return np.exp(turn * gaps[..., 0] - (gaps**2).sum(-1) / length**2)
+
+    a, case.files = kernel(points, points) + np.diag(nuggets), case.files + 1
+    given = oc.add_diagonal(oc.pairwise(kernel, points), nuggets)
+    if not turn and rng.random() < 0.3:
+        given = case.source(a.shape, may_be_sparse=False, values=a).tensor
+    f = oc.cho_factor(given, pick(rng, ("auto", "auto", "natural")), tolerance=1e-12)
+    return use_factor(case, x, f, a, "low-rank")
+
+
+def traced_function(case, x):
+    """The gradient of a function of pairs, for its points or for its parameter."""
+    require(x.expected.ndim == 2 and x.expected.dtype.kind == "f")
+    left, right = (case.rng.random(size) for size in x.expected.shape)
+    gaps, at = left[:, None] - right, pick(case.rng, (0, 1, 2))
+
+    def ours(upstream):
+        p, q, scale = tensors = oc.asarray(left), oc.asarray(right), oc.asarray(3.0)
+        matrix = oc.pairwise(lambda a, b, s: np.sin(s * (a[:, None] - b)), p, q, [scale])
+        return oc.grad(matrix, [tensors[at]], upstream)[0]
+
+    def reference(upstream):
+        return (upstream * np.cos(3 * gaps) * (3, -3, gaps)[at]).sum((1, 0, None)[at])
+
+    return Step(f"pairwise gradient {at}", ours, (x,), reference)
+
+
+def use_factor(case, x, f, a, kind):
+    rng, size, path = case.rng, len(a), case.folder / f"input{case.files}"
     options = {"max_tile": log_uniform(rng, max(8, size / 8), size), "threads": 2}
     if (home := pick(rng, ("lazy", "persisted", "opened"))) == "persisted":
         f = f.persist(**options)
@@ -370,7 +411,7 @@ def sparse_factor(case, x):
             ),
         ],
     )
-    return Step(f"{home} {kind.__name__} factor's {name}", op, (x,), reference)
+    return Step(f"{home} {kind} factor's {name}", op, (x,), reference)
 
 
 def segments(case, x):
@@ -462,6 +503,7 @@ OPS = (
     *(gram, gram, matmul, matmul, structure, factor, segments, scan),
     *(users_function, gradient, quantized),
 )
+NEWER_OPS = (sparse_factor,) * 5 + (low_rank_factor,) * 5 + (traced_function,) * 2
 
 
 def draw_shape(rng, elements):

@@ -7,7 +7,7 @@ from strict_runs import run_strictly
 
 # These seeds reach a transpose that is undone, and the freeing of a stage that no task needs.
 RARE_SEEDS = 1245, 1800, 4908
-FACTOR_SEEDS = range(FIRST_FACTOR_SEED, FIRST_FACTOR_SEED + 15)
+FACTOR_SEEDS = range(FIRST_FACTOR_SEED, FIRST_FACTOR_SEED + 25)
 
 
 @pytest.mark.parametrize("seed", [*range(150), *RARE_SEEDS, *FACTOR_SEEDS])

@@ -31,50 +31,62 @@ def example(monkeypatch, capsys):
     return run
 
 
-def scipy_process(years, co2, trend=30, length=20, season=3, noise=0.6):
-    """The figures that the example prints, in its order."""
+def scipy_process(years, y, trend, length, season, noise):
+    """The log likelihood, and the means and variances for each of the next five years."""
 
-    def parts(s, t):
-        gaps = s[:, None] - t
-        return gaps, np.exp(-0.5 * (gaps / length) ** 2), np.exp(np.cos(2 * np.pi * gaps) - 1)
+    def kernel(s):
+        gaps = s[:, None] - years
+        smooth, yearly = np.exp(-0.5 * (gaps / length) ** 2), np.exp(np.cos(2 * np.pi * gaps) - 1)
+        return trend**2 * smooth + season**2 * yearly
 
-    y, eye = co2 - co2.mean(), np.eye(len(co2))
-    gaps, smooth, yearly = parts(years, years)
-    factor = scipy.linalg.cho_factor(trend**2 * smooth + season**2 * yearly + noise**2 * eye)
-    alpha = scipy.linalg.cho_solve(factor, y)
-    found = [-y @ alpha / 2 - np.log(factor[0].diagonal()).sum() - len(y) * np.log(2 * np.pi) / 2]
-    weights = (np.outer(alpha, alpha) - scipy.linalg.cho_solve(factor, eye)) / 2
-    by_length = trend**2 * smooth * gaps**2 / length**3
-    for slope in (2 * trend * smooth, by_length, 2 * season * yearly, 2 * noise * eye):
-        found.append((weights * slope).sum())
-    _, smooth, yearly = parts(years.max() + np.array([0.25, 0.5, 1, 2]), years)
-    for row in trend**2 * smooth + season**2 * yearly:
-        variance = trend**2 + season**2 - row @ scipy.linalg.cho_solve(factor, row)
-        found += [row @ alpha + co2.mean(), variance]
-    return found
+    factor = scipy.linalg.cho_factor(kernel(years) + noise**2 * np.eye(len(y)))
+    alpha, rows = scipy.linalg.cho_solve(factor, y), kernel(years.max() + np.arange(1, 6))
+    logged = -y @ alpha / 2 - np.log(factor[0].diagonal()).sum() - len(y) * np.log(2 * np.pi) / 2
+    variances = trend**2 + season**2 - (rows.T * scipy.linalg.cho_solve(factor, rows.T)).sum(0)
+    return logged, rows @ alpha, variances
 
 
-def assert_process_matches(printed, years, co2):
-    actual = np.concatenate(list(printed.values()))
-    np.testing.assert_allclose(actual, scipy_process(years, co2), rtol=1e-6, atol=1e-6)
+def assert_process_matches(printed, years, co2, step):
+    (parameters, (logged,), *predicted), y = printed.values(), co2 - co2.mean()
+    expected, means, variances = scipy_process(years, y, *parameters)
+    assert logged == pytest.approx(expected, rel=1e-7)
+    np.testing.assert_allclose(predicted, np.transpose([means + co2.mean(), variances]), rtol=1e-5)
+    best, *others = (
+        scipy_process(years[::step], y[::step], *(parameters * change))[0]
+        for change in 1 + np.vstack([np.zeros(4), np.eye(4), -np.eye(4)]) / 20
+    )
+    assert best > max(others)
 
 
-def test_gaussian_process_on_mauna_loa(example, data):
+def test_gaussian_process_on_mauna_loa(example, data, tmp_path):
     rows = [line.split(",") for line in (data / "mauna_loa_co2.csv").read_text().split()[1:]]
     rows = [(f"{day[:4]}-{day[4:6]}-{day[6:]}", float(ppm)) for day, ppm in rows if ppm]
     days, co2 = zip(*rows, strict=True)
     years = 1970 + np.array(days, "datetime64[D]").astype(int) / 365.25
-    printed = example("gaussian_process", data / "mauna_loa_co2.csv", "--memory", "64MiB")
+    flags = "--memory", "64MiB", "--plot", tmp_path / "co2.png"
+    printed = example("gaussian_process", data / "mauna_loa_co2.csv", *flags)
+    assert (tmp_path / "co2.png").read_bytes().startswith(b"\x89PNG")
     assert len(co2) == 2225
-    assert_process_matches(printed, years, np.array(co2))
+    assert_process_matches(printed, years, np.array(co2), 5)
 
 
 def test_gaussian_process_on_workers(monkeypatch):
     script = EXAMPLES / "gaussian_process.py"
-    command = [sys.executable, script, "--size", "600", "--workers", "2", "--memory", "512MiB"]
+    command = [
+        sys.executable,
+        script,
+        "--size",
+        "1100",
+        "--subset",
+        "100",
+        "--workers",
+        "2",
+        "--memory",
+        "512MiB",
+    ]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     monkeypatch.syspath_prepend(EXAMPLES)
-    assert_process_matches(figures(printed), *runpy.run_path(str(script))["series"](None, 600))
+    assert_process_matches(figures(printed), *runpy.run_path(str(script))["series"](None, 1100), 11)
 
 
 def test_least_squares_on_illc1033(example, data):

@@ -10,14 +10,18 @@ import scipy.sparse as sp
 
 from outcore.api.conversion import TensorLike, as_node, as_nodes, as_operand, to_user
 from outcore.api.tensor import Tensor
+from outcore.api.tracing import pull_back
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.sparse_arrays import from_user
 from outcore.graph.array import elementwise, rearrange
-from outcore.graph.array.custom import MapBlocks, Pairwise
+from outcore.graph.array.custom import MapBlocks, Pairwise, make_up_arguments
 from outcore.graph.array.views import broadcast_shape, dense, normal_axes
 from outcore.graph.autodiff import gradients
 from outcore.graph.core.node import Node
+
+# Every block of `pairwise` reads all its parameters.
+_MOST_PARAMETERS = 2**20
 
 
 def where(condition: TensorLike, x: TensorLike, y: TensorLike) -> Tensor:
@@ -69,31 +73,52 @@ def concatenate(tensors: Sequence[TensorLike], axis: int = 0) -> Tensor:
 
 
 def pairwise(
-    function: Callable[[np.ndarray, np.ndarray], Any],
+    function: Callable[..., Any],
     x: TensorLike,
     y: TensorLike = None,
+    params: Sequence[TensorLike] = (),
     *,
     dtype: Any = None,
+    derivative: Callable[..., Any] | None = None,
 ) -> Tensor:
     """The matrix of `function` over the rows of `x` and of `y`, which defaults to `x`.
 
-    `function` gets `m` rows of `x` and `n` rows of `y`, and returns an `m` by `n` array. Tiles are
-    made when they are needed, so the matrix is not stored. Without `dtype`, `function` is tried
-    once on made-up points.
+    `function(a, b, *params)` gets `m` rows of `x` and `n` rows of `y`, and returns an `m` by `n`
+    array. Tiles are made when they are needed, so the matrix is not stored. Without `dtype`,
+    `function` is tried once on made-up points.
 
-    >>> oc.pairwise(lambda a, b: abs(a[:, None] - b), np.array([0.0, 3.0])).compute()
-    array([[0., 3.],
-           [3., 0.]])
+    `oc.grad` reaches `params` and the points by calling `function` with tensors for those that it
+    wants. If that cannot work, give `derivative(a, b, *params)`. For each of its arguments it
+    returns None, or an array of shape `(m, n, ...)` that ends in a point's or a parameter's shape.
+
+    >>> scale = oc.asarray(2.0)
+    >>> k = oc.pairwise(lambda a, b, s: s * abs(a[:, None] - b), [0.0, 3.0], params=[scale])
+    >>> oc.compute(k, *oc.grad(k.sum(), [scale]))
+    (array([[0., 6.],
+           [6., 0.]]), array(6.))
     """
-    left, right = map(dense, as_nodes("pairwise", x, x if y is None else y))
-    if not left.ndim or not right.ndim:
-        raise InvalidArgumentError("pairwise: a scalar is no set of points; give one point a row")
-    if dtype is None:
-        points = (
-            np.ones((count, *each.shape[1:]), each.dtype) for count, each in ((2, left), (3, right))
+    op = "pairwise"
+    if not isinstance(params, tuple | list):
+        raise UnsupportedError(
+            f"{op}: params is a {type(params).__name__}; give a tuple, with one item for each "
+            "argument of the function after the points"
         )
-        dtype = np.asarray(_try_on("pairwise", function, list(points))).dtype
-    return Tensor(Pairwise(function, left, right, as_dtype(dtype, "pairwise")))
+    if derivative is not None and not callable(derivative):
+        raise UnsupportedError(f"{op}: derivative is {derivative!r}; give a function")
+    operands = left, right, *given = list(
+        map(dense, as_nodes(op, x, x if y is None else y, *params))
+    )
+    if not left.ndim or not right.ndim:
+        raise InvalidArgumentError(f"{op}: a scalar is no set of points; give one point a row")
+    if (size := sum(each.size for each in given)) > _MOST_PARAMETERS:
+        raise InvalidArgumentError(
+            f"{op}: params holds {size:,} numbers, and the limit is {_MOST_PARAMETERS:,}; make "
+            "what belongs to a point a column of the points"
+        )
+    if dtype is None:
+        dtype = np.asarray(_try_on(op, function, make_up_arguments(operands))).dtype
+    dtype = as_dtype(dtype, op)
+    return Tensor(Pairwise(function, left, right, dtype, tuple(given), derivative, pull_back))
 
 
 def map_blocks(
@@ -150,7 +175,8 @@ def grad(y: Tensor, xs: Sequence[Tensor], upstream: TensorLike = None) -> list[T
 
     It flows through `persist` and `oc.save` for as long as the tensors that they returned are in
     use, and reads their stored values. A tensor that `y` was not computed from gets zeros, with a
-    warning. A user's function has no gradient, so it must not use a tensor that depends on `xs`.
+    warning. A user's function must not capture a tensor that depends on `xs`; `pairwise` takes
+    such tensors in `params`.
 
     >>> x = oc.asarray([1.0, 2.0])
     >>> oc.grad((x * x).sum(), [x])[0].compute()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from outcore.api.conversion import TensorLike, as_node, new_session
-from outcore.api.factor_error import estimate_error
+from outcore.api.conversion import TensorLike, as_integer, as_node, new_session
+from outcore.api.factor_error import estimate_error, multiply_hermitian
+from outcore.api.factor_refinement import refine_solution
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import LINALG, check_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
@@ -18,20 +21,32 @@ from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Constant, Full, constant
 from outcore.graph.core.node import Node
 from outcore.graph.core.records import RecordCopy
+from outcore.graph.linalg.cholesky.low_rank.kernel_matrices import find_points
+from outcore.graph.linalg.cholesky.low_rank.op import (
+    LowRankPart,
+    LowRankSweeps,
+    factor_to_tolerance,
+)
 from outcore.graph.linalg.cholesky.op import cholesky, logdet
-from outcore.graph.linalg.cholesky.sparse.op import FactorPart, FactorSweeps, SparseCholesky
+from outcore.graph.linalg.cholesky.sparse.op import SparseCholesky, SparsePart, SparseSweeps
 from outcore.graph.linalg.matrices import DiagonalMatrix
 from outcore.graph.linalg.solve import solve
 from outcore.graph.origins import Stored
 from outcore.scheduling import computing
 
+_REFINING_STEPS = 2
 
-def cho_factor(a: TensorLike, ordering: Any = "auto") -> Factor:
+
+def cho_factor(a: TensorLike, ordering: Any = "auto", tolerance: float | None = None) -> Factor:
     """The Cholesky factorization of a positive definite matrix, from its lower triangle.
 
     A sparse matrix is reordered to reduce its fill. `ordering` is "auto", which uses nested
     dissection unless the given order is as good; "natural"; or a permutation `p`, for which
     `a[p][:, p]` is factored. Planning holds a sparse matrix in this process, but never its factor.
+
+    With a `tolerance`, a dense or `pairwise` matrix gets a factor of low-rank tiles: each tile of
+    L Lᴴ is within `tolerance` times the largest diagonal entry of the matrix's, in the 2-norm. For
+    a `pairwise` matrix, "auto" then sorts the points.
 
     Nothing runs until a result is computed, and every run factors anew: `oc.save` and `persist`
     factor once. A run raises `numpy.linalg.LinAlgError`, naming a row, if `a` is not positive
@@ -51,13 +66,33 @@ def cho_factor(a: TensorLike, ordering: Any = "auto") -> Factor:
     matrix = cast(matrix, np.dtype(np.float64)) if matrix.dtype.kind in "biu" else matrix
     check_dtype(op, "the matrix", matrix.dtype, LINALG)
     order = _check_ordering(ordering, matrix.shape[0])
+    if tolerance is not None:
+        _check_tolerance(tolerance, matrix)
+        if matrix.size and (isinstance(order, str) or find_points(matrix)):
+            low_rank = factor_to_tolerance(matrix, order, float(tolerance))
+            return LowRankFactor(low_rank, matrix.shape[0], matrix)
     if matrix.sparse and matrix.size:
         return SparseFactor(SparseCholesky(matrix, order), matrix.shape[0], matrix)
     if isinstance(order, Node) and matrix.size:
         raise InvalidArgumentError(
-            f"{op}: a dense matrix has no fill to reduce, and keeps its order; leave out `ordering`"
+            f"{op}: a dense matrix keeps its order, unless it is made by oc.pairwise and has a "
+            "tolerance; leave out `ordering`"
         )
     return Factor(cholesky(dense(matrix)), matrix.shape[0], matrix)
+
+
+def _check_tolerance(tolerance: Any, matrix: Node) -> None:
+    least = 100 * np.finfo(matrix.dtype).eps
+    if not isinstance(tolerance, Real) or not least <= tolerance < 1:
+        wider = ", or use double precision" if least > 1e-10 else ""
+        raise InvalidArgumentError(
+            f"cho_factor: tolerance is {tolerance!r}; for {matrix.dtype.name}, give a number from "
+            f"{1.05 * least:.2g} up to 1{wider}"
+        )
+    if matrix.sparse:
+        raise InvalidArgumentError(
+            "cho_factor: the factor of a sparse matrix is exact; leave out `tolerance`"
+        )
 
 
 def _check_ordering(ordering: Any, size: int) -> str | Node:
@@ -84,7 +119,7 @@ class Factor:
     array([0.25  , 0.0625])
     """
 
-    _is_sparse = False
+    _kind = "dense"
     __array_ufunc__ = None  # Otherwise NumPy would take a factor for an element of an array.
 
     def __init__(self, node: Node, size: int = 0, matrix: Node | None = None) -> None:
@@ -94,17 +129,17 @@ class Factor:
         self.shape, self.dtype = (size, size), node.dtype
 
     def __repr__(self) -> str:
-        return factor_view.factor_text(self._node, self.shape, self._is_sparse)
+        return factor_view.factor_text(self._node, self.shape, self._kind)
 
     def _repr_html_(self) -> str:
-        return factor_view.factor_html(self._node, self.shape, self._is_sparse)
+        return factor_view.factor_html(self._node, self.shape, self._kind)
 
     def _as_operand(self, op: str) -> Node:
         if op not in ("plan", "save"):
             raise UnsupportedError(
                 f"{op}: a Factor is not a tensor; use its solve, logdet or sample, or its .lower"
             )
-        is_records = self._is_sparse and isinstance(self._node, Constant)
+        is_records = self._kind != "dense" and isinstance(self._node, Constant)
         return RecordCopy(self._node) if is_records else self._node  # type: ignore[arg-type]
 
     @property
@@ -138,19 +173,31 @@ class Factor:
         """The diagonal of `A`⁻¹, which holds the variances if `A` is a precision matrix.
 
         For a sparse matrix it takes about twice the factorization's flops, and as much scratch.
+        With a tolerance it takes about a third as many flops as solving for the whole identity.
 
         >>> oc.cho_factor([[4.0]]).inverse_diagonal().compute()
         array([0.25])
         """
         return self._get_part("inverse_diagonal")
 
-    def solve(self, b: TensorLike) -> Tensor:
+    def solve(self, b: TensorLike, refine: bool | int = False) -> Tensor:
         """Solve `A @ x = b`, for a vector or a matrix `b`. `x` is dense, even if `b` is sparse.
+
+        `refine=True` improves `x` by two steps against `A` itself, and a number gives that many
+        steps. Each is a product and a solve. A run warns if they were too few.
 
         >>> oc.cho_factor(4 * np.eye(2)).solve([4.0, 8.0]).compute()
         array([1., 2.])
         """
-        return self._apply("solve", b, solves=True, adjoints=(False, True))
+        steps = _REFINING_STEPS if refine is True else as_integer(refine, "solve", "refine", 0)
+        solve = partial(self._apply, "solve", solves=True, adjoints=(False, True))
+        operand = Tensor(as_node(b, "solve"))
+        x = solve(operand)
+        if not steps or not x.size:
+            return x
+        multiply = partial(multiply_hermitian, self._require_matrix("solve"))
+        columns = Tensor(unit_axes(cast(dense(operand._node), x.dtype), (*x.shape, 1)[:2]))
+        return Tensor(unit_axes(refine_solution(multiply, solve, columns, steps)._node, x.shape))
 
     def sample(self, z: TensorLike, precision: bool = False) -> Tensor:
         """Turn standard normal columns `z` into draws with covariance `A`, or `A`⁻¹ if `precision`.
@@ -166,12 +213,16 @@ class Factor:
         >>> float(oc.cho_factor([[4.0, 2.0], [2.0, 10.0]]).error()) < 1e-15
         True
         """
+        product = partial(self._apply, "error", solves=False, adjoints=(True, False))
+        return estimate_error(self._require_matrix("error"), product)
+
+    def _require_matrix(self, op: str) -> Node:
         if self._matrix is None:
             raise UnsupportedError(
-                "error: a factor's store does not hold the matrix; use the factor that "
+                f"{op}: a factor's store does not hold the matrix; use the factor that "
                 "oc.save(oc.cho_factor(a), path) returns, which costs little if it is finished"
             )
-        return estimate_error(self._matrix, lambda x: self._apply("error", x, False, (True, False)))
+        return self._matrix
 
     def persist(self, **options: Any) -> Factor:
         """Factor into scratch, for use in several runs. The scratch goes when the result does.
@@ -220,10 +271,22 @@ class Factor:
 class SparseFactor(Factor):
     """A factor whose node stands for the records of a supernodal factorization."""
 
-    _is_sparse = True
+    _kind = "sparse"
 
     def _get_part(self, part: str) -> Tensor:
-        return Tensor(FactorPart(self._node, part, self.shape[0], self.dtype))
+        return Tensor(SparsePart(self._node, part, self.shape[0], self.dtype))
 
     def _sweep(self, columns: Node, solves: bool, adjoints: tuple[bool, ...]) -> Node:
-        return FactorSweeps(self._node, columns, solves, adjoints)
+        return SparseSweeps(self._node, columns, solves, adjoints)
+
+
+class LowRankFactor(Factor):
+    """A factor whose node stands for the records of a tile low-rank factorization."""
+
+    _kind = "low-rank"
+
+    def _get_part(self, part: str) -> Tensor:
+        return Tensor(LowRankPart(self._node, part, self.shape[0], self.dtype))
+
+    def _sweep(self, columns: Node, solves: bool, adjoints: tuple[bool, ...]) -> Node:
+        return LowRankSweeps(self._node, columns, solves, adjoints)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -15,15 +16,17 @@ from outcore.graph.linalg.matrices import Diagonal, Tril
 _POWER_STEPS, _PROBES = 3, 4
 
 
+def multiply_hermitian(matrix: Node, x: Tensor) -> Tensor:
+    """Multiply the columns of `x` by the Hermitian matrix whose lower triangle is `matrix`'s."""
+    below, diagonal = Tensor(Tril(matrix, -1)), Tensor(Diagonal(matrix)).real[:, None]
+    return below @ x + below.conj().T @ x + diagonal * x
+
+
 def estimate_error(matrix: Node, multiply_factors: Callable[[Tensor], Tensor]) -> Tensor:
     """Estimate ‖A - B‖₂ / ‖A‖₂, given A's lower triangle and a function that multiplies by B."""
     if not matrix.size:
         return Tensor(constant(0.0))
-    below, diagonal = Tensor(Tril(matrix, -1)), Tensor(Diagonal(matrix)).real[:, None]
-
-    def multiply(x: Tensor) -> Tensor:
-        return below @ x + below.conj().T @ x + diagonal * x
-
+    multiply = partial(multiply_hermitian, matrix)
     start = np.random.default_rng(0).standard_normal((matrix.shape[0], _PROBES))
     probes = Tensor(constant(start / np.linalg.norm(start, axis=0)))
     gap = _estimate_norm(lambda x: multiply(x) - multiply_factors(x), probes)

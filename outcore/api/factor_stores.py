@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from outcore.api.factor import Factor, SparseFactor
+from outcore.api.factor import Factor, LowRankFactor, SparseFactor
 from outcore.base.errors import InvalidArgumentError
 from outcore.graph.core.leaves import Constant
 from outcore.graph.core.node import Node
+from outcore.graph.linalg.cholesky.low_rank.op import LowRankCholesky
+from outcore.graph.linalg.cholesky.low_rank.records import is_low_rank
 from outcore.graph.linalg.cholesky.op import Cholesky
 from outcore.graph.linalg.cholesky.sparse.op import SparseCholesky
 from outcore.scheduling.jobs.outputs import Output, output_for
@@ -26,12 +28,14 @@ def describe_output(
             f"save: {chosen.name} cannot hold a Factor; save to .zarr, or save its .lower and "
             "its .permutation"
         )
-    output = replace(output_for(root, location, format, key), sparse=factor._is_sparse)
+    output = replace(output_for(root, location, format, key), sparse=factor._kind != "dense")
     return output, Notes((), ("factor",), lambda: {"factor": {"size": factor.shape[0]}})
 
 
 def open_factor(stored: Constant, origin: Node | None = None) -> Factor:
     """Return the factor that a store holds. If the op that made it is given, `error` works."""
-    kind = SparseFactor if isinstance(stored.data, RecordStore) else Factor
-    matrix = origin.a if isinstance(origin, Cholesky | SparseCholesky) else None
+    kind = Factor
+    if isinstance(stored.data, RecordStore):
+        kind = LowRankFactor if is_low_rank(stored.data.fields) else SparseFactor
+    matrix = origin.a if isinstance(origin, Cholesky | SparseCholesky | LowRankCholesky) else None
     return kind(stored, stored.data.notes["factor"]["size"], matrix)

@@ -63,6 +63,7 @@ class _Pool:
 
 _pool: ContextVar[_Pool | None] = ContextVar("pool", default=None)
 _lock = threading.Lock()
+_heap = threading.local()
 _idle: list[_Pool] = []
 _sweeper: threading.Thread | None = None
 
@@ -96,6 +97,16 @@ def reuse(kind: Hashable, gives_away: bool = True) -> Iterator[None]:
             pool.buffers = [each for each in pool.buffers if each.use() is None]
         if pool.buffers:
             _set_aside(pool)
+
+
+def keep_heap(size: int) -> None:
+    """Let this thread make and drop `size` bytes of arrays of its own without page faults.
+
+    The C library gives back only the free end of a heap, and looks for a gap before it asks for
+    new memory. So this leaves a gap of that size, below one small array that stays.
+    """
+    arrays = [np.empty(_SMALLEST - 2**12, np.uint8) for _ in range(size // _SMALLEST + 2)]
+    _heap.end = max(arrays, key=lambda array: array.ctypes.data)
 
 
 def release() -> None:

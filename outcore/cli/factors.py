@@ -19,14 +19,21 @@ from outcore.cli.settings import Settings, settings_flags
     show_default=True,
     help="Whether to reorder a sparse matrix to reduce its fill.",
 )
+@click.option(
+    "--tolerance",
+    type=float,
+    help="Keep a dense matrix's factor in low-rank tiles, to this accuracy, such as 1e-8.",
+)
 @input_argument("matrix", "INPUT")
 @settings_flags
-def factor(matrix: Input, output: str, ordering: str, settings: Settings) -> None:
+def factor(
+    matrix: Input, output: str, ordering: str, tolerance: float | None, settings: Settings
+) -> None:
     """Reorder and factor a matrix, for `solve`.
 
     The matrix is positive definite, and sparse or dense. Prints the log-determinant.
     """
-    lazy = oc.cho_factor(matrix.open(settings.storage_options), ordering)
+    lazy = oc.cho_factor(matrix.open(settings.storage_options), ordering, tolerance)
     for saved in save_target(settings, lazy, output):
         click.echo(f"log-determinant: {compute_figures(settings, saved.logdet())[0]:.10g}")
 

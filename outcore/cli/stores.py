@@ -32,6 +32,7 @@ def _list_facts(data: Data) -> Iterator[tuple[str, Any]]:
     import math
 
     from outcore.base.units import format_bytes
+    from outcore.graph.linalg.cholesky.low_rank.records import is_low_rank, read_ranks
     from outcore.storage.source import Entries
     from outcore.storage.tiles.packed import RecordStore
     from outcore.storage.tiles.sparse import SparseStore
@@ -42,10 +43,13 @@ def _list_facts(data: Data) -> Iterator[tuple[str, Any]]:
     shape = (factor["size"],) * 2 if factor else data.shape
     yield "shape", shape
     yield "dtype", data.dtype.name
-    layout = "sparse" if data.sparse or is_records else "dense"
+    has_ranks = isinstance(data, RecordStore) and is_low_rank(data.fields)
+    layout = "low-rank" if has_ranks else "sparse" if data.sparse or is_records else "dense"
     yield "layout", f"{layout} Cholesky factor" if factor else layout
     yield "dense size", format_bytes(math.prod(shape) * data.dtype.itemsize)
-    if isinstance(data, RecordStore):
+    if has_ranks and (ranks := read_ranks(data)).size:
+        yield "ranks", f"{ranks.mean():.1f} on average below the diagonal, at most {ranks.max()}"
+    if isinstance(data, RecordStore) and not has_ranks:
         yield "entries", f"{data.fields.bounds_of('values').sum():,}"
     if isinstance(data, Entries) and data.sparse:
         yield "entries", f"at most {data.count:,}"

@@ -18,7 +18,8 @@ from outcore.graph.array.views import broadcast_to, dense, unit_axes, zeros_like
 from outcore.graph.cancelling import merge_pair
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.node import Node, ancestors
-from outcore.graph.linalg.cholesky.op import Cholesky, differentiate_stored_factor
+from outcore.graph.linalg.cholesky.gradient import differentiate_matrix
+from outcore.graph.linalg.cholesky.op import Cholesky
 from outcore.graph.origins import Forgotten, Lineage, Stored
 from outcore.kernels.reductions.declared import SUM
 
@@ -28,8 +29,8 @@ _FORGOTTEN = (
     "a stored tensor as a constant, use oc.asarray(t.compute()), or oc.open(path) after a save"
 )
 _CAPTURED = (
-    "grad: the function given to {} uses a tensor that depends on xs, and a user's function has no "
-    "gradient; apply that tensor outside the function, or give the function a plain number"
+    "grad: the function given to {} uses a tensor that depends on xs, and has no gradient for it; "
+    "apply that tensor outside the function, or give it to pairwise in params="
 )
 
 
@@ -103,22 +104,29 @@ class _Trace:
             totals[each] = total = fold_left(partial(ufunc, np.add), flowing.pop(each))
             if (origin := self.origins.get(each)) in self.on_path:
                 flowing.setdefault(origin, []).append(_sum_to_shape(origin, total))
-            for position in each.select_differentiated(self.wanted):
-                operand = self._step_over_pairs(each.inputs[position])
-                if operand in self.on_path and (share := self._pull_back(each, total, position)):
+            operands = {
+                at: operand
+                for at in each.select_differentiated(self.wanted)
+                if (operand := self._step_over_pairs(each.inputs[at])) in self.on_path
+            }
+            shares = self._pull_back(each, total, list(operands)) if operands else ()
+            for operand, share in zip(operands.values(), shares, strict=True):
+                if share:
                     flowing.setdefault(operand, []).append(_sum_to_shape(operand, dense(share)))
         return totals
 
-    def _pull_back(self, each: Node, total: Node, position: int) -> Node | None:
-        """The gradient for one input. If the rule needs a value that is stored, it reads that."""
-        stored = self.stored_as.get(each)
-        if stored is None or (stored.shape, stored.dtype) != (each.shape, each.dtype):
-            return each.gradient(total, position)
+    def _pull_back(self, each: Node, total: Node, positions: list[int]) -> Sequence[Node | None]:
+        """The gradients for some inputs. If a rule needs a value that is stored, it reads that."""
+        stored = self.stored_as.get(each, each)
+        if (stored.shape, stored.dtype) != (each.shape, each.dtype):
+            stored = each
         if isinstance(each, Cholesky):
-            return differentiate_stored_factor(stored, total)
-        share = each.gradient(total, position)
+            return [differentiate_matrix(stored, total)]
+        shares = each.gradients(total, positions)
+        if stored is each:
+            return shares
         known = {other: other for other in (total, *each.inputs)}
-        return share and _substitute([share], known | {each: stored})[0]
+        return [share and _substitute([share], known | {each: stored})[0] for share in shares]
 
     def restore_values(self, results: list[Node]) -> list[Node]:
         """`results`, reading the files of forgotten tensors. Raises if a needed value has gone."""

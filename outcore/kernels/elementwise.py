@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from outcore.base.warning import warn
+
 
 def cast(x: np.ndarray, *, dtype: np.dtype, out: np.ndarray | None) -> np.ndarray:
     """Convert `x` to `dtype`, as `astype` does."""
@@ -107,3 +109,13 @@ def _ldexp(x: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     if x.dtype.kind == "c":
         result.imag = np.ldexp(x.imag, exponent)
     return result
+
+
+def warn_if_unconverged(x: np.ndarray, residuals: np.ndarray, out: Any) -> np.ndarray:
+    """Return `x`, with a warning if a relative residual has under half the digits of its dtype."""
+    if (residuals > np.finfo(residuals.dtype).eps ** 0.5).any():
+        warn(
+            "solve: refining has not converged; give `refine` a larger number of steps, or factor "
+            "with a lower tolerance"
+        )
+    return x

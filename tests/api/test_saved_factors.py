@@ -184,7 +184,7 @@ def test_only_a_dense_factor_has_a_gradient(store):
     a = oc.asarray(A)
     factor = store(oc.cho_factor(a))
     for y in factor.logdet(), factor.solve(np.ones(A.shape[0])).sum() + a.sum():
-        with pytest.raises(oc.OutcoreError, match=r"sparse factor .* has no gradient"):
+        with pytest.raises(oc.OutcoreError, match=r"sparse or low-rank factor .* has no grad"):
             oc.grad(y, [a])
     shutil.rmtree("f.zarr", ignore_errors=True)
     a = oc.asarray(A.toarray())
@@ -256,3 +256,71 @@ def test_the_views_show_the_pattern_and_the_tree():
     assert "." not in rows[0]
     assert set("".join(rows[4:])) <= {"s", "."}
     assert "s" in rows[-1]
+
+
+def kernel_matrix(size=260):
+    points = np.random.default_rng(0).random(size)
+    return oc.add_diagonal(oc.pairwise(lambda a, b: np.exp(-9 * (a[:, None] - b) ** 2), points), 1)
+
+
+def test_a_low_rank_factor_is_saved_copied_and_described():
+    a = kernel_matrix()
+    factor = oc.cho_factor(a, tolerance=1e-12)
+    plan = oc.plan(factor, max_tile=70)
+    assert "estimated from a sample" in plan.remarks[0]
+    saved, run = save_watched(factor, max_tile=70)
+    size = sum(map(len, read_chunks("f.zarr").values()))
+    assert size == pytest.approx(plan.stages[-1].bytes_written, rel=0.2)
+    assert size < run.bytes_written < size + 2**14
+    assert float(saved.error()) < 1e-13
+    oc.save(oc.open("f.zarr"), "copy.zarr")
+    assert_factors(oc.open("copy.zarr"), a.compute())
+    assert zarr.open_array("f.zarr", mode="r")[:].any()
+    assert save_watched(factor, max_tile=70)[1].tiles_computed == 0
+    with pytest.raises(oc.OutcoreError, match="not this job's result"):
+        oc.save(oc.cho_factor(a, tolerance=1e-10), "f.zarr")
+    with pytest.raises(oc.OutcoreError, match="does not hold the matrix"):
+        oc.open("f.zarr").solve(np.ones(260), refine=True)
+    assert "fill-opacity" in saved._repr_html_()
+    assert repr(saved) == "<Factor of a 260 × 260 float64 matrix in low-rank tiles, from f.zarr>"
+    drawn = TileMaps(run).current()[-1]
+    assert drawn["map"] == ["d...", "dd..", "ddd.", "dddd"]
+    assert [row[i] for i, row in enumerate(drawn["shades"])] == ["9"] * 4
+    assert "0" < drawn["shades"][3][0] < "7"
+    metadata.finish(metadata.open_store(locate("f.zarr")), {"factor": {"size": 5}})
+    with pytest.raises(oc.IntegrityError, match="does not describe"):
+        oc.open("f.zarr").logdet().compute()
+
+
+def test_the_released_low_rank_format_opens():
+    stored = oc.open(FORMAT_2 / "low-rank-factor.zarr")
+    assert_factors(stored, kernel_matrix(130).compute())
+
+
+def test_a_low_rank_factor_has_the_same_bits_anywhere_and_after_mending(client):
+    factor = oc.cho_factor(kernel_matrix(1100), tolerance=1e-9)
+    lower = [
+        save_watched(factor, f"{at}.zarr", max_tile=None, **options)[0].lower.compute().tobytes()
+        for at, options in enumerate([{}, {"threads": 5, "memory": "300MiB"}, {"client": client}])
+    ]
+    assert len(set(lower)) == 1
+    sound = read_chunks("0.zarr")
+    Path("0.zarr/c/1/0").unlink()
+    assert "c/1/0 cannot be read" in outcore("verify 0.zarr", 1)
+    save_watched(factor, "0.zarr", max_tile=None)
+    assert read_chunks("0.zarr") == sound
+
+
+def test_the_commands_with_a_tolerance():
+    points = np.linspace(0, 1, 1100)
+    np.save("a.npy", a := np.exp(-abs(points[:, None] - points)) + np.eye(1100))
+    np.save("b.npy", points)
+    assert "estimated from a sample" in outcore("factor a.npy -o f.zarr --tolerance 1e-9 --dry-run")
+    printed = outcore("factor a.npy -o f.zarr --tolerance 1e-9 --quiet")
+    assert float(printed.split()[-1]) == pytest.approx(np.linalg.slogdet(a)[1], abs=1e-5)
+    outcore("solve f.zarr b.npy -o x.npy")
+    assert abs(a @ np.load("x.npy") - points).max() < 1e-8
+    assert "low-rank Cholesky factor" in outcore("info f.zarr")
+    assert "1.0 on average" in outcore("info f.zarr")
+    assert "is sound" in outcore("verify f.zarr")
+    assert "tolerance is 2.0" in outcore("factor a.npy -o g.zarr --tolerance 2", 1)

@@ -204,3 +204,20 @@ def test_a_snapshot_of_many_stages_shows_those_at_work():
         progress.record(position, Receipt(1, 0, 0, 0))
     numbers = [stage["number"] for stage in tile_maps.TileMaps(progress).current()]
     assert numbers == list(range(21, 21 + tile_maps.MOST_STAGES))
+
+
+def test_a_browser_sees_tiles_shaded_by_rank(client, browser, tmp_path):
+    kernel = oc.pairwise(lambda a, b: np.exp(-abs(a[:, None] - b)), np.linspace(0, 1, 256))
+    factor = oc.cho_factor(oc.add_diagonal(kernel, 1), tolerance=1e-8)
+    oc.save(factor, tmp_path / "ranks.zarr", client=client, max_tile=32)
+    shown(client, "ranks.zarr", "finished")
+    page = browser.new_page()
+    page.goto(address(client, "outcore"))
+    figure = page.locator(".run").first.locator("figure").last
+    eventually(lambda: "median rank 1" in figure.inner_text())
+    diagonal, corner = figure.locator("canvas").evaluate(
+        """canvas => [1, canvas.height - 3].map(
+            y => canvas.getContext("2d").getImageData(1, y, 1, 1).data[3])"""
+    )
+    assert diagonal == 255
+    assert 50 < corner < 128

@@ -86,10 +86,12 @@ def test_tasks_hold_and_move_what_the_plan_says(name, rng, tmp_path, on_task, mo
     assert not excess
     assert plan.peak_memory <= 24 * 2**20
     # One stage's reads that straddle another's slabs fetch a little more than is planned.
-    assert run.bytes_read <= (1.05 if len(plan.stages) == 1 else 1.15) * plan.bytes_read
+    is_estimate = any("estimated from a sample" in remark for remark in plan.remarks)
+    slack = 2 if is_estimate else 1.05 if len(plan.stages) == 1 else 1.15
+    assert run.bytes_read <= slack * plan.bytes_read
     if len(plan.stages) == 1 and not plan.stages[0].is_bound:
         assert run.bytes_read >= 0.95 * plan.bytes_read
-    assert run.bytes_written == plan.bytes_written
+    assert run.bytes_written == pytest.approx(plan.bytes_written, rel=0.5 * is_estimate, abs=0)
 
 
 def test_planning_runs_no_op(name, rng, tmp_path, on_task):

@@ -18,7 +18,7 @@ _TREE_HEIGHT = 32
 # A cell that stands for several tiles shows the last of these that any of them is in.
 _ORDER = [TileState.ZERO, TileState.RESUMED, TileState.DONE, TileState.WAITING, TileState.RUNNING]
 _LETTERS = np.frombuffer(b".sdwr", np.uint8)
-_RANKS = np.argsort(_ORDER).astype(np.uint8)
+_PRECEDENCE = np.argsort(_ORDER).astype(np.uint8)
 
 
 class TileMaps:
@@ -34,7 +34,7 @@ class TileMaps:
         for position in range(len(self._progress.plan.stages)):
             states = self._progress.tile_states(position)[2]
             if states.size:
-                rank = max(int(_RANKS[states].max()), _ORDER.index(TileState.DONE))
+                rank = max(int(_PRECEDENCE[states].max()), _ORDER.index(TileState.DONE))
                 is_over = _ORDER[rank] == TileState.DONE
                 urgency[position] = rank, position if is_over else -position
         shown = sorted(urgency, key=urgency.__getitem__)[-MOST_STAGES:]
@@ -46,11 +46,14 @@ class TileMaps:
             made = self._progress.get_stage(position)
             if isinstance(made, RecordStage) and (tree := made.place_in_tree()):
                 self._cells[position] = _assign_tree_cells(tree, coords[:, 0])
+            elif isinstance(made, RecordStage) and (places := made.place_in_grid()) is not None:
+                cut = _assign_cells(tuple(places.max(0) + 1), places[coords[:, 0]])
+                self._cells[position] = *cut, np.arange(len(coords))
             else:
                 self._cells[position] = *_assign_cells(counts, coords), np.arange(len(coords))
         shape, cells, owners = self._cells[position]
-        ranks = np.zeros(math.prod(shape), np.uint8)
-        np.maximum.at(ranks, cells, _RANKS[states[owners]])
+        shown = np.zeros(math.prod(shape), np.uint8)
+        np.maximum.at(shown, cells, _PRECEDENCE[states[owners]])
         tally = np.bincount(states, minlength=len(TileState)).tolist()
         tally[TileState.ZERO] = math.prod(counts) - len(states)
         stage = self._progress.plan.stages[position]
@@ -61,8 +64,22 @@ class TileMaps:
             "grid": counts,
             "planned_seconds": stage.seconds,
             "tiles": {state.name.lower(): tally[state] for state in TileState},
-            "map": [row.tobytes().decode() for row in _LETTERS[ranks].reshape(shape)],
+            "map": [row.tobytes().decode() for row in _LETTERS[shown].reshape(shape)],
+            **_shade_by_rank(self._progress.tile_ranks(position)[owners], shape, cells),
         }
+
+
+def _shade_by_rank(ranks: np.ndarray, shape: Shape, cells: np.ndarray) -> dict[str, Any]:
+    """Give each cell a digit, which grows with the logarithm of its highest rank."""
+    if (highest := int(ranks.max())) < 0:
+        return {}
+    shades = np.zeros(math.prod(shape), np.uint8)
+    digits = np.round(9 * np.log1p(np.maximum(ranks, 0)) / math.log1p(max(1, highest)))
+    np.maximum.at(shades, cells, digits.astype(np.uint8))
+    return {
+        "shades": [row.tobytes().decode() for row in (shades + ord("0")).reshape(shape)],
+        "median_rank": round(np.median(ranks[ranks >= 0])),
+    }
 
 
 def _assign_cells(counts: Shape, coords: np.ndarray) -> tuple[Shape, np.ndarray]:

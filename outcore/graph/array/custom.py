@@ -8,19 +8,23 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from outcore.base import buffers
 from outcore.base.dtypes import INEXACT
 from outcore.base.errors import InvalidArgumentError
-from outcore.base.regions import Region, Shape, extent, index, volume, whole
+from outcore.base.regions import Region, Shape, boxes, extent, index, volume, whole
 from outcore.base.sparse_arrays import from_user, to_pydata
+from outcore.graph.array.pairwise_gradient import differentiate_pairwise
 from outcore.graph.array.views import Needs, broadcast_shape, unbroadcast
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import materialize
-from outcore.graph.core.node import Fused, Node, node
+from outcore.graph.core.node import Fused, Node, added_field, check_field, node
 from outcore.storage.source import Block
 
 # A user's function is assumed to allocate this many blocks of its result's size.
 _TEMPORARIES = 6
+_MOST_BROADCAST = 16
+_CACHED_ELEMENTS = 2**15
 
 
 def _check_dense(op: str, block: Any, shape: Shape, dtype: np.dtype) -> np.ndarray:
@@ -55,7 +59,7 @@ def _cast_faithfully(op: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray
     return result
 
 
-def _protect(block: Block) -> Any:
+def protect(block: Block) -> Any:
     """A block may be shared with other readers, so a user's function must not change it."""
     if sp.issparse(block):
         return to_pydata(block.copy())
@@ -72,6 +76,10 @@ class Pairwise(Fused):
     x: Node
     y: Node
     dtype: np.dtype
+    params: tuple[Node, ...] = added_field(())
+    derivative: Callable[..., Any] | None = check_field(None)
+    # Tracing needs the user's tensors, which are a layer above. So this is `api/tracing.py`'s.
+    pull_back: Any = check_field(None)
     name = "pairwise"
 
     def __post_init__(self) -> None:
@@ -85,16 +93,45 @@ class Pairwise(Fused):
 
     def needs(self, region: Region) -> Needs:
         pairs = zip((self.x, self.y), region, strict=True)
-        return [(points, (span, *whole(points.shape[1:]))) for points, span in pairs]
+        needs = [(points, (span, *whole(points.shape[1:]))) for points, span in pairs]
+        return [*needs, *((each, whole(each.shape)) for each in self.params)]
 
     def working_bytes(self, region: Region) -> int:
         # Subtracting points by broadcasting takes a block for each feature. With many features,
         # the function is assumed to use a matrix product instead.
-        return 8 * volume(region) * (_TEMPORARIES + 2 * min(self._features, 16))
+        return 8 * volume(region) * (_TEMPORARIES + 2 * min(self._features, _MOST_BROADCAST))
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
-        block = self.function(*map(_protect, blocks))
-        return _check_dense(self.name, block, extent(region), self.dtype)
+        (x, y, *params), shape = map(protect, blocks), extent(region)
+        if self._features > _MOST_BROADCAST or volume(region) <= 2 * _CACHED_ELEMENTS:
+            return _check_dense(self.name, self.function(x, y, *params), shape, self.dtype)
+        # The function runs several times as fast if its temporaries stay in the cache.
+        width = min(shape[1], max(512, _CACHED_ELEMENTS // shape[0]))
+        box = _CACHED_ELEMENTS // width, width
+        buffers.keep_heap(self.working_bytes(whole(box)))
+        out = buffers.empty(shape, self.dtype) if out is None else out
+        for part in boxes(whole(shape), box):
+            block = self.function(x[index(part[:1])], y[index(part[1:])], *params)
+            out[index(part)] = _check_dense(self.name, block, extent(part), self.dtype)
+            del block
+        return out
+
+    def gradients(self, upstream: Node, positions: Sequence[int]) -> Sequence[Node | None]:
+        samples = make_up_arguments(self.inputs)
+        with np.errstate(all="ignore"):
+            try:
+                ones = np.ones_like(self.function(*samples), upstream.dtype)
+            except Exception:  # The function rejects made-up values, so only real blocks can tell.
+                pass
+            else:
+                self.pull_back(self.function, self.derivative, samples, ones, positions)
+        return differentiate_pairwise(self, upstream, positions)
+
+
+def make_up_arguments(operands: Sequence[Node]) -> list[np.ndarray]:
+    """Return ones for a few points on each side and for the parameters, to try a function on."""
+    shapes = [(2 + at, *x.shape[1:]) if at < 2 else x.shape for at, x in enumerate(operands)]
+    return [np.ones(shape, x.dtype) for shape, x in zip(shapes, operands, strict=True)]
 
 
 @node
@@ -135,7 +172,7 @@ class MapBlocks(Fused):
         )
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
-        block, given = self.function(*map(_protect, blocks)), self._widen(region)
+        block, given = self.function(*map(protect, blocks)), self._widen(region)
         if not self.sparse:
             return _check_dense(self.name, block, extent(given), self.dtype)[index(region, given)]
         matrix = from_user(block, self.name)

@@ -145,6 +145,10 @@ class Node(metaclass=_SealedOnceMade):
         """The gradient for `inputs[position]`, which may keep broadcast axes and a wider dtype."""
         raise UnsupportedError(f"grad: {self.name} has no gradient; compute it outside the path")
 
+    def gradients(self, upstream: Node, positions: Sequence[int]) -> Sequence[Node | None]:
+        """The `gradient` for each of `positions`. An op whose gradients share work gives this."""
+        return [self.gradient(upstream, position) for position in positions]
+
 
 def _swap_nodes(value: Any, replace: Callable[[Node], Node]) -> Any:
     # As a closure this would be a cycle, which keeps persisted scratch until a collection.
@@ -297,6 +301,10 @@ class Stage(Node):
     def compute(self, coord: Coord, reader: Any, out: Any) -> Block:
         """Fill and return `out`, which holds garbage. A sparse stage gets None and returns CSR."""
         raise NotImplementedError
+
+    def find_rank(self, coord: Coord, block: Block) -> int:
+        """The rank of a tile that was just computed, for the views; -1 if that has no meaning."""
+        return -1
 
     def remark(self, bytes_read: int) -> str | None:
         """A line about this stage for the printed plan."""

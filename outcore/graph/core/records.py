@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from outcore.base.regions import Coord, Grid, Region, index, meet, shift
+from outcore.base.units import KiB
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage, Work, node
@@ -15,6 +16,9 @@ from outcore.graph.core.reader import Reader
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Fields, Layout
 from outcore.storage.tiles.packed import RecordStore
+
+# A read holds the slabs at its two ends besides its result.
+SLAB_BYTES = 256 * KiB
 
 
 class TreePlaces(NamedTuple):
@@ -35,19 +39,47 @@ class RecordStage(Stage):
     # ordering. A job never mixes tiles that were made under different choices.
     arrangement = ""
 
-    def set_fields(self, dtypes: Mapping[str, Any], bounds: Any, dtype: Any = "uint8") -> None:
+    def set_fields(
+        self,
+        dtypes: Mapping[str, Any],
+        bounds: Any,
+        dtype: Any = "uint8",
+        estimates: np.ndarray | None = None,
+    ) -> None:
         """`bounds` has a row for each record, with the greatest length of each field.
 
-        If the records stand for a tensor, `dtype` is that tensor's.
+        If the records stand for a tensor, `dtype` is that tensor's. If they are likely to be far
+        smaller than their bounds, `estimates` has the bytes to expect of each.
         """
         table = np.array(bounds, np.int64).reshape(-1, len(dtypes))
-        fields = Fields({name: np.dtype(each) for name, each in dtypes.items()}, table)
+        fields = Fields({name: np.dtype(each) for name, each in dtypes.items()}, table, estimates)
         grid = Grid.regular((len(table),), (1,))
         self.set_layout(Layout(grid, np.dtype(dtype), fields=fields))
 
     def place_in_tree(self) -> TreePlaces | None:
         """Return the places of the records for the dashboard, if they form a tree."""
         return None
+
+    def place_in_grid(self) -> np.ndarray | None:
+        """Return each record's row and column for the dashboard, if they are a matrix's tiles."""
+        return None
+
+
+def get_fields(records: Node) -> Fields:
+    """Return the fields of a stage of records, or of a constant that holds records."""
+    holder: Any = records.source if isinstance(records, Leaf) else records
+    return holder.layout.fields
+
+
+def count_slab_bytes(records: Node) -> int:
+    """Return the most that a read of some records holds besides its result."""
+    return 2 * min(SLAB_BYTES, int(get_fields(records).record_bytes.max()) // 16 + 512)
+
+
+def declare_read(records: Node, positions: range, size: float) -> Read:
+    """Declare that a task reads about `size` bytes from some of the records at `positions`."""
+    total = get_fields(records).likely_bytes[positions.start : positions.stop].sum()
+    return Read(records, (positions,), size / max(1, int(total)))
 
 
 @node

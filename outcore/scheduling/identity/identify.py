@@ -13,6 +13,7 @@ import xxhash
 from outcore.base.errors import InputChangedError
 from outcore.graph.cancelling import cancel_pairs
 from outcore.graph.core.node import Leaf, Node, ancestors
+from outcore.graph.core.shortcut import choose_branches
 from outcore.scheduling.identity.function_hash import describe_function
 from outcore.scheduling.identity.libraries import find_package
 from outcore.scheduling.identity.value_hash import PLAIN
@@ -104,7 +105,7 @@ def what_changed(old: Identity, new: Identity) -> str:
 
 def _describe_graph(outputs: Sequence[Node], record: Callable[[Any], Any]) -> tuple[Any, Any]:
     """Describe each node, and say which are outputs. `record` gives a user's function a token."""
-    outputs = cancel_pairs(outputs)
+    outputs = cancel_pairs(choose_branches(outputs, recorded=True))
     positions: dict[Any, int] = {data: at for at, data in enumerate(inputs_of(outputs))}
 
     def tokenize(value: Any) -> Any:

@@ -18,6 +18,7 @@ from outcore.graph.core.materialize import Materialize, fused_behind, materializ
 from outcore.graph.core.node import Fused, Node, Stage, ancestors
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import RecordStage
+from outcore.graph.core.shortcut import choose_branches
 from outcore.graph.core.traffic import read_seconds
 from outcore.graph.rewrite import rewrite
 from outcore.graph.sparsity import settle_sparsity
@@ -76,7 +77,7 @@ class GraphPlanner(Planner):
 
     def lower(self, outputs: Sequence[Node]) -> list[Node]:
         """Return fused nodes and stages that have the values of `outputs`."""
-        distinct = _deduplicate(cancel_pairs(outputs))
+        distinct = _deduplicate(cancel_pairs(choose_branches(outputs)))
         return self._lower_settled(settle_sparsity(distinct, self, self._lower_inputs))
 
     def _lower_inputs(self, op: Node) -> list[Node]:

@@ -54,6 +54,7 @@ class Progress:
         self._ended: float | None = None
         self._schedule, self._lock = schedule, threading.Lock()
         self._states = bytearray([TileState.WAITING]) * len(schedule.steps)
+        self._ranks = np.full(len(schedule.steps) + 1, -1)  # The last is for resumed tiles.
         freed = {stage: list(stage.tiles()) for stage in retired if not schedule.by_stage[stage]}
         self._resumed = {**schedule.done, **freed}
         self.tiles_resumed = sum(map(len, self._resumed.values()))
@@ -75,6 +76,7 @@ class Progress:
                 self.tiles_computed += receipt.tiles
                 self.warnings.update(receipt.warnings)
                 self.peak_memory = max(self.peak_memory, receipt.memory)
+                self._ranks[position] = max(self._ranks[position], receipt.rank)
             if self._states[position] != TileState.DONE:
                 self._states[position] = TileState.RUNNING if receipt is None else TileState.DONE
                 if receipt is not None:
@@ -132,6 +134,10 @@ class Progress:
         table, owned_by = self._tile_steps[stage]
         states = np.frombuffer(self._states + bytes([TileState.RESUMED]), np.uint8)[owned_by]
         return stage.layout.grid.counts, table, states
+
+    def tile_ranks(self, position: int) -> np.ndarray:
+        """The rank of each tile that `tile_states` has listed, or -1 if this run has none."""
+        return self._ranks[self._tile_steps[self.get_stage(position)][1]]
 
 
 # A watcher's context is entered when a run starts, and left however the run has ended.

@@ -36,6 +36,7 @@ class Receipt(NamedTuple):
     bytes_read: int
     bytes_written: int
     memory: int  # This is the most that the process was seen to hold.
+    rank: int = -1  # This is the last tile's, in a stage whose tiles have one.
     warnings: tuple[str, ...] = ()
 
 
@@ -72,7 +73,7 @@ class _Task:
         self.stage, self.places, self.place = stage, places, places[stage]
         self.checkpoint, self.slot, self.gauge = checkpoint, slot, gauge
         self.behind: WriteBehind | None = None
-        self.most_memory, self.sampled_at = 0, time.monotonic()
+        self.most_memory, self.sampled_at, self.rank = 0, time.monotonic(), -1
 
     def run(self, coords: Sequence[Coord]) -> Receipt:
         is_stored, overlap = self.place.location is not None, self.slot.overlap
@@ -86,7 +87,7 @@ class _Task:
             if made and overlap.behind:
                 self.slot.leave()
         written = sum(map(self.place.tile_bytes, made))
-        return Receipt(len(made), reader.bytes_read, written, self.most_memory)
+        return Receipt(len(made), reader.bytes_read, written, self.most_memory, self.rank)
 
     def _make(self, coord: Coord, reader: Reader) -> bool:
         if self._is_settled(coord):
@@ -94,6 +95,7 @@ class _Task:
         with self._unless_overtaken(coord):
             block = self.stage.compute(coord, reader, self.place.buffer(coord))
             self._sample_memory()
+            self.rank = self.stage.find_rank(coord, block)
             (self.behind or self.place).write(coord, block)
         return True
 

@@ -25,11 +25,17 @@ class Fields:
 
     dtypes: Mapping[str, np.dtype]
     bounds: np.ndarray
+    estimates: np.ndarray | None = None  # Records that are far below their bounds have these bytes.
 
     @cached_property
     def record_bytes(self) -> np.ndarray:
         """The most bytes that each record holds."""
         return self.bounds @ np.array([dtype.itemsize for dtype in self.dtypes.values()])
+
+    @property
+    def likely_bytes(self) -> np.ndarray:
+        """The bytes to expect of each record, for planning I/O and disk, but never memory."""
+        return self.record_bytes if self.estimates is None else self.estimates
 
     def bounds_of(self, name: str) -> np.ndarray:
         return self.bounds[:, list(self.dtypes).index(name)]

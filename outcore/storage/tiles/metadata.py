@@ -59,6 +59,8 @@ def finish(store: TileStore, notes: Mapping[str, Any] | None = None) -> TileStor
     if fields:
         record["fields"] = [[name, dtype.name] for name, dtype in fields.dtypes.items()]
         record["bounds"] = _pack(fields.bounds.ravel())
+    if isinstance(store, RecordStore) and store.fields.estimates is not None:
+        record["sizes"] = _pack(list(map(store.measure_record, range(store.shape[0]))))
     record["checksum"] = _hash_record(record)
     document = _describe_as_zarr(record) | {"attributes": {"outcore": record}}
     store.location.put(METADATA, [json.dumps(document, indent=1).encode()])
@@ -129,7 +131,8 @@ def _build_bare_store(location: Location, record: Mapping[str, Any]) -> TileStor
     shape, dtype = tuple(record["shape"]), as_dtype(record["dtype"], str(location))
     if "fields" in record:
         dtypes = {name: as_dtype(each, str(location)) for name, each in record["fields"]}
-        fields = Fields(dtypes, _unpack(record["bounds"]).reshape(*shape, len(dtypes)))
+        sizes = _unpack(record["sizes"]) if "sizes" in record else None
+        fields = Fields(dtypes, _unpack(record["bounds"]).reshape(*shape, len(dtypes)), sizes)
         layout = Layout(Grid.regular(shape, (1,)), dtype, fields=fields)
         return RecordStore(location, layout, record["job"], (record["chunk"][1], record["slab"][1]))
     if record["sparse"]:

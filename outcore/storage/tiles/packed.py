@@ -29,9 +29,10 @@ class PackedStore(TileStore):
         job: str,
         largest: int,
         packing: tuple[int, int] | None,
+        largest_slab: int = 256 * KiB,
     ) -> None:
         super().__init__(location, layout, job)
-        slab = min(256 * KiB, round_up(ceil_div(largest, 16), 256))
+        slab = min(largest_slab, round_up(ceil_div(largest, 16), 256))
         capacity, slab = packing or (round_up(largest, slab), slab)
         units = (1,) * len(self.shape)
         self._largest, self.chunk_shape, self.slab_shape = (
@@ -106,21 +107,36 @@ class RecordStore(PackedStore):
         self.fields: Fields = layout.fields
         self._header_bytes = len(self.fields.dtypes) * _LENGTH.itemsize
         largest = self._header_bytes + int(self.fields.record_bytes.max(initial=0))
-        super().__init__(location, layout, job, largest, packing)
+        # A record is padded to whole slabs, which would waste much of one that is mostly small.
+        slab = 256 * KiB if self.fields.estimates is None else 64 * KiB
+        super().__init__(location, layout, job, largest, packing, slab)
         self._lengths: dict[int, list[int]] = {}
 
     def _packed_bytes(self, coord: Coord) -> int:
-        return self._header_bytes + int(self.fields.record_bytes[coord[0]])
+        if self.fields.estimates is not None and coord[0] in self._lengths:
+            return self._header_bytes + self.measure_record(coord[0])
+        return self._header_bytes + int(self.fields.likely_bytes[coord[0]])
+
+    def _reserved_bytes(self, coord: Coord) -> int:
+        return self.tile_bytes(coord) if self.fields.estimates is None else 0
+
+    def measure_record(self, position: int) -> int:
+        """Return the bytes that a committed record's fields take."""
+        if position not in self._lengths:
+            self.read_field(position, next(iter(self.fields.dtypes)), range(0))
+        pairs = zip(self._lengths[position], self.fields.dtypes.values(), strict=True)
+        return sum(length * dtype.itemsize for length, dtype in pairs)
 
     def _vectors(self, coord: Coord, block: Record) -> Sequence[np.ndarray]:
         vectors = [np.asarray(block[name], dtype) for name, dtype in self.fields.dtypes.items()]
         lengths = np.array([vector.size for vector in vectors], _LENGTH)
         if (lengths > self.fields.bounds[coord[0]]).any():
             raise AssertionError(f"record {coord[0]} exceeds its planned size")
+        self._lengths[coord[0]] = lengths.tolist()
         return [lengths, *vectors]
 
     def fetched_bytes(self, region: Region) -> int:
-        return int(self.fields.record_bytes[index(region)].sum())
+        return int(self.fields.likely_bytes[index(region)].sum())
 
     def read(self, region: Region, out: np.ndarray | None = None) -> list[Record]:
         names = self.fields.dtypes

@@ -64,7 +64,11 @@ class TileStore(Tiles):
 
     def write(self, coord: Coord, block: Block) -> None:
         parts = shards.encode(self._slabs(coord, block), self.slots, self._stamp(coord))
-        self.location.put(self.name(coord), parts, 0 if self.sparse else self.tile_bytes(coord))
+        self.location.put(self.name(coord), parts, self._reserved_bytes(coord))
+
+    def _reserved_bytes(self, coord: Coord) -> int:
+        """Return the size of a tile's file if it is known beforehand, or else 0."""
+        return 0 if self.sparse else self.tile_bytes(coord)
 
     def has(self, coord: Coord) -> bool:
         return (self.location / self.name(coord)).is_file()

@@ -50,8 +50,9 @@ function showAll(parent, template, items, keyOf, show) {
 function showStage(figure, stage, side) {
   const { done, resumed, waiting, running } = stage.tiles;
   const tally = `${count(done + resumed)} of ${counted(done + resumed + waiting + running, "tile")}`;
+  const rank = stage.shades ? `, median rank ${count(stage.median_rank)}` : "";
   const shape = stage.shape.map(count).join(" × ") || "scalar";
-  fill(figure, { name: `${stage.number} ${stage.name}`, shape, tally });
+  fill(figure, { name: `${stage.number} ${stage.name}`, shape, tally: tally + rank });
 
   const canvas = figure.querySelector("canvas");
   const rows = stage.map.length, columns = stage.map[0].length;
@@ -66,7 +67,9 @@ function showStage(figure, stage, side) {
   for (const [letter, state] of Object.entries(STATES)) {
     pen.fillStyle = theme.getPropertyValue(`--${state}`);
     stage.map.forEach((row, y) => [...row].forEach((each, x) => {
-      if (each === letter) pen.fillRect(x * cell, y * cell, cell - gap, cell - gap);
+      if (each !== letter) return;
+      pen.globalAlpha = stage.shades && state === "done" ? 0.19 + 0.09 * stage.shades[y][x] : 1;
+      pen.fillRect(x * cell, y * cell, cell - gap, cell - gap);
     }));
   }
 }

@@ -9,7 +9,6 @@ import numpy as np
 from outcore.base.dtypes import LINALG, check_dtype, real_of
 from outcore.base.warning import collect_warnings
 from outcore.graph.array.elementwise import REAL, adjoint, cast, elementwise, ufunc, where
-from outcore.graph.array.indexing import getitem
 from outcore.graph.array.reduce import FLOAT64, reduce
 from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Full, Upload, constant
@@ -74,28 +73,17 @@ class Cholesky(Node):
         return factor
 
     def gradient(self, upstream: Node, position: int) -> Node:
-        return _differentiate_factor(self, upstream)
+        return differentiate_factor(self, upstream)
 
 
-def _differentiate_factor(factor: Node, upstream: Node) -> Node:
+def differentiate_factor(factor: Node, upstream: Node) -> Node:
+    """Return the gradient for a matrix, given its factor and any gradient for that."""
     # P = tril(Lᴴ G) with half its diagonal;  S = L⁻ᴴ P L⁻¹;  dA = (S + Sᴴ) / 2
     product = Tril(structured_matmul(adjoint(factor), Tril(upstream)))
     half_diagonal = DiagonalMatrix(ufunc(np.multiply, Diagonal(product), 0.5), factor.shape)
     left = solve(adjoint(factor), ufunc(np.subtract, product, half_diagonal), lower=False)
     both = solve(adjoint(factor), adjoint(left), lower=False)
     return ufunc(np.multiply, ufunc(np.add, both, adjoint(both)), 0.5)
-
-
-def differentiate_stored_factor(factor: Node, upstream: Node) -> Node:
-    """The gradient for the matrix, from its stored `factor` and the gradient for that.
-
-    If only `logdet` used the factor, this is a multiple of the inverse, as in `LogDet`.
-    """
-    if not isinstance(upstream, _LogDetGradient):
-        return _differentiate_factor(factor, upstream)
-    # Each element on the diagonal is 2 g / L[i, i], where g is the gradient for the logarithm.
-    doubled = getitem(ufunc(np.multiply, Diagonal(factor), upstream.operand), np.s_[..., :1, None])
-    return ufunc(np.multiply, ufunc(np.multiply, doubled, 0.5), cho_inverse(factor))
 
 
 def _mask_failures(planner: Planner, factor: Node) -> Node:
@@ -150,11 +138,11 @@ class _FactorDiagonal(Diagonal):
         return Diagonal(InspectedFactor(self.operand)).lower(planner)
 
     def gradient(self, upstream: Node, position: int) -> Node:
-        return _LogDetGradient(upstream, self.operand.shape)
+        return LogDetGradient(upstream, self.operand.shape)
 
 
-class _LogDetGradient(DiagonalMatrix):
-    """The gradient that `logdet` gives its argument, marked for `differentiate_stored_factor`."""
+class LogDetGradient(DiagonalMatrix):
+    """The gradient that `logdet` gives its argument, marked for `differentiate_matrix`."""
 
     identity_name = "DiagonalMatrix"
 

@@ -19,7 +19,11 @@ from outcore.base.regions import Coord, split
 from outcore.base.warning import warn
 from outcore.graph.core.node import Node, Read, Stage, Waits, Work
 from outcore.graph.core.reader import Reader, footprint
-from outcore.graph.core.records import RecordStage, TreePlaces
+from outcore.graph.core.records import (
+    RecordStage,
+    TreePlaces,
+    declare_read,
+)
 from outcore.graph.linalg.cholesky.sparse import records
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 from outcore.graph.linalg.cholesky.sparse.records import Cell, CellReader, Structure
@@ -92,7 +96,7 @@ class _Updates(RecordStage):
             entries += table.count_entries(table.get_cells(first)[:1])
         size = entries * self._value_dtype.itemsize
         reads = self._declare_inputs(step)
-        reads.append(records.declare_read(self.factor, range(step.record), size))
+        reads.append(declare_read(self.factor, range(step.record), size))
         flops = step.flops * (4 if self._value_dtype.kind == "c" else 1)
         other = records.ENTRY_FLOPS * table.count_entries(table.get_cells(step.record))
         held = self.peak - self.tile_bytes + self.block_bytes((range(coord[0], coord[0] + 1),))

@@ -15,7 +15,7 @@ from outcore.base.dtypes import real_of
 from outcore.base.regions import Coord
 from outcore.graph.core.node import Node, Read, Waits, Work, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.records import RecordStage
+from outcore.graph.core.records import SLAB_BYTES, RecordStage, declare_read
 from outcore.graph.linalg.cholesky.sparse import records
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 from outcore.graph.linalg.cholesky.sparse.records import Cell, CellReader
@@ -86,8 +86,8 @@ class SelectedInverse(RecordStage):
         # The indexes of the ancestors' cells come from the factor too.
         later, itemsize = range(table.first_records[group], self.size), self._dtype.itemsize
         reads = [
-            records.declare_read(self.factor, later, of_factor * itemsize),
-            records.declare_read(self, range(record + 1, self.size), of_inverse * itemsize),
+            declare_read(self.factor, later, of_factor * itemsize),
+            declare_read(self, range(record + 1, self.size), of_inverse * itemsize),
         ]
         # Each entry meets every row of its panel. A group's mean height is exact for one panel.
         height = table.count_entries(cells) / len(table.get_columns(group))
@@ -102,7 +102,7 @@ class SelectedInverse(RecordStage):
         indexes = 5 * records.count_index_bytes(table) + 48 * int(
             np.diff(table.group_columns).max()
         )
-        tools = records.count_tool_bytes(table, self._dtype) + min(record, 2 * records.SLAB_BYTES)
+        tools = records.count_tool_bytes(table, self._dtype) + min(record, 2 * SLAB_BYTES)
         return max(0, record - self.tile_bytes) + cells + indexes + tools
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:

@@ -1,23 +1,22 @@
-"""The ops on a sparse factor.
-
-`SparseCholesky` lowers to a stage of records, and a stored factor is a constant of such records.
-Neither has the matrix's shape, so the ops that take one are told their own.
-"""
+"""The ops on a sparse factor."""
 
 from __future__ import annotations
+
+from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
 
-from outcore.base.dtypes import LINALG, check_dtype, real_of
-from outcore.base.errors import InvalidArgumentError, UnsupportedError
+from outcore.base.dtypes import LINALG, check_dtype
+from outcore.base.errors import InvalidArgumentError
 from outcore.base.units import format_bytes
-from outcore.graph.array.views import dense, unit_axes
-from outcore.graph.core.leaves import Constant, Full, constant
+from outcore.graph.core.leaves import Constant, constant
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, node
+from outcore.graph.linalg.cholesky import shuffle
+from outcore.graph.linalg.cholesky.parts import FactorOp, FactorPart, FactorSweeps, LogDetSum
 from outcore.graph.linalg.cholesky.sparse import analysis as analyses
-from outcore.graph.linalg.cholesky.sparse import matrix, shuffle
+from outcore.graph.linalg.cholesky.sparse import matrix
 from outcore.graph.linalg.cholesky.sparse.factorization import (
     Factorization,
     Inputs,
@@ -26,24 +25,16 @@ from outcore.graph.linalg.cholesky.sparse.factorization import (
 from outcore.graph.linalg.cholesky.sparse.inverse import SelectedInverse
 from outcore.graph.linalg.cholesky.sparse.partition import choose_record_entries, partition
 from outcore.graph.linalg.cholesky.sparse.records import find_structure
-from outcore.graph.linalg.cholesky.sparse.sweeps import lower_sweeps
-from outcore.graph.linalg.cholesky.sparse.views import LogDetSum, LowerTiles
+from outcore.graph.linalg.cholesky.sparse.sweeps import Sweep
+from outcore.graph.linalg.cholesky.sparse.views import LowerTiles
 from outcore.storage.formats.arrays import MemoryArray
 
 # Smaller records would fit any budget, but be too many.
 _LEAST_RECORD_ENTRIES = 2**12
 
 
-class _FactorOp(Node):
-    def gradient(self, upstream: Node, position: int) -> Node:
-        raise UnsupportedError(
-            "grad: a sparse factor from cho_factor has no gradient; factor the matrix with "
-            "oc.cholesky, which has one, or compute this outside the path"
-        )
-
-
 @node
-class SparseCholesky(_FactorOp):
+class SparseCholesky(FactorOp):
     """The factor of a matrix that is not empty. `ordering` is "auto", "natural" or a constant."""
 
     a: Node
@@ -102,50 +93,20 @@ def _build_stage(
     return SupernodalFactor(shared, analysis.permutation, planner.slots, summary)
 
 
-@node
-class FactorSweeps(_FactorOp):
-    """`operand` times L or Lᴴ for each of `adjoints` in turn, or times their inverses.
+class SparseSweeps(FactorSweeps):
+    """Sweeps with a sparse factor."""
 
-    The rows are permuted before and after, so both `operand` and the result have the user's order.
-    """
-
-    factor: Node
-    operand: Node
-    solves: bool
-    adjoints: tuple[bool, ...]
-    name = "cho_solve"
-
-    def __post_init__(self) -> None:
-        self.shape, self.dtype = self.operand.shape, self.operand.dtype
-
-    @property
-    def evaluated(self) -> tuple[Node, ...]:
-        # The factor has no value as a tensor, so nothing may compute or store it as one.
-        return (self.operand,)
-
-    def lower(self, planner: Planner) -> Node:
-        if not self.size:
-            return Full(self.shape, self.dtype, 0)
-        return lower_sweeps(planner, self.factor, dense(self.operand), self.solves, self.adjoints)
+    def chain(self, planner: Planner, operand: Node) -> Node:
+        structure = find_structure(self.factor)
+        make = partial(Sweep, self.factor, structure.blocking, self.dtype, self.solves)
+        sweeps = [partial(make, adjoint) for adjoint in self.adjoints]
+        return shuffle.chain_sweeps(planner, structure.groups, operand, sweeps)
 
 
-@node
-class FactorPart(_FactorOp):
-    """The "lower", "permutation", "logdet" or "inverse_diagonal" of a factor."""
+class SparsePart(FactorPart):
+    """A part of a sparse factor."""
 
-    factor: Node
-    part: str
-    rows: int
-    value_dtype: np.dtype
-
-    def __post_init__(self) -> None:
-        self.name, self.sparse = self.part, self.part == "lower"
-        self.shape, self.dtype = {
-            "lower": ((self.rows, self.rows), self.value_dtype),
-            "permutation": ((self.rows,), np.dtype(np.int64)),
-            "logdet": ((), real_of(self.value_dtype)),
-            "inverse_diagonal": ((self.rows,), real_of(self.value_dtype)),
-        }[self.part]
+    has_sparse_lower = True
 
     def lower(self, planner: Planner) -> Node:
         blocking, permutation = structure = find_structure(self.factor)
@@ -157,5 +118,4 @@ class FactorPart(_FactorOp):
         if self.part == "logdet":
             return LogDetSum(self.factor, firsts)
         inverse = planner.first_fitting([SelectedInverse(self.factor, blocking)])
-        exchange, owners = shuffle.plan_exchange(planner, structure, (self.rows, 1), 1, self.dtype)
-        return unit_axes(shuffle.Gather(inverse, firsts[None], owners, exchange), self.shape)
+        return shuffle.gather_vector(planner, structure.groups, inverse, firsts, self.dtype)

@@ -16,15 +16,13 @@ import numpy as np
 from outcore.base import buffers
 from outcore.base.errors import IntegrityError
 from outcore.base.regions import shift
-from outcore.base.units import KiB
-from outcore.graph.core.node import Node, Read
+from outcore.graph.core.node import Node
 from outcore.graph.core.reader import Leaf, Reader
+from outcore.graph.linalg.cholesky.shuffle import Groups
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 
 # Work that is not multiplying matrices takes as long as this many flops for each entry.
 ENTRY_FLOPS = 400
-# A read holds the slabs at its two ends besides its result.
-SLAB_BYTES = 256 * KiB
 
 
 class Cell(NamedTuple):
@@ -39,6 +37,10 @@ class Structure(NamedTuple):
 
     blocking: Blocking
     permutation: np.ndarray
+
+    @property
+    def groups(self) -> Groups:
+        return Groups(self.permutation, self.blocking.group_columns)
 
 
 _of_stores: weakref.WeakKeyDictionary[Any, Structure] = weakref.WeakKeyDictionary()
@@ -79,22 +81,6 @@ def describe_fields(blocking: Blocking, dtype: np.dtype) -> tuple[dict[str, Any]
     lengths[:, 4] = np.diff(blocking.index_starts[blocking.record_cells])
     lengths[:, 5] = np.diff(blocking.value_starts[blocking.record_cells])
     return small | {"index": np.int32, "values": dtype}, lengths
-
-
-def _get_holder(records: Node) -> Any:
-    return records.source if isinstance(records, Leaf) else records
-
-
-def count_slab_bytes(factor: Node) -> int:
-    """Return the most that a read of a lowered factor holds besides its result."""
-    largest = int(_get_holder(factor).layout.fields.record_bytes.max())
-    return 2 * min(SLAB_BYTES, largest // 16 + 512)
-
-
-def declare_read(records: Node, positions: range, size: float) -> Read:
-    """Declare that a task reads about `size` bytes from some of the records at `positions`."""
-    total = _get_holder(records).layout.fields.record_bytes[positions.start : positions.stop].sum()
-    return Read(records, (positions,), size / max(1, int(total)))
 
 
 def count_index_bytes(blocking: Blocking) -> int:

@@ -6,24 +6,22 @@ parent. With Lᴴ it runs after its parent, and takes the values for its front f
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from outcore.base import buffers
 from outcore.base.regions import Coord
-from outcore.graph.core.lowering import Planner, TaskTooLargeError
 from outcore.graph.core.node import Node, Read, Work, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.records import RecordStage
-from outcore.graph.linalg.cholesky.sparse import records, shuffle
+from outcore.graph.core.records import SLAB_BYTES, RecordStage, declare_read
+from outcore.graph.linalg.cholesky import shuffle
+from outcore.graph.linalg.cholesky.sparse import records
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 from outcore.graph.linalg.cholesky.sparse.records import CellReader
 from outcore.storage.source import Block
 
-# With this many columns the arithmetic takes far longer than reading the factor.
-_WIDEST_BATCH = 256
 _ROWS_AT_ONCE = 512
 
 
@@ -35,12 +33,12 @@ class Sweep(RecordStage):
     """
 
     factor: Node
-    operand: Node
     blocking: Blocking
-    exchange: shuffle.Exchange
     value_dtype: np.dtype
     solves: bool
     adjoint: bool
+    operand: Node
+    exchange: shuffle.Exchange
     compiled = True
 
     def __post_init__(self) -> None:
@@ -73,7 +71,7 @@ class Sweep(RecordStage):
         reads = [Read(self, (range(at, at + 1),)) for at in self._find_neighbours(coord[0])]
         reads.append(Read(self.factor, (table.get_records(group),)))
         if self._follows_sweep:
-            reads.append(records.declare_read(self.operand, own, size))
+            reads.append(declare_read(self.operand, own, size))
         else:
             reads.append(shuffle.declare_bands(self.operand, self.exchange, batch, size))
         flops = 2 * width * table.count_entries(table.find_cells(group))
@@ -85,7 +83,7 @@ class Sweep(RecordStage):
         entry = stored.itemsize + self.value_dtype.itemsize * (stored != self.value_dtype)
         largest = max(table.run_entries, int(np.diff(table.value_starts).max()))
         reading = (largest + table.run_entries) * entry + 2 * records.count_index_bytes(table)
-        slabs = min(2 * records.SLAB_BYTES, largest * entry)
+        slabs = min(2 * SLAB_BYTES, largest * entry)
         return reading + slabs + self._most_rows * (4 * row + 32) + _ROWS_AT_ONCE * (row + 8)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
@@ -135,34 +133,3 @@ class Sweep(RecordStage):
             values = values.astype(dtype, copy=False)
             sweep_cell(*tools, index, values, *vectors, self.solves, self.adjoint)
             del index, values
-
-
-def lower_sweeps(
-    planner: Planner, factor: Node, operand: Node, solves: bool, adjoints: Sequence[bool]
-) -> Node:
-    """Return `operand` after a sweep for each of `adjoints`, with its rows in the user's order."""
-    structure, (size, count) = records.find_structure(factor), operand.shape
-    table = structure.blocking
-    for batch in _list_batches(planner.cap(min(count, _WIDEST_BATCH)), count):
-        exchange, owners = shuffle.plan_exchange(
-            planner, structure, (size, count), batch, operand.dtype
-        )
-        stages: list[Any] = [shuffle.Scatter(operand, owners, exchange)]
-        for adjoint in adjoints:
-            stages.append(
-                Sweep(factor, stages[-1], table, exchange, operand.dtype, solves, adjoint)
-            )
-        positions = np.arange(stages[-1].size).reshape(-1, len(table.groups))
-        stages.append(shuffle.Gather(stages[-1], positions, owners, exchange))
-        largest = max(stages, key=lambda stage: stage.peak)
-        if largest.peak <= planner.memory:
-            return stages[-1]
-    raise TaskTooLargeError(largest.name, largest.peak)
-
-
-def _list_batches(widest: int, count: int) -> Iterator[int]:
-    """Yield ever narrower widths that cut `count` columns evenly."""
-    while widest:
-        width = -(-count // -(-count // widest))
-        yield width
-        widest = width * 2 // 3

@@ -1,4 +1,4 @@
-"""What is read straight from a factor's records: L as a sparse matrix, and the determinant."""
+"""L as a sparse matrix, read straight from a factor's records."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from outcore.base.dtypes import real_of
-from outcore.base.regions import Coord, Grid
+from outcore.base.regions import Coord
 from outcore.graph.core.node import Node, Stage, Work, node
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.records import count_slab_bytes, declare_read
 from outcore.graph.linalg.cholesky.sparse import records
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 from outcore.graph.linalg.cholesky.sparse.records import CellReader
@@ -39,13 +39,11 @@ class LowerTiles(Stage):
     def work(self, coord: Coord) -> Work:
         record = self.blocking.find_record((cell := self._find_cell(coord)).start)
         size = self.blocking.count_entries(cell) * self.dtype.itemsize
-        return Work(0, [records.declare_read(self.factor, range(record, record + 1), size)])
+        return Work(0, [declare_read(self.factor, range(record, record + 1), size)])
 
     def working_bytes(self) -> int:
         cell = int(np.diff(self.blocking.value_starts).max()) * self.dtype.itemsize
-        return (
-            cell + records.count_slab_bytes(self.factor) + records.count_index_bytes(self.blocking)
-        )
+        return cell + count_slab_bytes(self.factor) + records.count_index_bytes(self.blocking)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         from outcore.kernels.supernodal.cells import compress
@@ -54,26 +52,3 @@ class LowerTiles(Stage):
         cell = CellReader(reader, self.blocking, self.factor).read(self._find_cell(coord).start)
         vectors = compress(*cell, rows.start, len(rows), columns.start, columns.stop)
         return sp.csr_array(vectors, shape=(len(rows), len(columns)))
-
-
-@node
-class LogDetSum(Stage):
-    """The sum of the terms that the records at `positions` hold."""
-
-    factor: Node
-    positions: np.ndarray
-    name = "logdet"
-
-    def __post_init__(self) -> None:
-        self.set_layout(Layout(Grid.regular((), ()), real_of(self.factor.dtype)))
-
-    def work(self, coord: Coord) -> Work:
-        size = 8 * len(self.positions)
-        return Work(0, [records.declare_read(self.factor, range(self.factor.size), size)])
-
-    def working_bytes(self) -> int:
-        return records.count_slab_bytes(self.factor) + 256 * len(self.positions)
-
-    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        out[...] = np.sum([reader.record(self.factor, at, "logdet") for at in self.positions])
-        return out

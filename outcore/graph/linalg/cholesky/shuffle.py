@@ -6,29 +6,35 @@ rows by their number for the user. So what a band and a group share is one span 
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from outcore.base import buffers
 from outcore.base.regions import Coord, Grid, Region, whole
+from outcore.graph.array.views import unit_axes
 from outcore.graph.core.leaves import constant
-from outcore.graph.core.lowering import Planner
+from outcore.graph.core.lowering import Planner, TaskTooLargeError
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader, footprint
-from outcore.graph.core.records import RecordStage
-from outcore.graph.linalg.cholesky.sparse.records import (
-    SLAB_BYTES,
-    Structure,
-    declare_read,
-)
+from outcore.graph.core.records import SLAB_BYTES, RecordStage, declare_read
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
 # Sorting a band by group takes this many bytes for each of its rows.
 _ROW_BYTES = 24
+# With this many columns the arithmetic takes far longer than reading the factor.
+_WIDEST_BATCH = 256
+
+
+class Groups(NamedTuple):
+    """The user's row for each of the factor's, and each group's first row, then the total."""
+
+    permutation: np.ndarray
+    starts: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,16 +58,16 @@ class Exchange:
 
 
 def plan_exchange(
-    planner: Planner, structure: Structure, shape: tuple[int, int], batch: int, dtype: np.dtype
+    planner: Planner, groups: Groups, columns: int, batch: int, dtype: np.dtype
 ) -> tuple[Exchange, Node]:
     """Return the exchange for batches of that width, and the vector of each row's group."""
-    table, row_bytes = structure.blocking, 4 * batch * dtype.itemsize + _ROW_BYTES
-    owners = np.empty(table.size, np.min_scalar_type(len(table.groups)))
-    owners[structure.permutation] = np.repeat(table.groups, np.diff(table.group_columns))
+    count, row_bytes = len(groups.starts) - 1, 4 * batch * dtype.itemsize + _ROW_BYTES
+    owners = np.empty(len(groups.permutation), np.min_scalar_type(count))
+    owners[groups.permutation] = np.repeat(np.arange(count), np.diff(groups.starts))
     height = min(planner.memory // 2, 2**27) // row_bytes
-    grid = Grid.regular(shape, (planner.cap(height), batch))
+    grid = Grid.regular((len(owners), columns), (planner.cap(height), batch))
     bands = np.split(owners, grid.edges(0)[1:-1])
-    counts = np.array([np.bincount(band, minlength=len(table.groups)) for band in bands])
+    counts = np.array([np.bincount(band, minlength=count) for band in bands])
     return Exchange(grid, counts), constant(owners).lower(planner)
 
 
@@ -152,3 +158,43 @@ class Gather(Stage):
         owners = reader.read(self.owners, self.layout.grid.region(coord)[:1])
         out[np.argsort(owners, kind="stable")] = by_group
         return out
+
+
+def chain_sweeps(
+    planner: Planner,
+    groups: Groups,
+    operand: Node,
+    sweeps: Sequence[Callable[[Node, Exchange], RecordStage]],
+) -> Node:
+    """Return `operand` after each of `sweeps` in turn, with its rows in the user's order again.
+
+    A sweep has a record for each batch and group, whose "result" is that group's rows.
+    """
+    count = operand.shape[1]
+    for batch in list_widths(planner.cap(min(count, _WIDEST_BATCH)), count):
+        exchange, owners = plan_exchange(planner, groups, count, batch, operand.dtype)
+        stages: list[Any] = [Scatter(operand, owners, exchange)]
+        for make_sweep in sweeps:
+            stages.append(make_sweep(stages[-1], exchange))
+        positions = np.arange(stages[-1].size).reshape(-1, len(groups.starts) - 1)
+        stages.append(Gather(stages[-1], positions, owners, exchange))
+        largest = max(stages, key=lambda stage: stage.peak)
+        if largest.peak <= planner.memory:
+            return stages[-1]
+    raise TaskTooLargeError(largest.name, largest.peak)
+
+
+def list_widths(widest: int, count: int) -> Iterator[int]:
+    """Yield ever narrower widths that cut `count` columns evenly."""
+    while widest:
+        width = -(-count // -(-count // widest))
+        yield width
+        widest = width * 2 // 3
+
+
+def gather_vector(
+    planner: Planner, groups: Groups, records: RecordStage, positions: np.ndarray, dtype: np.dtype
+) -> Node:
+    """Return the vector whose groups are the "result" of the records at `positions`."""
+    exchange, owners = plan_exchange(planner, groups, 1, 1, dtype)
+    return unit_axes(Gather(records, positions[None], owners, exchange), (len(groups.permutation),))

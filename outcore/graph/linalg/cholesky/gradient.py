@@ -1,0 +1,113 @@
+"""The gradient for a matrix, given that for its factor, where only a likelihood used the factor.
+
+Going back through the factor takes seven factorizations' flops. But `logdet` gives a multiple of
+the inverse, which takes two, and `cho_solve` gives a product of thin matrices, which takes none.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from functools import reduce as fold_left
+from itertools import combinations
+
+import numpy as np
+
+from outcore.graph.array.elementwise import Elementwise, adjoint, ufunc
+from outcore.graph.array.indexing import getitem
+from outcore.graph.array.views import Transpose
+from outcore.graph.core.node import Node
+from outcore.graph.core.shortcut import Shortcut
+from outcore.graph.linalg.cholesky.op import LogDetGradient, cho_inverse, differentiate_factor
+from outcore.graph.linalg.matmul.op import MatMul, matmul
+from outcore.graph.linalg.matrices import Diagonal, Tril
+from outcore.graph.linalg.solve import Solve
+
+_add_up = partial(fold_left, partial(ufunc, np.add))
+
+
+def differentiate_matrix(factor: Node, upstream: Node) -> Node:
+    """Return the gradient for the matrix whose factor, lazy or stored, is `factor`."""
+    general, terms = differentiate_factor(factor, upstream), _list_terms(upstream)
+    shares = [_differentiate_logdet(factor, t) for t in terms if isinstance(t, LogDetGradient)]
+    rest = [term for term in terms if not isinstance(term, LogDetGradient)]
+    thin = {at: pair for at, term in enumerate(rest) if (pair := _match_thin(factor, term))}
+    paired: set[int] = set()
+    for (first, (u, z)), (second, (x, w)) in combinations(thin.items(), 2):
+        if not {first, second} & paired and _are_alike(u.rhs, w) and _are_alike(x.rhs, z):
+            paired |= {first, second}
+            shares.append(_add_up([_multiply_thin(u, x), _multiply_thin(x, u)]))
+    return Shortcut(general, _add_up(shares)) if len(paired) == len(rest) else general
+
+
+def _list_terms(total: Node) -> list[Node]:
+    """Undo the sum that `grad` makes, in which each further term is added on the right."""
+    terms = []
+    while isinstance(total, Elementwise) and total.name == "add" and len(total.inputs) == 2:
+        if any(each.shape != total.shape for each in total.inputs):
+            break
+        total, term = total.inputs
+        terms.append(term)
+    return [total, *terms]
+
+
+def _differentiate_logdet(factor: Node, term: LogDetGradient) -> Node:
+    # Each element on the diagonal is 2 g / L[i, i], where g is the gradient for the logarithm.
+    doubled = getitem(ufunc(np.multiply, Diagonal(factor), term.operand), np.s_[..., :1, None])
+    return ufunc(np.multiply, ufunc(np.multiply, doubled, 0.5), cho_inverse(factor))
+
+
+def _multiply_thin(a: Node, b: Node) -> Node:
+    """Return -a bᴴ / 2. With one column that is fused, and so is never stored."""
+    scaled = ufunc(np.multiply, a, -0.5)
+    return ufunc(np.multiply, scaled, adjoint(b)) if a.shape[1] == 1 else matmul(scaled, adjoint(b))
+
+
+def _peel(x: Node) -> tuple[Node, bool, bool]:
+    """Return the matrix behind transposes and conjugates, and whether one of each is left."""
+    is_transposed = is_conjugated = False
+    while x.ndim == 2:
+        if isinstance(x, Transpose):
+            is_transposed = not is_transposed
+        elif isinstance(x, Elementwise) and x.name == "conjugate":
+            is_conjugated = not is_conjugated
+        else:
+            break
+        x = x.inputs[0]
+    return x, is_transposed, is_conjugated
+
+
+def _undo_adjoint(x: Node) -> Node | None:
+    base, is_transposed, is_conjugated = _peel(x)
+    return base if is_transposed and (is_conjugated or x.dtype.kind != "c") else None
+
+
+def _match_thin(factor: Node, term: Node) -> tuple[Solve, Node] | None:
+    """If `term` is tril(-u vᴴ), and u is a solution with the adjoint of `factor`, return both.
+
+    The two solves in `cho_solve` give tril(-L⁻ᴴ w zᴴ) and tril(-L⁻ᴴ z wᴴ). With u = L⁻ᴴ w and
+    x = L⁻ᴴ z, together they give the matrix the gradient -(u xᴴ + x uᴴ) / 2.
+    """
+    triangle, is_upper, is_conjugated = _peel(term)
+    if is_upper or not isinstance(triangle, Tril) or triangle.k or term.ndim != 2:
+        return None
+    negated, is_transposed, is_conjugated_too = _peel(triangle.operand)
+    if not isinstance(negated, Elementwise) or negated.name != "negative":
+        return None
+    is_adjoint_or_plain = term.dtype.kind != "c" or is_transposed == (
+        is_conjugated ^ is_conjugated_too
+    )
+    if not is_adjoint_or_plain or not isinstance(product := negated.inputs[0], MatMul):
+        return None
+    u, v = (product.a, _undo_adjoint(product.b))[:: -1 if is_transposed else 1]
+    is_solution = (
+        isinstance(u, Solve) and not u.lower_triangle and _undo_adjoint(u.matrix) is factor
+    )
+    return (u, v) if is_solution and v is not None else None  # type: ignore[return-value]
+
+
+def _are_alike(a: Node, b: Node) -> bool:
+    """`grad` makes a solve's solution once for each of its two inputs."""
+    if not isinstance(a, Solve) or not isinstance(b, Solve):
+        return a is b
+    is_same_matrix = _peel(a.matrix) == _peel(b.matrix) and a.lower_triangle == b.lower_triangle
+    return is_same_matrix and a.rhs is b.rhs

@@ -1,0 +1,220 @@
+"""The numeric factorization. It is left-looking, so each tile is compressed once.
+
+L(j, j)  = chol(A(j, j) - Σ L(j, k) L(j, k)ᴴ)
+L(i, j)ᴴ = L(j, j)⁻¹ compress(A(i, j)ᴴ - Σ L(j, k) L(i, k)ᴴ)
+
+See Boukaram, Zampini, Turkiyyah and Keyes (2021). Every entry of A is evaluated, because a sample
+of entries can miss the few that matter.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from outcore.base import buffers
+from outcore.base.regions import Coord, Region, boxes, extent, index
+from outcore.base.units import format_bytes
+from outcore.graph.core.footprint import footprint
+from outcore.graph.core.node import Node, Read, Stage, Waits, Work
+from outcore.graph.core.reader import Reader
+from outcore.graph.core.records import RecordStage, count_slab_bytes, get_fields
+from outcore.graph.linalg.cholesky.low_rank import accuracy, updates
+from outcore.graph.linalg.cholesky.low_rank.records import TileReader, Tiling, pack_diagonal
+from outcore.graph.linalg.cholesky.shuffle import Groups
+from outcore.graph.linalg.triangles import warn_if_asymmetric
+from outcore.kernels.dense import low_rank, triangular
+from outcore.kernels.dense.products import packing_bytes
+from outcore.storage.formats.arrays import hash_arrays
+from outcore.storage.source import Block
+
+# A tile of the matrix is read in parts of this size, which bounds a user's function's temporaries.
+_PART_ELEMENTS = 2**21
+# Compressing a typical tile makes and drops temporaries with about this many rows in all.
+_HEAP_ROWS = 512
+
+
+class Inputs(NamedTuple):
+    """Lowered nodes, all in the factor's order."""
+
+    matrix: Node
+    above: Node  # Its tile (j, i) is A(i, j)ᴴ, for the tiles below the diagonal.
+    diagonal: Node
+    users: Node
+    largest: Node  # This is the largest entry on the diagonal.
+    nugget: Node  # This is the least that was added to an entry on the diagonal.
+
+
+class Ranks(NamedTuple):
+    """The rank to expect at each distance from the diagonal, and where that comes from."""
+
+    by_distance: np.ndarray
+    source: str
+
+
+class LowRankTiles(RecordStage):
+    """The records of the factor."""
+
+    name = "cho_factor"
+    exhaustive = estimated = True
+
+    def __init__(
+        self, given: Inputs, tiling: Tiling, order: np.ndarray, tolerance: float, ranks: Ranks
+    ) -> None:
+        self.given, self.tiling, self.tolerance, self.ranks = given, tiling, tolerance, ranks
+        self.inputs = tuple(dict.fromkeys(given))
+        self.groups, self.arrangement = Groups(order, np.array(tiling.starts)), hash_arrays(order)
+        dtype, diagonal = given.matrix.dtype, tiling.diagonal_records
+        dtypes, bounds = tiling.describe_fields(dtype)
+        thin = 2 * tiling.edge * ranks.by_distance[tiling.places[:, 0] - tiling.places[:, 1]]
+        entries = np.minimum(thin.astype(np.int64), bounds[:, -1])
+        entries[diagonal] = bounds[diagonal, -1]
+        self.set_fields(dtypes, bounds, dtype, entries * dtype.itemsize)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Only planning needs the permutation, which is too long to be sent with a task.
+        return {name: value for name, value in vars(self).items() if name != "groups"}
+
+    @property
+    def peers(self) -> tuple[Stage]:
+        return (self,)
+
+    def place_in_grid(self) -> np.ndarray:
+        return self.tiling.places
+
+    def _declare_inputs(self, i: int, j: int) -> list[Read]:
+        given, spans = self.given, (self.tiling.get_span(j), self.tiling.get_span(i))
+        reads = [Read(given.matrix if i == j else given.above, spans)]
+        reads += [Read(given.largest, ()), Read(given.nugget, ())]
+        return reads + [Read(each, (s,)) for each in given[2:4] for s in dict.fromkeys(spans)]
+
+    def work(self, coord: Coord) -> Work:
+        (i, j), edge = self.tiling.places[coord[0]].tolist(), self.tiling.edge
+        ranks, reads = self.ranks.by_distance, self._declare_inputs(i, j)
+        for row, count in {j: j + 1, i: j}.items():
+            if count:
+                first = self.tiling.find_record(row, 0)
+                reads.append(Read(self, (range(first, first + count),)))
+        own, pivot = ranks[i : i - j : -1], ranks[j:0:-1]
+        if i == j:
+            flops = edge**2 * (own.sum() + edge / 3)
+        else:
+            samples = min(ranks[i - j], self.tiling.most_rank / 2) + 16
+            pending = np.minimum(own, pivot)[np.minimum(own, pivot) < edge].sum()
+            flops = 2 * edge * (own @ pivot) + edge**2 * ranks[i - j]
+            flops += 4 * edge * samples * (edge + pending)
+        # Thin products run at about half the speed of square ones.
+        slowness = 1 if ranks[i - j] >= edge else 2
+        return Work(float(flops) * (4 if self.dtype.kind == "c" else 1), reads, slowness)
+
+    def waits_for(self, coord: Coord) -> Waits:
+        # Each tile waits for the one to its left, and so for its whole row.
+        i, j = self.tiling.places[coord[0]].tolist()
+        awaited = [(i, j - 1)] * (j > 0) + [(j, j)] * (i > j)
+        tiles = [(self, (self.tiling.find_record(*place),)) for place in awaited]
+        return Waits(self._declare_inputs(i, j), tiles)
+
+    def working_bytes(self) -> int:
+        tiling, edge, given = self.tiling, self.tiling.edge, self.given
+        part = (range(min(edge, self._part_rows)), range(edge))
+        reading = max(footprint(each, part, into=True) for each in given[:2])
+        reading += 2 * sum(footprint(each, (range(edge),)) for each in given[2:4]) + edge**2
+        # A record's bound covers the dense tile. The rest is counted in rows of a tile.
+        copies = 2 if self.dtype.kind == "c" else 1
+        sampling = 6 * min(low_rank.WIDEST_BLOCK, max(32, tiling.most_rank))
+        thin = (3 + copies) * tiling.most_rank + max(sampling, 2 * copies * tiling.depth)
+        held = max(2 * updates.count_pending_rows(tiling), edge)
+        row = edge * self.dtype.itemsize
+        sundry = count_slab_bytes(self) + packing_bytes(row * tiling.depth)
+        return held * row + max(reading, thin * row) + sundry
+
+    @property
+    def _part_rows(self) -> int:
+        return max(1, _PART_ELEMENTS // self.tiling.edge)
+
+    def _read_tile(self, reader: Reader, target: Node, region: Region) -> np.ndarray:
+        tile = buffers.empty(extent(region), self.dtype)
+        for part in boxes(region, (self._part_rows, self.tiling.size)):
+            reader.read_into(target, part, tile[index(part, region)])
+        return tile
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        (i, j), given = self.tiling.places[coord[0]].tolist(), self.given
+        tolerance = self.tolerance * float(reader.read(given.largest, ()))
+        nugget = float(reader.read(given.nugget, ()))
+        error, shift = accuracy.choose_accuracy(tolerance, nugget, self.tiling.count)
+        spans = self.tiling.get_span(j), self.tiling.get_span(i)
+        tile = self._read_tile(reader, given.matrix if i == j else given.above, spans)
+        if not nugget > 0:
+            vectors = ([reader.read(each, (span,)) for span in spans] for each in given[2:4])
+            accuracy.refuse_duplicates(tile, *vectors)
+        buffers.keep_heap(_HEAP_ROWS * self.tiling.edge * self.dtype.itemsize)
+        source = TileReader(reader, self.tiling, self)
+        if i == j:
+            return self._factor_diagonal(tile, source, j, shift, tolerance)
+        return self._make_record(**self._compress(tile, source, i, j, error))
+
+    def _make_record(self, **fields: np.ndarray) -> Block:
+        return {
+            name: np.empty(0, dtype) for name, dtype in get_fields(self).dtypes.items()
+        } | fields
+
+    def _factor_diagonal(
+        self, tile: np.ndarray, source: TileReader, j: int, shift: float, tolerance: float
+    ) -> Block:
+        users = np.array(source.reader.read(self.given.users, (self.tiling.get_span(j),)))
+        warn_if_asymmetric(tile)
+        if (bad := np.flatnonzero(~(tile.diagonal().real > 0))).size:
+            raise accuracy.describe_bad_pivot(users[bad[0]])
+        # An infinite or NaN shift comes from another tile's diagonal, and that tile names the row.
+        tile[np.diag_indices(len(tile))] += shift if np.isfinite(shift) else 0
+        updates.update_diagonal(tile, source, j)
+        if pivot := triangular.factor(tile):
+            raise accuracy.describe_bad_pivot(users[pivot - 1])
+        pivots = tile.diagonal().real.astype(np.float64)
+        if self.tiling.count > 1:
+            accuracy.warn_if_singular(pivots, tolerance)
+        logdet, packed = 2 * np.log(pivots).sum(keepdims=True), pack_diagonal(self.tiling, j, tile)
+        return self._make_record(logdet=logdet, users=users, dense=packed)
+
+    def _compress(
+        self, dense: np.ndarray, source: TileReader, i: int, j: int, error: float
+    ) -> dict[str, np.ndarray]:
+        """Return the field `thin` or `dense` of tile (i, j), given A(i, j)ᴴ.
+
+        A quarter of the error goes to the terms. The basis and the truncation take half each, but
+        what they drop is orthogonal, and so comes to less than three quarters.
+        """
+        tile = updates.Remainder(dense, updates.count_pending_rows(self.tiling))
+        updates.update_below(tile, source, i, j, error / 4)
+        most, seed = self.tiling.most_rank, self.tiling.find_record(i, j)
+        basis = low_rank.find_row_basis(
+            tile.multiply_left, dense.shape, self.dtype, error / 2, most, seed
+        )
+        if basis is None:
+            source.divide(tile.flush(), j)
+            return {"dense": dense.reshape(-1)}
+        image = tile.multiply_right(triangular.adjoint(basis))
+        weights, rows = low_rank.truncate(image, basis, error / 2)
+        if weights.size:
+            source.divide(weights, j)
+        return {"thin": np.concatenate([weights, rows], axis=None)}
+
+    def find_rank(self, coord: Coord, block: Block) -> int:
+        i, j = self.tiling.places[coord[0]].tolist()
+        height, width = self.tiling.get_height(i), self.tiling.get_height(j)
+        return width if len(block["dense"]) else len(block["thin"]) // (height + width)
+
+    def remark(self, bytes_read: int) -> str | None:
+        if self.tiling.count == 1:
+            return None
+        ranks = self.ranks.by_distance[1:]
+        mean = np.average(ranks, weights=np.arange(len(ranks), 0, -1))
+        size = format_bytes(int(get_fields(self).likely_bytes.sum()))
+        most = format_bytes(self.tiling.size**2 * self.dtype.itemsize // 2)
+        return (
+            f"The factor's tiles have {self.tiling.edge:,} rows. Their ranks are "
+            f"{self.ranks.source}: about {mean:.0f} on average, for {size} in all, where a dense "
+            f"factor takes {most}. Time and disk depend on the ranks, and memory does not."
+        )

@@ -1,0 +1,125 @@
+"""The ops on a low-rank factor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from outcore.graph.array.elementwise import REAL, adjoint, elementwise, ufunc
+from outcore.graph.array.reduce import reduce
+from outcore.graph.array.views import unit_axes
+from outcore.graph.core.leaves import constant
+from outcore.graph.core.lowering import MOST_TILES, Planner, check_tile_count
+from outcore.graph.core.node import Node, node
+from outcore.graph.linalg.cholesky import shuffle
+from outcore.graph.linalg.cholesky.low_rank import kernel_matrices
+from outcore.graph.linalg.cholesky.low_rank.factorization import Inputs, LowRankTiles
+from outcore.graph.linalg.cholesky.low_rank.ranks import assume_ranks, estimate_ranks
+from outcore.graph.linalg.cholesky.low_rank.records import Tiling, find_structure
+from outcore.graph.linalg.cholesky.low_rank.sweeps import Sweep
+from outcore.graph.linalg.cholesky.low_rank.views import ExpandedTiles, InverseDiagonal
+from outcore.graph.linalg.cholesky.parts import FactorOp, FactorPart, FactorSweeps, LogDetSum
+from outcore.graph.linalg.matrices import Diagonal
+from outcore.kernels.reductions.declared import MAX, MIN
+
+# The best edge grows as the square root of the size. The largest fits a worker of 512 MiB.
+_LEAST_WANTED_EDGE, _MOST_WANTED_EDGE = 1024, 2560
+# Smaller tiles would fit any budget, but hardly compress.
+_LEAST_EDGE = 64
+_WIDEST_INVERSE = 512
+
+
+def factor_to_tolerance(a: Node, ordering: str | Node, tolerance: float) -> LowRankCholesky:
+    """Return the factor of a dense matrix. Only one with `find_points` can take a permutation."""
+    points = kernel_matrices.find_points(a)
+    order = kernel_matrices.PointOrder(points) if points and ordering == "auto" else ordering
+    matrix = kernel_matrices.reorder(a, order) if isinstance(order, Node) else a
+    plain = kernel_matrices.remove_nuggets(matrix)
+    # A matrix that is made from points has both triangles, so its tiles need no transposing.
+    above = plain if isinstance(order, Node) else adjoint(plain)
+    return LowRankCholesky(a, matrix, above, order if isinstance(order, Node) else None, tolerance)
+
+
+@node
+class LowRankCholesky(FactorOp):
+    """The factor of `a`, which is not empty. `matrix` is `a` in the given `order`.
+
+    Above its diagonal, `above` has the adjoint of the lower triangle of `matrix`. Its own diagonal
+    lacks any nugget.
+    """
+
+    a: Node
+    matrix: Node
+    above: Node
+    order: Node | None
+    tolerance: float
+    name = "cho_factor"
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype = self.a.shape, self.a.dtype
+
+    @property
+    def evaluated(self) -> tuple[Node, ...]:
+        return self.matrix, self.above
+
+    def lower(self, planner: Planner) -> Node:
+        size = self.shape[0]
+        users = self.order or constant(np.arange(size, dtype=np.int64)).lower(planner)
+        order = kernel_matrices.load_small(planner, users)
+        diagonal, plain = (
+            elementwise(REAL, Diagonal(each).lower(planner)) for each in (self.matrix, self.above)
+        )
+        largest, nugget = (
+            unit_axes(reduce(*pair, keepdims=True).lower(planner), ())
+            for pair in ((diagonal, MAX), (ufunc(np.subtract, diagonal, plain), MIN))
+        )
+        given = Inputs(self.matrix, self.above, diagonal, users, largest, nugget)
+        tiling = planner.first_fitting(
+            LowRankTiles(given, each, order, self.tolerance, assume_ranks(each))
+            for each in self._propose_tilings(planner)
+        ).tiling
+        ranks = estimate_ranks(planner, given, tiling, self.tolerance)
+        return LowRankTiles(given, tiling, order, self.tolerance, ranks)
+
+    def _propose_tilings(self, planner: Planner) -> Iterator[Tiling]:
+        """Yield ever finer tilings. The first depends on neither the cluster nor the budget."""
+        size = self.shape[0]
+        edge = planner.cap(min(_MOST_WANTED_EDGE, max(_LEAST_WANTED_EDGE, 12 * math.isqrt(size))))
+        count = min(size, 2 ** (-(-size // edge) - 1).bit_length())
+        check_tile_count(self.name, self.shape, count * (count + 1) // 2)
+        yield Tiling(size, count)
+        while size // (count := 2 * count) >= _LEAST_EDGE and count**2 <= 2 * MOST_TILES:
+            yield Tiling(size, count)
+
+
+class LowRankSweeps(FactorSweeps):
+    """Sweeps with a low-rank factor."""
+
+    def chain(self, planner: Planner, operand: Node) -> Node:
+        tiling, groups = find_structure(self.factor)
+        make = partial(Sweep, self.factor, tiling, self.dtype, self.solves)
+        adjoints = self.adjoints if self.solves else (None, *self.adjoints)
+        return shuffle.chain_sweeps(planner, groups, operand, [partial(make, a) for a in adjoints])
+
+
+class LowRankPart(FactorPart):
+    """A part of a low-rank factor."""
+
+    def lower(self, planner: Planner) -> Node:
+        tiling, groups = find_structure(self.factor)
+        if self.part == "lower":
+            return planner.first_fitting([ExpandedTiles(self.factor, tiling)])
+        if self.part == "permutation":
+            return constant(groups.permutation, self.dtype).lower(planner)
+        if self.part == "logdet":
+            return LogDetSum(self.factor, tiling.diagonal_records)
+        widest = planner.cap(min(tiling.edge, _WIDEST_INVERSE))
+        inverse = planner.first_fitting(
+            InverseDiagonal(self.factor, tiling, width)
+            for width in shuffle.list_widths(widest, tiling.edge)
+        )
+        runs = groups._replace(starts=inverse.starts)
+        return shuffle.gather_vector(planner, runs, inverse, np.arange(inverse.size), self.dtype)

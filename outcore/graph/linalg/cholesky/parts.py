@@ -1,0 +1,107 @@
+"""What the ops on sparse and on low-rank factors have in common.
+
+Such a factor lowers to a stage of records, and a stored one is a constant of such records. Neither
+has the matrix's shape, so the ops that take one are told their own.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from outcore.base.dtypes import real_of
+from outcore.base.errors import UnsupportedError
+from outcore.base.regions import Coord, Grid
+from outcore.graph.array.views import dense
+from outcore.graph.core.leaves import Full
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.node import Node, Stage, Work, node
+from outcore.graph.core.reader import Reader
+from outcore.graph.core.records import count_slab_bytes, declare_read
+from outcore.storage.source import Block
+from outcore.storage.tiles.layout import Layout
+
+
+class FactorOp(Node):
+    """An op that makes or uses a factor's records."""
+
+    def gradient(self, upstream: Node, position: int) -> Node:
+        raise UnsupportedError(
+            "grad: a sparse or low-rank factor from cho_factor has no gradient; factor the matrix "
+            "with oc.cholesky, which has one, or compute this outside the path"
+        )
+
+
+@node
+class FactorSweeps(FactorOp):
+    """`operand` times L or Lᴴ for each of `adjoints` in turn, or times their inverses.
+
+    The rows are permuted before and after, so both `operand` and the result have the user's order.
+    """
+
+    factor: Node
+    operand: Node
+    solves: bool
+    adjoints: tuple[bool, ...]
+    name = "cho_solve"
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype = self.operand.shape, self.operand.dtype
+
+    @property
+    def evaluated(self) -> tuple[Node, ...]:
+        # The factor has no value as a tensor, so nothing may compute or store it as one.
+        return (self.operand,)
+
+    def lower(self, planner: Planner) -> Node:
+        if not self.size:
+            return Full(self.shape, self.dtype, 0)
+        return self.chain(planner, dense(self.operand))
+
+    def chain(self, planner: Planner, operand: Node) -> Node:
+        """Return the stages that sweep a dense `operand`, which is not empty."""
+        raise NotImplementedError
+
+
+@node
+class FactorPart(FactorOp):
+    """The "lower", "permutation", "logdet" or "inverse_diagonal" of a factor."""
+
+    factor: Node
+    part: str
+    rows: int
+    value_dtype: np.dtype
+    has_sparse_lower = False
+
+    def __post_init__(self) -> None:
+        self.name, self.sparse = self.part, self.part == "lower" and self.has_sparse_lower
+        self.shape, self.dtype = {
+            "lower": ((self.rows, self.rows), self.value_dtype),
+            "permutation": ((self.rows,), np.dtype(np.int64)),
+            "logdet": ((), real_of(self.value_dtype)),
+            "inverse_diagonal": ((self.rows,), real_of(self.value_dtype)),
+        }[self.part]
+
+
+@node
+class LogDetSum(Stage):
+    """The sum of the terms that the records at `positions` hold."""
+
+    factor: Node
+    positions: np.ndarray
+    name = "logdet"
+
+    def __post_init__(self) -> None:
+        self.set_layout(Layout(Grid.regular((), ()), real_of(self.factor.dtype)))
+
+    def work(self, coord: Coord) -> Work:
+        size = 8 * len(self.positions)
+        return Work(0, [declare_read(self.factor, range(self.factor.size), size)])
+
+    def working_bytes(self) -> int:
+        return count_slab_bytes(self.factor) + 256 * len(self.positions)
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        out[...] = np.sum([reader.record(self.factor, at, "logdet") for at in self.positions])
+        return out
