@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 import scipy.sparse as sp
@@ -75,6 +76,30 @@ class Pattern:
         """The occupied tiles that overlap `region`."""
         rows, columns = self.grid.touching((region or whole(self.grid.shape))[-2:])
         return [(i, j) for i in rows for j in self.row(i, columns)]
+
+    def list_runs(self, rows: range) -> list[range]:
+        """The longest runs of columns in which the tiles that overlap `rows` are not all empty."""
+        if rows not in self._runs:
+            is_used = np.zeros(self.counts.shape[1] + 2, bool)
+            for i in self.grid.touching((rows, range(self.grid.shape[1])))[0]:
+                is_used[np.array(self.row(i), int) + 1] = True
+            ends = self.grid.edges(1)[np.flatnonzero(np.diff(is_used))].tolist()
+            self._runs[rows] = list(map(range, ends[::2], ends[1::2]))
+        return self._runs[rows]
+
+    @cached_property
+    def _runs(self) -> dict[range, list[range]]:
+        return {}
+
+    def cut_occupied(self, region: Region) -> Iterator[Region]:
+        """Cover what is occupied of a matrix's `region` with a few boxes, cut at tiles' edges."""
+        (rows, columns), span = self.grid.touching(region[-2:]), self.grid.span
+        for used, alike in groupby(rows, lambda i: self.row(i, columns)):
+            group = list(alike)
+            band = meet(region[-2], range(span(0, group[0]).start, span(0, group[-1]).stop))
+            is_run = bool(used) and used[-1] - used[0] < len(used)
+            for first, last in [(used[0], used[-1])] if is_run else zip(used, used, strict=True):
+                yield band, meet(region[-1], range(span(1, first).start, span(1, last).stop))
 
     def fills(self, region: Region) -> bool:
         """Whether every tile that overlaps `region` is occupied."""

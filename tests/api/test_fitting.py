@@ -171,7 +171,7 @@ def likelihood(factor, y):
 
 @pytest.mark.parametrize("kind", FACTORS)
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
-@pytest.mark.parametrize("columns", [(), (3,)])
+@pytest.mark.parametrize("columns", [(), (3,), (17,)])
 def test_the_gradient_of_a_likelihood_takes_the_shortcut(kind, dtype, columns):
     rng = np.random.default_rng(0)
     a, y, other = positive_definite(rng, 30, dtype), *random(rng, (2, 30, *columns), dtype)

@@ -20,6 +20,7 @@ from outcore.base.regions import (
     ceil_div,
     index,
     meet,
+    round_up,
     split,
     volume,
     whole,
@@ -36,7 +37,7 @@ from outcore.graph.core.pieces import PieceCosts
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.stream import cut_into_slabs
 from outcore.graph.linalg.matmul.op import matmul
-from outcore.graph.linalg.matmul.terms import inner_spans
+from outcore.graph.linalg.matmul.terms import inner_runs
 from outcore.graph.linalg.matrices import Tril, check_matrices, triu
 from outcore.graph.linalg.triangles import check_pivots, warn_if_wrong_triangle
 from outcore.kernels.dense import products as dense_products
@@ -82,7 +83,11 @@ class Solve(Node):
         shared = max(SLAB_EDGE, ceil_div(columns, 2 * planner.slots))
         if cost.seconds(size * size * columns) < 0.02:
             shared = columns
-        for edge in planner.edges(min(max(size, columns), 2048)):
+        largest = min(max(size, columns), 2048)
+        if self.rhs.pattern is not None and 2 * columns > size:
+            # Only whole tiles of zeros are skipped, and an inverse is half zeros.
+            largest = min(largest, round_up(size // 9 + 1, SLAB_EDGE))
+        for edge in planner.edges(largest):
             height, depth = min(size, edge), planner.cap(min(size, edge, SLAB_EDGE))
             width = planner.cap(min(shared, max(edge, edge * edge // height)))
             width = next(each for each in planner.edges(columns) if each <= max(32, width))
@@ -138,7 +143,7 @@ class SolveTiles(Stage):
 
     def _list_spans(self, region: Region) -> list[range]:
         before = self._find_earlier(region[-2], range(self.shape[-2]))
-        spans = inner_spans(self.matrix.pattern, self.pattern, region, self.shape[-2])
+        spans = inner_runs(self.matrix.pattern, self.pattern, region, self.shape[-2])
         return [s for span in spans if (s := meet(span, before))]
 
     def _list_update_reads(self, region: Region) -> list[tuple[Read, Read]]:
@@ -175,7 +180,14 @@ class SolveTiles(Stage):
         *batch, i, j = coord
         i += -1 if self.lower_triangle else 1
         exists = 0 <= i < self.grid.counts[-2] and (not self.pattern or self.pattern.count((i, j)))
-        others = [read for read in self.work(coord).reads if read.node is not self]
+        region = self.grid.region(coord)
+        # The tiles of a row then wait for the same part of the matrix, through one shared step.
+        rows = region[-2]
+        reach = range(rows.stop) if self.lower_triangle else range(rows.start, self.shape[-2])
+        others = [
+            Read(self.rhs, region),
+            Read(self.matrix, self._locate_in_matrix(region, rows, reach)),
+        ]
         return Waits(others, [(self, (*batch, i, j))] if exists else [])
 
     def working_bytes(self) -> int:

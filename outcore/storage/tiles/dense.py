@@ -57,8 +57,8 @@ class DenseStore(TileStore):
     def fetched_bytes(self, region: Region) -> int:
         if self.pattern is None or self.pattern.fills(region):
             return super().fetched_bytes(region)
-        tiles = map(self.layout.grid.region, self.layout.tiles(region))
-        return sum(TileStore.fetched_bytes(self, overlap(region, tile)) for tile in tiles)
+        parts = ((*region[:-2], *part) for part in self.pattern.cut_occupied(region))
+        return sum(TileStore.fetched_bytes(self, part) for part in parts)
 
     def tile_bytes(self, coord: Coord) -> int:
         slabs = math.prod(map(ceil_div, extent(self.layout.grid.region(coord)), self.slab_shape))

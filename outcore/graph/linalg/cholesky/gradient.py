@@ -6,21 +6,28 @@ the inverse, which takes two, and `cho_solve` gives a product of thin matrices, 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from functools import reduce as fold_left
 from itertools import combinations
 
 import numpy as np
 
+from outcore.base.regions import Region
 from outcore.graph.array.elementwise import Elementwise, adjoint, ufunc
 from outcore.graph.array.indexing import getitem
-from outcore.graph.array.views import Transpose
-from outcore.graph.core.node import Node
+from outcore.graph.array.rearrange import concatenate
+from outcore.graph.array.views import Needs, Transpose
+from outcore.graph.core import cost
+from outcore.graph.core.node import Fused, Node, node
 from outcore.graph.core.shortcut import Shortcut
 from outcore.graph.linalg.cholesky.op import LogDetGradient, cho_inverse, differentiate_factor
 from outcore.graph.linalg.matmul.op import MatMul, matmul
 from outcore.graph.linalg.matrices import Diagonal, Tril
 from outcore.graph.linalg.solve import Solve
+from outcore.storage.source import Block
+
+_MOST_FUSED_COLUMNS = 16
 
 _add_up = partial(fold_left, partial(ufunc, np.add))
 
@@ -35,7 +42,7 @@ def differentiate_matrix(factor: Node, upstream: Node) -> Node:
     for (first, (u, z)), (second, (x, w)) in combinations(thin.items(), 2):
         if not {first, second} & paired and _are_alike(u.rhs, w) and _are_alike(x.rhs, z):
             paired |= {first, second}
-            shares.append(_add_up([_multiply_thin(u, x), _multiply_thin(x, u)]))
+            shares.append(_multiply_thin(u, x))
     return Shortcut(general, _add_up(shares)) if len(paired) == len(rest) else general
 
 
@@ -56,10 +63,32 @@ def _differentiate_logdet(factor: Node, term: LogDetGradient) -> Node:
     return ufunc(np.multiply, ufunc(np.multiply, doubled, 0.5), cho_inverse(factor))
 
 
-def _multiply_thin(a: Node, b: Node) -> Node:
-    """Return -a bᴴ / 2. With one column that is fused, and so is never stored."""
-    scaled = ufunc(np.multiply, a, -0.5)
-    return ufunc(np.multiply, scaled, adjoint(b)) if a.shape[1] == 1 else matmul(scaled, adjoint(b))
+@node
+class _ThinProduct(Fused):
+    """`left` times the adjoint of `right`. They have so few columns that it is never stored."""
+
+    left: Node
+    right: Node
+    name = "outer"
+    cost = cost.SIMPLE
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype = (self.left.shape[0],) * 2, self.left.dtype
+
+    def needs(self, region: Region) -> Needs:
+        columns = range(self.left.shape[1])
+        return [(self.left, (region[0], columns)), (self.right, (region[1], columns))]
+
+    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
+        return blocks[0] @ blocks[1].conj().T
+
+
+def _multiply_thin(u: Node, x: Node) -> Node:
+    """Return -(u xᴴ + x uᴴ) / 2."""
+    left, right = ufunc(np.multiply, concatenate([u, x], 1), -0.5), concatenate([x, u], 1)
+    if u.shape[1] <= _MOST_FUSED_COLUMNS:
+        return _ThinProduct(left, right)
+    return matmul(left, adjoint(right))
 
 
 def _peel(x: Node) -> tuple[Node, bool, bool]:

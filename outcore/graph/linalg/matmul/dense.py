@@ -11,6 +11,7 @@ import scipy.sparse as sp
 from outcore.base.dtypes import widen
 from outcore.base.pattern import Pattern
 from outcore.base.regions import (
+    Coord,
     Grid,
     Region,
     Shape,
@@ -33,6 +34,7 @@ from outcore.graph.linalg.matmul.rule import ProductRule, Symmetry, unwrap
 from outcore.graph.linalg.matmul.terms import (
     Terms,
     estimate_density,
+    inner_runs,
     inner_spans,
     list_occupied_rows,
 )
@@ -105,6 +107,13 @@ class ProductTiles(Fold):
 
     def spans(self, region: Region) -> Sequence[range]:
         return inner_spans(self._a_zeros, self._b_zeros, region, self.a.shape[-1])
+
+    def work(self, coord: Coord) -> Work:
+        if self.a.sparse or self.b.sparse:
+            return super().work(coord)
+        region = self.grid.region(coord)
+        runs = inner_runs(self._a_zeros, self._b_zeros, region, self.a.shape[-1])
+        return self.work_over(region, runs)
 
     def _list_terms(self, region: Region, inner: range) -> list[Terms]:
         """List what a tile reads for `inner`, which is a whole span or one slab of it."""

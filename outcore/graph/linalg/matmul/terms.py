@@ -33,6 +33,15 @@ def inner_spans(a: Pattern | None, b: Pattern | None, region: Region, size: int)
     return spans
 
 
+def inner_runs(a: Pattern | None, b: Pattern | None, region: Region, size: int) -> list[range]:
+    """Return `inner_spans` with those that touch joined, which is far fewer for a triangle."""
+    runs = [range(size)] if size else []
+    for pattern, outer in ((a, region[-2]), (b and b.T, region[-1])):
+        if pattern is not None:
+            runs = _intersect(runs, pattern.list_runs(outer))
+    return runs
+
+
 def _intersect(a: list[range], b: list[range]) -> list[range]:
     shared, i, j = [], 0, 0
     while i < len(a) and j < len(b):
