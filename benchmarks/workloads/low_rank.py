@@ -1,7 +1,11 @@
-"""Low-rank factors of kernel matrices: length 0.1, nugget 0.01, random points in the unit cube."""
+"""Low-rank factors of kernel matrices: length 0.1, nugget 0.01, random points in the unit cube.
+
+george and GPyTorch take part only if they are installed, since PyTorch is too large to lock.
+"""
 
 import resource
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, eigsh
@@ -90,7 +94,6 @@ def run_george(size, trial):
 
     from outcore.kernels.dense.kd_order import order_by_kd_tree
 
-    resource.setrlimit(resource.RLIMIT_AS, (PEER_BYTES,) * 2)
     points, y = draw(size)
     with trial:
         order = order_by_kd_tree(points)  # It compresses only what is sorted.
@@ -105,13 +108,22 @@ def run_gpytorch(size, trial):
     import gpytorch
     import torch
 
-    resource.setrlimit(resource.RLIMIT_AS, (PEER_BYTES,) * 2)
     points, y = map(torch.from_numpy, draw(size))
     kernel = gpytorch.kernels.MaternKernel(nu=1.5).double()
     kernel.lengthscale = LENGTH
     with trial, torch.no_grad():
         _, logdet = kernel(points).add_jitter(NUGGET).inv_quad_logdet(y[:, None], logdet=True)
     trial.notes.append(f"log det {float(logdet):.13g}")
+
+
+def run_peer(run, size, trial):
+    """A peer that runs out of memory never finishes."""
+    resource.setrlimit(resource.RLIMIT_AS, (PEER_BYTES,) * 2)
+    try:
+        run(size, trial)
+    except (MemoryError, RuntimeError) as error:
+        trial.notes.append(f"failed after {trial.times[-1]:.0f} s: {str(error)[:150]}")
+        trial.times[-1] = np.inf
 
 
 def beside(title, problem, targets=(), checks=0, **peers):
@@ -125,13 +137,13 @@ def beside(title, problem, targets=(), checks=0, **peers):
     return Workload(
         f"Low-rank factor, log det and one solve: {title}, n = {size:,}, 2 workers of 512 MiB",
         nothing_to_prepare,
-        contestants | {name: partial(peer, size) for name, peer in peers.items()},
+        contestants | {name: partial(run_peer, peer, size) for name, peer in peers.items()},
         targets,
         tolerance=1e-8,
     )
 
 
-PEERS = {"george": run_george, "GPyTorch": run_gpytorch}
+PEERS = {run.__name__[4:]: run for run in (run_george, run_gpytorch) if find_spec(run.__name__[4:])}
 WORKLOADS = {
     "kernel": beside("Matérn 3/2", (matern, 2**17, 2), [Target("dgemm", 40)]),
     "kernel-small": beside("Matérn 3/2", (matern, 2**15, 2), [Target("dense", 10)], checks=2),

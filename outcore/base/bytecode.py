@@ -39,7 +39,7 @@ class References:
     def __init__(self, function: types.FunctionType) -> None:
         codes = list(dict.fromkeys(_walk_code(function.__code__)))
         self._home = function.__globals__
-        self._builtins = function.__builtins__  # type: ignore[attr-defined]
+        self._builtins = function.__builtins__
         self._cells = dict(zip(function.__code__.co_freevars, read_cells(function), strict=True))
         self._steps = [
             step
