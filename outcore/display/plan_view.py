@@ -78,7 +78,7 @@ def _list_notes(plan: PlanData) -> list[str]:
     if len(notes) > _MOST_REMARKS:
         notes[_MOST_REMARKS:] = [f"... and {len(notes) - _MOST_REMARKS} more; see plan.remarks"]
     if any(stage.is_bound for stage in plan.stages):
-        notes.append(f"{_BOUND} marks a bound: the work depends on values that are not read yet.")
+        notes.append(f"{_BOUND} marks a bound or an estimate: the work depends on unread values.")
     return notes
 
 

@@ -187,6 +187,12 @@ def test_points_are_sorted_behind_an_expression(name):
     np.testing.assert_allclose(near.diagonal(), a.compute().diagonal(), rtol=1e-13)
 
 
+def test_a_nugget_that_also_scales_the_matrix_is_kept_there():
+    a = oc.add_diagonal(oc.pairwise(matern, draw(200)), 0.1)
+    stored = oc.cho_factor(a := a / oc.trace(a), "natural", 1e-6).persist(max_tile=70)
+    assert_tiles_within(stored, a.compute(), 1e-6)
+
+
 def test_the_order_depends_on_no_option_and_can_be_given():
     a = oc.add_diagonal(oc.pairwise(matern, draw(300)), 0.1)
     factor, given = oc.cho_factor(a, tolerance=1e-6), np.random.default_rng(0).permutation(300)

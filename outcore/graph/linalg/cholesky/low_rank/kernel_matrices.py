@@ -110,7 +110,8 @@ def remove_nuggets(matrix: Node) -> Node:
     """Return `matrix` without the diagonal matrices that were added to it."""
     made: dict[Node, Node] = {}
     for each in ancestors([matrix], lambda x: x.inputs if isinstance(x, Elementwise) else ()):
-        made[each] = each.rewire(lambda operand: made.get(operand, operand))
+        # Any other op, such as a trace, could carry the change off the diagonal.
+        made[each] = each.rewire(made.__getitem__) if isinstance(each, Elementwise) else each
         if isinstance(each, Elementwise) and each.name == "add" and each.shape == matrix.shape:
             rest = [x for x in made[each].operands if not _is_diagonal(x)]  # type: ignore[attr-defined]
             if len(rest) == 1 and getattr(rest[0], "shape", None) == each.shape:
