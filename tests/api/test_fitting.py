@@ -207,6 +207,21 @@ def test_solves_that_are_not_one_cho_solve_are_not_paired():
     np.testing.assert_allclose(oc.grad(lazy, [matrix])[0].compute(), expected, atol=1e-7)
 
 
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_the_logdet_of_a_changed_factor_is_not_taken_for_the_factors(is_stored):
+    a = positive_definite(np.random.default_rng(0), 8)
+    matrix = oc.asarray(a)
+    factor = oc.cholesky(matrix).persist() if is_stored else oc.cholesky(matrix)
+    total = oc.logdet(oc.add_diagonal(factor, 1.0)) + oc.logdet(factor)
+
+    def reference(m):
+        pivots = np.linalg.cholesky((m + m.T) / 2).diagonal()
+        return 2 * np.log((pivots + 1) * pivots).sum()
+
+    expected = differentiate_numerically(reference, [a], 0)
+    np.testing.assert_allclose(oc.grad(total, [matrix])[0].compute(), expected, atol=1e-7)
+
+
 def fit(points, y, kind, scale, lengths, nugget):
     kernel = oc.pairwise(KERNELS["sqrt"], points, params=(scale, lengths))
     value = likelihood(FACTORS[kind](oc.add_diagonal(kernel, nugget)), y)

@@ -28,8 +28,9 @@ _add_up = partial(fold_left, partial(ufunc, np.add))
 def differentiate_matrix(factor: Node, upstream: Node) -> Node:
     """Return the gradient for the matrix whose factor, lazy or stored, is `factor`."""
     general, terms = differentiate_factor(factor, upstream), _list_terms(upstream)
-    shares = [_differentiate_logdet(factor, t) for t in terms if isinstance(t, LogDetGradient)]
-    rest = [term for term in terms if not isinstance(term, LogDetGradient)]
+    own = [t for t in terms if isinstance(t, LogDetGradient) and t.argument_id == id(factor)]
+    shares = [_differentiate_logdet(factor, term) for term in own]
+    rest = [term for term in terms if term not in own]
     thin = {at: pair for at, term in enumerate(rest) if (pair := _match_thin(factor, term))}
     paired: set[int] = set()
     for (first, (u, z)), (second, (x, w)) in combinations(thin.items(), 2):

@@ -14,7 +14,7 @@ from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Full, Upload, constant
 from outcore.graph.core.lowering import Planner, TaskTooLargeError
 from outcore.graph.core.materialize import materialize
-from outcore.graph.core.node import Node, node
+from outcore.graph.core.node import Node, check_field, node
 from outcore.graph.linalg.cholesky.batched import BatchedCholesky
 from outcore.graph.linalg.cholesky.sparse.advice import warn_of_heavy_fill
 from outcore.graph.linalg.cholesky.tiling import tiled_cholesky
@@ -138,12 +138,17 @@ class _FactorDiagonal(Diagonal):
         return Diagonal(InspectedFactor(self.operand)).lower(planner)
 
     def gradient(self, upstream: Node, position: int) -> Node:
-        return LogDetGradient(upstream, self.operand.shape)
+        return LogDetGradient(upstream, self.operand.shape, argument_id=id(self.operand))
 
 
+@node
 class LogDetGradient(DiagonalMatrix):
-    """The gradient that `logdet` gives its argument, marked for `differentiate_matrix`."""
+    """The gradient that `logdet` gives its argument, marked for `differentiate_matrix`.
 
+    A sum hands its gradient on unchanged, so the mark says which node the argument was.
+    """
+
+    argument_id: int = check_field(0)
     identity_name = "DiagonalMatrix"
 
 
