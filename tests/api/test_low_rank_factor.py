@@ -187,6 +187,12 @@ def test_points_are_sorted_behind_an_expression(name):
     np.testing.assert_allclose(near.diagonal(), a.compute().diagonal(), rtol=1e-13)
 
 
+def test_a_row_of_the_identity_is_no_nugget():
+    kernel = oc.add_diagonal(oc.pairwise(matern, draw(260)), 20)
+    a = kernel + oc.eye(1, 260) + oc.eye(260, 1)
+    assert_tiles_within(oc.cho_factor(a, tolerance=1e-6).persist(max_tile=70), a.compute(), 1e-6)
+
+
 def test_the_order_depends_on_no_option_and_can_be_given():
     a = oc.add_diagonal(oc.pairwise(matern, draw(300)), 0.1)
     factor, given = oc.cho_factor(a, tolerance=1e-6), np.random.default_rng(0).permutation(300)

@@ -61,11 +61,15 @@ class Reordered(Node):
         return constant(values.take(order, self.axis)).lower(planner)
 
 
+def _is_square_diagonal(each: object) -> bool:
+    """A single row or column is not one, since it is broadcast over the whole matrix."""
+    return isinstance(each, DiagonalMatrix) and not each.k and each.shape[-1] == each.shape[-2] > 1
+
+
 def _list_operands(each: Node) -> tuple[Node, ...]:
     """List the inputs of a node that can be reordered by reordering those inputs."""
-    is_diagonal = isinstance(each, DiagonalMatrix) and not each.k and len(set(each.shape)) == 1
     is_plain = isinstance(each, Elementwise | Broadcast | Transpose | UnitAxes)
-    return each.inputs if each.size > 1 and (is_plain or is_diagonal) else ()
+    return each.inputs if each.size > 1 and (is_plain or _is_square_diagonal(each)) else ()
 
 
 def find_points(matrix: Node) -> Node | None:
@@ -103,7 +107,7 @@ def _is_diagonal(each: object) -> bool:
     if isinstance(each, Elementwise) and each.name in ("multiply", "cast"):
         others = [operand for operand in each.inputs if operand.size > 1]
         return len(others) == 1 and _is_diagonal(others[0])
-    return isinstance(each, DiagonalMatrix) and not each.k and each.size > 1
+    return _is_square_diagonal(each)
 
 
 def remove_nuggets(matrix: Node) -> Node:
