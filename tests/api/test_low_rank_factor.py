@@ -294,6 +294,18 @@ def test_a_compiled_function_takes_new_parameters():
         assert compiled(scale, nugget) == pytest.approx(expected, rel=1e-8)
 
 
+@pytest.mark.parametrize("moves_points", [False, True])
+def test_a_compiled_function_cannot_sort_its_arguments(moves_points):
+    def build(vector):
+        points = draw(260) / vector[:, None] if moves_points else draw(260)
+        return oc.add_diagonal(oc.pairwise(matern, points), vector)
+
+    with pytest.raises(ValueError, match='ordering="natural"'):
+        oc.compile(lambda v: oc.cho_factor(build(v), tolerance=1e-9).logdet(), VECTOR)(VECTOR)
+    compiled = oc.compile(lambda v: oc.cho_factor(build(v), "natural", 1e-9).logdet(), VECTOR)
+    assert compiled(VECTOR) == pytest.approx(np.linalg.slogdet(build(VECTOR).compute())[1])
+
+
 @pytest.mark.parametrize(
     ("a", "arguments", "message"),
     [

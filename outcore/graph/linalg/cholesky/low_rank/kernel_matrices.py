@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from outcore.base.errors import InvalidArgumentError
 from outcore.base.regions import whole
 from outcore.graph.array.custom import Pairwise
 from outcore.graph.array.elementwise import Elementwise, cast
 from outcore.graph.array.views import Broadcast, Transpose, UnitAxes, dense
 from outcore.graph.core.leaves import Full, constant
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Node, ancestors, node
+from outcore.graph.core.node import Leaf, Node, ancestors, node
 from outcore.graph.linalg.matrices import DiagonalMatrix
 from outcore.kernels.dense.kd_order import order_by_kd_tree
+from outcore.storage.formats.arrays import Argument
 
 # Points are sorted in the calling process, so more numbers than this keep their order.
 _MOST_SORTED = 2**24
+
+
+def uses_arguments(nodes: Sequence[Node]) -> bool:
+    """Whether any of `nodes` depends on an argument of a compiled function."""
+    return any(isinstance(x, Leaf) and isinstance(x.data, Argument) for x in ancestors(nodes))
+
+
+def _refuse_arguments(target: Node) -> None:
+    if uses_arguments([target]):
+        raise InvalidArgumentError(
+            "compile: cho_factor sorts the points, and any vector beside them, while it plans, so "
+            "they cannot depend on an argument. Pass scales to pairwise in params=, or put near "
+            'points in near rows and pass ordering="natural"'
+        )
 
 
 def load_small(planner: Planner, target: Node) -> np.ndarray:
@@ -41,6 +58,7 @@ class PointOrder(Node):
             points = load_small(planner, self.points)
             return {"order": order_by_kd_tree(points.reshape(len(points), -1))}
 
+        _refuse_arguments(self.points)
         return constant(planner.analysis("order", sort)["order"], self.dtype).lower(planner)
 
 
@@ -57,6 +75,7 @@ class Reordered(Node):
         self.shape, self.dtype = self.operand.shape, self.operand.dtype
 
     def lower(self, planner: Planner) -> Node:
+        _refuse_arguments(self.operand)
         values, order = load_small(planner, self.operand), load_small(planner, self.order)
         return constant(values.take(order, self.axis)).lower(planner)
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from outcore.graph.core.lowering import Arrays, Planner
-from outcore.graph.core.node import Leaf, Node, ancestors
+from outcore.graph.core.node import Node
 from outcore.graph.linalg.cholesky.low_rank import accuracy
 from outcore.graph.linalg.cholesky.low_rank.factorization import Inputs, Ranks
+from outcore.graph.linalg.cholesky.low_rank.kernel_matrices import uses_arguments
 from outcore.graph.linalg.cholesky.low_rank.records import Tiling
 from outcore.kernels.dense import low_rank
 from outcore.kernels.dense.triangular import adjoint
-from outcore.storage.formats.arrays import Argument
 
 _SAMPLED_DIAGONAL = 64
 
@@ -27,7 +27,7 @@ def estimate_ranks(planner: Planner, given: Inputs, tiling: Tiling, tolerance: f
     The factor's tiles tend to have about the same ranks as the matrix's.
     """
     corner = (range(min(_SAMPLED_DIAGONAL, tiling.size)),) * 2
-    if tiling.count == 1 or any(map(_is_argument, ancestors(given[:2]))):
+    if tiling.count == 1 or uses_arguments(given[:2]):
         return assume_ranks(tiling)
     with np.errstate(all="ignore"):
         corners = [planner.peek(each, [corner]) for each in given[:2]]
@@ -50,10 +50,6 @@ def estimate_ranks(planner: Planner, given: Inputs, tiling: Tiling, tolerance: f
 
     found = planner.analysis(("ranks", tiling.count), sample)
     return Ranks(found["ranks"], f"estimated from a sample of {int(found['tried'])}")
-
-
-def _is_argument(each: Node) -> bool:
-    return isinstance(each, Leaf) and isinstance(each.data, Argument)
 
 
 def _find_rank(planner: Planner, above: Node, tiling: Tiling, i: int, j: int, error: float) -> int:
