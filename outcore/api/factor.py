@@ -46,7 +46,7 @@ def cho_factor(a: TensorLike, ordering: Any = "auto", tolerance: float | None = 
 
     With a `tolerance`, a dense or `pairwise` matrix gets a factor of low-rank tiles: each tile of
     L Lᴴ is within `tolerance` times the largest diagonal entry of the matrix's, in the 2-norm. For
-    a `pairwise` matrix, "auto" then sorts the points.
+    a `pairwise` matrix, "auto" then sorts the points, and either triangle may be read.
 
     Nothing runs until a result is computed, and every run factors anew: `oc.save` and `persist`
     factor once. A run raises `numpy.linalg.LinAlgError`, naming a row, if `a` is not positive
@@ -189,7 +189,8 @@ class Factor:
         >>> oc.cho_factor(4 * np.eye(2)).solve([4.0, 8.0]).compute()
         array([1., 2.])
         """
-        steps = _REFINING_STEPS if refine is True else as_integer(refine, "solve", "refine", 0)
+        steps = refine * _REFINING_STEPS if isinstance(refine, bool | np.bool_) else refine
+        steps = as_integer(steps, "solve", "refine", 0)
         solve = partial(self._apply, "solve", solves=True, adjoints=(False, True))
         operand = Tensor(as_node(b, "solve"))
         x = solve(operand)

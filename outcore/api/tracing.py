@@ -29,6 +29,8 @@ from outcore.storage.formats.arrays import Argument
 
 Function = Callable[..., Any]
 
+_CHECKED_POINTS = 16
+
 
 def pull_back(
     function: Function,
@@ -40,7 +42,8 @@ def pull_back(
     """Return the gradients of `(function(*blocks) * upstream).sum()` for those at `positions`."""
     blocks = list(map(protect, blocks))
     if derivative is None:
-        return _evaluate(_trace(function, blocks, upstream, positions))
+        _check_agreement(function, blocks, positions)
+        return _evaluate(_trace(function, blocks, positions, upstream))
     slopes = derivative(*blocks)
     if not isinstance(slopes, tuple | list) or len(slopes) != len(blocks):
         raise InvalidArgumentError(
@@ -68,28 +71,48 @@ def _contract(slope: Any, position: int, block: np.ndarray, upstream: np.ndarray
 
 
 def _trace(
-    function: Function, blocks: Sequence[np.ndarray], upstream: np.ndarray, positions: Sequence[int]
+    function: Function,
+    blocks: Sequence[np.ndarray],
+    positions: Sequence[int],
+    upstream: np.ndarray | None = None,
 ) -> list[Node]:
-    """Return the graphs of the gradients, in which every leaf has its value."""
+    """Return the graphs of the gradients or, with no `upstream`, that of the function's value."""
     wanted = {at: Parameter(Argument(blocks[at].shape, blocks[at].dtype)) for at in positions}
     arguments = [Tensor(wanted[at]) if at in wanted else each for at, each in enumerate(blocks)]
     try:
         result = function(*arguments)
-        traced = result._node if isinstance(result, Tensor) else constant(result)
-        traced = _guard_roots(cast(traced, np.result_type(traced.dtype, upstream.dtype)))
-        with collect_warnings():  # An argument that is not used rightly gets zeros.
-            found = gradients(traced, list(wanted.values()), constant(upstream))
+        found = [traced := result._node if isinstance(result, Tensor) else constant(result)]
+        if upstream is not None:
+            traced = _guard_roots(cast(traced, np.result_type(traced.dtype, upstream.dtype)))
+            with collect_warnings():  # An argument that is not used rightly gets zeros.
+                found = gradients(traced, list(wanted.values()), constant(upstream))
     except Exception as error:
-        names = " and ".join(dict.fromkeys(map(_name_argument, positions)))
         needs_value = str(error).startswith("compile:")
         reason = "it turns a tensor into a number or an array" if needs_value else repr(error)
-        raise UnsupportedError(
-            f"grad: the function given to pairwise cannot be traced with tensors for {names}: "
-            f"{reason}. Use only operators and NumPy's functions on those, or pass derivative="
-        ) from error
+        raise _describe_untraceable(positions, reason) from error
     for at, parameter in wanted.items():
         parameter.data.value = blocks[at]
     return found
+
+
+def _check_agreement(
+    function: Function, blocks: Sequence[np.ndarray], positions: Sequence[int]
+) -> None:
+    """Raise if tensors give another value than arrays, as `+=` on a shared name would."""
+    sample = [x[:: 1 + len(x) // _CHECKED_POINTS] if at < 2 else x for at, x in enumerate(blocks)]
+    (traced,), plain = _evaluate(_trace(function, sample, positions)), function(*sample)
+    coarsest = max(np.finfo(x.dtype).eps for x in (*sample, traced + 0.0) if x.dtype.kind in "fc")
+    if (abs(traced - plain * 1.0) > coarsest ** (1 / 3) * np.max(abs(plain))).any():
+        reason = "it then gives other values, perhaps because it changes an array in place"
+        raise _describe_untraceable(positions, reason)
+
+
+def _describe_untraceable(positions: Sequence[int], reason: str) -> UnsupportedError:
+    names = " and ".join(dict.fromkeys(map(_name_argument, positions)))
+    return UnsupportedError(
+        f"grad: the function given to pairwise cannot be traced with tensors for {names}: "
+        f"{reason}. Use only operators and NumPy's functions on those, or pass derivative="
+    )
 
 
 def _guard_roots(traced: Node) -> Node:
@@ -101,8 +124,10 @@ def _guard_roots(traced: Node) -> Node:
             continue
         exponent = root.operands[-1] if root.name == "power" else None
         is_root = isinstance(exponent, Node) or (isinstance(exponent, float) and 0 < exponent < 1)
-        if is_root or root.name in ("sqrt", "hypot"):
+        if is_root or root.name in ("sqrt", "cbrt", "hypot"):
             is_zero = ufunc(np.equal, root, 0)
+            if isinstance(exponent, Node):
+                is_zero = ufunc(np.logical_and, is_zero, ufunc(np.less, exponent, 1))
             away = root.rewire(lambda operand, is_zero=is_zero: where(is_zero, 1, operand))  # type: ignore[misc]
             made[each] = where(is_zero, 0, away)
     return made[traced]

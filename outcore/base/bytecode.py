@@ -7,7 +7,7 @@ import inspect
 import types
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 _MISSING = object()
 _GLOBAL_LOADS = "LOAD_GLOBAL", "LOAD_NAME"
@@ -39,7 +39,7 @@ class References:
     def __init__(self, function: types.FunctionType) -> None:
         codes = list(dict.fromkeys(_walk_code(function.__code__)))
         self._home = function.__globals__
-        self._builtins = function.__builtins__
+        self._builtins = cast(Any, function).__builtins__
         self._cells = dict(zip(function.__code__.co_freevars, read_cells(function), strict=True))
         self._steps = [
             step

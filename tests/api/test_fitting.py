@@ -82,6 +82,24 @@ def test_parameters_and_points_are_traced(name):
         check_gradients(KERNELS[name], points, [1.3, np.array([0.4, 0.7])])
 
 
+def test_only_a_root_loses_its_slope_at_zero():
+    def kernel(a, b, power):
+        return (a @ b.T) ** power + np.cbrt(squares(a, b, 1).sum(-1)) ** 3
+
+    check_gradients(kernel, [np.round(2 * X) - 1], [1.0], wanted=[0])
+
+
+def test_a_function_that_treats_tensors_differently_is_refused():
+    def kernel(a, b, scale):
+        distances = shifted = cdist(a, b) / scale
+        shifted += 1
+        return shifted * distances
+
+    scale = oc.asarray(2.0)
+    with pytest.raises(oc.OutcoreError, match="changes an array in place"):
+        oc.grad(oc.pairwise(kernel, X, params=[scale]).sum(), [scale])[0].compute()
+
+
 def test_duplicate_points_give_no_nan():
     check_gradients(KERNELS["sqrt"], [np.vstack([Y, Y[:2]])], [1.3, np.array([0.4, 0.7])])
 
@@ -205,6 +223,21 @@ def test_solves_that_are_not_one_cho_solve_are_not_paired():
 
     expected = differentiate_numerically(reference, [a], 0)
     np.testing.assert_allclose(oc.grad(lazy, [matrix])[0].compute(), expected, atol=1e-7)
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_the_logdet_of_a_changed_factor_is_not_taken_for_the_factors(is_stored):
+    a = positive_definite(np.random.default_rng(0), 8)
+    matrix = oc.asarray(a)
+    factor = oc.cholesky(matrix).persist() if is_stored else oc.cholesky(matrix)
+    total = oc.logdet(oc.add_diagonal(factor, 1.0)) + oc.logdet(factor)
+
+    def reference(m):
+        pivots = np.linalg.cholesky((m + m.T) / 2).diagonal()
+        return 2 * np.log((pivots + 1) * pivots).sum()
+
+    expected = differentiate_numerically(reference, [a], 0)
+    np.testing.assert_allclose(oc.grad(total, [matrix])[0].compute(), expected, atol=1e-7)
 
 
 def fit(points, y, kind, scale, lengths, nugget):

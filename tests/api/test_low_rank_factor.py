@@ -193,6 +193,12 @@ def test_a_nugget_that_also_scales_the_matrix_is_kept_there():
     assert_tiles_within(stored, a.compute(), 1e-6)
 
 
+def test_a_row_of_the_identity_is_no_nugget():
+    kernel = oc.add_diagonal(oc.pairwise(matern, draw(260)), 20)
+    a = kernel + oc.eye(1, 260) + oc.eye(260, 1)
+    assert_tiles_within(oc.cho_factor(a, tolerance=1e-6).persist(max_tile=70), a.compute(), 1e-6)
+
+
 def test_the_order_depends_on_no_option_and_can_be_given():
     a = oc.add_diagonal(oc.pairwise(matern, draw(300)), 0.1)
     factor, given = oc.cho_factor(a, tolerance=1e-6), np.random.default_rng(0).permutation(300)
@@ -292,6 +298,18 @@ def test_a_compiled_function_takes_new_parameters():
     for scale, nugget in (2.0, 0.1), (1e-6, 1e-7):
         expected = np.linalg.slogdet(scale * kernel.compute() + nugget * np.eye(300))[1]
         assert compiled(scale, nugget) == pytest.approx(expected, rel=1e-8)
+
+
+@pytest.mark.parametrize("moves_points", [False, True])
+def test_a_compiled_function_cannot_sort_its_arguments(moves_points):
+    def build(vector):
+        points = draw(260) / vector[:, None] if moves_points else draw(260)
+        return oc.add_diagonal(oc.pairwise(matern, points), vector)
+
+    with pytest.raises(ValueError, match='ordering="natural"'):
+        oc.compile(lambda v: oc.cho_factor(build(v), tolerance=1e-9).logdet(), VECTOR)(VECTOR)
+    compiled = oc.compile(lambda v: oc.cho_factor(build(v), "natural", 1e-9).logdet(), VECTOR)
+    assert compiled(VECTOR) == pytest.approx(np.linalg.slogdet(build(VECTOR).compute())[1])
 
 
 @pytest.mark.parametrize(
