@@ -95,8 +95,9 @@ def workers(memory="512MiB", count=2):
     ):
         before = client.run(state)
         yield client
-        if memory == "512MiB" and client.run(state) != before:
-            raise AssertionError("a worker restarted or spilled")
+        if memory == "512MiB" and (after := client.run(state)) != before:
+            peaks = [peak_memory(pid) >> 20 for pid, _ in after.values()]
+            raise AssertionError(f"a worker restarted or spilled; their peaks are {peaks} MiB")
 
 
 def _perform(contestant, folder):

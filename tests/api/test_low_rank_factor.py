@@ -115,6 +115,16 @@ def test_ranks_that_take_several_blocks_of_samples(tolerance):
     assert get_ranks(stored).min() < 100
 
 
+def test_tiles_that_share_a_task_have_the_same_bits():
+    factor = oc.cho_factor(oc.add_diagonal(oc.pairwise(matern, draw(800)), 0.1), tolerance=1e-3)
+    tasks, bits = set(), set()
+    for threads in 1, 4:
+        tasks.add(oc.plan(factor, max_tile=50, threads=threads).stages[-1].tasks)
+        with shuffle_tasks(threads):
+            bits.add(factor.persist(max_tile=50, threads=threads).lower.compute().tobytes())
+    assert (tasks, len(bits)) == ({34, 136}, 1)
+
+
 def test_terms_that_overflow_their_buffer_are_multiplied_out(monkeypatch):
     monkeypatch.setattr(updates, "count_pending_rows", lambda tiling: tiling.most_rank)
     a = oc.add_diagonal(oc.pairwise(wave, draw(800)), 0.1)

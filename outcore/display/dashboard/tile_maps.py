@@ -56,7 +56,8 @@ class TileMaps:
         np.maximum.at(shown, cells, _PRECEDENCE[states[owners]])
         tally = np.bincount(states, minlength=len(TileState)).tolist()
         tally[TileState.ZERO] = math.prod(counts) - len(states)
-        stage = self._progress.plan.stages[position]
+        stage, made = self._progress.plan.stages[position], self._progress.get_stage(position)
+        is_grid = isinstance(made, RecordStage) and made.place_in_grid() is not None
         return {
             "number": position + 1,
             "name": stage.name,
@@ -65,7 +66,9 @@ class TileMaps:
             "planned_seconds": stage.seconds,
             "tiles": {state.name.lower(): tally[state] for state in TileState},
             "map": [row.tobytes().decode() for row in _LETTERS[shown].reshape(shape)],
-            **_shade_by_rank(self._progress.tile_ranks(position)[owners], shape, cells),
+            **(
+                _shade_by_rank(self._progress.tile_ranks(position), shape, cells) if is_grid else {}
+            ),
         }
 
 

@@ -302,9 +302,9 @@ class Stage(Node):
         """Fill and return `out`, which holds garbage. A sparse stage gets None and returns CSR."""
         raise NotImplementedError
 
-    def find_rank(self, coord: Coord, block: Block) -> int:
-        """The rank of a tile that was just computed, for the views; -1 if that has no meaning."""
-        return -1
+    def find_rank(self, coord: Coord, block: Block) -> int | None:
+        """The rank of a tile that was just computed, if it has one. The views show it."""
+        return None
 
     def remark(self, bytes_read: int) -> str | None:
         """A line about this stage for the printed plan."""

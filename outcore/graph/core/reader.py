@@ -18,6 +18,9 @@ from outcore.storage.source import Block, Source
 
 Fetched = dict[Need, Block] | None  # These are the stored blocks that were read ahead.
 
+# A remote block is also held as a reply, and as the pieces in which that arrived.
+_REMOTE_COPIES = 3
+
 
 def _is_never_made(target: Node, region: Region) -> bool:
     """Whether a dense stage has no tile here. One that makes no tile at all is never set up."""
@@ -149,4 +152,8 @@ class Reader:
         return {need: self._read_stored(*need, None) for need in self._list_fetchable(piece)}
 
     def _measure_fetch(self, piece: Read) -> int:
-        return sum(footprint(*need) for need in self._list_fetchable(piece))
+        def measure(each: Node, part: Region) -> int:
+            location = self._source(each).location
+            return footprint(each, part) * (1 if location and location.is_local else _REMOTE_COPIES)
+
+        return sum(measure(*need) for need in self._list_fetchable(piece))

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from outcore.base.units import MiB
-from outcore.graph.core.node import Stage
+from outcore.graph.core.node import Leaf, Stage, ancestors
 from outcore.scheduling.planning.budget import Budget
 from outcore.scheduling.planning.fit import Lowered
 from outcore.scheduling.planning.schedule import Schedule
@@ -18,6 +18,8 @@ from outcore.scheduling.planning.schedule import Schedule
 # The rest of the spare memory is a margin for what the allocator keeps back.
 _SPARE_SHARE = 0.75
 _MOST_AHEAD_BYTES = 64 * MiB
+# An object store's library, its connections and an upload's buffers take about this much.
+_REMOTE_CLIENT_BYTES = 56 * MiB
 
 
 class Overlap(NamedTuple):
@@ -40,13 +42,16 @@ class TaskMemory(NamedTuple):
 def share_memory(schedule: Schedule, lowered: Lowered, budget: Budget, held: int) -> TaskMemory:
     """Give each stage its overlap. `held` is what the stages that stay in memory take."""
     room, threads = lowered.room(budget) - held, max(1, lowered.concurrency(budget))
+    inputs = (each.data for each in ancestors(lowered.roots) if isinstance(each, Leaf))
+    locations = [each.location for each in (*schedule.places.values(), *inputs)]
+    client = _REMOTE_CLIENT_BYTES * any(each and not each.is_local for each in locations)
     overlaps, sizes = {}, []
     for stage, steps in schedule.by_stage.items():
-        spare = int(_SPARE_SHARE * max(0, room // threads - stage.peak))
+        spare = int(_SPARE_SHARE * max(0, (room - client) // threads - stage.peak))
         overlap = overlaps[stage] = _choose_overlap(schedule, stage, spare)
         tasks = heapq.nlargest(budget.threads, (step.memory for step in steps)) or [stage.peak]
         sizes += [size + sum(overlap) for size in tasks]
-    return TaskMemory(min(room, sum(heapq.nlargest(budget.threads, sizes))), overlaps)
+    return TaskMemory(min(room, client + sum(heapq.nlargest(budget.threads, sizes))), overlaps)
 
 
 def _choose_overlap(schedule: Schedule, stage: Stage, spare: int) -> Overlap:

@@ -137,7 +137,7 @@ def run_program(
     with _gate.admit(size, program.overlap, program.room, _free_thread) as slot, serial_blas():
         _tell(program.topic, [position])
         receipt = make_tiles(stage, coords, places, slot=slot)
-    _tell(program.topic, [position, *map(int, receipt[:-1]), receipt.warnings])
+    _tell(program.topic, [position, *map(int, receipt[:-2]), *receipt[-2:]])
     if program.position not in held:
         return None
     return {(program.position, coord): held[program.position].blocks[coord] for coord in coords}

@@ -6,7 +6,7 @@ import itertools
 import secrets
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from enum import IntEnum
 from functools import cached_property
@@ -54,7 +54,7 @@ class Progress:
         self._ended: float | None = None
         self._schedule, self._lock = schedule, threading.Lock()
         self._states = bytearray([TileState.WAITING]) * len(schedule.steps)
-        self._ranks = np.full(len(schedule.steps) + 1, -1)  # The last is for resumed tiles.
+        self._ranks: dict[int, Sequence[int]] = {}
         freed = {stage: list(stage.tiles()) for stage in retired if not schedule.by_stage[stage]}
         self._resumed = {**schedule.done, **freed}
         self.tiles_resumed = sum(map(len, self._resumed.values()))
@@ -76,7 +76,8 @@ class Progress:
                 self.tiles_computed += receipt.tiles
                 self.warnings.update(receipt.warnings)
                 self.peak_memory = max(self.peak_memory, receipt.memory)
-                self._ranks[position] = max(self._ranks[position], receipt.rank)
+                if receipt.ranks:
+                    self._ranks.setdefault(position, receipt.ranks)
             if self._states[position] != TileState.DONE:
                 self._states[position] = TileState.RUNNING if receipt is None else TileState.DONE
                 if receipt is not None:
@@ -137,7 +138,11 @@ class Progress:
 
     def tile_ranks(self, position: int) -> np.ndarray:
         """The rank of each tile that `tile_states` has listed, or -1 if this run has none."""
-        return self._ranks[self._tile_steps[self.get_stage(position)][1]]
+        stage = self.get_stage(position)
+        ranks = [-1] * len(self._resumed.get(stage, ()))
+        for step in self._schedule.by_stage[stage]:
+            ranks += self._ranks.get(step.position) or [-1] * len(step.coords)
+        return np.array(ranks)
 
 
 # A watcher's context is entered when a run starts, and left however the run has ended.

@@ -36,8 +36,8 @@ class Receipt(NamedTuple):
     bytes_read: int
     bytes_written: int
     memory: int  # This is the most that the process was seen to hold.
-    rank: int = -1  # This is the last tile's, in a stage whose tiles have one.
     warnings: tuple[str, ...] = ()
+    ranks: tuple[int, ...] = ()  # If a stage's tiles have ranks, those made have theirs, others -1.
 
 
 def make_tiles(
@@ -73,7 +73,8 @@ class _Task:
         self.stage, self.places, self.place = stage, places, places[stage]
         self.checkpoint, self.slot, self.gauge = checkpoint, slot, gauge
         self.behind: WriteBehind | None = None
-        self.most_memory, self.sampled_at, self.rank = 0, time.monotonic(), -1
+        self.most_memory, self.sampled_at = 0, time.monotonic()
+        self.ranks: dict[Coord, int] = {}
 
     def run(self, coords: Sequence[Coord]) -> Receipt:
         is_stored, overlap = self.place.location is not None, self.slot.overlap
@@ -87,7 +88,8 @@ class _Task:
             if made and overlap.behind:
                 self.slot.leave()
         written = sum(map(self.place.tile_bytes, made))
-        return Receipt(len(made), reader.bytes_read, written, self.most_memory, self.rank)
+        ranks = tuple(self.ranks.get(coord, -1) for coord in coords) if self.ranks else ()
+        return Receipt(len(made), reader.bytes_read, written, self.most_memory, ranks=ranks)
 
     def _make(self, coord: Coord, reader: Reader) -> bool:
         if self._is_settled(coord):
@@ -95,7 +97,8 @@ class _Task:
         with self._unless_overtaken(coord):
             block = self.stage.compute(coord, reader, self.place.buffer(coord))
             self._sample_memory()
-            self.rank = self.stage.find_rank(coord, block)
+            if (rank := self.stage.find_rank(coord, block)) is not None:
+                self.ranks[coord] = rank
             (self.behind or self.place).write(coord, block)
         return True
 

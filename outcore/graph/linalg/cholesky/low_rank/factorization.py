@@ -9,6 +9,7 @@ of entries can miss the few that matter.
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,13 @@ from outcore.graph.core.node import Node, Read, Stage, Waits, Work
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import RecordStage, count_slab_bytes, get_fields
 from outcore.graph.linalg.cholesky.low_rank import accuracy, updates
-from outcore.graph.linalg.cholesky.low_rank.records import TileReader, Tiling, pack_diagonal
+from outcore.graph.linalg.cholesky.low_rank.records import (
+    KeepingReader,
+    KeptRow,
+    TileReader,
+    Tiling,
+    pack_diagonal,
+)
 from outcore.graph.linalg.cholesky.shuffle import Groups
 from outcore.graph.linalg.triangles import warn_if_asymmetric
 from outcore.kernels.dense import low_rank, triangular
@@ -53,6 +60,16 @@ class Ranks(NamedTuple):
     source: str
 
 
+class Sharing(NamedTuple):
+    """A task makes this many `tiles` down a column, and keeps so many bytes of what all read."""
+
+    tiles: int = 1
+    kept_bytes: int = 0
+
+
+_kept_rows: weakref.WeakKeyDictionary[Reader, KeptRow] = weakref.WeakKeyDictionary()
+
+
 class LowRankTiles(RecordStage):
     """The records of the factor."""
 
@@ -60,8 +77,15 @@ class LowRankTiles(RecordStage):
     exhaustive = estimated = True
 
     def __init__(
-        self, given: Inputs, tiling: Tiling, order: np.ndarray, tolerance: float, ranks: Ranks
+        self,
+        given: Inputs,
+        tiling: Tiling,
+        order: np.ndarray,
+        tolerance: float,
+        ranks: Ranks,
+        sharing: Sharing = Sharing(),  # noqa: B008
     ) -> None:
+        self.tiles_per_task, self.kept_bytes = sharing
         self.given, self.tiling, self.tolerance, self.ranks = given, tiling, tolerance, ranks
         self.inputs = tuple(dict.fromkeys(given))
         self.groups, self.arrangement = Groups(order, np.array(tiling.starts)), hash_arrays(order)
@@ -80,6 +104,9 @@ class LowRankTiles(RecordStage):
     def peers(self) -> tuple[Stage]:
         return (self,)
 
+    def tiles(self) -> list[Coord]:
+        return [(at,) for at in np.argsort(self.tiling.places[:, 1], kind="stable").tolist()]
+
     def place_in_grid(self) -> np.ndarray:
         return self.tiling.places
 
@@ -95,7 +122,10 @@ class LowRankTiles(RecordStage):
         for row, count in {j: j + 1, i: j}.items():
             if count:
                 first = self.tiling.find_record(row, 0)
-                reads.append(Read(self, (range(first, first + count),)))
+                read = Read(self, (range(first, first + count),))
+                size = get_fields(self).likely_bytes[first : first + count].sum()
+                kept = min(1, self.kept_bytes / max(1, size)) if row == j else 0
+                reads.append(read._replace(times=1 - kept + kept / self.tiles_per_task))
         own, pivot = ranks[i : i - j : -1], ranks[j:0:-1]
         if i == j:
             flops = edge**2 * (own.sum() + edge / 3)
@@ -127,7 +157,7 @@ class LowRankTiles(RecordStage):
         held = max(2 * updates.count_pending_rows(tiling), edge)
         row = edge * self.dtype.itemsize
         sundry = count_slab_bytes(self) + packing_bytes(row * tiling.depth)
-        return held * row + max(reading, thin * row) + sundry
+        return held * row + max(reading, thin * row) + sundry + self.kept_bytes
 
     @property
     def _part_rows(self) -> int:
@@ -150,7 +180,9 @@ class LowRankTiles(RecordStage):
             vectors = ([reader.read(each, (span,)) for span in spans] for each in given[2:4])
             accuracy.refuse_duplicates(tile, *vectors)
         buffers.keep_heap(_HEAP_ROWS * self.tiling.edge * self.dtype.itemsize)
-        source = TileReader(reader, self.tiling, self)
+        if reader not in _kept_rows or _kept_rows[reader].row != j:
+            _kept_rows[reader] = KeptRow(j, self.kept_bytes)
+        source = KeepingReader(reader, self.tiling, self, _kept_rows[reader])
         if i == j:
             return self._factor_diagonal(tile, source, j, shift, tolerance)
         return self._make_record(**self._compress(tile, source, i, j, error))

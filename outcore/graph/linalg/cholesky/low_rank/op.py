@@ -16,7 +16,7 @@ from outcore.graph.core.lowering import MOST_TILES, Planner, check_tile_count
 from outcore.graph.core.node import Node, node
 from outcore.graph.linalg.cholesky import shuffle
 from outcore.graph.linalg.cholesky.low_rank import kernel_matrices
-from outcore.graph.linalg.cholesky.low_rank.factorization import Inputs, LowRankTiles
+from outcore.graph.linalg.cholesky.low_rank.factorization import Inputs, LowRankTiles, Sharing
 from outcore.graph.linalg.cholesky.low_rank.ranks import assume_ranks, estimate_ranks
 from outcore.graph.linalg.cholesky.low_rank.records import Tiling, find_structure
 from outcore.graph.linalg.cholesky.low_rank.sweeps import Sweep
@@ -30,6 +30,7 @@ _LEAST_WANTED_EDGE, _MOST_WANTED_EDGE = 1024, 2560
 # Smaller tiles would fit any budget, but hardly compress.
 _LEAST_EDGE = 64
 _WIDEST_INVERSE = 512
+_MOST_SHARING, _MOST_KEPT_BYTES = 16, 2**27
 
 
 def factor_to_tolerance(a: Node, ordering: str | Node, tolerance: float) -> LowRankCholesky:
@@ -77,12 +78,18 @@ class LowRankCholesky(FactorOp):
             for pair in ((diagonal, MAX), (ufunc(np.subtract, diagonal, plain), MIN))
         )
         given = Inputs(self.matrix, self.above, diagonal, users, largest, nugget)
-        tiling = planner.first_fitting(
+        smallest = planner.first_fitting(
             LowRankTiles(given, each, order, self.tolerance, assume_ranks(each))
             for each in self._propose_tilings(planner)
-        ).tiling
+        )
+        tiling, spare = smallest.tiling, planner.memory - smallest.peak
         ranks = estimate_ranks(planner, given, tiling, self.tolerance)
-        return LowRankTiles(given, tiling, order, self.tolerance, ranks)
+        # Each column still gives every slot several tasks.
+        count = max(1, min(_MOST_SHARING, tiling.count // (4 * planner.slots)))
+        wanted = int(2 * tiling.edge * (tiling.edge / 4 + ranks.by_distance[1:].sum()))
+        kept = min(spare, _MOST_KEPT_BYTES, 2 * wanted * self.dtype.itemsize)
+        sharing = Sharing(count, kept if count > 1 else 0)
+        return LowRankTiles(given, tiling, order, self.tolerance, ranks, sharing)
 
     def _propose_tilings(self, planner: Planner) -> Iterator[Tiling]:
         """Yield ever finer tilings. The first depends on neither the cluster nor the budget."""

@@ -158,14 +158,17 @@ class TileReader:
     def __init__(self, reader: Reader, tiling: Tiling, factor: Node) -> None:
         self.reader, self.tiling, self.factor = reader, tiling, factor
 
+    def read_field(self, i: int, j: int, name: str, span: range | None = None) -> np.ndarray:
+        """Return a field of tile (i, j), or a part of it."""
+        return self.reader.record(self.factor, self.tiling.find_record(i, j), name, span)
+
     def read_users(self, j: int) -> np.ndarray:
-        return self.reader.record(self.factor, self.tiling.find_record(j, j), "users")
+        return self.read_field(j, j, "users")
 
     def read_thin(self, i: int, j: int) -> Thin | None:
         """Return a tile below the diagonal, or None if it is dense."""
-        record = self.tiling.find_record(i, j)
-        values = self.reader.record(self.factor, record, "thin")
-        if not values.size and self.reader.record(self.factor, record, "dense", range(1)).size:
+        values = self.read_field(i, j, "thin")
+        if not values.size and self.read_field(i, j, "dense", range(1)).size:
             return None
         height, width = self.tiling.get_height(i), self.tiling.get_height(j)
         rank = len(values) // (height + width)
@@ -174,9 +177,9 @@ class TileReader:
 
     def read_rows(self, i: int, j: int, span: range) -> np.ndarray:
         """Return some rows of the adjoint of a dense tile."""
-        record, height = self.tiling.find_record(i, j), self.tiling.get_height(i)
+        height = self.tiling.get_height(i)
         entries = range(span.start * height, span.stop * height)
-        return self.reader.record(self.factor, record, "dense", entries).reshape(-1, height)
+        return self.read_field(i, j, "dense", entries).reshape(-1, height)
 
     def stream_rows(self, i: int, j: int) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield the adjoint of a dense tile in slabs of rows, each with its place."""
@@ -185,9 +188,8 @@ class TileReader:
 
     def stream_diagonal(self, j: int, backward: bool = False) -> Iterator[tuple[range, np.ndarray]]:
         """Yield the slabs of L(j, j), each with its columns."""
-        record = self.tiling.find_record(j, j)
         for columns, entries in self.tiling.list_slabs(j)[:: -1 if backward else 1]:
-            values = self.reader.record(self.factor, record, "dense", entries)
+            values = self.read_field(j, j, "dense", entries)
             yield columns, values.reshape(-1, len(columns))
             del values
 
@@ -226,6 +228,32 @@ class TileReader:
             else:
                 triangular.solve(square, own, lower=True, left=True)
                 blas.gemm(rest, below, own, -1)
+
+
+class KeptRow:
+    """Up to `size` bytes of row j of the tiles, which every tile in column j reads."""
+
+    def __init__(self, row: int, size: int) -> None:
+        self.row, self.free = row, size
+        self.fields: dict[tuple[int, str, range | None], np.ndarray] = {}
+
+
+class KeepingReader(TileReader):
+    """Reads one row only once for all the tiles of a task, as far as there is room."""
+
+    def __init__(self, reader: Reader, tiling: Tiling, factor: Node, kept: KeptRow) -> None:
+        super().__init__(reader, tiling, factor)
+        self._kept = kept
+
+    def read_field(self, i: int, j: int, name: str, span: range | None = None) -> np.ndarray:
+        kept, key = self._kept, (j, name, span)
+        if i == kept.row and key in kept.fields:
+            return kept.fields[key]
+        values = super().read_field(i, j, name, span)
+        if i == kept.row and values.nbytes <= kept.free:
+            # The copy frees the pool's buffer, which may be twice as large.
+            kept.fields[key], kept.free = values.copy(), kept.free - values.nbytes
+        return values
 
 
 def pack_diagonal(tiling: Tiling, j: int, lower: np.ndarray) -> np.ndarray:
