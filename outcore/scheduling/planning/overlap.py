@@ -18,8 +18,8 @@ from outcore.scheduling.planning.schedule import Schedule
 # The rest of the spare memory is a margin for what the allocator keeps back.
 _SPARE_SHARE = 0.75
 _MOST_AHEAD_BYTES = 64 * MiB
-# An object store's library, its connections and an upload's buffers take about this much.
-_REMOTE_CLIENT_BYTES = 56 * MiB
+# An object store's library and connections take about the first size, and each upload the second.
+_REMOTE_CLIENT_BYTES, _UPLOAD_BYTES = 56 * MiB, 24 * MiB
 
 
 class Overlap(NamedTuple):
@@ -34,6 +34,7 @@ class TaskMemory(NamedTuple):
 
     room: int
     overlaps: Mapping[Stage, Overlap] = {}
+    client: int = 0  # An object store's client holds this much besides.
 
     def overlap_of(self, stage: Stage) -> Overlap:
         return self.overlaps.get(stage, Overlap())
@@ -51,13 +52,16 @@ def share_memory(schedule: Schedule, lowered: Lowered, budget: Budget, held: int
         overlap = overlaps[stage] = _choose_overlap(schedule, stage, spare)
         tasks = heapq.nlargest(budget.threads, (step.memory for step in steps)) or [stage.peak]
         sizes += [size + sum(overlap) for size in tasks]
-    return TaskMemory(min(room, client + sum(heapq.nlargest(budget.threads, sizes))), overlaps)
+    shared = min(room, sum(heapq.nlargest(budget.threads, sizes)))
+    return TaskMemory(shared, overlaps, min(client, room - shared))
 
 
 def _choose_overlap(schedule: Schedule, stage: Stage, spare: int) -> Overlap:
     steps, location = schedule.by_stage[stage], schedule.places[stage].location
     ahead = int(min(_MOST_AHEAD_BYTES, max((step.bytes_read for step in steps), default=0)))
     behind = stage.tile_bytes + min(stage.tile_bytes, MiB)
+    if location is not None and not location.is_local:
+        behind += min(_UPLOAD_BYTES, 3 * stage.tile_bytes)
     is_slow = location is not None and (not location.is_local or stage.tile_bytes >= MiB)
     # A stage that keeps its recent tiles has counted their commits in its own peak.
     if not is_slow or stage.recent_tiles or behind + min(ahead, behind) // 4 > spare:

@@ -88,7 +88,7 @@ def summarize(
     return PlanData(
         stages=stages,
         memory=budget.memory,
-        peak_memory=budget.fixed(lowered.compiled) + held + memory.room,
+        peak_memory=budget.fixed(lowered.compiled) + held + memory.room + memory.client,
         workers=budget.workers,
         threads=threads,
         tasks=len(schedule.steps),
