@@ -18,8 +18,10 @@ from outcore.scheduling.planning.schedule import Schedule
 # The rest of the spare memory is a margin for what the allocator keeps back.
 _SPARE_SHARE = 0.75
 _MOST_AHEAD_BYTES = 64 * MiB
-# An object store's library and connections take about the first size, and each upload the second.
-_REMOTE_CLIENT_BYTES, _UPLOAD_BYTES = 56 * MiB, 24 * MiB
+# With an object store, overlap leaves this much to the client's library, replies and buffers, and
+# at most this share of the room. On S3, workers that kept less than it free began to spill.
+_REMOTE_CLIENT_BYTES, _REMOTE_CLIENT_SHARE = 144 * MiB, 0.55
+_UPLOAD_BYTES = 24 * MiB
 
 
 class Overlap(NamedTuple):
@@ -45,7 +47,8 @@ def share_memory(schedule: Schedule, lowered: Lowered, budget: Budget, held: int
     room, threads = lowered.room(budget) - held, max(1, lowered.concurrency(budget))
     inputs = (each.data for each in ancestors(lowered.roots) if isinstance(each, Leaf))
     locations = [each.location for each in (*schedule.places.values(), *inputs)]
-    client = _REMOTE_CLIENT_BYTES * any(each and not each.is_local for each in locations)
+    is_remote = any(each and not each.is_local for each in locations)
+    client = min(_REMOTE_CLIENT_BYTES, int(_REMOTE_CLIENT_SHARE * room)) * is_remote
     overlaps, sizes = {}, []
     for stage, steps in schedule.by_stage.items():
         spare = int(_SPARE_SHARE * max(0, (room - client) // threads - stage.peak))
