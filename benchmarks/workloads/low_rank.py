@@ -147,6 +147,7 @@ PEERS = {run.__name__[4:]: run for run in (run_george, run_gpytorch) if find_spe
 WORKLOADS = {
     "kernel": beside("Matérn 3/2", (matern, 2**17, 2), [Target("dgemm", 40)]),
     "kernel-small": beside("Matérn 3/2", (matern, 2**15, 2), [Target("dense", 10)], checks=2),
+    "kernel-large": beside("Matérn 3/2", (matern, 2**18, 2)),
     "kernel-huge": beside("Matérn 3/2", (matern, 2**19, 2)),
     "kernel-3d": beside("Matérn 3/2 in 3-D", (matern, 2**15, 3), checks=1),
     "kernel-exponential": beside("exponential", (exponential, 2**15, 2), checks=1),
