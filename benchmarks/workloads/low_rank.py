@@ -98,7 +98,7 @@ def run_george(size, trial):
     with trial:
         order = order_by_kd_tree(points)  # It compresses only what is sorted.
         kernel = george.kernels.Matern32Kernel(LENGTH**2, ndim=2)
-        process = george.GP(kernel, solver=george.HODLRSolver, tol=1e-6, seed=0)
+        process = george.GP(kernel, solver=george.HODLRSolver, tol=1e-9, seed=0)
         process.compute(points[order], NUGGET**0.5)
         process.apply_inverse(y[order])
     trial.notes.append(f"log det {process.solver.log_determinant:.13g}")
@@ -147,7 +147,6 @@ PEERS = {run.__name__[4:]: run for run in (run_george, run_gpytorch) if find_spe
 WORKLOADS = {
     "kernel": beside("Matérn 3/2", (matern, 2**17, 2), [Target("dgemm", 40)]),
     "kernel-small": beside("Matérn 3/2", (matern, 2**15, 2), [Target("dense", 10)], checks=2),
-    "kernel-large": beside("Matérn 3/2", (matern, 2**18, 2)),
     "kernel-huge": beside("Matérn 3/2", (matern, 2**19, 2)),
     "kernel-3d": beside("Matérn 3/2 in 3-D", (matern, 2**15, 3), checks=1),
     "kernel-exponential": beside("exponential", (exponential, 2**15, 2), checks=1),

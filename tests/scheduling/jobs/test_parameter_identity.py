@@ -10,6 +10,7 @@ import pytest
 import outcore as oc
 from cases import CASES
 from outcore.graph.core.node import Leaf, Node, Stage, ancestors
+from outcore.graph.core.shortcut import Shortcut
 from outcore.scheduling.identity.identify import identify
 from outcore.storage.source import Data
 
@@ -76,7 +77,8 @@ def is_recorded(field):
 
 
 def test_no_field_of_any_op_class_is_left_out():
-    for kind in (each for each in list_op_classes() if not issubclass(each, Leaf)):
+    # A shortcut is identified by its recorded branch alone, which tests/api/test_fitting.py checks.
+    for kind in (each for each in list_op_classes() if not issubclass(each, Leaf | Shortcut)):
         blank, fields = object.__new__(kind), dataclasses.fields(kind)
         vars(blank).update({field.name: "blank" for field in fields})
         for field in filter(is_recorded, fields):
