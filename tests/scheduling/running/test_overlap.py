@@ -113,3 +113,11 @@ def test_the_gate_admits_tasks_by_their_own_memory():
         slot.leave()
         assert entered.wait(30)
     waiting.join()
+
+
+def test_overlap_leaves_room_for_an_object_stores_client():
+    factor, options = oc.cholesky(oc.eye(16384) + 1), {"workers": 2, "memory": "512MiB"}
+    local, remote = oc.plan(factor, **options), oc.plan(factor, scratch="memory://s", **options)
+    assert remote.stages[-1].tile == local.stages[-1].tile
+    assert remote.stages[-1].task_memory < local.stages[-1].task_memory - 32 * 2**20
+    assert local.peak_memory < remote.peak_memory < 512 * 2**20
