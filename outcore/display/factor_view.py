@@ -7,7 +7,7 @@ from typing import Any
 import scipy.sparse as sp
 
 from outcore.base.pattern import Pattern
-from outcore.base.regions import Grid, Shape
+from outcore.base.regions import Shape
 from outcore.base.units import format_bytes
 from outcore.display import wording
 from outcore.display.rendering import render
@@ -52,6 +52,5 @@ def _measure_sparse(store: Any) -> tuple[int, Pattern]:
 def _measure_low_rank(store: Any) -> tuple[int, Pattern]:
     """Count each tile's stored entries as its non-zeros, so that higher ranks are darker."""
     tiling, entries = read_tiling(store), store.fields.likely_bytes // store.dtype.itemsize
-    grid = Grid((tiling.size,) * 2, (tuple(tiling.starts[:-1]),) * 2)
-    counts = sp.coo_array((entries, tuple(tiling.places.T)), grid.counts)
-    return int(entries.sum()), Pattern.of(grid, counts)
+    counts = sp.coo_array((entries, tuple(tiling.places.T)), tiling.grid.counts)
+    return int(entries.sum()), Pattern.of(tiling.grid, counts)

@@ -36,6 +36,7 @@ class Cholesky(Node):
 
     If `strict`, a matrix that is not positive definite raises, and one whose triangles differ gives
     a warning. Otherwise the first gives NaNs and the second goes unnoticed, as in TensorFlow.
+    Its gradient is `differentiate_matrix`, which `grad` calls for a lazy or a stored factor.
     """
 
     a: Node
@@ -71,9 +72,6 @@ class Cholesky(Node):
         factor = tiled_cholesky(planner, self.a, True)
         warn_of_heavy_fill(self.a, factor)
         return factor
-
-    def gradient(self, upstream: Node, position: int) -> Node:
-        return differentiate_factor(self, upstream)
 
 
 def differentiate_factor(factor: Node, upstream: Node) -> Node:

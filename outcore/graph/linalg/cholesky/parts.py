@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from outcore.base.dtypes import real_of
-from outcore.base.errors import UnsupportedError
+from outcore.base.errors import IntegrityError, NotPositiveDefiniteError, UnsupportedError
 from outcore.base.regions import Coord, Grid
 from outcore.graph.array.views import dense
 from outcore.graph.core.leaves import Full
@@ -21,6 +21,24 @@ from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import count_slab_bytes, declare_read
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
+
+
+def describe_bad_pivot(user: int, suspect: str = "the matrix") -> NotPositiveDefiniteError:
+    """Return the error for a pivot that is not positive, in the user's row `user`."""
+    return NotPositiveDefiniteError(
+        f"cho_factor: the matrix is not positive definite: the pivot of row {user} (counting from "
+        f"0) is not a positive, finite number. Check {suspect}, use float64, or add to its diagonal"
+    )
+
+
+def check_metadata(store: Any, size: int, bounds: np.ndarray | None) -> None:
+    """Raise unless a store has the `size` and the `bounds` that its records imply, if any."""
+    noted = store.notes.get("factor", {}).get("size", size)
+    if noted != size or bounds is None or not np.array_equal(bounds, store.fields.bounds):
+        raise IntegrityError(
+            f"{store.label}: the metadata does not describe the factor's records; restore it or "
+            "save again"
+        )
 
 
 class FactorOp(Node):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outcore.base import buffers
-from outcore.base.regions import Coord, Grid, Region, whole
+from outcore.base.regions import Coord, Grid, Region, ceil_div, whole
 from outcore.graph.array.views import unit_axes
 from outcore.graph.core.leaves import constant
 from outcore.graph.core.lowering import Planner, TaskTooLargeError
@@ -187,7 +187,7 @@ def chain_sweeps(
 def list_widths(widest: int, count: int) -> Iterator[int]:
     """Yield ever narrower widths that cut `count` columns evenly."""
     while widest:
-        width = -(-count // -(-count // widest))
+        width = ceil_div(count, ceil_div(count, widest))
         yield width
         widest = width * 2 // 3
 

@@ -48,14 +48,6 @@ def refuse_duplicates(
             )
 
 
-def describe_bad_pivot(user: int) -> NotPositiveDefiniteError:
-    """Return the error for a pivot that is not positive, in the user's row `user`."""
-    return NotPositiveDefiniteError(
-        f"cho_factor: the matrix is not positive definite: the pivot of row {user} (counting from "
-        "0) is not a positive, finite number. Check the matrix, use float64, or add to its diagonal"
-    )
-
-
 def warn_if_singular(pivots: np.ndarray, tolerance: float) -> None:
     """Warn if what was dropped or added may outweigh a pivot."""
     if (pivots**2 <= 4 * tolerance).any():

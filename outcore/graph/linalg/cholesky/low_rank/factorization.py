@@ -29,6 +29,7 @@ from outcore.graph.linalg.cholesky.low_rank.records import (
     Tiling,
     pack_diagonal,
 )
+from outcore.graph.linalg.cholesky.parts import describe_bad_pivot
 from outcore.graph.linalg.cholesky.shuffle import Groups
 from outcore.graph.linalg.triangles import warn_if_asymmetric
 from outcore.kernels.dense import low_rank, triangular
@@ -198,12 +199,12 @@ class LowRankTiles(RecordStage):
         users = np.array(source.reader.read(self.given.users, (self.tiling.get_span(j),)))
         warn_if_asymmetric(tile)
         if (bad := np.flatnonzero(~(tile.diagonal().real > 0))).size:
-            raise accuracy.describe_bad_pivot(users[bad[0]])
+            raise describe_bad_pivot(users[bad[0]])
         # An infinite or NaN shift comes from another tile's diagonal, and that tile names the row.
         tile[np.diag_indices(len(tile))] += shift if np.isfinite(shift) else 0
         updates.update_diagonal(tile, source, j)
         if pivot := triangular.factor(tile):
-            raise accuracy.describe_bad_pivot(users[pivot - 1])
+            raise describe_bad_pivot(users[pivot - 1])
         pivots = tile.diagonal().real.astype(np.float64)
         if self.tiling.count > 1:
             accuracy.warn_if_singular(pivots, tolerance)

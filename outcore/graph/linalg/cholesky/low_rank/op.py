@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from outcore.base.regions import ceil_div
 from outcore.graph.array.elementwise import REAL, adjoint, elementwise, ufunc
 from outcore.graph.array.reduce import reduce
 from outcore.graph.array.views import unit_axes
@@ -95,7 +96,7 @@ class LowRankCholesky(FactorOp):
         """Yield ever finer tilings. The first depends on neither the cluster nor the budget."""
         size = self.shape[0]
         edge = planner.cap(min(_MOST_WANTED_EDGE, max(_LEAST_WANTED_EDGE, 12 * math.isqrt(size))))
-        count = min(size, 2 ** (-(-size // edge) - 1).bit_length())
+        count = min(size, 2 ** (ceil_div(size, edge) - 1).bit_length())
         check_tile_count(self.name, self.shape, count * (count + 1) // 2)
         yield Tiling(size, count)
         while size // (count := 2 * count) >= _LEAST_EDGE and count**2 <= 2 * MOST_TILES:

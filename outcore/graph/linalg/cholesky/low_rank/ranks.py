@@ -40,8 +40,8 @@ def estimate_ranks(planner: Planner, given: Inputs, tiling: Tiling, tolerance: f
     @np.errstate(all="ignore")
     def sample() -> Arrays:
         rng, ranks, tried = np.random.default_rng(0), np.full(tiling.count, float(tiling.edge)), 0
+        distances = tiling.places[:, 0] - tiling.places[:, 1]
         for least in 2 ** np.arange((tiling.count - 1).bit_length()):
-            distances = tiling.places[:, 0] - tiling.places[:, 1]
             places = tiling.places[(least <= distances) & (distances < 2 * least)]
             chosen = rng.permutation(places)[: min(3, 1 + tiling.count // 32)].tolist()
             found = [_find_rank(planner, given.above, tiling, i, j, error) for i, j in chosen]

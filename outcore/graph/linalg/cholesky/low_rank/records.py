@@ -20,11 +20,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outcore.base import buffers
-from outcore.base.errors import IntegrityError
-from outcore.base.regions import split
+from outcore.base.regions import Grid, ceil_div, split
 from outcore.graph.core.node import Leaf, Node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import count_slab_bytes
+from outcore.graph.linalg.cholesky.parts import check_metadata
 from outcore.graph.linalg.cholesky.shuffle import Groups
 from outcore.kernels.dense import blas, triangular
 from outcore.kernels.dense.kd_order import cut_evenly
@@ -43,14 +43,18 @@ class Tiling:
         return cut_evenly(self.size, self.count).tolist()
 
     @property
+    def grid(self) -> Grid:
+        return Grid((self.size,) * 2, (tuple(self.starts[:-1]),) * 2)
+
+    @property
     def edge(self) -> int:
         """The most rows that a tile has."""
-        return -(-self.size // self.count)
+        return ceil_div(self.size, self.count)
 
     @property
     def depth(self) -> int:
         """The columns of a dense tile that are read at a time."""
-        return min(256, -(-self.edge // 4))
+        return min(256, ceil_div(self.edge, 4))
 
     @property
     def most_rank(self) -> int:
@@ -110,14 +114,8 @@ def read_tiling(store: Any) -> Tiling:
     """Return a stored factor's tiling, which must agree with the rest of its metadata."""
     size = int(store.fields.bounds_of("users").sum())
     tiling = Tiling(size, math.isqrt(2 * store.shape[0]))
-    is_whole = 0 < tiling.count <= size == store.notes.get("factor", {}).get("size", size)
-    if not is_whole or not np.array_equal(
-        tiling.describe_fields(store.dtype)[1], store.fields.bounds
-    ):
-        raise IntegrityError(
-            f"{store.label}: the metadata does not describe the factor's records; restore it or "
-            "save again"
-        )
+    bounds = tiling.describe_fields(store.dtype)[1] if 0 < tiling.count <= size else None
+    check_metadata(store, size, bounds)
     return tiling
 
 

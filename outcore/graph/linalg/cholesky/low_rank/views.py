@@ -30,11 +30,8 @@ class ExpandedTiles(Stage):
     estimated = True
 
     def __post_init__(self) -> None:
-        shape, starts = (self.tiling.size,) * 2, tuple(self.tiling.starts[:-1])
-        self._parts, grid = (
-            Grid(shape, (starts, starts)),
-            Grid.regular(shape, (self.tiling.edge,) * 2),
-        )
+        self._parts = self.tiling.grid
+        grid = Grid.regular(self._parts.shape, (self.tiling.edge,) * 2)
         pattern = Pattern.filled(grid, np.tri(grid.counts[0], dtype=bool))
         self.set_layout(Layout(grid, self.factor.dtype, pattern=pattern, slab=matrix_slab(2)))
 

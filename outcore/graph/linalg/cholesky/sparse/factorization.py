@@ -14,16 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outcore.base import buffers
-from outcore.base.errors import NotPositiveDefiniteError
 from outcore.base.regions import Coord, split
 from outcore.base.warning import warn
 from outcore.graph.core.node import Node, Read, Stage, Waits, Work
 from outcore.graph.core.reader import Reader, footprint
-from outcore.graph.core.records import (
-    RecordStage,
-    TreePlaces,
-    declare_read,
-)
+from outcore.graph.core.records import RecordStage, TreePlaces, declare_read
+from outcore.graph.linalg.cholesky.parts import describe_bad_pivot
 from outcore.graph.linalg.cholesky.sparse import records
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 from outcore.graph.linalg.cholesky.sparse.records import Cell, CellReader, Structure
@@ -259,11 +255,7 @@ class SupernodalFactor(_Updates):
         failed = factor_cell(*tools, *cell)
         users = np.array(reader.read(vectors.users, (columns,)))
         if failed >= 0:
-            raise NotPositiveDefiniteError(
-                f"cho_factor: the matrix is not positive definite: the pivot of row "
-                f"{users[failed - columns.start]} (counting from 0) is not a positive, finite "
-                "number. Check its lower triangle, use float64, or add to its diagonal"
-            )
+            raise describe_bad_pivot(users[failed - columns.start], "its lower triangle")
         pivots = cell.values[find_diagonal(cell.index, len(columns))].real.astype(np.float64)
         _warn_if_singular(pivots, reader.read(vectors.diagonal, (columns,)), table.size)
         return {

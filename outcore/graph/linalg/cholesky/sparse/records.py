@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outcore.base import buffers
-from outcore.base.errors import IntegrityError
 from outcore.base.regions import shift
 from outcore.graph.core.node import Node
 from outcore.graph.core.reader import Leaf, Reader
+from outcore.graph.linalg.cholesky.parts import check_metadata
 from outcore.graph.linalg.cholesky.shuffle import Groups
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 
@@ -61,13 +61,7 @@ def find_structure(factor: Node) -> Structure:
 def read_blocking(store: Any) -> Blocking:
     """Read a stored factor's table. The kernels trust it, so it must agree with the metadata."""
     blocking = Blocking.unpack(store.read_field(0, "blocking"))
-    size = store.notes.get("factor", {}).get("size", blocking.size)
-    bounds = describe_fields(blocking, store.dtype)[1]
-    if size != blocking.size or not np.array_equal(bounds, store.fields.bounds):
-        raise IntegrityError(
-            f"{store.label}: the metadata does not describe the factor's records; restore it or "
-            "save again"
-        )
+    check_metadata(store, blocking.size, describe_fields(blocking, store.dtype)[1])
     return blocking
 
 
