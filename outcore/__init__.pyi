@@ -31,6 +31,8 @@ from .api.segments import (
     unsorted_segment_sum,
 )
 from .api.sources import asarray, eye, immutable_const, open
+from .api.spectra.functions import eigh, svd
+from .api.tall import lstsq, qr
 from .api.tensor import Tensor
 from .base.errors import (
     BudgetError,
@@ -72,16 +74,19 @@ __all__ = [
     "concatenate",
     "dequantize",
     "diagonal",
+    "eigh",
     "eye",
     "grad",
     "immutable_const",
     "import_graphdef",
     "logdet",
+    "lstsq",
     "map_blocks",
     "matmul",
     "open",
     "pairwise",
     "plan",
+    "qr",
     "quantize",
     "quantized_mul",
     "raw_ops",
@@ -98,6 +103,7 @@ __all__ = [
     "solve_triangular",
     "sparse_matmul",
     "submit",
+    "svd",
     "trace",
     "tril",
     "triu",

@@ -307,6 +307,39 @@ FACTOR_CASES = {
 }
 
 
+def shuffled(size):
+    return np.random.default_rng(0).permutation(size)
+
+
+def halved(size):
+    return np.random.default_rng(0).random(size) < 0.5
+
+
+def with_gaps(rng, n):
+    a = random(rng, tall(n))
+    return [np.where(a > 1, np.nan, a)]
+
+
+def regression(rng, n):
+    return [random(rng, (n * n // 12, 9)), random(rng, (n * n // 12, 2))]
+
+
+def orthonormal_factor(x, y):
+    q, r = np.linalg.qr(x)
+    return q * np.sign(r.diagonal())
+
+
+ANALYSIS_CASES = {
+    "select": same(matrices(tall), lambda a: a[np.ix_(*map(halved, a.shape))]),
+    "shuffle": same(matrices(lambda n: (n * n // 6, 6)), lambda a: a[shuffled(len(a))]),
+    "sparse_select": same(sparse_and(), lambda x: x[np.ix_(*map(halved, x.shape))]),
+    "sparse_shuffle": same(sparse_and(density=0.3), lambda x: x[shuffled(x.shape[0])]),
+    "missing": same(with_gaps, lambda a: np.nanstd(a, 0) + np.nanargmax(a, 0)),
+    "qr": Case(regression, lambda x, y: oc.qr(x)[0], orthonormal_factor),
+    "lstsq": Case(regression, oc.lstsq, lambda x, y: np.linalg.lstsq(x, y)[0]),
+}
+
+
 def stored(arrays, folder, **options):
     """The arrays as files, opened."""
     tensors = []

@@ -27,6 +27,8 @@ MOST_ELEMENTS = 2**20
 MOST_FLOPS = 2**30
 # Seeds from here on also draw factors and traced functions. The earlier ones keep their cases.
 FIRST_FACTOR_SEED = 10**9
+# Seeds from here on draw selections, decompositions and NumPy's other habits instead.
+FIRST_ANALYSIS_SEED = 2 * 10**9
 
 
 class Value(NamedTuple):
@@ -124,7 +126,7 @@ class Composition:
 
     def __init__(self, seed, folder):
         self.rng, self.folder, self.values = np.random.default_rng(seed), Path(folder), []
-        self.files, self.ops = 0, OPS + NEWER_OPS * (seed >= FIRST_FACTOR_SEED)
+        self.files, self.ops = 0, OPS + ((), NEWER_OPS, ANALYSIS_OPS)[seed // FIRST_FACTOR_SEED]
 
     def source(self, shape, may_be_sparse=True, values=None):
         rng = self.rng
@@ -498,12 +500,84 @@ def quantized(case, x):
     return Step("quantized_mul", ours, (x, codes), lambda a, codes: a + (codes / 16) ** 2)
 
 
+def select(case, x):
+    require(x.expected.ndim)
+    rng, axis = case.rng, int(case.rng.integers(x.expected.ndim))
+    size = x.expected.shape[axis]
+    count = log_uniform(rng, 1, min(3 * size, MOST_ELEMENTS * size // x.expected.size))
+    drawn, shares = rng.integers(-size, size, count), rng.random(size)
+    name, indices = pick(
+        rng,
+        [
+            ("mask", shares < pick(rng, (0.02, 0.5, 0.95))),
+            ("runs", np.sin(np.arange(size) * 20 / size) > 0),
+            ("shuffle", shares.argsort()),
+            ("repeats", drawn),
+            ("sorted repeats", np.sort(drawn % size)),
+        ],
+    )
+    return Step(f"select {name}{axis}", lambda a: a[*[slice(None)] * axis, indices], (x,))
+
+
+def skip_missing(case, x):
+    require(x.expected.ndim and x.expected.size > 16)
+    axis = int(case.rng.integers(x.expected.ndim))
+    name = pick(case.rng, ("nansum", "nanmean", "nanvar", "nanmax", "nanmin"))
+    gaps = case.rng.random(x.expected.shape) < 0.3
+    np.moveaxis(gaps, axis, 0)[0] = False  # NumPy warns of a slice that has no number.
+    marks = case.source(gaps.shape, False, gaps.astype("int8"))
+
+    def op(a, marks):
+        return getattr(np, name)(np.where(marks > 0, np.nan, dense(a).real), axis)
+
+    return Step(f"{name}{axis}", op, (x, marks))
+
+
+def locate(case, x):
+    """Rounding could break a tie either way, so the positions are those of fresh, exact values."""
+    require(x.expected.ndim)
+    axis = pick(case.rng, (*range(x.expected.ndim), None))
+    find = pick(case.rng, (np.argmax, np.argmin, np.count_nonzero))
+
+    def op(a, other):
+        return dense(a) + find(other.real, axis, keepdims=True)
+
+    return Step(f"{find.__name__}{axis}", op, (x, case.source(x.expected.shape)))
+
+
+def fit(case, x):
+    """Fit the columns of `x` by a matrix of good condition, or project them on its Q."""
+    require(x.expected.ndim in (1, 2) and len(x.expected) >= 8)
+    rows = len(x.expected)
+    columns = log_uniform(case.rng, 1, min(rows // 4, 200, MOST_ELEMENTS // rows))
+    design = case.source((rows, columns), False, case.rng.standard_normal((rows, columns)))
+    if case.rng.random() < 0.5:
+        return Step("lstsq", lambda a, b: np.linalg.lstsq(b, a)[0], (x, design))
+
+    def project(a, b):
+        q, r = np.linalg.qr(b)
+        return r.T @ (q.T @ a)
+
+    return Step("qr", project, (x, design))
+
+
+def contract(case, x):
+    require(2 <= x.expected.ndim <= 3)
+    own = "ijk"[: x.expected.ndim]
+    theirs = "".join(case.rng.permutation(list(own))[: case.rng.integers(1, len(own) + 1)])
+    kept = "".join(case.rng.permutation(list(own))[: case.rng.integers(len(own) + 1)])
+    other = case.partner(tuple(x.expected.shape[own.index(label)] for label in theirs))
+    subscripts = f"{own},{theirs}->{kept}"
+    return Step(f"einsum {subscripts}", partial(np.einsum, subscripts), (x, other))
+
+
 OPS = (
     *(unary, binary, binary, transpose, take_slice, reshape, concatenate, reduce, standardize),
     *(gram, gram, matmul, matmul, structure, factor, segments, scan),
     *(users_function, gradient, quantized),
 )
 NEWER_OPS = (sparse_factor,) * 5 + (low_rank_factor,) * 5 + (traced_function,) * 2
+ANALYSIS_OPS = (select,) * 10 + (skip_missing, locate, fit, fit, contract) * 2
 
 
 def draw_shape(rng, elements):

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from outcore.api.conversion import TensorLike, new_session
+from outcore.api.destinations import LABEL_NAMES
 from outcore.api.running import compute_in, nodes_of, save_in, saving
 from outcore.base.errors import InvalidArgumentError
 from outcore.display import run_view
@@ -107,12 +108,14 @@ def submit(tensor: TensorLike, path: Any = None, overwrite: bool = False, **opti
     >>> oc.submit(oc.cholesky(4 * oc.eye(2)), "factor.zarr").result().shape
     (2, 2)
     """
-    output = {name: options.pop(name, None) for name in ("format", "key")}
+    output = {name: options.pop(name, None) for name in ("format", "key", *LABEL_NAMES)}
     session = new_session("submit", {"progress": False, **options})
     if path is not None:
         job = saving(session, tensor, path, overwrite, **output)
         return Run(session, lambda: save_in(job))
-    if overwrite or any(output.values()):
-        raise InvalidArgumentError("submit: overwrite, format and key need a path to save to")
+    if overwrite or any(value is not None for value in output.values()):
+        raise InvalidArgumentError(
+            "submit: overwrite, format, key and labels need a path to save to"
+        )
     nodes_of("submit", [tensor])  # This reports a bad argument now, and not from `result`.
     return Run(session, lambda: compute_in(session, [tensor])[0])

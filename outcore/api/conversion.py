@@ -13,9 +13,9 @@ import scipy.sparse as sp
 
 from outcore.api.lazy_inputs import MOST_LOADED, is_dask_array, unwrap_lazy
 from outcore.base.dtypes import as_dtype
-from outcore.base.errors import InvalidArgumentError, UnsupportedError
+from outcore.base.errors import InvalidArgumentError, InvalidIndexError, UnsupportedError
 from outcore.base.regions import Shape
-from outcore.base.sparse_arrays import from_user, to_pydata
+from outcore.base.sparse_arrays import from_user, is_sparse, to_pydata
 from outcore.display.watching import watchers
 from outcore.graph.array.elementwise import cast
 from outcore.graph.array.rearrange import concatenate
@@ -94,6 +94,37 @@ def as_nodes(op: str, *values: TensorLike) -> list[Node]:
     """An array that is passed twice becomes one node, so that `x.T @ x` is seen as symmetric."""
     nodes = {id(value): as_node(value, op) for value in values}
     return [nodes[id(value)] for value in values]
+
+
+def as_index_array(value: Any) -> np.ndarray:
+    """Return indices or a mask as a NumPy array. A tensor is computed now, for its shape's sake."""
+    is_lazy = hasattr(value, "_as_operand") or is_dask_array(value)
+    value = value.compute() if is_lazy else value
+    if np.ma.is_masked(value):
+        raise UnsupportedError("an index is a masked array; call .filled() on it first")
+    array = np.asarray(value.todense() if is_sparse(value) else value)
+    if not array.size and isinstance(value, list | tuple):
+        return array.astype(np.intp)
+    if array.dtype.kind not in "biu":
+        raise InvalidIndexError(
+            f"an index is an array of {array.dtype}; give integers, or booleans for a mask"
+        )
+    return array
+
+
+def as_key(key: Any) -> list[Any]:
+    """Return the items of an index expression, in which all that has an axis is a NumPy array."""
+    items = key if isinstance(key, tuple) else (key,)
+    return [
+        as_index_array(item)
+        if isinstance(item, list | tuple) or np.ndim(item)
+        else _as_scalar(item)
+        for item in items
+    ]
+
+
+def _as_scalar(item: Any) -> Any:
+    return item[()] if isinstance(item, np.ndarray) else item
 
 
 def as_integer(value: Any, op: str, what: str, least: int | None = None) -> int:

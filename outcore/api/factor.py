@@ -37,7 +37,15 @@ from outcore.scheduling import computing
 _REFINING_STEPS = 2
 
 
-def cho_factor(a: TensorLike, ordering: Any = "auto", tolerance: float | None = None) -> Factor:
+def cho_factor(
+    a: TensorLike,
+    ordering: Any = "auto",
+    tolerance: float | None = None,
+    *,
+    lower: bool = True,
+    overwrite_a: bool = False,
+    check_finite: bool = False,
+) -> Factor:
     """The Cholesky factorization of a positive definite matrix, from its lower triangle.
 
     A sparse matrix is reordered to reduce its fill. `ordering` is "auto", which uses nested
@@ -50,7 +58,8 @@ def cho_factor(a: TensorLike, ordering: Any = "auto", tolerance: float | None = 
 
     Nothing runs until a result is computed, and every run factors anew: `oc.save` and `persist`
     factor once. A run raises `numpy.linalg.LinAlgError`, naming a row, if `a` is not positive
-    definite.
+    definite. With `lower=False`, the upper triangle is the one that is read. SciPy's other keywords
+    are taken, and change nothing.
 
     >>> import scipy.sparse as sp
     >>> f = oc.cho_factor(sp.csr_array([[4.0, 2.0], [2.0, 10.0]]))
@@ -64,6 +73,7 @@ def cho_factor(a: TensorLike, ordering: Any = "auto", tolerance: float | None = 
             "for a batch, use oc.cholesky"
         )
     matrix = cast(matrix, np.dtype(np.float64)) if matrix.dtype.kind in "biu" else matrix
+    matrix = matrix if lower else elementwise.adjoint(matrix)
     check_dtype(op, "the matrix", matrix.dtype, LINALG)
     order = _check_ordering(ordering, matrix.shape[0])
     if tolerance is not None:

@@ -28,7 +28,9 @@ def describe_output(
             f"save: {chosen.name} cannot hold a Factor; save to .zarr, or save its .lower and "
             "its .permutation"
         )
-    output = replace(output_for(root, location, format, key), sparse=factor._kind != "dense")
+    output = replace(
+        output_for(root, location, format, key, is_plain=False), sparse=factor._kind != "dense"
+    )
     return output, Notes((), ("factor",), lambda: {"factor": {"size": factor.shape[0]}})
 
 

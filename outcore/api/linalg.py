@@ -9,6 +9,7 @@ import numpy as np
 from outcore.api.conversion import TensorLike, as_integer, as_node, as_nodes, as_operand
 from outcore.api.factor import Factor
 from outcore.api.tensor import Tensor
+from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array import elementwise
 from outcore.graph.array.views import dense, matrix_transpose
 from outcore.graph.core.leaves import constant
@@ -17,6 +18,11 @@ from outcore.graph.linalg import matrices
 from outcore.graph.linalg.cholesky import op as factors
 from outcore.graph.linalg.matmul import op as products
 from outcore.graph.linalg.solve import solve
+
+# These are SciPy's names for whether a matrix is transposed, and whether it is the adjoint.
+_TRANS: dict[Any, tuple[bool, bool]] = {
+    name: (at == 1, at == 2) for at, letter in enumerate("NTC") for name in (at, letter)
+}
 
 
 def _transpose_if(x: Node, wanted: Any) -> Node:
@@ -69,45 +75,82 @@ def sparse_matmul(
     return Tensor(products.sparse_matmul(left, right, a_is_sparse, b_is_sparse, sparse))
 
 
-def cholesky(a: TensorLike) -> Tensor:
+def cholesky(
+    a: TensorLike, lower: bool = True, *, overwrite_a: bool = False, check_finite: bool = False
+) -> Tensor:
     """The lower factor `L` of each matrix, with `L @ L.conj().mT == a`.
 
     Only the lower triangle is used, with a warning if the upper one is seen to hold other values.
     A sparse matrix costs only the tiles that fill in, but keeps its order: `cho_factor` reorders
     it. Computing the factor raises `numpy.linalg.LinAlgError`, naming the pivot, if a matrix is not
-    positive definite.
+    positive definite. With `lower=False`, it is the upper factor, from the upper triangle. SciPy's
+    other keywords are taken, and change nothing.
 
     >>> oc.cholesky([[4.0, 0.0], [2.0, 10.0]]).compute()
     array([[2., 0.],
            [1., 3.]])
     """
-    return Tensor(factors.cholesky(as_node(a, "cholesky")))
+    matrix = as_node(a, "cholesky")
+    if not lower:
+        return Tensor(_flip(factors.cholesky(_flip(matrix))))
+    return Tensor(factors.cholesky(matrix))
+
+
+def _flip(x: Node) -> Node:
+    return elementwise.conjugate(matrix_transpose(x))
 
 
 def solve_triangular(
-    a: TensorLike, b: TensorLike, lower: bool = True, transpose: bool = False, adjoint: bool = False
+    a: TensorLike,
+    b: TensorLike,
+    lower: bool = True,
+    transpose: bool = False,
+    adjoint: bool = False,
+    *,
+    trans: int | str = "N",
+    unit_diagonal: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = False,
 ) -> Tensor:
     """Solve `T @ x = b` for the `lower` or upper triangle of `a`, or its transpose or adjoint.
 
     `b` is a vector or a matrix, and batches broadcast. If the diagonal holds a zero, computing
-    the solution raises `numpy.linalg.LinAlgError`, naming the row.
+    the solution raises `numpy.linalg.LinAlgError`, naming the row. `trans` and `unit_diagonal` are
+    SciPy's, but `lower` is true by default. Its other keywords are taken, and change nothing.
 
     >>> oc.solve_triangular([[2.0, 0.0], [1.0, 1.0]], [4.0, 3.0]).compute()
     array([2., 1.])
     """
     matrix, rhs = as_nodes("solve_triangular", a, b)
+    if trans not in _TRANS or (_TRANS[trans] != (False, False) and (transpose or adjoint)):
+        raise InvalidArgumentError(
+            f"solve_triangular: trans is {trans!r}; give 'N', 'T' or 'C', and then leave out "
+            "transpose and adjoint"
+        )
+    transpose, adjoint = transpose or _TRANS[trans][0], adjoint or _TRANS[trans][1]
+    if unit_diagonal:
+        strict = matrices.Tril(matrix, -1) if lower else matrices.triu(matrix, 1)
+        matrix = matrices.add_diagonal(strict, constant(1, matrix.dtype))
     checked_as = "solve_triangular" if factors.needs_checking(matrix) or not lower else None
     flipped = bool(transpose) != bool(adjoint)
     matrix = _transpose_if(elementwise.conjugate(matrix) if adjoint else matrix, flipped)
     return Tensor(solve(matrix, rhs, bool(lower) != flipped, checked_as))
 
 
-def cho_solve(factor: TensorLike, b: TensorLike) -> Tensor:
+def cho_solve(
+    factor: TensorLike, b: TensorLike, *, overwrite_b: bool = False, check_finite: bool = False
+) -> Tensor:
     """Solve `A @ x = b`, given the lower Cholesky factor of `A`, or a `Factor`.
+
+    SciPy's pair `(factor, lower)` works too. Its keywords are taken, and change nothing.
 
     >>> oc.cho_solve(oc.cholesky(4 * oc.eye(2)), [4.0, 8.0]).compute()
     array([1., 2.])
     """
+    if type(factor) is tuple and len(factor) == 2 and isinstance(factor[1], bool | np.bool_):
+        # SciPy leaves the matrix's own entries in the other triangle.
+        stored = as_node(factor[0], "cho_solve")
+        factor = Tensor(matrices.Tril(stored if factor[1] else _flip(stored)))
     if isinstance(factor, Factor):
         return factor.solve(b)
     return Tensor(factors.cho_solve(*as_nodes("cho_solve", factor, b)))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 from outcore.api.conversion import TensorLike, as_node, new_session, to_user
+from outcore.api.destinations import describe_destination
 from outcore.api.factor import Factor
 from outcore.api.factor_stores import describe_output, open_factor
 from outcore.api.quantized import QuantizedTensor, with_stored_range
@@ -62,11 +64,47 @@ def compute(*tensors: TensorLike, **options: Any) -> tuple[Any, ...]:
     - `patience`: how long to wait for a cluster that does no work; by default two minutes.
     - `max_tile`, a cap on a tile's edge, and `sparse_kernel`, "compiled" or "pydata".
 
+    Tensors in dicts, lists and tuples are computed in their places. A list of tensors that have
+    one shape stands for their stack, here as in every op, and so gives one array.
+
     >>> factor = oc.cholesky([[4.0]])
     >>> oc.compute(factor, factor + 1, memory="64MiB")
     (array([[2.]]), array([[3.]]))
     """
-    return compute_in(new_session("compute", options), tensors)
+    leaves: list[TensorLike] = []
+    rebuild = _unpack(tuple(tensors), leaves, is_stacked=True)
+    return rebuild(compute_in(new_session("compute", options), leaves))
+
+
+def _unpack(value: Any, leaves: list[Any], is_stacked: bool) -> Callable[[Sequence[Any]], Any]:
+    """Add the tensors in nested containers to `leaves`, and return what puts their values back."""
+    if isinstance(value, dict):
+        named = {name: _unpack_item(item, leaves, False) for name, item in value.items()}
+        return lambda values: {name: rebuild(values) for name, rebuild in named.items()}
+    items = [_unpack_item(item, leaves, is_stacked) for item in value]
+    kind = getattr(value, "_make", list if isinstance(value, list) else tuple)
+    return lambda values: kind(rebuild(values) for rebuild in items)
+
+
+def _unpack_item(item: Any, leaves: list[Any], is_stacked: bool) -> Callable[[Sequence[Any]], Any]:
+    """An argument that can be one array is computed as one. Nested items keep their form."""
+    is_container = isinstance(item, dict | list | tuple)
+    if is_container and (not is_stacked or _find_stacked_shape(item) is None):
+        return _unpack(item, leaves, is_stacked=False)
+    if not is_stacked and not isinstance(item, Tensor):
+        return lambda values: item
+    leaves.append(item)
+    return itemgetter(len(leaves) - 1)
+
+
+def _find_stacked_shape(value: Any) -> tuple[int, ...] | None:
+    """Return the shape of nested lists as one array, or None if they are not regular."""
+    if isinstance(value, dict | str) or value is None:
+        return None
+    if not isinstance(value, list | tuple):
+        return tuple(getattr(value, "shape", ()))
+    shapes = set(map(_find_stacked_shape, value)) or {()}
+    return None if len(shapes) > 1 or (shape := shapes.pop()) is None else (len(value), *shape)
 
 
 def compute_in(session: Session, tensors: Sequence[TensorLike]) -> tuple[Any, ...]:
@@ -95,6 +133,11 @@ def save(
     *,
     format: str | None = None,
     key: str | None = None,
+    dims: Sequence[str] | None = None,
+    coords: Any = None,
+    attrs: Mapping[str, Any] | None = None,
+    obs: Any = None,
+    var: Any = None,
     **options: Any,
 ) -> Tensor | Any:
     """Compute `tensor` into a file, and return it opened. After a crash, the same call resumes.
@@ -104,6 +147,11 @@ def save(
     array under that name, as xarray wants. The options are those of `compute`. A `Factor` is saved
     as Zarr, and the result is a `Factor` again.
 
+    `dims`, `coords` and `attrs` are as for an `xarray.DataArray`. With `dims` or `coords`, the
+    tensor becomes the variable `key` ("values" by default) of a new or an existing group. The data
+    frames `obs` and `var` make a new AnnData, whose X is the tensor. A path inside an AnnData, such
+    as "cells.zarr/obsm/X_pca", adds to it.
+
     Nothing appears at `path` until it is complete. Repeating a finished job does nothing, or mends
     the tiles that are damaged; anything else at `path` is replaced only with `overwrite`. A job
     that uses something whose changes cannot be seen runs again each time, with a warning. A save
@@ -112,7 +160,9 @@ def save(
     >>> oc.save(oc.cholesky(9 * oc.eye(2)), "factor.zarr")[0].compute()
     array([3., 0.])
     """
-    return save_in(saving(new_session("save", options), tensor, path, overwrite, format, key))
+    session = new_session("save", options)
+    labels = {"dims": dims, "coords": coords, "attrs": attrs, "obs": obs, "var": var}
+    return save_in(saving(session, tensor, path, overwrite, format, key, **labels))
 
 
 def saving(
@@ -122,16 +172,23 @@ def saving(
     overwrite: bool,
     format: str | None = None,
     key: str | None = None,
+    **labels: Any,
 ) -> Saving:
     """Check the arguments of `save`, and return its job, which has not started."""
     (root,) = nodes_of("save", [tensor])
     location = locate(path, session.options.storage_options, "save")
+    if not isinstance(tensor, Factor | QuantizedTensor):
+        return Saving(
+            session, root, describe_destination(root, location, format, key, labels), overwrite
+        )
+    if given := [name for name, value in labels.items() if value is not None]:
+        raise InvalidArgumentError(
+            f"save: a {type(tensor).__name__} is saved with no {given[0]}; leave that out"
+        )
     if isinstance(tensor, Factor):
         output, notes = describe_output(tensor, root, location, format, key)
         return Saving(session, root, output, overwrite, notes)
-    output = output_for(root, location, format, key)
-    if not isinstance(tensor, QuantizedTensor):
-        return Saving(session, root, output, overwrite)
+    output = output_for(root, location, format, key, is_plain=False)
     if not output.writer.is_store:
         raise InvalidArgumentError(
             f"save: {output.format.name} has no place for a quantized tensor's range; save to "

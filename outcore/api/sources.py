@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from outcore.api.combining import combine_by_coordinates
 from outcore.api.conversion import TensorLike, as_integer, as_node, as_shape
 from outcore.api.factor_stores import open_factor
 from outcore.api.quantized import with_stored_range
@@ -16,7 +17,7 @@ from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.graph.core.leaves import Constant, Full
 from outcore.graph.linalg.matrices import DiagonalMatrix, diagonal_shape
 from outcore.scheduling.disks import name_io_errors
-from outcore.storage.files.locate import locate
+from outcore.storage.files.locate import locate, locate_all
 from outcore.storage.formats.npy import open_flat
 from outcore.storage.formats.registry import open_data
 
@@ -34,19 +35,33 @@ def asarray(x: TensorLike, dtype: Any = None) -> Tensor:
 
 
 def open(
-    path: Any, key: str | None = None, *, storage_options: Mapping[str, Any] | None = None
+    path: Any,
+    key: str | None = None,
+    *,
+    decode: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Tensor | Any:
-    """Open Zarr, .npy, Matrix Market, .npz, HDF5 or an AnnData element, read-only.
+    """Open Zarr, .npy, Matrix Market, .npz, HDF5, AnnData, NetCDF or MATLAB data, read-only.
 
     Only metadata is read. `key` names one array among several, and `path` may be an fsspec URL.
-    A saved `Factor` opens as a `Factor`.
+    A list of paths, or a pattern such as "sst/*.nc", is joined along the files' coordinates. A
+    saved `Factor` opens as a `Factor`.
+
+    With `decode`, xarray applies `scale_factor` and `add_offset`, and missing values become NaN.
+    That is the default for NetCDF alone.
 
     >>> np.save("a.npy", np.arange(3))
     >>> oc.open("a.npy").compute()
     array([0, 1, 2])
     """
+    if decode not in (None, True, False):
+        raise InvalidArgumentError(f"open: decode is {decode!r}; give True or False")
     with name_io_errors():
-        data = open_data(locate(path, storage_options, "open"), key)
+        locations = locate_all(path, storage_options, "open")
+        data, *others = [open_data(each, key, decode) for each in locations]
+        if others:
+            parts = [Tensor(Constant(each)) for each in (data, *others)]
+            return combine_by_coordinates(parts, list(map(str, locations)))
     if "factor" in data.notes:
         return open_factor(Constant(data))
     return with_stored_range(Constant(data), data.notes)

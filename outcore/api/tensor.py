@@ -6,41 +6,50 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
 
-import dask.threaded
 import numpy as np
+import scipy.sparse as sp
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from outcore.api.conversion import as_shape, new_session, to_user
+from outcore.api.array_methods import ArrayMethods
+from outcore.api.conversion import as_key, as_shape, new_session, to_user
+from outcore.api.dask_collection import DaskCollection
+from outcore.api.operators import Operator
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
+from outcore.base.extras import require
 from outcore.base.units import MiB, format_bytes
 from outcore.display import tensor_view
-from outcore.graph.array import elementwise, indexing, rearrange, statistics, views
+from outcore.graph.array import elementwise, rearrange, statistics, views
 from outcore.graph.array.reduce import reduce
-from outcore.graph.core.node import Node, ancestors
+from outcore.graph.core.node import Leaf, Node, ancestors
 from outcore.graph.origins import Stored, label_node
+from outcore.graph.selection.keys import select
 from outcore.kernels.reductions import declared as reductions
 from outcore.scheduling import computing, dask_export
+from outcore.storage.formats.labels import Labels, read_attributes, read_labels
 from outcore.storage.source import Data
 
 Axis = int | Sequence[int] | None
 
 # Other libraries call `np.asarray` on whatever they are given, which must not load huge data.
 _LARGEST_IMPLICIT = 256 * MiB
-# numpy_dispatch fills this when the package is imported, as it needs Tensor and every op.
+# numpy_functions fills this when the package is imported, as it needs Tensor and every op.
 NUMPY_HANDLERS: dict[str, Callable[..., Any]] = {}
+_CACHES = "_collection", "_operator"
 
 
-class Tensor(NDArrayOperatorsMixin):
+class Tensor(NDArrayOperatorsMixin, ArrayMethods, DaskCollection):
     """A lazy, immutable array. Nothing is read or computed before `compute` or `oc.save`.
 
     Tensors come from `oc.asarray`, `oc.open` and the ops. They take NumPy's operators, ufuncs and
-    basic indexing.
+    indexing. An index that is itself a tensor is computed at once.
 
     >>> t = oc.asarray(np.arange(6.0).reshape(2, 3))
     >>> (np.sqrt(t * t) @ t.T)[0].compute()
     array([ 5., 14.])
     """
+
+    _labels: Labels | None = None  # A tensor that was joined from several files has these.
 
     def __init__(self, node: Node) -> None:
         if not isinstance(node, Node):
@@ -61,7 +70,7 @@ class Tensor(NDArrayOperatorsMixin):
 
     def __getstate__(self) -> tuple[list[Node], str, dict[str, Any]]:
         # Each node is pickled after its inputs, so that a deep graph causes no deep recursion.
-        attributes = {name: value for name, value in vars(self).items() if name != "_collection"}
+        attributes = {name: value for name, value in vars(self).items() if name not in _CACHES}
         return list(ancestors([self._node])), label_node(self._node), attributes
 
     def __setstate__(self, state: tuple[list[Node], str, dict[str, Any]]) -> None:
@@ -94,6 +103,13 @@ class Tensor(NDArrayOperatorsMixin):
     def is_sparse(self) -> bool:
         """Whether zeros are left out. A product that `sparse=` does not pin may turn out dense."""
         return self._node.sparse
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """A copy of the attributes in the file that this was opened from. Ops do not keep them."""
+        if self._labels is not None:
+            return dict(self._labels.attrs)
+        return read_attributes(self._node.data) if isinstance(self._node, Leaf) else {}
 
     def __repr__(self) -> str:
         return tensor_view.tensor_text(type(self).__name__, self._node)
@@ -129,6 +145,74 @@ class Tensor(NDArrayOperatorsMixin):
         6.0
         """
         return dask_export.to_dask(new_session("to_dask", options), self._node)
+
+    def to_scipy(self, **options: Any) -> Any:
+        """Compute a matrix into SciPy's `csr_array`. The options are those of `compute`.
+
+        >>> oc.eye(3, sparse=True).to_scipy().nnz
+        3
+        """
+        if self.ndim != 2:
+            raise InvalidArgumentError(f"to_scipy: the shape is {self.shape}; give a matrix")
+        return sp.csr_array(computing.compute(new_session("to_scipy", options), [self._node])[0])
+
+    def to_xarray(self) -> Any:
+        """A lazy `xarray.DataArray`, with the dimensions and coordinates of the opened file.
+
+        >>> oc.eye(2).to_xarray().mean("dim_0").values
+        array([0.5, 0.5])
+        """
+        labels, xarray = self._labels, require("xarray", "netcdf", "to_xarray")
+        if labels is None:
+            labels = read_labels(self._node.data) if isinstance(self._node, Leaf) else Labels()
+        return xarray.DataArray(self, *labels)
+
+    @cached_property
+    def _operator(self) -> Operator:
+        return Operator(self._as_operand("matvec"))
+
+    def matvec(self, vector: Any) -> np.ndarray:
+        """`self @ vector`, computed now. With this, `scipy.sparse.linalg` takes a tensor.
+
+        The first call settles the matrix and plans the product, as `oc.compile` does. The options
+        come from Dask's config.
+
+        >>> oc.asarray([[1, 2], [3, 4]]).matvec([1, 1])
+        array([3, 7])
+        """
+        return self._operator.multiply("matvec", vector, False)
+
+    def rmatvec(self, vector: Any) -> np.ndarray:
+        """As `matvec`, with the conjugate transpose.
+
+        >>> oc.asarray([[1, 2], [3, 4]]).rmatvec([1, 1])
+        array([4, 6])
+        """
+        return self._operator.multiply("rmatvec", vector, True)
+
+    def matmat(self, columns: Any) -> np.ndarray:
+        """As `matvec`, for several columns in one pass.
+
+        >>> oc.asarray([[1, 2]]).matmat([[1, 0], [1, 1]])
+        array([[3, 2]])
+        """
+        return self._operator.multiply("matmat", columns, False)
+
+    def rmatmat(self, columns: Any) -> np.ndarray:
+        """As `rmatvec`, for several columns in one pass.
+
+        >>> oc.asarray([[1], [2]]).rmatmat([[1, 0], [1, 1]])
+        array([[3, 2]])
+        """
+        return self._operator.multiply("rmatmat", columns, True)
+
+    def map_blocks(self, function: Callable[..., Any], **keywords: Any) -> Tensor:
+        """`oc.map_blocks` of this tensor.
+
+        >>> oc.asarray([2, 1]).map_blocks(np.sort, whole_axes=0).compute()
+        array([1, 2])
+        """
+        return NUMPY_HANDLERS["map_blocks"](function, self, **keywords)
 
     def plot(self, ax: Any = None, *, size: int = 400, **options: Any) -> Any:
         """Draw a matrix of any size as a heat map or, if sparse, its pattern. Returns the axes.
@@ -176,6 +260,19 @@ class Tensor(NDArrayOperatorsMixin):
     def __complex__(self) -> complex:
         return complex(self.item())
 
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise UnsupportedError(
+                f"a {self.dtype.name} tensor of shape {self.shape} is not one integer"
+            )
+        return int(self)
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item(), ndigits)
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else str(self)
+
     __hash__ = object.__hash__
 
     def __len__(self) -> int:
@@ -187,7 +284,7 @@ class Tensor(NDArrayOperatorsMixin):
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, key: Any) -> Self:
-        return self._over(indexing.getitem(self._node, key))
+        return self._over(select(self._node, as_key(key)))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         return NUMPY_HANDLERS["ufunc"](ufunc, method, inputs, keywords)
@@ -238,7 +335,7 @@ class Tensor(NDArrayOperatorsMixin):
         """
         return self._over(views.dense(self._node))
 
-    def astype(self, dtype: Any) -> Tensor:
+    def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
         """As in NumPy; `"bfloat16"` is a dtype too.
 
         >>> oc.eye(2).astype("bfloat16").dtype.name
@@ -293,21 +390,27 @@ class Tensor(NDArrayOperatorsMixin):
         """
         return self._reduce(reductions.MEAN, axis, keepdims, dtype)
 
-    def var(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+    def var(
+        self, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+    ) -> Tensor:
         """As in NumPy, in one pass.
 
         >>> oc.asarray([1.0, 3.0]).var().item()
         1.0
         """
-        return Tensor(statistics.variance(self._as_operand("var"), axis, ddof, keepdims))
+        x = self if dtype is None else self.astype(dtype)
+        return Tensor(statistics.variance(x._as_operand("var"), axis, ddof, keepdims))
 
-    def std(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+    def std(
+        self, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+    ) -> Tensor:
         """As in NumPy.
 
         >>> oc.asarray([1.0, 5.0]).std().item()
         2.0
         """
-        return Tensor(statistics.standard_deviation(self._as_operand("std"), axis, ddof, keepdims))
+        x = self if dtype is None else self.astype(dtype)
+        return Tensor(statistics.standard_deviation(x._as_operand("std"), axis, ddof, keepdims))
 
     def min(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
         """As in NumPy.
@@ -340,30 +443,3 @@ class Tensor(NDArrayOperatorsMixin):
         False
         """
         return self._reduce(reductions.ALL, axis, keepdims)
-
-    # Dask's collection protocol, for `dask.compute(tensor)`.
-
-    @cached_property
-    def _collection(self) -> Any:
-        return self.to_dask()
-
-    def __dask_graph__(self) -> Any:
-        return self._collection.__dask_graph__()
-
-    def __dask_keys__(self) -> Any:
-        return self._collection.__dask_keys__()
-
-    def __dask_layers__(self) -> Any:
-        return self._collection.__dask_layers__()
-
-    def __dask_tokenize__(self) -> Any:
-        return self._collection.name
-
-    def __dask_postcompute__(self) -> Any:
-        return self._collection.__dask_postcompute__()
-
-    def __dask_postpersist__(self) -> Any:
-        return self._collection.__dask_postpersist__()
-
-    __dask_optimize__ = None
-    __dask_scheduler__ = staticmethod(dask.threaded.get)

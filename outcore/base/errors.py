@@ -28,6 +28,10 @@ class UnsupportedError(InvalidArgumentError, TypeError):
     """A dtype or an operation that outcore does not offer."""
 
 
+class UnofferedIndexError(UnsupportedError, NotImplementedError):
+    """A combination of indices that has to be applied one axis at a time."""
+
+
 class NotPositiveDefiniteError(InvalidArgumentError, np.linalg.LinAlgError):
     """A Cholesky pivot that is not positive."""
 
@@ -35,7 +39,7 @@ class NotPositiveDefiniteError(InvalidArgumentError, np.linalg.LinAlgError):
 
 
 class SingularMatrixError(InvalidArgumentError, np.linalg.LinAlgError):
-    """A triangular matrix that has a zero on its diagonal."""
+    """A matrix that cannot be solved with, or that holds a NaN where none can be carried."""
 
     is_final = True
 

@@ -23,9 +23,9 @@ def info(source: Input, storage_options: Any) -> None:
     """Describe a file from its metadata."""
     from outcore.scheduling.identity.identify import inputs_of
 
-    (data,) = inputs_of([source.open(storage_options)._node])
-    for name, value in _list_facts(data):
-        click.echo(f"{name:<12}{value}")
+    for data in inputs_of([source.open(storage_options)._node]):
+        for name, value in _list_facts(data):
+            click.echo(f"{name:<12}{value}")
 
 
 def _list_facts(data: Data) -> Iterator[tuple[str, Any]]:

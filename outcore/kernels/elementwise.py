@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from outcore.base.dtypes import BFLOAT16
+from outcore.base.errors import SingularMatrixError
 from outcore.base.warning import warn
 
 
@@ -117,5 +119,48 @@ def warn_if_unconverged(x: np.ndarray, residuals: np.ndarray, out: Any) -> np.nd
         warn(
             "solve: refining has not converged; give `refine` a larger number of steps, or factor "
             "with a lower tolerance"
+        )
+    return x
+
+
+def fill_nan(x: np.ndarray, *, value: float, out: np.ndarray | None) -> np.ndarray:
+    """Turn each NaN into `value`."""
+    return np.where(np.isnan(x), x.dtype.type(value), x)
+
+
+def nan_to_num(x: np.ndarray, *, out: np.ndarray | None, **replacements: Any) -> np.ndarray:
+    """Apply `np.nan_to_num`, which itself leaves bfloat16 alone."""
+    if x.dtype != BFLOAT16:
+        return np.nan_to_num(x, **replacements)
+    largest = float(np.uint16(0x7F7F).view(x.dtype))
+    given = {name: value for name, value in replacements.items() if value is not None}
+    limits: dict[str, Any] = {"posinf": largest, "neginf": -largest} | given
+    return np.nan_to_num(x.astype(np.float32), **limits).astype(x.dtype)
+
+
+def round_to(x: np.ndarray, *, decimals: int, out: np.ndarray | None) -> np.ndarray:
+    """Apply `np.round`."""
+    return np.round(x, decimals)
+
+
+def isclose(a: Any, b: Any, *, out: np.ndarray | None, **tolerances: Any) -> np.ndarray:
+    """Apply `np.isclose`."""
+    return np.isclose(a, b, **tolerances)
+
+
+def scramble(counters: np.ndarray, *, out: np.ndarray | None) -> np.ndarray:
+    """Map integers to numbers from -1 to 1 that look random, by the SplitMix64 generator."""
+    bits = (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    return bits.view(np.int64) / 2.0**63
+
+
+def require_hermitian(x: np.ndarray, is_hermitian: np.ndarray, *, op: str, out: Any) -> np.ndarray:
+    """Return `x`, which was worked out from one triangle of a matrix, if that was right."""
+    if not is_hermitian.all():
+        raise SingularMatrixError(
+            f"{op}: a matrix of this size must be symmetric and positive definite, and this one is "
+            "not symmetric; use oc.solve_triangular, oc.lstsq, or scipy.sparse.linalg.gmres"
         )
     return x

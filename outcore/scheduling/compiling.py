@@ -29,12 +29,19 @@ class CompiledRun:
     """Holds the session, so the cluster is surveyed and files are imported only once."""
 
     def __init__(
-        self, session: Session, outputs: Sequence[Node], parameters: Sequence[Parameter]
+        self,
+        session: Session,
+        outputs: Sequence[Node],
+        parameters: Sequence[Parameter],
+        held: int | None = None,
     ) -> None:
+        """With `held`, the fixed operands are settled already, and take that many bytes."""
         self._session, self._parameters, self._lock = session, parameters, threading.Lock()
         self._inputs = inputs_of(outputs)
         with guard_call(session, self._inputs):
-            outputs, held = _settle_fixed_operands(session, choose_branches(outputs), parameters)
+            if held is None:
+                branches = choose_branches(outputs)
+                outputs, held = _settle_fixed_operands(session, branches, parameters)
             self._run = plan_run(session, lower_for_gathering(session, outputs, held))
         self.plan = self._run.plan
 
@@ -67,18 +74,29 @@ def _settle_fixed_operands(
     is_any_kept = any(not _is_at_hand(op) or _would_be_stored(session, op) for op in from_arrays)
     held, replaced = 0, dict[Node, Node]()
     for operand in fixed:
-        must_keep = is_any_kept and operand in from_arrays
-        rest = replace(session.options, memory=max(1, session.budget.memory - held))
-        within = replace(session, options=rest) if held else session
-        room = int(_RESIDENT_SHARE * session.budget.room(compiled=True)) - held
-        may_load = not session.budget.workers and (must_keep or not _is_at_hand(operand))
-        if may_load and (constant := _load(within, operand, room)):
-            replaced[operand], held = constant, held + constant.source.nbytes
-        elif must_keep or _would_be_stored(session, operand):
-            replaced[operand] = Constant(persist(within, [operand])[0])
+        settled, held = settle_operand(
+            session, operand, held, is_any_kept and operand in from_arrays
+        )
+        if settled is not operand:
+            replaced[operand] = settled
     for each in order:
         replaced.setdefault(each, rebuild(each, replaced.__getitem__) if each in varying else each)
     return [replaced[each] for each in outputs], held
+
+
+def settle_operand(
+    session: Session, operand: Node, held: int = 0, must_keep: bool = False
+) -> tuple[Node, int]:
+    """Return `operand` in the form that is quickest to read often, and the bytes held by then."""
+    rest = replace(session.options, memory=max(1, session.budget.memory - held))
+    within = replace(session, options=rest) if held else session
+    room = int(_RESIDENT_SHARE * session.budget.room(compiled=True)) - held
+    may_load = not session.budget.workers and (must_keep or not _is_at_hand(operand))
+    if may_load and (constant := _load(within, operand, room)):
+        return constant, held + constant.source.nbytes
+    if must_keep or _would_be_stored(session, operand):
+        return Constant(persist(within, [operand])[0]), held
+    return operand, held
 
 
 def _reads_an_array(operand: Node) -> bool:

@@ -10,6 +10,7 @@ from outcore.base.errors import BudgetError
 from outcore.base.units import format_bytes
 from outcore.graph.core.lowering import Planner, TaskLimits, TaskTooLargeError
 from outcore.graph.core.node import Node, Stage
+from outcore.scheduling.identity.identify import inputs_of
 from outcore.scheduling.planning.budget import free_memory
 from outcore.scheduling.planning.fit import Lowered, fit_to_budget, refusal
 from outcore.scheduling.planning.lower import GraphPlanner, own_stage, result_stage
@@ -39,6 +40,7 @@ def lower_graph(
             return lowered
         return replace(lowered, reserved=lowered.reserved + planner.loaded)
 
+    session.executor.load_libraries({n for data in inputs_of(outputs) for n in data.libraries})
     if pinned is None:
         return fit_to_budget(outputs, lower, session.budget, session.options, portable, reserved)
     try:

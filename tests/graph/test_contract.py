@@ -19,7 +19,7 @@ from outcore.scheduling.running import task as tasks
 from outcore.scheduling.running import threads
 from strict_runs import shuffle_tasks
 
-CASES = cases.CASES | cases.FACTOR_CASES
+CASES = cases.CASES | cases.FACTOR_CASES | cases.ANALYSIS_CASES
 pytestmark = pytest.mark.parametrize("name", CASES)
 
 

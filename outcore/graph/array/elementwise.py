@@ -56,6 +56,11 @@ IMAG = Function("imag", kernels.imag)
 RELU = Function("relu", kernels.relu)
 RELU_GRAD = Function("relu_grad", kernels.relu_grad, temporary_bytes=1)
 STORED = Function("stored", kernels.ones)
+FILL_NAN = Function("fill_nan", kernels.fill_nan, temporary_bytes=1)
+NAN_TO_NUM = Function("nan_to_num", kernels.nan_to_num, 4 * cost.SIMPLE, temporary_bytes=12)
+ROUND = Function("round", kernels.round_to, 2 * cost.SIMPLE, temporary_bytes=16)
+ISCLOSE = Function("isclose", kernels.isclose, 8 * cost.SIMPLE, temporary_bytes=48)
+REQUIRE_HERMITIAN = Function("check_symmetry", kernels.require_hermitian)
 
 
 @node
@@ -131,8 +136,14 @@ class Elementwise(Fused):
 
     def gradient(self, upstream: Node, position: int) -> Node | None:
         at = [i for i, each in enumerate(self.operands) if isinstance(each, Node)][position]
-        if self.function in (CAST, REAL):
+        if self.function in (CAST, REAL, REQUIRE_HERMITIAN):
             return upstream
+        if self.function is ROUND:
+            return None
+        if self.function is FILL_NAN:
+            return where(ufunc(np.isnan, dense(self.inputs[0])), 0, upstream)
+        if self.function is NAN_TO_NUM:
+            return where(ufunc(np.isfinite, dense(self.inputs[0])), upstream, 0)
         if self.function is IMAG:
             return ufunc(np.multiply, upstream, 1j)
         if self.function in (RELU, RELU_GRAD):

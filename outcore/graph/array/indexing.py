@@ -148,7 +148,7 @@ def _parse_index(item: Any, size: int) -> range:
         raise InvalidIndexError(f"index {item} is outside an axis of size {size}") from None
     except (TypeError, ValueError):
         raise UnsupportedError(
-            f"a tensor is indexed by integers, slices, None and ..., not by {item!r}; "
-            "for a mask, use oc.where"
+            f"a tensor is indexed by integers, slices, None, ..., and arrays of integers or "
+            f"booleans, not by {item!r}"
         ) from None
     return range(position, position + 1)

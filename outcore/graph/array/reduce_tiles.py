@@ -246,10 +246,15 @@ def _count_temporary_bytes(arithmetic: Reducer | Bundle, x: Node) -> int:
 
 
 def lower_reduction(
-    planner: Planner, x: Node, arithmetic: Reducer | Bundle, axes: tuple[int, ...], dtype: np.dtype
+    planner: Planner,
+    x: Node,
+    arithmetic: Reducer | Bundle,
+    axes: tuple[int, ...],
+    dtype: np.dtype,
+    skips_zeros: bool = True,
 ) -> Node:
     """Return the stage that reduces `x` over `axes`, and keeps them with size 1."""
-    if not isinstance(arithmetic, Bundle) or not arithmetic.steps:
+    if skips_zeros and (not isinstance(arithmetic, Bundle) or not arithmetic.steps):
         x = undo_dense(x)  # An expression, in contrast, might not map the zeros to zero.
     kind, list_sizes = ReduceTiles, _size_dense
     if x.sparse:

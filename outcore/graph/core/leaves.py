@@ -1,4 +1,4 @@
-"""Leaves: data in files or memory, and tensors filled with one value."""
+"""Leaves: data in files or memory, and tensors that follow from their shape."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import scipy.sparse as sp
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Region, Shape, extent
 from outcore.base.units import KiB
+from outcore.graph.core import cost
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import Materialize, materialize
 from outcore.graph.core.node import Fused, Leaf, Node, node
@@ -83,6 +84,25 @@ class Full(Fused):
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
         return np.broadcast_to(np.array(self.value, self.dtype), extent(region))
+
+
+@node
+class Counter(Fused):
+    """A tensor in which each element is its own position in C order."""
+
+    shape: Shape
+    dtype = np.dtype("int64")
+    name = "counter"
+    cost = cost.SIMPLE
+
+    def working_bytes(self, region: Region) -> int:
+        return 2 * self.block_bytes(region) + 8 * sum(extent(region))
+
+    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
+        positions = np.zeros((), self.dtype)
+        for span, size in zip(region, self.shape, strict=True):
+            positions = positions[..., np.newaxis] * size + np.arange(span.start, span.stop)
+        return positions
 
 
 def constant(array: Any, dtype: np.dtype | None = None) -> Constant:

@@ -24,7 +24,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 def _load_routine(name: str) -> Any:
     from scipy.linalg import cython_blas, cython_lapack
 
-    module: Any = cython_lapack if name.endswith(("potrf", "trtri", "laset")) else cython_blas
+    module: Any = cython_blas if name in cython_blas.__pyx_capi__ else cython_lapack
     capsule = module.__pyx_capi__[name]
     signature = _capsule_name(capsule)
     if b", int *" not in signature:
@@ -33,7 +33,8 @@ def _load_routine(name: str) -> Any:
     return ctypes.CFUNCTYPE(None, *arguments)(_capsule_pointer(capsule, signature))
 
 
-def _call(name: str, dtype: np.dtype, *arguments: bytes | int | np.ndarray) -> None:
+def call_routine(name: str, dtype: np.dtype, *arguments: bytes | int | np.ndarray) -> None:
+    """Call the variant of a routine for `dtype`, with Fortran's own arguments."""
     pointers = [
         a.ctypes.data
         if isinstance(a, np.ndarray)
@@ -78,7 +79,8 @@ def gemm(c: np.ndarray, a: np.ndarray, b: np.ndarray, alpha: float = 1.0) -> Non
     (a_flag, *left), (b_flag, *right) = _pass_operand(a, c.dtype), _pass_operand(b, c.dtype)
     sizes = c.shape[1], c.shape[0], a.shape[1]
     scale, one = np.array(alpha, c.dtype), np.array(1, c.dtype)
-    _call("gemm", c.dtype, b_flag, a_flag, *sizes, scale, *right, *left, one, *_pass_target(c))  # type: ignore[arg-type]
+    arguments: Any = *sizes, scale, *right, *left, one, *_pass_target(c)
+    call_routine("gemm", c.dtype, b_flag, a_flag, *arguments)
 
 
 def rank_update(c: np.ndarray, a: np.ndarray, alpha: float, conjugate: bool) -> None:
@@ -90,7 +92,7 @@ def rank_update(c: np.ndarray, a: np.ndarray, alpha: float, conjugate: bool) -> 
     name, scalar = ("herk", c.real.dtype) if hermitian else ("syrk", c.dtype)
     flag = b"C" if hermitian else b"T" if flag == b"N" else b"N"
     scale, one = np.array(alpha, scalar), np.array(1, scalar)
-    _call(name, c.dtype, b"U", flag, *a.shape, scale, a, leading, one, *_pass_target(c))
+    call_routine(name, c.dtype, b"U", flag, *a.shape, scale, a, leading, one, *_pass_target(c))
 
 
 def trsm(t: np.ndarray, b: np.ndarray, *, lower: bool, left: bool) -> None:
@@ -109,20 +111,22 @@ def _apply_triangle(name: str, t: np.ndarray, b: np.ndarray, lower: bool, left: 
     flag, t, leading = _pass_operand(t, b.dtype)
     side, triangle = b"R" if left else b"L", b"U" if lower == (flag == b"N") else b"L"
     sizes, one = b.shape[::-1], np.array(1, b.dtype)
-    _call(name, b.dtype, side, triangle, flag, b"N", *sizes, one, t, leading, *_pass_target(b))
+    call_routine(
+        name, b.dtype, side, triangle, flag, b"N", *sizes, one, t, leading, *_pass_target(b)
+    )
 
 
 def trtri(t: np.ndarray) -> int:
     """Invert the lower triangle in place. Return 0, or the number of a zero pivot, from 1."""
     info = np.zeros((), np.int32)
-    _call("trtri", t.dtype, b"U", b"N", t.shape[0], *_pass_target(t), info)
+    call_routine("trtri", t.dtype, b"U", b"N", t.shape[0], *_pass_target(t), info)
     return int(info)
 
 
 def potrf(a: np.ndarray) -> int:
     """Factor the lower triangle in place. Return 0, or the number of the failing pivot, from 1."""
     info = np.zeros((), np.int32)
-    _call("potrf", a.dtype, b"U", a.shape[0], *_pass_target(a), info)
+    call_routine("potrf", a.dtype, b"U", a.shape[0], *_pass_target(a), info)
     return int(info)
 
 
@@ -130,4 +134,4 @@ def clear_upper(a: np.ndarray) -> None:
     """Zero a square matrix above its diagonal."""
     if len(a) > 1:
         above, zero = a[:-1, 1:], np.zeros((), a.dtype)
-        _call("laset", a.dtype, b"L", *above.shape, zero, zero, *_pass_target(above))
+        call_routine("laset", a.dtype, b"L", *above.shape, zero, zero, *_pass_target(above))

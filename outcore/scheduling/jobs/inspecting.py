@@ -85,7 +85,9 @@ def inspect_output(
 
     # These come before any talk of overwrite=True, which must never be advised in vain.
     for path in dict.fromkeys([location, output.location]):  # A link may be a group's member too.
-        if conflict := find_conflict(path, output.writer.appearance(output), output.shape):
+        if conflict := find_conflict(
+            path, output.writer.appearance(output), output.shape, output.dims
+        ):
             return Foreign(f"{output.location} is not written, as {conflict}; use another path")
     if is_absent:
         return Absent()
@@ -147,6 +149,9 @@ def _find_obstacle(output: Output) -> str | None:
     if appearance is Appearance.FILE and is_zarr_expected and (node is None or node.is_tensor):
         return f"is Zarr, and its readers could not open {output.format.name}; use another path"
     if node is None or node.is_tensor:
+        return None
+    is_both_anndata = output.annotations.is_anndata and node.encoding == "anndata"
+    if is_both_anndata or (output.key and node.is_saved_around(output.key)):
         return None
     members = node.read_members()
     others = [n for n in location.children() if n != output.key and (location / n).is_folder()]

@@ -7,13 +7,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from outcore.base.dtypes import BFLOAT16
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.graph.core.node import Node
 from outcore.scheduling.identity.identify import digest
 from outcore.storage.files.location import Location
-from outcore.storage.formats.registry import Format, choose_output_format
+from outcore.storage.formats.annotations import Annotations
+from outcore.storage.formats.registry import ANNDATA, ZARR, ZARR_2, Format, choose_output_format
 from outcore.storage.formats.writers import Destination, Writer
-from outcore.storage.formats.zarr.nodes import read_node
+from outcore.storage.formats.zarr.nodes import is_in_anndata, read_enclosing, read_node
 from outcore.storage.source import Data
 from outcore.storage.tiles.layout import Tiles
 
@@ -27,21 +29,28 @@ class Output(Destination):
     format: Format
     writer: Writer
 
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """What a job's identity records of its output."""
+        # An annotated array is the same whether it was saved with its group or joined one.
+        return self.format.name, self.annotations.fingerprint() if self.annotations else self.key
+
     def finish(self, tiles: Tiles, notes: Mapping[str, Any], memory: int) -> Location:
         """Complete the output in the job's folder, and return where it is."""
         finished = self.writer.finish(self, tiles, notes, memory)
+        if not self.key:
+            self.annotations.add_members(self.location.parent)
         if not self.writer.is_store:
             # Where the storage has no place for a mark, repeating the job needs overwrite=True.
-            finished.write_mark(
-                _mark(finished, notes["job"]["id"] + "".join(notes["job"]["samples"]))
-            )
+            array = finished / self.key if self.key else finished
+            array.write_mark(_mark(array, notes["job"]["id"] + "".join(notes["job"]["samples"])))
             finished.sync()  # These formats have no checksums to show what a power cut lost.
         return finished
 
     def is_marked(self, job: str) -> bool:
         """Whether `job` wrote this in a format that has no notes, and nothing has changed it."""
-        mark = self.location.read_mark()
-        return mark is not None and mark == _mark(self.location, job)
+        mark = self.array.read_mark()
+        return mark is not None and mark == _mark(self.array, job)
 
     def check_outside(self, inputs: Iterable[Data]) -> None:
         """Refuse to write inside an input. Replacing one, or joining its group, is allowed."""
@@ -70,19 +79,48 @@ def _mark(file: Location, job: str) -> bytes:
     return digest(job, sorted(file.files().items()) if file.is_folder() else file.stat()).encode()
 
 
-def output_for(root: Node, location: Location, name: str | None, key: str | None) -> Output:
-    """Describe the output of `root` in the format `name`, and refuse one that cannot be written."""
+def output_for(
+    root: Node,
+    location: Location,
+    name: str | None,
+    key: str | None,
+    annotations: Annotations = Annotations(),  # noqa: B008
+    is_plain: bool = True,
+) -> Output:
+    """Describe the output of `root` in the format `name`, and refuse one that cannot be written.
+
+    A tensor that is not plain has notes, and so is always written as outcore's own store.
+    """
     format = choose_output_format(location, name)
+    if format is ZARR and is_plain and root.dtype != BFLOAT16:
+        format = _suit_group(root, location, key, annotations)
     writer = format.write
     assert writer is not None
     if not writer.is_store and not location.is_local:
         raise UnsupportedError(
-            f"save: only Zarr can be written to a URL, and {location} is {format.name}"
+            f"save: only outcore's own Zarr can be written to a URL, and {location} would be "
+            f"{format.name}"
         )
     if _BUCKET.fullmatch(str(location)):
         raise InvalidArgumentError(f"save: {location} is a whole bucket; add a name for the store")
-    if key is not None and not (writer.is_store and str(key).replace("-", "_").isidentifier()):
+    takes_key = writer.is_store or annotations.is_anndata
+    if key is not None and not (takes_key and str(key).replace("-", "_").isidentifier()):
         raise InvalidArgumentError(f"save: key is {key!r}; give a plain name, and only for Zarr")
-    output = Output(location, key, root.shape, root.dtype, root.sparse, format, writer)
+    output = Output(
+        location, key, root.shape, root.dtype, root.sparse, format, writer, annotations=annotations
+    )
     writer.check(format.name, output)
     return output
+
+
+def _suit_group(
+    root: Node, location: Location, key: str | None, annotations: Annotations
+) -> Format:
+    """Choose the kind of Zarr that the readers of the group around an output understand."""
+    if root.sparse:
+        is_element = annotations.is_anndata or (
+            not annotations and key is None and is_in_anndata(location)
+        )
+        return ANNDATA if is_element else ZARR
+    parent = None if key else next(iter(read_enclosing(location.resolve())), None)
+    return ZARR_2 if parent and parent.version == 2 else ZARR

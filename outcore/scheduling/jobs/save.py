@@ -90,7 +90,7 @@ class Saving:
         output = self.output
         with guard_call(self.session):
             output.check_outside(inputs_of(self.graph))
-            settings = output.format.name, output.key, self.notes.settings
+            settings = *output.settings, self.notes.settings
             self.identity = identify(self.graph, settings)
             self.samples = sample_files(inputs_of(self.graph))
             found = self._inspect_unclaimed()

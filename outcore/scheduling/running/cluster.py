@@ -34,8 +34,15 @@ class ClusterExecutor(Executor):
 
     def __init__(self, options: Options, checkpoint: Callable[[], None]) -> None:
         self.client, self.patience = options.client, options.patience
+        self._options, self._libraries = options, set[str]()
         workers = preflight.survey(self.client, self.patience)
         super().__init__(for_workers(options, workers), checkpoint)
+
+    def load_libraries(self, names: Collection[str]) -> None:
+        if not self._libraries.issuperset(names):
+            self._libraries.update(names)
+            workers = preflight.survey(self.client, self.patience, sorted(self._libraries))
+            self.budget = for_workers(self._options, workers)
 
     def check_visible(self, inputs: Collection[Location], marks: Collection[Location]) -> None:
         preflight.check_visible(self.client, inputs, marks)

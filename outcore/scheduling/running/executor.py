@@ -31,6 +31,9 @@ class Executor(ABC):
     def check_visible(self, inputs: Collection[Location], marks: Collection[Location]) -> None:
         """Raise unless tasks can see the inputs, and the files that mark this run's folders."""
 
+    def load_libraries(self, names: Collection[str]) -> None:  # noqa: B027
+        """Import modules wherever tasks run, so that `budget` leaves room for them."""
+
     def find_sound_tiles(self, place: Tiles, coords: Collection[Coord]) -> set[Coord]:
         """Those of `coords` that pass their checksums."""
         sound: set[Coord] = set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import multiprocessing
 import os
 import signal
@@ -23,8 +24,11 @@ from outcore.storage.files.location import Location
 _ANSWER_SECONDS = 30
 
 
-def survey(client: Any, patience: float) -> list[Worker]:
-    """Each worker's size, once all of them and the scheduler are known to have this outcore."""
+def survey(client: Any, patience: float, libraries: Collection[str] = ()) -> list[Worker]:
+    """Each worker's size, once all of them and the scheduler are known to have this outcore.
+
+    The workers first import `libraries`, which then count in their size.
+    """
 
     # A nested function is sent whole, so a worker needs no outcore to run it.
     def version() -> str | None:
@@ -46,7 +50,7 @@ def survey(client: Any, patience: float) -> list[Worker]:
                 version, callback_timeout=_ANSWER_SECONDS
             )
             _check_versions(versions)
-            if facts := _ask_workers(client, _describe_worker, here):
+            if facts := _ask_workers(client, _describe_worker, here, libraries):
                 return [Worker(*sizes, process == here) for *sizes, process in facts.values()]  # type: ignore[call-arg]
     raise ClusterError("the workers do not answer; look in their logs for the cause")
 
@@ -113,9 +117,11 @@ def _leave_interrupts_to(driver: str) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _describe_worker(driver: str, dask_worker: Any) -> tuple[int, int, int, bool, str]:
-    import scipy.linalg  # noqa: F401  # Tasks will load it, so it belongs in the baseline.
-
+def _describe_worker(
+    driver: str, libraries: Collection[str], dask_worker: Any
+) -> tuple[int, int, int, bool, str]:
+    for name in ("scipy.linalg", *libraries):  # Tasks will load these, so they are in the baseline.
+        importlib.import_module(name)
     _leave_interrupts_to(driver)
     buffers.release()
     limit = dask_worker.memory_manager.memory_limit or 0

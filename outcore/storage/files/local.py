@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import shutil
 import uuid
@@ -110,6 +111,9 @@ class LocalLocation(Location):
 
     def children(self) -> list[str]:
         return sorted(os.listdir(self.path)) if self.is_folder() else []
+
+    def list_matches(self) -> list[Self]:
+        return [type(self)(path) for path in sorted(glob.glob(self.path, recursive=True))]
 
     def open(self) -> BinaryIO:
         return open(self.path, "rb")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from outcore.base.errors import InvalidArgumentError
+from outcore.base.errors import InvalidArgumentError, MissingFileError
 from outcore.storage.files.local import LocalLocation
 from outcore.storage.files.location import Location
 from outcore.storage.files.remote import RemoteLocation
@@ -28,3 +29,19 @@ def locate(
     climbed, up, rest = os.path.expanduser(text).rpartition("/../")
     start = os.path.realpath(climbed + up) + "/" if up else ""
     return LocalLocation(os.path.abspath(start + rest))
+
+
+def locate_all(
+    paths: Any, storage_options: Mapping[str, Any] | None = None, op: str = "outcore"
+) -> list[Location]:
+    """Locate a path, each of a list, or all that match a pattern, in the order of their names."""
+    if isinstance(paths, list | tuple) and paths:
+        return [locate(each, storage_options, op) for each in paths]
+    location = locate(paths, storage_options, op)
+    # In a URL, a question mark starts a query, and brackets may hold an address.
+    is_pattern = glob.has_magic(os.fsdecode(paths)) if location.is_local else "*" in str(location)
+    if not is_pattern or location.exists():
+        return [location]
+    if not (found := location.list_matches()):
+        raise MissingFileError(f"{location} does not exist, and matches no file; check the path")
+    return found

@@ -142,6 +142,10 @@ class Location(ABC):
         """List the names directly below this folder, in order. A missing folder has none."""
 
     @abstractmethod
+    def list_matches(self) -> list[Self]:
+        """List what this path matches as a pattern with wildcards, in the order of the names."""
+
+    @abstractmethod
     def open(self) -> BinaryIO:
         """Open this file to read it as a stream."""
 

@@ -50,3 +50,9 @@ class _RangedFile(io.RawIOBase):
             buffer[: data.size] = data.data
         self.position += data.size
         return data.size
+
+
+def read_start(location: Location, count: int) -> bytes:
+    """Read the first `count` bytes of a file, or all of a shorter one."""
+    with open_ranged(location, location.stat().size) as file:
+        return file.read(count)

@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, Self
 
 import numpy as np
@@ -125,6 +125,11 @@ class RemoteLocation(Location):
             names = (name.rstrip("/") for name in fs.ls(path, detail=False))
             return sorted(name.rpartition("/")[2] for name in names if name != path)
         return []
+
+    def list_matches(self) -> list[Self]:
+        with self.filesystem() as (fs, path):
+            start = self.path.removesuffix(path)
+            return [replace(self, path=start + name) for name in sorted(fs.glob(path))]
 
     def read_bytes(self) -> bytes:
         with self.filesystem() as (fs, path):

@@ -64,8 +64,13 @@ class ChunkedArray(Source):
         )
         with self._open_checked() as array:
             for part in boxes(region, box):
-                out[index(part, region)] = self._decode(np.asarray(array[index(part)[:-1]]))
+                out[index(part, region)] = self._decode(
+                    np.asarray(self._select(array, index(part)[:-1]))
+                )
         return out
+
+    def _select(self, array: Any, cuts: tuple[Any, ...]) -> Any:
+        return array[cuts]
 
     def _decode(self, stored: np.ndarray) -> np.ndarray:
         return stored

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from operator import index
 from typing import Any, NamedTuple
@@ -13,7 +13,6 @@ from outcore.base.errors import FormatError, InvalidArgumentError
 from outcore.storage.files.location import Location
 from outcore.storage.formats.chunked import ChunkedArray
 from outcore.storage.formats.compressed import Compressed, SourceVector
-from outcore.storage.formats.packing import warn_if_packed
 from outcore.storage.source import Data
 
 _KEYS_SHOWN = 40
@@ -27,6 +26,7 @@ class Item(NamedTuple):
 
     is_array: bool
     attributes: Mapping[str, Any]
+    dimensions: Sequence[str] = ()
 
     @property
     def compressed_axis(self) -> int | None:
@@ -39,6 +39,11 @@ class Item(NamedTuple):
     @property
     def is_tensor(self) -> bool:
         return self.is_array or self.compressed_axis is not None
+
+    def list_coordinates(self) -> list[str]:
+        """The names of the neighbours that, by the CF conventions, only describe this array."""
+        named = (self.attributes.get(role) for role in ("coordinates", "bounds", "grid_mapping"))
+        return [*self.dimensions, *" ".join(n for n in named if isinstance(n, str)).split()]
 
 
 class Hierarchy(ABC):
@@ -63,20 +68,23 @@ class Hierarchy(ABC):
 
     def open(self, key: str | None) -> Data:
         """Open the tensor at `key`. With no key, open AnnData's X or the only tensor."""
-        path = self._choose_key() if key is None else key
+        path = self.choose_key() if key is None else key
         item = None if path is None else self.find(path)
         if path is None or item is None or not item.is_tensor:
             self.explain_absence(path or "X")
             raise make_key_error(
                 self.location, key, self._list_tensors(path if path and item else "")
             )
-        if item.compressed_axis is None or item.is_array:
-            array = self.open_array(path)
-            warn_if_packed(array.label, item.attributes)
-            return array
-        return self._open_sparse(path, item, item.compressed_axis)
+        return self.open_tensor(path, item)
 
-    def _choose_key(self) -> str | None:
+    def open_tensor(self, key: str, item: Item) -> Data:
+        """Open the array or the sparse group that `find` has found at `key`."""
+        if item.compressed_axis is None or item.is_array:
+            return self.open_array(key)
+        return self._open_sparse(key, item, item.compressed_axis)
+
+    def choose_key(self) -> str | None:
+        """The key of the one tensor that a user can mean without giving a key, if there is one."""
         root = self.find("")
         if root and root.is_tensor:
             return ""
@@ -84,7 +92,11 @@ class Hierarchy(ABC):
             return "X" if self.find("X") else None
         if self.find("X") and self.find("var"):  # `raw` and old files are not marked as AnnData.
             return "X"
-        keys = list(islice(self._list_tensors(""), 2))
+        keys = list(islice(self._list_tensors(""), _KEYS_SHOWN))
+        if 1 < len(keys) < _KEYS_SHOWN:
+            items = filter(None, map(self.find, keys))
+            coordinates = {name for item in items for name in item.list_coordinates()}
+            keys = [key for key in keys if key not in coordinates]
         return keys[0] if len(keys) == 1 else None
 
     def _list_tensors(self, key: str) -> Iterator[str]:

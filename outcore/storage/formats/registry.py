@@ -12,12 +12,17 @@ from outcore.base.errors import (
     UnsupportedError,
 )
 from outcore.storage.files.location import JOB_SUFFIX, Location
+from outcore.storage.files.ranged_file import read_start
 from outcore.storage.formats import writers
 from outcore.storage.formats.hdf5 import open_hdf5
+from outcore.storage.formats.labels import decode, read_attributes
+from outcore.storage.formats.matlab import open_matlab
 from outcore.storage.formats.matrix_market.read import MatrixMarket
+from outcore.storage.formats.netcdf import CLASSIC, open_netcdf
 from outcore.storage.formats.npy import open_flat, open_npy
 from outcore.storage.formats.npz import open_npz
-from outcore.storage.formats.zarr.array import open_zarr
+from outcore.storage.formats.packing import warn_if_packed
+from outcore.storage.formats.zarr.array import ZarrGroups, open_zarr
 from outcore.storage.formats.zarr.files import FolderFiles, ZippedFiles
 from outcore.storage.source import Data
 from outcore.storage.tiles import metadata
@@ -52,6 +57,8 @@ class Format:
 
 def _open_folder(location: Location, key: str | None) -> Data:
     store = metadata.open_store(location / key if key else location)
+    if store is None and key is None and (chosen := ZarrGroups(FolderFiles(location)).choose_key()):
+        store = metadata.open_store(location / chosen)
     return store or open_zarr(FolderFiles(location), key)
 
 
@@ -65,6 +72,9 @@ def _without_key(open_file: Callable[[Location], Data]) -> Opener:
 
 
 ZARR = Format("zarr", (".zarr",), _open_folder, writers.StoreWriter())
+ANNDATA = Format("anndata", (), _open_folder, writers.AnnDataWriter(), (".zarr",))
+# Nobody asks for this one by name. It is used inside a group that is in that version of Zarr.
+ZARR_2 = Format("zarr-v2", (), _open_folder, writers.Version2Writer(), (".zarr",))
 FORMATS = (
     ZARR,
     Format("npy", (".npy",), _without_key(open_npy), writers.FlatWriter(True), (".bin",)),
@@ -76,17 +86,19 @@ FORMATS = (
         writers.MatrixMarketWriter(),
         (".gz", ".txt"),
     ),
-    Format("anndata", (), _open_folder, writers.AnnDataWriter(), (".zarr",)),
+    ANNDATA,
     Format("zip", (".zip",), lambda location, key: open_zarr(ZippedFiles(location), key), None),
     Format("npz", (".npz",), open_npz, writers.NpzWriter()),
     Format("hdf5", (".h5ad", ".h5", ".hdf5", ".hdf"), open_hdf5, None),
 )
 WRITABLE = {each.name: each for each in FORMATS if each.write}
+_NETCDF = ".nc", ".nc4", ".cdf", ".netcdf"
+_HDF5 = b"\x89HDF\r\n\x1a\n"
 # Without format=, `save` refuses these names. It warns of the names in the second list instead,
 # because released versions have written Zarr under them.
 _REFUSED = (".gz", ".csv")
 _OTHER_PROGRAMS = (
-    *(".nc", ".nc4", ".cdf", ".netcdf", ".grib", ".grib2", ".grb", ".fits", ".nii", ".n5"),
+    *(*_NETCDF, ".grib", ".grib2", ".grb", ".fits", ".nii", ".n5"),
     *(".he5", ".h5mu", ".loom", ".mat", ".rds", ".rdata", ".pkl", ".pickle", ".joblib"),
     *(".parquet", ".pq", ".feather", ".arrow", ".orc", ".avro", ".xlsx", ".db", ".sqlite"),
     *(".tsv", ".txt", ".json", ".jsonl", ".tif", ".tiff", ".png", ".jpg", ".jpeg"),
@@ -116,22 +128,48 @@ def choose_output_format(location: Location, name: str | None) -> Format:
     return format
 
 
-def open_data(location: Location, key: str | None = None) -> Data:
-    """Open the tensor at `location`, reading only its metadata. `key` names one among several."""
+def open_data(location: Location, key: str | None = None, decodes: bool | None = None) -> Data:
+    """Open the tensor at `location`, reading only its metadata. `key` names one among several.
+
+    By default NetCDF is decoded, and any other format is read as it is stored.
+    """
     key = _normalize_key(key)
     if not location.resolve().exists():
         raise _missing_error(location)
-    if location.is_folder():
-        return _open_folder(location, key)
+    opener = _open_folder if location.is_folder() else _choose_opener(location)
+    data = opener(location, key)
+    if decodes or (decodes is None and opener is open_netcdf):
+        return decode(data)
+    if decodes is None:
+        warn_if_packed(data.label, read_attributes(data))
+    return data
+
+
+def _choose_opener(location: Location) -> Opener:
+    """Go by a file's name or, if that names no format, by its first bytes."""
     format = format_named_by(location)
-    if format is None or format is ZARR or format.open is None:
-        files = (each for each in FORMATS if each.open and each is not ZARR)
-        raise FormatError(
-            f"{location} is not named as a format that outcore opens: a Zarr folder, or a file "
-            f"that ends in {', '.join(s for each in files for s in each.suffixes)}. For a "
-            "headerless file of elements, use oc.immutable_const"
+    if format and format.open and format is not ZARR:
+        return format.open
+    start = b"" if location.is_special() else read_start(location, 4096 + len(_HDF5))
+    # HDF5 may come after a block that another program uses, whose size is a power of two.
+    is_hdf5 = any(start.startswith(_HDF5, at) for at in (0, 512, 1024, 2048, 4096))
+    if start.startswith(b"MATLAB") and not is_hdf5:
+        raise UnsupportedError(
+            f"{location} is a MATLAB file from before version 7.3; save it with -v7.3, or pass "
+            "what scipy.io.loadmat reads to oc.asarray"
         )
-    return format.open(location, key)
+    if location.name.lower().endswith(_NETCDF) or start[:4] in [
+        CLASSIC + bytes([n]) for n in (1, 2, 5)
+    ]:
+        return open_netcdf
+    if is_hdf5:
+        return open_matlab if start.startswith(b"MATLAB") else open_hdf5
+    files = (each for each in FORMATS if each.open and each is not ZARR)
+    raise FormatError(
+        f"{location} is not named as a format that outcore opens: a Zarr folder, or a file "
+        f"that ends in {', '.join(s for each in files for s in each.suffixes)}, .nc or .mat. For "
+        "a headerless file of elements, use oc.immutable_const"
+    )
 
 
 def _normalize_key(key: str | None) -> str | None:

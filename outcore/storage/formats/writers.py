@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,15 +14,18 @@ from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import Shape
 from outcore.storage.files.location import Location
 from outcore.storage.formats.anndata import write_anndata_csr
+from outcore.storage.formats.annotations import Annotations
 from outcore.storage.formats.matrix_market.write import write_matrix_market
 from outcore.storage.formats.npy import npy_header
 from outcore.storage.formats.npz_writing import write_sparse_npz
+from outcore.storage.formats.packing import encode_fill_value
 from outcore.storage.formats.zarr.joining import Appearance
-from outcore.storage.formats.zarr.nodes import read_node
+from outcore.storage.formats.zarr.nodes import is_in_anndata, read_node
+from outcore.storage.formats.zarr.version_2 import write_version_2
 from outcore.storage.tiles import metadata
 from outcore.storage.tiles.flat import FlatTiles
 from outcore.storage.tiles.layout import Layout, Tiles
-from outcore.storage.tiles.store import METADATA, TileStore
+from outcore.storage.tiles.store import TileStore
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,23 @@ class Destination:
     shape: Shape
     dtype: np.dtype
     sparse: bool
+    annotations: Annotations = field(default_factory=Annotations, kw_only=True)
 
     @property
     def array(self) -> Location:
         """The location of the array itself."""
         return self.location / self.key if self.key else self.location
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        """The names by which xarray knows the axes."""
+        return self.annotations.dims or tuple(f"dim_{axis}" for axis in range(len(self.shape)))
+
+    def describe_dense(self) -> dict[str, Any]:
+        """Return the attributes of a dense array, with those that an AnnData around it wants."""
+        is_element = self.annotations.is_anndata or is_in_anndata(self.location)
+        encoding = {"encoding-type": "array", "encoding-version": "0.2.0"} if is_element else {}
+        return {**self.annotations.attrs, **encoding}
 
 
 class Writer(ABC):
@@ -81,11 +95,13 @@ class StoreWriter(Writer):
         self, to: Destination, tiles: TileStore, notes: Mapping[str, Any], memory: int
     ) -> Location:
         tiles.sweep()
-        metadata.finish(tiles, notes)
+        if to.key and to.annotations.dims is not None:
+            notes = {**notes, "group": to.annotations.members}
+        attributes = encode_fill_value(to.describe_dense(), to.dtype)
+        metadata.finish(tiles, notes, to.annotations.dims, attributes)
         if not to.key:
             return tiles.location
-        group = {"zarr_format": 3, "node_type": "group", "attributes": {}}
-        tiles.location.parent.put(METADATA, [json.dumps(group).encode()])
+        to.annotations.write_group(tiles.location.parent, to.key)
         return tiles.location.parent
 
 
@@ -111,16 +127,8 @@ class FlatWriter(Writer):
         return tiles.file
 
 
-class _MatrixWriter(Writer):
-    """Converts a finished store to a format that lists a matrix's entries."""
-
-    keeps_dtype = False
-
-    def check(self, name: str, to: Destination) -> None:
-        if len(to.shape) != 2:
-            raise InvalidArgumentError(
-                f"save: {name} holds a matrix, and the shape is {to.shape}; save to .zarr"
-            )
+class _ExportWriter(Writer):
+    """Converts a finished store to another format."""
 
     def finish(
         self, to: Destination, tiles: TileStore, notes: Mapping[str, Any], memory: int
@@ -132,6 +140,28 @@ class _MatrixWriter(Writer):
 
     @abstractmethod
     def _export(self, to: Destination, store: TileStore, export: Location, memory: int) -> None: ...
+
+
+class Version2Writer(_ExportWriter):
+    """Writes a dense array in Zarr v2."""
+
+    def appearance(self, to: Destination) -> Appearance:
+        return Appearance.VERSION_2
+
+    def _export(self, to: Destination, store: TileStore, export: Location, memory: int) -> None:
+        write_version_2(store, export, memory, to.describe_dense() | {"_ARRAY_DIMENSIONS": to.dims})
+
+
+class _MatrixWriter(_ExportWriter):
+    """Writes a format that lists a matrix's entries."""
+
+    keeps_dtype = False
+
+    def check(self, name: str, to: Destination) -> None:
+        if len(to.shape) != 2:
+            raise InvalidArgumentError(
+                f"save: {name} holds a matrix, and the shape is {to.shape}; save to .zarr"
+            )
 
 
 class MatrixMarketWriter(_MatrixWriter):
@@ -158,8 +188,12 @@ class AnnDataWriter(_MatrixWriter):
     """Writes AnnData's CSR group, in the same version of Zarr as the group that it joins."""
 
     def appearance(self, to: Destination) -> Appearance:
-        return Appearance.CSR
+        return Appearance.GROUP if to.key else Appearance.CSR
 
     def _export(self, to: Destination, store: TileStore, export: Location, memory: int) -> None:
-        group = read_node(to.location.resolve().parent)
-        write_anndata_csr(store, export, memory, group.version if group else 3)
+        if to.key:
+            write_anndata_csr(store, export / to.key, memory)
+            to.annotations.write_group(export, to.key)
+        else:
+            group = read_node(to.location.resolve().parent)
+            write_anndata_csr(store, export, memory, group.version if group else 3)

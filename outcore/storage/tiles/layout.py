@@ -49,7 +49,8 @@ class Layout:
     dtype: np.dtype
     sparse: bool = False
     pattern: Pattern | None = None  # It covers the last two axes. A sparse layout has one.
-    slab: Shape | None = None  # By default a dense tile's slabs are bands of whole rows.
+    # By default a dense tile's slabs are bands of whole rows. Other tiles' slabs count bytes.
+    slab: Shape | None = None
     fields: Fields | None = None  # With these, the grid has one axis, and each tile is a record.
 
     def tiles(self, region: Region | None = None) -> Iterator[Coord]:

@@ -35,8 +35,16 @@ def new_store(location: Location, layout: Layout, job: str) -> TileStore:
     return kind(location, layout, job)
 
 
-def finish(store: TileStore, notes: Mapping[str, Any] | None = None) -> TileStore:
-    """Write the metadata of a store whose tiles are all committed, and open it anew."""
+def finish(
+    store: TileStore,
+    notes: Mapping[str, Any] | None = None,
+    dims: Sequence[str] | None = None,
+    attributes: Mapping[str, Any] | None = None,
+) -> TileStore:
+    """Write the metadata of a store whose tiles are all committed, and open it anew.
+
+    `dims` and `attributes` are for other programs, and are outside the record's checksum.
+    """
     grid, fields = store.layout.grid, store.layout.fields
     record: dict[str, Any] = {
         "format": 2 if fields or "factor" in (notes or {}) else 1,
@@ -62,7 +70,9 @@ def finish(store: TileStore, notes: Mapping[str, Any] | None = None) -> TileStor
     if isinstance(store, RecordStore) and store.fields.estimates is not None:
         record["sizes"] = _pack(list(map(store.measure_record, range(store.shape[0]))))
     record["checksum"] = _hash_record(record)
-    document = _describe_as_zarr(record) | {"attributes": {"outcore": record}}
+    document = _describe_as_zarr(record) | {"attributes": {**(attributes or {}), "outcore": record}}
+    if dims is not None:
+        document["dimension_names"] = list(dims)
     store.location.put(METADATA, [json.dumps(document, indent=1).encode()])
     return _build_store(store.location, record)
 

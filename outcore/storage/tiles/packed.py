@@ -32,7 +32,8 @@ class PackedStore(TileStore):
         largest_slab: int = 256 * KiB,
     ) -> None:
         super().__init__(location, layout, job)
-        slab = min(largest_slab, round_up(ceil_div(largest, 16), 256))
+        wanted = ceil_div(largest, 16) if layout.slab is None else layout.slab[-1]
+        slab = min(largest_slab, round_up(wanted, 256))
         capacity, slab = packing or (round_up(largest, slab), slab)
         units = (1,) * len(self.shape)
         self._largest, self.chunk_shape, self.slab_shape = (

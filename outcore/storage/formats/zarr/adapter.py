@@ -6,7 +6,7 @@ zarr's own ZipStore cannot open a URL, and checks no CRC when it reads a part of
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, NoReturn
 
 import zarr
@@ -56,3 +56,17 @@ def _as_slice(request: ByteRequest | None) -> slice:
     return slice(
         request.offset if isinstance(request, OffsetByteRequest) else -request.suffix, None
     )
+
+
+class NamedArrays(_ReadOnlyStore):
+    """Lists only the arrays `names`, so that nothing else in a group disturbs xarray."""
+
+    supports_listing = True
+
+    def __init__(self, files: ZarrFiles, names: Sequence[str]) -> None:
+        super().__init__(files)
+        self.names = names
+
+    async def list_dir(self, prefix: str) -> AsyncIterator[str]:  # type: ignore[override]
+        for name in self.names:
+            yield name

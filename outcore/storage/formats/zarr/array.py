@@ -17,6 +17,7 @@ from outcore.base.units import MiB
 from outcore.storage.files.unchanged import make_change_error
 from outcore.storage.formats.chunked import ChunkedArray
 from outcore.storage.formats.groups import Hierarchy, Item, child_key, label_of
+from outcore.storage.formats.packing import decode_fill_value
 from outcore.storage.formats.zarr.files import ZarrFiles
 from outcore.storage.source import Data, check_shape
 from outcore.storage.tiles.metadata import parse_document
@@ -55,6 +56,15 @@ class ZarrArray(ChunkedArray):
     @cached_property
     def doubt(self) -> str | None:  # type: ignore[override]
         return self.files.find_doubt(self.key)
+
+    def read_attributes(self) -> dict[str, Any]:
+        """Read the attributes, with the `_FillValue` that xarray would find."""
+        with self._open_checked() as array:
+            attributes, fill = dict(array.attrs), array.metadata.fill_value
+        # In this version of Zarr, xarray masks the array's own fill value.
+        if self._version == 2 and "_ARRAY_DIMENSIONS" in attributes and fill is not None:
+            attributes["_FillValue"] = fill
+        return decode_fill_value(attributes)
 
     def count_written(self) -> int:
         return self.files.count_files(self.key) * self._per_file
@@ -95,7 +105,11 @@ class ZarrArray(ChunkedArray):
             raise kind(f"{self.label} {problem} ({error}); restore it or write it again") from None
 
 
-class _ZarrGroups(Hierarchy):
+def _list_texts(names: Any) -> list[str]:
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+class ZarrGroups(Hierarchy):
     """Each item's own metadata is read, since a consolidated copy can be stale."""
 
     def __init__(self, files: ZarrFiles) -> None:
@@ -103,14 +117,13 @@ class _ZarrGroups(Hierarchy):
 
     def find(self, key: str) -> Item | None:
         if (document := self._read_document(key, "zarr.json")) is not None:
-            return Item(document.get("node_type") == "array", document.get("attributes") or {})
+            is_array, names = document.get("node_type") == "array", document.get("dimension_names")
+            return Item(is_array, document.get("attributes") or {}, _list_texts(names))
         for name in (".zarray", ".zgroup"):
             if (document := self._read_document(key, name)) is not None:
                 attributes = self._read_document(key, ".zattrs") or {}
-                # In this version of Zarr, xarray masks the array's own fill value.
-                if "_ARRAY_DIMENSIONS" in attributes and document.get("fill_value"):
-                    attributes.setdefault("_FillValue", document["fill_value"])
-                return Item(name == ".zarray", attributes)
+                names = _list_texts(attributes.get("_ARRAY_DIMENSIONS"))
+                return Item(name == ".zarray", attributes, names)
         return None
 
     def children(self, key: str) -> list[str]:
@@ -135,7 +148,7 @@ class _ZarrGroups(Hierarchy):
 
 def open_zarr(files: ZarrFiles, key: str | None) -> Data:
     """Open the array or the sparse group that `key` names in a Zarr hierarchy."""
-    groups = _ZarrGroups(files)
+    groups = ZarrGroups(files)
     if groups.find("") is None and not (key and groups.find(key)):
         raise FormatError(
             f"{files.location} has no zarr.json, .zarray or .zgroup, so it is unfinished or is "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from enum import Enum, auto
 
 from outcore.base.regions import Shape
@@ -24,14 +25,17 @@ _ANNDATA_AXES = {
 class Appearance(Enum):
     """What other programs see in an output."""
 
-    ARRAY = auto()  # It is a Zarr v3 array of its values, with the dimensions dim_0, dim_1, ...
+    ARRAY = auto()  # It is a Zarr v3 array of its values.
+    VERSION_2 = auto()  # It is the same in Zarr v2.
     BYTES = auto()  # It is a Zarr v3 array that only outcore can decode.
     GROUP = auto()  # It is a Zarr v3 group around an array of its values.
     CSR = auto()  # It is AnnData's sparse matrix, in its group's version of Zarr.
     FILE = auto()  # It is not Zarr at all.
 
 
-def find_conflict(location: Location, appearance: Appearance, shape: Shape) -> str | None:
+def find_conflict(
+    location: Location, appearance: Appearance, shape: Shape, dims: Sequence[str]
+) -> str | None:
     """Say why an output at `location` would spoil another program's group, if it would."""
     groups, old = read_enclosing(location), read_node(location)
     if not groups or (appearance is Appearance.FILE and old is None):
@@ -41,7 +45,8 @@ def find_conflict(location: Location, appearance: Appearance, shape: Shape) -> s
         return f"it is inside the array {parent.location}"
     members = parent.read_members()
     foreign = [each for each in members.values() if each.is_tensor and not each.is_outcores]
-    if not foreign and not any(each.version == 2 or each.encoding for each in groups):
+    is_labelled = any(not name.startswith("dim_") for name in dims)
+    if not (foreign or is_labelled or any(each.version == 2 or each.encoding for each in groups)):
         return None
     reader = f"the programs that read the group {parent.location}"
     if parent.location != location.parent:
@@ -53,23 +58,25 @@ def find_conflict(location: Location, appearance: Appearance, shape: Shape) -> s
             f"{reader} cannot decode outcore's sparse or bfloat16 stores (they can read a dense "
             'float32 tensor, and AnnData can read format="anndata")'
         )
-    if parent.version == 2 and appearance is not Appearance.CSR:
-        return (
-            f"{reader} expect Zarr v2, and outcore writes its arrays in v3 (AnnData's sparse "
-            'matrices, with format="anndata", are written in either)'
+    if parent.version == 2 and appearance not in (Appearance.CSR, Appearance.VERSION_2):
+        return f"{reader} expect Zarr v2, in which outcore writes only plain arrays, with no key"
+    is_anndata = any(each.encoding == "anndata" for each in groups)
+    if not is_anndata and (is_labelled or any(each.dimensions for each in foreign)):
+        is_array = appearance in (Appearance.ARRAY, Appearance.VERSION_2)
+        return _find_xarray_conflict(
+            old, members, dict(zip(dims, shape, strict=True)) if is_array else {}
         )
-    if any(each.dimensions for each in foreign):
-        return _find_xarray_conflict(old, members, appearance, shape)
     return _find_anndata_conflict(location, groups, appearance, shape)
 
 
 def _find_xarray_conflict(
-    old: ZarrNode | None, members: dict[str, ZarrNode], appearance: Appearance, shape: Shape
+    old: ZarrNode | None, members: dict[str, ZarrNode], sizes: dict[str, int]
 ) -> str | None:
-    sizes = {f"dim_{axis}": size for axis, size in enumerate(shape)}
-    sizes = sizes if appearance is Appearance.ARRAY else {}
     if old and old.dimensions and not old.is_outcores and old.dimensions != list(sizes):
-        return f"xarray knows that array by the dimensions {old.dimensions}, which would be lost"
+        return (
+            f"xarray knows that array by the dimensions {old.dimensions}, which would be lost "
+            "unless they are given as dims="
+        )
     for name, member in members.items():
         for dimension, size in zip(member.dimensions, member.shape or (), strict=False):
             if sizes.get(dimension, size) != size and (not old or member.location != old.location):

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from outcore.storage.files.location import Location
 
 _V3, _V2_COPY = "zarr.json", ".zmetadata"
-_NO_MEMBERS = {"kind": "inline", "must_understand": False, "metadata": {}}
+NO_MEMBERS = {"kind": "inline", "must_understand": False, "metadata": {}}
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,13 @@ class ZarrNode:
         """Read the nodes directly below a group."""
         names = self.location.children() if self.shape is None else []
         return {name: node for name in names if (node := read_node(self.location / name))}
+
+    def is_saved_around(self, key: str) -> bool:
+        """Whether this group holds only the store `key` and what was saved together with it."""
+        members = self.read_members()
+        record = members[key].attributes.get("outcore") if key in members else None
+        saved = record.get("notes", {}).get("group") if isinstance(record, dict) else None
+        return saved is not None and members.keys() <= {key, *saved}
 
     def _field(self, document: str, name: str, kind: type) -> Any:
         value = self.documents.get(document, {}).get(name)
@@ -126,7 +133,7 @@ def _entries(node: ZarrNode, group: ZarrNode) -> dict[str, Any]:
         return {}
     if node.version == 2:
         return {f"{key}/{name}": document for name, document in node.documents.items()}
-    members = {"consolidated_metadata": _NO_MEMBERS} if node.shape is None else {}
+    members = {"consolidated_metadata": NO_MEMBERS} if node.shape is None else {}
     return {key: node.documents[_V3] | members}
 
 
@@ -137,3 +144,8 @@ def _read_json(file: Location) -> dict[str, Any]:
         if isinstance(document := json.loads(file.read_bytes()), dict):
             return document
     return {}
+
+
+def is_in_anndata(location: Location) -> bool:
+    """Whether one of the groups that hold `location` is an AnnData."""
+    return any(each.encoding == "anndata" for each in read_enclosing(location))

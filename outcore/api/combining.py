@@ -1,0 +1,54 @@
+"""Joining the same variable of several files along their coordinates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from outcore.api.tensor import Tensor
+from outcore.base.errors import FormatError
+from outcore.base.extras import require
+from outcore.storage.formats.labels import Labels
+
+
+def combine_by_coordinates(parts: Sequence[Tensor], names: Sequence[str]) -> Tensor:
+    """Order and join opened tensors as `xarray.open_mfdataset` does. `names` are their files."""
+    xarray = require("xarray", "netcdf", "Opening several files")
+    arrays = [each.to_xarray() for each in parts]
+    try:
+        for array, name in zip(arrays, names, strict=True):
+            _check_alike(arrays[0], array, name)
+        joined = xarray.combine_by_coords(
+            [array.to_dataset(name="values") for array in arrays],
+            data_vars="all",
+            coords="different",
+            compat="equals",
+            join="exact",
+            combine_attrs="drop_conflicts",
+        )["values"]
+        for dimension, labels in joined.indexes.items():
+            if not labels.is_unique:
+                raise ValueError(f"{dimension} has {labels[labels.duplicated()][0]} twice")
+        if joined.size != sum(each.size for each in parts):
+            raise ValueError("their coordinates do not tell them apart")
+    except (ValueError, TypeError) as error:
+        raise FormatError(
+            f"open: {names[0]} and {len(names) - 1} more cannot be joined by their coordinates "
+            f"({error}); open each, and join them with np.concatenate or np.stack"
+        ) from None
+    tensor = Tensor(joined.data._node)
+    tensor._labels = Labels(
+        joined.coords.to_dataset().coords, joined.dims, arrays[0].name, joined.attrs
+    )
+    return tensor
+
+
+def _check_alike(first: Labels, other: Labels, name: str) -> None:
+    def describe(each: Labels) -> dict[str, object]:
+        # Raw numbers that are packed differently do not mean the same, any more than other units.
+        meaning = ("units", "scale_factor", "add_offset", "_FillValue", "missing_value")
+        found = {key: str(each.attrs.get(key)) for key in meaning}
+        return {"variable": each.name, "dimensions": each.dims, **found}
+
+    for what, value in describe(other).items():
+        if value != (expected := describe(first)[what]):
+            raise ValueError(f"{name} has the {what} {value}, and the first file has {expected}")

@@ -1,0 +1,1 @@
+"""NumPy's functions on tensors. Each module lists its own in `FUNCTIONS`."""

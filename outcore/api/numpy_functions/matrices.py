@@ -1,0 +1,149 @@
+"""`numpy.linalg`, and the parts of a matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from outcore.api import linalg, tall
+from outcore.api.conversion import as_node, as_nodes
+from outcore.api.factor import cho_factor
+from outcore.api.numpy_functions.refusals import make_refusal
+from outcore.api.sources import asarray
+from outcore.api.tensor import Axis, Tensor
+from outcore.base.dtypes import real_of
+from outcore.base.errors import InvalidArgumentError
+from outcore.graph.array import statistics, views
+from outcore.graph.array.elementwise import REQUIRE_HERMITIAN, cast, elementwise
+from outcore.graph.core.leaves import Full
+from outcore.graph.core.node import Node
+from outcore.graph.linalg import general
+from outcore.graph.linalg.matrices import DiagonalMatrix, check_matrices
+from outcore.graph.linalg.whole import Whole
+from outcore.kernels.dense.small_solves import find_singular_values
+
+# Matrices of up to this many elements are factored by one task, and so may be of any kind.
+_MOST_GENERAL = 2**20
+
+
+class QRResult(NamedTuple):
+    Q: Tensor
+    R: Tensor
+
+
+class SlogdetResult(NamedTuple):
+    sign: Tensor
+    logabsdet: Tensor
+
+
+def _diagonal(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    pair = views.normal_axes("diagonal", (axis1, axis2), a.ndim)
+    order = *(axis for axis in range(a.ndim) if axis not in pair), *pair
+    return linalg.diagonal(a.transpose(order), offset)
+
+
+def _diag(v: Tensor, k: int = 0) -> Tensor:
+    if v.ndim not in (1, 2):
+        raise make_refusal(f"numpy.diag of shape {v.shape}")
+    if v.ndim == 2:
+        return linalg.diagonal(v, k)
+    return Tensor(DiagonalMatrix(as_node(v, "diag"), (len(v) + abs(k),) * 2, k))
+
+
+def _norm(x: Tensor, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Any:
+    axes = views.normal_axes("norm", axis, x.ndim)
+    if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
+        return Tensor(statistics.norm(as_node(x, "norm"), axes, keepdims))
+    if len(axes) != 1 or ord not in (1, np.inf):
+        raise make_refusal(
+            f"numpy.linalg.norm with ord={ord!r}", np.linalg.svd if ord == 2 else None
+        )
+    sizes = abs(x.astype(tall.find_float_dtype(x._node)))
+    return (sizes.sum if ord == 1 else sizes.max)(axes, keepdims=keepdims)
+
+
+def _qr(a: Tensor, mode: str = "reduced") -> QRResult | Tensor:
+    if mode not in ("reduced", "r"):
+        raise make_refusal(f"numpy.linalg.qr with mode={mode!r}")
+    q, r = tall.qr(a)
+    return r if mode == "r" else QRResult(q, r)
+
+
+def _lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    x, y = as_nodes("lstsq", a, b)
+    cutoff = tall.EPSILON * max(x.shape, default=1) if rcond is None else float(rcond)
+    cutoff = tall.EPSILON if cutoff < 0 else cutoff
+    solution, fit = tall.fit_coefficients(x, y, 0.0, cutoff)
+    real = real_of(solution.dtype)
+    squares = (abs(Tensor(y).todense() - Tensor(x) @ solution) ** 2).sum(0).reshape(-1)
+    shape, wide = (min(x.shape),), real_of(fit.dtype)
+    values = Tensor(Whole("lstsq", find_singular_values, (fit.triangle,), shape, wide, copies=2))
+    residuals = (squares if x.shape[0] > x.shape[1] else squares[:0]).astype(real)
+    return (
+        solution,
+        residuals,
+        (values > cutoff * values[0]).sum(dtype="int32"),
+        values.astype(real),
+    )
+
+
+def _require_hermitian(op: str, result: Tensor, matrix: Node) -> Tensor:
+    """A Cholesky factor reads one triangle, and NumPy's functions must not ignore the other."""
+    a = Tensor(matrix)
+    # The scale is each row's and column's own, so that large entries hide no small mistake.
+    scales = 1 / np.sqrt(abs(linalg.diagonal(a)))
+    gaps = abs(a - a.conj().mT) * scales[..., :, None] * scales[..., None, :]
+    is_hermitian = ~(gaps.max() > 1000 * np.finfo(a.dtype).eps)
+    return Tensor(elementwise(REQUIRE_HERMITIAN, result._node, is_hermitian._node, op=op))
+
+
+def _solve(a: Any, b: Any) -> Tensor:
+    op, operands = "numpy.linalg.solve", as_nodes("solve", a, b)
+    matrix, rhs = (cast(each, tall.find_float_dtype(*operands)) for each in operands)
+    check_matrices(op, matrix, square=True)
+    columns = views.unit_axes(rhs, (*rhs.shape, 1)) if rhs.ndim == 1 else views.dense(rhs)
+    if columns.shape[-2:-1] != matrix.shape[-1:]:
+        raise InvalidArgumentError(
+            f"{op}: the shapes are {matrix.shape} and {rhs.shape}; give b one row for each of a's"
+        )
+    if max(matrix.size, columns.size) <= _MOST_GENERAL or not matrix.size or not rhs.size:
+        x = Tensor(general.solve_general(views.dense(matrix), columns))
+    else:
+        is_single = matrix.ndim == columns.ndim == 2
+        factor = (cho_factor if is_single else linalg.cholesky)(Tensor(matrix))
+        x = _require_hermitian(op, linalg.cho_solve(factor, Tensor(columns)), matrix)
+    return x[..., 0] if rhs.ndim == 1 else x
+
+
+def _slogdet(a: Tensor) -> SlogdetResult:
+    op, matrix = "numpy.linalg.slogdet", as_node(a, "slogdet")
+    matrix = cast(matrix, tall.find_float_dtype(matrix))
+    check_matrices(op, matrix, square=True)
+    if matrix.size <= _MOST_GENERAL:
+        both = Tensor(general.find_determinant(views.dense(matrix)))
+        return SlogdetResult(both[..., 0], both[..., 1].real)
+    factor = (cho_factor if matrix.ndim == 2 else linalg.cholesky)(Tensor(matrix))
+    logarithm = _require_hermitian(op, linalg.logdet(factor), matrix)
+    # Only the factorization can tell that the sign is 1, so the sign depends on it.
+    sign = np.where(np.isnan(logarithm), np.nan, Tensor(Full(logarithm.shape, matrix.dtype, 1)))
+    return SlogdetResult(asarray(sign), logarithm)
+
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    np.diag: _diag,
+    np.diagonal: _diagonal,
+    np.trace: lambda a, offset=0, axis1=0, axis2=1: _diagonal(a, offset, axis1, axis2).sum(-1),
+    np.tril: linalg.tril,
+    np.triu: linalg.triu,
+    np.linalg.diagonal: linalg.diagonal,
+    np.linalg.trace: linalg.trace,
+    np.linalg.matrix_transpose: lambda x: x.mT,
+    np.linalg.cholesky: lambda a, *, upper=False: linalg.cholesky(a, lower=not upper),
+    np.linalg.norm: _norm,
+    np.linalg.qr: _qr,
+    np.linalg.lstsq: _lstsq,
+    np.linalg.solve: _solve,
+    np.linalg.slogdet: _slogdet,
+}

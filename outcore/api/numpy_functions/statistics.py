@@ -1,0 +1,172 @@
+"""Reductions and scans beyond the tensor's own methods, and those that skip NaN."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from outcore.api.conversion import as_node
+from outcore.api.sources import asarray
+from outcore.api.tensor import Axis, Tensor
+from outcore.base.dtypes import INEXACT, real_of
+from outcore.base.errors import InvalidArgumentError
+from outcore.graph.array.elementwise import FILL_NAN, elementwise
+from outcore.graph.array.reduce import widest
+from outcore.graph.array.views import normal_axes
+from outcore.graph.core.leaves import Full
+from outcore.graph.segments.scan import scan
+from outcore.graph.selection.positions import locate_extreme
+from outcore.kernels.reductions import positions
+from outcore.kernels.reductions.declared import PROD, SUM, Reduction
+
+Function = Callable[..., Tensor]
+
+
+def _make_scan(reduction: Reduction) -> Function:
+    def along(a: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
+        rows = a.reshape(-1) if axis is None else a.swapaxes(0, axis)
+        rows = rows.astype(np.empty(0, a.dtype).sum().dtype if dtype is None else dtype)
+        ids = Full(rows.shape[:1], np.dtype("int32"), 0)
+        # NumPy lets integers wrap around silently.
+        result = Tensor(
+            scan(reduction, as_node(rows, f"cum{reduction.name}"), ids, False, False, warns=False)
+        )
+        return result if axis is None else result.swapaxes(0, axis)
+
+    return along
+
+
+def _make_locator(position: positions.Position) -> Function:
+    def locate(a: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return Tensor(locate_extreme(as_node(a, position.name), position, axis, keepdims))
+
+    return locate
+
+
+def _fill_nan(a: Tensor, value: float) -> Tensor:
+    """Unlike `where`, this keeps a sparse tensor sparse."""
+    return (
+        Tensor(elementwise(FILL_NAN, as_node(a, "nan"), value=value)) if a.dtype in INEXACT else a
+    )
+
+
+def _make_skipping(function: Function, neutral: float) -> Function:
+    def skip(a: Tensor, axis: Axis = None, dtype: Any = None, **keywords: Any) -> Tensor:
+        return function(_fill_nan(a, neutral), axis, dtype, **keywords)
+
+    return skip
+
+
+def _count_present(a: Tensor, axis: Axis, keepdims: bool) -> Tensor:
+    return np.size(a, axis) - np.isnan(a).sum(axis, keepdims=keepdims)  # type: ignore[arg-type]
+
+
+def _make_extreme(function: Function, neutral: float) -> Function:
+    def extreme(a: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+        found = function(_fill_nan(a, neutral), axis, keepdims=keepdims)
+        if a.dtype not in INEXACT:
+            return found
+        return asarray(np.where(_count_present(a, axis, keepdims) > 0, found, np.nan), a.dtype)
+
+    return extreme
+
+
+def _find_mean_dtype(a: Tensor, dtype: Any) -> np.dtype:
+    return np.dtype(dtype or (a.dtype if a.dtype in INEXACT else np.float64))
+
+
+def _nanmean(a: Tensor, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+    total = _fill_nan(a, 0).sum(axis, widest(a.dtype), keepdims=keepdims)
+    return (total / _count_present(a, axis, keepdims)).astype(_find_mean_dtype(a, dtype))
+
+
+def _make_spread(finish: Function) -> Function:
+    def spread(
+        a: Tensor, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+    ) -> Tensor:
+        x = a.todense()
+        deviations = np.where(np.isnan(x), 0, x - _nanmean(a, axis, widest(a.dtype), keepdims=True))
+        squares = (deviations * deviations.conj()).real.sum(axis, keepdims=keepdims)
+        freedom = _count_present(a, axis, keepdims) - ddof
+        variance = np.where(freedom > 0, squares / freedom, np.nan)
+        return finish(variance).astype(real_of(_find_mean_dtype(a, dtype)))
+
+    return spread
+
+
+def _count_nonzero(a: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+    return a.astype(bool).sum(axis, keepdims=keepdims)
+
+
+def _ptp(a: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+    return a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
+
+
+def _average(a: Any, axis: Axis = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:
+    x = asarray(a)
+    if weights is None:
+        return x.mean(axis, keepdims=keepdims)
+    w, axes = asarray(weights), normal_axes("average", axis, x.ndim)
+    if w.shape != x.shape:
+        if axis is None or w.shape != tuple(x.shape[each] for each in axes):
+            raise InvalidArgumentError(
+                f"average: weights of shape {w.shape} fit neither the shape {x.shape} nor its "
+                f"axis {axis}; give one weight for each element, or for each slice"
+            )
+        sizes = [size if at in axes else 1 for at, size in enumerate(x.shape)]
+        w = w.transpose(np.argsort(axes)).reshape(sizes)
+    w = w.astype(np.result_type(_find_mean_dtype(x, None), w.dtype))
+    return (x * w).sum(axis, keepdims=keepdims) / w.sum(axis, keepdims=keepdims)
+
+
+def _cov(
+    m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None
+) -> Tensor:
+    parts = [asarray(each) for each in (m, y) if each is not None]
+    if any(each.ndim > 2 for each in parts):
+        raise InvalidArgumentError("cov: an operand has more than two axes; give a matrix")
+    rows = [x.reshape(1, -1) if x.ndim < 2 else x if rowvar else x.T for x in parts]
+    x = (asarray(np.concatenate(rows)) if y is not None else rows[0]).todense()
+    # The means stay in double precision, so that a large one costs no digits.
+    centred = x - x.mean(1, widest(x.dtype), keepdims=True)
+    freedom = x.shape[1] - (int(not bias) if ddof is None else ddof)
+    return (centred @ centred.conj().T / max(0, freedom)).squeeze()
+
+
+def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Tensor:
+    covariance = _cov(x, y, rowvar)
+    if not covariance.ndim:
+        return covariance / covariance
+    deviations = np.sqrt(covariance.diagonal().real)
+    scaled = covariance / deviations[:, None] / deviations
+    return scaled if scaled.dtype.kind == "c" else scaled.clip(-1, 1)
+
+
+_METHODS = ("sum", "prod", "mean", "var", "std", "min", "max", "any", "all")
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    **{getattr(np, name): getattr(Tensor, name) for name in _METHODS},
+    np.amin: Tensor.min,
+    np.amax: Tensor.max,
+    np.cumsum: _make_scan(SUM),
+    np.cumprod: _make_scan(PROD),
+    np.argmax: _make_locator(positions.ARGMAX),
+    np.argmin: _make_locator(positions.ARGMIN),
+    np.nanargmax: _make_locator(positions.NANARGMAX),
+    np.nanargmin: _make_locator(positions.NANARGMIN),
+    np.nansum: _make_skipping(Tensor.sum, 0),
+    np.nanprod: _make_skipping(Tensor.prod, 1),
+    np.nancumsum: _make_skipping(_make_scan(SUM), 0),
+    np.nancumprod: _make_skipping(_make_scan(PROD), 1),
+    np.nanmin: _make_extreme(Tensor.min, np.inf),
+    np.nanmax: _make_extreme(Tensor.max, -np.inf),
+    np.nanmean: _nanmean,
+    np.nanvar: _make_spread(asarray),
+    np.nanstd: _make_spread(np.sqrt),
+    np.count_nonzero: _count_nonzero,
+    np.ptp: _ptp,
+    np.average: _average,
+    np.cov: _cov,
+    np.corrcoef: _corrcoef,
+}

@@ -1,0 +1,1 @@
+"""The largest singular values and eigenvalues. These iterate, and so run when called."""

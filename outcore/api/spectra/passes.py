@@ -1,0 +1,76 @@
+"""Running the steps of an iteration within one budget, and keeping what they give."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from outcore.api.conversion import new_session
+from outcore.api.running import plan, save
+from outcore.api.tensor import Tensor
+from outcore.graph.array.custom import Pairwise
+from outcore.graph.core.leaves import Constant
+from outcore.graph.core.materialize import is_light
+from outcore.graph.core.node import Fused, Leaf, ancestors
+from outcore.scheduling import computing
+from outcore.scheduling.planning.budget import free_memory
+from outcore.storage.files.locate import locate
+
+Array = Any  # This is a NumPy array if it fits in memory, and otherwise a stored tensor.
+
+
+class Passes:
+    """With a `checkpoint` folder, each step is a job there, which a later call finds finished."""
+
+    def __init__(self, op: str, options: Mapping[str, Any], checkpoint: Any) -> None:
+        session = new_session(op, options)
+        self.op, self._options, self._numbers = op, dict(options), itertools.count()
+        self._folder = None if checkpoint is None else locate(checkpoint, op=op).path
+        self._is_local, self._memory = not session.budget.workers, session.budget.memory
+        self._room = session.budget.room(compiled=True) if self._is_local else free_memory()
+        self._held = 0
+
+    def fits(self, size: int) -> bool:
+        """Whether this process can hold `size` more bytes, and leave enough for the tasks."""
+        return self._held + size <= 0.6 * self._room
+
+    def reserve(self, size: int) -> None:
+        """Leave `size` more bytes of the budget, or fewer if it is negative, out of later runs."""
+        self._held += size
+        if self._is_local:
+            self._options["memory"] = max(1, self._memory - self._held)
+
+    def estimate_seconds(self, tensor: Tensor) -> float:
+        """Return the planner's estimate for computing `tensor`."""
+        return plan(tensor, **self._options).seconds
+
+    def load(self, value: Array) -> np.ndarray:
+        """Compute `value` into memory."""
+        if not isinstance(value, Tensor):
+            return value
+        return (self.store(value) if self._folder else value).compute(**self._options)
+
+    def store(self, tensor: Tensor) -> Tensor:
+        """Compute `tensor` onto the disk. The result does not keep earlier steps alive."""
+        if self._folder is None:
+            session = new_session(self.op, self._options)
+            return Tensor(Constant(computing.persist(session, [tensor._node])[0]))
+        path = f"{self._folder}/step-{next(self._numbers)}.zarr"
+        saved: Any = save(tensor, path, overwrite=True, **self._options)
+        return Tensor(Constant(saved._node.data))
+
+    def settle(self, tensor: Tensor) -> Tensor:
+        """Return `tensor` in a form that is cheap to read in every step."""
+        nodes = list(ancestors([tensor._node]))
+        if any(isinstance(each, Pairwise) for each in nodes):
+            return tensor  # Its matrix may be too large for any disk.
+        is_view = all(isinstance(each, Fused | Leaf) for each in nodes) and is_light(tensor._node)
+        uploaded = (x for x in nodes if isinstance(x, Leaf) and x.data.location is None)
+        is_uploaded = any(
+            2 * x.size > tensor.size and not (self._is_local and x.data.is_resident)
+            for x in uploaded
+        )
+        return tensor if is_view and not is_uploaded else self.store(tensor)

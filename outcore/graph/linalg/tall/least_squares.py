@@ -1,0 +1,76 @@
+"""Least squares through QR, which does not square the condition number."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from outcore.graph.array.elementwise import adjoint, cast, ufunc
+from outcore.graph.array.indexing import Slice
+from outcore.graph.array.reduce import widest
+from outcore.graph.array.views import dense
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.node import Node, node
+from outcore.graph.linalg.matmul.op import matmul
+from outcore.graph.linalg.tall.qr import qr
+from outcore.graph.linalg.tall.triangle import Triangle
+from outcore.graph.linalg.whole import Whole
+from outcore.kernels.dense.small_solves import solve_normal, solve_projected
+
+# Up to this many targets, or as many as there are columns, are factored along with the matrix.
+_FEW_TARGETS = 64
+
+
+@node
+class LeastSquares(Node):
+    """The coefficients, from the R of `x` and from Qᴴ `y`. It holds `x` and `y` for gradients."""
+
+    x: Node
+    y: Node
+    triangle: Node
+    projected: Node
+    ridge: float
+    cutoff: float  # Singular values up to this share of the largest count as zero.
+    warns: bool
+    name = "lstsq"
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype = (self.x.shape[1], self.y.shape[1]), self.projected.dtype
+
+    @property
+    def evaluated(self) -> tuple[Node, ...]:
+        return self.triangle, self.projected
+
+    def _solve(self, kernel: object, rhs: Node, **options: bool) -> Node:
+        settings = ("ridge", self.ridge), ("cutoff", self.cutoff), *options.items()
+        return Whole(self.name, kernel, (self.triangle, rhs), self.shape, self.dtype, settings)  # type: ignore[arg-type]
+
+    def lower(self, planner: Planner) -> Node:
+        return self._solve(solve_projected, self.projected, warns=self.warns).lower(planner)
+
+    def select_differentiated(self, wanted: Collection[Node]) -> Sequence[int]:
+        return [0, 1]
+
+    def gradient(self, upstream: Node, position: int) -> Node:
+        # Z = (Xᴴ X + ridge)⁻¹ dW;  dY = X Z;  dX = (Y - X W) Zᴴ - dY Wᴴ
+        weights = self._solve(solve_normal, upstream)
+        for_y = matmul(self.x, weights)
+        if position:
+            return for_y
+        residual = ufunc(np.subtract, dense(self.y), matmul(self.x, self))
+        return ufunc(np.subtract, matmul(residual, adjoint(weights)), matmul(for_y, adjoint(self)))
+
+
+def fit_least_squares(x: Node, y: Node, ridge: float, cutoff: float, warns: bool) -> LeastSquares:
+    """Return the coefficients for the columns of `y`, in double precision. `x` is not empty."""
+    (rows, columns), count = x.shape, y.shape[1]
+    if count <= max(_FEW_TARGETS, columns) and rows >= columns:
+        # The R of [x y] holds the R of x, and beside it Qᴴ y.
+        both, own = Triangle((dense(x), dense(y)), "lstsq"), range(columns)
+        triangle, projected = (
+            Slice(both, (own, at)) for at in (own, range(columns, columns + count))
+        )
+        return LeastSquares(x, y, triangle, projected, ridge, cutoff, warns)
+    q, r = qr(cast(dense(x), widest(x.dtype)))
+    return LeastSquares(x, y, r, matmul(adjoint(q), y), ridge, cutoff, warns)

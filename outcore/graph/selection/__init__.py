@@ -1,0 +1,1 @@
+"""Taking elements at arbitrary positions along an axis."""

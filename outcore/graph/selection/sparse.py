@@ -1,0 +1,130 @@
+"""Stages that take rows of a sparse matrix: in one pass if they are sorted, or else in two."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern, balanced_starts
+from outcore.base.regions import Coord, Grid, Region
+from outcore.base.units import KiB
+from outcore.graph.array.elementwise import STORED, elementwise
+from outcore.graph.array.reduce import FLOAT64, Reduce
+from outcore.graph.core import cost
+from outcore.graph.core.footprint import footprint, tile_footprint
+from outcore.graph.core.lowering import Arrays, Planner
+from outcore.graph.core.node import Node, Read, Stage, Work, node
+from outcore.graph.core.pieces import stream_lazily
+from outcore.graph.core.reader import Reader
+from outcore.graph.selection.vectors import is_sorted, split_shuffle, supply
+from outcore.kernels.reductions.declared import SUM
+from outcore.kernels.selection import take_sparse
+from outcore.storage.source import Block
+from outcore.storage.tiles.layout import Layout
+from outcore.storage.tiles.sparse import assemble, index_dtype
+
+
+@node
+class PickSparseTiles(Stage):
+    """Of each tile of the operand, a task reads the span that holds the rows which it wants."""
+
+    operand: Node
+    indices: Node
+    layout: Layout
+    # For each tile, this has the lowest index, the highest, and the share that is read.
+    reaches: tuple[tuple[int, int, float], ...]
+    name = "take"
+    estimated = True
+
+    def __post_init__(self) -> None:
+        self.set_layout(self.layout)
+
+    def work(self, coord: Coord) -> Work:
+        assert self.pattern is not None
+        (rows, columns), (low, high, share) = self.layout.grid.region(coord), self.reaches[coord[0]]
+        reads = [
+            Read(self.indices, (rows,)),
+            Read(self.operand, (range(low, high + 1), columns), share),
+        ]
+        return Work(self.pattern.count(coord), reads, 10 * cost.SIMPLE)
+
+    def working_bytes(self) -> int:
+        assert self.operand.pattern is not None
+        rows = range(self.layout.grid.tile[0])
+        # Parts that lie side by side are joined through their coordinates.
+        copies = 2 if self.operand.pattern.grid.counts[1] == 1 else 5
+        sorting = footprint(self.indices, (rows,)) + 48 * len(rows)
+        return copies * self.tile_bytes + tile_footprint(self.operand, 2) + sorting
+
+    def _list_parts(self, ordered: np.ndarray) -> Iterator[tuple[range, Region]]:
+        """Yield each block to read, after the positions of the sorted indices that it holds."""
+        pattern = self.operand.pattern
+        assert pattern is not None
+        for tile, (start, stop) in enumerate(pairwise(ordered.searchsorted(pattern.grid.edges(0)))):
+            for column in pattern.row(tile) if start < stop else ():
+                rows = range(ordered[start], ordered[stop - 1] + 1)
+                yield range(start, stop), (rows, pattern.grid.span(1, column))
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        rows, columns = self.layout.grid.region(coord)
+        indices = reader.read(self.indices, (rows,))
+        order = np.argsort(indices)
+        ordered, parts = indices[order], []
+        reads = (Read(self.operand, region) for _, region in self._list_parts(ordered))
+        blocks = stream_lazily(reader, reads)
+        for positions, region in self._list_parts(ordered):
+            wanted = ordered[positions.start : positions.stop] - region[0].start
+            parts.append(((positions, region[1]), take_sparse(next(blocks).tocsr(), wanted, 0)))
+        block, parts = assemble((range(len(rows)), columns), parts, self.dtype), []
+        return take_sparse(block, np.argsort(order), 0)
+
+
+def pick_sparse_rows(planner: Planner, x: Node, indices: np.ndarray) -> Node:
+    """Return the stage that takes the rows `indices`. Planning it counts each row's entries."""
+
+    def count() -> Arrays:
+        totals = Reduce(elementwise(STORED, x), SUM, (1,), FLOAT64).lower(planner)
+        return {"lengths": planner.probe(totals)[indices, 0].astype(index_dtype(x.shape[1] + 1))}
+
+    lengths = planner.analysis("lengths", count)["lengths"]
+    starts = _cut_rows(planner, lengths, planner.sparse_entries)
+    if is_sorted(indices) or len(starts) <= 2:
+        return _pick(planner, x, indices, lengths, starts)
+    # Each tile of the result reads a piece of every band, so the bands are as large as can be.
+    by_index = lengths[np.argsort(indices, kind="stable")]
+    bands = _cut_rows(planner, by_index, max(planner.sparse_entries, planner.memory // 160))
+    first, second = split_shuffle(indices, np.array(bands))
+    moved = np.empty_like(lengths)
+    moved[second] = lengths
+    piece_bytes = int(lengths.sum()) * x.dtype.itemsize // (len(bands) * len(starts))
+    sorted_bands = _pick(planner, x, first, moved, bands, max(KiB, piece_bytes // 16))
+    return _pick(planner, sorted_bands, second, lengths, starts)
+
+
+def _cut_rows(planner: Planner, lengths: np.ndarray, most: int) -> tuple[int, ...]:
+    cumulative = np.concatenate([[0], lengths.cumsum()])
+    return balanced_starts(cumulative, most, planner.cap(min(most, MAX_SPARSE_EDGE)))
+
+
+def _pick(
+    planner: Planner,
+    x: Node,
+    indices: np.ndarray,
+    lengths: np.ndarray,
+    starts: tuple[int, ...],
+    slab_bytes: int = 0,
+) -> Stage:
+    assert x.pattern is not None
+    grid, edges = Grid((len(indices), x.shape[1]), (starts, (0,))), x.pattern.grid.edges(0)
+    pattern = Pattern.of(grid, np.add.reduceat(lengths, starts, dtype=np.int64)[:, None])
+    reaches = []
+    for part in map(np.sort, np.split(indices, starts[1:])):
+        cuts = np.unique(part.searchsorted(edges))
+        low, high, read = int(part[0]), int(part[-1]), part[cuts[1:] - 1] - part[cuts[:-1]] + 1
+        reaches.append((low, high, int(read.sum()) / (high + 1 - low)))
+    layout = Layout(grid, x.dtype, True, pattern, (slab_bytes,) if slab_bytes else None)
+    stage = PickSparseTiles(x, supply(planner, indices), layout, tuple(reaches))
+    return planner.first_fitting([stage])

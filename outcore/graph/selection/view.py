@@ -1,0 +1,183 @@
+"""A selection that is fused into its reader, because each part of it lies in a few short spans."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import scipy.sparse as sp
+
+from outcore.base import buffers
+from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern
+from outcore.base.regions import Grid, Region, Shape, ceil_div, extent, index, meet, whole
+from outcore.graph.array.views import WORST_PART_LEVELS, Needs
+from outcore.graph.core import cost
+from outcore.graph.core.footprint import Selective, split_footprint
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.needs import BAND_ELEMENTS
+from outcore.graph.core.node import Node, node
+from outcore.graph.selection.vectors import is_sorted, replace_at, supply
+from outcore.kernels.selection import take_sparse
+from outcore.storage.source import Block
+
+# Every task holds the bounds of the segments, and the planner lists a read for each run.
+_MOST_SEGMENTS = 2**14
+_MOST_RUNS = 64
+# A selection that reads more than this many times what it yields is stored, as such a slice is.
+_WIDEST_SPREAD = 16
+# The bound on a sparse tile's entries grows with the number of times that a line is taken.
+_MOST_REPEATS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Cover:
+    """Where the indices point. They are cut into segments, and those are joined into runs.
+
+    Segment `i` holds the indices from position `starts[i]` on, which lie from `lows[i]` up to
+    `highs[i]`. One read takes the segments of a run together with the gaps between them.
+    """
+
+    starts: np.ndarray  # The last is the number of indices.
+    lows: np.ndarray
+    highs: np.ndarray
+    runs: np.ndarray  # These are the first segments of all runs but the first.
+
+    @classmethod
+    def of(cls, indices: np.ndarray, step: int, breaks: np.ndarray) -> Cover:
+        """Cut at every `step` positions, and begin a run at each of the positions `breaks`."""
+        starts = np.union1d(np.arange(0, len(indices), step), breaks)
+        lows, highs = (each.reduceat(indices, starts) for each in (np.minimum, np.maximum))
+        return cls(np.append(starts, len(indices)), lows, highs + 1, starts.searchsorted(breaks))
+
+    def list_runs(self, positions: range) -> list[tuple[range, range]]:
+        """List the parts of `positions` that are read together, each with the span to read."""
+        first, last = (
+            self.starts.searchsorted([positions[0], positions[-1]], "right") - 1
+        ).tolist()
+        inner = self.runs[slice(*self.runs.searchsorted([first, last], "right"))].tolist()
+        return [
+            (
+                meet(positions, range(self.starts[start], self.starts[stop])),
+                range(self.lows[start], self.highs[stop - 1]),
+            )
+            for start, stop in zip([first, *inner], [*inner, last + 1], strict=True)
+        ]
+
+    def measure_reach(self, count: int) -> int:
+        """Return the most that any `count` positions in a row read, in all their spans."""
+        if count not in self._reaches:
+            skipped = np.zeros(len(self.lows), np.int64)
+            skipped[self.runs] = self.lows[self.runs] - self.highs[self.runs - 1]
+            skipped = skipped.cumsum()
+            lasts = self.starts[:-1].searchsorted(self.starts[1:] + count - 2, "right") - 1
+            self._reaches[count] = int(((self.highs - skipped)[lasts] - self.lows + skipped).max())
+        return self._reaches[count]
+
+    @cached_property
+    def _reaches(self) -> dict[int, int]:
+        return {}
+
+
+@node
+class TakeView(Selective):
+    """`np.take` of a dense operand, or of a sparse one if `pattern` is given."""
+
+    operand: Node
+    indices: Node
+    axis: int
+    cover: Cover
+    step: int  # Fewer positions than this are not worth reading alone.
+    pattern: Pattern | None = None
+    name = "take"
+    levels = WORST_PART_LEVELS
+    cost = cost.SIMPLE
+
+    def __post_init__(self) -> None:
+        x = self.operand
+        self.shape = replace_at(x.shape, self.axis, self.indices.size)
+        self.dtype, self.sparse = x.dtype, x.sparse
+
+    @property
+    def grain(self) -> Shape:
+        return replace_at(self.operand.grain, self.axis, min(self.step, self.indices.size))
+
+    def needs(self, region: Region) -> Needs:
+        spans = (span for _, span in self.cover.list_runs(region[self.axis]))
+        reads = [(self.operand, replace_at(region, self.axis, span)) for span in spans]
+        return [*reads, (self.indices, (region[self.axis],))]
+
+    def measure_operands(self, region: Region) -> tuple[int, int]:
+        if self.sparse:
+            return super().measure_operands(region)
+        reach = range(self.cover.measure_reach(len(region[self.axis])))
+        return split_footprint(self.operand, replace_at(whole(extent(region)), self.axis, reach))
+
+    def working_bytes(self, region: Region) -> int:
+        count = len(region[self.axis])
+        if self.sparse:
+            return 3 * self.block_bytes(region) + 24 * count
+        # NumPy first copies a block that is not contiguous. `measure_operands` covers that.
+        return 2 * self.block_bytes(region) + 16 * count
+
+    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
+        axis, positions, indices = self.axis, region[self.axis], blocks[-1]
+        parts = []
+        for (part, span), block in zip(self.cover.list_runs(positions), blocks, strict=False):
+            wanted = indices[index((part,), (positions,))].astype(np.intp) - span.start
+            if self.sparse:
+                parts.append(take_sparse(block, wanted, axis))
+            else:
+                taken = buffers.empty(replace_at(block.shape, axis, len(part)), self.dtype)
+                parts.append(block.take(wanted, axis, taken, "clip"))
+        if len(parts) == 1:
+            return parts[0]
+        if self.sparse:
+            return (sp.hstack if axis else sp.vstack)(parts, format="csr")
+        return np.concatenate(parts, axis, out=out)
+
+
+def view_dense(planner: Planner, x: Node, indices: np.ndarray, axis: int) -> Node | None:
+    """Return a view that takes `indices`, or None if reading it would cost too much."""
+    count, others = len(indices), x.size // x.shape[axis]
+    span, grain = int(indices.max() - indices.min()) + 1, min(x.grain[axis], x.shape[axis])
+    if is_sorted(indices):
+        step, gaps = ceil_div(count, _MOST_SEGMENTS), np.diff(indices)
+        least = max(2 * grain, BAND_ELEMENTS // 8 // math.prod(x.shape[axis + 1 :]), 2)
+        wide = np.flatnonzero(gaps >= least)
+        widest = wide[np.argsort(-gaps[wide], kind="stable")[: _MOST_RUNS - 1]]
+        cover = Cover.of(indices, step, np.sort(widest) + 1)
+        # The selection's chunks do not line up with the operand's, so a read should take several.
+        step = max(step, ceil_div(4 * grain * count, span) if grain > 1 else 1)
+        window = min(count, max(step, BAND_ELEMENTS // others))
+        if cover.measure_reach(window) > _WIDEST_SPREAD * window:
+            return None
+    else:
+        # Every read takes the whole span, in a box that must not be too thin to read quickly.
+        across = max(min(others, 2**10), math.prod(map(min, x.grain, x.shape)) // grain)
+        if span > _WIDEST_SPREAD * count or 16 * span * across * x.dtype.itemsize > planner.memory:
+            return None
+        step, cover = span, Cover.of(indices, count, np.empty(0, int))
+    return TakeView(x, supply(planner, indices), axis, cover, step)
+
+
+def view_sparse(planner: Planner, x: Node, indices: np.ndarray, axis: int) -> Node | None:
+    """Return a view whose tiles each come from one tile of `x`, or None if there is none."""
+    assert x.pattern is not None
+    count, grid, is_ordered = len(indices), x.pattern.grid, is_sorted(indices)
+    tiles = grid.edges(axis).searchsorted(indices, "right") - 1
+    starts = np.flatnonzero(np.diff(tiles, prepend=-1))
+    repeats = np.unique_counts(indices).counts.max()
+    if (len(starts) > 1 and not is_ordered) or repeats > _MOST_REPEATS:
+        return None
+    if not axis and np.diff(starts, append=count).max() > MAX_SPARSE_EDGE:
+        return None
+    shape = replace_at(x.shape, axis, count)
+    counts = x.pattern.counts[replace_at((slice(None),) * 2, axis, tiles[starts])] * repeats
+    pattern = Pattern.of(Grid(shape, replace_at(grid.starts, axis, tuple(starts.tolist()))), counts)
+    step = ceil_div(count, _MOST_SEGMENTS) if is_ordered else count
+    cover = Cover.of(indices, step, starts[1:])
+    step = max(step, pattern.grid.tile[axis] if x.grain[axis] > 1 else 1)
+    return TakeView(x, supply(planner, indices), axis, cover, step, pattern)

@@ -1,0 +1,104 @@
+"""The attributes, dimensions and coordinates that a file gives an array."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from outcore.base.errors import InvalidArgumentError
+from outcore.base.extras import require
+from outcore.storage.formats import netcdf
+from outcore.storage.formats.derived import CODING, Decoded
+from outcore.storage.formats.groups import child_key
+from outcore.storage.formats.hdf5 import Hdf5Dataset
+from outcore.storage.formats.packing import decode_fill_value
+from outcore.storage.formats.zarr.array import ZarrArray, ZarrGroups
+from outcore.storage.formats.zarr.files import FolderFiles, ZarrFiles
+from outcore.storage.formats.zarr.nodes import read_node
+from outcore.storage.source import Data, Source
+from outcore.storage.tiles.store import TileStore
+
+# The libraries keep their own records in these attributes.
+_INTERNAL = {
+    *("outcore", "_ARRAY_DIMENSIONS", "DIMENSION_LIST", "REFERENCE_LIST", "CLASS", "NAME"),
+    *("_Netcdf4Coordinates", "_Netcdf4Dimid", "_nc3_strict", "coordinates"),
+}
+
+
+class Labels(NamedTuple):
+    """The arguments of an `xarray.DataArray`, besides its values."""
+
+    coords: Any = None
+    dims: Any = None
+    name: str | None = None
+    attrs: Mapping[str, Any] = {}
+
+
+def read_attributes(data: Data) -> dict[str, Any]:
+    """Read an array's attributes. Those that decoding has used up are left out."""
+    if isinstance(data, Decoded):
+        return {k: v for k, v in read_attributes(data.stored).items() if k not in data.coding}
+    found: Mapping[str, Any] = {}
+    if isinstance(data, netcdf.ClassicVariable):
+        with netcdf.open_dataset(data.location, decode_cf=False) as dataset:
+            found = dataset.variables[data.key].attrs
+    elif isinstance(data, Hdf5Dataset | ZarrArray):
+        found = data.read_attributes()
+    elif isinstance(data, TileStore) and (node := read_node(data.location)):
+        found = decode_fill_value(node.attributes)
+    return {name: value for name, value in found.items() if name not in _INTERNAL}
+
+
+def decode(data: Data) -> Data:
+    """Return `data` scaled and masked as its attributes say."""
+    attributes = read_attributes(data)
+    if not attributes.keys() & set(CODING):
+        return data
+    if not isinstance(data, Source) or data.sparse:
+        raise InvalidArgumentError(f"open: {data.label} is sparse; leave out decode=True")
+    return Decoded(data, attributes)
+
+
+def read_labels(data: Data) -> Labels:
+    """Read all that xarray would know of an array. The coordinates are loaded."""
+    attrs, stored = read_attributes(data), data.stored if isinstance(data, Decoded) else data
+    is_netcdf = isinstance(stored, Hdf5Dataset) and "DIMENSION_LIST" in stored.read_attributes()
+    if isinstance(stored, netcdf.ClassicVariable | Hdf5Dataset):
+        group, _, name = stored.key.rpartition("/")
+        if is_netcdf or isinstance(stored, netcdf.ClassicVariable):
+            with netcdf.open_dataset(stored.location, group) as dataset:
+                return _load_labels(dataset[name.removeprefix("_nc4_non_coord_")], attrs)
+    if isinstance(stored, ZarrArray) and stored.key:
+        return _read_zarr_labels(stored.files, stored.key, attrs)
+    if isinstance(stored, ZarrArray | TileStore) and stored.location and not stored.sparse:
+        node, parent = read_node(stored.location), stored.location.parent
+        if node and read_node(parent):
+            return _read_zarr_labels(FolderFiles(parent), stored.location.name, attrs)
+        return Labels(dims=(node and node.dimensions) or None, attrs=attrs)
+    return Labels(attrs=attrs)
+
+
+def _read_zarr_labels(files: ZarrFiles, key: str, attrs: Mapping[str, Any]) -> Labels:
+    group, _, name = key.rpartition("/")
+    dataset = open_zarr_dataset(files, group)
+    return _load_labels(dataset[name], attrs) if name in dataset.variables else Labels(attrs=attrs)
+
+
+def open_zarr_dataset(files: ZarrFiles, group: str = "") -> Any:
+    """Open, lazily, those arrays of a Zarr group whose dimensions have names."""
+    xarray = require("xarray", "netcdf", f"Reading the coordinates in {files.location}")
+    from outcore.storage.formats.zarr.adapter import NamedArrays
+
+    groups = ZarrGroups(files)
+    items = {name: groups.find(child_key(group, name)) for name in groups.children(group)}
+    named = {name: item for name, item in items.items() if item and item.dimensions}
+    # A coordinate that is one number has no dimensions, and is found by the arrays that name it.
+    scalars = {name for item in named.values() for name in item.list_coordinates()}
+    store = NamedArrays(files, [n for n, item in items.items() if item and n in {*named, *scalars}])
+    return xarray.open_zarr(
+        store, group or None, chunks=None, consolidated=False, decode_timedelta=False
+    )
+
+
+def _load_labels(variable: Any, attrs: Mapping[str, Any]) -> Labels:
+    return Labels(variable.coords.to_dataset().load().coords, variable.dims, variable.name, attrs)
