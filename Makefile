@@ -3,13 +3,16 @@ PYTHON ?= python3
 UV := .venv-uv/bin/uv
 RUN := $(UV) run --locked --compile-bytecode --python $(PYTHON)
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test integration lint benchmarks
 
 demo: $(UV)
 	$(RUN) --no-dev --extra dashboard outcore demo
 
 test: $(UV)
 	$(RUN) pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+integration: $(UV)
+	$(RUN) pytest --numprocesses 2 --dist loadfile -m integration $(ARGS)
 
 lint: $(UV)
 	$(RUN) ruff check
