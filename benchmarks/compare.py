@@ -9,6 +9,7 @@ import click
 
 from harness import check_agreement, measure, report
 from workloads import (
+    analyses,
     cholesky,
     engine,
     fitting,
@@ -34,6 +35,7 @@ WORKLOADS = {
         fitting,
         low_rank,
         sparse_cholesky,
+        analyses,
     )
     for name, workload in module.WORKLOADS.items()
 }

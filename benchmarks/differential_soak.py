@@ -3,6 +3,7 @@
 python benchmarks/differential_soak.py [--cases 10000] [--first 0] [--processes 2]
 
 Seeds from 1000000000 on also draw sparse and low-rank factors, and traced functions.
+Seeds from 2000000000 on also draw selections, missing values, fits and contractions.
 """
 
 import sys

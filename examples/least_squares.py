@@ -13,13 +13,6 @@ import scipy.sparse as sp
 import outcore as oc
 
 
-def solve(x: oc.Tensor, y: oc.Tensor, ridge: float) -> oc.Tensor:
-    # The normal equations square the condition number, so they are solved in float64.
-    x, y = x.astype("float64"), y.astype("float64")
-    factor = oc.cholesky(oc.add_diagonal(x.T @ x, ridge))
-    return oc.cho_solve(factor, x.T @ y)
-
-
 def made_up() -> tuple[oc.Tensor, oc.Tensor]:
     rng = np.random.default_rng(0)
     x = sp.random_array((10_000, 100), density=0.05, rng=rng)
@@ -39,7 +32,7 @@ if __name__ == "__main__":
     x, y = (
         (oc.open(arguments.matrix), oc.open(arguments.targets)) if arguments.matrix else made_up()
     )
-    weights = solve(x, y, arguments.ridge)
+    weights = oc.lstsq(x, y, arguments.ridge)
     residual, solution = oc.compute(((x @ weights - y) ** 2).sum(), (weights**2).sum())
     print(f"residual norm: {np.sqrt(residual):.10g}")
     print(f"solution norm: {np.sqrt(solution):.10g}")

@@ -1,8 +1,11 @@
+import runpy
+import sys
+
 import dask
 import pytest
 from distributed import Client
 
-from helpers import DATA, local_cluster
+from helpers import DATA, ROOT, figures, local_cluster
 from outcore.scheduling import analyses
 from strict_runs import check_reads
 
@@ -41,3 +44,16 @@ def data():
     if not DATA.is_dir():
         pytest.skip("the public data files are not beside the checkout")
     return DATA
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    """Runs a script of examples/ as a program, and gives the figures that it printed."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        return figures(capsys.readouterr().out)
+
+    return run

@@ -37,3 +37,9 @@ def positive_definite(rng, size, dtype="float64", batch=()):
 
 def dense(value):
     return np.asarray(value.todense()) if hasattr(value, "todense") else np.asarray(value)
+
+
+def figures(text):
+    """The numbers that an example printed, by their labels."""
+    pairs = (line.split(": ") for line in text.splitlines())
+    return {label: [float(each) for each in numbers.split()] for label, numbers in pairs}

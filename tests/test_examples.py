@@ -9,26 +9,9 @@ import pytest
 import scipy.linalg
 
 import outcore as oc
-from helpers import ROOT
+from helpers import ROOT, figures
 
 EXAMPLES = ROOT / "examples"
-
-
-def figures(text):
-    pairs = (line.split(": ") for line in text.splitlines())
-    return {label: [float(each) for each in numbers.split()] for label, numbers in pairs}
-
-
-@pytest.fixture
-def example(monkeypatch, capsys):
-    monkeypatch.syspath_prepend(EXAMPLES)
-
-    def run(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
-        return figures(capsys.readouterr().out)
-
-    return run
 
 
 def scipy_process(years, y, trend, length, season, noise):

@@ -45,10 +45,17 @@ SMOOTH = {
     "persisted_logdet": lambda a, b: oc.logdet(
         oc.cholesky(hermitian((a + b).reshape(2, 3, 6))).persist()
     ),
+    "take": lambda a, b: a[[4, 0, 4, 2]][:, [1, 1, 5]] * b[np.ix_([0, 1, 3, 5], [0, 2, 3])],
+    "einsum": lambda a, b: np.einsum("ij,kj->ki", a, b) + np.cov(a) + np.diff(b, prepend=0),
+    "qr": lambda a, b: (f := oc.qr(oc.concatenate([a, b])))[0][3:9] + f[1],
+    "lstsq": lambda a, b: oc.lstsq(a[:, :3], b) + oc.lstsq(b[:, 3:], a[0], ridge=0.5)[:, None],
+    "general": lambda a, b: np.linalg.solve(a + 5 * oc.eye(6), b) * np.linalg.slogdet(b)[1],
+    "spectra": lambda a, b: oc.svd(a, 2, center=True)[1] * oc.eigh(hermitian(b), 2)[0],
     "second_order": lambda a, b: oc.grad(np.exp(a.real @ b.real / 9).sum(), [a])[0],
 }
 REAL_ONLY = {
     "selection": lambda a, b: oc.where(a > b, oc.relu(a), oc.clip(b, -0.5, a)),
+    "gaps": lambda a, b: np.nanmean(oc.where(a > 1, np.nan, a), 0) * np.nanstd(b, 1),
     "extremes": lambda a, b: a.max(0) * b.min() + oc.segment_max(a, IDS) - oc.segment_min(b, IDS),
 }
 

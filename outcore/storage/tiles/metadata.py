@@ -70,7 +70,11 @@ def finish(
     if isinstance(store, RecordStore) and store.fields.estimates is not None:
         record["sizes"] = _pack(list(map(store.measure_record, range(store.shape[0]))))
     record["checksum"] = _hash_record(record)
-    document = _describe_as_zarr(record) | {"attributes": {**(attributes or {}), "outcore": record}}
+    # xarray carries attributes along, and cannot write a nested one to NetCDF.
+    written = record if dims is None else json.dumps(record)
+    document = _describe_as_zarr(record) | {
+        "attributes": {**(attributes or {}), "outcore": written}
+    }
     if dims is not None:
         document["dimension_names"] = list(dims)
     store.location.put(METADATA, [json.dumps(document, indent=1).encode()])
@@ -97,11 +101,18 @@ def parse_document(data: bytes, where: str, damage: type[OutcoreError]) -> dict[
     return document
 
 
+def find_record(attributes: Mapping[str, Any]) -> dict[str, Any] | None:
+    """outcore's record among an array's attributes, unchecked. It may be written as JSON text."""
+    record = attributes.get("outcore")
+    if isinstance(record, str) and record.startswith('{"format": '):
+        record = parse_document(record.encode(), "A store's attribute outcore", IntegrityError)
+    return record if isinstance(record, dict) else None
+
+
 def read_record(location: Location) -> dict[str, Any] | None:
     """outcore's record of the finished store at `location`; None if it is anything else."""
     document = read_document(location) or {}
-    record = (document.get("attributes") or {}).get("outcore")
-    if not isinstance(record, dict):
+    if (record := find_record(document.get("attributes") or {})) is None:
         return None
     if isinstance(record.get("format"), int) and record["format"] > FORMAT_VERSION:
         raise FormatError(

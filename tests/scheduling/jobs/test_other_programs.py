@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.io
 import scipy.sparse as sp
@@ -65,8 +66,8 @@ def test_what_xarray_could_not_read_is_refused(assert_refused):
     dataset = xarray.Dataset({"t": ("x", [1.0, 2, 3]), "u": ("dim_0", [4.0, 5])})
     dataset.to_zarr("v2.zarr", zarr_format=2)
     dataset.to_zarr("v3.zarr", zarr_format=3)
-    for name in ("u", "new"):
-        assert_refused(np.ones(2), f"v2.zarr/{name}", "expect Zarr v2")
+    assert_refused(np.ones(3), "v2.zarr/t", r"dimensions \['x'\]")
+    assert_refused(np.ones(2), "v2.zarr/new", "expect Zarr v2", key="inner")
     assert_refused(np.ones(3), "v3.zarr/t", r"dimensions \['x'\]")
     assert_refused(np.ones(3), "v3.zarr/new", "dim_0 has the size 2 in u")
     assert_refused(sp.eye_array(2), "v3.zarr/new", "cannot decode")
@@ -111,7 +112,7 @@ def test_what_anndata_could_not_read_is_refused(version, assert_refused):
         ("", COUNTS, "would lose X, .*obs"),
     ]:
         assert_refused(values, f"c.zarr{key}", message, format="anndata")
-    assert_refused(sp.csr_array(COUNTS), "c.zarr/X", 'format="anndata"')
+    assert_refused(oc.asarray(COUNTS, "bfloat16"), "c.zarr/X", "cannot decode")
 
 
 @pytest.mark.parametrize("moment", ["before", "after"])
@@ -190,3 +191,35 @@ def test_true_names_are_quiet():
     oc.save(COUNTS, "a.mm")
     with open("a.mm", "rb") as file:
         np.testing.assert_array_equal(scipy.io.mmread(file, spmatrix=False), COUNTS)
+
+
+@pytest.mark.filterwarnings("error::anndata.OldFormatWarning")
+@pytest.mark.parametrize("version", [2, 3])
+def test_results_join_an_anndata_with_no_format_given(version):
+    write_cells(version)
+    counts = oc.open("c.zarr")
+    oc.save(counts * 2, "c.zarr/layers/twice")
+    oc.save(counts @ np.ones((3, 5)), "c.zarr/obsm/X_pca", max_tile=2)
+    oc.save(counts.todense() + 1, "c.zarr/X", overwrite=True)
+    cells = anndata.read_zarr("c.zarr")
+    np.testing.assert_array_equal(cells.X, COUNTS + 1)
+    np.testing.assert_array_equal(cells.layers["twice"].toarray(), COUNTS * 2)
+    np.testing.assert_array_equal(cells.obsm["X_pca"], COUNTS @ np.ones((3, 5)))
+    assert watched_save(np.ones((2, 2)), "c.zarr/obsp/near") is not None
+    assert watched_save(np.ones((2, 2)), "c.zarr/obsp/near") is None
+
+
+@pytest.mark.parametrize("kind", [np.asarray, sp.csr_array])
+def test_anndata_reads_a_new_store_with_its_tables(kind):
+    obs = pd.DataFrame({"type": pd.Categorical(["B", "T"]), "n": [1, 2]}, index=["007", "NA"])
+    var = pd.DataFrame(index=list("abc"))
+    for _ in range(2):
+        saved = oc.save(kind(COUNTS), "new.zarr", obs=obs, var=var)
+    oc.save(np.ones((2, 4)), "new.zarr/obsm/X_pca")
+    cells = anndata.read_zarr("new.zarr")
+    pd.testing.assert_frame_equal(cells.obs, obs, check_index_type=False, check_categorical=False)
+    assert (list(cells.var_names), cells.obsm["X_pca"].shape) == (list("abc"), (2, 4))
+    for matrix in (cells.X, saved.to_scipy(), oc.open("new.zarr").to_scipy()):
+        np.testing.assert_array_equal(sp.csr_array(matrix).toarray(), COUNTS)
+    with pytest.raises(oc.OutcoreError, match="they have 3 and 3 rows"):
+        oc.save(kind(COUNTS), "other.zarr", obs=var, var=var)

@@ -131,7 +131,7 @@ def test_packed_zarr_is_read_raw_with_a_warning(version):
     variables = dict.fromkeys(["scaled", "masked", "plain"], ("x", [288.0, 290.0]))
     dataset = xr.Dataset(variables | {"whole": ("x", [1, 2])})
     dataset.to_zarr("a.zarr", encoding=encoding, zarr_format=version)
-    with pytest.warns(oc.OutcoreWarning, match=r"scale_factor=0\.01.*xarray\.open_dataset"):
+    with pytest.warns(oc.OutcoreWarning, match=r"scale_factor=0\.01.*decode=True"):
         assert oc.open("a.zarr", key="scaled").mean().item() == 900
     with pytest.warns(oc.OutcoreWarning, match="_FillValue=-999"):
         oc.open("a.zarr", key="masked")
@@ -155,11 +155,12 @@ def test_packed_hdf5_is_read_raw_with_a_warning():
 
 def test_an_hdf5_filter_that_is_missing(monkeypatch, tmp_path):
     with h5py.File("a.h5", "w") as file:
-        options = {"chunks": (4,), "compression": 32015, "allow_unknown_filter": True}
+        options = {"chunks": (4,), "compression": 399, "allow_unknown_filter": True}
         file.create_dataset("a", (4,), "f8", **options).id.write_direct_chunk((0,), b"x" * 9)
     (tmp_path / "hdf5plugin.py").write_text("")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(errors.MissingExtraError, match=r"filter 32015.*pip install hdf5plugin"):
+    monkeypatch.delitem(sys.modules, "hdf5plugin", raising=False)
+    with pytest.raises(errors.MissingExtraError, match=r"filter 399.*pip install hdf5plugin"):
         oc.open("a.h5").compute()
     assert sys.modules.pop("hdf5plugin")
 

@@ -20,7 +20,7 @@ from outcore.storage.formats.groups import Hierarchy, Item, child_key, label_of
 from outcore.storage.formats.packing import decode_fill_value
 from outcore.storage.formats.zarr.files import ZarrFiles
 from outcore.storage.source import Data, check_shape
-from outcore.storage.tiles.metadata import parse_document
+from outcore.storage.tiles.metadata import find_record, parse_document
 
 
 class ZarrArray(ChunkedArray):
@@ -34,14 +34,14 @@ class ZarrArray(ChunkedArray):
         with self._translate_errors(FormatError, "is not an array that zarr can read"):
             array = self._open()
             self.shape, self.chunk = tuple(array.shape), tuple(max(1, n) for n in array.chunks)
-            shard, record = array.shards or self.chunk, array.attrs.get("outcore")
+            shard, record = array.shards or self.chunk, find_record(array.attrs)
             if 0 in (*shard, *array.chunks) and 0 not in self.shape:
                 raise ValueError("its chunks are empty")
         self.dtype, self._per_file = as_dtype(array.dtype, self.label), math.prod(shard)
         check_shape(self.shape, self.dtype, self.label)
         # A shard's index has 16 bytes for each of its chunks, and is decoded into a copy.
         self.bookkeeping = MiB + 48 * math.prod(shard) // math.prod(self.chunk)
-        if isinstance(record, dict) and (record.get("sparse") or "fields" in record):
+        if record and (record.get("sparse") or "fields" in record):
             raise FormatError(
                 f"{self.label} is a zipped or re-chunked copy of a sparse outcore store, whose "
                 "bytes are not the matrix's elements; unzip it, or open the original"

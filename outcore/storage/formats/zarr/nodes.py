@@ -10,6 +10,7 @@ from itertools import dropwhile
 from typing import Any, Literal
 
 from outcore.storage.files.location import Location
+from outcore.storage.tiles.metadata import find_record
 
 _V3, _V2_COPY = "zarr.json", ".zmetadata"
 NO_MEMBERS = {"kind": "inline", "must_understand": False, "metadata": {}}
@@ -63,8 +64,8 @@ class ZarrNode:
     def is_saved_around(self, key: str) -> bool:
         """Whether this group holds only the store `key` and what was saved together with it."""
         members = self.read_members()
-        record = members[key].attributes.get("outcore") if key in members else None
-        saved = record.get("notes", {}).get("group") if isinstance(record, dict) else None
+        record = find_record(members[key].attributes) if key in members else None
+        saved = record.get("notes", {}).get("group") if record else None
         return saved is not None and members.keys() <= {key, *saved}
 
     def _field(self, document: str, name: str, kind: type) -> Any:
