@@ -46,7 +46,7 @@ class ZarrArray(ChunkedArray):
                 f"{self.label} is a zipped or re-chunked copy of a sparse outcore store, whose "
                 "bytes are not the matrix's elements; unzip it, or open the original"
             )
-        if isinstance(record, dict) and record.get("dtype") == "bfloat16" and self.dtype == "u2":
+        if record and record.get("dtype") == "bfloat16" and self.dtype == "u2":
             self.dtype = as_dtype(BFLOAT16, self.label)
 
     def fingerprint(self) -> str:
