@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -51,6 +51,12 @@ class Cover:
         starts = np.union1d(np.arange(0, len(indices), step), breaks)
         lows, highs = (each.reduceat(indices, starts) for each in (np.minimum, np.maximum))
         return cls(np.append(starts, len(indices)), lows, highs + 1, starts.searchsorted(breaks))
+
+    def widen(self, size: int) -> Cover:
+        """Return the cover whose first and last segments reach the ends of an axis of `size`."""
+        return replace(
+            self, lows=np.append(0, self.lows[1:]), highs=np.append(self.highs[:-1], size)
+        )
 
     def list_runs(self, positions: range) -> list[tuple[range, range]]:
         """List the parts of `positions` that are read together, each with the span to read."""
@@ -160,6 +166,9 @@ def view_dense(planner: Planner, x: Node, indices: np.ndarray, axis: int) -> Nod
         if span > _WIDEST_SPREAD * count or 16 * span * across * x.dtype.itemsize > planner.memory:
             return None
         step, cover = span, Cover.of(indices, count, np.empty(0, int))
+    if axis and 4 * span > 3 * x.shape[axis] and not len(cover.runs):
+        # Whole rows are read straight into place, and parts of rows only through a copy.
+        cover = cover.widen(x.shape[axis])
     return TakeView(x, supply(planner, indices), axis, cover, step)
 
 
