@@ -9,6 +9,7 @@ import scipy.sparse as sp
 
 import outcore as oc
 from helpers import dense, positive_definite, random
+from outcore.graph.linalg.tall.gram_product import multiply_gram
 
 
 class Case(NamedTuple):
@@ -337,6 +338,11 @@ ANALYSIS_CASES = {
     "missing": same(with_gaps, lambda a: np.nanstd(a, 0) + np.nanargmax(a, 0)),
     "qr": Case(regression, lambda x, y: oc.qr(x)[0], orthonormal_factor),
     "lstsq": Case(regression, oc.lstsq, lambda x, y: np.linalg.lstsq(x, y)[0]),
+    "gram_product": Case(
+        regression,
+        lambda x, y: oc.Tensor(multiply_gram(x._node, x[:2].T._node)),
+        lambda x, y: x.T @ (x @ x[:2].T),
+    ),
 }
 
 

@@ -9,6 +9,7 @@ import scipy.sparse.linalg as spla
 import outcore as oc
 from helpers import dense, positive_definite, random
 from outcore.api.spectra.passes import Passes
+from outcore.api.spectra.singular import TallForm
 
 pytestmark = pytest.mark.filterwarnings("error::outcore.OutcoreWarning")
 
@@ -122,6 +123,16 @@ def test_a_matrix_too_wide_for_its_gram_matrix_is_iterated_on(rng):
     a = make_graph(rng)
     expected = spla.eigsh(a, 3, return_eigenvectors=False)
     np.testing.assert_allclose(oc.svd(a, 3)[1].compute(), np.sort(expected)[::-1])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_a_tall_dense_matrix_is_read_once_a_step(dtype, rng, monkeypatch):
+    monkeypatch.setattr(Passes, "estimate_seconds", lambda _, tensor: tensor.size**3)
+    x = with_values(rng, (900, 150), 0.5 ** np.arange(40), dtype) + 1
+    form = TallForm(oc.asarray(x), True, Passes("svd", {}, None))
+    names = [each.name for each in oc.plan(form.multiply_gram(x[:2].T.astype(form.dtype))).stages]
+    assert "gram_product" in names
+    assert_triplets(oc.svd(x, 3, center=True), x - x.mean(0, form.dtype), 1e-6)
 
 
 def test_a_basis_that_exceeds_the_budget_is_stored(rng, client, monkeypatch):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from outcore.api.conversion import as_node
 from outcore.api.linalg import matmul
 from outcore.api.spectra.hermitian import is_loadable, solve_hermitian
 from outcore.api.spectra.lanczos import ROUNDING, Lanczos, Pairs, Problem
@@ -14,6 +15,7 @@ from outcore.api.tensor import Tensor
 from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array.reduce import widest
 from outcore.graph.core.leaves import Full
+from outcore.graph.linalg.tall.gram_product import count_working_bytes, multiply_gram
 
 # Few iterations take fewer passes than this, so a Gram matrix that costs no more is made at once.
 _FEW_PASSES = 8
@@ -63,6 +65,10 @@ class TallForm:
 
     def multiply_gram(self, block: Array) -> Tensor:
         """Return Aᴴ A `block`."""
+        x = self.matrix._node
+        has_cheap_rows = not (x.sparse or self.is_flipped)
+        if has_cheap_rows and self.passes.fits_a_task(count_working_bytes(x, block.shape[1])):
+            return Tensor(multiply_gram(x, as_node(block, "svd")))
         product = self.matrix.conj().T @ (self.matrix @ block)
         for a, b in self._list_corrections():
             product = product - a * (b.conj().T @ block)
