@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import json
 import os
 import threading
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ import scipy.io
 from fsspec.implementations.memory import MemoryFileSystem
 
 import outcore as oc
+from outcore.scheduling.jobs.save import Saving
 from outcore.storage.files.locate import locate
 
 pytest.importorskip("aiohttp")
@@ -130,3 +132,56 @@ def test_a_file_with_no_etag_is_known_by_its_time(serve, tmp_path):
 def test_each_backends_version_is_found(facts, version, monkeypatch):
     monkeypatch.setattr(type(fsspec.filesystem("memory")), "info", lambda *_: {"size": 3} | facts)
     assert locate("memory://a").stat() == (3, version)
+
+
+class Fails(HonoursRanges):
+    """Answers with the status in `failing`, for as long as that list holds one."""
+
+    def do_HEAD(self):
+        return self.send_error(*self.failing) if self.failing else super().do_HEAD()
+
+    def do_GET(self):
+        return self.send_error(*self.failing) if self.failing else super().do_GET()
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [(403, "denies access"), (404, "does not exist"), (429, "HTTP 429"), (503, "HTTP 503")],
+)
+def test_only_a_404_means_missing(status, message, serve):
+    with serve(Fails, failing=[status]) as url, pytest.raises(oc.OutcoreError, match=message):
+        oc.open(f"{url}/a.npy")
+
+
+def test_a_503_at_the_last_check_of_the_inputs_costs_no_tile(serve, tmp_path, monkeypatch):
+    failing, check = [], Saving._check_inputs
+
+    def check_during_an_outage(saving):
+        failing.append(503)
+        check(saving)
+
+    with serve(Fails, failing=failing) as url:
+        tensor, options = oc.open(f"{url}/a.npy") + 1, {"max_tile": 250, "report": tmp_path / "r"}
+        with monkeypatch.context() as patch:
+            patch.setattr(Saving, "_check_inputs", check_during_an_outage)
+            with pytest.raises(oc.JobStoppedError, match=r"HTTP 503.*resume"):
+                oc.save(tensor, tmp_path / "out.zarr", **options)
+        failing.clear()
+        assert oc.save(tensor, tmp_path / "out.zarr", **options).sum().item() == (VALUES + 1).sum()
+    assert json.loads((tmp_path / "r").read_text())["tiles"] == {"computed": 0, "resumed": 4}
+
+
+def test_old_chunks_that_cannot_be_deleted_stop_the_save(monkeypatch):
+    url, remove = "memory://kept/out.zarr", MemoryFileSystem.rm
+    oc.save(np.ones((4, 4)), url, max_tile=2)
+
+    def ignore_the_output(fs, path, **options):
+        return remove(fs, path, **options) if "outcore-job" in path else None
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MemoryFileSystem, "rm", ignore_the_output)
+        with pytest.raises(oc.JobStoppedError, match="could not be deleted"):
+            oc.save(oc.cholesky(np.eye(4)), url, overwrite=True, max_tile=2)
+    assert oc.open(url).sum().item() == 16
+    assert oc.save(oc.cholesky(np.eye(4)), url, overwrite=True, max_tile=2).sum().item() == 4
+    locate("memory://kept").remove()

@@ -73,7 +73,7 @@ class RemoteLocation(Location):
             options["use_listings_cache"] = False
         if self.path.startswith("s3"):  # Otherwise s3fs asks for a file's size before reading it.
             options.setdefault("max_concurrency", 1)
-        if self.path.startswith(("http://", "https://")):
+        if self._is_http:
             client = options.get("client_kwargs", {})
             # A server that compresses a reply ignores its range.
             headers = {"Accept-Encoding": "identity", **client.get("headers", {})}
@@ -100,13 +100,25 @@ class RemoteLocation(Location):
 
     def _kind(self) -> str | None:
         # fsspec's own `exists` and `isdir` report an unreachable store as a missing file.
-        with self.filesystem() as (fs, path), suppress(FileNotFoundError):
-            return fs.info(path)["type"]
+        with suppress(FileNotFoundError):
+            return self._read_info()["type"]
         return None
 
-    def stat(self) -> Stat:
+    def _read_info(self) -> Mapping[str, Any]:
         with self.filesystem() as (fs, path):
-            info = fs.info(path)
+            try:
+                return fs.info(path)
+            except FileNotFoundError as error:
+                if self._is_http and error.__cause__:
+                    _raise_unless_missing(error.__cause__)
+                raise
+
+    @property
+    def _is_http(self) -> bool:
+        return self.path.startswith(("http://", "https://"))
+
+    def stat(self) -> Stat:
+        info = self._read_info()
         if info["size"] is None:
             raise UnsupportedError(f"the server does not give the size of {self}; download it")
         return _stat_of(info)
@@ -196,6 +208,12 @@ class RemoteLocation(Location):
         for name in markers_among(target.files()):
             (target / name).remove()
         target.remove()
+        # s3fs ignores a denied deletion, and an old chunk would be read where this store has none.
+        if left := target.files().keys() - names:
+            raise PermissionError(
+                f"{len(left):,} old objects of {target} could not be deleted; allow deleting them, "
+                "or save to a new path"
+            )
         last = markers_among(names)
         self.copy_to(target, [name for name in names if name not in last])
         for name in reversed(last):
@@ -284,6 +302,16 @@ async def _check_http_range(response: Any) -> None:
             "bytes, so the file cannot be read in parts; download it, or use a server that "
             "honours the Range header"
         )
+
+
+def _raise_unless_missing(cause: BaseException) -> None:
+    """fsspec calls a file missing whatever went wrong with the HTTP request for its size."""
+    status = getattr(cause, "status", None)
+    if status in (401, 403):
+        raise PermissionError(f"the server denies access (HTTP {status})")
+    if status not in (404, 410):
+        what = f"HTTP {status}" if status else type(cause).__name__
+        raise ConnectionError(f"the server is unavailable ({what})")
 
 
 def _stat_of(info: Mapping[str, Any]) -> Stat:
