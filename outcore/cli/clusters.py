@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import click
@@ -54,6 +54,8 @@ def local_cluster(workers: int, threads: int, memory: int) -> Iterator[Any]:
     import dask.config
     from distributed import Client, LocalCluster
 
+    from outcore.display.dashboard.feed import wait_for_viewers
+
     with ExitStack() as stack:
         stack.enter_context(_silence_dask_logs())
         folder = stack.enter_context(temporary_folder())
@@ -68,6 +70,7 @@ def local_cluster(workers: int, threads: int, memory: int) -> Iterator[Any]:
             )
             stack.enter_context(cluster)
             client = stack.enter_context(Client(cluster, set_as_default=False))
+        stack.callback(wait_for_viewers, client)
         yield client
 
 
@@ -96,8 +99,12 @@ def join_cluster(address: str) -> Iterator[Any]:
             yield client
 
 
-def dashboard_line(client: Any) -> str:
-    """Return the line that tells the user where outcore's dashboard is."""
+def open_dashboard(client: Any) -> str:
+    """Put up outcore's page, and return the line that tells the user where it is."""
+    from outcore.display.dashboard.feed import add_page
+
+    with suppress(Exception):  # The job's own checks name what is wrong with the scheduler.
+        add_page(client)
     return f"Dashboard: {client.dashboard_link.removesuffix('/status')}/outcore"
 
 

@@ -46,7 +46,7 @@ def demo(size: int) -> None:
         clusters.temporary_folder() as folder,
         clusters.local_cluster(_WORKERS, 1, _MEMORY) as client,
     ):
-        click.echo(clusters.dashboard_line(client))
+        click.echo(clusters.open_dashboard(client))
         options: dict[str, Any] = {"client": client, "scratch": folder}
         start = time.perf_counter()
         try:

@@ -84,7 +84,7 @@ def _connect(settings: Settings) -> Iterator[dict[str, Any]]:
             else:
                 options["client"] = stack.enter_context(clusters.local_cluster(*size))
         if options["client"] and not settings.dry_run:
-            settings.say(clusters.dashboard_line(options["client"]))
+            settings.say(clusters.open_dashboard(options["client"]))
         yield options
 
 

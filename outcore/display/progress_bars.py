@@ -76,7 +76,7 @@ def _show_terminal_bar(progress: Progress) -> Iterator[Refresh]:
         name.truncate(max(10, console.width - 56), overflow="ellipsis")
         bar = ProgressBar(1, progress.fraction, 24, complete_style=colour, finished_style=colour)
         line = Table.grid(padding=(0, 1))
-        line.add_row(name, bar, Text(run_view.headline(progress), no_wrap=True))
+        line.add_row(name, bar, Text(run_view.headline(progress)))
         return Group(line, Text("  " + ", ".join(run_view.details(progress)), "dim"))
 
     console = Console(stderr=True)
@@ -89,4 +89,5 @@ def _show_terminal_bar(progress: Progress) -> Iterator[Refresh]:
         redirect_stderr=False,
     ) as live:
         live.refresh()
+        progress.free_terminal = live.stop
         yield live.refresh

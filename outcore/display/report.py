@@ -8,7 +8,6 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from typing import Any
 
 from outcore.base.errors import InvalidArgumentError
@@ -59,6 +58,8 @@ def outcome(progress: Progress, options: Options) -> dict[str, Any]:
     return {
         "id": progress.id,
         "title": progress.title,
+        "output": progress.output,
+        "started": progress.started,
         "status": progress.status,
         "error": progress.error and without_secrets(progress.error, options.storage_options),
         "fraction": progress.fraction,
@@ -69,14 +70,13 @@ def outcome(progress: Progress, options: Options) -> dict[str, Any]:
         "planned": {name: getattr(plan, name) for name in (*shared, "scratch_bytes")}
         | {"tasks": progress.tasks},
         "measured": {name: getattr(progress, name) for name in shared}
-        | {"tasks": progress.tasks_done},
+        | {"tasks": progress.tasks_done, "restarted_tasks": progress.tasks_restarted},
     }
 
 
 @contextmanager
 def reporting(location: Location, options: Options, progress: Progress) -> Iterator[None]:
     """Write the report at the start too, to test the path and in case the driver dies."""
-    started = datetime.now(UTC).isoformat(timespec="seconds")
 
     def write() -> InvalidArgumentError | None:
         if progress.is_probe:
@@ -84,7 +84,6 @@ def reporting(location: Location, options: Options, progress: Progress) -> Itera
         report = {
             "format_version": FORMAT_VERSION,
             "outcore": __version__,
-            "started": started,
             **outcome(progress, options),
             "stages": [dataclasses.asdict(stage) for stage in progress.plan.stages],
         }

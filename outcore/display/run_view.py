@@ -25,7 +25,20 @@ def headline(progress: Progress) -> str:
         return f"finished in {taken}"
     if progress.status != "running":
         return f"{progress.status} at {percent} after {taken}"
+    if waiting := describe_wait(progress):
+        return f"{percent}, {waiting}"
     return f"{percent}, {wording.duration(max(1, round(progress.seconds_left or 0)))} left"
+
+
+def describe_wait(progress: Progress) -> str | None:
+    """Say what holds the run up, where an estimate of the time left would mislead."""
+    if progress.status == "running" and progress.output and progress.tasks_done == progress.tasks:
+        return "publishing the result"
+    if (stall := progress.find_stall()) is None:
+        return None
+    tasks = f"{wording.counted(stall.tasks, 'task')} of {' and '.join(stall.stages)}"
+    awaited = tasks if stall.tasks else "a worker to take a task"
+    return f"no progress for {wording.duration(stall.seconds)}, waiting on {awaited}"
 
 
 def rates(progress: Progress) -> list[str]:
@@ -33,7 +46,7 @@ def rates(progress: Progress) -> list[str]:
     seconds = max(progress.seconds, 1e-6)
     moved = progress.bytes_read + progress.bytes_written
     return [
-        *([f"{wording.flops(progress.flops / seconds)}/s"] if progress.flops else []),
+        *([f"{wording.flops(progress.flops / seconds)}/s"] if progress.flops > 1e6 else []),
         *([f"I/O {format_bytes(moved / seconds)}/s"] if moved else []),
     ]
 
@@ -47,6 +60,8 @@ def resumed(progress: Progress) -> list[str]:
 def details(progress: Progress) -> list[str]:
     """List the figures that follow the headline."""
     tasks = f"{progress.tasks_done:,} of {wording.counted(progress.tasks, 'task')}"
+    if progress.tasks_restarted:
+        tasks += f" ({progress.tasks_restarted:,} restarted after a worker was lost)"
     return [tasks, *resumed(progress), *rates(progress)]
 
 

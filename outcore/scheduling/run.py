@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import uuid
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -83,20 +84,28 @@ class PlannedRun:
             elif place.location is not None:
                 make_tiles(stage, list(stage.tiles()), {stage: place}, executor.checkpoint)
 
-    def execute(
-        self, workspaces: Sequence[Workspace] = (), title: str = "", is_probe: bool = False
-    ) -> None:
+    def execute(self, is_probe: bool = False) -> None:
         """Make every tile that is missing."""
+        with self.execute_and_hold(is_probe=is_probe):
+            pass
+
+    @contextmanager
+    def execute_and_hold(
+        self, workspaces: Sequence[Workspace] = (), output: str = "", is_probe: bool = False
+    ) -> Iterator[None]:
+        """Make every tile that is missing. To its watchers, the run ends when the block does."""
         session, retired = self.session, self.earlier.retired
-        progress = Progress(
-            title or self.title, self.plan, self.schedule, retired, session.options.client
-        )
+        title = f"{self.title} to {output.rpartition('/')[2]}" if output else self.title
+        progress = Progress(title, self.plan, self.schedule, retired, session.options.client)
         progress.is_probe, progress.is_watched = is_probe, bool(session.watchers)
+        progress.output = output or None
         with session.watch(progress), name_io_errors():
             self.set_up(workspaces)
             session.executor.run(self.schedule, self.memory, progress)
-        for message in sorted(progress.warnings):
-            warn(message)
+            for message in sorted(progress.warnings):
+                progress.free_terminal()
+                warn(message)
+            yield
 
     def gather(self) -> list[Block]:
         """The value of each root, once the run has been executed."""

@@ -72,7 +72,8 @@ class Session:
                 yield
             except BaseException as error:
                 stopped = self.cancelled.is_set() or not isinstance(error, Exception)
-                progress.end("cancelled" if stopped else "failed", str(error) or repr(error))
+                text = str(error) or ("the run was interrupted" if stopped else repr(error))
+                progress.end("cancelled" if stopped else "failed", text)
                 raise
             progress.end("finished", None)
 

@@ -1,5 +1,9 @@
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
 import threading
 import urllib.error
 import urllib.request
@@ -136,10 +140,12 @@ def test_tasks_are_named_for_their_op_and_a_run_is_a_span(client, tmp_path):
 def test_a_run_whose_client_left_is_lost(client):
     oc.eye(3).min().compute(client=client)
     run = shown(client, "min", "finished") | {"id": "x", "title": "orphan", "status": "running"}
+    run["stages"][0]["map"] = ["r"]
     with Client(client.cluster, set_as_default=False) as other:
         other.sync(other.scheduler.outcore_snapshot, client=other.id, text=json.dumps(run))
         assert shown(client, "orphan", "running")
-    assert shown(client, "orphan", "lost")["seconds_left"] is None
+    lost = shown(client, "orphan", "lost")
+    assert (lost["seconds_left"], lost["stages"][0]["map"]) == (None, ["w"])
 
 
 def test_the_page_needs_no_bokeh_is_read_only_and_forgets_old_runs(plain_client):
@@ -221,3 +227,67 @@ def test_a_browser_sees_tiles_shaded_by_rank(client, browser, tmp_path):
     )
     assert diagonal == 255
     assert 50 < corner < 128
+
+
+def test_a_long_run_that_ends_last_is_kept(plain_client):
+    oc.eye(2).max().compute(client=plain_client)
+    run = shown(plain_client, "max", "finished")
+
+    def send(name, status):
+        text = json.dumps(run | {"id": name, "title": name, "status": status})
+        handler = plain_client.scheduler.outcore_snapshot
+        plain_client.sync(handler, client=plain_client.id, text=text)
+
+    send("long", "running")
+    for number in range(plugin.ENDED_RUNS_KEPT + 1):
+        send(f"short {number}", "finished")
+    send("long", "failed")
+    assert "long" in [each["title"] for each in runs(plain_client)]
+
+
+def test_a_phone_sees_a_stall_and_which_output_it_is(client, browser, tmp_path, monkeypatch):
+    monkeypatch.setattr("outcore.scheduling.running.progress.STALL_SECONDS", 0.3)
+    gate, path = tmp_path / "gate", tmp_path / "stalled-factor.zarr"
+    run = oc.submit(held_factor(gate), path, client=client, max_tile=16)
+    try:
+        shown(client, path.name, "running")
+        page = browser.new_page(viewport={"width": 375, "height": 700})
+        page.goto(address(client, "outcore/"))
+        card = page.locator(".run").first
+        eventually(lambda: "no progress for" in card.locator(".headline").inner_text())
+        assert "of cholesky" in card.locator(".headline").inner_text()
+        assert card.locator(".origin").inner_text().startswith(f"{path} · started")
+        assert card.locator("h2").bounding_box()["width"] > 300
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    finally:
+        gate.touch()
+        run.result()
+
+
+@pytest.mark.integration
+def test_a_commands_page_is_there_at_once_and_sees_the_end(browser):
+    command = [sys.executable, "-c", "import outcore.cli as c; c.main()", "demo", "--size", "1500"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        link = next(line for line in process.stdout if line.startswith("Dashboard")).split()[1]
+        page = browser.new_page()
+        assert page.goto(link).status == 200
+        process.stdout.read()
+    assert process.returncode == 0
+    assert {card.get_attribute("data-status") for card in page.locator(".run").all()} == {
+        "finished"
+    }
+
+
+@pytest.mark.integration
+def test_a_lost_worker_is_told(tmp_path, monkeypatch):
+    monkeypatch.setattr("outcore.scheduling.running.progress.STALL_SECONDS", 3)
+    gate, report = tmp_path / "gate", tmp_path / "run.json"
+    with local_cluster(1) as cluster, Client(cluster, set_as_default=False) as client:
+        options = {"client": client, "max_tile": 16, "report": report}
+        run = oc.submit(held_factor(gate), tmp_path / "a.zarr", **options)
+        eventually(lambda: shown(client, "a.zarr", "running")["waiting"])
+        (pid,) = client.run(os.getpid).values()
+        os.kill(pid, signal.SIGKILL)
+        gate.touch()
+        run.result()
+    assert json.loads(report.read_text())["measured"]["restarted_tasks"] == 1

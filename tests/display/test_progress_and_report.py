@@ -173,3 +173,27 @@ def test_figures_round_across_their_units():
     assert [wording.flops(n) for n in (12, 999.9e6)] == ["12 FLOP", "1 GFLOP"]
     times = [wording.duration(n) for n in (0.9999, 59.9, 3599.9, 864_000)]
     assert times == ["1 s", "1 min 0 s", "1 h 0 min", "10 days"]
+
+
+def test_a_save_that_cannot_be_published_is_reported_as_failed(tmp_path):
+    gate, path, report = tmp_path / "gate", tmp_path / "taken.zarr", tmp_path / "run.json"
+    run = oc.submit(held_factor(gate), path, max_tile=16, report=report)
+    eventually(lambda: run.progress > 0.2)
+    path.mkdir()
+    (path / "notes.txt").touch()
+    gate.touch()
+    with pytest.raises(oc.OutputExistsError):
+        run.result()
+    found = json.loads(report.read_text())
+    assert (found["status"], found["output"]) == ("failed", str(path))
+
+
+def test_the_log_tells_of_a_stall(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", log := io.StringIO())
+    monkeypatch.setattr(progress_bars, "LOG_SECONDS", 0.01)
+    monkeypatch.setattr("outcore.scheduling.running.progress.STALL_SECONDS", 0.1)
+    run = oc.submit(held_factor(tmp_path / "gate"), max_tile=16, progress=True, threads=1)
+    eventually(lambda: "waiting on 1 task of cholesky" in log.getvalue())
+    (tmp_path / "gate").touch()
+    run.result()
+    assert "no progress" not in log.getvalue().splitlines()[-1]

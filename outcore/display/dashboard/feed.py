@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -12,6 +13,7 @@ from weakref import WeakSet
 from outcore.display.dashboard.tile_maps import TileMaps
 from outcore.display.following import Refresh, View
 from outcore.display.report import outcome
+from outcore.display.run_view import describe_wait
 from outcore.scheduling.options import Options
 from outcore.scheduling.running.progress import Progress
 
@@ -39,13 +41,27 @@ def _feed(options: Options, progress: Progress) -> Iterator[Refresh]:
                 handler = client.scheduler.outcore_snapshot
                 client.sync(handler, client=client.id, text=text, callback_timeout=_ANSWER_SECONDS)
 
+    add_page(client)
+    yield send
+    send()
+
+
+def add_page(client: Any) -> None:
+    """Put the page on the scheduler, unless this client has done so."""
     if client not in _clients_with_page:
         from outcore.display.dashboard.plugin import DashboardPage
 
         client.register_plugin(DashboardPage())
         _clients_with_page.add(client)
-    yield send
-    send()
+
+
+def wait_for_viewers(client: Any) -> None:
+    """Before a cluster closes, let any page that is open fetch the end of the last run."""
+    with suppress(Exception):  # The run's own outcome matters more.
+        if client in _clients_with_page and client.sync(
+            client.scheduler.outcore_is_viewed, callback_timeout=1
+        ):
+            time.sleep(3 * _INTERVAL_SECONDS)
 
 
 def snapshot(progress: Progress, options: Options, maps: TileMaps) -> dict[str, Any]:
@@ -56,6 +72,7 @@ def snapshot(progress: Progress, options: Options, maps: TileMaps) -> dict[str, 
     return facts | {
         "error": facts["error"] and facts["error"][:_LONGEST_ERROR],
         "seconds_left": progress.seconds_left,
+        "waiting": describe_wait(progress),
         "flops_per_second": measured["flops"] / seconds,
         "read_bytes_per_second": measured["bytes_read"] / seconds,
         "written_bytes_per_second": measured["bytes_written"] / seconds,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -74,24 +75,26 @@ class TileMaker:
         ending = partial(end_in_stores, stage_of=stage_of)
         return lower_graph(self.session, [self.root], ending, portable=True, pinned=pinned)
 
-    def make(self, lowered: Lowered, tiles: str, mended: TileStore | None = None) -> Tiles:
-        """Make the tiles that are missing or unsound, and return the place of the result.
+    @contextmanager
+    def make(
+        self, lowered: Lowered, tiles: str, mended: TileStore | None = None
+    ) -> Iterator[Tiles]:
+        """Make the tiles that are missing or unsound, and give the place of the result.
 
-        That is `mended`, whose tiles have been checked already, or else in the job's folder.
+        That is `mended`, whose tiles have been checked already, or else in the job's folder. The
+        run is shown as finished only when the block, which publishes the result, has ended.
         """
         make_store = partial(self._make_store, lowered, tiles, mended)
         find_earlier = partial(self._find_earlier, mended)
         run = plan_run(self.session, lowered, lowered.stages, make_store, find_earlier)
-        run.execute(
-            list({self.job, self.job.scratch}), f"{run.title} to {self.output.location.name}"
-        )
-        result = run.schedule.places[lowered.results[0]]
-        if missing := lowered.results[0].tile_count - len(result.committed()):
-            raise JobStoppedError(
-                f"{missing} tiles that tasks wrote are not in {result.label}; check that every "
-                "worker shares that storage, and that nothing else removes files there"
-            )
-        return result
+        with run.execute_and_hold(list({self.job, self.job.scratch}), str(self.output.location)):
+            result = run.schedule.places[lowered.results[0]]
+            if missing := lowered.results[0].tile_count - len(result.committed()):
+                raise JobStoppedError(
+                    f"{missing} tiles that tasks wrote are not in {result.label}; check that "
+                    "every worker shares that storage, and that nothing else removes files there"
+                )
+            yield result
 
     def _make_store(
         self, lowered: Lowered, tiles: str, result: Tiles | None, stage: Stage

@@ -48,6 +48,7 @@ from outcore.scheduling.session import Session
 from outcore.scheduling.workspace import scratch_root
 from outcore.storage.files.locate import locate
 from outcore.storage.formats.zarr.nodes import update_consolidated
+from outcore.storage.tiles.layout import Tiles
 from outcore.storage.tiles.store import TileStore
 
 
@@ -208,14 +209,18 @@ class Saving:
         tiles = name_tiles(self._seed(job.manifest), lowered)
         imports = self.session.analyses.imports
         job.pin(tiling=dataclasses.asdict(lowered.limits), tiles=tiles, imports=imports)
-        place = maker.make(lowered, tiles)
+        with maker.make(lowered, tiles) as place:
+            self._publish(place, lowered.limits.memory)
+
+    def _publish(self, place: Tiles, memory: int) -> None:
+        job = self.job
         origin = {
             name: job.manifest[name]
             for name in ("identity", "samples", "tiling", "imports", "salt", "outcore")
         }
         notes = {**self._compute_notes(), "job": {"id": digest(self.identity)} | origin}
         self._check_inputs()
-        finished = self.output.finish(place, notes, lowered.limits.memory)
+        finished = self.output.finish(place, notes, memory)
         # Something else may have been put at the path during the run.
         if isinstance(
             found := inspect_output(self.output, self.identity, self.samples, self.overwrite),
@@ -262,13 +267,13 @@ class Saving:
             return
         for coord in damaged:
             store.discard(coord)
-        self.maker.make(lowered, store.job, store)
-        try:
-            self._check_inputs()
-        except InputChangedError:
-            for coord in damaged:
-                store.discard(coord)
-            raise
+        with self.maker.make(lowered, store.job, store):
+            try:
+                self._check_inputs()
+            except InputChangedError:
+                for coord in damaged:
+                    store.discard(coord)
+                raise
 
     def _check_inputs(self) -> None:
         pairs = zip(inputs_of(self.graph), self.identity["inputs"], strict=True)

@@ -8,9 +8,10 @@ import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
+from datetime import UTC, datetime
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,18 @@ from outcore.graph.core.node import Stage
 from outcore.scheduling.planning.schedule import Schedule
 from outcore.scheduling.planning.summary import PlanData
 from outcore.scheduling.running.task import Receipt
+
+# A run has stalled once it is quiet for this long, and for this many times its tasks' planned time.
+STALL_SECONDS = 30.0
+_STALL_FACTOR = 3
+
+
+class Stall(NamedTuple):
+    """How long a run has been quiet, and how many tasks of which stages are running."""
+
+    seconds: float
+    tasks: int
+    stages: Sequence[str]
 
 
 class TileState(IntEnum):
@@ -47,8 +60,12 @@ class Progress:
         self.error: str | None = None
         self.is_probe = False  # A probe is a small run that planning needs, before the user's own.
         self.is_watched = True
+        self.output: str | None = None  # This is the path or URL of a save.
+        self.started = datetime.now(UTC).isoformat(timespec="seconds")
+        # A bar that redraws itself would erase a warning, and so puts the call that stops it here.
+        self.free_terminal: Callable[[], None] = lambda: None
         self.flops = self.bytes_read = self.bytes_written = self.peak_memory = 0
-        self.tasks_done = self.tiles_computed = 0
+        self.tasks_done = self.tiles_computed = self.tasks_restarted = 0
         self.warnings: set[str] = set()
         self.last_news = self._started = time.monotonic()
         self._ended: float | None = None
@@ -78,6 +95,8 @@ class Progress:
                 self.peak_memory = max(self.peak_memory, receipt.memory)
                 if receipt.ranks:
                     self._ranks.setdefault(position, receipt.ranks)
+            elif self._states[position] == TileState.RUNNING:
+                self.tasks_restarted += 1  # Dask does that only when it has lost the worker.
             if self._states[position] != TileState.DONE:
                 self._states[position] = TileState.RUNNING if receipt is None else TileState.DONE
                 if receipt is not None:
@@ -122,6 +141,19 @@ class Progress:
         pace = self.plan.seconds / self._work if self._work else 0
         pace = (self.last_news - self._started + pace * weight) / (done + weight) if weight else 0
         return max(0.0, (self._work - done) * pace - (time.monotonic() - self.last_news))
+
+    def find_stall(self) -> Stall | None:
+        """Say what the run waits for, if it has had no news for much longer than it should."""
+        quiet = time.monotonic() - self.last_news
+        if self.status != "running" or self.tasks_done == self.tasks or quiet < STALL_SECONDS:
+            return None
+        positions = np.flatnonzero(
+            np.frombuffer(bytes(self._states), np.uint8) == TileState.RUNNING
+        )
+        running = [self._schedule.steps[position] for position in positions]
+        if quiet < _STALL_FACTOR * max((step.seconds for step in running), default=0):
+            return None
+        return Stall(quiet, len(running), sorted({s.stage.name for s in running if s.stage}))
 
     def tile_states(self, position: int) -> tuple[tuple[int, ...], np.ndarray, np.ndarray]:
         """A stage's tiles along each axis, its non-zero tiles' coordinates, and their states."""

@@ -1,10 +1,12 @@
 // Polls the JSON route and redraws in place. Users' text is only ever set as textContent.
 
 const POLL_MILLISECONDS = 500;
+const PATIENCE_MILLISECONDS = 5000;
 const MOST_WORKERS = 64;
+const MOST_STAGES = 12;
 const STATES = { ".": "zero", w: "waiting", r: "running", d: "done", s: "resumed" };
-const LOST = "The process that started this run has left the cluster. If it was saving, " +
-  "the same call or command resumes it.";
+const LOST = "The process that started this run has left the cluster.";
+const RESUME = "The same call or command resumes it.";
 
 const count = (number) => number.toLocaleString("en-US");
 const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
@@ -84,19 +86,31 @@ function showWorker(row, worker, run) {
   row.querySelector(".planned").style.left = `${100 * planned / full}%`;
 }
 
+function describeTrouble(run) {
+  const restarted = run.measured.restarted_tasks;
+  return [
+    run.status === "lost" ? LOST : run.error,
+    run.output && ["lost", "cancelled"].includes(run.status) && RESUME,
+    restarted && `${counted(restarted, "task")} restarted after a worker was lost.`,
+  ].filter(Boolean).join("\n");
+}
+
 function showRun(card, run, isNewest, workers) {
   const { planned, measured } = run, isRunning = run.status === "running";
   const opens = String(isNewest || isRunning || run.status === "failed");
   if (card.dataset.opens !== opens) card.open = opens === "true"; // or else the user's choice stays
   Object.assign(card.dataset, { opens, status: run.status });
   card.querySelector("progress").value = run.fraction;
-  const hidden = run.stage_count > run.stages.length;
+  const hidden = run.stage_count > run.stages.length && run.stages.length === MOST_STAGES;
   fill(card, {
     title: run.title,
     status: run.status,
-    headline: `${Math.floor(100 * run.fraction)}% in ${duration(measured.seconds)}`,
-    error: run.status === "lost" ? LOST : run.error ?? "",
-    left: isRunning ? duration(Math.max(1, run.seconds_left)) : "–",
+    headline: `${Math.floor(100 * run.fraction)}% in ${duration(measured.seconds)}` +
+      (run.waiting ? `, ${run.waiting}` : ""),
+    origin: [run.output, run.started && `started ${new Date(run.started).toLocaleString()}`]
+      .filter(Boolean).join(" · "),
+    error: describeTrouble(run),
+    left: isRunning && !run.waiting ? duration(Math.max(1, run.seconds_left)) : "–",
     elapsed: `planned: ${duration(planned.seconds)} in all`,
     gigaflops: rounded(run.flops_per_second / 1e9),
     flops: `${rounded(measured.flops / 1e9)} of ${rounded(planned.flops / 1e9)} GFLOP`,
@@ -123,7 +137,8 @@ function showRun(card, run, isNewest, workers) {
 async function poll() {
   const notice = document.getElementById("notice");
   try {
-    const { runs, workers, has_dashboard } = await (await fetch("outcore.json")).json();
+    const reply = await fetch("outcore.json", { signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) });
+    const { runs, workers, has_dashboard } = await reply.json();
     notice.textContent = counted(workers.length, "worker") + (runs.length ? "" : ", no runs yet");
     if (workers.length > MOST_WORKERS) {
       workers.sort((a, b) => b.memory - a.memory).length = MOST_WORKERS;
