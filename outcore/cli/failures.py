@@ -27,7 +27,7 @@ _REMEDIES = {
     "pass a.conj().mT": "store its conjugate transpose instead",
     "pass oc.tril(a)": "the factor is right too",
     "convert the data with .astype to": "store the data as",
-    "For the decoded values, pass": "For the decoded values, use Python: pass",
+    "Pass decode=True": "In Python, pass decode=True",
 }
 
 

@@ -129,6 +129,7 @@ SPECIAL = {
 SETTINGS = [False, True, -2, 4, 2.5, "float16", "qint8", "SCALED", "MIN_FIRST", "HALF_TO_EVEN"]
 NOT_OPS = {"compute", "save", "submit", "plan", "open", "import_graphdef", "compile", "grad"}
 NOT_OPS |= {"immutable_const", "ImmutableConst", "map_blocks", "pairwise"}
+NOT_OPS |= {"svd", "eigh"}  # These run when they are called.
 OPS = {
     name: function
     for module in (oc, oc.raw_ops)
@@ -144,8 +145,12 @@ def list_tensors(result):
     return tensors
 
 
+def as_matrix(result):
+    return result.lower if isinstance(result, oc.Factor) else result.todense()
+
+
 def compute_text(tensors):
-    return repr([each.todense().compute().tolist() for each in tensors])
+    return repr([as_matrix(each).compute().tolist() for each in tensors])
 
 
 @pytest.mark.filterwarnings("ignore")
