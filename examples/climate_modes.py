@@ -28,14 +28,14 @@ def find_modes(field: xr.DataArray, count: int, output: Path) -> None:
     )
     anomalies = np.nan_to_num(ocean - (sums / numbers).persist()[months])
     # With these weights, each cell's share of the variance follows its area.
-    weights = np.sqrt(np.cos(np.deg2rad(field.lat.values))).repeat(field.lon.size)
+    weights = np.sqrt(np.cos(np.deg2rad(field.lat.values)).clip(0)).repeat(field.lon.size)
     weighted = (anomalies * weights[is_ocean]).persist()
     u, s, vh = oc.svd(weighted, count)
     # Each cell of the map takes its column of vh, and land is masked afterwards.
     maps = oc.where(is_ocean, vh[:, is_ocean.cumsum() - 1], np.nan).reshape(count, *field.shape[1:])
     for key, tensor, axes in [("pattern", maps, ["lat", "lon"]), ("series", (u * s).T, ["time"])]:
         coords = {"mode": np.arange(1, count + 1)} | {axis: field[axis] for axis in axes}
-        oc.save(tensor, output, overwrite=True, key=key, dims=list(coords), coords=coords)
+        oc.save(tensor, output, key=key, dims=list(coords), coords=coords)
     print("shares of the variance:", *(s**2 / (weighted**2).sum()).compute())
 
 
@@ -61,6 +61,8 @@ if __name__ == "__main__":
     parser.add_argument("--modes", type=int, default=3)
     parser.add_argument("--memory", default="512MiB")
     arguments = parser.parse_args()
+    if arguments.output.exists():
+        parser.error(f"{arguments.output} exists; remove it, or give a new path")
     files = arguments.files or arguments.output.with_name("made-up-sst.nc")
     if not arguments.files:
         write_made_up(files)

@@ -89,6 +89,7 @@ def _unpack(value: Any, leaves: list[Any], is_stacked: bool) -> Callable[[Sequen
 def _unpack_item(item: Any, leaves: list[Any], is_stacked: bool) -> Callable[[Sequence[Any]], Any]:
     """An argument that can be one array is computed as one. Nested items keep their form."""
     is_container = isinstance(item, dict | list | tuple)
+    is_stacked = is_stacked and not hasattr(item, "_fields")  # A named tuple is a record.
     if is_container and (not is_stacked or _find_stacked_shape(item) is None):
         return _unpack(item, leaves, is_stacked=False)
     if not is_stacked and not isinstance(item, Tensor):

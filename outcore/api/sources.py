@@ -47,7 +47,7 @@ def open(
     A list of paths, or a pattern such as "sst/*.nc", is joined along the files' coordinates. A
     saved `Factor` opens as a `Factor`.
 
-    With `decode`, xarray applies `scale_factor` and `add_offset`, and missing values become NaN.
+    With `decode`, `scale_factor` and `add_offset` are applied, and missing values become NaN.
     That is the default for NetCDF alone.
 
     >>> np.save("a.npy", np.arange(3))

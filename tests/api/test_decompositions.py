@@ -78,6 +78,19 @@ def test_numpys_solve_and_slogdet(size, rng):
         np.testing.assert_allclose(ours, theirs, atol=1e-10)
 
 
+@pytest.mark.parametrize(
+    ("left", "right"), [((5, 5), (5, 40)), ((1, 7, 3, 3), (2, 1, 3, 20)), ((30, 3, 3), (3,))]
+)
+def test_batches_and_wide_right_sides_of_small_matrices_may_be_large(left, right, rng, monkeypatch):
+    monkeypatch.setattr("outcore.api.numpy_functions.matrices._MOST_GENERAL", 50)
+    a, b = random(rng, left), random(rng, right)
+    solution, determinants = oc.compute(
+        np.linalg.solve(oc.asarray(a), b), np.linalg.slogdet(oc.asarray(a))
+    )
+    np.testing.assert_allclose(solution, np.linalg.solve(a, b))
+    np.testing.assert_allclose(determinants.logabsdet, np.linalg.slogdet(a).logabsdet)
+
+
 def test_a_large_solve_never_ignores_a_triangle(rng):
     a = positive_definite(rng, 1030)
     a[3, 1000] += 0.01
@@ -203,6 +216,12 @@ def test_scipys_iterations_take_a_tensor(kind, rng, tmp_path):
     np.testing.assert_allclose(spla.lsqr(tall, b, atol=1e-13)[0], np.linalg.lstsq(x, b)[0])
     np.testing.assert_allclose(spla.eigsh(square, 2)[0], np.linalg.eigvalsh(a)[-2:])
     np.testing.assert_allclose(spla.svds(tall, 2, rng=0)[1], np.linalg.svdvals(x)[1::-1])
+
+
+def test_lobpcg_takes_a_wrapped_tensor(rng):
+    a = positive_definite(rng, 40)
+    found = spla.lobpcg(spla.aslinearoperator(oc.asarray(a)), random(rng, (40, 2)), maxiter=99)[0]
+    np.testing.assert_allclose(found, np.linalg.eigvalsh(a)[:-3:-1])
 
 
 def test_the_adjoint_product_conjugates(rng):

@@ -4,9 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+import zarr
 
 import outcore as oc
 from outcore.scheduling import computing
+from outcore.storage.formats.arrays import MemoryArray
+from outcore.storage.formats.derived import Decoded
 
 pytestmark = pytest.mark.filterwarnings(
     "error::outcore.OutcoreWarning", "ignore:Consolidated metadata"
@@ -152,3 +155,69 @@ def test_labels_that_do_not_fit_are_refused_before_any_work(labels, tmp_path):
     with pytest.raises(oc.OutcoreError, match="save"):
         oc.save(np.eye(2), "a.zarr", **labels)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore::xarray.SerializationWarning")
+@pytest.mark.parametrize(
+    ("dtype", "coding"),
+    [
+        ("i2", {"scale_factor": np.float32(0.1), "add_offset": np.float32(3), "_FillValue": -7}),
+        ("i4", {"scale_factor": 0.1, "missing_value": [-7, 9]}),
+        ("i1", {"_Unsigned": "true", "_FillValue": np.int8(-7), "add_offset": 0.5}),
+        ("i1", {"_Unsigned": "true"}),
+        ("u1", {"_Unsigned": "false", "_FillValue": np.uint8(249)}),
+        ("f4", {"_FillValue": np.float32(-7), "missing_value": 1e20}),
+        ("f4", {"scale_factor": 0.1}),
+        ("i8", {"_FillValue": -7}),
+        ("i1", {"dtype": "bool"}),
+    ],
+)
+def test_decoding_gives_xarrays_bits(dtype, coding):
+    codes = np.arange(-300, 300).astype(dtype)
+    expected = xr.decode_cf(xr.Dataset({"a": ("x", codes, coding)})).a.values
+    found = Decoded(MemoryArray(codes), coding).read((range(600),))
+    np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def test_times_that_xarray_cannot_decode_stay_numbers(sst):
+    months = ("time", np.arange(24), {"units": "months since 1960-01-01"})
+    sst.assign_coords(time=months).to_netcdf("a.nc")
+    with pytest.warns(oc.OutcoreWarning, match="stay numbers"):
+        assert oc.open("a.nc").to_xarray().time.values.tolist() == list(range(24))
+
+
+def test_brackets_alone_are_no_pattern():
+    np.save("b1.npy", [1])
+    with pytest.raises(FileNotFoundError):
+        oc.open("b[1].npy")
+
+
+def test_anomalies_read_each_months_mean_only_where_it_is_used():
+    means = np.random.default_rng(0).random((12, 400, 400), "float32")
+    np.save("means.npy", means)
+    months = np.arange(36) % 12
+    totals = oc.open("means.npy")[months].sum((1, 2))
+    assert oc.plan(totals, memory="16MiB").bytes_read < 1.1 * means[months].nbytes
+    np.testing.assert_allclose(totals.compute(memory="16MiB"), means[months].sum((1, 2)), 1e-6)
+
+
+def test_xarray_may_copy_or_extend_a_store(sst):
+    oc.save(sst.values, "a.zarr", key="sst", dims=sst.dims, coords=sst.coords, max_tile=5)
+    xr.open_zarr("a.zarr").to_zarr("copy.zarr")
+    np.testing.assert_array_equal(oc.open("copy.zarr", "sst").compute(), sst)
+    sst[:2].to_zarr("a.zarr", append_dim="time")
+    np.testing.assert_array_equal(oc.open("a.zarr", "sst").compute(), np.r_[sst, sst[:2]])
+
+
+def test_saving_a_variable_again_keeps_the_groups_attributes():
+    oc.save(np.ones(2), "a.zarr", key="a", dims=["x"])
+    zarr.open_group("a.zarr").attrs["title"] = "mine"
+    oc.save(np.zeros(2), "a.zarr", overwrite=True, key="a", dims=["x"])
+    found = xr.open_zarr("a.zarr")
+    assert (found.title, found.a.values.tolist()) == ("mine", [0, 0])
+
+
+def test_to_zarr_over_its_own_input_is_an_error(sst):
+    sst.to_zarr("a.zarr")
+    with pytest.raises(oc.InputChangedError, match="emptied"):
+        (oc.open("a.zarr", "sst").to_xarray() * 2).to_zarr("a.zarr", mode="w")

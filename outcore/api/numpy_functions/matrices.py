@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from outcore.api import linalg, tall
+from outcore.api.arrays import concatenate
 from outcore.api.conversion import as_node, as_nodes
 from outcore.api.factor import cho_factor
 from outcore.api.numpy_functions.refusals import make_refusal
@@ -99,6 +101,30 @@ def _require_hermitian(op: str, result: Tensor, matrix: Node) -> Tensor:
     return Tensor(elementwise(REQUIRE_HERMITIAN, result._node, is_hermitian._node, op=op))
 
 
+def _cut(x: Tensor, axis: int, size: int) -> list[Any]:
+    """List the keys that cut `x` along `axis`, so that each share of `size` suits a task."""
+    step = max(1, x.shape[axis] * _MOST_GENERAL // size)
+    return [(*[slice(None)] * axis, slice(n, n + step)) for n in range(0, x.shape[axis], step)]
+
+
+def _solve_in_parts(a: Tensor, b: Tensor) -> Tensor:
+    batch = views.broadcast_shape("solve", a.shape[:-2], b.shape[:-2])
+    size = math.prod(batch) * max(math.prod(each.shape[-2:]) for each in (a, b))
+    if size <= _MOST_GENERAL or not a.size or not b.size:
+        return Tensor(general.solve_general(a._node, b._node))
+    a, b = (asarray(np.broadcast_to(x, batch + x.shape[-2:])) for x in (a, b))
+    axis = next((at for at, length in enumerate(batch) if length > 1), b.ndim - 1)
+    parts = [(a[key] if axis < len(batch) else a, b[key]) for key in _cut(b, axis, size)]
+    return concatenate([_solve_in_parts(*part) for part in parts], axis)
+
+
+def _find_determinants(a: Tensor) -> Tensor:
+    if a.size <= _MOST_GENERAL:
+        return Tensor(general.find_determinant(a._node))
+    axis = next(at for at, length in enumerate(a.shape) if length > 1)
+    return concatenate([_find_determinants(a[key]) for key in _cut(a, axis, a.size)], axis)
+
+
 def _solve(a: Any, b: Any) -> Tensor:
     op, operands = "numpy.linalg.solve", as_nodes("solve", a, b)
     matrix, rhs = (cast(each, tall.find_float_dtype(*operands)) for each in operands)
@@ -108,8 +134,8 @@ def _solve(a: Any, b: Any) -> Tensor:
         raise InvalidArgumentError(
             f"{op}: the shapes are {matrix.shape} and {rhs.shape}; give b one row for each of a's"
         )
-    if max(matrix.size, columns.size) <= _MOST_GENERAL or not matrix.size or not rhs.size:
-        x = Tensor(general.solve_general(views.dense(matrix), columns))
+    if matrix.shape[-1] ** 2 <= _MOST_GENERAL or not matrix.size or not rhs.size:
+        x = _solve_in_parts(Tensor(matrix).todense(), Tensor(columns))
     else:
         is_single = matrix.ndim == columns.ndim == 2
         factor = (cho_factor if is_single else linalg.cholesky)(Tensor(matrix))
@@ -121,8 +147,8 @@ def _slogdet(a: Tensor) -> SlogdetResult:
     op, matrix = "numpy.linalg.slogdet", as_node(a, "slogdet")
     matrix = cast(matrix, tall.find_float_dtype(matrix))
     check_matrices(op, matrix, square=True)
-    if matrix.size <= _MOST_GENERAL:
-        both = Tensor(general.find_determinant(views.dense(matrix)))
+    if matrix.shape[-1] ** 2 <= _MOST_GENERAL or not matrix.size:
+        both = _find_determinants(Tensor(matrix).todense())
         return SlogdetResult(both[..., 0], both[..., 1].real)
     factor = (cho_factor if matrix.ndim == 2 else linalg.cholesky)(Tensor(matrix))
     logarithm = _require_hermitian(op, linalg.logdet(factor), matrix)

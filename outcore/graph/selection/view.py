@@ -26,6 +26,7 @@ from outcore.storage.source import Block
 # Every task holds the bounds of the segments, and the planner lists a read for each run.
 _MOST_SEGMENTS = 2**14
 _MOST_RUNS = 64
+_MOST_JUMPS = 1024
 # A selection that reads more than this many times what it yields is stored, as such a slice is.
 _WIDEST_SPREAD = 16
 # The bound on a sparse tile's entries grows with the number of times that a line is taken.
@@ -149,9 +150,13 @@ def view_dense(planner: Planner, x: Node, indices: np.ndarray, axis: int) -> Nod
     """Return a view that takes `indices`, or None if reading it would cost too much."""
     count, others = len(indices), x.size // x.shape[axis]
     span, grain = int(indices.max() - indices.min()) + 1, min(x.grain[axis], x.shape[axis])
-    if is_sorted(indices):
-        step, gaps = ceil_div(count, _MOST_SEGMENTS), np.diff(indices)
-        least = max(2 * grain, BAND_ELEMENTS // 8 // math.prod(x.shape[axis + 1 :]), 2)
+    step, gaps = ceil_div(count, _MOST_SEGMENTS), np.diff(indices)
+    least = max(2 * grain, BAND_ELEMENTS // 8 // math.prod(x.shape[axis + 1 :]), 2)
+    jumps = np.flatnonzero((gaps < 0) | (gaps > 1)) if least == 2 else None
+    if jumps is not None and len(jumps) < _MOST_JUMPS:
+        # Each slice is worth a read of its own, as the months of a climatology are.
+        cover = Cover.of(indices, step, jumps + 1)
+    elif is_sorted(indices):
         wide = np.flatnonzero(gaps >= least)
         widest = wide[np.argsort(-gaps[wide], kind="stable")[: _MOST_RUNS - 1]]
         cover = Cover.of(indices, step, np.sort(widest) + 1)

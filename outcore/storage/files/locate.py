@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -38,8 +37,11 @@ def locate_all(
     if isinstance(paths, list | tuple) and paths:
         return [locate(each, storage_options, op) for each in paths]
     location = locate(paths, storage_options, op)
-    # In a URL, a question mark starts a query, and brackets may hold an address.
-    is_pattern = glob.has_magic(os.fsdecode(paths)) if location.is_local else "*" in str(location)
+    # In a URL, a question mark starts a query.
+    # Brackets alone make no pattern, or a missing "b[1].npy" would silently open "b1.npy".
+    is_pattern = bool(
+        set(os.fsdecode(paths)) & set("*?") if location.is_local else "*" in str(location)
+    )
     if not is_pattern or location.exists():
         return [location]
     if not (found := location.list_matches()):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.extras import require
+from outcore.base.warning import warn
 from outcore.storage.formats import netcdf
 from outcore.storage.formats.derived import CODING, Decoded
 from outcore.storage.formats.groups import child_key
@@ -66,7 +67,7 @@ def read_labels(data: Data) -> Labels:
     if isinstance(stored, netcdf.ClassicVariable | Hdf5Dataset):
         group, _, name = stored.key.rpartition("/")
         if is_netcdf or isinstance(stored, netcdf.ClassicVariable):
-            with netcdf.open_dataset(stored.location, group) as dataset:
+            with netcdf.open_dataset(stored.location, group, decode_times=False) as dataset:
                 return _load_labels(dataset[name.removeprefix("_nc4_non_coord_")], attrs)
     if isinstance(stored, ZarrArray) and stored.key:
         return _read_zarr_labels(stored.files, stored.key, attrs)
@@ -101,4 +102,14 @@ def open_zarr_dataset(files: ZarrFiles, group: str = "") -> Any:
 
 
 def _load_labels(variable: Any, attrs: Mapping[str, Any]) -> Labels:
-    return Labels(variable.coords.to_dataset().load().coords, variable.dims, variable.name, attrs)
+    import xarray
+
+    coordinates = variable.coords.to_dataset().load()
+    try:
+        coordinates = xarray.decode_cf(coordinates, decode_timedelta=False)
+    except ValueError:
+        warn(
+            f"to_xarray: xarray cannot decode the times of {variable.name}, so they stay numbers; "
+            "give it dates with assign_coords"
+        )
+    return Labels(coordinates.coords, variable.dims, variable.name, attrs)

@@ -114,6 +114,9 @@ def read_record(location: Location) -> dict[str, Any] | None:
     document = read_document(location) or {}
     if (record := find_record(document.get("attributes") or {})) is None:
         return None
+    # zarr-python adds this key when xarray copies or extends an array, whose chunks are then plain.
+    if isinstance(document["attributes"]["outcore"], str) and "storage_transformers" in document:
+        return None
     if isinstance(record.get("format"), int) and record["format"] > FORMAT_VERSION:
         raise FormatError(
             f"{location} has store format {record['format']}, and this outcore reads formats up "

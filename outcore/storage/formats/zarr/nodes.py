@@ -66,7 +66,7 @@ class ZarrNode:
         members = self.read_members()
         record = find_record(members[key].attributes) if key in members else None
         saved = record.get("notes", {}).get("group") if record else None
-        return saved is not None and members.keys() <= {key, *saved}
+        return saved is not None and not self.attributes and members.keys() <= {key, *saved}
 
     def _field(self, document: str, name: str, kind: type) -> Any:
         value = self.documents.get(document, {}).get(name)
