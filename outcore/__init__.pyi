@@ -18,6 +18,7 @@ from .api.linalg import (
     triu,
 )
 from .api.quantized import QuantizedTensor, dequantize, quantize, quantized_mul, requantize
+from .api.quantized_matmul import quantized_matmul
 from .api.running import Plan, compute, plan, save
 from .api.segments import (
     segment_cumprod,
@@ -88,6 +89,7 @@ __all__ = [
     "plan",
     "qr",
     "quantize",
+    "quantized_matmul",
     "quantized_mul",
     "raw_ops",
     "relu",

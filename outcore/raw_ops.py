@@ -13,15 +13,16 @@ import numpy as np
 
 from outcore.api import linalg, segments, sources
 from outcore.api.conversion import TensorLike, as_node
-from outcore.api.quantized import as_bound
+from outcore.api.ranges import Grouping, as_bound
 from outcore.api.tensor import Tensor
 from outcore.base import dtypes
 from outcore.base.dtypes import BFLOAT16, INEXACT, LINALG, NUMERIC, as_dtype, check_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
-from outcore.graph.array import quantized
+from outcore.graph.array import grouped, quantized
 from outcore.graph.array.quantized import FLOAT32, QINT32, QUINT8, Quantized
-from outcore.graph.array.views import dense
+from outcore.graph.array.views import dense, transpose, unit_axes
 from outcore.graph.linalg.cholesky import op as cholesky
+from outcore.graph.linalg.matmul.quantized import CodeProduct
 from outcore.graph.linalg.solve import solve
 from outcore.graph.segments.ids import ID_DTYPES
 from outcore.kernels.reductions.declared import MAX, MEAN, MIN, PROD, SUM
@@ -34,6 +35,8 @@ __all__ = [
     "MatMul",
     "MatrixTriangularSolve",
     "QuantizeV2",
+    "QuantizedAdd",
+    "QuantizedMatMul",
     "QuantizedMul",
     "RequantizationRange",
     "Requantize",
@@ -51,11 +54,19 @@ _MULTIPLIED = (*INEXACT, *ID_DTYPES)
 
 
 class QuantizedMulOutput(NamedTuple):
-    """The outputs of QuantizedMul, under TensorFlow's names."""
+    """The outputs of QuantizedMul and QuantizedAdd, under TensorFlow's names."""
 
     z: Tensor
     min_z: Tensor
     max_z: Tensor
+
+
+class QuantizedMatMulOutput(NamedTuple):
+    """The outputs of QuantizedMatMul, under TensorFlow's names."""
+
+    out: Tensor
+    min_out: Tensor
+    max_out: Tensor
 
 
 class QuantizedOutput(NamedTuple):
@@ -197,15 +208,17 @@ def MatrixTriangularSolve(
 
 
 def ImmutableConst(
-    *, dtype: Any, shape: Any, memory_region_name: Any, name: str | None = None
+    *, dtype: Any, shape: Any, memory_region_name: Any, package: Any = None, name: str | None = None
 ) -> Tensor:
     """The bare elements in a file, in C order.
+
+    For a `memmapped_package://` region, `package` is the file that TensorFlow would have mounted.
 
     >>> np.arange(3, dtype="uint8").tofile("a.bin")
     >>> oc.raw_ops.ImmutableConst(dtype="quint8", shape=[2], memory_region_name="a.bin").compute()
     array([0, 1], dtype=uint8)
     """
-    return sources.immutable_const(memory_region_name, dtype, shape)
+    return sources.immutable_const(memory_region_name, dtype, shape, package=package)
 
 
 def _convert_segments(op: str, data: TensorLike, ids: TensorLike) -> tuple[Tensor, Tensor]:
@@ -295,9 +308,76 @@ def _convert_quantized(
     return Quantized(node, as_bound(low, op), as_bound(high, op))
 
 
-def _check_one_range(op: str, axis: int) -> None:
-    if axis != -1:
-        raise UnsupportedError(f"{op}: axis is {axis}; only -1, one range a tensor, is supported")
+def _convert_along_axis(
+    op: str, x: TensorLike, allowed: Collection[np.dtype], *bounds: TensorLike, axis: int, mode: str
+) -> tuple[Quantized, Grouping]:
+    """Convert an input and its bounds. An axis of size 1 counts as none, as in TensorFlow."""
+    node = _convert_input(op, "the quantized input", x, allowed)._node
+    if axis < -1:
+        raise InvalidArgumentError(f"{op}: axis is {axis}; give one from 0 up, or -1 for none")
+    grouping = Grouping.parse(op, node.shape, None if axis == -1 else axis, None)
+    low, high = (as_bound(each, op, grouping.bounds_shape) for each in bounds)
+    if low.size == 1:
+        return Quantized(node, unit_axes(low, ()), unit_axes(high, ())), Grouping(node.shape)
+    if mode == "MIN_FIRST":
+        raise UnsupportedError(f"{op}: MIN_FIRST takes no axis; use SCALED, or oc.quantize")
+    return Quantized(node, grouping.align(low), grouping.align(high)), grouping
+
+
+def QuantizedAdd(
+    *,
+    x: TensorLike,
+    y: TensorLike,
+    min_x: TensorLike,
+    max_x: TensorLike,
+    min_y: TensorLike,
+    max_y: TensorLike,
+    Toutput: Any = "qint32",
+    name: str | None = None,
+) -> QuantizedMulOutput:
+    """The qint32 sum of two quint8 tensors, and its range.
+
+    >>> z = oc.raw_ops.QuantizedAdd(x=[3], y=[4], min_x=0, max_x=255, min_y=0, max_y=255)
+    >>> oc.dequantize(oc.QuantizedTensor(*z)).compute().round(2)
+    array([7.], dtype=float32)
+    """
+    op = "QuantizedAdd"
+    check_dtype(op, "Toutput", as_dtype(Toutput, op), [QINT32])
+    left = _convert_quantized(op, x, [QUINT8], min_x, max_x)
+    right = _convert_quantized(op, y, [QUINT8], min_y, max_y)
+    return QuantizedMulOutput(*map(Tensor, quantized.quantized_add(left, right)))
+
+
+def QuantizedMatMul(
+    *,
+    a: TensorLike,
+    b: TensorLike,
+    min_a: TensorLike,
+    max_a: TensorLike,
+    min_b: TensorLike,
+    max_b: TensorLike,
+    Toutput: Any = "qint32",
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    Tactivation: Any = "quint8",
+    name: str | None = None,
+) -> QuantizedMatMulOutput:
+    """The qint32 product of two quint8 matrices, and its range. Overflow wraps.
+
+    >>> ranges = {"min_a": 0, "max_a": 1, "min_b": 0, "max_b": 1}
+    >>> oc.raw_ops.QuantizedMatMul(a=[[1, 2]], b=[[3], [4]], **ranges).out.compute()
+    array([[11]], dtype=int32)
+    """
+    op = "QuantizedMatMul"
+    check_dtype(op, "Toutput", as_dtype(Toutput, op), [QINT32])
+    left = _convert_quantized(op, a, [QUINT8], min_a, max_a)
+    right = _convert_quantized(op, b, [QUINT8], min_b, max_b)
+    zeros, bounds = quantized.describe_matmul(left, right)
+    a_zero, b_zero = (unit_axes(each, (1, 1)) for each in zeros)
+    a_codes = transpose(left.codes) if transpose_a else left.codes
+    b_codes = transpose(right.codes) if transpose_b else right.codes
+    product = CodeProduct(a_codes, b_codes, a_zero, b_zero, wraps=True)
+    return QuantizedMatMulOutput(*map(Tensor, (product, *bounds)))
 
 
 def QuantizedMul(
@@ -345,16 +425,21 @@ def QuantizeV2(
     array([255], dtype=uint8)
     """
     op = "QuantizeV2"
-    _check_one_range(op, axis)
-    parts = quantized.quantize(
-        *_convert_quantized(op, input, [FLOAT32], min_range, max_range),
-        dtype=as_dtype(T, op),
-        mode=mode,
-        round_mode=round_mode,
-        narrow_range=bool(narrow_range),
-        ensure_minimum_range=float(ensure_minimum_range),
+    given, grouping = _convert_along_axis(
+        op, input, [FLOAT32], min_range, max_range, axis=axis, mode=mode
     )
-    return QuantizedOutput(*map(Tensor, parts))
+    options: dict[str, Any] = {
+        "dtype": as_dtype(T, op),
+        "mode": mode,
+        "round_mode": round_mode,
+        "narrow_range": bool(narrow_range),
+        "ensure_minimum_range": float(ensure_minimum_range),
+    }
+    if grouping.axis is None:
+        return QuantizedOutput(*map(Tensor, quantized.quantize(*given, **options)))
+    codes, *bounds = grouped.quantize(*given, grouping.groups, False, **options)
+    low, high = (Tensor(unit_axes(each, grouping.bounds_shape)) for each in bounds)
+    return QuantizedOutput(Tensor(codes), low, high)
 
 
 def Dequantize(
@@ -374,9 +459,13 @@ def Dequantize(
     array([2.], dtype=float32)
     """
     op = "Dequantize"
-    _check_one_range(op, axis)
-    parts = _convert_quantized(op, input, dtypes.QUANTIZED.values(), min_range, max_range)
-    return Tensor(quantized.dequantize(parts, mode, narrow_range, as_dtype(dtype, op)))
+    parts, grouping = _convert_along_axis(
+        op, input, dtypes.QUANTIZED.values(), min_range, max_range, axis=axis, mode=mode
+    )
+    result = as_dtype(dtype, op)
+    if grouping.axis is None:
+        return Tensor(quantized.dequantize(parts, mode, narrow_range, result))
+    return Tensor(grouped.dequantize(parts, grouping.groups, mode, narrow_range, result))
 
 
 def Requantize(

@@ -194,7 +194,7 @@ def saving(
             f"save: {output.format.name} has no place for a quantized tensor's range; save to "
             ".zarr, or save its .codes"
         )
-    notes = Notes(tensor._parts[1:], (tensor.mode, tensor.narrow_range), tensor._notes)
+    notes = Notes(tensor._parts[1:], tensor._list_settings(), tensor._notes)
     return Saving(session, root, output, overwrite, notes)
 
 

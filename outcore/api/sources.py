@@ -18,6 +18,7 @@ from outcore.graph.core.leaves import Constant, Full
 from outcore.graph.linalg.matrices import DiagonalMatrix, diagonal_shape
 from outcore.scheduling.disks import name_io_errors
 from outcore.storage.files.locate import locate, locate_all
+from outcore.storage.formats import tensorflow_package
 from outcore.storage.formats.npy import open_flat
 from outcore.storage.formats.registry import open_data
 
@@ -41,7 +42,7 @@ def open(
     decode: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Tensor | Any:
-    """Open Zarr, .npy, Matrix Market, .npz, HDF5, AnnData, NetCDF or MATLAB data, read-only.
+    """Open Zarr, .npy, Matrix Market, .npz, HDF5, AnnData, NetCDF, MATLAB or safetensors data.
 
     Only metadata is read. `key` names one array among several, and `path` may be an fsspec URL.
     A list of paths, or a pattern such as "sst/*.nc", is joined along the files' coordinates. A
@@ -74,11 +75,13 @@ def immutable_const(
     offset: int = 0,
     *,
     order: str = "C",
+    package: Any = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Tensor:
     """A file of bare elements from byte `offset`, as `ndarray.tofile` writes them.
 
-    The file is read a tile at a time and never written to. `dtype` may name a byte order.
+    The file is read a tile at a time and never written to. `dtype` may name a byte order. If
+    `path` is one of TensorFlow's `memmapped_package://` regions, `package` is the file that has it.
 
     >>> np.arange(4, dtype=">i2").tofile("a.bin")
     >>> oc.immutable_const("a.bin", ">i2", (2, 2), order="F").compute()
@@ -86,17 +89,21 @@ def immutable_const(
            [1, 3]], dtype=int16)
     """
     op = "immutable_const"
-    if str(path).startswith("memmapped_package://"):
-        raise UnsupportedError(f"{op}: {path} is a region of a package; name a file and an offset")
+    if str(path).startswith(tensorflow_package.PREFIX) != (package is not None):
+        raise UnsupportedError(
+            f"{op}: the path is {path} and package is {package}; give a {tensorflow_package.PREFIX} "
+            "region with the file of its package, or a file alone"
+        )
     if order not in ("C", "F"):
         raise InvalidArgumentError(f"{op}: order is {order!r}; use 'C' or 'F'")
     native = as_dtype(dtype, op)
     stored = native if isinstance(dtype, str) and dtype in QUANTIZED else np.dtype(dtype)
-    location, start = locate(path, storage_options, op), as_integer(offset, op, "offset", 0)
+    location = locate(path if package is None else package, storage_options, op)
+    layout = stored, as_shape(shape, op), as_integer(offset, op, "offset", 0), order == "F"
     with name_io_errors():
-        return Tensor(
-            Constant(open_flat(location, stored, as_shape(shape, op), start, order == "F"))
-        )
+        if package is None:
+            return Tensor(Constant(open_flat(location, *layout)))
+        return Tensor(Constant(tensorflow_package.open_package(location).view(str(path), *layout)))
 
 
 def eye(

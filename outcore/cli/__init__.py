@@ -3,7 +3,7 @@
 import click
 
 from outcore.base.version import __version__
-from outcore.cli import demo, factors, graphs, ops, stores
+from outcore.cli import demo, factors, graphs, models, ops, stores
 from outcore.cli.failures import PlainFailures
 
 
@@ -24,6 +24,7 @@ for _command in (
     ops.sparse_matmul,
     ops.segment_prod,
     ops.quantized_mul,
+    models.quantize,
     ops.convert,
     graphs.run,
     stores.info,

@@ -18,6 +18,7 @@ from outcore.graph.core.node import Node, ancestors
 from outcore.scheduling.identity.identify import inputs_of
 from outcore.scheduling.jobs.save import Saving
 from outcore.scheduling.planning.budget import free_memory
+from outcore.scheduling.session import Session
 
 
 class Target(NamedTuple):
@@ -37,7 +38,7 @@ def save(settings: Settings, *targets: Target) -> list[Tensor]:
         targets = tuple(each._replace(tensor=each.tensor.todense()) for each in targets)
     # The targets are checked first, so that no cluster starts in vain.
     _check_paths([_make_job(settings, each, {"client": False}) for each in targets])
-    with _connect(settings) as options:
+    with connect(settings) as options:
         if not settings.dry_run:
             return _save_in_order(settings, targets, options)
         for target in targets:
@@ -46,12 +47,17 @@ def save(settings: Settings, *targets: Target) -> list[Tensor]:
         return []
 
 
-def _make_job(settings: Settings, target: Target, options: dict[str, Any]) -> Saving:
+def make_session(settings: Settings, options: dict[str, Any]) -> Session:
+    """Start a session with the flags' options, and those that `connect` gave."""
     names = ("memory", "threads", "scratch", "max_tile", "storage_options")
     given = {name: getattr(settings, name) for name in names}
     given |= {"progress": not settings.quiet, "report": False}
     imagined = ("workers",) if "workers" in options else ()
-    session = new_session("outcore", given | options, also=imagined)
+    return new_session("outcore", given | options, also=imagined)
+
+
+def _make_job(settings: Settings, target: Target, options: dict[str, Any]) -> Saving:
+    session = make_session(settings, options)
     return saving(
         session, target.tensor, target.path, settings.overwrite, target.format, target.key
     )
@@ -69,7 +75,7 @@ def _check_paths(jobs: Sequence[Saving]) -> None:
 
 
 @contextmanager
-def _connect(settings: Settings) -> Iterator[dict[str, Any]]:
+def connect(settings: Settings) -> Iterator[dict[str, Any]]:
     """Start or join the cluster that the flags ask for, and give the options that use it."""
     options: dict[str, Any] = {"client": False}
     with ExitStack() as stack:

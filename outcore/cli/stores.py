@@ -9,6 +9,7 @@ import click
 
 from outcore.cli.flags import storage_flag
 from outcore.cli.inputs import Input, input_argument
+from outcore.cli.models import list_tensors
 
 if TYPE_CHECKING:
     from outcore.storage.files.location import Location
@@ -20,9 +21,14 @@ if TYPE_CHECKING:
 @input_argument("source", "PATH")
 @storage_flag
 def info(source: Input, storage_options: Any) -> None:
-    """Describe a file from its metadata."""
+    """Describe a file from its metadata, or list the tensors of a model."""
     from outcore.scheduling.identity.identify import inputs_of
+    from outcore.storage.files.locate import locate
+    from outcore.storage.formats.safetensors import is_model
 
+    if source == Input(source.path) and is_model(location := locate(source.path, storage_options)):
+        list_tensors(location)
+        return
     for data in inputs_of([source.open(storage_options)._node]):
         for name, value in _list_facts(data):
             click.echo(f"{name:<12}{value}")
@@ -61,7 +67,11 @@ def _list_facts(data: Data) -> Iterator[tuple[str, Any]]:
         yield "tiles", f"{stored:,} records" if is_records else tiles
         yield "on disk", format_bytes(sum(stat.size for stat in data.location.files().values()))
     if scale := data.notes.get("quantized"):
-        yield "range", f"{scale['min']} to {scale['max']}, {scale['mode']}"
+        if "axis" in scale:
+            group = f"block of {scale['block_size']}" if scale["block_size"] else "slice"
+            yield "ranges", f"one for each {group} along axis {scale['axis']}, {scale['mode']}"
+        else:
+            yield "range", f"{scale['min']} to {scale['max']}, {scale['mode']}"
     if job := data.notes.get("job"):
         yield "written by", f"outcore {job['outcore']}"
 

@@ -36,7 +36,8 @@ def import_graphdef(
 
     Names are TensorFlow's: "x" or "x:0" is the first output of node x. `inputs` gives the
     placeholders' values, and may stand in for any other tensor too. Only the nodes that the
-    outputs need are looked at. It needs the `graphdef` extra, and not TensorFlow.
+    outputs need are looked at. It needs the `graphdef` extra, and not TensorFlow. The file may
+    also be a memmapped package, whose regions are then read in place.
 
     >>> from pathlib import Path
     >>> _ = Path("factor.pbtxt").write_text('''
@@ -56,7 +57,7 @@ def import_graphdef(
             "of names"
         )
     location = locate(path, storage_options, "import_graphdef")
-    nodes = read_nodes(location)
+    nodes, package = read_nodes(location)
     with _blame(str(location)):
         wanted = [find_port(name, nodes, "an output") for name in outputs]
         values = _feed_all(nodes, inputs)
@@ -65,7 +66,8 @@ def import_graphdef(
         for node in map(nodes.__getitem__, sort_nodes(waits)):
             with _blame(_label(node)):
                 operands = [_value_at(port, values) for port in ports_read_by(node, nodes)]
-                results = build_outputs(Call(node.op, operands, Attributes(node), location.parent))
+                call = Call(node.op, operands, Attributes(node), location.parent, package)
+                results = build_outputs(call)
             for position, result in enumerate(results):
                 values.setdefault(Port(node.name, position), result)
         return [_value_at(port, values) for port in wanted]

@@ -23,6 +23,7 @@ from outcore.scheduling.disks import name_io_errors
 from outcore.storage.files.locate import locate
 from outcore.storage.files.location import Location
 from outcore.storage.formats.npy import open_flat
+from outcore.storage.formats.tensorflow_package import PREFIX, Package
 
 
 class Call(NamedTuple):
@@ -32,6 +33,7 @@ class Call(NamedTuple):
     inputs: Sequence[Tensor]
     attributes: Attributes
     folder: Location  # This is the folder that holds the graph's file.
+    package: Package | None  # This is that file, if it is a memmapped package.
 
 
 class Op(NamedTuple):
@@ -126,11 +128,18 @@ def _decode_const(call: Call) -> Tensor:
 
 def _open_immutable(call: Call) -> Tensor:
     name = call.attributes.get("memory_region_name", "s")
+    dtype = as_dtype(call.attributes.get("dtype", "type"), call.op)
+    shape = as_shape(call.attributes.get("shape", "shape"), call.op)
+    if name.startswith(PREFIX):
+        if call.package is None:
+            raise UnsupportedError(
+                f"{name!r} is not a file's path but a region; import the package that holds it, "
+                "or feed this node as an input"
+            )
+        return Tensor(Constant(call.package.view(name, dtype, shape)))
     if "\0" in name or ("://" in name and not name.startswith("file://")):
         raise UnsupportedError(f"{name!r} is not a file's path; feed this node as an input")
     location = locate(name, None) if "://" in name or os.path.isabs(name) else call.folder / name
-    dtype = as_dtype(call.attributes.get("dtype", "type"), call.op)
-    shape = as_shape(call.attributes.get("shape", "shape"), call.op)
     with name_io_errors():
         return Tensor(Constant(open_flat(location, dtype, shape)))
 

@@ -9,18 +9,20 @@ from outcore.base.errors import FormatError, MissingFileError
 from outcore.graphdef.schema import SKIPPED, Message, graph_class, protobuf
 from outcore.scheduling.disks import name_io_errors
 from outcore.storage.files.location import Location
+from outcore.storage.formats.tensorflow_package import GRAPH, Package, find_package
 
 _FREEZE = "give a frozen GraphDef (a SavedModel has to be frozen first), named .pbtxt if it is text"
 
 
-def read_nodes(location: Location) -> dict[str, Message]:
-    """Parse a graph's file, and return its nodes by name."""
+def read_nodes(location: Location) -> tuple[dict[str, Message], Package | None]:
+    """Parse a graph's file. Return its nodes by name, and the package if the file is one."""
     with name_io_errors():
         if not location.exists():
             raise MissingFileError(f"{location} does not exist; check the path")
         if location.is_folder():
             raise FormatError(f"{location} is a folder; {_FREEZE}")
-        content = location.read_bytes()
+        package = None if location.is_special() else find_package(location)
+        content = package.read(GRAPH) if package else location.read_bytes()
     parse = _parse_text if location.name.lower().endswith(".pbtxt") else _parse_binary
     nodes: dict[str, Message] = {}
     for node in parse(content, location).node:
@@ -28,7 +30,7 @@ def read_nodes(location: Location) -> dict[str, Message]:
             raise FormatError(f"{location} has two nodes named {node.name!r}; rename one")
     if not nodes:
         raise FormatError(f"{location} holds no nodes; {_FREEZE}")
-    return nodes
+    return nodes, package
 
 
 def _parse_binary(content: bytes, location: Location) -> Message:

@@ -20,6 +20,7 @@ from outcore.graph.array.views import dense
 from outcore.graph.core import cost
 from outcore.graph.core.leaves import constant, value_of
 from outcore.graph.core.node import Node
+from outcore.kernels.quantized import addition
 from outcore.kernels.quantized import ops as kernels
 from outcore.kernels.reductions.declared import MAX, MIN
 
@@ -28,12 +29,17 @@ QUINT8, QINT8, QINT32 = QUANTIZED["quint8"], QUANTIZED["qint8"], QUANTIZED["qint
 MINIMUM_RANGE = 0.01
 
 
-def _quantize_minding_nan(values: np.ndarray, *bounds: Any, **options: Any) -> np.ndarray:
+def warn_of_nan(values: np.ndarray) -> None:
+    """Warn if values that are to be quantized hold NaN."""
     if values.size and np.isnan(values.min()):
         warn(
             "quantize: no code stands for NaN, so it becomes the lowest value; replace it first, "
             "as in oc.where(np.isnan(x), 0, x)"
         )
+
+
+def _quantize_minding_nan(values: np.ndarray, *bounds: Any, **options: Any) -> np.ndarray:
+    warn_of_nan(values)
     return kernels.quantize(values, *bounds, **options)
 
 
@@ -50,6 +56,8 @@ def _quantize_minding_range(values: np.ndarray, low: Any, high: Any, **options: 
 
 _loop = partial(Function, compiled=True, uses_out=True)
 _MULTIPLY = _loop("quantized_mul", kernels.quantized_mul, cost.SIMPLE / 2)
+_ADD = _loop("quantized_add", addition.quantized_add)
+_MATMUL_ZERO = Function("quantized_zero", kernels.find_matmul_zero)
 _quantizer = partial(_loop, "quantize", quantizes=True)
 # The three give the same codes and share a name, so a job's identity does not tell them apart.
 _QUANTIZE = {
@@ -104,6 +112,25 @@ def quantized_mul(x: Quantized, y: Quantized) -> Quantized:
     result = _derive_range("quantized_mul", kernels.product_range, *bounds)
     operands = dense(x.codes), dense(y.codes), *bounds
     return Quantized(Elementwise(_MULTIPLY, operands, QINT32), *result)
+
+
+def quantized_add(x: Quantized, y: Quantized) -> Quantized:
+    """Return the qint32 sum of two quint8 tensors, and its range."""
+    bounds = x.low, x.high, y.low, y.high
+    result = _derive_range("QuantizedAdd", addition.sum_range, *bounds)
+    single = "x" if x.codes.size == 1 else "y" if y.codes.size == 1 else None
+    operands = dense(x.codes), dense(y.codes), *bounds
+    return Quantized(Elementwise(_ADD, operands, QINT32, (("single", single),)), *result)
+
+
+def describe_matmul(a: Quantized, b: Quantized) -> tuple[list[Node], Range]:
+    """Return the code of zero in each operand of QuantizedMatMul, and the result's range."""
+    zeros: list[Node] = [
+        Elementwise(_MATMUL_ZERO, (x.low, x.high), np.dtype("int64"), (("name", name),))
+        for name, x in (("a", a), ("b", b))
+    ]
+    bounds = a.low, a.high, b.low, b.high
+    return zeros, _derive_range("QuantizedMatMul", kernels.matmul_range, *bounds)
 
 
 def quantize(

@@ -217,6 +217,7 @@ class Stage(Node):
     layout: Layout
     exhaustive = False  # If it is true, even unwanted tiles are made, because they check the input.
     estimated = False  # If it is true, the work depends on values, and is only a bound.
+    is_packed = False  # If it is true, the shape counts bytes, and differs from that of the op.
     tiles_per_task = 1
     recent_tiles = 0  # A task of many tiles keeps this many in memory while they are committed.
 

@@ -28,11 +28,24 @@ _ZERO, _LARGEST = float32(0), np.finfo(float32).max
 def product_range(min_x: Bound, max_x: Bound, min_y: Bound, max_y: Bound) -> Range:
     """Return the bounds of `quantized_mul`'s result."""
     (x_lo, x_hi), (y_lo, y_hi) = (
-        _check_factor_range("x", min_x, max_x),
-        _check_factor_range("y", min_y, max_y),
+        check_factor_range("x", min_x, max_x),
+        check_factor_range("y", min_y, max_y),
     )
     step = ((x_hi - x_lo) / 255) * ((y_hi - y_lo) / 255)
     return step * float32(-(2**31)), step * float32(2**31)
+
+
+@np.errstate(all="ignore")
+def matmul_range(min_a: Bound, max_a: Bound, min_b: Bound, max_b: Bound) -> Range:
+    """Return the bounds of QuantizedMatMul's result."""
+    a = check_factor_range("a", min_a, max_a, "QuantizedMatMul")
+    return product_range(*a, *check_factor_range("b", min_b, max_b, "QuantizedMatMul"))
+
+
+@np.errstate(all="ignore")
+def find_matmul_zero(low: Bound, high: Bound, *, name: str, out: Any) -> np.int64:
+    """Return the code that QuantizedMatMul takes for zero in its operand `name`."""
+    return np.int64(_code_of_zero(*check_factor_range(name, low, high, "QuantizedMatMul")))
 
 
 @np.errstate(all="ignore")
@@ -48,8 +61,8 @@ def quantized_mul(
     """Return the qint32 product of two quint8 arrays, broadcast as in NumPy. Overflow wraps."""
     from outcore.kernels.quantized import loops
 
-    x_zero = _code_of_zero(*_check_factor_range("x", min_x, max_x))
-    y_zero = _code_of_zero(*_check_factor_range("y", min_y, max_y))
+    x_zero = _code_of_zero(*check_factor_range("x", min_x, max_x))
+    y_zero = _code_of_zero(*check_factor_range("y", min_y, max_y))
     check_dtype("quantized_mul", "x", _native_dtype(x), [_QUINT8])
     check_dtype("quantized_mul", "y", _native_dtype(y), [_QUINT8])
     try:
@@ -297,11 +310,14 @@ def _check_order(op: str, min_range: Bound, max_range: Bound) -> Range:
     return lo, hi
 
 
-def _check_factor_range(name: str, min_range: Bound, max_range: Bound) -> Range:
-    lo, hi = _convert_bounds("quantized_mul", min_range, max_range)
+def check_factor_range(
+    name: str, min_range: Bound, max_range: Bound, op: str = "quantized_mul"
+) -> Range:
+    """Return the bounds of the operand `name`, which must have a positive and finite width."""
+    lo, hi = _convert_bounds(op, min_range, max_range)
     if not 0 < hi - lo < np.inf:
         raise InvalidArgumentError(
-            f"quantized_mul: min_{name} is {lo!s} and max_{name} is {hi!s}; pass a max_{name} "
+            f"{op}: min_{name} is {lo!s} and max_{name} is {hi!s}; pass a max_{name} "
             f"that is greater than min_{name}, and a finite float32 distance from it"
         )
     return lo, hi

@@ -95,7 +95,10 @@ class GraphPlanner(Planner):
             self._op = each
             result = each.rewire(lowered.__getitem__).lower(self)
             # The shape of a stage of records is their number, which only lowering can know.
-            is_alike = isinstance(result, RecordStage) or _describe(result) == _describe(each)
+            is_packed = isinstance(result, Stage) and result.is_packed
+            is_alike = (
+                is_packed or isinstance(result, RecordStage) or _describe(result) == _describe(each)
+            )
             assert is_alike, f"lowering turned {each} into {result}"
             if isinstance(result, Fused) and result.size:
                 chain = result.levels + max(

@@ -13,7 +13,7 @@ from outcore.base.errors import (
 )
 from outcore.storage.files.location import JOB_SUFFIX, Location
 from outcore.storage.files.ranged_file import read_start
-from outcore.storage.formats import writers
+from outcore.storage.formats import safetensors, writers
 from outcore.storage.formats.hdf5 import open_hdf5
 from outcore.storage.formats.labels import decode, read_attributes
 from outcore.storage.formats.matlab import open_matlab
@@ -75,6 +75,7 @@ ZARR = Format("zarr", (".zarr",), _open_folder, writers.StoreWriter())
 ANNDATA = Format("anndata", (), _open_folder, writers.AnnDataWriter(), (".zarr",))
 # Nobody asks for this one by name. It is used inside a group that is in that version of Zarr.
 ZARR_2 = Format("zarr-v2", (), _open_folder, writers.Version2Writer(), (".zarr",))
+SAFETENSORS = Format("safetensors", safetensors.SUFFIXES, safetensors.open_safetensors, None)
 FORMATS = (
     ZARR,
     Format("npy", (".npy",), _without_key(open_npy), writers.FlatWriter(True), (".bin",)),
@@ -90,6 +91,7 @@ FORMATS = (
     Format("zip", (".zip",), lambda location, key: open_zarr(ZippedFiles(location), key), None),
     Format("npz", (".npz",), open_npz, writers.NpzWriter()),
     Format("hdf5", (".h5ad", ".h5", ".hdf5", ".hdf"), open_hdf5, None),
+    SAFETENSORS,
 )
 WRITABLE = {each.name: each for each in FORMATS if each.write}
 _NETCDF = ".nc", ".nc4", ".cdf", ".netcdf"
@@ -120,6 +122,8 @@ def choose_output_format(location: Location, name: str | None) -> Format:
             )
         return WRITABLE[name]
     format = format_named_by(location) or ZARR
+    if format is SAFETENSORS:  # Released versions wrote Zarr under such a name, with a warning.
+        return ZARR
     if format.write is None or format.false_suffix(location) in _REFUSED:
         suffixes = ", ".join(s for each in WRITABLE.values() for s in each.suffixes)
         raise UnsupportedError(

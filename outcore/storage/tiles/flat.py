@@ -37,7 +37,11 @@ class FlatTiles(Tiles):
         self.location.make_folder()
         with open(self.file.path, "r+b" if self.file.exists() else "wb") as file:
             file.write(self.header)
-            file.truncate(len(self.header) + math.prod(self.shape) * self.dtype.itemsize)
+            file.truncate(self.measure_file())
+
+    def measure_file(self) -> int:
+        """Return the size of the finished file."""
+        return len(self.header) + math.prod(self.shape) * self.dtype.itemsize
 
     def _runs(self, coord: Coord) -> Iterator[range]:
         """Yield the byte ranges that hold a tile. There is one unless the tile cuts its rows."""

@@ -23,8 +23,9 @@ from outcore.storage.tiles.packed import RecordStore
 from outcore.storage.tiles.sparse import SparseStore
 from outcore.storage.tiles.store import METADATA, TileStore
 
-# Only records and factors are written in format 2, so that old readers take all other stores.
-FORMAT_VERSION = 2
+# Only records and factors are written in format 2, and only codes with many ranges in format 3,
+# so that old readers take all other stores.
+FORMAT_VERSION = 3
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CHECKED = [_BYTES, {"name": "crc32c"}]
 
@@ -47,7 +48,7 @@ def finish(
     """
     grid, fields = store.layout.grid, store.layout.fields
     record: dict[str, Any] = {
-        "format": 2 if fields or "factor" in (notes or {}) else 1,
+        "format": _choose_format(store, notes or {}),
         "job": store.job,
         "shape": list(store.shape),
         "dtype": store.dtype.name,
@@ -75,6 +76,12 @@ def finish(
         document["dimension_names"] = list(dims)
     store.location.put(METADATA, [json.dumps(document, indent=1).encode()])
     return _build_store(store.location, record)
+
+
+def _choose_format(store: TileStore, notes: Mapping[str, Any]) -> int:
+    if "axis" in notes.get("quantized", {}):
+        return 3
+    return 2 if store.layout.fields or "factor" in notes else 1
 
 
 def read_document(location: Location) -> dict[str, Any] | None:

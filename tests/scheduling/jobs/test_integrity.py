@@ -136,7 +136,7 @@ def test_a_copy_in_other_chunks_opens_as_plain_zarr(out):
 def test_a_newer_format_asks_for_an_upgrade(out):
     oc.save(matrix(), out)
     document = json.loads((out / "zarr.json").read_text())
-    document["attributes"]["outcore"]["format"] = 3
+    document["attributes"]["outcore"]["format"] = 99
     (out / "zarr.json").write_text(json.dumps(document))
     with pytest.raises(oc.OutcoreError, match="upgrade outcore"):
         oc.open(out)
