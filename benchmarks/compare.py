@@ -19,6 +19,7 @@ from workloads import (
     segments,
     sparse,
     sparse_cholesky,
+    weights,
 )
 
 WORKLOADS = {
@@ -29,6 +30,7 @@ WORKLOADS = {
         sparse,
         segments,
         quantized,
+        weights,
         scaling,
         engine,
         fitting,

@@ -130,6 +130,14 @@ def quantized_round_trip(a, b):
     return oc.dequantize(oc.requantize(oc.quantize(a) * oc.quantize(b)))
 
 
+def signed_codes(*shapes):
+    return lambda rng, n: [rng.integers(-127, 128, shape(n), "int8") for shape in shapes]
+
+
+def whole_numbers(codes, **grouping):
+    return oc.QuantizedTensor(codes, -127, 127, "SCALED", True, **grouping)
+
+
 def kernel(a, b):
     return np.exp(-((a[:, None] - b) ** 2).sum(-1))
 
@@ -259,6 +267,30 @@ CASES = {
     "quantized_mul": Case(codes, quantized_product, lambda x, y: (x.astype("int32") - 1) * y, 0),
     "quantized_chain": Case(
         matrices(tall, vector, dtype="float32"), quantized_round_trip, np.multiply, 0.03
+    ),
+    "quantize_blocks": Case(
+        matrices(tall, dtype="float32"),
+        lambda a: oc.dequantize(oc.quantize(a, axis=1, block_size=16, dtype="int8")),
+        lambda a: a,
+        0.004,
+    ),
+    "quantized_matmul": Case(
+        signed_codes(tall, wide),
+        lambda a, b: oc.quantized_matmul(whole_numbers(a), whole_numbers(b, axis=1)).codes,
+        lambda a, b: (a.astype(float) @ b).astype("int32"),
+        0,
+    ),
+    "weights_matmul": Case(
+        signed_codes(tall, wide),
+        lambda a, b: oc.quantized_matmul(a, whole_numbers(b, axis=0, block_size=8)),
+        lambda a, b: a.astype("float32") @ b,
+        1e-6,
+    ),
+    "weights_matvec": Case(
+        signed_codes(lambda n: (5, n), tall),
+        lambda a, b: oc.quantized_matmul(a, whole_numbers(b, axis=0).T),
+        lambda a, b: a.astype("float32") @ b.T,
+        1e-6,
     ),
     "grad_logdet": Case(spd(), gradient_of(lambda a: oc.logdet(oc.cholesky(a))), np.linalg.inv),
     "grad_cholesky": Case(spd(), gradient_of(oc.cholesky), cholesky_gradient),

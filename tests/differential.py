@@ -29,6 +29,8 @@ MOST_FLOPS = 2**30
 FIRST_FACTOR_SEED = 10**9
 # Seeds from here on draw selections, decompositions and NumPy's other habits instead.
 FIRST_ANALYSIS_SEED = 2 * 10**9
+# Seeds from here on draw ranges by axis and by block, and quantized products, instead.
+FIRST_WEIGHTS_SEED = 4 * 10**9
 
 
 class Value(NamedTuple):
@@ -126,7 +128,8 @@ class Composition:
 
     def __init__(self, seed, folder):
         self.rng, self.folder, self.values = np.random.default_rng(seed), Path(folder), []
-        self.files, self.ops = 0, OPS + ((), NEWER_OPS, ANALYSIS_OPS)[seed // FIRST_FACTOR_SEED]
+        families = {0: (), 1: NEWER_OPS, 2: ANALYSIS_OPS, 4: WEIGHTS_OPS}
+        self.files, self.ops = 0, OPS + families[seed // FIRST_FACTOR_SEED]
 
     def source(self, shape, may_be_sparse=True, values=None):
         rng = self.rng
@@ -500,6 +503,55 @@ def quantized(case, x):
     return Step("quantized_mul", ours, (x, codes), lambda a, codes: a + (codes / 16) ** 2)
 
 
+def draw_weights(case, shape, axis, block_size):
+    """Codes whose steps are powers of two, a function that gives them ranges, and their values."""
+    codes = case.source(shape, False, case.rng.integers(0, 16, shape, "uint8"))
+    counts, spread = [1] * len(shape), np.arange(shape[axis]) // (block_size or 1)
+    counts = list(shape) if block_size else counts
+    counts[axis] = spread[-1] + 1
+    steps, zeros = 2.0 ** case.rng.integers(-1, 2, counts), case.rng.integers(0, 8, counts)
+    bounds = [(end * steps).reshape(counts if block_size else -1) for end in (-zeros, 255 - zeros)]
+    values = (codes.expected - zeros.take(spread, axis)) * steps.take(spread, axis)
+    return codes, lambda c: oc.QuantizedTensor(c, *bounds, axis=axis, block_size=block_size), values
+
+
+def grouped_ranges(case, x):
+    require(x.expected.ndim)
+    grouping = int(case.rng.integers(x.expected.ndim)), pick(case.rng, (None, 1, 5, 32))
+    codes, attach, values = draw_weights(case, x.expected.shape, *grouping)
+
+    def ours(a, codes):
+        q = attach(codes)
+        ranges = {"axis": q.axis, "block_size": q.block_size}
+        again = oc.quantize(oc.dequantize(q), q.min_range, q.max_range, **ranges)
+        return dense(a) + oc.dequantize(again.T[::-1])[::-1].T
+
+    return Step(f"ranges{grouping}", ours, (x, codes), lambda a, codes: a + values)
+
+
+def quantized_product(case, x):
+    require(x.expected.ndim == 2)
+    rng, (rows, columns), is_exact = case.rng, x.expected.shape, case.rng.random() < 0.4
+    depth = log_uniform(rng, 1, min(3000, MOST_ELEMENTS // max(rows, columns)))
+    left, attach_left, left_values = draw_weights(case, (rows, depth), 0, None)
+    flipped = rng.random() < 0.5
+    grouping = (
+        (int(not flipped), None) if is_exact else (pick(rng, (0, 1)), pick(rng, (None, 7, 32)))
+    )
+    shape = (columns, depth) if flipped else (depth, columns)
+    right, attach, values = draw_weights(case, shape, *grouping)
+
+    def ours(a, left, right):
+        first, second = attach_left(left), attach(right).T if flipped else attach(right)
+        product = oc.quantized_matmul(first if is_exact else oc.dequantize(first), second)
+        return dense(a) + (oc.dequantize(product) if is_exact else product)
+
+    def reference(a, left, right):
+        return a + left_values @ (values.T if flipped else values)
+
+    return Step(f"quantized_matmul{is_exact, flipped, grouping}", ours, (x, left, right), reference)
+
+
 def select(case, x):
     require(x.expected.ndim)
     rng, axis = case.rng, int(case.rng.integers(x.expected.ndim))
@@ -576,6 +628,7 @@ OPS = (
     *(gram, gram, matmul, matmul, structure, factor, segments, scan),
     *(users_function, gradient, quantized),
 )
+WEIGHTS_OPS = (grouped_ranges,) * 6 + (quantized_product,) * 14
 NEWER_OPS = (sparse_factor,) * 5 + (low_rank_factor,) * 5 + (traced_function,) * 2
 ANALYSIS_OPS = (select,) * 10 + (skip_missing, locate, fit, fit, contract) * 2
 

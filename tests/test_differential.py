@@ -2,7 +2,7 @@
 
 import pytest
 
-from differential import FIRST_ANALYSIS_SEED, FIRST_FACTOR_SEED, check_case
+from differential import FIRST_ANALYSIS_SEED, FIRST_FACTOR_SEED, FIRST_WEIGHTS_SEED, check_case
 from strict_runs import run_strictly
 
 # These seeds reach a transpose that is undone, and the freeing of a stage that no task needs.
@@ -13,6 +13,12 @@ ANALYSIS_SEEDS = range(FIRST_ANALYSIS_SEED, FIRST_ANALYSIS_SEED + 30)
 
 @pytest.mark.parametrize("seed", [*range(150), *RARE_SEEDS, *FACTOR_SEEDS, *ANALYSIS_SEEDS])
 def test_a_random_composition_matches_numpy(seed, tmp_path):
+    with run_strictly(seed):
+        check_case(seed, tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(FIRST_WEIGHTS_SEED, FIRST_WEIGHTS_SEED + 10))
+def test_a_random_composition_with_weights_matches_numpy(seed, tmp_path):
     with run_strictly(seed):
         check_case(seed, tmp_path)
 

@@ -152,6 +152,22 @@ def test_a_bad_table(example, tmp_path, text, message):
         example("compounded_returns", tmp_path / "a.csv")
 
 
+def test_quantize_model(example, tmp_path):
+    from safetensors.numpy import save_file
+
+    weights = np.random.default_rng(0).standard_normal((300, 64), "float32")
+    save_file({"lm_head.weight": weights}, tmp_path / "model.safetensors")
+    found = example("quantize_model", tmp_path)
+    assert 0.003 < found["relative error of the logits"][0] < 0.01
+    assert found["relative error of the weights"][0] == pytest.approx(0.006, abs=0.001)
+
+
+@pytest.mark.integration
+def test_quantize_a_public_model(example):
+    pytest.importorskip("huggingface_hub")
+    assert 0 < example("quantize_model")["relative error of the logits"][0] < 0.02
+
+
 def test_quantized_weights(example, tmp_path):
     assert 0 < example("quantized_weights")["largest relative error"][0] < 0.01
     weights = np.random.default_rng(1).uniform(-1, 1, (30, 20)).astype("float32")

@@ -76,7 +76,7 @@ def _check_output(model: Model, location: Location) -> None:
     files = {entry.file.location for entry in model.entries.values()}
     if location.resolve().path in {each.resolve().path for each in files}:
         raise InvalidArgumentError(
-            f"quantize: {location} is the model itself, whose values would be lost; use another path"
+            f"quantize: {location} is the model itself, which would be lost; use another path"
         )
 
 

@@ -81,7 +81,7 @@ def immutable_const(
     """A file of bare elements from byte `offset`, as `ndarray.tofile` writes them.
 
     The file is read a tile at a time and never written to. `dtype` may name a byte order. If
-    `path` is one of TensorFlow's `memmapped_package://` regions, `package` is the file that has it.
+    `path` is one of TensorFlow's `memmapped_package://` regions, `package` is its file.
 
     >>> np.arange(4, dtype=">i2").tofile("a.bin")
     >>> oc.immutable_const("a.bin", ">i2", (2, 2), order="F").compute()
@@ -91,8 +91,8 @@ def immutable_const(
     op = "immutable_const"
     if str(path).startswith(tensorflow_package.PREFIX) != (package is not None):
         raise UnsupportedError(
-            f"{op}: the path is {path} and package is {package}; give a {tensorflow_package.PREFIX} "
-            "region with the file of its package, or a file alone"
+            f"{op}: the path is {path} and package is {package}; give a file alone, or a "
+            f"{tensorflow_package.PREFIX} region with the file of its package"
         )
     if order not in ("C", "F"):
         raise InvalidArgumentError(f"{op}: order is {order!r}; use 'C' or 'F'")
