@@ -92,13 +92,17 @@ def transpose_ranges(grouping: Grouping, bounds: Sequence[Node], order: Sequence
 
 
 def reshape_ranges(grouping: Grouping, bounds: Sequence[Node], shape: Shape) -> Moved:
-    """Follow a reshape that leaves the axis of the ranges whole."""
+    """Follow a reshape that leaves the axis of the ranges whole, or drops it if its size is 1."""
     old, axis, block_size = grouping
     assert axis is not None
     for at, size in enumerate(shape):
         if size == old[axis] and math.prod(shape[:at]) == math.prod(old[:axis]):
             counts = Grouping(shape, at, block_size).bounds_shape
             return at, block_size, [reshape(each, counts) for each in bounds]
+    if old[axis] == 1 and block_size and shape:
+        return 0, 1, [reshape(each, shape) for each in bounds]
+    if old[axis] == 1:
+        return None, None, [unit_axes(each, ()) for each in bounds]
     raise make_refusal(f"reshape: merging or splitting axis {axis}")
 
 

@@ -10,17 +10,25 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from llvmlite.binding import get_host_cpu_features
-from numba.extending import register_jitable
 from numpy import float32, int16, int32
 
 from outcore.kernels.jit.compile import Input, Loop, Output, StridedInput, View, jit, jit_inline
-from outcore.kernels.jit.lanes import address_of, emit_inline, load, prefetch, store
-from outcore.kernels.jit.vector import Vector, pointer
+from outcore.kernels.jit.lanes import (
+    address_of,
+    emit_inline,
+    load,
+    multiply_add,
+    prefetch,
+    size_of,
+    store,
+)
+from outcore.kernels.jit.vector import I32, Vector, pointer
 
 HEIGHT = 6
 WIDTH = 16  # This many rows of float activations are multiplied at once.
 CODE_WIDTH = 32 if get_host_cpu_features().get("avx512bw") else 16
-FEW_ROWS = 3  # Up to this many rows are multiplied one by one, since padding them costs more.
+_STORE, _DOT, _ADD = range(3)  # This is what can be done with decoded weights.
+FEW_ROWS = 4  # Up to this many rows are multiplied one by one, since padding them costs more.
 
 
 def _read(builder: ir.IRBuilder, kind: ir.Type, address: ir.Value) -> ir.Value:
@@ -115,76 +123,85 @@ def multiply_codes(left: Input, panels: Input, total: View, rows: int, columns: 
 
 
 @emit_inline
-def _widen(builder: ir.IRBuilder, address: ir.Value, dtype: Any) -> Any:
-    return Vector.full(builder, 0, dtype, 8).load(address).astype(int32).astype(float32)
+def _repeat(builder: ir.IRBuilder, number: ir.Value, width: int) -> Any:
+    return Vector.full(builder, number, float32, width)
 
 
 @emit_inline
-def _scale(builder: ir.IRBuilder, lanes: Any, step: ir.Value) -> Any:
-    return lanes * step
+def _fill(builder: ir.IRBuilder, like: Any, number: ir.Value) -> Any:
+    return like.like(number)
 
 
 @emit_inline
-def _shift(builder: ir.IRBuilder, lanes: Any, amount: ir.Value) -> Any:
-    return lanes + amount
+def _widen(builder: ir.IRBuilder, like: Any, address: ir.Value, dtype: Any) -> Any:
+    return Vector.full(builder, 0, dtype, like.width).load(address).astype(int32).astype(float32)
+
+
+@emit_inline
+def _multiply(builder: ir.IRBuilder, lanes: Any, factor: Any) -> Any:
+    return lanes * factor
+
+
+@emit_inline
+def _apply_line(builder: ir.IRBuilder, lanes: Any, shift: ir.Value, step: Any, base: Any) -> Any:
+    return (lanes - shift) * step + base
+
+
+@emit_inline
+def _sum_lanes(builder: ir.IRBuilder, lanes: Any) -> Any:
+    while lanes.width > 1:
+        lanes = np.add(*lanes.halves())
+    return builder.fpext(builder.extract_element(lanes.value, I32(0)), ir.DoubleType())
 
 
 @jit_inline
-def _decode_row(
-    like: Any, is_affine: bool, source: int, target: int, count: int, line: Any, group: int, at: int
-) -> None:
-    """Decode `count` codes, the first of which is `at` places into the first group of `line`."""
-    shift, steps, bases = line
-    codes, zero = like.dtype.type(0), float32(0)
-    if group == 1:
-        for i in range(count):
-            value, step = float32(load(codes, source, i)), load(zero, steps, 4 * (at + i))
-            base = load(zero, bases, 4 * (at + i)) if is_affine else zero
-            store(zero, target, 4 * i, (value - shift) * step + base if is_affine else value * step)
-        return
-    place, stop, start = at // group, group - at % group, 0
+def _use_lanes(sums: Any, run: Any, terms: Any, use: Any, start: int, stop: int) -> Any:
+    """Decode and use whole vectors like `sums`. Return the sums, and where the rest starts."""
+    (dtype, is_affine, source, ahead), (action, other, factor) = run, use
+    shift, steps, bases, is_each = terms
+    width = size_of(sums) // 4
+    step, base = _fill(sums, load(shift, steps, 0)), _fill(sums, load(shift, bases, 0))
+    while start + width <= stop:
+        prefetch(source + start + ahead, 1)
+        if is_each:
+            step, base = load(sums, steps, 4 * start), load(sums, bases, 4 * start)
+        lanes = _widen(sums, source + start, dtype)
+        lanes = _apply_line(lanes, shift, step, base) if is_affine else _multiply(lanes, step)
+        if action == _DOT:
+            sums = multiply_add(load(sums, other, 4 * start), lanes, sums)
+        elif action == _ADD:
+            store(sums, other, 4 * start, multiply_add(factor, lanes, load(sums, other, 4 * start)))
+        else:
+            store(sums, other, 4 * start, lanes)
+        start += width
+    return sums, start
+
+
+@jit_inline
+def _use_row(run: Any, count: int, line: Any, group: int, at: int, use: Any) -> Any:
+    """Decode `count` codes, the first of which is `at` places into the groups of `line`.
+
+    `run` has their dtype, whether the line is affine, their address, and how far to prefetch.
+    `use` has an action, the address of the floats that it works on, and the factor of `_ADD`.
+    """
+    (shift, steps, bases), (action, other, factor), is_each = line, use, group == 1
+    wide, narrow, rest = _repeat(float32(0), 32), _repeat(float32(0), 8), float32(0)
+    place, stop, start = 4 * (at // group), count if is_each else group - at % group, 0
     while start < count:
-        step, base = load(zero, steps, 4 * place), load(zero, bases, 4 * place)
-        end = min(stop, count)
-        while start + 8 <= end:
-            lanes = _widen(source + start, like.dtype)
-            if is_affine:
-                lanes = _shift(_scale(_shift(lanes, -shift), step), base)
-            else:
-                lanes = _scale(lanes, step)
-            store(lanes, target, 4 * start, lanes)
-            start += 8
+        terms, end = (shift, steps + place, bases + place, is_each), min(stop, count)
+        wide, start = _use_lanes(wide, run, terms, use, start, end)
+        narrow, start = _use_lanes(narrow, run, terms, use, start, end)
         for i in range(start, end):
-            store(zero, target, 4 * i, (float32(load(codes, source, i)) - shift) * step + base)
-        place, stop, start = place + 1, stop + group, end
-
-
-@register_jitable(fastmath={"reassoc", "contract"})
-def _dot(first: int, second: int, count: int) -> Any:
-    total = float32(0)
-    for i in range(count):
-        total += load(total, first, 4 * i) * load(total, second, 4 * i)
-    return total
-
-
-@register_jitable(fastmath={"contract"})
-def _add_multiple(factor: Any, source: int, target: int, count: int) -> None:
-    for i in range(count):
-        value = load(factor, target, 4 * i) + factor * load(factor, source, 4 * i)
-        store(factor, target, 4 * i, value)
-
-
-@jit_inline
-def _multiply_few(rows: Any, total: Any, piece: Any, box: Any, is_transposed: bool) -> None:
-    top, left, height, width = box
-    for m in range(len(rows)):
-        row, sums = address_of(rows) + m * rows.strides[0], address_of(total) + m * total.strides[0]
-        for i in range(height):
-            weights = address_of(piece) + i * piece.strides[0]
-            if is_transposed:
-                total[m, top + i, 0] += _dot(weights, row + 4 * left, width)
+            code, own = float32(load(run[0].type(0), run[2], i)), place + 4 * i * is_each
+            value = (code - shift) * load(shift, steps, own) + load(shift, bases, own)
+            if action == _DOT:
+                rest += value * load(shift, other, 4 * i)
+            elif action == _ADD:
+                store(shift, other, 4 * i, load(shift, other, 4 * i) + factor * value)
             else:
-                _add_multiple(rows[m, top + i, 0], weights, sums + 4 * left, width)
+                store(shift, other, 4 * i, value)
+        place, stop, start = place + 4, stop + group, end
+    return _sum_lanes(wide) + _sum_lanes(narrow) + rest
 
 
 @jit_inline
@@ -203,11 +220,12 @@ def _multiply_panels(rows: Any, total: Any, piece: Any, box: Any, is_transposed:
 
 
 @cache
-def make_weight_product(is_affine: bool, is_transposed: bool) -> Loop:
+def make_weight_product(is_affine: bool, is_transposed: bool, is_few: bool) -> Loop:
     """Return the loop that adds `rows @ weights` to `total`, both as (panel, position, row).
 
     The rows of `codes` are contiguous. If `is_transposed`, they are the weights' columns.
     `groups` has the shape of a group, and then the place of the first code in its group.
+    With `is_few`, a panel is one row, and `piece` gives only the shape of the loop's steps.
     """
 
     def multiply_weights(
@@ -221,10 +239,12 @@ def make_weight_product(is_affine: bool, is_transposed: bool) -> Loop:
         groups: Input,
     ) -> None:
         most_rows, most_columns = piece.shape
-        ahead = most_rows * codes.strides[0] if is_transposed else most_columns
+        ahead = most_rows * codes.strides[0] if is_transposed or is_few else most_columns
         across, down = -(-codes.shape[1] // most_columns), -(-codes.shape[0] // most_rows)
         for count in range(across * down):
-            i, j = (count % down, count // down) if is_transposed else divmod(count, across)
+            i, j = (
+                (count % down, count // down) if is_transposed or is_few else divmod(count, across)
+            )
             top, left = i * most_rows, j * most_columns
             height, width = (
                 min(most_rows, len(codes) - top),
@@ -232,17 +252,26 @@ def make_weight_product(is_affine: bool, is_transposed: bool) -> Loop:
             )
             for row in range(height):
                 source = address_of(codes) + (top + row) * codes.strides[0] + left
-                for offset in range(0, width, 64):
-                    prefetch(source + ahead + offset, 64)
                 at = (top + row + groups[2]) // groups[0] * steps.strides[0]
                 line = shift, address_of(steps) + at, address_of(bases) + at
-                target = address_of(piece) + row * piece.strides[0]
-                _decode_row(
-                    codes, is_affine, source, target, width, line, groups[1], groups[3] + left
+                run, group, place = (
+                    (codes.dtype, is_affine, source, ahead),
+                    groups[1],
+                    groups[3] + left,
                 )
-            if rows.shape[2] == 1:
-                _multiply_few(rows, total, piece, (top, left, height, width), is_transposed)
-            else:
+                if not is_few:
+                    use = _STORE, address_of(piece) + row * piece.strides[0], shift
+                    _use_row(run, width, line, group, place, use)
+                for m in range(len(rows) if is_few else 0):
+                    if is_transposed:
+                        use = _DOT, address_of(rows) + m * rows.strides[0] + 4 * left, shift
+                        total[m, top + row, 0] += _use_row(run, width, line, group, place, use)
+                    else:
+                        sums = address_of(total) + m * total.strides[0] + 4 * left
+                        _use_row(
+                            run, width, line, group, place, (_ADD, sums, rows[m, top + row, 0])
+                        )
+            if not is_few:
                 _multiply_panels(rows, total, piece, (top, left, height, width), is_transposed)
 
     return jit(multiply_weights)
@@ -258,4 +287,5 @@ def decode_weights(
         line = shift, address_of(steps) + at, address_of(bases) + at
         source = address_of(codes) + row * codes.strides[0]
         target = address_of(values) + row * values.strides[0]
-        _decode_row(codes, True, source, target, codes.shape[1], line, groups[1], groups[3])
+        run = codes.dtype, True, source, codes.strides[0]
+        _use_row(run, codes.shape[1], line, groups[1], groups[3], (_STORE, target, shift))
