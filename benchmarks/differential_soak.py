@@ -3,6 +3,7 @@
 python benchmarks/differential_soak.py [--cases 10000] [--first 0] [--processes 2]
 
 Seeds from 1000000000 on also draw sparse and low-rank factors, and traced functions.
+Those from 4000000000 on draw ranges by axis and by block, and quantized products.
 """
 
 import sys

@@ -69,7 +69,7 @@ class QuantizedTensor(Tensor):
         self.min_range, self.max_range = (
             Tensor(grouping.convert(each, op)) for each in (min_range, max_range)
         )
-        if axis is not None:  # Otherwise the pickle, and so a job that captures it, is as before.
+        if axis is not None:  # These count in the identity of a job whose function uses this.
             self.axis, self.block_size = grouping.axis, grouping.block_size
 
     def _as_operand(self, op: str) -> Node:

@@ -121,10 +121,12 @@ def select_ranges(grouping: Grouping, bounds: Sequence[Node], items: list[Any]) 
     new_axis = sum(stays[:at]) if stays[at] else None
     if block_size is None:
         return new_axis, None, [select(each, [items[at]]) for each in bounds]
-    items[at], block_size = _select_blocks(items[at], shape[axis], block_size)
-    if not any(stays):
-        return None, None, [select(each, items) for each in bounds]
-    return new_axis or 0, block_size, [select(each, items) for each in bounds]
+    blocks, block_size = _select_blocks(items[at], shape[axis], block_size)
+    # The blocks are taken first, since an array of them could not stand beside every other item.
+    bounds = [select(each, [*[slice(None)] * axis, blocks]) for each in bounds]
+    items[at : at + 1] = [slice(None)] if stays[at] else []
+    bounds = [select(each, items) for each in bounds]
+    return (new_axis or 0, block_size, bounds) if any(stays) else (None, None, bounds)
 
 
 def _select_blocks(item: Any, size: int, block_size: int) -> tuple[Any, int]:

@@ -173,7 +173,8 @@ def test_what_cannot_be_quantized_is_refused(tensors, tmp_path):
     assert "overwrite" in refusal(*usual[:2], "q.safetensors", "--block-size", "4")
     assert "the model itself" in refusal(*usual[:2], "m.safetensors", "--overwrite")
     assert "matches no tensor" in refusal(*usual, "--keep", "typo")
-    for name, value, axis in ("half", np.inf, "0"), ("brain", np.nan, "0"), ("conv", np.nan, "-1"):
+    faults = [("half", np.inf, "0"), ("brain", np.nan, "0"), ("conv", np.nan, "-1")]
+    for name, value, axis in [*faults, ("conv", np.finfo("float32").min, "0")]:
         spoiled = tensors[name].copy()
         spoiled[-1, -1] = value
         save_file({name: spoiled}, "m.safetensors")

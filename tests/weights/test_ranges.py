@@ -48,6 +48,8 @@ REARRANGEMENTS = [
         lambda x: x[2:, 4:7, 3:],
         lambda x: x[1:, 1::2, 1:5],
         lambda x: x[:0],
+        lambda x: x[1, :, 1::2],
+        lambda x: x[[4, 0], 1:, 1:],
         lambda x: x[[3, -4, 3]],
     ),
     *(

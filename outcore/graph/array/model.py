@@ -154,15 +154,15 @@ def _quantize(
     if recipe.groups[0] == 1 and peaks is None:
         loop = symmetric.make_row_quantizer(values.dtype.name)
         data = np.ascontiguousarray(values).view(BYTE)
-        is_finite = loop(data, recipe.groups[1], codes, steps, tally)
+        has_codes = loop(data, recipe.groups[1], codes, steps, tally)
     else:
         widened = buffers.empty(values.shape, np.float32)
         widened[...] = values
         peaks = abs(widened).max(0) if peaks is None else np.ascontiguousarray(peaks)
-        if is_finite := np.isfinite(peaks).all():
+        if has_codes := (peaks <= symmetric.LARGEST_VALUE).all():
             symmetric.quantize_columns(widened, peaks, codes, steps[0], tally)
-    if not is_finite:
+    if not has_codes:
         raise InvalidArgumentError(
-            f"quantize: {recipe.name!r} holds NaN or a value beyond float32, for which there is no "
+            f"quantize: {recipe.name!r} holds NaN or a value beyond ±1e38, for which there is no "
             f"code; pass --keep {recipe.name} to copy it as it is"
         )

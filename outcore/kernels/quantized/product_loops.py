@@ -161,6 +161,15 @@ def _use_lanes(sums: Any, run: Any, terms: Any, use: Any, start: int, stop: int)
     shift, steps, bases, is_each = terms
     width = size_of(sums) // 4
     step, base = _fill(sums, load(shift, steps, 0)), _fill(sums, load(shift, bases, 0))
+    # A dot product can apply a step that is common to its terms just once, at the end.
+    if action == _DOT and not is_affine and not is_each:
+        terms_sum = _fill(sums, float32(0))
+        while start + width <= stop:
+            prefetch(source + start + ahead, 1)
+            lanes = _widen(sums, source + start, dtype)
+            terms_sum = multiply_add(load(sums, other, 4 * start), lanes, terms_sum)
+            start += width
+        return multiply_add(step, terms_sum, sums), start
     while start + width <= stop:
         prefetch(source + start + ahead, 1)
         if is_each:

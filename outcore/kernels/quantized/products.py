@@ -66,9 +66,9 @@ def add_weight_product(total: np.ndarray, panels: np.ndarray, weights: Weights) 
     is_transposed, arguments = _arrange(weights)
     count, width, columns = len(panels), panels.shape[2], total.shape[1]
     if width == 1:
-        shape = (1, 4096)
+        shape = (1, 16384)
     else:
-        shape = (loops.HEIGHT, 1024) if is_transposed else (64, 32 * loops.HEIGHT)
+        shape = (loops.HEIGHT, 2048) if is_transposed else (32, 32 * loops.HEIGHT)
     sums = _allocate_zeros((count, round_up(columns, loops.HEIGHT), width), "float32")
     is_affine = bool(arguments[1] or arguments[3].any())
     loop = loops.make_weight_product(is_affine, is_transposed, width == 1)

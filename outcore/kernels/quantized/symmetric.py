@@ -19,6 +19,7 @@ from outcore.kernels.quantized.loops import round_away
 _LANES = 16
 _RUN = 1024  # Errors are summed in float32 over runs of this many values.
 _LARGEST = np.finfo(float32).max
+LARGEST_VALUE = float32(1e38)  # Near the end of float32, 127 steps can round to infinity.
 _ALMOST_HALF = float(np.nextafter(float32(0.5), float32(0)))
 
 
@@ -101,7 +102,7 @@ def _find_scaling(peak: Any) -> Any:
 
 @cache
 def make_row_quantizer(dtype: str) -> Loop:
-    """Return the loop for blocks that lie within the rows. It stops at a value that is not finite.
+    """Return the loop for blocks that lie within the rows. It gives False at NaN or a huge value.
 
     `data` has the bytes of a matrix. The loop fills `codes` and `steps`, and adds to `tally`.
     """
@@ -119,7 +120,7 @@ def make_row_quantizer(dtype: str) -> Loop:
                 for i in range(start, stop, _LANES):
                     peaks = _raise_peak(peaks, _widen(source + i * size, stop - i, kind, at))
                 peak = float32(_fold_peak(peaks))
-                if not peak <= _LARGEST:
+                if not peak <= LARGEST_VALUE:
                     return False
                 scale, step = _find_scaling(peak)
                 steps[row, group], scales, unit = step, _repeat(scale), np.float64(step)

@@ -65,8 +65,8 @@ class Model(NamedTuple):
 
 
 def is_model(location: Location) -> bool:
-    """Whether the name is that of a safetensors file or of an index."""
-    return location.name.lower().endswith(SUFFIXES)
+    """Whether this is named as a safetensors file or as an index."""
+    return location.name.lower().endswith(SUFFIXES) and not location.is_folder()
 
 
 def read_model(location: Location, key: str | None = None) -> Model:
@@ -75,7 +75,8 @@ def read_model(location: Location, key: str | None = None) -> Model:
         return _read_file(location)
     shards, model = _read_index(location), Model({}, {})
     if key is not None:
-        shards = {key: shards[_choose_key(location, shards, key)]}
+        key = _choose_key(location, shards, key)
+        shards = {key: shards[key]}
     files = {name: _read_file(location.parent / name) for name in sorted(set(shards.values()))}
     for name, shard in shards.items():
         if name not in files[shard].entries:
@@ -116,8 +117,9 @@ def shape_scales(shape: Shape, axis: int, block_size: int | None) -> Shape:
 def _choose_key(location: Location, names: Mapping[str, Any], key: str | None) -> str:
     if key is None and len(names) == 1:
         return next(iter(names))
-    if key is not None and key in names:
-        return key
+    # A key has lost any slash at its start on the way here.
+    if key is not None and (key in names or f"/{key}" in names):
+        return key if key in names else f"/{key}"
     near = difflib.get_close_matches(key or "", names, 3, 0) if key else list(names)[:3]
     fault = f"has no tensor {key!r}" if key else f"holds {len(names):,} tensors"
     examples = f", such as {', '.join(map(repr, near))}" if near else ""

@@ -257,7 +257,7 @@ class WeightTiles(_Tiles):
             operands = 4 * (piece + self.tile[0] * self.step)
             widened = operands + dense_products.packing_bytes(operands)
         else:
-            widened = 4 * round_up(self.tile[0], 16) * (sum(self.box) + 8) + 2**16
+            widened = 4 * round_up(self.tile[0], 16) * (sum(self.box) + 8) + 2**17
         return self.state_bytes + piece + widened + RANGE_BYTES * ranges + self._measure_reads()
 
     def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
