@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @click.option(
     "--axis",
     type=click.Choice([0, -1]),
-    help="The axis whose slices, or blocks, each get a scale: 0, or -1 with --block-size.",
+    help="The axis whose slices or blocks get a scale each; by default 0, and -1 for blocks.",
 )
 @click.option("--block-size", type=POSITIVE, metavar="N", help="A scale for every N elements.")
 @click.option(
@@ -78,4 +78,4 @@ def list_tensors(location: Location) -> None:
     for line in lines:
         click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
     total = format_bytes(sum(len(entry.span) for entry in entries.values()))
-    click.echo(f"{len(lines) - 1:,} tensors{' and their scales' if scales else ''}, {total}")
+    click.echo(f"{total} in all{', with the scales' if scales else ''}")

@@ -153,6 +153,7 @@ def test_a_stopped_job_resumes_with_the_same_bytes(tensors, tmp_path, monkeypatc
     ).read_bytes()
 
 
+@pytest.mark.integration
 def test_a_sharded_model_is_quantized_on_workers(tensors, tmp_path, client):
     quantize("--keep", "c*", output="whole.safetensors")
     index = str(write_shards(tensors, tmp_path))

@@ -113,6 +113,7 @@ REQUIRED = {
     **dict.fromkeys(["b", "y", "rhs"], B),
     **dict.fromkeys(["min_range", "min_x", "min_y", "input_min", "requested_output_min"], -1.0),
     **dict.fromkeys(["max_range", "max_x", "max_y", "input_max", "requested_output_max"], 9.0),
+    **{"min_a": -1.0, "min_b": -1.0, "max_a": 9.0, "max_b": 9.0},
     **{"ids": IDS, "segment_ids": IDS, "num_segments": 3, "rows": 3, "values": 2.0},
     **{"tensors": [A, B], "condition": A > 1, "T": "quint8", "out_type": "quint8"},
 }
@@ -123,6 +124,9 @@ SPECIAL = {
     "quantize": {"min_range": -1.0, "max_range": 9.0},
     "Dequantize": {"input": CODES},
     "QuantizedMul": {"x": CODES, "y": CODES},
+    "quantized_matmul": {"a": A, "b": oc.quantize(B, axis=1)},
+    "QuantizedAdd": {"x": CODES, "y": CODES},
+    "QuantizedMatMul": {"a": CODES, "b": CODES.T},
     "Requantize": {"input": CODES.astype("i4")},
     "RequantizationRange": {"input": CODES.astype("i4")},
 }

@@ -263,9 +263,12 @@ class WeightTiles(_Tiles):
     def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
         blocks = stream_lazily(reader, self._list_reads(region, span))
         for part in split(span, self.step):
-            self._absorb_step(state[0], region, part, partial(next, blocks))
+            self._absorb_step(state[0], region, part, blocks)
 
-    def _absorb_step(self, state: np.ndarray, region: Region, part: range, take: Any) -> None:
+    def _absorb_step(
+        self, state: np.ndarray, region: Region, part: range, blocks: Iterator[Any]
+    ) -> None:
+        take = partial(next, blocks)
         rows = take() if self._uses_blas else kernels.pack_rows(take())
         for columns in self._cut_columns(region[1]):
             offsets = part.start % self.groups[0], columns.start % self.groups[1]
