@@ -20,6 +20,7 @@ from workloads import (
     segments,
     sparse,
     sparse_cholesky,
+    weights,
 )
 
 WORKLOADS = {
@@ -30,6 +31,7 @@ WORKLOADS = {
         sparse,
         segments,
         quantized,
+        weights,
         scaling,
         engine,
         fitting,

@@ -4,6 +4,7 @@ python benchmarks/differential_soak.py [--cases 10000] [--first 0] [--processes 
 
 Seeds from 1000000000 on also draw sparse and low-rank factors, and traced functions.
 Seeds from 2000000000 on also draw selections, missing values, fits and contractions.
+Seeds from 4000000000 on also draw ranges by axis and by block, and quantized products.
 """
 
 import sys
