@@ -23,6 +23,7 @@ from outcore.kernels.quantized import grouped as kernels
 _OP = "quantized_matmul"
 _STEP = Function("quantized_step", kernels.find_step, temporary_bytes=RANGE_BYTES)
 _ZERO = Function("quantized_zero", kernels.find_zero, temporary_bytes=RANGE_BYTES)
+_SUM_STEP = Function("quantized_sum_step", kernels.multiply_steps, temporary_bytes=8)
 
 
 def quantized_matmul(a: TensorLike, b: QuantizedTensor) -> Tensor:
@@ -80,7 +81,7 @@ def _multiply_codes(a: QuantizedTensor, b: QuantizedTensor) -> QuantizedTensor:
     a_steps, a_zeros = _describe_factor("a", a, 0)
     b_steps, b_zeros = _describe_factor("b", b, 1)
     codes = CodeProduct(a._node, b._node, a_zeros, b_zeros, wraps=False)
-    steps = ufunc(np.multiply, a_steps, b_steps)
+    steps: Node = Elementwise(_SUM_STEP, (a_steps, b_steps), FLOAT32, ())
     axes = [each.axis for each in (a, b) if each.axis is not None]
     steps = unit_axes(steps, tuple(codes.shape[axis] for axis in axes))
     low, high = (Tensor(ufunc(np.multiply, steps, end)) for end in (-(2.0**31), 2.0**31))

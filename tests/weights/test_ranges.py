@@ -157,3 +157,14 @@ def test_a_product_that_is_not_one_exact_sum_is_refused():
     by_row = oc.quantize(np.eye(3), axis=0)
     with pytest.raises(oc.OutcoreError, match="b has ranges along the summed axis"):
         oc.quantized_matmul(by_row, by_row)
+
+
+@pytest.mark.parametrize("axis", [None, 0])
+def test_a_product_whose_range_overflows_is_refused(axis):
+    def square(value):
+        codes = oc.quantize([[value], [value]], axis=axis, dtype="int8")
+        return oc.dequantize(oc.quantized_matmul(codes, codes.T)).compute()
+
+    np.testing.assert_allclose(square(1e16), np.full((2, 2), 1e32), rtol=1e-5)
+    with pytest.raises(oc.OutcoreError, match="range does not fit float32"):
+        square(1e18)

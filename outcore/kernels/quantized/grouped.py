@@ -91,6 +91,18 @@ def find_step(low: np.ndarray, high: np.ndarray, *, out: Any, **coding: Any) -> 
 
 
 @np.errstate(all="ignore")
+def multiply_steps(a: np.ndarray, b: np.ndarray, *, out: Any) -> np.ndarray:
+    """Return the step of a qint32 product. Its range, 2**32 steps wide, must fit float32."""
+    steps = np.multiply(a, b, out=out)
+    if not abs(steps).max(initial=0) <= _LARGEST / float32(2**32):
+        raise InvalidArgumentError(
+            "quantized_matmul: the operands' ranges are so wide that the product's range does "
+            "not fit float32; pass oc.dequantize(a) for a float32 result"
+        )
+    return steps
+
+
+@np.errstate(all="ignore")
 def find_zero(low: np.ndarray, high: np.ndarray, *, out: Any, **coding: Any) -> np.ndarray:
     """Return the code that stands for zero, in MIN_FIRST or SCALED mode."""
     if coding["mode"] == "SCALED":
