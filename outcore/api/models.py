@@ -29,6 +29,7 @@ from outcore.storage.formats.safetensors import Entry, Model
 from outcore.storage.formats.safetensors_writing import ModelWriter, Written
 
 _FLOATS = "F16", "BF16", "F32", "F64"
+_NOT_CODES = *_FLOATS, "BOOL", "I64", "U64", "C64"
 
 
 class Scheme(NamedTuple):
@@ -83,6 +84,11 @@ def _check_output(model: Model, location: Location) -> None:
 def _check_choice(origin: Location, model: Model, written: list[Written], scheme: Scheme) -> None:
     if any(entry.coding for entry in model.entries.values()):
         raise InvalidArgumentError(f"quantize: {origin} is quantized already; give the original")
+    if scales := _find_foreign_scales(model, written):
+        raise InvalidArgumentError(
+            f"quantize: {origin} seems quantized already, and rounding its scales, such as "
+            f"{scales[0]!r}, would spoil it; give the original, or pass --keep '*scale*'"
+        )
     for pattern in scheme.keep:
         if not any(_matches(name, pattern) for name in model.entries):
             raise InvalidArgumentError(
@@ -93,6 +99,17 @@ def _check_choice(origin: Location, model: Model, written: list[Written], scheme
             f"quantize: {origin} has nothing to quantize; give a model that has float tensors "
             "with two axes or more, and do not keep them all"
         )
+
+
+def _find_foreign_scales(model: Model, written: list[Written]) -> list[str]:
+    """Return the tensors to be quantized that are named as scales, in a layer that holds codes."""
+    layers = {
+        name.rpartition(".")[0]
+        for name, entry in model.entries.items()
+        if entry.kind not in _NOT_CODES and len(entry.shape) > 1
+    }
+    names = (each.name.rpartition(".") for each in written if each.axis is not None)
+    return [layer + dot + own for layer, dot, own in names if layer in layers and "scale" in own]
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -185,6 +185,32 @@ def test_what_cannot_be_quantized_is_refused(tensors, tmp_path):
     assert not list(tmp_path.glob("r.*"))
 
 
+@pytest.mark.parametrize(
+    ("codes", "dtype", "scales"),
+    [
+        ("w", "int8", "w_scale"),
+        ("up.weight", "uint8", "up.weight_scale_inv"),
+        ("up.qweight", "int32", "up.scales"),
+    ],
+)
+def test_the_scales_of_another_program_are_not_rounded(codes, dtype, scales, tensors):
+    made = {codes: np.ones((5, 3), dtype), scales: tensors["conv"], "norm.scale": tensors["conv"]}
+    save_file(made, "m.safetensors")
+    result = CliRunner().invoke(main, ["quantize", "m.safetensors", "-o", "q.safetensors"])
+    assert result.exit_code
+    assert f"such as {scales!r}" in result.output
+    quantize("--keep", scales)
+    stored = load_file("q.safetensors")
+    np.testing.assert_array_equal(stored[scales], made[scales])
+    assert stored["norm.scale"].dtype == np.int8
+
+
+def test_names_may_start_or_end_with_a_slash(tmp_path):
+    made = {name: np.array(at) for at, name in enumerate(["/a", "b/", "/c/d/"])}
+    save_file(made, path := tmp_path / "m.safetensors")
+    assert [int(oc.open(path, name)) for name in made] == [0, 1, 2]
+
+
 def test_a_package_that_tensorflow_wrote(tmp_path):
     path, weights = GOLDEN / "graphs" / "layer.mmap", np.arange(15, dtype="float32").reshape(3, 5)
     (y,) = oc.import_graphdef(path, {"x": [[1, 2, 3]]}, ["y"])

@@ -117,9 +117,11 @@ def shape_scales(shape: Shape, axis: int, block_size: int | None) -> Shape:
 def _choose_key(location: Location, names: Mapping[str, Any], key: str | None) -> str:
     if key is None and len(names) == 1:
         return next(iter(names))
-    # A key has lost any slash at its start on the way here.
-    if key is not None and (key in names or f"/{key}" in names):
-        return key if key in names else f"/{key}"
+    if key is not None and key in names:
+        return key
+    # A key has lost any slashes at its ends on the way here.
+    if len(found := [name for name in names if name.strip("/") == key]) == 1:
+        return found[0]
     near = difflib.get_close_matches(key or "", names, 3, 0) if key else list(names)[:3]
     fault = f"has no tensor {key!r}" if key else f"holds {len(names):,} tensors"
     examples = f", such as {', '.join(map(repr, near))}" if near else ""
