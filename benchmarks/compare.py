@@ -19,6 +19,7 @@ from workloads import (
     segments,
     sparse,
     sparse_cholesky,
+    tables,
 )
 
 WORKLOADS = {
@@ -34,6 +35,7 @@ WORKLOADS = {
         fitting,
         low_rank,
         sparse_cholesky,
+        tables,
     )
     for name, workload in module.WORKLOADS.items()
 }

@@ -3,6 +3,7 @@ from .api.arrays import clip, concatenate, grad, map_blocks, pairwise, relu, whe
 from .api.background import Run, submit
 from .api.compiling import compile
 from .api.factor import Factor, cho_factor
+from .api.grouping import group_ids
 from .api.linalg import (
     add_diagonal,
     cho_inverse,
@@ -20,6 +21,8 @@ from .api.linalg import (
 from .api.quantized import QuantizedTensor, dequantize, quantize, quantized_mul, requantize
 from .api.running import Plan, compute, plan, save
 from .api.segments import (
+    segment_cummax,
+    segment_cummin,
     segment_cumprod,
     segment_cumsum,
     segment_max,
@@ -27,6 +30,13 @@ from .api.segments import (
     segment_min,
     segment_prod,
     segment_sum,
+    unsorted_segment_cummax,
+    unsorted_segment_cummin,
+    unsorted_segment_cumprod,
+    unsorted_segment_cumsum,
+    unsorted_segment_max,
+    unsorted_segment_mean,
+    unsorted_segment_min,
     unsorted_segment_prod,
     unsorted_segment_sum,
 )
@@ -34,6 +44,7 @@ from .api.sources import asarray, eye, immutable_const, open
 from .api.spectra.functions import eigh, svd
 from .api.tall import lstsq, qr
 from .api.tensor import Tensor
+from .api.triplets import from_triplets
 from .base.errors import (
     BudgetError,
     ClusterError,
@@ -76,7 +87,9 @@ __all__ = [
     "diagonal",
     "eigh",
     "eye",
+    "from_triplets",
     "grad",
+    "group_ids",
     "immutable_const",
     "import_graphdef",
     "logdet",
@@ -93,6 +106,8 @@ __all__ = [
     "relu",
     "requantize",
     "save",
+    "segment_cummax",
+    "segment_cummin",
     "segment_cumprod",
     "segment_cumsum",
     "segment_max",
@@ -107,6 +122,13 @@ __all__ = [
     "trace",
     "tril",
     "triu",
+    "unsorted_segment_cummax",
+    "unsorted_segment_cummin",
+    "unsorted_segment_cumprod",
+    "unsorted_segment_cumsum",
+    "unsorted_segment_max",
+    "unsorted_segment_mean",
+    "unsorted_segment_min",
     "unsorted_segment_prod",
     "unsorted_segment_sum",
     "where",

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from outcore.api.tables import describe_headings
 from outcore.base.dtypes import BFLOAT16
 from outcore.base.errors import InvalidArgumentError
 from outcore.graph.core.node import Node
 from outcore.scheduling.jobs.outputs import Output, output_for
+from outcore.scheduling.session import Session
 from outcore.storage.files.location import Location
 from outcore.storage.formats.annotations import (
     Annotations,
@@ -16,7 +18,7 @@ from outcore.storage.formats.annotations import (
     annotate_for_xarray,
     check_attributes,
 )
-from outcore.storage.formats.registry import ZARR, choose_output_format
+from outcore.storage.formats.registry import TABLES, ZARR, choose_output_format
 from outcore.storage.formats.zarr.nodes import ZarrNode, read_node
 
 LABEL_NAMES = "dims", "coords", "attrs", "obs", "var"
@@ -24,13 +26,23 @@ _DEFAULT_KEY = "values"
 
 
 def describe_destination(
-    root: Node, location: Location, format: str | None, key: str | None, labels: Mapping[str, Any]
+    session: Session,
+    root: Node,
+    location: Location,
+    format: str | None,
+    key: Any,
+    labels: Mapping[str, Any],
 ) -> Output:
     """Describe the output of `root`. `labels` has a value, or None, for each of `LABEL_NAMES`."""
     given = [name for name in LABEL_NAMES if labels.get(name) is not None]
+    chosen = choose_output_format(location, format)
+    if chosen in TABLES:
+        if others := [name for name in given if name != "coords"]:
+            raise InvalidArgumentError(f"save: a table has no place for {others[0]}; save to .zarr")
+        headings = describe_headings(root, key, labels.get("coords"), session)
+        return output_for(root, location, format, None, headings=headings)
     if not given:
         return output_for(root, location, format, key)
-    chosen = choose_output_format(location, format)
     if {"obs", "var"} & set(given):
         if key is not None or given[0] in LABEL_NAMES[:3] or chosen.name not in ("zarr", "anndata"):
             raise InvalidArgumentError(

@@ -12,6 +12,7 @@ from outcore.api.destinations import describe_destination
 from outcore.api.factor import Factor
 from outcore.api.factor_stores import describe_output, open_factor
 from outcore.api.quantized import QuantizedTensor, with_stored_range
+from outcore.api.tables import reopen_table
 from outcore.api.tensor import Tensor
 from outcore.base.errors import InvalidArgumentError
 from outcore.display import plan_view
@@ -23,6 +24,7 @@ from outcore.scheduling.jobs.save import Notes, Saving
 from outcore.scheduling.planning.summary import PlanData
 from outcore.scheduling.session import Session
 from outcore.storage.files.locate import locate
+from outcore.storage.source import Data
 
 
 @dataclass(frozen=True, repr=False)
@@ -132,7 +134,7 @@ def save(
     overwrite: bool = False,
     *,
     format: str | None = None,
-    key: str | None = None,
+    key: str | Sequence[str] | None = None,
     dims: Sequence[str] | None = None,
     coords: Any = None,
     attrs: Mapping[str, Any] | None = None,
@@ -151,6 +153,9 @@ def save(
     tensor becomes the variable `key` ("values" by default) of a new or an existing group. The data
     frames `obs` and `var` make a new AnnData, whose X is the tensor. A path inside an AnnData, such
     as "cells.zarr/obsm/X_pca", adds to it.
+
+    A name that ends in .parquet, .csv or .tsv gives a table. `key` then names the tensor's columns,
+    and `coords` maps the names of other columns to their labels, or to what `group_ids` returned.
 
     Nothing appears at `path` until it is complete. Repeating a finished job does nothing, or mends
     the tiles that are damaged; anything else at `path` is replaced only with `overwrite`. A job
@@ -171,7 +176,7 @@ def saving(
     path: Any,
     overwrite: bool,
     format: str | None = None,
-    key: str | None = None,
+    key: Any = None,
     **labels: Any,
 ) -> Saving:
     """Check the arguments of `save`, and return its job, which has not started."""
@@ -179,7 +184,10 @@ def saving(
     location = locate(path, session.options.storage_options, "save")
     if not isinstance(tensor, Factor | QuantizedTensor):
         return Saving(
-            session, root, describe_destination(root, location, format, key, labels), overwrite
+            session,
+            root,
+            describe_destination(session, root, location, format, key, labels),
+            overwrite,
         )
     if given := [name for name, value in labels.items() if value is not None]:
         raise InvalidArgumentError(
@@ -201,7 +209,11 @@ def saving(
 def save_in(job: Saving) -> Tensor | Any:
     """Run a job, and return its result opened."""
     job.run()
-    data = job.output.format.reopen(job.output)
+    output = job.output
+    if output.headings:
+        data: Data = reopen_table(output, output.format.name != "parquet", job.session.options)
+    else:
+        data = output.format.reopen(output)
     if "factor" in data.notes:
         return open_factor(Stored(data, job.root), job.root)
     if data.notes.get("quantized"):

@@ -11,15 +11,18 @@ from outcore.api.combining import combine_by_coordinates
 from outcore.api.conversion import TensorLike, as_integer, as_node, as_shape
 from outcore.api.factor_stores import open_factor
 from outcore.api.quantized import with_stored_range
+from outcore.api.tables import open_columns
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import QUANTIZED, as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.graph.core.leaves import Constant, Full
 from outcore.graph.linalg.matrices import DiagonalMatrix, diagonal_shape
 from outcore.scheduling.disks import name_io_errors
+from outcore.scheduling.options import resolve
 from outcore.storage.files.locate import locate, locate_all
 from outcore.storage.formats.npy import open_flat
 from outcore.storage.formats.registry import open_data
+from outcore.storage.formats.tables.names import is_table
 
 
 def asarray(x: TensorLike, dtype: Any = None) -> Tensor:
@@ -36,7 +39,7 @@ def asarray(x: TensorLike, dtype: Any = None) -> Tensor:
 
 def open(
     path: Any,
-    key: str | None = None,
+    key: Any = None,
     *,
     decode: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -47,8 +50,11 @@ def open(
     A list of paths, or a pattern such as "sst/*.nc", is joined along the files' coordinates. A
     saved `Factor` opens as a `Factor`.
 
+    In a Parquet, CSV or TSV table, `key` is a column, or a list of columns for a matrix. A folder,
+    a list or a pattern gives the files' rows in turn. Text is imported at once, into scratch.
+
     With `decode`, xarray applies `scale_factor` and `add_offset`, and missing values become NaN.
-    That is the default for NetCDF alone.
+    That is the default for NetCDF alone. A table's integers then become floats, and nulls NaN.
 
     >>> np.save("a.npy", np.arange(3))
     >>> oc.open("a.npy").compute()
@@ -58,6 +64,9 @@ def open(
         raise InvalidArgumentError(f"open: decode is {decode!r}; give True or False")
     with name_io_errors():
         locations = locate_all(path, storage_options, "open")
+        if is_table(locations[0]):
+            options = resolve("open", {"storage_options": storage_options, "client": False})
+            return Tensor(Constant(open_columns(path, key, bool(decode), options)))
         data, *others = [open_data(each, key, decode) for each in locations]
         if others:
             parts = [Tensor(Constant(each)) for each in (data, *others)]

@@ -48,7 +48,7 @@ def open_pair(
     return tensor, tensor if same else second.open(storage_options)
 
 
-def input_argument(name: str, shown: str | None = None) -> Decorator:
+def input_argument(name: str, shown: str | None = None, required: bool = True) -> Decorator:
     """Add the argument `name`, with the flags `--name-key`, `--name-dtype` and `--name-shape`.
 
     A command's only input gives the name that help shows as `shown`, and gets `--key` and so on.
@@ -62,7 +62,9 @@ def input_argument(name: str, shown: str | None = None) -> Decorator:
         )
 
     flags = [
-        click.argument(fields["path"], metavar=label),
+        click.argument(
+            fields["path"], metavar=label if required else f"[{label}]", required=required
+        ),
         flag("key", f"The array inside {label}, such as layers/counts."),
         flag("dtype", f"The dtype of a headerless {label}."),
         flag("shape", "Its shape, such as 1000x64.", type=parse_shape),

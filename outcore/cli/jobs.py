@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -26,7 +26,8 @@ class Target(NamedTuple):
     tensor: Tensor
     path: str
     format: str | None = None
-    key: str | None = None
+    key: str | Sequence[str] | None = None
+    coords: Mapping[str, Any] | None = None
 
 
 def save(settings: Settings, *targets: Target) -> list[Tensor]:
@@ -38,22 +39,44 @@ def save(settings: Settings, *targets: Target) -> list[Tensor]:
     # The targets are checked first, so that no cluster starts in vain.
     _check_paths([_make_job(settings, each, {"client": False}) for each in targets])
     with _connect(settings) as options:
-        if not settings.dry_run:
-            return _save_in_order(settings, targets, options)
-        for target in targets:
-            job = _make_job(settings, target, options)
-            click.echo(f"Output: {job.output.location}\n{Plan(**vars(job.dry_run()))!r}")
-        return []
+        return _save_or_plan(settings, targets, options)
+
+
+def save_described(settings: Settings, describe: Callable[[dict[str, Any]], Target]) -> None:
+    """Save a target whose description takes a run of its own, with the options that it is given."""
+    with _connect(settings) as options:
+        target = describe(_list_options(settings) | {"client": options["client"]})
+        _save_or_plan(settings, [target], options)
+
+
+def _save_or_plan(
+    settings: Settings, targets: Sequence[Target], options: dict[str, Any]
+) -> list[Tensor]:
+    if not settings.dry_run:
+        return _save_in_order(settings, targets, options)
+    for target in targets:
+        job = _make_job(settings, target, options)
+        click.echo(f"Output: {job.output.location}\n{Plan(**vars(job.dry_run()))!r}")
+    return []
+
+
+def _list_options(settings: Settings) -> dict[str, Any]:
+    names = ("memory", "threads", "scratch", "max_tile", "storage_options")
+    given = {name: getattr(settings, name) for name in names}
+    return given | {"progress": not settings.quiet, "report": False}
 
 
 def _make_job(settings: Settings, target: Target, options: dict[str, Any]) -> Saving:
-    names = ("memory", "threads", "scratch", "max_tile", "storage_options")
-    given = {name: getattr(settings, name) for name in names}
-    given |= {"progress": not settings.quiet, "report": False}
     imagined = ("workers",) if "workers" in options else ()
-    session = new_session("outcore", given | options, also=imagined)
+    session = new_session("outcore", _list_options(settings) | options, also=imagined)
     return saving(
-        session, target.tensor, target.path, settings.overwrite, target.format, target.key
+        session,
+        target.tensor,
+        target.path,
+        settings.overwrite,
+        target.format,
+        target.key,
+        coords=target.coords,
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 import outcore as oc
+from outcore.cli import tables
 from outcore.cli.flags import parse_format
 from outcore.cli.inputs import Input, input_argument, open_pair
 from outcore.cli.settings import Settings, settings_flags
@@ -17,7 +18,7 @@ output_flag = click.option(
     "--output",
     required=True,
     metavar="PATH",
-    help="Zarr, or .npy, .bin, .mtx, .mtx.gz or .npz.",
+    help="Zarr, or .npy, .bin, .mtx, .mtx.gz, .npz, .parquet, .csv or .tsv.",
 )
 
 
@@ -81,18 +82,45 @@ def sparse_matmul(a: Input, b: Input, output: str, settings: Settings, **switche
     metavar="N",
     help="The rows of the result; by default, the last id plus one.",
 )
+@click.option("--values", multiple=True, metavar="COLUMN", help="A table's column of numbers.")
+@click.option("--by", multiple=True, metavar="COLUMN", help="A table's column of labels.")
+@click.option(
+    "--op",
+    type=click.Choice([*tables.REDUCTIONS, *tables.SCANS]),
+    default="prod",
+    help="Another reduction, or a scan that gives a result for each row.",
+)
+@click.option("--skipna", is_flag=True, help="Leave out NaN and nulls.")
+@click.option("--dtype", metavar="DTYPE", help="Convert the numbers to this dtype first.")
 @input_argument("data")
-@input_argument("ids")
+@input_argument("ids", required=False)
 @settings_flags
 def segment_prod(
-    data: Input, ids: Input, output: str, num_segments: int | None, settings: Settings
+    data: Input, ids: Input, output: str, num_segments: int | None, settings: Settings, **how: Any
 ) -> None:
-    """Multiply the rows that share an id.
+    """Multiply the rows that share an id or a label.
 
     IDS are sorted integers, one for each row of DATA. An id that does not occur gives 1.
+
+    If DATA is a table, give --values and --by in place of IDS; each may be repeated. The rows may
+    be in any order, and the output is a table with the labels beside the results.
     """
+    values, by, op = how.pop("values"), how.pop("by"), how.pop("op")
+    if values or by:
+        if not (values and by) or any((*ids, *data[1:])) or num_segments is not None:
+            raise click.UsageError(
+                "a table takes both --values and --by, and no IDS, --num-segments or --data-*"
+            )
+        tables.save_grouped(settings, tables.Grouped(data.path, values, by, op, **how), output)
+        return
+    if ids.path is None:
+        raise click.UsageError("give IDS or, for a table, --values and --by")
+    if num_segments is not None:
+        if op in tables.SCANS:
+            raise click.UsageError(f"{op} gives a result for each row; leave out --num-segments")
+        how["num_segments"] = num_segments
     rows, labels = open_pair(data, ids, settings.storage_options)
-    save_target(settings, oc.segment_prod(rows, labels, num_segments), output)
+    save_target(settings, getattr(oc, f"segment_{op}")(rows, labels, **how), output)
 
 
 def _range_flag(name: str) -> Any:
@@ -148,13 +176,28 @@ def quantized_mul(
 @click.option(
     "--format",
     type=parse_format,
-    metavar="[zarr|npy|bin|mtx|anndata|npz]",
+    metavar="[zarr|npy|bin|mtx|anndata|npz|parquet|csv|tsv]",
     help="The output's format; by default, the one that its name says.",
 )
 @click.option("--output-key", metavar="NAME", help="Write a Zarr group with this one array.")
+@click.option("--rows", metavar="COLUMN", help="In a table of entries, their rows, from 0.")
+@click.option("--columns", metavar="COLUMN", help="Their columns. --shape may give the matrix's.")
+@click.option("--values", metavar="COLUMN", help="Their values; by default, 1.")
 @settings_flags
 def convert(
-    source: Input, output: str, format: str | None, output_key: str | None, settings: Settings
+    source: Input,
+    output: str,
+    format: str | None,
+    output_key: str | None,
+    settings: Settings,
+    **entries: str | None,
 ) -> None:
-    """Copy a tensor into another format."""
-    save_target(settings, source.open(settings.storage_options), output, format, output_key)
+    """Copy a tensor into another format, or make a sparse matrix from a table of its entries."""
+    names = [entries[name] for name in ("rows", "columns", "values")]
+    if not any(names):
+        tensor = source.open(settings.storage_options)
+    elif source.key or source.dtype:
+        raise click.UsageError("a table of entries takes no --key or --dtype")
+    else:
+        tensor = tables.open_triplets(settings, source.path, names, source.shape)
+    save_target(settings, tensor, output, format, output_key)

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -15,15 +16,16 @@ from outcore.base.regions import Grid, Shape, ceil_div
 from outcore.graph.array.candidates import drop_futile, list_aligned_pieces
 from outcore.graph.array.indexing import Slice
 from outcore.graph.array.rearrange import concatenate, reshape
-from outcore.graph.array.reduce import Reduce, reduction_gradient
+from outcore.graph.array.reduce import INT64, Reduce, reduction_gradient
 from outcore.graph.array.views import dense, undo_dense
-from outcore.graph.core.fold import spread
+from outcore.graph.core.fold import Fold, spread
 from outcore.graph.core.leaves import Full
-from outcore.graph.core.lowering import Arrays, Planner
+from outcore.graph.core.lowering import Arrays, Planner, TaskTooLargeError
 from outcore.graph.core.materialize import choose_streaming_stage, materialize
 from outcore.graph.core.node import Node, check_field, node
 from outcore.graph.core.pieces import takes_slow_pieces
 from outcore.graph.segments.borders import Borders
+from outcore.graph.segments.bucket_tiles import choose_fitting, list_bucket_stages
 from outcore.graph.segments.gather import GatherTiles
 from outcore.graph.segments.ids import check_order, check_range, check_row_ids, convert_ids
 from outcore.graph.segments.tiles import SegmentTiles, SparseSegmentTiles, watch_wrapping
@@ -33,6 +35,8 @@ from outcore.kernels.reductions.declared import MAX, MIN, SUM, Reduction
 _PIECE_ELEMENTS = 2**21
 # A smaller piece takes less time to reduce than to ask for.
 _LEAST_PIECE_ELEMENTS = 2**13
+# Dealing unsorted rows into buckets costs about as much as reading them this many times.
+_MOST_PASSES = 4
 
 
 def _name_op(reduction: Reduction, is_sorted: bool) -> str:
@@ -67,8 +71,27 @@ class SegmentReduce(Node):
 
         candidates = partial(self._list_candidates, planner, borders=borders)
         operands = [undo_dense(self.operand), self.ids]
+        if not self.is_sorted and (dealt := self._deal_if_cheaper(planner, *operands)):
+            # The zeros of a sparse operand follow from all of a tile's entries, not from a part.
+            return dealt if operands[0].sparse else spread(planner, dealt)
         stage = choose_streaming_stage(planner, candidates, operands, passes)
         return spread(planner, stage)
+
+    def _deal_if_cheaper(self, planner: Planner, x: Node, ids: Node) -> Fold | None:
+        """Return a stage that reads buckets, if its tiles would otherwise reread the rows often."""
+        try:
+            grid = planner.first_fitting(self._list_candidates(planner, x, ids, None)).grid
+            if grid.counts[0] <= _MOST_PASSES or not ids.size:
+                return None
+            sizes = None
+            if x.sparse and self.reduction is not SUM:
+                ones = Full(ids.shape, INT64, 1)
+                sizes = SegmentReduce(ones, ids, SUM, self.segments, False, INT64).lower(planner)
+            rule = watch_wrapping(self.reduction, self.dtype, self.name, self.warns)
+            candidates = list_bucket_stages(planner, self, x, ids, sizes, rule)
+            return cast(Fold, choose_fitting(planner, self.name, candidates)[-1])
+        except TaskTooLargeError:
+            return None
 
     def _check_ids_alone(self, planner: Planner) -> None:
         """Check the ids now, because an empty result has no task that would notice bad ones."""
@@ -227,7 +250,7 @@ def unsorted_segments(
 ) -> Node:
     """Reduce the rows that share an id. The ids may have several axes, and be in any order."""
     op = _name_op(reduction, False)
-    check_dtype(op, "the data", data.dtype, NUMERIC)
+    check_dtype(op, "the data", data.dtype, REAL if reduction in (MIN, MAX) else NUMERIC)
     if data.shape[: ids.ndim] != ids.shape:
         raise InvalidArgumentError(
             f"{op}: the data has shape {data.shape}, which must start with the ids' {ids.shape}"

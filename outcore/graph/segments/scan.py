@@ -1,21 +1,26 @@
-"""Running sums and products within segments."""
+"""Running sums, products, minima and maxima within segments, sorted or not."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from outcore.base.regions import Grid, round_up
+from outcore.base.regions import Grid, band, round_up
 from outcore.graph.array.candidates import list_aligned_pieces
 from outcore.graph.array.elementwise import cast, conjugate, ufunc, where
 from outcore.graph.array.reduce import INT64, widest
-from outcore.graph.array.views import dense
+from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import store_if_cheaper
 from outcore.graph.core.node import Node, Stage, check_field, node
+from outcore.graph.segments.bucket_scan import scan_in_buckets
+from outcore.graph.segments.bucket_tiles import choose_fitting
 from outcore.graph.segments.ids import check_row_ids
+from outcore.graph.segments.op import SegmentReduce
 from outcore.graph.segments.scan_tiles import (
     Carries,
     ChunkEnds,
@@ -23,6 +28,7 @@ from outcore.graph.segments.scan_tiles import (
     ScanSettings,
     ScanTiles,
 )
+from outcore.graph.segments.table_scan import UnsortedScanRule, list_table_stages
 from outcore.graph.segments.tiles import watch_wrapping
 from outcore.kernels.reductions.declared import PROD, SUM, Reduction
 
@@ -51,12 +57,7 @@ class Scan(Node):
         return stage if stored is self.operand else self._fit(planner, stored)
 
     def _fit(self, planner: Planner, x: Node) -> Stage:
-        needs = []
-        for stages in self._list_candidates(planner, x):
-            needs.append(max(stage.peak for stage in stages))
-            if needs[-1] <= planner.memory:
-                return stages[-1]
-        planner.refuse(self.name, min(needs))
+        return choose_fitting(planner, self.name, self._list_candidates(planner, x))[-1]
 
     def _list_candidates(self, planner: Planner, x: Node) -> Iterator[list[Stage]]:
         elements = planner.streaming_elements(self.size, 16)
@@ -81,8 +82,11 @@ class Scan(Node):
         def scan_rows(
             x: Node, reduction: Reduction, reverse: bool, exclusive: bool = False
         ) -> Node:
-            return Scan(x, self.ids, reduction, reverse, exclusive)
+            changes = {"reverse": reverse, "exclusive": exclusive, "warns": False}
+            return replace(self, operand=x, reduction=reduction, **changes)  # type: ignore[arg-type]
 
+        if self.reduction not in (SUM, PROD):
+            return Node.gradient(self, upstream, position)  # type: ignore[return-value]
         if self.reduction is SUM:
             return scan_rows(upstream, SUM, not self.reverse, self.exclusive)
         # With a segment's first zero read as 1, dividing by an element takes it out of a product.
@@ -104,9 +108,60 @@ class Scan(Node):
         return where(first_zero, sum_products(lifted), before)
 
 
+@node
+class UnsortedScan(Scan):
+    """The running reduction of the rows that share an id, wherever they are."""
+
+    segments: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.name = f"unsorted_{self.name}"
+
+    def lower(self, planner: Planner) -> Node:
+        if not self.size:
+            return Full(self.shape, self.dtype, 0)
+        arithmetic = watch_wrapping(self.reduction, self.dtype, self.name, self.warns)
+        order = self.reverse, self.exclusive
+        rule = UnsortedScanRule(self.name, arithmetic, self.dtype, self.segments, *order)
+        if not self.segments:  # Every row is dropped, and the empty reduction checks that.
+            SegmentReduce(self.operand, self.ids, SUM, 0, False, self.dtype).lower(planner)
+            return Full(self.shape, self.dtype, rule.dropped)
+        for chunks in self._list_chunkings(planner):
+            stages = list_table_stages(rule, self.operand, self.ids, chunks)
+            if max(stage.peak for stage in stages) <= planner.memory:
+                return stages[-1]
+        return scan_in_buckets(planner, rule, self.operand, self.ids)
+
+    def _list_chunkings(self, planner: Planner) -> Iterator[Grid]:
+        """Yield ever smaller chunks. Each leaves a table behind, so it must have more rows."""
+        least = min(self.shape[0], max(2 * self.segments, planner.cap(64)))
+        wanted = max(planner.streaming_elements(self.size, self.dtype.itemsize), 2 * least)
+        for elements in (wanted >> halvings for halvings in range(wanted.bit_length())):
+            strip = band(self.shape[1:], max(1, elements // least)) if self.ndim > 1 else ()
+            strip = tuple(map(planner.cap, strip))
+            rows = planner.cap(1 << max(1, elements // math.prod(strip)).bit_length() - 1)
+            # Each strip reads the ids again, and often whole rows too.
+            is_sliver = math.prod(strip) < planner.cap(min(64, math.prod(self.shape[1:]) // 2))
+            if rows >= least // 2 and not is_sliver:
+                yield Grid.regular(self.shape, (rows, *strip))
+
+    def gradient(self, upstream: Node, position: int) -> Node:
+        column = unit_axes(self.ids, (self.ids.size, *(1,) * (self.ndim - 1)))
+        return where(ufunc(np.less, column, 0), 0, super().gradient(upstream, position))
+
+
 def scan(
     reduction: Reduction, data: Node, ids: Node, reverse: bool, exclusive: bool, warns: bool
 ) -> Node:
     """Return the running reduction of `data` within each segment of sorted `ids`."""
     ids = check_row_ids(f"segment_cum{reduction.name}", data, ids)
     return Scan(dense(data), ids, reduction, bool(reverse), bool(exclusive), warns)
+
+
+def unsorted_scan(
+    reduction: Reduction, data: Node, ids: Node, segments: int, reverse: bool, exclusive: bool
+) -> Node:
+    """Return the running reduction of `data` over the rows that share an id, in row order."""
+    ids = check_row_ids(f"unsorted_segment_cum{reduction.name}", data, ids)
+    return UnsortedScan(dense(data), ids, reduction, bool(reverse), bool(exclusive), True, segments)

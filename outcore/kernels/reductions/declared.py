@@ -152,6 +152,25 @@ class Reduction:
             loop(out, data, ids, _view_bools_as_bytes(carry), exclusive)
         return states
 
+    def scan_unsorted(
+        self, table: np.ndarray, data: np.ndarray, ids: np.ndarray, exclusive: bool
+    ) -> np.ndarray:
+        """Do as `scan`, with the state of each segment in `table`, which is updated.
+
+        `table` is `(planes, segments, columns)`. A row whose id is outside it gets an empty state.
+        """
+        from outcore.kernels.reductions import loops, unsorted_loops
+
+        _check_rows(self.name, data, ids)
+        self._check_state(table, (*table.shape[1:2], data.shape[1]), data.dtype)
+        states = buffers.empty((len(table), *data.shape), table.dtype)
+        name, lanes = self.accumulator(data.dtype).name, loops.choose_lanes(data.shape[1])
+        if not _is_loop_ready(data, table.dtype):
+            data = _convert(data, table.dtype)
+        loop = unsorted_loops.make_unsorted_scanner(name, lanes)
+        loop(states, data, np.require(ids, _id_dtype(ids), "A"), table, exclusive)
+        return states
+
     def _check_state(self, state: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> None:
         """The compiled loops trust shapes, and NumPy would broadcast a wrong one."""
         planes, state_dtype = self.state_type(dtype)
@@ -186,6 +205,9 @@ MIN = Reduction(
 MAX = Reduction(
     "max", accumulators.maximum, finishers.zero_if_empty, counted=True, takes_complex=False
 )
+# A scan has no empty segments, so its minimum and maximum need no count.
+RUNNING_MIN = Reduction("min", accumulators.minimum, finishers.first_plane, takes_complex=False)
+RUNNING_MAX = Reduction("max", accumulators.maximum, finishers.first_plane, takes_complex=False)
 ANY = Reduction("any", accumulators.any_true, finishers.first_plane)
 ALL = Reduction("all", accumulators.all_true, finishers.first_plane)
 PROD_MANTISSA = Reduction("prod_mantissa", accumulators.scaled_product, finishers.first_plane)

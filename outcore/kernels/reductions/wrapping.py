@@ -76,6 +76,17 @@ class WrapCheck:
         rough = self.reduction.scan(data.astype(_FLOAT64), ids, _estimate(carry), **order)
         return np.concatenate([exact, rough.view(exact.dtype)])
 
+    def scan_unsorted(
+        self, table: np.ndarray, data: np.ndarray, ids: np.ndarray, exclusive: bool
+    ) -> np.ndarray:
+        """Do as `scan`, with the state of each segment in `table`."""
+        exact = self.reduction.scan_unsorted(table[:1], data, ids, exclusive)
+        if not self._estimates:
+            return exact
+        floats = data.astype(_FLOAT64)
+        rough = self.reduction.scan_unsorted(_estimate(table), floats, ids, exclusive)
+        return np.concatenate([exact, rough.view(exact.dtype)])
+
     def finish(self, state: np.ndarray, out: np.ndarray) -> None:
         """Write the wrapped result into `out`, and warn if it is not the true one."""
         self.reduction.finish(state[:1], out)

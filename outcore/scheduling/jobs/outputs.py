@@ -14,6 +14,7 @@ from outcore.scheduling.identity.identify import digest
 from outcore.storage.files.location import Location
 from outcore.storage.formats.annotations import Annotations
 from outcore.storage.formats.registry import ANNDATA, ZARR, ZARR_2, Format, choose_output_format
+from outcore.storage.formats.tables.write import Headings
 from outcore.storage.formats.writers import Destination, Writer
 from outcore.storage.formats.zarr.nodes import is_in_anndata, read_enclosing, read_node
 from outcore.storage.source import Data
@@ -32,6 +33,8 @@ class Output(Destination):
     @property
     def settings(self) -> tuple[Any, ...]:
         """What a job's identity records of its output."""
+        if self.headings:
+            return self.format.name, self.headings.fingerprint()
         # An annotated array is the same whether it was saved with its group or joined one.
         return self.format.name, self.annotations.fingerprint() if self.annotations else self.key
 
@@ -86,6 +89,7 @@ def output_for(
     key: str | None,
     annotations: Annotations = Annotations(),  # noqa: B008
     is_plain: bool = True,
+    headings: Headings | None = None,
 ) -> Output:
     """Describe the output of `root` in the format `name`, and refuse one that cannot be written.
 
@@ -106,8 +110,9 @@ def output_for(
     takes_key = writer.is_store or annotations.is_anndata
     if key is not None and not (takes_key and str(key).replace("-", "_").isidentifier()):
         raise InvalidArgumentError(f"save: key is {key!r}; give a plain name, and only for Zarr")
+    tensor = root.shape, root.dtype, root.sparse
     output = Output(
-        location, key, root.shape, root.dtype, root.sparse, format, writer, annotations=annotations
+        location, key, *tensor, format, writer, annotations=annotations, headings=headings
     )
     writer.check(format.name, output)
     return output

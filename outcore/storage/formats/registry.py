@@ -22,6 +22,7 @@ from outcore.storage.formats.netcdf import CLASSIC, open_netcdf
 from outcore.storage.formats.npy import open_flat, open_npy
 from outcore.storage.formats.npz import open_npz
 from outcore.storage.formats.packing import warn_if_packed
+from outcore.storage.formats.tables.names import PARQUET_SUFFIXES
 from outcore.storage.formats.zarr.array import ZarrGroups, open_zarr
 from outcore.storage.formats.zarr.files import FolderFiles, ZippedFiles
 from outcore.storage.source import Data
@@ -75,6 +76,12 @@ ZARR = Format("zarr", (".zarr",), _open_folder, writers.StoreWriter())
 ANNDATA = Format("anndata", (), _open_folder, writers.AnnDataWriter(), (".zarr",))
 # Nobody asks for this one by name. It is used inside a group that is in that version of Zarr.
 ZARR_2 = Format("zarr-v2", (), _open_folder, writers.Version2Writer(), (".zarr",))
+# `open` takes these by another way, since text is imported and a key may be a list of columns.
+TABLES = (
+    Format("parquet", PARQUET_SUFFIXES, None, writers.TableWriter()),
+    Format("csv", (".csv",), None, writers.TableWriter(",")),
+    Format("tsv", (".tsv",), None, writers.TableWriter("\t")),
+)
 FORMATS = (
     ZARR,
     Format("npy", (".npy",), _without_key(open_npy), writers.FlatWriter(True), (".bin",)),
@@ -90,18 +97,19 @@ FORMATS = (
     Format("zip", (".zip",), lambda location, key: open_zarr(ZippedFiles(location), key), None),
     Format("npz", (".npz",), open_npz, writers.NpzWriter()),
     Format("hdf5", (".h5ad", ".h5", ".hdf5", ".hdf"), open_hdf5, None),
+    *TABLES,
 )
 WRITABLE = {each.name: each for each in FORMATS if each.write}
 _NETCDF = ".nc", ".nc4", ".cdf", ".netcdf"
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 # Without format=, `save` refuses these names. It warns of the names in the second list instead,
 # because released versions have written Zarr under them.
-_REFUSED = (".gz", ".csv")
+_REFUSED = (".gz",)
 _OTHER_PROGRAMS = (
     *(*_NETCDF, ".grib", ".grib2", ".grb", ".fits", ".nii", ".n5"),
     *(".he5", ".h5mu", ".loom", ".mat", ".rds", ".rdata", ".pkl", ".pickle", ".joblib"),
-    *(".parquet", ".pq", ".feather", ".arrow", ".orc", ".avro", ".xlsx", ".db", ".sqlite"),
-    *(".tsv", ".txt", ".json", ".jsonl", ".tif", ".tiff", ".png", ".jpg", ".jpeg"),
+    *(".feather", ".arrow", ".orc", ".avro", ".xlsx", ".db", ".sqlite"),
+    *(".txt", ".json", ".jsonl", ".tif", ".tiff", ".png", ".jpg", ".jpeg"),
     *(".safetensors", ".gguf", ".pt", ".pth", ".onnx", ".pb", ".tar", ".bz2", ".xz", ".zst"),
 )
 
@@ -167,8 +175,8 @@ def _choose_opener(location: Location) -> Opener:
     files = (each for each in FORMATS if each.open and each is not ZARR)
     raise FormatError(
         f"{location} is not named as a format that outcore opens: a Zarr folder, or a file "
-        f"that ends in {', '.join(s for each in files for s in each.suffixes)}, .nc or .mat. For "
-        "a headerless file of elements, use oc.immutable_const"
+        f"that ends in {', '.join(s for each in files for s in each.suffixes)}, .nc, .mat, "
+        ".parquet, .csv or .tsv. For a headerless file of elements, use oc.immutable_const"
     )
 
 

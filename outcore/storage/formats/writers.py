@@ -19,6 +19,8 @@ from outcore.storage.formats.matrix_market.write import write_matrix_market
 from outcore.storage.formats.npy import npy_header
 from outcore.storage.formats.npz_writing import write_sparse_npz
 from outcore.storage.formats.packing import encode_fill_value
+from outcore.storage.formats.tables.names import import_arrow
+from outcore.storage.formats.tables.write import Headings, write_parquet, write_text
 from outcore.storage.formats.zarr.joining import Appearance
 from outcore.storage.formats.zarr.nodes import is_in_anndata, read_node
 from outcore.storage.formats.zarr.version_2 import write_version_2
@@ -38,6 +40,7 @@ class Destination:
     dtype: np.dtype
     sparse: bool
     annotations: Annotations = field(default_factory=Annotations, kw_only=True)
+    headings: Headings | None = field(default=None, kw_only=True)  # Only a table has them.
 
     @property
     def array(self) -> Location:
@@ -150,6 +153,29 @@ class Version2Writer(_ExportWriter):
 
     def _export(self, to: Destination, store: TileStore, export: Location, memory: int) -> None:
         write_version_2(store, export, memory, to.describe_dense() | {"_ARRAY_DIMENSIONS": to.dims})
+
+
+@dataclass(frozen=True)
+class TableWriter(_ExportWriter):
+    """Writes Parquet or, with a `delimiter`, text."""
+
+    delimiter: str | None = None
+
+    def check(self, name: str, to: Destination) -> None:
+        import_arrow()
+        if to.sparse:
+            raise InvalidArgumentError(f"save: {name} is dense; call .todense(), or save to .zarr")
+        if to.dtype.kind not in "biuf" or to.dtype == BFLOAT16 or to.dtype == "float16":
+            raise UnsupportedError(
+                f"save: {name} cannot hold {to.dtype.name}; use astype, or save to .zarr"
+            )
+
+    def _export(self, to: Destination, store: TileStore, export: Location, memory: int) -> None:
+        assert to.headings is not None
+        if self.delimiter:
+            write_text(store, to.headings, export, memory, self.delimiter)
+        else:
+            write_parquet(store, to.headings, export, memory)
 
 
 class _MatrixWriter(_ExportWriter):

@@ -1,0 +1,202 @@
+"""`group_ids`, and the runs that it makes."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, cast
+
+import numpy as np
+
+from outcore.api.conversion import as_node, new_session
+from outcore.api.label_arrays import gather_labels, group_in_memory
+from outcore.api.lazy_inputs import is_dask_array
+from outcore.api.tables import as_source, open_labels
+from outcore.api.tensor import Tensor
+from outcore.base import buffers
+from outcore.base.dtypes import REAL, check_dtype
+from outcore.base.errors import BudgetError, InvalidArgumentError
+from outcore.base.regions import Grid, ceil_div
+from outcore.base.units import format_bytes
+from outcore.graph.core.leaves import Constant, constant
+from outcore.graph.core.records import RecordStage
+from outcore.graph.segments.grouping.ids import GroupIds
+from outcore.graph.segments.grouping.reading import NarrowKeysError, read_coded
+from outcore.graph.segments.grouping.stages import ChunkIds, ChunkKeys, RangeRanks
+from outcore.scheduling import computing
+from outcore.scheduling.disks import name_io_errors
+from outcore.scheduling.planning.budget import free_memory
+from outcore.scheduling.session import Session
+from outcore.storage.formats.tables.labels import Labels, VectorLabels
+from outcore.storage.tiles.packed import RecordStore
+
+_MOST_RANGES = 256
+_MOST_CHUNK_ROWS = 2**20
+_LEAST_CHUNK_ROWS = 2**12
+_SAMPLED_ROWS = 2**12
+_SAMPLES = 4
+
+
+def group_ids(source: Any, key: Any = None, **options: Any) -> tuple[Tensor, np.ndarray]:
+    """Return `(ids, labels)`: a segment id for each row, and the sorted distinct labels.
+
+    `source` is a table as `open` takes it, with a column or a list of columns as `key`, or else a
+    vector of labels. Row `i` has the label `labels[ids[i]]`, or the id -1 if its label is missing.
+    A list of columns gives a structured array, with a field for each.
+
+    It reads the labels at once, with the options of `compute`. Only the distinct ones come into
+    memory, and the ids stay in scratch for as long as they are used.
+
+    >>> _ = open("a.csv", "w").write("ticker,growth\\nIBM,1.5\\nAAPL,2\\nIBM,3\\n")
+    >>> ids, labels = oc.group_ids("a.csv", "ticker")
+    >>> ids.compute().tolist(), labels.tolist()
+    ([1, 0, 1], ['AAPL', 'IBM'])
+    """
+    session = new_session("group_ids", options)
+    with name_io_errors():
+        if key is not None or isinstance(source, str | bytes | os.PathLike):
+            labels: Labels = open_labels(source, key, session.options)
+        elif isinstance(source, Tensor | np.memmap) or is_dask_array(source):
+            labels = _open_vector(source, session)
+        else:
+            ids, distinct = group_in_memory(source)
+            return Tensor(constant(ids)), distinct
+        return _Grouping(session, labels).run(is_structured=not isinstance(key, str | None))
+
+
+def _open_vector(source: Any, session: Session) -> Labels:
+    vector = as_node(source, "group_ids")
+    check_dtype("group_ids", "the labels' dtype", vector.dtype, (*REAL, np.dtype(bool)))
+    if vector.ndim != 1:
+        raise InvalidArgumentError(
+            f"group_ids: the labels have shape {vector.shape}; give a vector"
+        )
+    return VectorLabels(as_source(vector, session, needs_file=True))
+
+
+def _choose_borders(sample: np.ndarray, count: int) -> np.ndarray:
+    """Return the first keys of `count` ranges that share a sample of keys evenly."""
+    if not len(sample):
+        return np.zeros((count, sample.shape[1]), np.uint64)
+    return sample[np.lexsort(sample.T[::-1])[np.arange(count) * len(sample) // count]]
+
+
+def _group_ranges(totals: np.ndarray, most: int) -> list[int]:
+    """Return the edges of groups of ranges that have at most `most` keys, or are one range."""
+    before, edges = np.concatenate([[0], totals.cumsum()]), [0]
+    while edges[-1] < len(totals):
+        stop = int(before.searchsorted(before[edges[-1]] + most, "right")) - 1
+        edges.append(max(stop, edges[-1] + 1))
+    return edges
+
+
+class _Grouping:
+    """One call. Its sizes depend on what the labels turn out to be, so a pass may be repeated."""
+
+    def __init__(self, session: Session, labels: Labels) -> None:
+        self.session, self.labels, self.rows = session, labels, labels.shape[0]
+        session.executor.load_libraries(labels.libraries)
+        # The planner rounds a task's share down by up to a sixth.
+        self.memory = max(2**20, session.budget.room(True) * 5 // 6 // session.budget.threads)
+        self.widths = (1,) * len(labels.names)
+        self.ranges = min(_MOST_RANGES, 1 << (self.rows // 2**10).bit_length())
+
+    def run(self, is_structured: bool) -> tuple[Tensor, np.ndarray]:
+        """Make the three passes, and fetch the distinct labels."""
+        if not self.rows:
+            labels = gather_labels(self.labels, self.widths, 0, iter(()), is_structured)
+            return Tensor(constant(np.zeros(0, np.int32))), labels
+        keys, edges = self._read_chunks(self._sample_rows())
+        if (ranked := self._rank(keys, edges)) is None:
+            # The rows that were sampled were not typical, and now every chunk has given a sample.
+            samples = [keys.read_field(at, "sample") for at in range(len(edges))]
+            del keys
+            keys, edges = self._read_chunks(np.concatenate(samples).reshape(-1, sum(self.widths)))
+            ranked = self._rank(keys, edges, is_last_try=True)
+        if ranked is None:
+            raise BudgetError(
+                f"group_ids: {self.labels.label} has too many labels for the memory budget of "
+                f"{format_bytes(self.session.budget.memory)}; raise it"
+            )
+        ranks, edges, counts = ranked
+        self._check_room(sum(counts))
+        firsts = np.cumsum([0, *counts[:-1]]).tolist()
+        ids = self._persist(ChunkIds(Constant(keys), Constant(ranks), edges, firsts, self.grid))
+        buffers.release()
+        parts = (ranks.read_field(at, "keys") for at in range(len(counts)))
+        labels = gather_labels(self.labels, self.widths, sum(counts), parts, is_structured)
+        return Tensor(Constant(GroupIds(self.labels, self.grid, keys, ids, edges[:, -1]))), labels
+
+    def _persist(self, stage: RecordStage) -> RecordStore:
+        return cast(RecordStore, computing.persist(self.session, [stage])[0])
+
+    def _sample_rows(self) -> np.ndarray:
+        """Return the keys of a few stretches of rows, and widen the keys to fit them."""
+        starts = sorted({self.rows * at // _SAMPLES >> 20 << 20 for at in range(_SAMPLES)})
+        spans = [range(self.rows)[start : start + _SAMPLED_ROWS] for start in starts]
+        while True:
+            try:
+                coded = [read_coded(self.labels, s, self.widths, _SAMPLED_ROWS) for s in spans]
+                return np.concatenate([each.keys for each in coded])
+            except NarrowKeysError as error:
+                self.widths = error.widths
+
+    def _read_chunks(self, sample: np.ndarray) -> tuple[RecordStore, np.ndarray]:
+        """Make the first pass, and return it with the edges of each chunk's ranges."""
+        while True:
+            store = self._persist(self._fit_chunks(_choose_borders(sample, self.ranges)))
+            chunks = range(self.grid.counts[0])
+            needed = np.max([store.read_field(at, "widths") for at in chunks], axis=0).tolist()
+            if tuple(needed) == self.widths:
+                return store, np.stack([store.read_field(at, "edges") for at in chunks])
+            ends = np.cumsum(self.widths).repeat(np.subtract(needed, self.widths))
+            sample, self.widths = np.insert(sample, ends, 0, axis=1), tuple(needed)
+
+    def _fit_chunks(self, borders: np.ndarray) -> ChunkKeys:
+        cap = max(self.session.options.max_tile or self.rows, ceil_div(self.rows, 16))
+        size = min(_MOST_CHUNK_ROWS, 1 << cap.bit_length())
+        while True:
+            self.grid = Grid.regular((self.rows,), (size,))
+            stage = ChunkKeys(Constant(self.labels), self.grid, self.widths, borders)
+            # Below this, it is quicker to run fewer tasks at once than to make chunks smaller.
+            is_mostly_fixed = stage.peak < 1.25 * self.labels.overhead
+            if stage.peak <= self.memory or size <= _LEAST_CHUNK_ROWS or is_mostly_fixed:
+                return stage
+            size //= 2
+
+    def _rank(
+        self, keys: RecordStore, edges: np.ndarray, is_last_try: bool = False
+    ) -> tuple[RecordStore, np.ndarray, list[int]] | None:
+        """Make the second pass. Return it with its edges and counts, or None if that fails."""
+        totals, width = np.diff(edges).sum(axis=0), sum(self.widths)
+        capacity, most = (
+            self.memory * 3 // 5 // RangeRanks.count_key_bytes(width),
+            self.memory // 16,
+        )
+        if totals.max() > most and not is_last_try:
+            return None
+        most = min(most, max(2**16, ceil_div(int(totals.sum()), 2 * self.session.budget.slots)))
+        while True:
+            groups = _group_ranges(totals, most)
+            store = self._persist(RangeRanks(Constant(keys), edges[:, groups], width, capacity))
+            sizes = np.add.reduceat(totals, groups[:-1]).tolist()
+            counts = [
+                max(0, store.measure_record(at) - 4 * n) // 8 // width for at, n in enumerate(sizes)
+            ]
+            full = [at for at, size in enumerate(sizes) if size and not counts[at]]
+            if not full:
+                return store, edges[:, groups], counts
+            if any(groups[at + 1] - groups[at] == 1 for at in full):
+                return None
+            most = min(sizes[at] for at in full) // 4
+
+    def _check_room(self, count: int) -> None:
+        budget, width = self.session.budget, sum(self.widths)
+        size = count * (8 * width if width <= 2 else 16 + 8 * width) * (2 if width == 1 else 1)
+        room = free_memory() if budget.workers else budget.room(compiled=True)
+        if count >= 2**31:
+            raise InvalidArgumentError(f"group_ids: there are {count:,} labels; the limit is 2**31")
+        if size > room:
+            raise BudgetError(
+                f"group_ids: the {count:,} distinct labels take {format_bytes(size)}, and this "
+                f"process has room for {format_bytes(room)}; raise the memory budget"
+            )

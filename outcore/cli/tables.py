@@ -1,0 +1,83 @@
+"""What `segment-prod` and `convert` do with tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+import outcore as oc
+from outcore.cli.settings import Settings
+
+if TYPE_CHECKING:
+    from outcore.cli.jobs import Target
+
+REDUCTIONS = "prod", "sum", "mean", "min", "max"
+SCANS = "cumprod", "cumsum", "cummin", "cummax"
+
+
+class Grouped(NamedTuple):
+    """A reduction or a scan of some columns of a table, by the labels in others."""
+
+    path: str
+    values: Sequence[str]
+    by: Sequence[str]
+    op: str
+    skipna: bool
+    dtype: str | None
+
+    def describe(self, settings: Settings, output: str, options: dict[str, Any]) -> Target:
+        """Group the rows with the `options` of a run, and return the result with its labels."""
+        from outcore.cli.jobs import Target
+
+        data = _open_column(settings, self.path, _as_key(self.values), decodes=self.skipna)
+        ids, labels = oc.group_ids(self.path, _as_key(self.by), **options)
+        columns = {name: labels[name] for name in labels.dtype.names or ()} or {self.by[0]: labels}
+        # Unlike TensorFlow's, the mean of a table's integers is not cut to an integer.
+        dtype = self.dtype or ("float64" if self.op == "mean" and data.dtype.kind != "f" else None)
+        op = getattr(oc, f"unsorted_segment_{self.op}")
+        result = op(data, ids, len(labels), skipna=self.skipna, dtype=dtype)
+        coords = {name: (ids, each) if self.op in SCANS else each for name, each in columns.items()}
+        names = [f"{name}_{self.op}" if name in coords else name for name in self.values]
+        return Target(result, output, None, names, coords)
+
+
+def _as_key(names: Sequence[str]) -> Any:
+    return names[0] if len(names) == 1 else list(names)
+
+
+def _open_column(settings: Settings, path: str, key: Any, decodes: bool = False) -> oc.Tensor:
+    from outcore.api.tables import open_columns
+    from outcore.graph.core.leaves import Constant
+    from outcore.scheduling.disks import name_io_errors
+    from outcore.scheduling.options import resolve
+
+    given = {"scratch": settings.scratch, "storage_options": settings.storage_options}
+    options = resolve("outcore", given | {"client": False})
+    with name_io_errors():
+        return oc.Tensor(Constant(open_columns(path, key, decodes, options)))
+
+
+def save_grouped(settings: Settings, grouped: Grouped, output: str) -> None:
+    """Save a grouped result, to a format that has a place for its labels."""
+    from outcore.cli import jobs
+    from outcore.storage.files.locate import locate
+    from outcore.storage.formats.registry import TABLES, format_named_by
+
+    if format_named_by(locate(output, settings.storage_options)) not in TABLES:
+        raise click.UsageError(
+            f"{output} has no place for labels; end it in .parquet, .csv or .tsv"
+        )
+    jobs.save_described(settings, lambda options: grouped.describe(settings, output, options))
+
+
+def open_triplets(
+    settings: Settings, path: str, names: Sequence[str | None], shape: Any
+) -> oc.Tensor:
+    """Open the columns that hold a matrix's rows, columns and, if they are named, values."""
+    if None in names[:2]:
+        raise click.UsageError("a table of entries takes both --rows and --columns")
+    vectors = [_open_column(settings, path, name) for name in names if name is not None]
+    options = {"memory": settings.memory, "client": False, "progress": False, "report": False}
+    return oc.from_triplets(*vectors, shape=shape, **options)  # type: ignore[misc]

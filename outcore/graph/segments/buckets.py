@@ -1,0 +1,213 @@
+"""Dealing unsorted rows into buckets of consecutive ids, so that each is read only once more.
+
+A record holds one chunk of rows, ordered by bucket. Whoever wants a bucket reads its piece of
+every record.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from outcore.base.regions import Coord, Grid, Region, Shape, band, ceil_div, volume, whole
+from outcore.graph.core import cost
+from outcore.graph.core.footprint import footprint, joint_footprint, tile_footprint
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.node import Node, Read, Work, node
+from outcore.graph.core.reader import Reader
+from outcore.graph.core.records import RecordStage
+from outcore.graph.segments.ids import check_range
+from outcore.kernels.reductions.buckets import sort_rows, take_rows
+from outcore.kernels.reductions.entries import locate_entries
+from outcore.storage.source import Block
+
+# Wider rows are cut into strips, so that a bucket still holds many segments.
+_WIDEST_STRIP = 2**10
+# The states of more elements than this would fall out of the processor's cache.
+_MOST_BUCKET_ELEMENTS = 2**19
+_MOST_CHUNK_ELEMENTS = 2**22
+_LEAST_ELEMENTS = 2**10
+
+
+def list_bucketings(planner: Planner, x: Node, segments: int) -> Iterator[tuple[Grid, Grid]]:
+    """Yield ever smaller grids: of the chunks of `x`, and of the buckets of its segments."""
+    strip = tuple(map(planner.cap, band(x.shape[1:], _WIDEST_STRIP))) if x.ndim > 1 else ()
+    width, elements = math.prod(strip), _MOST_CHUNK_ELEMENTS
+    # Every bucket reads a piece of every chunk, so `max_tile` may not make chunks too many.
+    most_rows = max(planner.cap(x.shape[0]), ceil_div(x.shape[0], 16))
+    while elements >= _LEAST_ELEMENTS:
+        rows = min(most_rows, _round_down(elements // width))
+        # Only a result of very many buckets is worth states that are as large as a chunk.
+        cached = max(_MOST_BUCKET_ELEMENTS // width, segments // 256)
+        wanted = min(cached, elements // 2 // width, ceil_div(segments, planner.slots))
+        height = _round_down(planner.cap(wanted))
+        buckets = Grid.regular((segments, *x.shape[1:]), (height, *strip))
+        yield Grid.regular(x.shape, (rows, *strip)), buckets
+        elements //= 2
+
+
+def _round_down(size: int) -> int:
+    return 1 << max(1, size).bit_length() - 1
+
+
+def find_shift(buckets: Grid) -> int:
+    """Return the bits by which an id is shifted to give its bucket."""
+    return (buckets.tile[0] - 1).bit_length()
+
+
+def read_checked_ids(op: str, reader: Reader, ids: Node, rows: range, segments: int) -> np.ndarray:
+    """Read unsorted ids, and refuse any that is too large. Compiled loops rely on that."""
+    block = reader.read(ids, (rows,))
+    check_range(op, 0, max(-1, int(block.max())), segments)
+    return block
+
+
+@node
+class Buckets(RecordStage):
+    """Each record has `values`, their `places` within their buckets, and the buckets' `edges`."""
+
+    operand: Node
+    ids: Node
+    op: str
+    buckets: Grid
+    exhaustive = compiled = estimated = True
+
+    @property
+    def op_name(self) -> str:
+        return self.op
+
+    def _set_sizes(self, rows: Any, values: Any, buckets: int) -> None:
+        self.name = f"{self.op}_buckets"
+        dtypes = {"edges": "int64", "places": "int32", "values": self.operand.dtype}
+        bounds = np.stack(np.broadcast_arrays(buckets + 1, rows, values), axis=1)
+        # Pieces are read alone, and the small slabs that go with estimates suit that.
+        sizes = bounds @ [np.dtype(each).itemsize for each in dtypes.values()]
+        self.set_fields(dtypes, bounds, estimates=sizes)
+
+    def list_records(self, tile: Coord) -> range:
+        """List the records that have a piece for a tile of the buckets' grid."""
+        raise NotImplementedError
+
+    def find_bucket(self, tile: Coord) -> int:
+        """Return which of each record's pieces belongs to a tile of the buckets' grid."""
+        raise NotImplementedError
+
+    @property
+    def pieces(self) -> int:
+        """How many pieces each record has."""
+        raise NotImplementedError
+
+    def read_piece(
+        self, reader: Reader, record: int, rows: range, width: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Read the values and the places of some `rows` of a record."""
+        values = reader.record(self, record, "values", range(rows.start * width, rows.stop * width))
+        return values.reshape(-1, width), reader.record(self, record, "places", rows)
+
+
+@node
+class RowBuckets(Buckets):
+    """The buckets of dense rows. The records of one strip of columns are consecutive."""
+
+    chunks: Grid
+
+    def __post_init__(self) -> None:
+        regions = list(map(self.locate, range(math.prod(self.chunks.counts))))
+        self._set_sizes([len(each[0]) for each in regions], list(map(volume, regions)), self.pieces)
+
+    @property
+    def pieces(self) -> int:
+        return self.buckets.counts[0]
+
+    def locate(self, record: int) -> Region:
+        """Return the region of the operand that a record holds."""
+        counts = self.chunks.counts
+        *strip, chunk = map(int, np.unravel_index(record, (*counts[1:], counts[0])))
+        return self.chunks.region((chunk, *strip))
+
+    def list_records(self, tile: Coord) -> range:
+        counts = self.chunks.counts
+        first = int(np.ravel_multi_index((*tile[1:], 0), (*counts[1:], counts[0])))
+        return range(first, first + counts[0])
+
+    def find_bucket(self, tile: Coord) -> int:
+        return tile[0]
+
+    def work(self, coord: Coord) -> Work:
+        region = self.locate(coord[0])
+        reads = [Read(self.ids, region[:1]), Read(self.operand, region)]
+        return Work(volume(region), reads, 4 * cost.SIMPLE)
+
+    def working_bytes(self) -> int:
+        tile: Shape = self.chunks.tile
+        reading = joint_footprint((self.operand, whole(tile)), (self.ids, whole(tile[:1])))
+        copying = 0 if len(tile) == 1 else self.operand.block_bytes(whole(tile))
+        return reading + copying + 16 * tile[0] + 24 * self.pieces
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        region, shift = self.locate(coord[0]), find_shift(self.buckets)
+        ids = read_checked_ids(self.op, reader, self.ids, region[0], self.buckets.shape[0])
+        order, edges = sort_rows(ids, shift, self.pieces)
+        places = take_rows(ids, order)
+        places &= (1 << shift) - 1
+        places = places.astype(np.int32, copy=False)
+        values = take_rows(reader.read(self.operand, region), order)
+        return {"edges": edges, "places": places, "values": values.reshape(-1)}
+
+
+@node
+class EntryBuckets(Buckets):
+    """The buckets of a sparse matrix's entries. A place is a position in the flattened tile."""
+
+    def __post_init__(self) -> None:
+        pattern = self.operand.pattern
+        assert pattern is not None
+        # Every row of tiles has a record, even if it is empty, so that all the ids are checked.
+        rows = range(pattern.grid.counts[0])
+        tiles = [(row, int(at)) for row in rows for at in list(pattern.row(row)) or [0]]
+        self._regions = list(map(pattern.grid.region, tiles))
+        counts = list(map(pattern.count, tiles))
+        self._set_sizes(counts, counts, self.pieces)
+
+    @property
+    def pieces(self) -> int:
+        return math.prod(self.buckets.counts)
+
+    def list_records(self, tile: Coord) -> range:
+        return range(len(self._regions))
+
+    def find_bucket(self, tile: Coord) -> int:
+        return tile[0] * self.buckets.counts[1] + tile[1]
+
+    def work(self, coord: Coord) -> Work:
+        region = self._regions[coord[0]]
+        reads = [Read(self.ids, region[:1]), Read(self.operand, region)]
+        return Work(self.block_bytes((range(coord[0], coord[0] + 1),)), reads, cost.SIMPLE)
+
+    def working_bytes(self) -> int:
+        assert self.operand.pattern is not None
+        rows = whole(self.operand.pattern.grid.tile[:1])
+        entries = tile_footprint(self.operand, 1) + 64 * self.operand.pattern.most
+        return footprint(self.ids, rows) + 16 * len(rows[0]) + entries + 24 * self.pieces
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        (rows, columns), (height, width) = self._regions[coord[0]], self.buckets.tile
+        ids = read_checked_ids(self.op, reader, self.ids, rows, self.buckets.shape[0])
+        block = reader.read(self.operand, (rows, columns))
+        tiles, places = np.divmod(ids[locate_entries(block, 0)].astype(np.int64), height)
+        strips, across = np.divmod(locate_entries(block, 1) + np.int64(columns.start), width)
+        # A negative id gives a negative tile, and so its entries are dropped.
+        tiles *= self.buckets.counts[1]
+        tiles += strips
+        places *= np.minimum(width, self.buckets.shape[1] - strips * width)
+        places += across
+        del strips, across
+        order, edges = sort_rows(tiles, 0, self.pieces)
+        return {
+            "edges": edges,
+            "places": places[order].astype(np.int32),
+            "values": block.data[order],
+        }

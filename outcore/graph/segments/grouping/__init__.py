@@ -1,0 +1,1 @@
+"""Turning labels into segment ids, without holding the labels of all the rows."""

@@ -1,0 +1,55 @@
+"""The ids that grouping leaves in scratch, as a vector."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from outcore.base import buffers
+from outcore.base.regions import Grid, Region, extent, index, meet, shift, split
+from outcore.base.units import MiB
+from outcore.graph.segments.grouping.stages import SHORT_CODES
+from outcore.storage.formats.tables.labels import Labels
+from outcore.storage.source import Source
+from outcore.storage.tiles.packed import RecordStore
+
+_PIECE_ROWS = 2**17
+
+
+class GroupIds(Source):
+    """It is identified by its labels and not by its scratch, so a job that reads it can resume."""
+
+    dtype = np.dtype("int32")
+
+    def __init__(
+        self, labels: Labels, grid: Grid, keys: RecordStore, ids: RecordStore, counts: np.ndarray
+    ) -> None:
+        self._labels, self._grid, self._ids, self._is_short = (
+            labels,
+            grid,
+            ids,
+            counts < SHORT_CODES,
+        )
+        self._keys = keys if self._is_short.any() else None
+        self.shape, self.label, self.doubt = labels.shape, labels.label, labels.doubt
+        self.location = ids.location
+
+    def fingerprint(self) -> str:
+        return f"ids of {self._labels.fingerprint()}"
+
+    @property
+    def overhead(self) -> int:
+        return min(2 * MiB, 2**12 + 32 * self._grid.tile[0])
+
+    def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
+        out = buffers.empty(extent(region), self.dtype) if out is None else out
+        for chunk in self._grid.touching(region)[0]:
+            own = self._grid.span(0, chunk)
+            table = self._ids.read_field(chunk, "ids") if self._is_short[chunk] else None
+            for rows in split(meet(own, region[0]), _PIECE_ROWS):
+                part, span = out[index((rows,), region)], shift(rows, -own.start)
+                if table is None:
+                    part[...] = self._ids.read_field(chunk, "ids", span)
+                else:
+                    assert self._keys is not None
+                    table.take(self._keys.read_field(chunk, "codes", span), out=part, mode="wrap")
+        return out

@@ -1,0 +1,134 @@
+"""Reading a chunk of labels as its keys, and a code for each row that says which is its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from outcore.base import buffers
+from outcore.base.errors import FormatError, InvalidArgumentError
+from outcore.base.regions import ceil_div
+from outcore.kernels.labels.keys import (
+    Numbering,
+    encode_numbers,
+    encode_text,
+    find_used,
+    translate,
+)
+from outcore.storage.formats.tables.labels import LabelPiece, Labels
+
+LONGEST_LABEL = 1024
+_PROBED_KEYS = 2**14
+
+
+class NarrowKeysError(Exception):
+    """A column has a label that needs keys of other `widths`."""
+
+    def __init__(self, widths: tuple[int, ...]) -> None:
+        self.widths = widths
+
+
+class Coded(NamedTuple):
+    """Row `i` has the key `keys[codes[i]]`, or no label if that code is -1. Every key is used."""
+
+    keys: np.ndarray
+    codes: np.ndarray
+
+
+def read_coded(labels: Labels, rows: range, widths: tuple[int, ...], most: int) -> Coded:
+    """Read `rows`, decoding at most `most` at once. Each column takes its `widths` words."""
+    keys = buffers.empty((len(rows), sum(widths)), np.uint64)
+    codes, count, done = buffers.empty((len(rows),), np.int32), 0, 0
+    for pieces in labels.read_pieces(rows, most):
+        needed = tuple(map(max, widths, (_measure(labels, *each) for each in enumerate(pieces))))
+        if needed != widths:
+            raise NarrowKeysError(needed)
+        own, own_codes = _join_columns(labels, pieces, widths)
+        if own_codes is not None and len(own_codes) == len(rows) and _is_dictionary(pieces):
+            return Coded(own, own_codes)
+        size = len(own if own_codes is None else own_codes)
+        keys[count : count + len(own)] = own
+        numbers = np.arange(count, count + len(own) + 1, dtype=np.int32)
+        numbers[-1] = -1
+        if own_codes is None:
+            codes[done : done + size] = numbers[:-1]
+        else:
+            translate(own_codes, numbers, codes[done : done + size])
+        count, done = count + len(own), done + size
+    return _merge_equal(Coded(keys[:count], codes))
+
+
+def _is_dictionary(pieces: Sequence[LabelPiece]) -> bool:
+    return len(pieces) == 1 and pieces[0].codes is not None
+
+
+def _measure(labels: Labels, column: int, piece: LabelPiece) -> int:
+    """Return the words that a piece's longest label takes."""
+    if piece.edges is None:
+        return 1
+    longest, where = int(np.diff(piece.edges).max(initial=0)), f"column {labels.names[column]!r}"
+    if longest > LONGEST_LABEL:
+        raise InvalidArgumentError(
+            f"group_ids: {where} of {labels.label} has a label of {longest:,} bytes, and the "
+            f"limit is {LONGEST_LABEL:,}; group by a shorter column"
+        )
+    if not piece.values.min(initial=1):
+        raise InvalidArgumentError(
+            f"group_ids: {where} of {labels.label} has a label with a NUL character; remove those"
+        )
+    return ceil_div(longest, 8)
+
+
+def _join_columns(
+    labels: Labels, pieces: Sequence[LabelPiece], widths: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return the keys that are used and the rows' codes, which are None if row `i` has key `i`."""
+    columns = [_encode(*each) for each in zip(pieces, widths, strict=True)]
+    if len(columns) == 1:
+        keys, codes = columns[0]
+    else:
+        keys = np.hstack([own if codes is None else own[codes] for own, codes in columns])
+        gaps = [codes < 0 for _, codes in columns if codes is not None]
+        codes = _drop_rows(None, np.logical_or.reduce(gaps) if gaps else None)
+    if codes is None:
+        return keys, None
+    if (is_used := find_used(codes, len(keys))) is None:
+        raise FormatError(f"{labels.label}: a label is outside its dictionary; write it again")
+    if is_used.all():
+        return keys, codes
+    numbers = np.append(is_used.cumsum() - 1, -1).astype(np.int32)
+    return keys[is_used], translate(codes, numbers, buffers.empty(codes.shape, np.int32))
+
+
+def _encode(piece: LabelPiece, width: int) -> tuple[np.ndarray, np.ndarray | None]:
+    codes = None if piece.codes is None else np.require(piece.codes, np.int32, ["C", "A"])
+    codes = _drop_rows(codes, piece.nulls)
+    if piece.edges is not None:
+        return encode_text(piece.values, piece.edges, width), codes
+    keys, gaps = encode_numbers(piece.values)
+    return keys, _drop_rows(codes, gaps if gaps is None or codes is None else gaps[codes])
+
+
+def _drop_rows(codes: np.ndarray | None, gaps: np.ndarray | None) -> np.ndarray | None:
+    if gaps is None or not gaps.any():
+        return codes
+    return np.where(gaps, -1, np.arange(len(gaps), dtype=np.int32) if codes is None else codes)
+
+
+def _merge_equal(coded: Coded) -> Coded:
+    """Keep each key once, unless a sample shows that few would go."""
+    keys, codes = coded
+    numbers = buffers.empty((len(keys) + 1,), np.int32)
+    if len(keys) > 4 * _PROBED_KEYS:
+        # Neighbours are sampled together, because equal labels often come in runs.
+        blocks = keys[: len(keys) // 64 * 64].reshape(-1, 64, keys.shape[1])
+        sample = blocks[:: len(keys) // _PROBED_KEYS].reshape(-1, keys.shape[1])
+        probe = Numbering(len(sample), keys.shape[1])
+        probe.add(sample, numbers)
+        if len(probe.keys) > 0.99 * len(sample):
+            return coded
+    numbering, numbers[-1] = Numbering(*keys.shape), -1
+    numbering.add(keys, numbers)
+    return Coded(numbering.keys, translate(codes, numbers, codes))

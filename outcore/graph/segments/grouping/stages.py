@@ -1,0 +1,194 @@
+"""The three passes that turn labels into ids. Only the first reads the labels.
+
+1. `ChunkKeys` finds the keys of each chunk of rows, and orders them by *range* of keys.
+2. `RangeRanks` takes a few ranges from every chunk, and ranks their distinct keys.
+3. `ChunkIds` collects, for each chunk, the ids of its keys.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from outcore.base import buffers
+from outcore.base.regions import Coord, Grid
+from outcore.graph.core import cost
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.node import Leaf, Node, Read, Work, node
+from outcore.graph.core.reader import Reader
+from outcore.graph.core.records import RecordStage, count_slab_bytes, declare_read
+from outcore.graph.segments.grouping.reading import NarrowKeysError, read_coded
+from outcore.kernels.labels.keys import Numbering, deal_keys, sort_keys, translate
+from outcore.storage.formats.tables.labels import Labels
+from outcore.storage.source import Block
+
+# A chunk with fewer keys than this has codes of two bytes, which are kept as its ids' stand-ins.
+SHORT_CODES = 2**16
+_SAMPLED_KEYS = 64
+_PIECE_KEYS = 2**16
+
+
+class _GroupingStage(RecordStage):
+    compiled = estimated = True
+
+    @property
+    def op_name(self) -> str:
+        return "group_ids"
+
+    def lower(self, planner: Planner) -> Node:
+        return planner.first_fitting([self])
+
+    def _set_sizes(self, dtypes: dict[str, str], bounds: Any) -> None:
+        # Records are read in pieces and are often below their bounds, which estimates allow for.
+        sizes = np.array(bounds) @ [np.dtype(each).itemsize for each in dtypes.values()]
+        self.set_fields(dtypes, bounds, estimates=sizes)
+
+
+@node
+class ChunkKeys(_GroupingStage):
+    """A chunk's `keys`, the `edges` of their ranges, a `sample` of them, and its rows' `codes`.
+
+    A row without a label has the code that follows the last key. If the keys are too narrow for a
+    label, the record has only the `widths` that it needs.
+    """
+
+    labels: Leaf
+    chunks: Grid
+    widths: tuple[int, ...]
+    borders: np.ndarray
+    name = "read_labels"
+
+    def __post_init__(self) -> None:
+        width, sizes = sum(self.widths), np.diff(self.chunks.edges(0))
+        small = [len(self.widths), len(self.borders) + 1, _SAMPLED_KEYS * width]
+        dtypes = {"widths": "i8", "edges": "i8", "sample": "u8", "keys": "u8", "codes": "u2"}
+        self._set_sizes(dtypes, [[*small, size * width, 2 * size] for size in sizes])
+
+    def work(self, coord: Coord) -> Work:
+        region = self.chunks.region(coord)
+        return Work(len(region[0]), [Read(self.labels, region)], 20 * cost.SIMPLE)
+
+    def working_bytes(self) -> int:
+        rows, width = self.chunks.tile[0], sum(self.widths)
+        joining = (16 * width + 8) * rows if len(self.widths) > 1 else 0
+        # The tile's own memory is free until the last step, and holds the keys as they are read.
+        return (
+            Numbering.count_bytes(rows, width) + 12 * rows + joining + self.labels.source.overhead
+        )
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        labels, rows = self.labels.source, self.chunks.span(0, coord[0])
+        assert isinstance(labels, Labels)
+        try:
+            keys, codes = read_coded(labels, rows, self.widths, self.chunks.tile[0])
+        except NarrowKeysError as error:
+            return dict.fromkeys(("edges", "sample", "keys", "codes"), ()) | {
+                "widths": error.widths
+            }
+        keys, places, edges = deal_keys(keys, self.borders)
+        short = buffers.empty(codes.shape, np.uint16 if len(keys) < SHORT_CODES else np.int32)
+        return {
+            "widths": self.widths,
+            "edges": edges,
+            "sample": keys[:: len(keys) // _SAMPLED_KEYS + 1].reshape(-1),
+            "keys": keys.reshape(-1),
+            "codes": translate(codes, places, short).view(np.uint16),
+        }
+
+
+@node
+class RangeRanks(_GroupingStage):
+    """The sorted distinct `keys` of some ranges, and the `ranks` among them of each chunk's keys.
+
+    `edges[chunk]` says where each record's keys lie in that chunk. A record that meets more than
+    `capacity` distinct keys is left empty.
+    """
+
+    chunks: Leaf
+    edges: np.ndarray
+    width: int
+    capacity: int
+    name = "rank_labels"
+
+    def __post_init__(self) -> None:
+        self._totals = np.diff(self.edges).sum(axis=0).tolist()
+        bounds = [(min(total, self.capacity) * self.width, total) for total in self._totals]
+        self._set_sizes({"keys": "u8", "ranks": "i4"}, bounds)
+
+    @staticmethod
+    def count_key_bytes(width: int) -> int:
+        """Return the memory that each distinct key takes, in the task and in its record."""
+        return Numbering.count_bytes(1, width) + 8 * width + 32
+
+    def work(self, coord: Coord) -> Work:
+        total = self._totals[coord[0]]
+        read = declare_read(self.chunks, range(len(self.edges)), 8 * self.width * total)
+        return Work(total, [read], 20 * cost.SIMPLE)
+
+    def working_bytes(self) -> int:
+        keys = min(self.capacity, max(self._totals))
+        piece = 8 * self.width * min(_PIECE_KEYS, int(np.diff(self.edges).max()))
+        held = (self.count_key_bytes(self.width) - 8 * self.width) * keys
+        return held + piece + count_slab_bytes(self.chunks)
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        total, width, done = self._totals[coord[0]], self.width, 0
+        numbering = Numbering(min(total, self.capacity), width)
+        codes = buffers.empty((total,), np.int32)
+        for chunk, span in enumerate(self.edges[:, coord[0] : coord[0] + 2].tolist()):
+            for start in range(*span, _PIECE_KEYS):
+                words = range(start * width, min(span[1], start + _PIECE_KEYS) * width)
+                keys = reader.record(self.chunks, chunk, "keys", words).reshape(-1, width)
+                if not numbering.add(keys, codes[done : done + len(keys)]):
+                    return {"keys": (), "ranks": ()}
+                done += len(keys)
+        order = sort_keys(numbering.keys)
+        ranks = np.empty(len(order), np.int32)
+        ranks[order] = np.arange(len(order), dtype=np.int32)
+        keys = np.take(numbering.keys, order, 0)
+        return {"keys": keys.reshape(-1), "ranks": translate(codes, ranks, codes)}
+
+
+@node
+class ChunkIds(_GroupingStage):
+    """The `ids` of a chunk's rows or, if its codes are short, the id for each code."""
+
+    chunks: Leaf
+    ranges: Leaf
+    edges: np.ndarray
+    firsts: Sequence[int]  # These are the ids of the first keys of the records of `ranges`.
+    grid: Grid
+    name = "group_ids"
+
+    def __post_init__(self) -> None:
+        sizes = np.diff(self.edges)
+        self._before, keys = sizes.cumsum(axis=0) - sizes, self.edges[:, -1]
+        rows = np.diff(self.grid.edges(0))
+        self._set_sizes({"ids": "i4"}, np.where(keys < SHORT_CODES, keys + 1, rows)[:, None])
+
+    def work(self, coord: Coord) -> Work:
+        keys, own = int(self.edges[coord[0], -1]), range(coord[0], coord[0] + 1)
+        reads = [declare_read(self.ranges, range(len(self.firsts)), 4 * keys)]
+        if keys >= SHORT_CODES:
+            reads.append(declare_read(self.chunks, own, 4 * self.grid.tile[0]))
+        return Work(keys, reads, 4 * cost.SIMPLE)
+
+    def working_bytes(self) -> int:
+        slabs = count_slab_bytes(self.ranges) + count_slab_bytes(self.chunks)
+        return 2 * self.tile_bytes + slabs
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        edges = self.edges[coord[0]].tolist()
+        table = buffers.empty((edges[-1] + 1,), np.int32)
+        table[-1] = -1
+        for at, (start, stop) in enumerate(pairwise(edges)):
+            if span := range(before := int(self._before[coord[0], at]), before + stop - start):
+                ranks = reader.record(self.ranges, at, "ranks", span)
+                np.add(ranks, self.firsts[at], out=table[start:stop])
+        if edges[-1] < SHORT_CODES:
+            return {"ids": table}
+        codes = reader.record(self.chunks, coord[0], "codes").view(np.int32)
+        return {"ids": translate(codes, table, buffers.empty(codes.shape, np.int32))}

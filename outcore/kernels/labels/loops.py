@@ -1,0 +1,126 @@
+"""The compiled loops over keys. Indices are unsigned where that spares Numba's test for sign."""
+
+from functools import cache
+
+import numpy as np
+
+from outcore.kernels.jit.compile import Input, Loop, Output, jit
+
+_BLOCK = 256
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+_ONES = np.uint64(2**64 - 1)
+
+
+def choose_width(keys: np.ndarray) -> int:
+    """Return the width for which a loop is compiled. That for 0 takes any width, more slowly."""
+    return keys.shape[1] if keys.shape[1] <= 2 else 0
+
+
+@jit
+def pack_text(words: Input, edges: Input, out: Output) -> None:
+    """Cut keys from text in big-endian `words`, which go on for a key's width past its end."""
+    for row in range(np.uint64(len(out))):
+        start, size = np.uint64(edges[row]), edges[row + np.uint64(1)] - edges[row]
+        at, skipped = start >> np.uint64(3), (start & np.uint64(7)) << np.uint64(3)
+        for word in range(np.uint64(out.shape[1])):
+            following = words[at + word + np.uint64(1)] >> np.uint64(1)
+            bits = words[at + word] << skipped | following >> (np.uint64(63) - skipped)
+            half = np.uint64(4 * min(8, max(0, size - 8 * np.int64(word))))
+            out[row, word] = bits & ~(_ONES >> half >> half)
+
+
+@cache
+def make_inserter(fixed: int) -> Loop:
+    """Return the loop that numbers keys in the order in which they first come."""
+
+    def insert(keys: Input, slots: Output, kept: Output, count: int, codes: Output) -> int:
+        width, mask = np.uint64(fixed or keys.shape[1]), np.uint64(len(slots) - 1)
+        homes = np.empty(_BLOCK, np.uint64)
+        for top in range(0, len(keys), _BLOCK):
+            first, rows = np.uint64(top), np.uint64(min(_BLOCK, len(keys) - top))
+            # These passes have no branches, so their misses of the cache overlap.
+            for at in range(rows):
+                mixed = np.uint64(0)
+                for word in range(width):
+                    mixed ^= keys[first + at, word]
+                    mixed = (mixed ^ mixed >> np.uint64(32)) * _MIXER
+                mixed = (mixed ^ mixed >> np.uint64(29)) * _MIXER
+                homes[at] = mixed >> np.uint64(32) & mask
+                codes[first + at] = slots[homes[at]] - 1
+            for at in range(rows):
+                code, differs = codes[first + at], np.uint64(0)
+                for word in range(width):
+                    differs |= kept[np.uint64(max(code, 0)), word] ^ keys[first + at, word]
+                codes[first + at] = code | -np.int32(differs != 0)
+            for at in range(rows):
+                row, slot = first + at, homes[at]
+                while codes[row] < 0:
+                    if slots[slot] == 0:
+                        if count == len(kept):
+                            return -1
+                        for word in range(width):
+                            kept[np.uint64(count), word] = keys[row, word]
+                        count += 1
+                        slots[slot] = count
+                    code, differs = slots[slot] - 1, np.uint64(0)
+                    for word in range(width):
+                        differs |= kept[np.uint64(code), word] ^ keys[row, word]
+                    codes[row] = code | -np.int32(differs != 0)
+                    slot = (slot + np.uint64(1)) & mask
+        return count
+
+    return jit(insert)
+
+
+@cache
+def make_dealer(fixed: int) -> Loop:
+    """Return the loop that orders keys by range, and notes in `places` where each has gone.
+
+    There are 2**n sorted `borders`, each the first key of its range. `edges` starts as zeros.
+    """
+
+    def deal(keys: Input, borders: Input, out: Output, places: Output, edges: Output) -> None:
+        width = np.uint64(fixed or keys.shape[1])
+        for top in range(0, len(keys), _BLOCK):
+            first, stop = np.uint64(top), np.uint64(min(top + _BLOCK, len(keys)))
+            places[first:stop] = 0
+            step = len(borders) // 2
+            while step:  # A block's binary searches advance together, without branches.
+                for row in range(first, stop):
+                    border, is_less, is_equal = np.uint64(places[row] + step), False, True
+                    for word in range(width):
+                        is_less |= is_equal & (keys[row, word] < borders[border, word])
+                        is_equal &= keys[row, word] == borders[border, word]
+                    places[row] += step & (np.int64(is_less) - 1)
+                step //= 2
+            for row in range(first, stop):
+                edges[np.uint64(places[row] + 1)] += 1
+        for at in range(len(borders)):
+            edges[at + 1] += edges[at]
+        cursors = edges.copy()
+        for row in range(np.uint64(len(keys))):
+            own = np.uint64(places[row])
+            place = np.uint64(cursors[own])
+            cursors[own] += 1
+            places[row] = place
+            for word in range(width):
+                out[place, word] = keys[row, word]
+
+    return jit(deal)
+
+
+@jit
+def translate(codes: Input, table: Input, out: Output) -> None:
+    """Write `table[codes]`, which may overwrite the codes. A code of -1 takes the last element."""
+    for row in range(np.uint64(len(codes))):
+        out[row] = table[codes[row]]
+
+
+@jit
+def mark_used(codes: Input, is_used: Output) -> bool:
+    """Mark the codes that occur, and return whether all are -1 or fit before the last mark."""
+    for code in codes:
+        if not -1 <= code < len(is_used) - 1:
+            return False
+        is_used[code] = True
+    return True

@@ -1,0 +1,136 @@
+"""The labels of rows: columns of text, dates or numbers that say which rows belong together."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from outcore.base.errors import UnsupportedError
+from outcore.base.regions import Region, split
+from outcore.storage.formats.tables.columns import (
+    BATCH_ROWS,
+    LIBRARIES,
+    find_dtype,
+    find_nulls,
+    view_values,
+)
+from outcore.storage.formats.tables.names import import_arrow
+from outcore.storage.formats.tables.parquet import Table
+from outcore.storage.source import Block, Source
+
+TEXT = np.dtypes.StringDType()
+
+
+class LabelPiece(NamedTuple):
+    """Consecutive rows of one column."""
+
+    values: np.ndarray  # These are numbers or dates or, with `edges`, the bytes of UTF-8 text.
+    edges: np.ndarray | None = None
+    codes: np.ndarray | None = None  # With these, row `i` has the value at position `codes[i]`.
+    nulls: np.ndarray | None = None  # This marks the rows that have no label.
+
+
+class Labels(Source):
+    """One label for each row. It is no tensor, and its dtype is only for the plan's estimates."""
+
+    names: list[str]
+    dtypes: list[np.dtype]
+    dtype = np.dtype("int64")
+
+    def read(self, region: Region, out: np.ndarray | None = None) -> Block:
+        raise AssertionError("labels are read with read_pieces")
+
+    @abstractmethod
+    def read_pieces(self, rows: range, most: int) -> Iterator[list[LabelPiece]]:
+        """Yield `rows` in order, with a piece of at most `most` rows for each column."""
+
+
+class VectorLabels(Labels):
+    """The elements of a vector."""
+
+    def __init__(self, vector: Source) -> None:
+        self.vector, self.shape, self.label = vector, vector.shape, vector.label
+        self.location, self.doubt, self.libraries = vector.location, vector.doubt, vector.libraries
+        self.names, self.dtypes = ["labels"], [vector.dtype]
+
+    def fingerprint(self) -> str:
+        return self.vector.fingerprint()
+
+    @property
+    def overhead(self) -> int:
+        return self.vector.overhead
+
+    def read_pieces(self, rows: range, most: int) -> Iterator[list[LabelPiece]]:
+        return ([LabelPiece(self.vector.read((part,)))] for part in split(rows, most))
+
+
+class TableLabels(Labels):
+    """Some columns of a table."""
+
+    libraries = LIBRARIES
+
+    def __init__(self, table: Table) -> None:
+        self.table, self.location, self.label = table, table.location, table.label
+        self.doubt, self.shape, self.names = table.doubt, (table.rows,), table.names
+        self.dtypes = list(map(self._find_column_dtype, range(len(self.names))))
+
+    def _find_column_dtype(self, column: int) -> np.dtype:
+        kinds = self.table.list_types(column)
+        dtypes = {_find_label_dtype(kind) for kind in kinds} or {TEXT}
+        letters = {"?" if each is None else each.kind for each in dtypes}
+        if "?" in letters or len(letters) > 1:
+            raise UnsupportedError(
+                f"{self.label}: column {self.names[column]!r} holds "
+                f"{' and '.join(sorted(map(str, kinds)))}; labels must be one of text, integers, "
+                "floats, booleans or dates"
+            )
+        return np.result_type(*dtypes)
+
+    def fingerprint(self) -> str:
+        return self.table.fingerprint()
+
+    @property
+    def overhead(self) -> int:
+        # Arrow also builds a hash table of a column's dictionary.
+        return 2 * len(self.names) * self.table.decoding_bytes
+
+    def read_pieces(self, rows: range, most: int) -> Iterator[list[LabelPiece]]:
+        columns = range(len(self.names))
+        for _, arrays in self.table.read(columns, rows, min(most, BATCH_ROWS), most):
+            yield list(map(_convert, arrays, self.dtypes))
+
+
+def _find_label_dtype(kind: Any) -> np.dtype | None:
+    types = import_arrow().types
+    if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
+        return TEXT
+    if types.is_date(kind):
+        return np.dtype("M8[D]" if types.is_date32(kind) else "M8[ms]")
+    if types.is_timestamp(kind):
+        return np.dtype(f"M8[{kind.unit}]")
+    return None if types.is_decimal(kind) else find_dtype(kind)
+
+
+def _convert(array: Any, dtype: np.dtype) -> LabelPiece:
+    types, nulls = import_arrow().types, find_nulls(array)
+    if array.null_count == len(array):
+        edges = np.zeros(2, np.int32) if dtype == TEXT else None
+        values = np.zeros(0, np.uint8) if dtype == TEXT else np.zeros(1, dtype)
+        return LabelPiece(values, edges, np.zeros(len(array), np.int32), nulls)
+    if types.is_dictionary(array.type):
+        codes = view_values(array.indices, find_dtype(array.type.index_type))
+        return _convert(array.dictionary, dtype)._replace(codes=codes, nulls=nulls)
+    if dtype != TEXT:
+        own = _find_label_dtype(array.type)
+        stored = view_values(array, np.int32 if types.is_date32(array.type) else own)
+        return LabelPiece(stored.astype(own, copy=False).astype(dtype, copy=False), nulls=nulls)
+    if types.is_string_view(array.type):
+        array = array.cast("large_string")
+    _, offsets, text = array.buffers()
+    width = np.int32 if types.is_string(array.type) else np.int64
+    edges = np.frombuffer(offsets, width, array.offset + len(array) + 1)[array.offset :]
+    values = np.frombuffer(text or b"", np.uint8)[edges[0] : edges[-1]]
+    return LabelPiece(values, edges - edges[0], nulls=nulls)
