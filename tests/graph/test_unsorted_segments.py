@@ -66,6 +66,17 @@ def test_without_skipna_a_nan_reaches_the_rest_of_its_segment():
     np.testing.assert_array_equal(result, [1, 5, np.nan, 5, np.nan])
 
 
+def test_scattered_products_do_not_overflow_midway():
+    factors = [1e300, 1e300, -1e-320, 1e-300, 1.7e308, 1e-288]
+    ids = np.tile(np.random.default_rng(0).permutation(400), len(factors))
+    data = np.repeat(factors, 400)
+    data[np.flatnonzero(ids == 0)[1]], data[np.flatnonzero(ids == 1)[1]] = 0, np.inf
+    expected = np.r_[0, -np.inf, np.full(398, -1e-320 * 1e300 * 1.7e20)]
+    np.testing.assert_allclose(oc.unsorted_segment_prod(data, ids, 400).compute(), expected)
+    running = oc.unsorted_segment_cumprod(data, ids, 400).compute()
+    np.testing.assert_allclose(running[-400:], expected[ids[-400:]])
+
+
 def test_booleans_count_and_dtype_widens():
     flags, ids = np.array([True, True, False, True]), [1, 0, 0, 1]
     for name, expected in {"sum": [1, 2], "mean": [0.5, 1], "min": [False, True]}.items():

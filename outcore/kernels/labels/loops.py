@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 
 from outcore.kernels.jit.compile import Input, Loop, Output, jit
+from outcore.kernels.jit.lanes import address_of, prefetch
 
 _BLOCK = 256
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
@@ -46,7 +47,10 @@ def make_inserter(fixed: int) -> Loop:
                     mixed = (mixed ^ mixed >> np.uint64(32)) * _MIXER
                 mixed = (mixed ^ mixed >> np.uint64(29)) * _MIXER
                 homes[at] = mixed >> np.uint64(32) & mask
-                codes[first + at] = slots[homes[at]] - 1
+                prefetch(address_of(slots) + 4 * np.int64(homes[at]), 1)
+            for at in range(rows):
+                codes[first + at] = code = slots[homes[at]] - 1
+                prefetch(address_of(kept) + code * kept.strides[0], 1)
             for at in range(rows):
                 code, differs = codes[first + at], np.uint64(0)
                 for word in range(width):

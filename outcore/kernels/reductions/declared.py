@@ -56,7 +56,7 @@ class Reduction:
         `state` is `(planes, segments, columns)`. This allocates a block of data and of ids if
         they are strided or need converting (16-bit floats, ANY, ALL), and otherwise nothing.
         """
-        from outcore.kernels.reductions import loops
+        from outcore.kernels.reductions import loops, unsorted_loops
 
         _check_rows(self.name, data, ids)
         self._check_state(state, (*state.shape[1:2], data.shape[1]), data.dtype)
@@ -66,7 +66,12 @@ class Reduction:
         target = state if _has_contiguous_rows(state) else np.ascontiguousarray(state)
         name, plain = self.accumulator(data.dtype).name, _view_bools_as_bytes(target)
         for block, block_ids in _prepare_inputs(data, ids, state.dtype):
-            if columns == 1:
+            if columns == 1 and _are_scattered(block_ids):
+                loop = unsorted_loops.make_scattered_absorber(
+                    name, int(self.counted), _is_real_product(name, state)
+                )
+                loop(plain, block[:, 0], block_ids, first)
+            elif columns == 1:
                 loops.make_column_absorber(name, int(self.counted))(
                     plain, block[:, 0], block_ids, first
                 )
@@ -167,7 +172,8 @@ class Reduction:
         name, lanes = self.accumulator(data.dtype).name, loops.choose_lanes(data.shape[1])
         if not _is_loop_ready(data, table.dtype):
             data = _convert(data, table.dtype)
-        loop = unsorted_loops.make_unsorted_scanner(name, lanes)
+        is_plain = _is_real_product(name, table) and lanes == 1 and not exclusive
+        loop = unsorted_loops.make_unsorted_scanner(name, lanes, is_plain)
         loop(states, data, np.require(ids, _id_dtype(ids), "A"), table, exclusive)
         return states
 
@@ -224,6 +230,15 @@ def first_descent(ids: np.ndarray) -> int:
         if descends[position]:
             return start + position
     return -1
+
+
+def _is_real_product(name: str, state: np.ndarray) -> bool:
+    return name == "scaled_product" and state.dtype.kind == "f"
+
+
+def _are_scattered(ids: np.ndarray) -> bool:
+    """Whether many ids begin in no order, so that looking for runs of equal ones would not pay."""
+    return len(ids) > 2**10 and np.count_nonzero(ids[1:129] < ids[:128]) > 32
 
 
 def _cut_blocks(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:

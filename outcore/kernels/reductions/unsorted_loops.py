@@ -4,14 +4,70 @@ from functools import cache
 
 import numpy as np
 
-from outcore.kernels.jit.compile import Input, Loop, Output, StridedInput, StridedOutput, jit
-from outcore.kernels.jit.lanes import address_of
-from outcore.kernels.reductions.running_lanes import begin, recall, record, take
+from outcore.kernels.jit.compile import (
+    Input,
+    Loop,
+    Output,
+    StridedInput,
+    StridedOutput,
+    jit,
+    jit_inline,
+)
+from outcore.kernels.jit.lanes import address_of, prefetch
+from outcore.kernels.reductions.running_lanes import begin, deposit, recall, record, take
+
+# The state of the row that is this far ahead is fetched into the cache.
+_ROWS_AHEAD = 24
+
+_EXPONENT_BITS = 0x7FF << 52
+_HALF = 1022  # This is the stored exponent of a mantissa in [0.5, 1).
+
+
+@jit_inline
+def _multiply_plainly(state: np.ndarray, segment: int, factor: float) -> bool:
+    """Multiply a real scaled product in a few instructions, unless the result is not normal."""
+    at = np.uint64(segment)
+    bits = np.float64(state[0, at, 0] * factor).view(np.int64)
+    exponent = bits >> 52 & 0x7FF
+    if np.uint64(exponent - 2) >= np.uint64(0x7FF - 2):
+        return False
+    state[0, at, 0] = np.int64(bits & ~_EXPONENT_BITS | _HALF << 52).view(np.float64)
+    state[1, at, 0] += exponent - _HALF
+    return True
 
 
 @cache
-def make_unsorted_scanner(name: str, lanes: int) -> Loop:
-    """Return the loop of a scan that keeps the state of every segment in `table`."""
+def make_scattered_absorber(name: str, is_counted: int, is_real_product: bool) -> Loop:
+    """Return the loop that adds one column to its segments, where few neighbours share an id."""
+
+    def absorb_scattered(state: StridedOutput, data: Input, ids: Input, first: int) -> None:
+        source, target, size = address_of(data), address_of(state), data.itemsize
+        (planes, segments, _), (across, step, _) = state.shape, state.strides
+        is_large, last = segments * planes > 2**17, len(ids) - 1
+        for row in range(len(ids)):
+            if is_large:
+                ahead = ids[np.uint64(min(row + _ROWS_AHEAD, last))] - first
+                place = target + (ahead if 0 <= ahead < segments else 0) * step
+                prefetch(place, 1)
+                prefetch(place + (planes - 1) * across, 1)
+            segment = ids[np.uint64(row)] - first
+            if np.uint64(segment) < np.uint64(segments):
+                if is_real_product:  # noqa: SIM102 (Numba drops only a branch on a constant.)
+                    if _multiply_plainly(state, segment, data[np.uint64(row)]):
+                        continue
+                single = begin(name, state.dtype, 1)
+                total = take(name, single, data.dtype, (source + row * size, size), None, 1, 0)
+                deposit(name, total, (target + segment * step, across), None, is_counted, 1)
+
+    return jit(absorb_scattered)
+
+
+@cache
+def make_unsorted_scanner(name: str, lanes: int, is_real_product: bool) -> Loop:
+    """Return the loop of a scan that keeps the state of every segment in `table`.
+
+    With `is_real_product`, the scan must be of one column, and not exclusive.
+    """
 
     def scan_unsorted(
         out: StridedOutput, data: StridedInput, ids: StridedInput, table: Output, exclusive: bool
@@ -20,6 +76,12 @@ def make_unsorted_scanner(name: str, lanes: int) -> Loop:
         neutral = begin(name, out.dtype, lanes)
         for row in range(rows):
             segment = ids[np.uint64(row)]
+            if is_real_product:  # noqa: SIM102
+                if 0 <= segment < table.shape[1] and _multiply_plainly(
+                    table, segment, data[row, 0]
+                ):
+                    out[0, row, 0], out[1, row, 0] = table[0, segment, 0], table[1, segment, 0]
+                    continue
             for column in range(0, columns, lanes):
                 count, across = min(lanes, columns - column), column * out.itemsize
                 place = address_of(out) + row * out.strides[1] + across, out.strides[0]

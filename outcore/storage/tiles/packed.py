@@ -85,6 +85,8 @@ class PackedStore(TileStore):
     def _slabs(self, coord: Coord, block: Block) -> Iterator[tuple[int, np.ndarray]]:
         buffer, filled, slot = np.empty(self.slab_bytes, np.uint8), 0, 0
         for data in map(shards.as_bytes, self._vectors(coord, block)):
+            data = data.view()
+            data.flags.writeable = False  # Read-only slabs can be written several at a time.
             while data.size:
                 taken = min(data.size, buffer.size - filled)
                 if taken < buffer.size:

@@ -41,7 +41,8 @@ class _GroupingStage(RecordStage):
     def lower(self, planner: Planner) -> Node:
         return planner.first_fitting([self])
 
-    def _set_sizes(self, dtypes: dict[str, str], bounds: Any) -> None:
+    def _set_sizes(self, dtypes: dict[str, str], bounds: Any, most_per_task: int = 1) -> None:
+        self.tiles_per_task = max(1, min(most_per_task, len(bounds) // 8))
         # Records are read in pieces and are often below their bounds, which estimates allow for.
         sizes = np.array(bounds) @ [np.dtype(each).itemsize for each in dtypes.values()]
         self.set_fields(dtypes, bounds, estimates=sizes)
@@ -65,7 +66,7 @@ class ChunkKeys(_GroupingStage):
         width, sizes = sum(self.widths), np.diff(self.chunks.edges(0))
         small = [len(self.widths), len(self.borders) + 1, _SAMPLED_KEYS * width]
         dtypes = {"widths": "i8", "edges": "i8", "sample": "u8", "keys": "u8", "codes": "u2"}
-        self._set_sizes(dtypes, [[*small, size * width, 2 * size] for size in sizes])
+        self._set_sizes(dtypes, [[*small, size * width, 2 * size] for size in sizes], 5)
 
     def work(self, coord: Coord) -> Work:
         region = self.chunks.region(coord)
@@ -167,7 +168,7 @@ class ChunkIds(_GroupingStage):
         sizes = np.diff(self.edges)
         self._before, keys = sizes.cumsum(axis=0) - sizes, self.edges[:, -1]
         rows = np.diff(self.grid.edges(0))
-        self._set_sizes({"ids": "i4"}, np.where(keys < SHORT_CODES, keys + 1, rows)[:, None])
+        self._set_sizes({"ids": "i4"}, np.where(keys < SHORT_CODES, keys + 1, rows)[:, None], 16)
 
     def work(self, coord: Coord) -> Work:
         keys, own = int(self.edges[coord[0], -1]), range(coord[0], coord[0] + 1)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
+from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import split, whole
 from outcore.storage.files.location import Location
 from outcore.storage.formats.tables.names import import_arrow
@@ -37,25 +39,33 @@ class Headings:
 
     def fingerprint(self) -> str:
         """A text that changes when any of this does."""
-        digest = hashlib.sha256(repr((self.names, list(self.labels))).encode())
+        digest = xxhash.xxh3_128(repr((self.names, list(self.labels))).encode())
         for labels, ids in self.labels.values():
             digest.update(repr((labels.dtype, ids and ids.fingerprint())).encode())
             for start in range(0, len(labels), _LABEL_ROWS):
-                part = labels[start : start + _LABEL_ROWS]
-                digest.update(
-                    repr(part.tolist()).encode() if part.dtype.hasobject else part.tobytes()
-                )
+                column = convert_labels(labels[start : start + _LABEL_ROWS])
+                digest.update(str(column.type).encode())
+                digest.update(import_arrow().record_batch([column], ["labels"]).serialize())
         return digest.hexdigest()
 
 
 def convert_labels(labels: np.ndarray) -> Any:
     """Return labels as an Arrow array."""
     arrow = import_arrow()
-    if labels.dtype.kind not in "TU":
-        return arrow.array(labels, from_pandas=True)
-    starts = range(0, max(1, len(labels)), _LABEL_ROWS)
-    parts = (labels[start : start + _LABEL_ROWS].astype(object) for start in starts)
-    return arrow.concat_arrays([arrow.array(part, arrow.string()) for part in parts])
+    if labels.dtype.kind == "T" and len(labels):
+        # Older versions of Arrow do not take NumPy's strings, and going through objects is slow.
+        with suppress(UnicodeError):
+            longest = max(1, int(np.strings.str_len(labels).max()))
+            labels = labels.astype(f"S{longest}")
+    if labels.dtype.kind in "STU":
+        labels = labels if labels.dtype.kind == "S" else labels.astype(object)
+        column = arrow.array(labels, arrow.string())
+    else:
+        try:
+            column = arrow.array(labels, from_pandas=True)
+        except (arrow.ArrowException, OverflowError) as error:
+            raise UnsupportedError(f"save: {error}; give labels of one kind") from None
+    return column.combine_chunks() if isinstance(column, arrow.ChunkedArray) else column
 
 
 def _protect_text(labels: Any) -> Any:
@@ -89,10 +99,15 @@ def _list_batches(source: Source, headings: Headings, memory: int, is_text: bool
                 arrays.append(convert(labels[rows.start : rows.stop]))
                 continue
             codes = ids.read((rows,)) if rows else np.zeros(0, ids.dtype)
+            if codes.max(initial=-1) >= len(labels):
+                raise InvalidArgumentError(
+                    f"save: coords[{name!r}] has the id {codes.max()} and {len(labels)} labels; "
+                    "give the labels that came with the ids"
+                )
             codes = arrow.array(codes, mask=codes < 0 if codes.min(initial=0) < 0 else None)
             # Parquet stores a short dictionary as it is, which spares hashing every row's text.
             if not is_text and tables[name].type == "string" and 0 < len(labels) <= step // 8:
-                arrays.append(arrow.DictionaryArray.from_arrays(codes, tables[name]))
+                arrays.append(arrow.DictionaryArray.from_arrays(codes, tables[name], safe=False))
             else:
                 arrays.append(tables[name].take(codes))
         block = source.read((rows, *whole(source.shape[1:]))) if rows else np.zeros(0, source.dtype)
