@@ -15,7 +15,6 @@ from typing import Any
 
 import dask
 import numpy as np
-from csv_columns import positive, read_columns
 from distributed import Client
 from scipy.optimize import minimize
 
@@ -83,20 +82,21 @@ def year_of(text: str) -> float:
     return 1970 + (date.fromisoformat(text) - date(1970, 1, 1)).days / 365.25
 
 
-def reading(text: str) -> float:
-    return np.nan if text.lower() in ("", "na", "n/a", "nan") else positive(text)
-
-
 def series(path: Path | None, size: int) -> tuple[np.ndarray, np.ndarray]:
     if path is None:
         age = np.linspace(0, 44, size)
         noise = np.random.default_rng(0).normal(0, 0.6, size)
         return 1958 + age, 315 + 0.8 * age + 0.012 * age**2 + 3 * np.sin(2 * np.pi * age) + noise
-    years, co2 = read_columns(path, date=year_of, co2=reading)
+    try:
+        ids, dates = oc.group_ids(path, "date")
+        day, co2 = oc.compute(ids, oc.open(path, "co2", decode=True))
+        years = np.array([year_of(str(each)) for each in dates])
+    except (oc.OutcoreError, ValueError) as error:
+        raise SystemExit(str(error)) from None
     measured = ~np.isnan(co2)
-    if not measured.any():
-        raise SystemExit(f"{path}: the co2 column is empty; give at least one reading")
-    return years[measured], co2[measured]
+    if not measured.any() or day[measured].min() < 0 or co2[measured].min() <= 0:
+        raise SystemExit(f"{path}: give at least one reading, each above 0 and with a date")
+    return years[day[measured]], co2[measured]
 
 
 if __name__ == "__main__":

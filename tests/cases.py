@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import scipy.linalg
 import scipy.sparse as sp
 
@@ -337,6 +338,48 @@ ANALYSIS_CASES = {
     "missing": same(with_gaps, lambda a: np.nanstd(a, 0) + np.nanargmax(a, 0)),
     "qr": Case(regression, lambda x, y: oc.qr(x)[0], orthonormal_factor),
     "lstsq": Case(regression, oc.lstsq, lambda x, y: np.linalg.lstsq(x, y)[0]),
+}
+
+
+def keyed(count):
+    """Rows with unsorted ids below `count(rows)`. One id has a third of the rows."""
+
+    def inputs(rng, n):
+        rows = n * n // 4
+        ids = rng.integers(0, count(rows), rows) * (rng.random(rows) < 0.67)
+        return [1 + random(rng, (rows, 2)) / n, ids]
+
+    return inputs
+
+
+def running_by_id(name, step=1):
+    def reference(data, ids):
+        return getattr(pd.DataFrame(data[::step]).groupby(ids[::step]), name)().to_numpy()[::step]
+
+    return reference
+
+
+UNSORTED_CASES = {
+    "unsorted_max_in_buckets": Case(
+        keyed(lambda rows: rows),
+        lambda data, ids: oc.unsorted_segment_max(data, ids, 4 * len(ids)),
+        by_segment(np.maximum, 0, lambda ids: 4 * len(ids)),
+    ),
+    "sparse_unsorted_min": Case(
+        lambda rng, n: [-scattered(rng, tall(n), 0.03), rng.integers(0, 2 * n, n + 5)],
+        lambda data, ids: oc.unsorted_segment_min(data, ids, 2 * len(ids)),
+        by_segment(np.minimum, 0, lambda ids: 2 * len(ids)),
+    ),
+    "unsorted_cumprod": Case(
+        keyed(lambda rows: 5),
+        lambda data, ids: oc.unsorted_segment_cumprod(data, ids, 5),
+        running_by_id("cumprod"),
+    ),
+    "unsorted_cummax_in_buckets": Case(
+        keyed(lambda rows: rows),
+        lambda data, ids: oc.unsorted_segment_cummax(data, ids, len(ids), reverse=True),
+        running_by_id("cummax", -1),
+    ),
 }
 
 

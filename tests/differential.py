@@ -20,6 +20,7 @@ import scipy.sparse as sp
 import zarr
 
 import outcore as oc
+from differential_tables import draw_table, draw_unsorted
 
 MOST_OPS = 8
 # The reference must be quick, so no case has a larger value or a costlier product.
@@ -29,6 +30,8 @@ MOST_FLOPS = 2**30
 FIRST_FACTOR_SEED = 10**9
 # Seeds from here on draw selections, decompositions and NumPy's other habits instead.
 FIRST_ANALYSIS_SEED = 2 * 10**9
+# Seeds from here on draw tables and unsorted segment ops instead.
+FIRST_TABLE_SEED = 3 * 10**9
 
 
 class Value(NamedTuple):
@@ -126,7 +129,10 @@ class Composition:
 
     def __init__(self, seed, folder):
         self.rng, self.folder, self.values = np.random.default_rng(seed), Path(folder), []
-        self.files, self.ops = 0, OPS + ((), NEWER_OPS, ANALYSIS_OPS)[seed // FIRST_FACTOR_SEED]
+        self.files, self.ops = (
+            0,
+            OPS + ((), NEWER_OPS, ANALYSIS_OPS, TABLE_OPS)[seed // FIRST_FACTOR_SEED],
+        )
 
     def source(self, shape, may_be_sparse=True, values=None):
         rng = self.rng
@@ -571,6 +577,17 @@ def contract(case, x):
     return Step(f"einsum {subscripts}", partial(np.einsum, subscripts), (x, other))
 
 
+def unsorted(case, x):
+    require(x.expected.ndim and 2 * x.expected.size <= MOST_ELEMENTS)
+    require(x.expected.size <= 2000 * len(x.expected))  # pandas is slow with many columns.
+    return Step(*draw_unsorted(case, x))
+
+
+def table(case, x):
+    require(x.expected.ndim and len(x.expected) <= 2**17)
+    return Step(*draw_table(case, x))
+
+
 OPS = (
     *(unary, binary, binary, transpose, take_slice, reshape, concatenate, reduce, standardize),
     *(gram, gram, matmul, matmul, structure, factor, segments, scan),
@@ -578,6 +595,7 @@ OPS = (
 )
 NEWER_OPS = (sparse_factor,) * 5 + (low_rank_factor,) * 5 + (traced_function,) * 2
 ANALYSIS_OPS = (select,) * 10 + (skip_missing, locate, fit, fit, contract) * 2
+TABLE_OPS = (unsorted,) * 12 + (table,) * 4
 
 
 def draw_shape(rng, elements):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.linalg
 
@@ -105,6 +106,12 @@ def test_least_squares_finds_made_up_weights_and_ridge_shrinks_them(example):
 def test_kaplan_meier_on_gbsg2(example, data):
     printed = example("kaplan_meier", data / "gbsg2.csv")
     assert printed == {"survival in arm no": [0.4368057718], "survival in arm yes": [0.5812100669]}
+    patients = pd.read_csv(data / "gbsg2.csv")
+    printed = example("kaplan_meier", data / "gbsg2.csv", "--day", 1000)
+    for arm, rows in patients.groupby("horTh"):
+        days = rows.groupby("time").cens.agg(["sum", "size"])
+        expected = (1 - days["sum"] / days["size"][::-1].cumsum()).loc[:1000].prod()
+        assert printed[f"survival in arm {arm}"] == pytest.approx([expected], rel=1e-9)
 
 
 def test_kaplan_meier_finds_made_up_hazards(example):
@@ -121,27 +128,33 @@ def test_compounded_returns_on_stocks(example, data):
         "IBM": 1.249005,
         "MSFT": 0.723436,
     }
+    for symbol, price in pd.read_csv(data / "stocks.csv").groupby("symbol").price:
+        value = (1 + price.pct_change().fillna(0)).cumprod()
+        expected = value.iloc[-1], value.min(), (1 - value / value.cummax()).max()
+        label = f"final value, lowest value and drawdown of {symbol}"
+        assert printed[label] == pytest.approx(expected, abs=1e-6)
 
 
 def test_compounded_returns_on_made_up_prices(example):
     walks = np.random.default_rng(0).normal(0.005, 0.05, (3, 120)).cumsum(axis=1)
     values = np.exp(walks - walks[:, :1])
-    expected = np.stack([values[:, -1], values.min(axis=1)], axis=1)
+    drawdowns = 1 - values / np.maximum.accumulate(values, axis=1)
+    expected = np.stack([values[:, -1], values.min(axis=1), drawdowns.max(axis=1)], axis=1)
     np.testing.assert_allclose(list(example("compounded_returns").values()), expected, atol=1e-6)
 
 
 def test_a_table_as_a_spreadsheet_saves_it(example, tmp_path):
     text = "Prices\n\nPrice; Date; Symbol;\n6;2000-03-01;A;\n;;;\n2;Jan 1 2000;A;\n1;Feb 1 2000;A;"
     (tmp_path / "a.csv").write_text(text, "utf-8-sig", newline="\r\n")
-    assert list(example("compounded_returns", tmp_path / "a.csv").values()) == [[3, 0.5]]
+    assert list(example("compounded_returns", tmp_path / "a.csv").values()) == [[3, 0.5, 0.5]]
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("symbol;date;price\nA;2000-01-01;1,5", "line 2: price is '1,5'"),
-        ("symbol,date,price\nA,2000-01-01,1,5", "line 2: more cells than columns"),
-        ("symbol,date,price\nA,01/02/2000,1", "line 2: date is '01/02/2000'"),
+        ("symbol;date;price\nA;2000-01-01;1,5", "'price' in data row 1 is '1,5'"),
+        ("symbol,date,price\nA,2000-01-01,1,5", "has 4 cells"),
+        ("symbol,date,price\nA,01/02/2000,1", "'01/02/2000'"),
         ("symbol,date,price\n", "no rows"),
         ("A,2000-01-01,1", "add a header"),
     ],

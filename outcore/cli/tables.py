@@ -31,7 +31,7 @@ class Grouped(NamedTuple):
         """Group the rows with the `options` of a run, and return the result with its labels."""
         from outcore.cli.jobs import Target
 
-        data = _open_column(settings, self.path, _as_key(self.values), decodes=self.skipna)
+        data = _open_column(settings, self.path, _as_key(self.values), self.skipna)
         ids, labels = oc.group_ids(self.path, _as_key(self.by), **options)
         columns = {name: labels[name] for name in labels.dtype.names or ()} or {self.by[0]: labels}
         # Unlike TensorFlow's, the mean of a table's integers is not cut to an integer.
@@ -47,7 +47,7 @@ def _as_key(names: Sequence[str]) -> Any:
     return names[0] if len(names) == 1 else list(names)
 
 
-def _open_column(settings: Settings, path: str, key: Any, decodes: bool = False) -> oc.Tensor:
+def _open_column(settings: Settings, path: str, key: Any, takes_nulls: bool = False) -> oc.Tensor:
     from outcore.api.tables import open_columns
     from outcore.graph.core.leaves import Constant
     from outcore.scheduling.disks import name_io_errors
@@ -56,7 +56,10 @@ def _open_column(settings: Settings, path: str, key: Any, decodes: bool = False)
     given = {"scratch": settings.scratch, "storage_options": settings.storage_options}
     options = resolve("outcore", given | {"client": False})
     with name_io_errors():
-        return oc.Tensor(Constant(open_columns(path, key, decodes, options)))
+        columns = open_columns(path, key, False, options)
+        if takes_nulls and columns.table.may_have_nulls():
+            columns = open_columns(path, key, True, options)
+    return oc.Tensor(Constant(columns))
 
 
 def save_grouped(settings: Settings, grouped: Grouped, output: str) -> None:

@@ -184,7 +184,7 @@ def test_a_dry_run_starts_and_writes_nothing(monkeypatch, scratch):
     [
         ("cholesky gone.npy -o l", 1, "gone.npy does not exist"),
         ("cholesky a.npy -o l.h5", 1, "does not write l.h5"),
-        ("cholesky a.npy -o l.csv", 1, "does not write l.csv"),
+        ("cholesky a.npy -o l.csv.gz", 1, "does not write l.csv.gz"),
         ("cholesky a.npy -o l --scheduler tcp://127.0.0.1:1", 2, "leave out --workers"),
         ("cholesky a.npy -o l --memory lots", 2, "'lots' is not a size"),
         ("cholesky a.npy -o l --memory 64MiB", 1, "give --memory"),
@@ -371,7 +371,7 @@ main("cholesky a.npy -o l.zarr --workers 1 --memory 512MiB --max-tile 16 -q".spl
 
 def test_the_format_flag_offers_what_the_registry_writes():
     assert f"[{'|'.join(WRITABLE)}]" in outcore("convert --help").stdout
-    assert "'csv' is not one of 'zarr'" in outcore("convert a.npy b --format csv", 2).stderr
+    assert "'xlsx' is not one of 'zarr'" in outcore("convert a.npy b --format xlsx", 2).stderr
 
 
 def test_each_remedy_that_is_translated_is_one_that_the_library_gives():

@@ -19,7 +19,7 @@ from outcore.scheduling.running import task as tasks
 from outcore.scheduling.running import threads
 from strict_runs import shuffle_tasks
 
-CASES = cases.CASES | cases.FACTOR_CASES | cases.ANALYSIS_CASES
+CASES = cases.CASES | cases.FACTOR_CASES | cases.ANALYSIS_CASES | cases.UNSORTED_CASES
 pytestmark = pytest.mark.parametrize("name", CASES)
 
 
@@ -102,7 +102,8 @@ def test_planning_runs_no_op(name, rng, tmp_path, on_task):
     assert oc.plan(tensor, max_tile=16).tasks > 0
     # Only a sparse result's size and a sparse factor's fill are probed.
     probes = {"sum", "sum_partial", "count_terms", "count_terms_partial", "occupancy"}
-    assert ran <= (probes if inputs[0].is_sparse else set())
+    # A scan over very many unsorted ids also counts them.
+    assert ran <= (probes if inputs[0].is_sparse else {"count_buckets"})
 
 
 @split_every_tile()

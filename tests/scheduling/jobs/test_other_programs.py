@@ -166,7 +166,7 @@ def test_a_file_is_not_replaced_by_another_format(name, format, assert_refused, 
 
 @pytest.mark.parametrize(
     ("name", "format"),
-    [("o.nc", None), ("o.PARQUET", None), ("o.h5ad", "anndata"), ("o.npy", "zarr")],
+    [("o.nc", None), ("o.FEATHER", None), ("o.h5ad", "anndata"), ("o.npy", "zarr")],
 )
 def test_a_false_suffix_warns_once_and_the_store_stays_usable(name, format):
     with pytest.warns(oc.OutcoreWarning, match=rf"{name}.*cannot open; end the name in \.zarr"):

@@ -161,6 +161,19 @@ class Table:
         """Return the types that a column has in the files. A file of nulls alone has none."""
         return {part.types[column] for part in self.parts} - {import_arrow().null()}
 
+    def may_have_nulls(self) -> bool:
+        """Whether the files' statistics leave it possible that one of the columns has a null."""
+        for part in self.parts:
+            footer = _read_footer(_Version(part.file, self._opening))
+            for group in map(footer.row_group, range(footer.num_row_groups)):
+                chunks = map(group.column, range(group.num_columns))
+                figures = [each.statistics for each in chunks if each.path_in_schema in part.names]
+                if not all(
+                    each and each.has_null_count and not each.null_count for each in figures
+                ):
+                    return True
+        return False
+
     @property
     def decoding_bytes(self) -> int:
         """What decoding one column holds besides its batch."""

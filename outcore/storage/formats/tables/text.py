@@ -81,8 +81,8 @@ def _write_parts(batches: Iterator[Any], schema: Any, folder: Location) -> list[
         stream = arrow.BufferOutputStream()
         texts = [field.name for field in schema if field.type == "string"]
         table = arrow.Table.from_batches(held, schema)
-        options = {"use_dictionary": texts, "compression": None, "write_statistics": False}
-        import_arrow(".parquet").write_table(table, stream, write_page_checksum=True, **options)
+        options = {"use_dictionary": texts, "compression": None, "write_page_checksum": True}
+        import_arrow(".parquet").write_table(table, stream, **options)
         parts.append(folder / f"{len(parts)}.parquet")
         folder.put(parts[-1].name, [memoryview(stream.getvalue())])
         held.clear()
