@@ -359,11 +359,16 @@ def running_by_id(name, step=1):
     return reference
 
 
+def many_segments(ids):
+    """Enough for many result tiles, whether those are set by `max_tile` or by the budget."""
+    return len(ids) // 4 if len(ids) < 10**4 else 8 * len(ids)
+
+
 UNSORTED_CASES = {
     "unsorted_max_in_buckets": Case(
-        keyed(lambda rows: rows),
-        lambda data, ids: oc.unsorted_segment_max(data, ids, 4 * len(ids)),
-        by_segment(np.maximum, 0, lambda ids: 4 * len(ids)),
+        keyed(lambda rows: rows // 4),
+        lambda data, ids: oc.unsorted_segment_max(data, ids, many_segments(ids)),
+        by_segment(np.maximum, 0, many_segments),
     ),
     "sparse_unsorted_min": Case(
         lambda rng, n: [-scattered(rng, tall(n), 0.03), rng.integers(0, 2 * n, n + 5)],
@@ -376,8 +381,8 @@ UNSORTED_CASES = {
         running_by_id("cumprod"),
     ),
     "unsorted_cummax_in_buckets": Case(
-        keyed(lambda rows: rows),
-        lambda data, ids: oc.unsorted_segment_cummax(data, ids, len(ids), reverse=True),
+        keyed(lambda rows: rows // 4),
+        lambda data, ids: oc.unsorted_segment_cummax(data, ids, many_segments(ids), reverse=True),
         running_by_id("cummax", -1),
     ),
 }

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outcore.base import buffers
-from outcore.base.regions import Coord, Grid, extent, index, volume, whole
+from outcore.base.regions import Coord, Grid, extent, volume, whole
 from outcore.graph.array.reduce import INT64
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint
@@ -20,7 +20,13 @@ from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import SLAB_BYTES, RecordStage, count_slab_bytes, declare_read
-from outcore.graph.segments.buckets import RowBuckets, find_shift, list_bucketings, read_checked_ids
+from outcore.graph.segments.buckets import (
+    RowBuckets,
+    find_shift,
+    list_bucketings,
+    read_checked_ids,
+    read_piece,
+)
 from outcore.graph.segments.table_scan import UnsortedScanRule
 from outcore.kernels.reductions.buckets import count_rows, sort_rows
 from outcore.storage.source import Block
@@ -87,6 +93,7 @@ class RunScans(RecordStage):
 
     def __post_init__(self) -> None:
         self.name, buckets = f"{self.rule.op}_runs", self.records.buckets
+        self._dealing = self.records.dealing
         self._before = self.counts.cumsum(axis=1) - self.counts
         self.runs: list[Run] = []
         for tile in buckets.coords():
@@ -112,7 +119,7 @@ class RunScans(RecordStage):
 
     def work(self, coord: Coord) -> Work:
         run, (values, _) = self.runs[coord[0]], self._measure(self.runs[coord[0]], 0)
-        records = self.records.list_records(run.tile)[run.chunks.start : run.chunks.stop]
+        records = self._dealing.find_pieces(run.tile)[0][run.chunks.start : run.chunks.stop]
         size = values * (self.rule.dtype.itemsize + 4)
         reads = [declare_read(self.records, records, size)]
         reads += [] if run.is_first else [Read(self, (range(coord[0] - 1, coord[0]),))]
@@ -123,8 +130,8 @@ class RunScans(RecordStage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         rule, run, bucket = self.rule, self.runs[coord[0]], self.runs[coord[0]].tile[0]
-        height, *strip = extent(self.records.buckets.region(run.tile))
-        width, records = math.prod(strip), self.records.list_records(run.tile)
+        height, *strip = extent(self._dealing.buckets.region(run.tile))
+        width, records = math.prod(strip), self._dealing.find_pieces(run.tile)[0]
         table = rule.arithmetic.start((height, width), rule.dtype)
         if not run.is_first:
             table[...] = reader.record(self, coord[0] - 1, "states").reshape(table.shape)
@@ -133,7 +140,7 @@ class RunScans(RecordStage):
         for at, chunk in list(enumerate(run.chunks))[rule.order]:
             start = int(self._before[chunk, bucket])
             if rows := range(start, start + edges[at + 1] - edges[at]):
-                piece = self.records.read_piece(reader, records[chunk], rows, width)
+                piece = read_piece(reader, self.records, records[chunk], rows, width)
                 rule.advance(table, *piece, result[edges[at] : edges[at + 1]])
                 del piece
         return {
@@ -166,16 +173,21 @@ class ReturnedRows(Stage):
     def __post_init__(self) -> None:
         self.name, scans = self.scans.rule.op, self.scans
         self.set_layout(Layout(scans.records.chunks, scans.rule.dtype))
+        # A worker knows only the layout of the stage that it reads, so all else is kept here.
+        self._rule, self._buckets, self._counts = scans.rule, scans.records.buckets, scans.counts
+        self._starts = [run.chunks.start for run in scans.runs]
         self._holders = np.empty((*self.layout.grid.counts, scans.counts.shape[1]), np.int64)
         for position, run in enumerate(scans.runs):
-            self._holders[(*index((run.chunks,))[:1], *run.tile[1:], run.tile[0])] = position
+            self._holders[
+                (slice(run.chunks.start, run.chunks.stop), *run.tile[1:], run.tile[0])
+            ] = position
 
     def _list_pieces(self, coord: Coord) -> list[tuple[int, int, range]]:
         """List each bucket that has rows of a tile, with their run and their place in that."""
-        counts, pieces = self.scans.counts, []
+        counts, pieces = self._counts, []
         for bucket in np.flatnonzero(counts[coord[0]]).tolist():
             position = int(self._holders[coord][bucket])
-            start = int(counts[self.scans.runs[position].chunks.start : coord[0], bucket].sum())
+            start = int(counts[self._starts[position] : coord[0], bucket].sum())
             pieces.append((bucket, position, range(start, start + int(counts[coord[0], bucket]))))
         return pieces
 
@@ -192,7 +204,7 @@ class ReturnedRows(Stage):
         return _count_return_bytes(self.scans.rule, self.ids, self.layout.grid)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        rule, buckets = self.scans.rule, self.scans.records.buckets
+        rule, buckets = self._rule, self._buckets
         rows, width = self.layout.grid.span(0, coord[0]), out.size // len(out)
         ids = read_checked_ids(rule.op, reader, self.ids, rows, rule.segments)
         order, edges = sort_rows(ids, find_shift(buckets), buckets.counts[0])

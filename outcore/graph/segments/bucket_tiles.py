@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from outcore.base.regions import Coord, Region, Shape, extent, split, volume, whole
+from outcore.base.regions import Region, Shape, extent, split, volume, whole
 from outcore.graph.array.reduce_tiles import ReductionFold
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint
@@ -15,7 +15,13 @@ from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import count_slab_bytes
-from outcore.graph.segments.buckets import Buckets, EntryBuckets, RowBuckets, list_bucketings
+from outcore.graph.segments.buckets import (
+    Buckets,
+    EntryBuckets,
+    RowBuckets,
+    list_bucketings,
+    read_piece,
+)
 from outcore.kernels.reductions.entries import Reducer, absorb_zeros
 from outcore.storage.tiles.layout import Layout
 
@@ -38,14 +44,15 @@ class BucketTiles(ReductionFold):
 
     def __post_init__(self) -> None:
         self.name, self.operand = self.records.op, self.records.operand
+        self._dealing = self.records.dealing
         self.set_layout(Layout(self.records.buckets, self.dtype))
         self._piece = min(_PIECE_ELEMENTS, self.records.tile_bytes // self.dtype.itemsize)
 
-    def _locate(self, region: Region) -> Coord:
-        return tuple(span.start for span in self.layout.grid.touching(region))
+    def _find_pieces(self, region: Region) -> tuple[range, int]:
+        return self._dealing.find_pieces(tuple(at[0] for at in self.layout.grid.touching(region)))
 
     def spans(self, region: Region) -> Sequence[range]:
-        return [self.records.list_records(self._locate(region))]
+        return [self._find_pieces(region)[0]]
 
     def span_work(self, region: Region, span: range) -> Work:
         size = max(1, self.records.block_bytes((span,)))
@@ -67,12 +74,12 @@ class BucketTiles(ReductionFold):
     def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
         width = 1 if self.operand.sparse else volume(region) // len(region[0])
         flat = state.reshape(self.planes, -1, width)
-        bucket = self.records.find_bucket(self._locate(region))
+        _, bucket = self._find_pieces(region)
         stored = np.zeros(volume(region) if self.sizes else 0, np.int64)
         for record in span:
             edges = reader.record(self.records, record, "edges", range(bucket, bucket + 2))
             for rows in split(range(*edges.tolist()), max(1, self._piece // width)):
-                values, places = self.records.read_piece(reader, record, rows, width)
+                values, places = read_piece(reader, self.records, record, rows, width)
                 self.arithmetic.absorb_rows(flat, values, places, 0)
                 if self.sizes:
                     np.add.at(stored, places, 1)

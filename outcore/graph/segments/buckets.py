@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,42 @@ def read_checked_ids(op: str, reader: Reader, ids: Node, rows: range, segments: 
     return block
 
 
+@dataclass(frozen=True)
+class Dealing:
+    """Where the pieces of each bucket are. Workers know this of the stage that they read.
+
+    Dense rows have `records` consecutive records for each strip of columns. Each record of a
+    sparse matrix has a piece for every tile of `buckets`.
+    """
+
+    buckets: Grid
+    records: int
+    is_sparse: bool
+
+    @property
+    def pieces(self) -> int:
+        """How many pieces each record has."""
+        return math.prod(self.buckets.counts) if self.is_sparse else self.buckets.counts[0]
+
+    def find_pieces(self, tile: Coord) -> tuple[range, int]:
+        """Return the records that hold a tile of `buckets`, and which of their pieces it is."""
+        counts = self.buckets.counts
+        if self.is_sparse:
+            return range(self.records), tile[0] * counts[1] + tile[1]
+        first = self.records * int(np.ravel_multi_index((0, *tile[1:]), counts))
+        return range(first, first + self.records), tile[0]
+
+
+def read_piece(
+    reader: Reader, records: Node, position: int, rows: range, width: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Read the values and the places of some `rows` of a record of `Buckets`."""
+    values = reader.record(
+        records, position, "values", range(rows.start * width, rows.stop * width)
+    )
+    return values.reshape(-1, width), reader.record(records, position, "places", rows)
+
+
 @node
 class Buckets(RecordStage):
     """Each record has `values`, their `places` within their buckets, and the buckets' `edges`."""
@@ -79,33 +116,15 @@ class Buckets(RecordStage):
     def op_name(self) -> str:
         return self.op
 
-    def _set_sizes(self, rows: Any, values: Any, buckets: int) -> None:
+    def _set_sizes(self, rows: Any, values: Any, records: int) -> None:
         self.name = f"{self.op}_buckets"
-        dtypes = {"edges": "int64", "places": "int32", "values": self.operand.dtype}
-        bounds = np.stack(np.broadcast_arrays(buckets + 1, rows, values), axis=1)
+        self.dealing = Dealing(self.buckets, records, self.operand.sparse)
+        self.pieces = self.dealing.pieces
+        dtypes: dict[str, Any] = {"edges": "int64", "places": "int32", "values": self.operand.dtype}
+        bounds = np.stack(np.broadcast_arrays(self.pieces + 1, rows, values), axis=1)
         # Pieces are read alone, and the small slabs that go with estimates suit that.
         sizes = bounds @ [np.dtype(each).itemsize for each in dtypes.values()]
         self.set_fields(dtypes, bounds, estimates=sizes)
-
-    def list_records(self, tile: Coord) -> range:
-        """List the records that have a piece for a tile of the buckets' grid."""
-        raise NotImplementedError
-
-    def find_bucket(self, tile: Coord) -> int:
-        """Return which of each record's pieces belongs to a tile of the buckets' grid."""
-        raise NotImplementedError
-
-    @property
-    def pieces(self) -> int:
-        """How many pieces each record has."""
-        raise NotImplementedError
-
-    def read_piece(
-        self, reader: Reader, record: int, rows: range, width: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Read the values and the places of some `rows` of a record."""
-        values = reader.record(self, record, "values", range(rows.start * width, rows.stop * width))
-        return values.reshape(-1, width), reader.record(self, record, "places", rows)
 
 
 @node
@@ -116,25 +135,15 @@ class RowBuckets(Buckets):
 
     def __post_init__(self) -> None:
         regions = list(map(self.locate, range(math.prod(self.chunks.counts))))
-        self._set_sizes([len(each[0]) for each in regions], list(map(volume, regions)), self.pieces)
-
-    @property
-    def pieces(self) -> int:
-        return self.buckets.counts[0]
+        self._set_sizes(
+            [len(each[0]) for each in regions], list(map(volume, regions)), self.chunks.counts[0]
+        )
 
     def locate(self, record: int) -> Region:
         """Return the region of the operand that a record holds."""
         counts = self.chunks.counts
         *strip, chunk = map(int, np.unravel_index(record, (*counts[1:], counts[0])))
         return self.chunks.region((chunk, *strip))
-
-    def list_records(self, tile: Coord) -> range:
-        counts = self.chunks.counts
-        first = int(np.ravel_multi_index((*tile[1:], 0), (*counts[1:], counts[0])))
-        return range(first, first + counts[0])
-
-    def find_bucket(self, tile: Coord) -> int:
-        return tile[0]
 
     def work(self, coord: Coord) -> Work:
         region = self.locate(coord[0])
@@ -170,17 +179,7 @@ class EntryBuckets(Buckets):
         tiles = [(row, int(at)) for row in rows for at in list(pattern.row(row)) or [0]]
         self._regions = list(map(pattern.grid.region, tiles))
         counts = list(map(pattern.count, tiles))
-        self._set_sizes(counts, counts, self.pieces)
-
-    @property
-    def pieces(self) -> int:
-        return math.prod(self.buckets.counts)
-
-    def list_records(self, tile: Coord) -> range:
-        return range(len(self._regions))
-
-    def find_bucket(self, tile: Coord) -> int:
-        return tile[0] * self.buckets.counts[1] + tile[1]
+        self._set_sizes(counts, counts, len(tiles))
 
     def work(self, coord: Coord) -> Work:
         region = self._regions[coord[0]]
@@ -190,8 +189,8 @@ class EntryBuckets(Buckets):
     def working_bytes(self) -> int:
         assert self.operand.pattern is not None
         rows = whole(self.operand.pattern.grid.tile[:1])
-        entries = tile_footprint(self.operand, 1) + 64 * self.operand.pattern.most
-        return footprint(self.ids, rows) + 16 * len(rows[0]) + entries + 24 * self.pieces
+        entries = tile_footprint(self.operand, 1) + 40 * self.operand.pattern.most
+        return footprint(self.ids, rows) + 8 * len(rows[0]) + entries + 24 * self.pieces
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         (rows, columns), (height, width) = self._regions[coord[0]], self.buckets.tile

@@ -80,18 +80,22 @@ class SegmentReduce(Node):
     def _deal_if_cheaper(self, planner: Planner, x: Node, ids: Node) -> Fold | None:
         """Return a stage that reads buckets, if its tiles would otherwise reread the rows often."""
         try:
-            grid = planner.first_fitting(self._list_candidates(planner, x, ids, None)).grid
-            if grid.counts[0] <= _MOST_PASSES or not ids.size:
-                return None
-            sizes = None
+            direct = planner.first_fitting(self._list_candidates(planner, x, ids, None))
+        except TaskTooLargeError:
+            return None
+        if direct.grid.counts[0] <= _MOST_PASSES or not ids.size:
+            return None
+        rule, sizes = watch_wrapping(self.reduction, self.dtype, self.name, self.warns), None
+        try:
             if x.sparse and self.reduction is not SUM:
                 ones = Full(ids.shape, INT64, 1)
                 sizes = SegmentReduce(ones, ids, SUM, self.segments, False, INT64).lower(planner)
-            rule = watch_wrapping(self.reduction, self.dtype, self.name, self.warns)
             candidates = list_bucket_stages(planner, self, x, ids, sizes, rule)
             return cast(Fold, choose_fitting(planner, self.name, candidates)[-1])
         except TaskTooLargeError:
-            return None
+            if takes_slow_pieces(planner):
+                return None
+            raise  # Fewer tasks at once, with room for buckets, are quicker than rereading.
 
     def _check_ids_alone(self, planner: Planner) -> None:
         """Check the ids now, because an empty result has no task that would notice bad ones."""

@@ -238,7 +238,7 @@ def _is_real_product(name: str, state: np.ndarray) -> bool:
 
 def _are_scattered(ids: np.ndarray) -> bool:
     """Whether many ids begin in no order, so that looking for runs of equal ones would not pay."""
-    return len(ids) > 2**10 and np.count_nonzero(ids[1:129] < ids[:128]) > 32
+    return len(ids) > 2**10 and int(np.count_nonzero(ids[1:129] < ids[:128])) > 32
 
 
 def _cut_blocks(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:

@@ -139,9 +139,9 @@ class RangeRanks(_GroupingStage):
         total, width, done = self._totals[coord[0]], self.width, 0
         numbering = Numbering(min(total, self.capacity), width)
         codes = buffers.empty((total,), np.int32)
-        for chunk, span in enumerate(self.edges[:, coord[0] : coord[0] + 2].tolist()):
-            for start in range(*span, _PIECE_KEYS):
-                words = range(start * width, min(span[1], start + _PIECE_KEYS) * width)
+        for chunk, (first, stop) in enumerate(self.edges[:, coord[0] : coord[0] + 2].tolist()):
+            for start in range(first, stop, _PIECE_KEYS):
+                words = range(start * width, min(stop, start + _PIECE_KEYS) * width)
                 keys = reader.record(self.chunks, chunk, "keys", words).reshape(-1, width)
                 if not numbering.add(keys, codes[done : done + len(keys)]):
                     return {"keys": (), "ranks": ()}

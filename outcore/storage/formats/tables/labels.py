@@ -117,9 +117,10 @@ def _find_label_dtype(kind: Any) -> np.dtype | None:
 def _convert(array: Any, dtype: np.dtype) -> LabelPiece:
     types, nulls = import_arrow().types, find_nulls(array)
     if array.null_count == len(array):
-        edges = np.zeros(2, np.int32) if dtype == TEXT else None
-        values = np.zeros(0, np.uint8) if dtype == TEXT else np.zeros(1, dtype)
-        return LabelPiece(values, edges, np.zeros(len(array), np.int32), nulls)
+        blank = LabelPiece(np.zeros(1, dtype))
+        if dtype == TEXT:
+            blank = LabelPiece(np.zeros(0, np.uint8), np.zeros(2, np.int32))
+        return blank._replace(codes=np.zeros(len(array), np.int32), nulls=nulls)
     if types.is_dictionary(array.type):
         codes = view_values(array.indices, find_dtype(array.type.index_type))
         return _convert(array.dictionary, dtype)._replace(codes=codes, nulls=nulls)

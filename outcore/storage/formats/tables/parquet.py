@@ -135,7 +135,7 @@ class Table:
     def _add_part(self, file: OpenedFile, schema: Any, wanted: Sequence[str] | None) -> None:
         partition = read_partition(file.location) if wanted else {}
         names = [*schema.names, *(name for name in partition if name not in schema.names)]
-        columns = []
+        columns: list[tuple[str | None, Any, str | None]] = []
         found = find_columns(file.location, names, wanted)
         for at in found:
             if at < len(schema):
