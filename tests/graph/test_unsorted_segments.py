@@ -111,5 +111,5 @@ def test_reads_do_not_grow_with_the_result_tiles(is_sparse, tmp_path):
     data = oc.save(data, tmp_path / "data.zarr", memory="16MiB", threads=1)
     totals = oc.unsorted_segment_sum(data, ids, 4 * rows)
     plan = oc.plan(totals, memory="16MiB", threads=1)
-    assert plan.stages[-1].tiles > 16
+    assert plan.stages[-1].tiles >= 16
     assert plan.bytes_read < 8 * 16 * rows

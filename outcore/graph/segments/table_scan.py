@@ -25,7 +25,7 @@ from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
 # The states of this many elements stay in the cache until they are rounded.
-_BLOCK_ELEMENTS = 2**14
+_BLOCK_ELEMENTS = 15_000
 _PIECE_ELEMENTS = 2**18
 
 

@@ -237,8 +237,8 @@ def _is_real_product(name: str, state: np.ndarray) -> bool:
 
 
 def _are_scattered(ids: np.ndarray) -> bool:
-    """Whether many ids begin in no order, so that looking for runs of equal ones would not pay."""
-    return len(ids) > 2**10 and int(np.count_nonzero(ids[1:129] < ids[:128])) > 32
+    """Whether the ids begin in no order, so that looking for runs of equal ones would not pay."""
+    return len(ids) > 64 and int(np.count_nonzero(ids[1:65] < ids[:64])) > 16
 
 
 def _cut_blocks(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -52,19 +51,13 @@ class Headings:
 def convert_labels(labels: np.ndarray) -> Any:
     """Return labels as an Arrow array."""
     arrow = import_arrow()
-    if labels.dtype.kind == "T" and len(labels):
-        # Older versions of Arrow do not take NumPy's strings, and going through objects is slow.
-        with suppress(UnicodeError):
-            longest = max(1, int(np.strings.str_len(labels).max()))
-            labels = labels.astype(f"S{longest}")
-    if labels.dtype.kind in "STU":
-        labels = labels if labels.dtype.kind == "S" else labels.astype(object)
-        column = arrow.array(labels, arrow.string())
-    else:
-        try:
-            column = arrow.array(labels, from_pandas=True)
-        except (arrow.ArrowException, OverflowError) as error:
+    kind = arrow.string() if labels.dtype.kind in "STU" else None
+    try:
+        column = arrow.array(labels, kind, from_pandas=True)
+    except (arrow.ArrowException, OverflowError) as error:
+        if labels.dtype.kind != "T":
             raise UnsupportedError(f"save: {error}; give labels of one kind") from None
+        column = arrow.array(labels.astype(object), kind)  # Older versions need this slow way.
     return column.combine_chunks() if isinstance(column, arrow.ChunkedArray) else column
 
 
@@ -85,7 +78,9 @@ def protect_names(names: Sequence[str]) -> list[str]:
 
 def _list_batches(source: Source, headings: Headings, memory: int, is_text: bool) -> Iterator[Any]:
     arrow, count = import_arrow(), len(headings.names)
-    row_bytes = 4 * count * source.dtype.itemsize + 32 * len(headings.labels)
+    row_bytes = 4 * count * source.dtype.itemsize + sum(
+        32 if ids else 128 for _, ids in headings.labels.values()
+    )
     step = min(_MOST_GROUP_ROWS, 1 << max(1, memory // row_bytes).bit_length() - 1)
 
     def convert(labels: np.ndarray) -> Any:
