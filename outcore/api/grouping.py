@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from outcore.api.conversion import as_node, new_session
-from outcore.api.label_arrays import gather_labels, group_in_memory
+from outcore.api.label_arrays import choose_label_dtype, gather_labels, group_in_memory
 from outcore.api.lazy_inputs import is_dask_array
 from outcore.api.tables import as_source, open_labels
 from outcore.api.tensor import Tensor
@@ -118,7 +118,7 @@ class _Grouping:
                 f"{format_bytes(self.session.budget.memory)}; raise it"
             )
         ranks, edges, counts = ranked
-        self._check_room(sum(counts))
+        self._check_room(sum(counts), choose_label_dtype(self.labels, self.widths, is_structured))
         firsts = np.cumsum([0, *counts[:-1]]).tolist()
         ids = self._persist(ChunkIds(Constant(keys), Constant(ranks), edges, firsts, self.grid))
         buffers.release()
@@ -189,9 +189,10 @@ class _Grouping:
                 return None
             most = min(sizes[at] for at in full) // 4
 
-    def _check_room(self, count: int) -> None:
+    def _check_room(self, count: int, dtype: np.dtype) -> None:
         budget, width = self.session.budget, sum(self.widths)
-        size = count * (8 * width if width <= 2 else 16 + 8 * width) * (2 if width == 1 else 1)
+        # NumPy keeps short text inside the array, and longer text beside it.
+        size = count * (dtype.itemsize + (8 * width if dtype.kind == "T" and width > 2 else 0))
         room = free_memory() if budget.workers else budget.room(compiled=True)
         if count >= 2**31:
             raise InvalidArgumentError(f"group_ids: there are {count:,} labels; the limit is 2**31")

@@ -56,8 +56,10 @@ def group_in_memory(source: Any) -> tuple[np.ndarray, np.ndarray]:
         is_missing |= np.array([each is None or each != each for each in values.tolist()], bool)
     elif values.dtype.kind in "fcMm":
         is_missing |= np.isnan(values)
+    # With its gaps, a pandas column of integers would be rounded to floats.
+    present = np.asarray(source[~is_missing]) if hasattr(source, "isna") else values[~is_missing]
     try:
-        distinct, positions = np.unique(values[~is_missing], return_inverse=True)
+        distinct, positions = np.unique(present, return_inverse=True)
     except TypeError as error:
         raise UnsupportedError(f"group_ids: {error}; give labels of one kind") from None
     ids = np.full(len(values), -1, np.int32 if len(distinct) < 2**31 else np.int64)

@@ -57,7 +57,7 @@ def _open_column(settings: Settings, path: str, key: Any, takes_nulls: bool = Fa
     options = resolve("outcore", given | {"client": False})
     with name_io_errors():
         columns = open_columns(path, key, False, options)
-        if takes_nulls and columns.table.may_have_nulls():
+        if takes_nulls and columns.dtype.kind != "f" and columns.table.has_nulls():
             columns = open_columns(path, key, True, options)
     return oc.Tensor(Constant(columns))
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from outcore.base import buffers
 from outcore.base.regions import Coord, Grid, Region, Shape, index, split, volume, whole
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import joint_footprint
@@ -58,11 +59,13 @@ class UnsortedScanRule:
     def count_advance_bytes(self, rows: int, width: int) -> int:
         """Return what `advance` allocates."""
         elements = min(rows * width, max(width, _BLOCK_ELEMENTS))
-        return 2 * self.count_state_bytes(elements) + 48 * elements
+        return 2 * self.count_state_bytes(elements) + 80 * elements
 
     def advance(self, table: np.ndarray, data: np.ndarray, ids: Any, out: np.ndarray) -> None:
         """Scan the matrix `data` into `out`, from the states in `table`, and update those."""
         data, ids, out = data[self.order], ids[self.order], out[self.order]
+        if data.size > _BLOCK_ELEMENTS:  # Faulting in each block's temporaries would be slow.
+            buffers.keep_heap(32 * _BLOCK_ELEMENTS)
         for rows in split(range(len(ids)), max(1, _BLOCK_ELEMENTS // data.shape[1])):
             part = index((rows,))
             states = self.arithmetic.scan_unsorted(table, data[part], ids[part], self.exclusive)

@@ -31,7 +31,9 @@ def encode_text(text: np.ndarray, edges: np.ndarray, width: int) -> np.ndarray:
     words = buffers.empty((len(text) // 8 + width + 2,), np.uint64)
     words.view(np.uint8)[: len(text)] = text
     keys = buffers.empty((len(edges) - 1, width), np.uint64)
-    loops.pack_text(words.view(">u8").astype(np.uint64), edges, keys)
+    native = buffers.empty(words.shape, np.uint64)
+    native[...] = words.view(">u8")
+    loops.pack_text(native, edges, keys)
     return keys
 
 
@@ -117,4 +119,4 @@ def find_used(codes: np.ndarray, count: int) -> np.ndarray | None:
     from outcore.kernels.labels import loops
 
     is_used = np.zeros(count + 1, bool)
-    return is_used[:-1] if loops.mark_used(codes, is_used) else None
+    return is_used[1:] if loops.mark_used(codes, is_used) else None

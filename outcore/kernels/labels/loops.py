@@ -122,9 +122,12 @@ def translate(codes: Input, table: Input, out: Output) -> None:
 
 @jit
 def mark_used(codes: Input, is_used: Output) -> bool:
-    """Mark the codes that occur, and return whether all are -1 or fit before the last mark."""
-    for code in codes:
-        if not -1 <= code < len(is_used) - 1:
-            return False
-        is_used[code] = True
+    """Mark `code + 1` for each code, and return whether all of those fit."""
+    highest = np.uint32(0)
+    for row in range(np.uint64(len(codes))):
+        highest = max(highest, np.uint32(codes[row] + 1))
+    if highest >= len(is_used):
+        return False
+    for row in range(np.uint64(len(codes))):
+        is_used[np.uint32(codes[row] + 1)] = True
     return True

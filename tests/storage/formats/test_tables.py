@@ -143,6 +143,8 @@ def test_ids_of_vectors_categories_and_folders(frame):
     for labels in (frame.growth, frame.growth.tolist(), oc.asarray(frame.growth.to_numpy()) * 1):
         expected = frame.groupby("growth").ngroup().fillna(-1)
         np.testing.assert_array_equal(oc.group_ids(labels)[0].compute(), expected)
+    large = pd.Series([2**60 + 1, None, 2**60], dtype="Int64")
+    assert oc.group_ids(large)[0].compute().tolist() == [1, -1, 0]
     pd.DataFrame({"k": pd.Categorical(["b", "a"], ["unused", "b", "a"])}).to_parquet("a.parquet")
     assert oc.group_ids("a.parquet", "k")[1].tolist() == ["a", "b"]
     frame.to_parquet("by", partition_cols=["flag"])
@@ -190,6 +192,13 @@ def test_the_command_writes_labels_beside_results(frame, op):
     expected = getattr(frame.groupby(by.split()[1::2]).growth, op)()
     expected = frame[["ticker"]].assign(growth=expected) if "cum" in op else expected.reset_index()
     pd.testing.assert_frame_equal(pd.read_parquet("out.parquet"), expected)
+
+
+def test_the_command_reads_integers_as_floats_only_if_they_have_nulls():
+    pq.write_table(pa.table({"k": ["a", "a"], "gaps": [1, None], "n": [2**60, 1]}), "a.parquet")
+    for name, total in {"gaps": 1.0, "n": 2**60 + 1}.items():
+        run(f"segment-prod a.parquet --values {name} --by k --op sum --skipna -o {name}.parquet")
+        assert pq.read_table(f"{name}.parquet").to_pylist() == [{"k": "a", name: total}]
 
 
 def test_a_job_on_a_csv_resumes_with_ids_that_are_made_anew(frame, monkeypatch):

@@ -8,11 +8,12 @@ from outcore.base import buffers
 from outcore.base.regions import Grid, Region, extent, index, meet, shift, split
 from outcore.base.units import MiB
 from outcore.graph.segments.grouping.stages import SHORT_CODES
+from outcore.kernels.labels.keys import translate
 from outcore.storage.formats.tables.labels import Labels
 from outcore.storage.source import Source
 from outcore.storage.tiles.packed import RecordStore
 
-_PIECE_ROWS = 2**17
+_PIECE_ROWS = 2**18
 
 
 class GroupIds(Source):
@@ -38,7 +39,7 @@ class GroupIds(Source):
 
     @property
     def overhead(self) -> int:
-        return min(2 * MiB, 2**12 + 32 * self._grid.tile[0])
+        return min(4 * MiB, 2**12 + 32 * self._grid.tile[0])
 
     def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
         out = buffers.empty(extent(region), self.dtype) if out is None else out
@@ -51,5 +52,9 @@ class GroupIds(Source):
                     part[...] = self._ids.read_field(chunk, "ids", span)
                 else:
                     assert self._keys is not None
-                    table.take(self._keys.read_field(chunk, "codes", span), out=part, mode="wrap")
+                    codes = self._keys.read_field(chunk, "codes", span)
+                    if part.flags.carray and part.dtype == self.dtype:
+                        translate(codes, table, part)
+                    else:
+                        part[...] = table[codes]
         return out

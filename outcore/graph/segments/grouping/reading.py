@@ -41,6 +41,7 @@ def read_coded(labels: Labels, rows: range, widths: tuple[int, ...], most: int) 
     """Read `rows`, decoding at most `most` at once. Each column takes its `widths` words."""
     keys = buffers.empty((len(rows), sum(widths)), np.uint64)
     codes, count, done = buffers.empty((len(rows),), np.int32), 0, 0
+    counter = np.zeros(0, np.int32)
     for pieces in labels.read_pieces(rows, most):
         needed = tuple(map(max, widths, (_measure(labels, *each) for each in enumerate(pieces))))
         if needed != widths:
@@ -50,12 +51,12 @@ def read_coded(labels: Labels, rows: range, widths: tuple[int, ...], most: int) 
             return Coded(own, own_codes)
         size = len(own if own_codes is None else own_codes)
         keys[count : count + len(own)] = own
-        numbers = np.arange(count, count + len(own) + 1, dtype=np.int32)
-        numbers[-1] = -1
-        if own_codes is None:
-            codes[done : done + size] = numbers[:-1]
-        else:
-            translate(own_codes, numbers, codes[done : done + size])
+        if len(counter) < len(own):
+            counter = np.arange(len(own), dtype=np.int32)
+        part = codes[done : done + size]
+        np.add(counter[:size] if own_codes is None else own_codes, count, out=part)
+        if own_codes is not None:
+            part[own_codes < 0] = -1
         count, done = count + len(own), done + size
     return _merge_equal(Coded(keys[:count], codes))
 
@@ -68,7 +69,9 @@ def _measure(labels: Labels, column: int, piece: LabelPiece) -> int:
     """Return the words that a piece's longest label takes."""
     if piece.edges is None:
         return 1
-    longest, where = int(np.diff(piece.edges).max(initial=0)), f"column {labels.names[column]!r}"
+    sizes = buffers.empty((len(piece.edges) - 1,), piece.edges.dtype)
+    longest = int(np.subtract(piece.edges[1:], piece.edges[:-1], out=sizes).max(initial=0))
+    where = f"column {labels.names[column]!r}"
     if longest > LONGEST_LABEL:
         raise InvalidArgumentError(
             f"group_ids: {where} of {labels.label} has a label of {longest:,} bytes, and the "

@@ -134,4 +134,4 @@ def _convert(array: Any, dtype: np.dtype) -> LabelPiece:
     width = np.int32 if types.is_string(array.type) else np.int64
     edges = np.frombuffer(offsets, width, array.offset + len(array) + 1)[array.offset :]
     values = np.frombuffer(text or b"", np.uint8)[edges[0] : edges[-1]]
-    return LabelPiece(values, edges - edges[0], nulls=nulls)
+    return LabelPiece(values, edges - edges[0] if edges[0] else edges, nulls=nulls)

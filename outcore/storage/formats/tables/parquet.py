@@ -98,6 +98,40 @@ def _read_footer(version: _Version) -> Any:
         return import_arrow(".parquet").read_metadata(stream)
 
 
+def _open_reader(version: _Version, coded: list[str]) -> Any:
+    return import_arrow(".parquet").ParquetFile(
+        _open_bytes(version.file),
+        metadata=_read_footer(version),
+        read_dictionary=coded,
+        buffer_size=_BUFFER_BYTES,
+        pre_buffer=False,
+        page_checksum_verification=True,
+    )
+
+
+@lru_cache(maxsize=16)
+def _list_coded(version: _Version, names: tuple[str, ...]) -> list[str]:
+    """List the columns of text that are best read with their dictionaries, going by one group."""
+    footer = _read_footer(version)
+    leaves = map(footer.schema.column, range(footer.num_columns))
+    texts = {
+        leaf.path: at
+        for at, leaf in enumerate(leaves)
+        if leaf.path in names and leaf.physical_type == "BYTE_ARRAY"
+    }
+    if not texts:
+        return []
+    group = next(at for at in range(footer.num_row_groups) if footer.row_group(at).num_rows)
+    # pyarrow aborts the process when asked for a damaged chunk's size. Reading a row raises first.
+    next(_open_reader(version, []).iter_batches(1, [group], list(texts), use_threads=False))
+    chunks = {name: footer.row_group(group).column(at) for name, at in texts.items()}
+    return [
+        name
+        for name, chunk in chunks.items()
+        if chunk.total_uncompressed_size < _CODED_BYTES * chunk.num_values
+    ]
+
+
 class Table:
     """The `wanted` columns of `files`, whose rows follow one another.
 
@@ -161,18 +195,10 @@ class Table:
         """Return the types that a column has in the files. A file of nulls alone has none."""
         return {part.types[column] for part in self.parts} - {import_arrow().null()}
 
-    def may_have_nulls(self) -> bool:
-        """Whether the files' statistics leave it possible that one of the columns has a null."""
-        for part in self.parts:
-            footer = _read_footer(_Version(part.file, self._opening))
-            for group in map(footer.row_group, range(footer.num_row_groups)):
-                chunks = map(group.column, range(group.num_columns))
-                figures = [each.statistics for each in chunks if each.path_in_schema in part.names]
-                if not all(
-                    each and each.has_null_count and not each.null_count for each in figures
-                ):
-                    return True
-        return False
+    def has_nulls(self) -> bool:
+        """Whether any column has a null. This reads them, as statistics may be absent."""
+        pieces = self.read(range(len(self.names)), range(self.rows), 2**14)
+        return any(array.null_count for _, arrays in pieces for array in arrays)
 
     @property
     def decoding_bytes(self) -> int:
@@ -212,21 +238,10 @@ class Table:
         self, part: Part, group: int, names: Sequence[Any], batch_rows: int, coded_rows: int
     ) -> _Cursor:
         part.file.check()
-        footer, coded = _read_footer(_Version(part.file, self._opening)), []
-        for at in range(footer.num_columns if coded_rows else 0):
-            chunk = footer.row_group(group).column(at)
-            is_small = chunk.total_uncompressed_size < _CODED_BYTES * chunk.num_values
-            if chunk.path_in_schema in names and chunk.physical_type == "BYTE_ARRAY" and is_small:
-                coded.append(chunk.path_in_schema)
-        reader = import_arrow(".parquet").ParquetFile(
-            _open_bytes(part.file),
-            metadata=footer,
-            read_dictionary=coded,
-            buffer_size=_BUFFER_BYTES,
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )
+        version = _Version(part.file, self._opening)
+        coded = _list_coded(version, tuple(names)) if coded_rows else []
         size = coded_rows if len(coded) == len(names) and coded else batch_rows
+        reader = _open_reader(version, coded)
         return _Cursor(reader.iter_batches(size, [group], list(names), use_threads=False))
 
 
