@@ -372,8 +372,8 @@ UNSORTED_CASES = {
     ),
     "sparse_unsorted_min": Case(
         lambda rng, n: [-scattered(rng, tall(n), 0.03), rng.integers(0, 2 * n, n + 5)],
-        lambda data, ids: oc.unsorted_segment_min(data, ids, 2 * len(ids)),
-        by_segment(np.minimum, 0, lambda ids: 2 * len(ids)),
+        lambda data, ids: oc.unsorted_segment_min(data, ids, 4 * len(ids)),
+        by_segment(np.minimum, 0, lambda ids: 4 * len(ids)),
     ),
     "unsorted_cumprod": Case(
         keyed(lambda rows: 5),

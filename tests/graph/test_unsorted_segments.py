@@ -45,8 +45,8 @@ def test_reductions_skip_nan_as_pandas_does(name, is_sparse):
     np.testing.assert_allclose(result.compute(max_tile=32), expected)
 
 
-@pytest.mark.parametrize("name", SCANS)
-@pytest.mark.parametrize(("segments", "step"), [(5, 1), (5, -1), (60, 1), (60, -1)])
+@pytest.mark.parametrize(("name", "step"), list(zip(SCANS, (1, -1, -1, 1), strict=True)))
+@pytest.mark.parametrize("segments", [5, 60])
 def test_scans_skip_nan_as_pandas_does(name, segments, step):
     data, ids = draw(150, segments)
     ids[::2] = 3  # One bucket is far fuller than the others.

@@ -153,6 +153,7 @@ def test_ids_of_vectors_categories_and_folders(frame):
     np.testing.assert_allclose(totals.compute(), frame.groupby("flag").growth.sum())
 
 
+@pytest.mark.integration
 def test_sorted_labels_that_outgrow_the_sample_and_the_budget():
     names = np.char.add("k", np.char.zfill(np.arange(300_000).astype(str), 7)).astype(object)
     names[-1] = "the last label is the only long one"
@@ -224,6 +225,7 @@ def test_a_job_on_a_csv_resumes_with_ids_that_are_made_anew(frame, monkeypatch):
     assert len(made) == len(set(made)) == 6
 
 
+@pytest.mark.integration
 def test_a_table_on_workers(frame, client):
     frame.to_parquet("a.parquet", row_group_size=700)
     ids, labels = oc.group_ids("a.parquet", "ticker", client=client, max_tile=1000)

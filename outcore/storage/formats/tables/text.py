@@ -55,13 +55,16 @@ def import_text(
             for batch in _convert_file(file, header, schema, "string" in types)
         )
         try:
-            return Table(to, _write_parts(batches, schema, to), names, files)
+            parts = _write_parts(batches, schema, to)
         except _MisfitError as misfit:
             column = misfit.column
             misfits[column, types[tried[column]]] = misfit
             tried[column] += 1
             if tried[column] == len(types):
                 raise _explain(misfits.get((column, "float64"), misfit)) from None
+        else:
+            import_arrow().default_memory_pool().release_unused()
+            return Table(to, parts, names, files)
 
 
 def _explain(misfit: _MisfitError) -> FormatError:
