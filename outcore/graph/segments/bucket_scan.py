@@ -176,11 +176,10 @@ class ReturnedRows(Stage):
         # A worker knows only the layout of the stage that it reads, so all else is kept here.
         self._rule, self._buckets, self._counts = scans.rule, scans.records.buckets, scans.counts
         self._starts = [run.chunks.start for run in scans.runs]
-        self._holders: Any = np.empty((*self.layout.grid.counts, scans.counts.shape[1]), np.int64)
+        self._holders = np.empty((*self.layout.grid.counts, scans.counts.shape[1]), np.int64)
         for position, run in enumerate(scans.runs):
-            self._holders[
-                (slice(run.chunks.start, run.chunks.stop), *run.tile[1:], run.tile[0])
-            ] = position
+            own = self._holders[run.chunks.start : run.chunks.stop]
+            own[:, *run.tile[1:], run.tile[0]] = position
 
     def _list_pieces(self, coord: Coord) -> list[tuple[int, int, range]]:
         """List each bucket that has rows of a tile, with their run and their place in that."""
