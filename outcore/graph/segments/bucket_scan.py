@@ -178,7 +178,7 @@ class ReturnedRows(Stage):
         self._starts = [run.chunks.start for run in scans.runs]
         self._holders = np.empty((*self.layout.grid.counts, scans.counts.shape[1]), np.int64)
         for position, run in enumerate(scans.runs):
-            own = self._holders[run.chunks.start : run.chunks.stop]
+            own: Any = self._holders[run.chunks.start : run.chunks.stop]
             own[:, *run.tile[1:], run.tile[0]] = position
 
     def _list_pieces(self, coord: Coord) -> list[tuple[int, int, range]]:
