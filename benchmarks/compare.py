@@ -20,6 +20,7 @@ from workloads import (
     segments,
     sparse,
     sparse_cholesky,
+    tables,
     weights,
 )
 
@@ -38,6 +39,7 @@ WORKLOADS = {
         low_rank,
         sparse_cholesky,
         analyses,
+        tables,
     )
     for name, workload in module.WORKLOADS.items()
 }

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import scipy.linalg
 import scipy.sparse as sp
 
@@ -374,6 +375,53 @@ ANALYSIS_CASES = {
         regression,
         lambda x, y: oc.Tensor(multiply_gram(x._node, x[:2].T._node)),
         lambda x, y: x.T @ (x @ x[:2].T),
+    ),
+}
+
+
+def keyed(count):
+    """Rows with unsorted ids below `count(rows)`. One id has a third of the rows."""
+
+    def inputs(rng, n):
+        rows = n * n // 4
+        ids = rng.integers(0, count(rows), rows) * (rng.random(rows) < 0.67)
+        return [1 + random(rng, (rows, 2)) / n, ids]
+
+    return inputs
+
+
+def running_by_id(name, step=1):
+    def reference(data, ids):
+        return getattr(pd.DataFrame(data[::step]).groupby(ids[::step]), name)().to_numpy()[::step]
+
+    return reference
+
+
+def many_segments(ids):
+    """Enough for many result tiles, whether those are set by `max_tile` or by the budget."""
+    return len(ids) // 4 if len(ids) < 10**4 else 8 * len(ids)
+
+
+UNSORTED_CASES = {
+    "unsorted_max_in_buckets": Case(
+        keyed(lambda rows: rows // 4),
+        lambda data, ids: oc.unsorted_segment_max(data, ids, many_segments(ids)),
+        by_segment(np.maximum, 0, many_segments),
+    ),
+    "sparse_unsorted_min": Case(
+        lambda rng, n: [-scattered(rng, tall(n), 0.03), rng.integers(0, 2 * n, n + 5)],
+        lambda data, ids: oc.unsorted_segment_min(data, ids, 4 * len(ids)),
+        by_segment(np.minimum, 0, lambda ids: 4 * len(ids)),
+    ),
+    "unsorted_cumprod": Case(
+        keyed(lambda rows: 5),
+        lambda data, ids: oc.unsorted_segment_cumprod(data, ids, 5),
+        running_by_id("cumprod"),
+    ),
+    "unsorted_cummax_in_buckets": Case(
+        keyed(lambda rows: rows // 4),
+        lambda data, ids: oc.unsorted_segment_cummax(data, ids, many_segments(ids), reverse=True),
+        running_by_id("cummax", -1),
     ),
 }
 
