@@ -65,5 +65,8 @@ def group_in_memory(source: Any) -> tuple[np.ndarray, np.ndarray]:
     ids = np.full(len(values), -1, np.int32 if len(distinct) < 2**31 else np.int64)
     ids[~is_missing] = positions
     if distinct.dtype.kind == "O":
-        distinct = np.array(distinct.tolist())
+        narrowed = np.array(distinct.tolist())
+        # Large integers would be rounded if NumPy chose floats for them.
+        if narrowed.dtype.kind != "f" or narrowed.tolist() == distinct.tolist():
+            distinct = narrowed
     return ids, distinct.astype(TEXT) if distinct.dtype.kind == "U" else distinct

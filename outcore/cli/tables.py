@@ -27,7 +27,9 @@ class Grouped(NamedTuple):
     skipna: bool
     dtype: str | None
 
-    def describe(self, settings: Settings, output: str, options: dict[str, Any]) -> Target:
+    def describe(
+        self, settings: Settings, output: str, format: str, options: dict[str, Any]
+    ) -> Target:
         """Group the rows with the `options` of a run, and return the result with its labels."""
         from outcore.cli.jobs import Target
 
@@ -40,7 +42,7 @@ class Grouped(NamedTuple):
         result = op(data, ids, len(labels), skipna=self.skipna, dtype=dtype)
         coords = {name: (ids, each) if self.op in SCANS else each for name, each in columns.items()}
         names = [f"{name}_{self.op}" if name in coords else name for name in self.values]
-        return Target(result, output, None, names, coords)
+        return Target(result, output, format, names, coords)
 
 
 def _as_key(names: Sequence[str]) -> Any:
@@ -68,11 +70,14 @@ def save_grouped(settings: Settings, grouped: Grouped, output: str) -> None:
     from outcore.storage.files.locate import locate
     from outcore.storage.formats.registry import TABLES, format_named_by
 
-    if format_named_by(locate(output, settings.storage_options)) not in TABLES:
+    format = format_named_by(locate(output, settings.storage_options))
+    if format is None or format not in TABLES:
         raise click.UsageError(
             f"{output} has no place for labels; end it in .parquet, .csv or .tsv"
         )
-    jobs.save_described(settings, lambda options: grouped.describe(settings, output, options))
+    jobs.save_described(
+        settings, lambda options: grouped.describe(settings, output, format.name, options)
+    )
 
 
 def open_triplets(

@@ -22,7 +22,7 @@ from outcore.storage.formats.netcdf import CLASSIC, open_netcdf
 from outcore.storage.formats.npy import open_flat, open_npy
 from outcore.storage.formats.npz import open_npz
 from outcore.storage.formats.packing import warn_if_packed
-from outcore.storage.formats.tables.names import PARQUET_SUFFIXES
+from outcore.storage.formats.tables.names import PARQUET_SUFFIXES, is_zarr
 from outcore.storage.formats.zarr.array import ZarrGroups, open_zarr
 from outcore.storage.formats.zarr.files import FolderFiles, ZippedFiles
 from outcore.storage.source import Data
@@ -131,6 +131,8 @@ def choose_output_format(location: Location, name: str | None) -> Format:
         return WRITABLE[name]
     format = format_named_by(location) or ZARR
     if format is SAFETENSORS:  # Released versions wrote Zarr under such a name, with a warning.
+        return ZARR
+    if format in TABLES and is_zarr(location):  # Released versions wrote Zarr under such names.
         return ZARR
     if format.write is None or format.false_suffix(location) in _REFUSED:
         suffixes = ", ".join(s for each in WRITABLE.values() for s in each.suffixes)

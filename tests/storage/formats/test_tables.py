@@ -1,6 +1,7 @@
 """Parquet and CSV in and out, and ids from their labels."""
 
 import gzip
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -12,6 +13,7 @@ import scipy.sparse as sp
 from click.testing import CliRunner
 
 import outcore as oc
+from outcore.base.errors import FormatError, UnsupportedError
 from outcore.cli import main
 from outcore.scheduling.running import threads
 
@@ -245,3 +247,55 @@ def test_triplets_become_a_sparse_matrix():
     np.testing.assert_array_equal(sp.load_npz("out.npz").toarray(), counts.toarray())
     with pytest.raises(oc.OutcoreError, match="entry 1 has column -1"):
         oc.from_triplets([0, 1], [0, -1]).compute()
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.pq", "a.tsv"])
+def test_a_zarr_store_named_as_a_table_is_still_the_finished_job(name):
+    with pytest.warns(Warning, match="format zarr"):
+        oc.save(oc.asarray([1.0, 2.0]) * 2, name, format="zarr")
+    assert oc.save(oc.asarray([1.0, 2.0]) * 2, name).compute().tolist() == [2, 4]
+    assert oc.open(name).compute().tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("cells", [["1", str(2**64 - 1)], ["-1", f"+{2**53 + 1}"]])
+def test_large_integers_in_text_are_exact(cells):
+    Path("a.csv").write_text("\n".join(["v", *cells]))
+    assert oc.open("a.csv", "v").compute().tolist() == list(map(int, cells))
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [("a,0xFFFFFFFFFFFFFFFF", "not a number"), ("a,true\nb,", "row 2 is missing")],
+)
+def test_a_cell_that_has_no_value_is_named(rows, message):
+    Path("a.csv").write_text(f"k,v\n{rows}\n")
+    with pytest.raises(FormatError, match=message):
+        oc.open("a.csv", "v")
+
+
+def test_a_folder_does_not_lose_a_compressed_part():
+    Path("parts").mkdir()
+    Path("parts/a.csv").write_text("v\n1\n")
+    Path("parts/b.csv.bz2").write_bytes(b"BZh9")
+    with pytest.raises(FormatError, match="decompress"):
+        oc.open("parts", "v")
+
+
+def test_dates_in_different_units_do_not_wrap_around():
+    for name, day, unit in ("a", "9999-12-31", "us"), ("b", "2020-01-01", "ns"):
+        pq.write_table(pa.table({"v": np.array([day], f"M8[{unit}]")}), f"{name}.parquet")
+    with pytest.raises(UnsupportedError, match="9999-12-31"):
+        oc.group_ids("*.parquet", "v")
+    pq.write_table(pa.table({"v": np.array(["2020-01-01", "NaT"], "M8[D]")}), "a.parquet")
+    assert oc.group_ids("*.parquet", "v")[0].compute().tolist() == [0, -1, 0]
+
+
+def test_large_integer_labels_in_a_list_stay_distinct():
+    labels = [-1, 2**63 + 1, 2**63 + 2]
+    assert oc.group_ids(labels)[1].tolist() == labels
+
+
+def test_labels_that_look_like_dates_stay_text():
+    labels = ["SEPT2", "1-Mar", "9 AM", "MAY", "MARS1"]
+    oc.save(oc.asarray(np.arange(5)), "a.csv", coords={"k": labels})
+    assert pd.read_csv("a.csv").k.tolist() == ["'SEPT2", "'1-Mar", "'9 AM", "MAY", "MARS1"]

@@ -100,7 +100,13 @@ class TableLabels(Labels):
     def read_pieces(self, rows: range, most: int) -> Iterator[list[LabelPiece]]:
         columns = range(len(self.names))
         for _, arrays in self.table.read(columns, rows, min(most, BATCH_ROWS), most):
-            yield list(map(_convert, arrays, self.dtypes))
+            try:
+                pieces = list(map(_convert, arrays, self.dtypes))
+            except OverflowError as error:
+                raise UnsupportedError(
+                    f"{self.label}: {error}; write all the files with one unit of time"
+                ) from None
+            yield pieces
 
 
 def _find_label_dtype(kind: Any) -> np.dtype | None:
@@ -112,6 +118,16 @@ def _find_label_dtype(kind: Any) -> np.dtype | None:
     if types.is_timestamp(kind):
         return np.dtype(f"M8[{kind.unit}]")
     return None if types.is_decimal(kind) else find_dtype(kind)
+
+
+def _widen(values: np.ndarray, dtype: np.dtype, nulls: np.ndarray | None) -> np.ndarray:
+    """Convert to the files' common dtype. NumPy lets a date wrap around in a finer unit."""
+    if dtype.kind == "M" and values.dtype != dtype:
+        values = values if nulls is None else np.where(nulls, np.zeros((), values.dtype), values)
+        step = np.ones(1, np.int64).view(values.dtype).astype(dtype).view(np.int64).item()
+        if (is_outside := abs(values.view(np.int64)) > (2**63 - 1) // step).any():
+            raise OverflowError(f"the label {values[is_outside][0]} does not fit {dtype}")
+    return values.astype(dtype, copy=False)
 
 
 def _convert(array: Any, dtype: np.dtype) -> LabelPiece:
@@ -127,7 +143,7 @@ def _convert(array: Any, dtype: np.dtype) -> LabelPiece:
     if dtype != TEXT:
         own = _find_label_dtype(array.type)
         stored = view_values(array, np.int32 if types.is_date32(array.type) else own)
-        return LabelPiece(stored.astype(own, copy=False).astype(dtype, copy=False), nulls=nulls)
+        return LabelPiece(_widen(stored.astype(own, copy=False), dtype, nulls), nulls=nulls)
     if types.is_string_view(array.type):
         array = array.cast("large_string")
     _, offsets, text = array.buffers()

@@ -17,6 +17,7 @@ PARQUET_SUFFIXES = ".parquet", ".pq", ".parq"
 TEXT_SUFFIXES = ".csv", ".tsv", ".csv.gz", ".tsv.gz"
 _SUFFIXES = (*PARQUET_SUFFIXES, *TEXT_SUFFIXES)
 _ZARR_MARKERS = "zarr.json", ".zarray", ".zgroup"
+_PACKED = re.compile(r"(?i)\.([ct]sv|parquet)\.(bz2|xz|zst|zip|lz4|snappy|gzip)$|\.parquet\.gz$")
 _MOST_SHOWN = 20
 
 
@@ -25,11 +26,16 @@ def import_arrow(part: str = "") -> ModuleType:
     return require(f"pyarrow{part}", "tables", "A Parquet or CSV table")
 
 
+def is_zarr(location: Location) -> bool:
+    """Whether this is a Zarr folder, whatever its name."""
+    return location.is_folder() and any((location / name).exists() for name in _ZARR_MARKERS)
+
+
 def is_table(location: Location) -> bool:
     """Whether this is named as a table, or is a folder of tables and not Zarr."""
     if not location.is_folder():
         return location.name.lower().endswith(_SUFFIXES) and location.exists()
-    if any((location / marker).exists() for marker in _ZARR_MARKERS):
+    if is_zarr(location):
         return False
     return any(name.lower().endswith(_SUFFIXES) or "=" in name for name in location.children())
 
@@ -68,6 +74,9 @@ def list_files(location: Location) -> list[Location]:
     names = (name for name in location.files() if not re.search(r"(^|/)[._]", name))
     # Hive and Athena give their files no ending.
     files = [location / name for name in names]
+    for each in files:
+        if _PACKED.search(each.name) and not is_parquet(each):
+            raise FormatError(f"{each} is compressed in a way that is not read; decompress it")
     files = [each for each in files if each.name.lower().endswith(_SUFFIXES) or is_parquet(each)]
     if not files:
         raise FormatError(f"{location} holds no Parquet or CSV file; check the path")

@@ -20,7 +20,7 @@ from outcore.storage.formats.tables.header import DELIMITERS, Header, find_heade
 from outcore.storage.formats.tables.names import find_columns, import_arrow
 from outcore.storage.formats.tables.parquet import Table
 
-NUMBER_TYPES = "int64", "float64", "bool"
+NUMBER_TYPES = "int64", "uint64", "float64", "bool"
 LABEL_TYPES = "int64", "string"
 _MISSING_NUMBERS = "", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"
 _BLOCK_BYTES = MiB // 2
@@ -60,14 +60,22 @@ def import_text(
             column = misfit.column
             misfits[column, types[tried[column]]] = misfit
             tried[column] += 1
+            # Only a large integer is worth a pass over the file as uint64.
+            if "uint64" in types[tried[column] :][:1] and not misfit.cell.lstrip("+").isdigit():
+                tried[column] += 1
             if tried[column] == len(types):
-                raise _explain(misfits.get((column, "float64"), misfit)) from None
+                raise _explain(misfits.get((column, "float64"), misfit), misfit) from None
         else:
             import_arrow().default_memory_pool().release_unused()
             return Table(to, parts, names, files)
 
 
-def _explain(misfit: _MisfitError) -> FormatError:
+def _explain(misfit: _MisfitError, last: _MisfitError) -> FormatError:
+    if misfit.cell.lower() in ("true", "false") and last.cell in _MISSING_NUMBERS:
+        return FormatError(
+            f"{last.place} is missing, and a column of true and false has no NaN; fill the cell, "
+            "or write the column as 1 and 0"
+        )
     remedy = "mend the cell or, to use the column as labels, call oc.group_ids"
     if re.fullmatch(r"[-+]?[\d.' \xa0]*,[\d,.]+([eE][-+]?\d+)?", misfit.cell):
         remedy = (
@@ -137,6 +145,12 @@ def _convert_numbers(cells: Any, kind: Any) -> Any:
     arrow, compute = import_arrow(), import_arrow(".compute")
     if arrow.types.is_floating(kind):
         cells = compute.if_else(compute.is_in(cells, arrow.array(_MISSING_NUMBERS)), None, cells)
+    elif arrow.types.is_integer(kind):
+        # Arrow refuses a plus sign, and takes hexadecimal, in which large numbers turn negative.
+        if compute.starts_with(cells, "+").true_count:
+            cells = compute.replace_substring_regex(cells, r"^\+(\d)", r"\1")
+        if compute.ascii_is_decimal(compute.ascii_ltrim(cells, "-")).false_count:
+            return None
     return _try_cast(cells, kind)
 
 

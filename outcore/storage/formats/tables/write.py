@@ -18,7 +18,14 @@ from outcore.storage.source import Source
 _MOST_GROUP_ROWS = 2**20
 _LABEL_ROWS = 2**16
 # A spreadsheet would run the first kind of text, and turn the others into numbers or dates.
-_NOT_TEXT = r"^([=+\-@\t\r']|(?i:true|false)$|[\s$(.]*\d[\d\s.,:/%)eE+\-]*$)"
+_MONTH = (
+    "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|"
+    "oct(ober)?|nov(ember)?|dec(ember)?"
+)
+_NOT_TEXT = (
+    r"^([=+\-@\t\r']|(?i:true|false)$|[\s$(.]*\d[\d\s.,:/%)eE+\-]*$"
+    rf"|(?i:\d+[ /-]?({_MONTH})[\d ,/-]*|({_MONTH})[ /-]?\d[\d ,/-]*|\d[\d:]* ?[ap]m)$)"
+)
 _ISO_DATE = r"^\d{4}-\d\d-\d\d([ T][\d:.]+)?$"
 
 
