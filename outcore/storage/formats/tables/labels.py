@@ -98,7 +98,7 @@ class TableLabels(Labels):
         return 2 * len(self.names) * self.table.decoding_bytes
 
     def read_pieces(self, rows: range, most: int) -> Iterator[list[LabelPiece]]:
-        columns = range(len(self.names))
+        columns, is_plain = range(len(self.names)), False
         for _, arrays in self.table.read(columns, rows, min(most, BATCH_ROWS), most):
             try:
                 pieces = list(map(_convert, arrays, self.dtypes))
@@ -107,6 +107,9 @@ class TableLabels(Labels):
                     f"{self.label}: {error}; write all the files with one unit of time"
                 ) from None
             yield pieces
+            is_plain |= any(each.codes is None for each in pieces)
+        if is_plain:  # Arrow would keep its buffers while the keys, which are many, are ordered.
+            import_arrow().default_memory_pool().release_unused()
 
 
 def _find_label_dtype(kind: Any) -> np.dtype | None:
