@@ -50,7 +50,7 @@ def scanpy_components(trial):
         cells = anndata.AnnData(x.astype(float))
         scanpy.pp.pca(cells, COMPONENTS, svd_solver="covariance_eigh")
         cells.obsm["X_pca"].compute()
-    return cells.uns["pca"]["variance"]
+    return cells.uns["pca"]["variance"] * CELLS / (CELLS - 1)  # This path divides by the rows.
 
 
 def sklearn_components(solver, trial):

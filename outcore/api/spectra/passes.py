@@ -31,14 +31,14 @@ class Passes:
         self._folder = None if checkpoint is None else locate(checkpoint, op=op).path
         self._is_local, self._memory = not session.budget.workers, session.budget.memory
         self._room = session.budget.room(compiled=True) if self._is_local else free_memory()
-        self._held, self._task_room = 0, session.budget.room(compiled=True)
+        self._held, self._task_room = 0, session.budget.room(compiled=False)
 
     def fits(self, size: int) -> bool:
         """Whether this process can hold `size` more bytes, and leave enough for the tasks."""
         return self._held + size <= 0.6 * self._room
 
     def fits_a_task(self, size: int) -> bool:
-        """Whether a task can hold `size` bytes with ease, whatever this process holds."""
+        """Whether a dense task can hold `size` bytes with ease, whatever this process holds."""
         return size <= 0.3 * self._task_room
 
     def reserve(self, size: int) -> None:

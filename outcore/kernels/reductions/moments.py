@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from outcore.base import buffers
+
 
 class Moments:
     """A reduction whose state has four planes: pivot, offset, squared deviations and count."""
@@ -28,7 +30,11 @@ class Moments:
     def absorb_axes(self, state: np.ndarray, data: np.ndarray, axes: Sequence[int]) -> None:
         """Add `data`, reduced over `axes`. This allocates `data` again in the state's dtype."""
         axes, count = tuple(axes), data.size // state[:1].size
-        deviations = data.astype(state.dtype)
+        if data.flags.c_contiguous:  # On a worker, fresh memory takes longer than the arithmetic.
+            deviations = buffers.empty(data.shape, state.dtype)
+            deviations[...] = data
+        else:
+            deviations = data.astype(state.dtype)
         pivot = deviations.sum(axes, keepdims=True) / max(1, count)
         deviations -= pivot
         total = deviations.sum(axes)
