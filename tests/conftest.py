@@ -1,3 +1,4 @@
+import gc
 import runpy
 import sys
 
@@ -8,6 +9,11 @@ from distributed import Client
 from helpers import DATA, ROOT, figures, local_cluster
 from outcore.scheduling import analyses
 from strict_runs import check_reads
+
+
+def pytest_collection_finish():
+    # Every full garbage collection would otherwise walk all the modules and collected tests.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 from distributed import LocalCluster
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -43,3 +44,9 @@ def figures(text):
     """The numbers that an example printed, by their labels."""
     pairs = (line.split(": ") for line in text.splitlines())
     return {label: [float(each) for each in numbers.split()] for label, numbers in pairs}
+
+
+def keep_quick(values, quick):
+    """Parameters for a test, of which all but those in `quick` wait for `make integration`."""
+    slow = pytest.mark.integration
+    return [pytest.param(each, marks=() if each in quick else slow) for each in values]

@@ -9,6 +9,7 @@ from differential import (
     FIRST_WEIGHTS_SEED,
     check_case,
 )
+from helpers import keep_quick
 from strict_runs import run_strictly
 
 # These seeds reach a transpose that is undone, and the freeing of a stage that no task needs.
@@ -16,11 +17,11 @@ RARE_SEEDS = 1245, 1800, 4908
 FACTOR_SEEDS = range(FIRST_FACTOR_SEED, FIRST_FACTOR_SEED + 25)
 ANALYSIS_SEEDS = range(FIRST_ANALYSIS_SEED, FIRST_ANALYSIS_SEED + 30)
 TABLE_SEEDS = range(FIRST_TABLE_SEED, FIRST_TABLE_SEED + 12)
+SEEDS = *range(150), *RARE_SEEDS, *FACTOR_SEEDS, *ANALYSIS_SEEDS, *TABLE_SEEDS
+QUICK_SEEDS = *range(50), *RARE_SEEDS, *FACTOR_SEEDS[:10], *ANALYSIS_SEEDS[:15], *TABLE_SEEDS
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(150), *RARE_SEEDS, *FACTOR_SEEDS, *ANALYSIS_SEEDS, *TABLE_SEEDS]
-)
+@pytest.mark.parametrize("seed", keep_quick(SEEDS, QUICK_SEEDS))
 def test_a_random_composition_matches_numpy(seed, tmp_path):
     with run_strictly(seed):
         check_case(seed, tmp_path)

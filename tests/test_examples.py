@@ -54,6 +54,7 @@ def test_gaussian_process_on_mauna_loa(example, data, tmp_path):
     assert_process_matches(printed, years, np.array(co2), 5)
 
 
+@pytest.mark.integration
 def test_gaussian_process_on_workers(monkeypatch):
     script = EXAMPLES / "gaussian_process.py"
     command = [

@@ -9,7 +9,7 @@ import pytest
 from partial_runs import split_every_tile
 
 import outcore as oc
-from helpers import GOLDEN
+from helpers import GOLDEN, keep_quick
 from strict_runs import shuffle_tasks
 
 CASES = json.loads((GOLDEN / "cases.json").read_text())
@@ -63,7 +63,7 @@ def test_on_threads(case, max_tile, tmp_path):
         check(case, tmp_path, max_tile=max_tile)
 
 
-@pytest.mark.parametrize("max_tile", [None, 7, 16])
+@pytest.mark.parametrize("max_tile", keep_quick([None, 7, 16], [16]))
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_on_worker_processes(case, max_tile, tmp_path, client):
     check(case, tmp_path, max_tile=max_tile, client=client)

@@ -2,13 +2,12 @@ import re
 
 import pytest
 
-from helpers import ROOT
+from helpers import ROOT, keep_quick
 
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
 def outputs(notebook):
@@ -24,7 +23,7 @@ def execute(notebook, folder):
     return nbclient.NotebookClient(notebook, timeout=120, resources=resources).execute()
 
 
-@each_notebook
+@pytest.mark.parametrize("path", keep_quick(NOTEBOOKS, NOTEBOOKS[:1]), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_leaves_no_files(path, tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
     monkeypatch.setenv("OUTCORE_NOTEBOOKS_SMALL", "1")
@@ -33,7 +32,7 @@ def test_a_notebook_runs_and_leaves_no_files(path, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@each_notebook
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_is_committed_with_small_clean_outputs(path):
     notebook = nbformat.read(path, 4)
     assert has_plot(notebook)
@@ -74,6 +73,7 @@ client.close()
 """
 
 
+@pytest.mark.integration
 def test_an_interrupted_cell_leaves_a_job_to_resume_and_its_cluster(tmp_path):
     cell = nbformat.v4.new_code_cell(INTERRUPTED)
     found = outputs(execute(nbformat.v4.new_notebook(cells=[cell]), tmp_path))

@@ -56,7 +56,7 @@ def test_every_shape_of_tree(name, max_tile):
 
 @pytest.mark.parametrize(
     ("name", "dtype", "max_tile"),
-    [("cube", "float32", 14), ("cube", "complex64", 14)]
+    [("cube", "float32", 14), pytest.param("cube", "complex64", 14, marks=pytest.mark.integration)]
     + [(name, "complex128", edge) for name in ("cube", "full") for edge in (14, 40, None)],
 )
 def test_every_dtype(name, dtype, max_tile):

@@ -185,6 +185,7 @@ def test_a_broken_page_does_not_touch_the_run(plain_client, monkeypatch, tmp_pat
     np.testing.assert_allclose(np.diag(factor @ factor.T), 1)
 
 
+@pytest.mark.integration
 def test_a_snapshot_of_100_000_tiles_is_small():
     session = new_session("test", {"max_tile": 1})
     prepared = plan_saving(session, [np.exp(oc.asarray(np.ones((250, 400))))._node])

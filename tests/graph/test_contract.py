@@ -3,6 +3,7 @@
 import tracemalloc
 import zlib
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from cases import assert_right, stored
 from helpers import dense
 from outcore.api.conversion import new_session
 from outcore.api.running import save_in, saving
+from outcore.kernels.jit import compile as compiling
 from outcore.scheduling.planning import overlap
 from outcore.scheduling.running import task as tasks
 from outcore.scheduling.running import threads
@@ -81,7 +83,12 @@ def test_tasks_hold_and_move_what_the_plan_says(name, rng, tmp_path, on_task, mo
 
     plan = oc.plan(tensor, **options)
     on_task(measured)
+    monkeypatch.setattr(compiling, "_compile", compiler := Mock(wraps=compiling._compile))
     result, run = save_watched(tensor, tmp_path / "out", **options)
+    if excess and compiler.called:
+        # The small run above did not need some kernel, so Numba's own memory was traced.
+        excess.clear()
+        save_watched(tensor, tmp_path / "again", **options)
     assert_right(case, arrays, result.compute())
     assert not excess
     assert plan.peak_memory <= 24 * 2**20
@@ -132,6 +139,7 @@ def test_resumes_at_the_tile_with_the_same_bits(name, rng, tmp_path, on_task):
 
 
 # Last, so that no scheduler runs in this process while allocations are traced above.
+@pytest.mark.integration
 def test_matches_the_reference_on_workers(name, rng, client, tmp_path, scratch):
     case = CASES[name]
     arrays = case.inputs(rng, 97)

@@ -410,6 +410,7 @@ def test_dask_arrays_in_and_out(on_workers, client, tmp_path):
         )
 
 
+@pytest.mark.integration
 def test_sparse_dask_arrays_in_and_out():
     matrix = counting((30, 20)) * (counting((30, 20)) > 3)
     tensor = oc.asarray(da.from_array(sparse.COO(matrix), chunks=(7, 9), asarray=False))

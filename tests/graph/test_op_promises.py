@@ -12,7 +12,7 @@ import sparse
 import zarr
 
 import outcore as oc
-from helpers import dense, positive_definite, random
+from helpers import dense, keep_quick, positive_definite, random
 from outcore.graph.core import cost
 from outcore.storage.tiles.dense import DenseStore
 
@@ -132,7 +132,7 @@ def test_ids_may_be_computed(rng):
     np.testing.assert_array_equal(result, [0, *[3] * 16, 2])
 
 
-@pytest.mark.parametrize("kernel", ["compiled", "pydata"])
+@pytest.mark.parametrize("kernel", keep_quick(["compiled", "pydata"], ["compiled"]))
 def test_both_sparse_kernels_take_both_libraries_arrays(kernel, rng):
     a = sp.random_array((30, 40), density=0.03, rng=rng)
     b = random(rng, (40, 5))
@@ -167,6 +167,7 @@ def test_a_small_gram_matrix_uses_every_worker():
     )
 
 
+@pytest.mark.integration
 def test_more_than_2_to_the_33_columns(tmp_path):
     columns = np.array([5, 2**33 + 9, 2**34 - 1])
     wide = sp.csr_array(([1.0, 2.0, 3.0], columns, [0, 2, 3]), shape=(2, 2**34))
@@ -186,6 +187,7 @@ def test_nothing_densifies_silently(densifying):
 
 
 @pytest.mark.parametrize("tiles", [1, 5])
+@pytest.mark.integration
 def test_products_of_the_public_matrices(tiles, data):
     for path in sorted(data.glob("*.mtx*")):
         expected, tensor = scipy.io.mmread(path, spmatrix=False), oc.open(path)

@@ -119,7 +119,7 @@ def try_one(sample, seed, folder):
         shutil.copytree(original, path, dirs_exist_ok=True)
         victim = rng.choice(sorted(each for each in path.rglob("*") if each.is_file()))
     elif sample == "graph.pbtxt":
-        nodes = read_nodes(locate(original)).values()
+        nodes = read_nodes(locate(original))[0].values()
         (victim := path).write_text("".join(f"node {{ {node} }}\n" for node in nodes))
     else:
         victim = shutil.copyfile(original, path)

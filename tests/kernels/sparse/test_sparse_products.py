@@ -10,6 +10,7 @@ import pytest
 import scipy.sparse
 from scipy.sparse import csc_array, csr_array, random_array
 
+from helpers import keep_quick
 from outcore.kernels.sparse.products import (
     KERNELS,
     add_measured_product,
@@ -48,6 +49,8 @@ DENSE = {
 FORMS = SPARSE | DENSE
 PAIRS = [pair for pair in itertools.product(FORMS, FORMS) if set(pair) & set(SPARSE)]
 SHAPES = [(1, 1, 1), (70, 90, 1), (1, 90, 70), (9, 1, 7), (67, 131, 83), (150, 2100, 21)]
+# The library `sparse` compiles its loops anew in every process, which is slow.
+EACH_KERNEL = keep_quick(KERNELS, ["compiled"])
 EMPTY_SHAPES = [(0, 3, 4), (3, 0, 4), (3, 4, 0)]
 
 
@@ -79,7 +82,7 @@ def check(function, a, b, product, **options):
     np.testing.assert_array_equal(whole, expected)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", EACH_KERNEL)
 @pytest.mark.parametrize(("left", "right"), PAIRS)
 def test_every_orientation(left, right, kernel):
     rng = np.random.default_rng(0)
@@ -110,7 +113,9 @@ def test_overwriting_clears_long_stretches_of_empty_rows(filled):
         np.testing.assert_array_equal(acc, a @ b)
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.complex64, np.int8, np.uint64, bool])
+@pytest.mark.parametrize(
+    "dtype", keep_quick(["float64", "complex64", "int8", "uint64", "bool"], ["float64", "int8"])
+)
 def test_other_dtypes(dtype):
     rng = np.random.default_rng(1)
     for (m, k, n), density in itertools.product(SHAPES, (0.1, 1)):
@@ -130,7 +135,7 @@ def test_64_bit_indices():
         check(add_sparse_product, wide_indices(form(a)), wide_indices(form(b)), a @ b)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", EACH_KERNEL)
 @pytest.mark.parametrize(("left", "right"), PAIRS)
 def test_absent_entries_ignore_nan(left, right, kernel):
     rng = np.random.default_rng(3)
@@ -143,7 +148,7 @@ def test_absent_entries_ignore_nan(left, right, kernel):
         check(add_sparse_product, FORMS[left](a), FORMS[right](b), expected, kernel=kernel)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", EACH_KERNEL)
 @pytest.mark.parametrize("density", [0.01, 0.15, 0.9])
 def test_lower_triangle(density, kernel):
     x = matrix(np.random.default_rng(4), (300, 700), density)
@@ -153,7 +158,7 @@ def test_lower_triangle(density, kernel):
         np.testing.assert_array_equal(np.tril(acc), np.tril(x.T @ x + 1))
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", EACH_KERNEL)
 @pytest.mark.parametrize(("left", "right"), list(itertools.product(DENSE, DENSE)))
 def test_measured_product(left, right, kernel):
     rng = np.random.default_rng(5)
@@ -164,7 +169,7 @@ def test_measured_product(left, right, kernel):
         check(add_measured_product, *operands, a @ b, skip_zeros_of=None, kernel=kernel)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", EACH_KERNEL)
 @pytest.mark.parametrize("skip", [None, "a", "b"])
 @pytest.mark.parametrize("shape", [(70, 67, 90), (1, 67, 90), (70, 67, 1), (5, 1, 4)])
 def test_measured_nan_rules(shape, skip, kernel):
@@ -188,7 +193,7 @@ def assert_canonical(result):
     assert fresh.has_canonical_format
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", EACH_KERNEL)
 @pytest.mark.parametrize(("left", "right"), list(itertools.product(SPARSE, SPARSE)))
 def test_sparse_result(left, right, kernel):
     rng = np.random.default_rng(7)
@@ -199,7 +204,7 @@ def test_sparse_result(left, right, kernel):
         np.testing.assert_array_equal(result.toarray(), a @ b)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", EACH_KERNEL)
 def test_billions_of_columns(kernel):
     rng = np.random.default_rng(8)
     a, b = matrix(rng, (20, 30), 0.2), matrix(rng, (30, 64), 0.2)

@@ -52,6 +52,7 @@ def test_an_everyday_function_has_no_doubt_and_its_released_digest(kind):
         assert identity["functions"][0][1] == RELEASED["digests"][kind]
 
 
+@pytest.mark.integration
 def test_identities_are_the_same_in_another_process(tmp_path):
     code = f"""
 import json, sys; sys.dont_write_bytecode = True

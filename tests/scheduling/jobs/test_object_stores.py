@@ -63,6 +63,7 @@ def s3(options):
     return Folder(options)
 
 
+@pytest.mark.integration
 def test_a_job_resumes_on_a_cluster_and_shows_its_credentials_nowhere(s3, source, gate, processes):
     processes.start_worker(env=ENVIRONMENT)
     processes.wait_for_workers(1)

@@ -124,6 +124,7 @@ SPECIAL = {
     "quantize": {"min_range": -1.0, "max_range": 9.0},
     "Dequantize": {"input": CODES},
     "QuantizedMul": {"x": CODES, "y": CODES},
+    "from_triplets": {"rows": IDS, "columns": IDS[::-1], "values": A[0], "shape": [9, 8]},
     "quantized_matmul": {"a": A, "b": oc.quantize(B, axis=1)},
     "QuantizedAdd": {"x": CODES, "y": CODES},
     "QuantizedMatMul": {"a": CODES, "b": CODES.T},
@@ -133,7 +134,7 @@ SPECIAL = {
 SETTINGS = [False, True, -2, 4, 2.5, "float16", "qint8", "SCALED", "MIN_FIRST", "HALF_TO_EVEN"]
 NOT_OPS = {"compute", "save", "submit", "plan", "open", "import_graphdef", "compile", "grad"}
 NOT_OPS |= {"immutable_const", "ImmutableConst", "map_blocks", "pairwise"}
-NOT_OPS |= {"svd", "eigh"}  # These run when they are called.
+NOT_OPS |= {"svd", "eigh", "group_ids"}  # These run when they are called.
 OPS = {
     name: function
     for module in (oc, oc.raw_ops)
@@ -161,13 +162,12 @@ def compute_text(tensors):
 @pytest.mark.parametrize("name", OPS)
 def test_an_argument_changes_the_identity_or_leaves_the_values_alone(name):
     op, parameters = OPS[name], inspect.signature(OPS[name]).parameters
-    arguments = {
-        key: REQUIRED[key] for key, each in parameters.items() if each.default is each.empty
-    }
-    arguments |= SPECIAL.get(name, {})
+    known = REQUIRED | SPECIAL.get(name, {})
+    required = [key for key, each in parameters.items() if each.default is each.empty]
+    arguments = {key: known[key] for key in required if key != "options"} | SPECIAL.get(name, {})
     before = list_tensors(op(**arguments))
     identity, changes = identify([each._node for each in before], ()), 0
-    for key in parameters.keys() - {"name"}:
+    for key in parameters.keys() - {"name", "options"}:
         given = arguments.get(key)
         others = [given[::-1] * 2] if isinstance(given, np.ndarray) else SETTINGS
         others = [given[:, ::-1]] if isinstance(given, oc.Tensor) else others

@@ -141,6 +141,7 @@ def test_a_frozen_worker_is_waited_for_until_dask_drops_it(processes, start, gat
     assert list(out.parent.iterdir()) == [out]
 
 
+@pytest.mark.integration
 def test_a_frozen_worker_that_dask_never_drops_is_named(
     processes, start, source, gate, out, monkeypatch
 ):
@@ -179,6 +180,7 @@ def test_a_task_that_kills_its_workers_stops_the_job(processes, out):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.integration
 def test_a_lost_scheduler_stops_the_job(number, start, hurry, source, gate, out, tmp_path_factory):
     with DaskProcesses(tmp_path_factory.mktemp("dask")) as own:
         run = start(own.with_workers(1))

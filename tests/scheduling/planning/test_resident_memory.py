@@ -11,7 +11,7 @@ from distributed import Client
 
 import outcore as oc
 from cases import CASES, stored
-from helpers import local_cluster
+from helpers import keep_quick, local_cluster
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 
@@ -50,7 +50,7 @@ def tight_client():
         yield client
 
 
-@pytest.mark.parametrize("name", SIZES)
+@pytest.mark.parametrize("name", keep_quick(SIZES, ["cholesky", "segment_prod", "sparse_dense"]))
 def test_the_peak_stays_within_the_budget(name, tmp_path, tight_client):
     case, (first, second) = CASES[name], (tmp_path / "first", tmp_path / "second")
     first.mkdir(), second.mkdir()
