@@ -56,7 +56,10 @@ def test_every_shape_of_tree(name, max_tile):
 
 @pytest.mark.parametrize(
     ("name", "dtype", "max_tile"),
-    [("cube", "float32", 14), pytest.param("cube", "complex64", 14, marks=pytest.mark.integration)]
+    [
+        pytest.param("cube", dtype, 14, marks=pytest.mark.integration)
+        for dtype in ("float32", "complex64")
+    ]
     + [(name, "complex128", edge) for name in ("cube", "full") for edge in (14, 40, None)],
 )
 def test_every_dtype(name, dtype, max_tile):

@@ -244,7 +244,11 @@ def peak_of(run):
 
 @pytest.mark.parametrize(
     ("kernel", "dtype"),
-    [("compiled", np.float32), ("compiled", np.float64), ("pydata", np.float32)],
+    [
+        ("compiled", np.float32),
+        ("compiled", np.float64),
+        pytest.param("pydata", np.float32, marks=pytest.mark.integration),
+    ],
 )
 @pytest.mark.parametrize(
     ("shape", "left", "right"),

@@ -78,23 +78,25 @@ def test_a_users_function_stays_on_its_tasks_thread(slow_down, tmp_path):
 
 
 def test_the_next_tile_is_computed_while_one_is_committed(tmp_path, monkeypatch):
-    started, write = threading.Semaphore(0), DenseStore.write
+    started, has_second_started, write = [], threading.Event(), DenseStore.write
 
     def count(block):
-        started.release()
+        started.append(block.shape)
+        if len(started) > 1:
+            has_second_started.set()
         return block
 
     def write_after_the_next_has_started(store, coord, block):
-        if not overlapped:
-            overlapped.append(started.acquire(timeout=30) and started.acquire(timeout=30))
+        assert has_second_started.wait(30)
+        written.append(coord)
         write(store, coord, block)
 
-    overlapped, values = [], np.broadcast_to(oc.asarray(1.0), (1024, 1024))
+    written, values = [], np.broadcast_to(oc.asarray(1.0), (1024, 1024))
     monkeypatch.setattr(DenseStore, "write", write_after_the_next_has_started)
     tensor = oc.map_blocks(count, values, dtype=float, whole_axes=1)
     monkeypatch.setattr("outcore.graph.core.reader.choose_band", lambda node, _: node.shape)
     assert oc.save(tensor, tmp_path / "out", threads=1).sum().item() == 2**20
-    assert overlapped == [True]
+    assert len(started) == len(written) > 1
 
 
 def test_the_gate_admits_tasks_by_their_own_memory():
