@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := .venv-uv/bin/uv
 RUN := $(UV) run --locked --compile-bytecode --python $(PYTHON)
 
-.PHONY: demo test integration lint benchmarks
+.PHONY: demo test integration oldest lint benchmarks
 
 demo: $(UV)
 	$(RUN) --no-dev --extra dashboard outcore demo
@@ -12,7 +12,18 @@ test: $(UV)
 	$(RUN) pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 integration: $(UV)
-	$(RUN) pytest --numprocesses 2 --dist loadfile -m integration $(ARGS)
+	tests/sites/install.sh .tools
+	PATH="$(CURDIR)/.tools/bin:$$PATH:/usr/sbin" \
+	$(RUN) --group integration pytest --numprocesses 2 --dist loadfile -m integration $(ARGS)
+
+# Each dependency is at its lower bound. The tests' own tools are as new as that allows.
+oldest: $(UV)
+	$(UV) venv --quiet --clear --python $(PYTHON) .venv-oldest
+	$(UV) pip compile --quiet --python .venv-oldest --resolution lowest-direct --all-extras \
+		--no-deps --output-file .venv-oldest/bounds.txt pyproject.toml
+	$(UV) pip install --quiet --compile-bytecode --python .venv-oldest --editable . --group dev \
+		--constraints .venv-oldest/bounds.txt
+	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(UV)
 	$(RUN) ruff check

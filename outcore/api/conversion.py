@@ -16,7 +16,7 @@ from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, InvalidIndexError, UnsupportedError
 from outcore.base.regions import Shape
 from outcore.base.sparse_arrays import from_user, is_sparse, to_pydata
-from outcore.display.watching import watchers
+from outcore.display.watching import start_session
 from outcore.graph.array.elementwise import cast
 from outcore.graph.array.rearrange import concatenate
 from outcore.graph.array.views import dense, unit_axes
@@ -154,5 +154,4 @@ def to_user(block: Block) -> Any:
 
 def new_session(op: str, given: Mapping[str, Any], also: tuple[str, ...] = ()) -> Session:
     """Check the options `given` to `op`, which may `also` take others, and start a session."""
-    options = resolve(op, given, also)
-    return Session(options, watchers(options))
+    return start_session(resolve(op, given, also))

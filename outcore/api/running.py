@@ -19,11 +19,13 @@ from outcore.display import plan_view
 from outcore.graph.core.node import Node
 from outcore.graph.origins import Stored
 from outcore.scheduling import computing
-from outcore.scheduling.jobs.outputs import output_for
+from outcore.scheduling.disks import name_io_errors
+from outcore.scheduling.jobs.outputs import check_report_outside, output_for
 from outcore.scheduling.jobs.save import Notes, Saving
 from outcore.scheduling.planning.summary import PlanData
 from outcore.scheduling.session import Session
 from outcore.storage.files.locate import locate
+from outcore.storage.files.location import Location
 from outcore.storage.source import Data
 
 
@@ -31,8 +33,8 @@ from outcore.storage.source import Data
 class Plan(PlanData):
     """What a run would take. It prints as a table, and shows a diagram in a notebook.
 
-    `peak_memory`, `tasks`, `flops`, `bytes_read`, `bytes_written`, `scratch_bytes` and `seconds`
-    are for the whole run, and `stages` has the same for each tensor that it makes.
+    `peak_memory`, `tasks`, `flops`, `bytes_read`, `bytes_written`, `scratch_bytes`, `requests` and
+    `seconds` are for the whole run, and `stages` has the same for each tensor that it makes.
 
     >>> plan = oc.plan(oc.cholesky(oc.eye(20_000) + 1), memory="512MiB", workers=2)
     >>> plan.peak_memory < 512 * 2**20, plan.stages[-1].name
@@ -61,7 +63,7 @@ def compute(*tensors: TensorLike, **options: Any) -> tuple[Any, ...]:
     - `client`: a `distributed.Client`; by default the current one, and with False none.
     - `scratch`: the folder or URL for intermediates, and `storage_options` for URLs.
     - `progress`: whether to show progress; by default, once a run has taken a moment.
-    - `report`: a file to which planned and measured figures are written as JSON.
+    - `report`: a file to which planned and measured figures are written, as JSON or as .html.
     - `threads`: how many tasks run at once without a cluster; by default one a core.
     - `patience`: how long to wait for a cluster that does no work; by default two minutes.
     - `max_tile`, a cap on a tile's edge, and `sparse_kernel`, "compiled" or "pydata".
@@ -181,8 +183,25 @@ def saving(
     **labels: Any,
 ) -> Saving:
     """Check the arguments of `save`, and return its job, which has not started."""
+    with session.tell_failure():
+        location = locate(path, session.options.storage_options, "save")
+    if report := session.options.report:
+        check_report_outside(locate(report), location)
+    session.is_resumable = None
+    with session.tell_failure(str(location)), name_io_errors():
+        return _describe_job(session, tensor, location, overwrite, format, key, labels)
+
+
+def _describe_job(
+    session: Session,
+    tensor: TensorLike,
+    location: Location,
+    overwrite: bool,
+    format: str | None,
+    key: Any,
+    labels: dict[str, Any],
+) -> Saving:
     (root,) = nodes_of("save", [tensor])
-    location = locate(path, session.options.storage_options, "save")
     if not isinstance(tensor, Factor | QuantizedTensor):
         return Saving(
             session,

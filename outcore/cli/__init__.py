@@ -3,7 +3,7 @@
 import click
 
 from outcore.base.version import __version__
-from outcore.cli import demo, factors, graphs, models, ops, stores
+from outcore.cli import demo, factors, graphs, info, models, ops, status, stores
 from outcore.cli.failures import PlainFailures
 
 
@@ -27,7 +27,8 @@ for _command in (
     models.quantize,
     ops.convert,
     graphs.run,
-    stores.info,
+    info.info,
+    status.status,
     stores.verify,
     stores.clean,
     demo.demo,

@@ -76,6 +76,10 @@ def _kernel(x: Any, y: Any) -> Any:
 def _peak_rss() -> int:
     if sys.platform == "linux":  # There, getrusage would count the parent's size too.
         return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

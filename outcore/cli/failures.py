@@ -38,10 +38,12 @@ class PlainFailures(click.Group):
         try:
             with signals.raise_stopped(), _print_warnings_plainly():
                 return super().invoke(ctx)
-        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+        except (click.exceptions.Exit, BrokenPipeError):
             raise
         except (Exception, Stopped) as error:
-            if ctx.params["traceback"]:
+            if settings := ctx.meta.get("settings"):
+                settings.report_failure(error)
+            if ctx.params["traceback"] or isinstance(error, click.ClickException):
                 raise
             failure = click.ClickException(_describe(error))
             failure.exit_code = error.status if isinstance(error, Stopped) else 1  # type: ignore[misc]

@@ -75,3 +75,11 @@ storage_flag = click.option(
     show_envvar=True,
     help="fsspec's options for URLs. Keep secrets in the variable.",
 )
+
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON, for a program.")
+
+
+def print_json(facts: dict[str, Any]) -> None:
+    """Print what a command has found, with the version of its keys."""
+    click.echo(json.dumps({"format_version": 1, **facts}, indent=2))

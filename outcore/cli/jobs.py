@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import click
@@ -13,6 +14,7 @@ from outcore.api.factor import Factor
 from outcore.api.running import Plan, save_in, saving
 from outcore.api.tensor import Tensor
 from outcore.cli import clusters
+from outcore.cli.flags import print_json
 from outcore.cli.settings import Settings
 from outcore.graph.core.node import Node, ancestors
 from outcore.scheduling.identity.identify import inputs_of
@@ -55,10 +57,18 @@ def _save_or_plan(
 ) -> list[Tensor]:
     if not settings.dry_run:
         return _save_in_order(settings, targets, options)
-    for target in targets:
-        job = _make_job(settings, target, options)
-        click.echo(f"Output: {job.output.location}\n{Plan(**vars(job.dry_run()))!r}")
+    print_plans(settings, (_make_job(settings, target, options) for target in targets))
     return []
+
+
+def print_plans(settings: Settings, jobs: Iterable[Saving]) -> None:
+    """Print what each job would take."""
+    plans = ((str(job.output.location), job.dry_run()) for job in jobs)
+    if settings.as_json:
+        print_json({"plans": [{"output": output, **asdict(plan)} for output, plan in plans]})
+        return
+    for output, plan in plans:
+        click.echo(f"Output: {output}\n{Plan(**vars(plan))!r}")
 
 
 def _list_options(settings: Settings) -> dict[str, Any]:

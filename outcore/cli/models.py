@@ -40,7 +40,6 @@ def quantize(
     codes, each beside a float32 NAME_scale; the others are copied. Prints each tensor's error.
     """
     from outcore.api.models import Scheme, quantizing
-    from outcore.api.running import Plan
     from outcore.cli import jobs
 
     scheme = Scheme((-1 if block_size else 0) if axis is None else axis, block_size, keep)
@@ -53,11 +52,22 @@ def quantize(
     with jobs.connect(settings) as options:
         job = make_job(options | {"report": not settings.dry_run and (settings.report or False)})
         if settings.dry_run:
-            click.echo(f"Output: {job.output.location}\n{Plan(**vars(job.dry_run()))!r}")
+            jobs.print_plans(settings, [job])
             return
         job.run()
     settings.say(f"Saved {job.output.location}")
     list_tensors(job.output.location)
+
+
+def describe_tensors(location: Location) -> list[dict[str, Any]]:
+    """Return the facts of every tensor of a model, its scales included."""
+    from outcore.storage.formats.safetensors import read_model
+
+    return [
+        {"name": name, "dtype": entry.dtype_name, "shape": entry.shape, "bytes": len(entry.span)}
+        | ({"relative_error": entry.coding["error"]} if entry.coding else {})
+        for name, entry in sorted(read_model(location).entries.items())
+    ]
 
 
 def list_tensors(location: Location) -> None:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import PurePath
 from typing import Any
 
 import click
 
-from outcore.cli.flags import POSITIVE, gather_flags, parse_size, storage_flag
+from outcore.cli.flags import POSITIVE, gather_flags, json_flag, parse_size, storage_flag
+
+_ABOUT_THE_REPORT = "report:", "save: the report"
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,11 @@ class Settings:
     dry_run: bool
     report: str | None
     quiet: bool
+    as_json: bool
 
     def __post_init__(self) -> None:
+        if self.as_json and not self.dry_run:
+            raise click.UsageError("--json goes with --dry-run; for a run, use --report FILE")
         if self.scheduler and (self.workers or self.threads):
             other = "--workers" if self.workers else "--threads"
             raise click.UsageError(f"--scheduler uses a cluster as it is; leave out {other}")
@@ -42,11 +48,28 @@ class Settings:
 
     def clear_reports(self, count: int) -> None:
         """Remove earlier reports, which would pass for this command's if it failed."""
-        from outcore.display.report import cleared_report
+        from outcore.display.report import Report
         from outcore.scheduling.options import Options
 
         for report in filter(None, () if self.dry_run else self.reports(count)):
-            cleared_report(Options(report=report, storage_options=self.storage_options))
+            Report(Options(report=report, storage_options=self.storage_options))
+
+    def report_failure(self, error: BaseException) -> None:
+        """Leave a report of a failure that came before any job, such as a missing input."""
+        from outcore.display.watching import start_session
+        from outcore.scheduling.options import Options
+        from outcore.storage.files.locate import locate
+
+        if not self.report or self.dry_run or str(error).startswith(_ABOUT_THE_REPORT):
+            return
+        with suppress(Exception, type(error)):  # The error itself is about to be shown.
+            paths = self.report, self.reports(2)[0]
+            if not any(locate(path, self.storage_options).exists() for path in paths):
+                options = Options(report=self.report, storage_options=self.storage_options)
+                session = start_session(options)
+                session.is_resumable = None
+                with session.tell_failure():
+                    raise error
 
     def say(self, text: str) -> None:
         """Print a line on stderr, unless the command is quiet."""
@@ -57,6 +80,7 @@ class Settings:
 def _make_settings(**flags: Any) -> Settings:
     settings = Settings(**flags)
     settings.clear_reports(1)
+    click.get_current_context().meta["settings"] = settings
     return settings
 
 
@@ -82,7 +106,8 @@ _FLAGS = [
     click.option("--dense", is_flag=True, help="Write a sparse result with its zeros."),
     click.option("--overwrite", is_flag=True, help="Replace what is at the output."),
     click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing."),
-    click.option("--report", metavar="FILE", help="Write planned and measured figures as JSON."),
+    json_flag,
+    click.option("--report", metavar="FILE", help="Write the run's figures as JSON, or as .html."),
     click.option("-q", "--quiet", is_flag=True, help="Print only results, warnings and errors."),
 ]
 settings_flags = gather_flags(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -33,6 +34,9 @@ def hold_while_spawning() -> Iterator[None]:
 
     A terminal sends Ctrl-C to the workers too, and each would print a traceback.
     """
+    if sys.platform == "win32":  # It has no masks for signals.
+        yield
+        return
     from multiprocessing import resource_tracker
 
     resource_tracker.ensure_running()  # If it started later, it would unblock the signal.

@@ -42,6 +42,7 @@ def plan_html(plan: PlanData) -> str:
         stages=plan.stages,
         diagram=stage_diagram(plan.stages),
         columns=_COLUMNS,
+        wordy_columns=_WORDY_COLUMNS,
         rows=[
             _format_row(position, stage, compact=False)
             for position, stage in enumerate(plan.stages)
@@ -70,7 +71,7 @@ def _list_totals(plan: PlanData) -> dict[str, str]:
         "read": mark(plan.bytes_read) + format_bytes(plan.bytes_read),
         "written": mark(plan.bytes_written) + format_bytes(plan.bytes_written),
         "scratch disk": mark(plan.scratch_bytes) + format_bytes(plan.scratch_bytes),
-    }
+    } | ({"requests": f"about {plan.requests:,}"} if plan.requests else {})
 
 
 def _list_notes(plan: PlanData) -> list[str]:

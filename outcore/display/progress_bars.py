@@ -7,23 +7,32 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from outcore.display import run_view, wording
 from outcore.display.following import Refresh, View
+from outcore.display.verdict import find_limit
+from outcore.scheduling.options import Options
 from outcore.scheduling.running.progress import Progress
 
 LOG_SECONDS = 10.0
+VERDICT_SECONDS = 10.0  # Nobody asks why a shorter run was slow.
 
 
-def progress_view() -> View:
+def progress_view(options: Options) -> View:
     """Choose the display that suits a notebook, a terminal or a log."""
     ipython = sys.modules.get("IPython")
     if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
-        return View(_show_notebook_bar, 0.5)
+        return View(partial(_show_notebook_bar, options), 0.5)
     if _is_terminal():
-        return View(_show_terminal_bar, 0.2)
-    return View(_log_lines, LOG_SECONDS)
+        return View(partial(_show_terminal_bar, options), 0.2)
+    return View(partial(_log_lines, options), LOG_SECONDS)
+
+
+def _write_verdict(options: Options, progress: Progress) -> str:
+    is_due = progress.status == "finished" and progress.seconds >= VERDICT_SECONDS
+    return found["text"] if is_due and (found := find_limit(progress, options)) else ""
 
 
 def _is_terminal() -> bool:
@@ -34,7 +43,7 @@ def _is_terminal() -> bool:
 
 
 @contextmanager
-def _log_lines(progress: Progress) -> Iterator[Refresh]:
+def _log_lines(options: Options, progress: Progress) -> Iterator[Refresh]:
     def log(line: str) -> None:
         sys.stderr.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} outcore {line}\n")
         sys.stderr.flush()
@@ -45,15 +54,17 @@ def _log_lines(progress: Progress) -> Iterator[Refresh]:
         f"{wording.counted(resumed, 'tile')} resumed)"
     )
     yield lambda: log(run_view.run_line(progress))
+    if verdict := _write_verdict(options, progress):
+        log(f"{run_view.title(progress)}: {verdict}")
     log(run_view.run_line(progress))
 
 
 @contextmanager
-def _show_notebook_bar(progress: Progress) -> Iterator[Refresh]:
+def _show_notebook_bar(options: Options, progress: Progress) -> Iterator[Refresh]:
     from IPython.display import DisplayHandle
 
     def bundle() -> dict[str, str]:
-        html = run_view.run_html(progress.status, progress)
+        html = run_view.run_html(progress.status, progress, _write_verdict(options, progress))
         return {"text/html": html, "text/plain": run_view.run_line(progress)}
 
     handle = DisplayHandle()
@@ -63,7 +74,7 @@ def _show_notebook_bar(progress: Progress) -> Iterator[Refresh]:
 
 
 @contextmanager
-def _show_terminal_bar(progress: Progress) -> Iterator[Refresh]:
+def _show_terminal_bar(options: Options, progress: Progress) -> Iterator[Refresh]:
     from rich.console import Console, Group
     from rich.live import Live
     from rich.progress_bar import ProgressBar
@@ -77,7 +88,8 @@ def _show_terminal_bar(progress: Progress) -> Iterator[Refresh]:
         bar = ProgressBar(1, progress.fraction, 24, complete_style=colour, finished_style=colour)
         line = Table.grid(padding=(0, 1))
         line.add_row(name, bar, Text(run_view.headline(progress)))
-        return Group(line, Text("  " + ", ".join(run_view.details(progress)), "dim"))
+        notes = ", ".join(run_view.details(progress)), _write_verdict(options, progress)
+        return Group(line, *(Text(f"  {note}", "dim") for note in notes if note))
 
     console = Console(stderr=True)
     # Swapping the process's streams from this thread would race with the user's own code.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from base64 import b64encode
 from functools import cache
 from typing import Any
 
@@ -20,6 +21,7 @@ def _load_templates() -> Any:
         lstrip_blocks=True,
     )
     environment.globals["wording"] = wording
+    environment.filters["base64"] = lambda text: b64encode(text.encode()).decode()
     return environment
 
 

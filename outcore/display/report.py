@@ -1,4 +1,4 @@
-"""The `report` option: a run's planned and measured figures, as JSON."""
+"""The `report` option: a run's planned and measured figures, as JSON or as a page."""
 
 from __future__ import annotations
 
@@ -8,95 +8,87 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from outcore.base.errors import InvalidArgumentError
+from outcore.base.redaction import without_secrets
 from outcore.base.version import __version__
-from outcore.display.wording import without_secrets
+from outcore.display.dashboard import standalone
+from outcore.display.outcome import summarize_run, take_snapshot
+from outcore.display.tile_maps import TileMaps
 from outcore.scheduling.options import Options
 from outcore.scheduling.running.progress import Progress
-from outcore.storage.files.local import LocalLocation
 from outcore.storage.files.locate import locate
-from outcore.storage.files.location import Location
 
 FORMAT_VERSION = 1
 
 
-def cleared_report(options: Options) -> Location:
-    """Locate the report, and remove an earlier one, which could pass for this call's."""
-    location = locate(options.report, options.storage_options)
-    if isinstance(location, LocalLocation):
-        if not location.parent.is_folder():
-            raise _make_refusal(location, f"there is no folder {location.parent}")
-        # Renaming a report into place would replace a device or a pipe.
-        if os.path.exists(location.path) and not os.path.isfile(location.path):
-            raise _make_refusal(location, "it is not a regular file")
-    try:
+class Report:
+    """Making one removes an earlier report, which could pass for this call's."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self.location = options, locate(options.report, options.storage_options)
+        self._is_page = self.location.name.lower().endswith((".html", ".htm"))
+        try:
+            self._remove_earlier()
+        except OSError as error:
+            raise self._make_refusal(str(error)) from None
+
+    def _remove_earlier(self) -> None:
+        location = self.location
+        if location.is_local:
+            if not location.parent.is_folder():
+                raise self._make_refusal(f"there is no folder {location.parent}")
+            # Renaming a report into place would replace a device or a pipe.
+            if os.path.exists(location.path) and not os.path.isfile(location.path):
+                raise self._make_refusal("it is not a regular file")
         if location.is_folder():  # An object store may read a folder as an empty file.
-            raise _make_refusal(location, "it is a folder")
+            raise self._make_refusal("it is a folder")
         if location.exists():
             with location.open() as file:
-                is_json = file.read(1) in (b"", b"{")
-            if not is_json:
-                raise _make_refusal(location, "it holds something other than JSON")
+                start = file.read(len(standalone.START))
+            if start[:1] not in (b"", b"{") and start != standalone.START.encode():
+                raise self._make_refusal("it holds something other than JSON or a report")
             location.remove()
-    except OSError as error:
-        raise _make_refusal(
-            location, without_secrets(str(error), options.storage_options)
-        ) from None
-    return location
 
+    def _make_refusal(self, cause: str) -> InvalidArgumentError:
+        cause = without_secrets(cause, self._options.storage_options)
+        return InvalidArgumentError(
+            f"report: cannot write {self.location}: {cause}; give another path"
+        )
 
-def _make_refusal(location: Location, cause: str) -> InvalidArgumentError:
-    return InvalidArgumentError(f"report: cannot write {location}: {cause}; give another path")
-
-
-def outcome(progress: Progress, options: Options) -> dict[str, Any]:
-    """Collect what the report and the dashboard both say about a run."""
-    plan = progress.plan
-    shared = ("seconds", "peak_memory", "flops", "bytes_read", "bytes_written")
-    return {
-        "id": progress.id,
-        "title": progress.title,
-        "output": progress.output,
-        "started": progress.started,
-        "status": progress.status,
-        "error": progress.error and without_secrets(progress.error, options.storage_options),
-        "fraction": progress.fraction,
-        "workers": plan.workers,
-        "threads": plan.threads,
-        "memory_budget": plan.memory,
-        "tiles": {"computed": progress.tiles_computed, "resumed": progress.tiles_resumed},
-        "planned": {name: getattr(plan, name) for name in (*shared, "scratch_bytes")}
-        | {"tasks": progress.tasks},
-        "measured": {name: getattr(progress, name) for name in shared}
-        | {"tasks": progress.tasks_done, "restarted_tasks": progress.tasks_restarted},
-    }
-
-
-@contextmanager
-def reporting(location: Location, options: Options, progress: Progress) -> Iterator[None]:
-    """Write the report at the start too, to test the path and in case the driver dies."""
-
-    def write() -> InvalidArgumentError | None:
-        if progress.is_probe:
-            return None
-        report = {
-            "format_version": FORMAT_VERSION,
-            "outcore": __version__,
-            **outcome(progress, options),
-            "stages": [dataclasses.asdict(stage) for stage in progress.plan.stages],
-        }
+    @contextmanager
+    def watch(self, progress: Progress) -> Iterator[None]:
+        """Write the report at the start too, to test the path and in case the driver dies."""
+        self._write(progress)
         try:
-            location.parent.put(location.name, [json.dumps(report, indent=2).encode(), b"\n"])
-        except Exception as error:  # Each object store has errors of its own.
-            return _make_refusal(location, without_secrets(str(error), options.storage_options))
-        return None
+            yield
+        finally:
+            self.write_end(progress)
 
-    if refusal := write():
-        raise refusal
-    try:
-        yield
-    finally:
-        if refusal := write():  # The run's own result or error matters more.
+    def write_end(self, progress: Progress) -> None:
+        """Write the report, and only warn if that fails: the run's own outcome matters more."""
+        try:
+            self._write(progress)
+        except InvalidArgumentError as refusal:
             warnings.warn(str(refusal), RuntimeWarning, stacklevel=1)
+
+    def _write(self, progress: Progress) -> None:
+        if progress.is_probe:
+            return
+        text = self._format(progress)
+        try:
+            self.location.parent.put(self.location.name, [text.encode(), b"\n"])
+        except Exception as error:  # Each object store has errors of its own.
+            raise self._make_refusal(str(error)) from None
+
+    def _format(self, progress: Progress) -> str:
+        head = {"format_version": FORMAT_VERSION, "outcore": __version__}
+        if self._is_page:
+            run = take_snapshot(progress, self._options, TileMaps(progress))
+            return standalone.write_page(head | {"runs": [run], "workers": []})
+        stages = [
+            dataclasses.asdict(stage) | {"measured_seconds": times._asdict()}
+            for stage, times in zip(progress.plan.stages, progress.list_times(), strict=True)
+        ]
+        facts = summarize_run(progress, self._options)
+        return json.dumps(head | facts | {"stages": stages}, indent=2)

@@ -60,9 +60,17 @@ def resumed(progress: Progress) -> list[str]:
 def details(progress: Progress) -> list[str]:
     """List the figures that follow the headline."""
     tasks = f"{progress.tasks_done:,} of {wording.counted(progress.tasks, 'task')}"
-    if progress.tasks_restarted:
-        tasks += f" ({progress.tasks_restarted:,} restarted after a worker was lost)"
-    return [tasks, *resumed(progress), *rates(progress)]
+    return [tasks, *resumed(progress), *list_troubles(progress), *rates(progress)]
+
+
+def list_troubles(progress: Progress) -> list[str]:
+    """List the faults that the run has outlived."""
+    counts = [
+        (progress.workers_lost, "worker", "lost"),
+        (progress.tasks_restarted, "task", "restarted"),
+        (progress.retries, "I/O error", "retried"),
+    ]
+    return [f"{wording.counted(n, noun)} {verb}" for n, noun, verb in counts if n]
 
 
 def run_line(progress: Progress) -> str:
@@ -70,12 +78,12 @@ def run_line(progress: Progress) -> str:
     return f"{title(progress)}: {headline(progress)} ({', '.join(details(progress))})"
 
 
-def run_html(status: str, progress: Progress | None) -> str:
+def run_html(status: str, progress: Progress | None, verdict: str = "") -> str:
     """Render the run. `status` covers the whole call, which may fail before or after the run."""
     colour = COLOURS.get(status, RUNNING_COLOUR)
     if progress is None:
         percent = 100 * (status == "finished")
-        facts = {"title": "Run", "headline": status, "details": []}
+        facts = {"title": "Run", "headline": status, "details": [], "verdict": ""}
         return render("run.html", colour=colour, percent=percent, **facts)
     return render(
         "run.html",
@@ -84,4 +92,5 @@ def run_html(status: str, progress: Progress | None) -> str:
         title=title(progress),
         headline=headline(progress) if status == progress.status else status,
         details=details(progress),
+        verdict=verdict,
     )

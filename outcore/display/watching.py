@@ -5,18 +5,18 @@ from functools import partial
 from outcore.display.dashboard.feed import dashboard_view
 from outcore.display.following import following
 from outcore.display.progress_bars import progress_view
-from outcore.display.report import cleared_report, reporting
+from outcore.display.report import Report
 from outcore.scheduling.options import Options
 from outcore.scheduling.running.progress import Watcher
+from outcore.scheduling.session import Session
 
 
-def watchers(options: Options) -> list[Watcher]:
-    """Make the displays and the report that the options ask for."""
-    found: list[Watcher] = []
-    if options.report:
-        found.append(partial(reporting, cleared_report(options), options))
+def start_session(options: Options) -> Session:
+    """Start a session with the displays and the report that the options ask for."""
+    report = Report(options) if options.report else None
+    watchers: list[Watcher] = [report.watch] if report else []
     if options.client is not None:
-        found.append(partial(following, dashboard_view(options), at_once=True))
+        watchers.append(partial(following, dashboard_view(options), at_once=True))
     if options.progress is None or options.progress:
-        found.append(partial(following, progress_view(), at_once=bool(options.progress)))
-    return found
+        watchers.append(partial(following, progress_view(options), at_once=bool(options.progress)))
+    return Session(options, watchers, report.write_end if report else None)

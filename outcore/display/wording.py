@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
-_URL_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\")]*")
-_SHORTEST_SECRET = 6
 
 
 def dimensions(shape: Sequence[int]) -> str:
@@ -44,19 +40,3 @@ def duration(seconds: float) -> str:
 def printable(text: str) -> str:
     """Make text safe to print. A file name may hold line breaks, escapes or invalid UTF-8."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def without_secrets(text: str, storage_options: Mapping[str, Any] | None) -> str:
-    """Hide the logins, queries and storage options that other libraries' errors may quote."""
-    text = _URL_QUERY.sub(r"\1", _URL_LOGIN.sub("", text))
-    for secret in _list_texts(storage_options):
-        text = text.replace(secret, "***")
-    return text
-
-
-def _list_texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str) and len(value) >= _SHORTEST_SECRET:
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _list_texts(each)

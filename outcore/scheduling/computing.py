@@ -18,10 +18,12 @@ from outcore.storage.tiles.store import TileStore
 
 
 @contextmanager
-def guard_call(session: Session, inputs: Sequence[Data] = ()) -> Iterator[None]:
+def guard_call(
+    session: Session, inputs: Sequence[Data] = (), output: str | None = None
+) -> Iterator[None]:
     """Remove the scratch at the end, and raise if an input file changed meanwhile."""
     try:
-        with name_io_errors():
+        with session.tell_failure(output), name_io_errors():
             files = [data for data in inputs if data.location is not None]
             before = fingerprints(files)
             yield

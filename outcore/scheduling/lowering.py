@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
 from outcore.base.errors import BudgetError
 from outcore.base.units import format_bytes
+from outcore.graph.core.fetching import find_wasteful_sources
 from outcore.graph.core.lowering import Planner, TaskLimits, TaskTooLargeError
 from outcore.graph.core.node import Node, Stage
 from outcore.scheduling.identity.identify import inputs_of
@@ -17,7 +18,7 @@ from outcore.scheduling.planning.lower import GraphPlanner, own_stage, result_st
 from outcore.scheduling.planning.placement import size_of
 from outcore.scheduling.run import plan_run
 from outcore.scheduling.session import Session
-from outcore.storage.source import Block
+from outcore.storage.source import Block, Source
 
 # Given the lowered outputs, this chooses the stages that hold the run's results.
 Ending = Callable[[GraphPlanner, list[Node]], Lowered]
@@ -33,14 +34,18 @@ def lower_graph(
 ) -> Lowered:
     """Lower within the `pinned` limits, or else within the best ones for the budget."""
 
-    def lower(limits: TaskLimits) -> Lowered:
-        planner = GraphPlanner(limits, partial(_probe, session), session.analyses)
+    def lower(limits: TaskLimits, fetched: Collection[Source] = ()) -> Lowered:
+        planner = GraphPlanner(limits, partial(_probe, session), session.analyses, fetched)
         lowered = ending(planner, planner.lower(outputs))
+        if is_remote and not fetched and (wasteful := find_wasteful_sources(lowered.stages)):
+            return lower(limits, wasteful)
         if session.budget.workers:
             return lowered
         return replace(lowered, reserved=lowered.reserved + planner.loaded)
 
-    session.executor.load_libraries({n for data in inputs_of(outputs) for n in data.libraries})
+    inputs = inputs_of(outputs)
+    is_remote = any(data.location and not data.location.is_local for data in inputs)
+    session.executor.load_libraries({name for data in inputs for name in data.libraries})
     if pinned is None:
         return fit_to_budget(outputs, lower, session.budget, session.options, portable, reserved)
     try:

@@ -96,11 +96,14 @@ class PlannedRun:
         """Make every tile that is missing. To its watchers, the run ends when the block does."""
         session, retired = self.session, self.earlier.retired
         title = f"{self.title} to {output.rpartition('/')[2]}" if output else self.title
-        progress = Progress(title, self.plan, self.schedule, retired, session.options.client)
+        progress = Progress(
+            title, self.plan, self.schedule, retired, session.options.client, session.budget
+        )
         progress.is_probe, progress.is_watched = is_probe, bool(session.watchers)
         progress.output = output or None
         with session.watch(progress), name_io_errors():
             self.set_up(workspaces)
+            progress.begin_tasks()
             session.executor.run(self.schedule, self.memory, progress)
             for message in sorted(progress.warnings):
                 progress.free_terminal()

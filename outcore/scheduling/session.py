@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import Literal
 
 from outcore.base.errors import JobStoppedError
 from outcore.scheduling.analyses import Analyses
@@ -25,7 +26,11 @@ class Session:
 
     options: Options
     watchers: Sequence[Watcher] = ()
+    report_failure: Callable[[Progress], None] | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
+    progress: Progress | None = field(default=None, init=False)  # This is the call's own run.
+    # This says whether the same call would carry on from what a failure leaves, if that is known.
+    is_resumable: bool | None = field(default=False, init=False)
     _scratch: Workspace | None = field(default=None, init=False)
 
     @cached_property
@@ -65,17 +70,37 @@ class Session:
     @contextmanager
     def watch(self, progress: Progress) -> Iterator[None]:
         """Show a run to the watchers, and tell them how it ended."""
+        if not progress.is_probe:
+            self.progress = progress
         with ExitStack() as stack:
             for watcher in self.watchers:
                 stack.enter_context(watcher(progress))
             try:
                 yield
             except BaseException as error:
-                stopped = self.cancelled.is_set() or not isinstance(error, Exception)
-                text = str(error) or ("the run was interrupted" if stopped else repr(error))
-                progress.end("cancelled" if stopped else "failed", text)
+                progress.end(*self.describe_failure(error))
                 raise
             progress.end("finished", None)
+
+    def describe_failure(self, error: BaseException) -> tuple[Literal["failed", "cancelled"], str]:
+        """Return the status and the message of a call that `error` has ended."""
+        if self.cancelled.is_set() or not isinstance(error, Exception):
+            return "cancelled", str(error) or "the run was interrupted"
+        return "failed", str(error) or repr(error)
+
+    @contextmanager
+    def tell_failure(self, output: str | None = None) -> Iterator[None]:
+        """Put a failure into the report, whether it comes before, during or after the run."""
+        self.progress = None
+        try:
+            yield
+        except BaseException as error:
+            if self.report_failure is not None:
+                progress = self.progress or Progress.without_tasks("stopped before its run")
+                progress.output, progress.is_resumable = output, self.is_resumable
+                progress.end(*self.describe_failure(error))
+                self.report_failure(progress)
+            raise
 
 
 def _stop_if_set(cancelled: threading.Event) -> None:

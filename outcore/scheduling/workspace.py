@@ -7,21 +7,28 @@ import re
 import tempfile
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import dask.config
 
 from outcore.base.errors import FormatError, OutputExistsError
+from outcore.base.warning import warn
 from outcore.scheduling.options import Options
 from outcore.storage.files.locate import locate
 from outcore.storage.files.location import PARTIAL_SUFFIX, Location
 
 MANIFEST_FORMAT = 1
 MANIFEST = "outcore-job.json"
+STATUS = "outcore-status.json"
 SCRATCH_PREFIX = "outcore-scratch-"
 _LOCK = "outcore.lock"
 # On an object store, a task that outlives its run can leave tiles after the manifest has gone.
-_OUR_NAMES = re.compile(rf"{re.escape(_LOCK)}|.+-[0-9a-f]{{32}}|.+\.[0-9a-f]{{32}}{PARTIAL_SUFFIX}")
+_OUR_NAMES = re.compile(
+    rf"{re.escape(_LOCK)}|{re.escape(STATUS)}|.+-[0-9a-f]{{32}}|.+\.[0-9a-f]{{32}}{PARTIAL_SUFFIX}"
+)
+# NFS and FUSE keep a file that is removed while it is open under such a name, until it is closed.
+_STILL_OPEN = re.compile(r"\.(nfs|fuse_hidden)[0-9a-f]+")
 
 
 class Workspace:
@@ -33,14 +40,17 @@ class Workspace:
 
     def is_outcores(self) -> bool:
         """Whether the folder holds a manifest, or only files that outcore makes."""
-        names = self.folder.children()
+        names = self._list_names()
         return MANIFEST in names or (bool(names) and all(map(_OUR_NAMES.fullmatch, names)))
 
+    def _list_names(self) -> list[str]:
+        return [name for name in self.folder.children() if not _STILL_OPEN.fullmatch(name)]
+
     def claim(self) -> None:
-        """Make the folder and lock it. An object store has no locks; see `Job.check_still_ours`."""
+        """Make the folder and lock it. Where there are no locks, see `Job.check_still_ours`."""
         if self.is_claimed:
             return
-        in_use = self.folder.children() if self.folder.is_folder() else self.folder.exists()
+        in_use = self._list_names() if self.folder.is_folder() else self.folder.exists()
         if in_use and not self.is_outcores():
             raise OutputExistsError(f"{self.folder} is not outcore's; move it out of the way")
         self.folder.make_folder()
@@ -73,7 +83,7 @@ class Workspace:
 
     def clear(self) -> None:
         """Remove everything but the manifest and the lock."""
-        for name in self.folder.children():
+        for name in self._list_names():
             if name not in (MANIFEST, _LOCK):
                 (self.folder / name).remove()
 
@@ -85,8 +95,12 @@ class Workspace:
             # The manifest goes last, so that `outcore clean` can find an interrupted removal.
             self.clear()
             (self.folder / MANIFEST).remove()
-            (self.folder / _LOCK).remove()
+            with suppress(PermissionError):  # On Windows, the lock goes when it is released.
+                (self.folder / _LOCK).remove()
+            self.release()
             self.folder.remove_emptied()
+        except PermissionError as error:
+            warn(f"{self.folder} is no longer needed, but could not be removed ({error})")
         finally:
             self.release()
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from outcore.base.errors import FormatError
 from outcore.base.pattern import Pattern
-from outcore.base.regions import Region, Shape, round_up
+from outcore.base.regions import Region, Shape, ceil_div, round_up
 from outcore.storage.files.location import Location
+from outcore.storage.files.remote_reader import JOINED_BYTES
 
 Block = Any  # A NumPy array or, for sparse data, a SciPy CSR or CSC array with sorted indices.
 
@@ -69,6 +70,10 @@ class Source(Data):
             for span, grain, size in zip(region, self.grain, self.shape, strict=True)
         )
         return math.prod(sizes) * self.dtype.itemsize
+
+    def count_requests(self, region: Region) -> int:
+        """Estimate the requests that reading `region` takes, if the data is on a server."""
+        return ceil_div(self.fetched_bytes(region), JOINED_BYTES)
 
     @abstractmethod
     def read(self, region: Region, out: np.ndarray | None = None) -> Block:

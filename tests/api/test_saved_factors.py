@@ -17,7 +17,7 @@ from helpers import dense
 from outcore.api.conversion import new_session
 from outcore.api.running import save_in, saving
 from outcore.cli import main
-from outcore.display.dashboard.tile_maps import TileMaps
+from outcore.display.tile_maps import TileMaps
 from outcore.graph.linalg.cholesky.sparse import analysis, factorization
 from outcore.scheduling import analyses
 from outcore.storage.files.locate import locate

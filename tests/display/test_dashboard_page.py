@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +15,8 @@ from held_runs import eventually, held_factor, interrupted_save
 import outcore as oc
 from helpers import local_cluster
 from outcore.api.conversion import new_session
-from outcore.display.dashboard import feed, plugin, tile_maps
+from outcore.display import tile_maps
+from outcore.display.dashboard import feed, plugin
 from outcore.scheduling.computing import plan_saving
 from outcore.scheduling.running.progress import Progress
 from outcore.scheduling.running.task import Receipt
@@ -52,14 +52,6 @@ def plain_client():
     options = {"processes": False, "protocol": "tcp", "scheduler_kwargs": {"dashboard": False}}
     with local_cluster(1, **options) as cluster, Client(cluster, set_as_default=False) as client:
         yield client
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if (program := shutil.which("chromium")) is None:
-        pytest.skip("there is no chromium on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
 
 
 COUNT_PIXELS = """state => {
@@ -174,7 +166,7 @@ def test_a_broken_page_does_not_touch_the_run(plain_client, monkeypatch, tmp_pat
     owner, name = {
         "start": (plugin.DashboardPage, "start"),
         "receive": (plugin.DashboardPage, "_receive"),
-        "hang": (feed, "snapshot"),
+        "hang": (feed, "take_snapshot"),
     }[fault]
     monkeypatch.setattr(owner, name, broken)
     try:
@@ -193,7 +185,7 @@ def test_a_snapshot_of_100_000_tiles_is_small():
     for position in range(50_000):
         progress.record(position, Receipt(1, 0, 0, 0))
     progress.record(99_999, None)
-    snapshot = feed.snapshot(progress, session.options, tile_maps.TileMaps(progress))
+    snapshot = feed.take_snapshot(progress, session.options, tile_maps.TileMaps(progress))
     (stage,) = snapshot["stages"]
     assert len(json.dumps(snapshot)) < 8_000
     assert (stage["tiles"]["done"], stage["tiles"]["waiting"]) == (50_000, 49_999)
@@ -280,7 +272,7 @@ def test_a_commands_page_is_there_at_once_and_sees_the_end(browser):
 
 
 @pytest.mark.integration
-def test_a_lost_worker_is_told(tmp_path, monkeypatch):
+def test_a_lost_worker_is_told(browser, tmp_path, monkeypatch):
     monkeypatch.setattr("outcore.scheduling.running.progress.STALL_SECONDS", 3)
     gate, report = tmp_path / "gate", tmp_path / "run.json"
     with local_cluster(1) as cluster, Client(cluster, set_as_default=False) as client:
@@ -289,6 +281,11 @@ def test_a_lost_worker_is_told(tmp_path, monkeypatch):
         eventually(lambda: shown(client, "a.zarr", "running")["waiting"])
         (pid,) = client.run(os.getpid).values()
         os.kill(pid, signal.SIGKILL)
+        page = browser.new_page()
+        page.goto(address(client, "outcore"))
+        eventually(lambda: "1 worker lost" in page.locator(".error").inner_text())
+        assert "1 worker lost" in run._repr_html_()
         gate.touch()
         run.result()
-    assert json.loads(report.read_text())["measured"]["restarted_tasks"] == 1
+    measured = json.loads(report.read_text())["measured"]
+    assert (measured["lost_workers"], measured["restarted_tasks"]) == (1, 1)

@@ -103,7 +103,7 @@ def test_a_failure_is_reported_without_credentials(tmp_path):
     assert "no s3://bucket/a with ***" in report["error"]
 
 
-def test_a_call_that_starts_no_run_leaves_no_old_report(tmp_path):
+def test_a_call_that_starts_no_run_leaves_a_report_of_its_own(tmp_path):
     report, output = tmp_path / "run.json", tmp_path / "a.zarr"
     oc.save(oc.eye(2), output, report=report)
     first = report.read_text()
@@ -114,7 +114,12 @@ def test_a_call_that_starts_no_run_leaves_no_old_report(tmp_path):
     assert (repeat["status"], repeat["fraction"], repeat["stages"]) == ("finished", 1, [])
     with pytest.raises(oc.BudgetError):
         oc.eye(10**6).compute(report=report)
-    assert not report.exists()
+    refusal = json.loads(report.read_text())
+    assert (refusal["status"], refusal["fraction"], refusal["resumable"]) == ("failed", 0, False)
+    assert "oc.save" in refusal["error"]
+    with pytest.raises(oc.OutcoreError):
+        oc.save(oc.eye(2), output, format="tiff", report=report)
+    assert "tiff" in json.loads(report.read_text())["error"]
 
 
 def test_a_report_never_replaces_data(tmp_path):
@@ -185,7 +190,7 @@ def test_a_save_that_cannot_be_published_is_reported_as_failed(tmp_path):
     with pytest.raises(oc.OutputExistsError):
         run.result()
     found = json.loads(report.read_text())
-    assert (found["status"], found["output"]) == ("failed", str(path))
+    assert (found["status"], found["output"], found["resumable"]) == ("failed", str(path), True)
 
 
 def test_the_log_tells_of_a_stall(tmp_path, monkeypatch):

@@ -1,4 +1,5 @@
 import re
+from base64 import b64decode
 from xml.etree import ElementTree
 
 import numpy as np
@@ -11,7 +12,8 @@ from outcore.scheduling.session import Session
 
 
 def picture(view):
-    return ElementTree.fromstring(re.search(r"<svg.*</svg>", view._repr_html_(), re.S)[0])
+    drawing = b64decode(re.search(r'base64,(.*?)"', view._repr_html_())[1]).decode()
+    return ElementTree.fromstring(drawing.replace('xmlns="http://www.w3.org/2000/svg"', ""))
 
 
 def test_a_stored_factor_shows_its_facts_and_its_zero_tiles(tmp_path):
@@ -29,7 +31,7 @@ def test_any_shape_has_a_view(shape, tmp_path):
     lazy = oc.asarray(np.ones(shape)) + 1
     for tensor in (lazy, oc.save(lazy, tmp_path / "a.zarr", max_tile=2)):
         assert str(shape) in repr(tensor)
-        assert ("<svg" in tensor._repr_html_()) == bool(shape and tensor.size)
+        assert ("<img" in tensor._repr_html_()) == bool(shape and tensor.size)
 
 
 def test_showing_a_tensor_reads_and_plans_nothing(monkeypatch):
@@ -40,7 +42,7 @@ def test_showing_a_tensor_reads_and_plans_nothing(monkeypatch):
     empty = oc.asarray(sp.csr_array((5, 5)))
     for tensor in (matrix, empty, matrix.T @ matrix, oc.cholesky(matrix), oc.eye(10**9)):
         assert picture(tensor).find("rect") is not None
-        assert len(tensor._repr_html_()) < 30_000
+        assert len(tensor._repr_html_()) < 40_000
 
 
 def test_a_plan_shows_its_stages_and_totals():
@@ -70,7 +72,7 @@ def test_a_long_plan_with_long_shapes_fits_a_terminal():
     assert max(map(len, lines)) <= 100
     assert len(lines) < 45
     assert int(picture(plan).get("width")) < 940
-    assert plan._repr_html_().count("<tr>") == len(plan.stages) + 1
+    assert plan._repr_html_().count("<tr") == len(plan.stages) + 1
 
 
 def test_a_background_run_shows_how_it_ended():

@@ -10,16 +10,14 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
-from outcore.display.dashboard.tile_maps import TileMaps
 from outcore.display.following import Refresh, View
-from outcore.display.report import outcome
-from outcore.display.run_view import describe_wait
+from outcore.display.outcome import take_snapshot
+from outcore.display.tile_maps import TileMaps
 from outcore.scheduling.options import Options
 from outcore.scheduling.running.progress import Progress
 
 _INTERVAL_SECONDS = 0.5
 _ANSWER_SECONDS = 10
-_LONGEST_ERROR = 4000
 
 _clients_with_page: WeakSet[Any] = WeakSet()
 
@@ -36,7 +34,7 @@ def _feed(options: Options, progress: Progress) -> Iterator[Refresh]:
 
     def send() -> None:
         with suppress(OSError):  # A busy scheduler may answer the next time.
-            text = json.dumps(snapshot(progress, options, maps))
+            text = json.dumps(take_snapshot(progress, options, maps))
             if client.status == "running":
                 handler = client.scheduler.outcore_snapshot
                 client.sync(handler, client=client.id, text=text, callback_timeout=_ANSWER_SECONDS)
@@ -62,20 +60,3 @@ def wait_for_viewers(client: Any) -> None:
             client.scheduler.outcore_is_viewed, callback_timeout=1
         ):
             time.sleep(3 * _INTERVAL_SECONDS)
-
-
-def snapshot(progress: Progress, options: Options, maps: TileMaps) -> dict[str, Any]:
-    """Collect all that the page shows about a run."""
-    facts = outcome(progress, options)
-    measured = facts["measured"]
-    seconds = max(measured["seconds"], 1e-6)
-    return facts | {
-        "error": facts["error"] and facts["error"][:_LONGEST_ERROR],
-        "seconds_left": progress.seconds_left,
-        "waiting": describe_wait(progress),
-        "flops_per_second": measured["flops"] / seconds,
-        "read_bytes_per_second": measured["bytes_read"] / seconds,
-        "written_bytes_per_second": measured["bytes_written"] / seconds,
-        "stage_count": len(progress.plan.stages),
-        "stages": maps.current(),
-    }

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from distributed import SchedulerPlugin
 from tornado import web
 
+from outcore.display.dashboard.leftovers import forget_ended_runs
+
 FORMAT_VERSION = 1
 ENDED_RUNS_KEPT = 8
 _VIEWED_SECONDS = 3  # An open page asks for the state more often than this.
@@ -71,6 +73,8 @@ class DashboardPage(SchedulerPlugin):
         ended.sort(key=lambda name: self._runs[name].received, reverse=True)
         for old in ended[ENDED_RUNS_KEPT:]:
             del self._runs[old]
+        if run["status"] != "running":
+            forget_ended_runs(self._scheduler, ENDED_RUNS_KEPT)
 
     def _is_viewed(self) -> bool:
         return time.monotonic() - self._last_viewed < _VIEWED_SECONDS

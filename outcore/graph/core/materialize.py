@@ -72,7 +72,7 @@ def materialize(planner: Planner, target: Node) -> Stage:
     """Return a stage that holds `target`."""
     if isinstance(target, Stage):
         return target
-    return fit_or_copy_chunks(planner, target, partial(_fit_tiles, planner))
+    return fit_or_copy_chunks(planner, target, partial(fit_tiles, planner))
 
 
 def fit_or_copy_chunks(planner: Planner, target: Node, fit: Callable[[Node], AnyStage]) -> AnyStage:
@@ -88,7 +88,7 @@ def fit_or_copy_chunks(planner: Planner, target: Node, fit: Callable[[Node], Any
     if not leaves or direct < 2 * copying:
         return stage
     try:
-        rewired: dict[Node, Node] = {leaf: _fit_tiles(planner, leaf) for leaf in leaves}
+        rewired: dict[Node, Node] = {leaf: fit_tiles(planner, leaf) for leaf in leaves}
         for each in fused_behind(target):
             if isinstance(each, Fused):
                 rewired[each] = each.rewire(lambda operand: rewired.get(operand, operand))
@@ -104,7 +104,8 @@ def _estimate_reading(stage: Stage) -> float:
     return cost.seconds(read=scale * sum(count_banded(x, part) * times for x, part, times in reads))
 
 
-def _fit_tiles(planner: Planner, target: Node) -> Materialize:
+def fit_tiles(planner: Planner, target: Node) -> Materialize:
+    """Return a new stage that holds `target`, even if that is a stage already."""
     layouts = _propose_sparse_layouts if target.sparse else _propose_dense_layouts
     stage = planner.first_fitting(Materialize(target, each) for each in layouts(planner, target))
     most = stage.tile_count // (8 * planner.slots)

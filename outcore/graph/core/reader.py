@@ -94,7 +94,7 @@ class Reader:
         """One field of a record, or the part `span` of it. The caller must not modify it."""
         self._checkpoint()
         place: Any = self._source(records)
-        vector = place.read_field(int(position), field, span)
+        vector = self._ahead.wait_for(place.read_field, int(position), field, span)
         self.bytes_read += vector.nbytes if place.location is not None else 0
         return vector
 
@@ -120,7 +120,7 @@ class Reader:
             if isinstance(each, Fused):
                 blocks[request] = each.apply(part, [blocks[need] for need in needs], into)
             elif request not in blocks:
-                blocks[request] = self._read_stored(each, part, into)
+                blocks[request] = self._ahead.wait_for(self._read_stored, each, part, into)
         return blocks[target, region]
 
     def _read_stored(self, target: Node, region: Region, out: np.ndarray | None) -> Block:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,6 +29,9 @@ class ReadAhead:
 
     def __init__(self, size: int = 0) -> None:
         self.free, self.has_waited = size, False
+        self.seconds = (
+            0.0  # The task's own thread has spent this long on reads, or waiting for them.
+        )
         self._pool: ThreadPoolExecutor | None = None
 
     def __enter__(self) -> Self:
@@ -36,6 +40,13 @@ class ReadAhead:
     def __exit__(self, *_: object) -> None:
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
+
+    def wait_for(self, read: Callable[..., T], *arguments: Any) -> T:
+        """Call `read` on the task's own thread, and count its time."""
+        started = time.perf_counter()
+        result = read(*arguments)
+        self.seconds += time.perf_counter() - started
+        return result
 
     def time_read(self, read: Callable[..., T], *arguments: Any) -> T:
         """Call `read`, and note whether it had to wait."""
@@ -65,7 +76,7 @@ class ReadAhead:
         def take(future: Future[T] | None, size: int) -> T | None:
             self.free += size
             start_more()
-            return future.result() if future else None
+            return self.wait_for(future.result) if future else None
 
         while started or unstarted:
             if not started:

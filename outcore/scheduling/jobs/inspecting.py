@@ -11,8 +11,8 @@ from outcore.base.errors import FormatError, IntegrityError
 from outcore.base.regions import Coord
 from outcore.scheduling.identity.identify import Identity, digest, what_changed
 from outcore.scheduling.jobs.outputs import Output
+from outcore.storage.files.location import ZARR_METADATA_NAMES
 from outcore.storage.files.unchanged import OpenedFile
-from outcore.storage.formats.zarr.files import METADATA_NAMES
 from outcore.storage.formats.zarr.joining import Appearance, find_conflict
 from outcore.storage.formats.zarr.nodes import read_node
 from outcore.storage.source import Data
@@ -139,7 +139,7 @@ def _find_obstacle(output: Output) -> str | None:
         return "is not a regular file; use another path"
     if not location.is_folder():
         return _find_file_obstacle(output)
-    if not set(location.children()) & set(METADATA_NAMES):
+    if not set(location.children()) & set(ZARR_METADATA_NAMES):
         return (
             "is a folder that holds no Zarr metadata, so outcore will not replace it; use "
             "another path"

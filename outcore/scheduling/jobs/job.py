@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import time
 import uuid
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from outcore.base.errors import InputChangedError, JobStoppedError, OutputExistsError
@@ -11,8 +14,7 @@ from outcore.scheduling.identity.identify import Identity, digest, what_changed
 from outcore.scheduling.jobs.inspecting import doubt_of, is_same_job
 from outcore.scheduling.workspace import MANIFEST, SCRATCH_PREFIX, Workspace
 from outcore.storage.files.locate import locate
-from outcore.storage.files.location import JOB_SUFFIX, PARTIAL_SUFFIX, Location
-from outcore.storage.formats.zarr.files import METADATA_NAMES
+from outcore.storage.files.location import JOB_SUFFIX, PARTIAL_SUFFIX, ZARR_METADATA_NAMES, Location
 from outcore.storage.formats.zarr.nodes import update_consolidated
 
 TILES_PREFIX = "tiles-"
@@ -72,6 +74,13 @@ class Job(Workspace):
 
     def has_tiles(self) -> bool:
         """Whether any work has been committed."""
+        return any(self._list_committed())
+
+    def count_tiles(self) -> int:
+        """Count the tiles that are committed, and that have not been freed."""
+        return sum("c" in n.split("/") or n.endswith(".crc") for n in self._list_committed())
+
+    def _list_committed(self) -> Iterator[str]:
         folders = [
             each.folder / name
             for each in {self, self.scratch}
@@ -79,7 +88,7 @@ class Job(Workspace):
             if name.startswith((TILES_PREFIX, "import-"))
         ]
         names = (name for folder in folders for name in folder.files())
-        return any(not name.endswith((PARTIAL_SUFFIX, "/data")) for name in names)
+        return (name for name in names if not name.endswith((PARTIAL_SUFFIX, "/data")))
 
     def adopt(self, identity: Identity, samples: list[str], overwrite: bool) -> None:
         """Carry on the job that is here if it is this one, and otherwise start afresh."""
@@ -121,13 +130,18 @@ class Job(Workspace):
 
     def _take_over(self) -> None:
         self.manifest["owner"] = self._owner = uuid.uuid4().hex
+        self.manifest["adopted"] = time.time()
         self._first_occupant = self._occupant()
         self.write(self.manifest)
+
+    def is_still_ours(self) -> bool:
+        """Whether this run has adopted the job, and no later run has taken it over."""
+        return self._owner is not None and self.read().get("owner") == self._owner
 
     def check_still_ours(self) -> None:
         """Stop this run if its folder was removed, or if a later run has taken it over.
 
-        An object store has no locks, so there the latest run wins.
+        Object stores and some shared disks have no locks, so there the latest run wins.
         """
         if not self._owner or (owner := self.read().get("owner")) == self._owner:
             return
@@ -144,7 +158,7 @@ class Job(Workspace):
 
     def _occupant(self) -> str | None:
         """Return a name for what is at the output now, or None if nothing there is finished."""
-        signature = self.output.signature(METADATA_NAMES)
+        signature = self.output.signature(ZARR_METADATA_NAMES)
         return None if signature is None else digest(signature)
 
     def publish(self, finished: Location) -> None:
@@ -168,8 +182,8 @@ class Job(Workspace):
         if finished.exists():
             if self._occupant() in (None, self.manifest["replaces"]):
                 update_consolidated(self.output, hide=True)
-                finished.publish(self.output, aside, METADATA_NAMES)
-            elif not finished.is_published_at(self.output, METADATA_NAMES):
+                finished.publish(self.output, aside, ZARR_METADATA_NAMES)
+            elif not finished.is_published_at(self.output, ZARR_METADATA_NAMES):
                 del self.manifest["finished"]  # The tiles stay, and a rerun needs overwrite=True.
                 self.write(self.manifest)
                 return False
@@ -177,7 +191,8 @@ class Job(Workspace):
         self._remove_scratch()
         self.manifest, self._owner = {}, None
         self.write({})
-        self.clear()
+        with suppress(PermissionError):  # The result stands, and `remove` warns of what is left.
+            self.clear()
         return True
 
     def _remove_scratch(self) -> None:

@@ -27,6 +27,7 @@ from outcore.scheduling.planning.lower import own_stage
 from outcore.scheduling.planning.summary import PlanData
 from outcore.scheduling.run import Earlier, plan_run
 from outcore.scheduling.session import Session
+from outcore.storage.files.shared_disk import wait_to_see
 from outcore.storage.tiles import metadata
 from outcore.storage.tiles.layout import Tiles
 from outcore.storage.tiles.store import TileStore
@@ -89,7 +90,9 @@ class TileMaker:
         run = plan_run(self.session, lowered, lowered.stages, make_store, find_earlier)
         with run.execute_and_hold(list({self.job, self.job.scratch}), str(self.output.location)):
             result = run.schedule.places[lowered.results[0]]
-            if missing := lowered.results[0].tile_count - len(result.committed()):
+            count = lowered.results[0].tile_count
+            if not wait_to_see(self.job.folder, lambda: len(result.committed()) == count):
+                missing = count - len(result.committed())
                 raise JobStoppedError(
                     f"{missing} tiles that tasks wrote are not in {result.label}; check that "
                     "every worker shares that storage, and that nothing else removes files there"

@@ -70,12 +70,13 @@ class Output(Destination):
                         "never written to; use another path"
                     )
 
-    def check_report_outside(self, report: Location) -> None:
-        """Refuse a report that would be written at or inside the output."""
-        if f"{report.resolve().path}/".startswith(f"{self.location.resolve().path}/"):
-            raise InvalidArgumentError(
-                f"save: the report {report} would be written over the output; give another path"
-            )
+
+def check_report_outside(report: Location, output: Location) -> None:
+    """Refuse a report that would be written at or inside the output."""
+    if f"{report.resolve().path}/".startswith(f"{output.resolve().path}/"):
+        raise InvalidArgumentError(
+            f"save: the report {report} would be written over the output; give another path"
+        )
 
 
 def _mark(file: Location, job: str) -> bytes:

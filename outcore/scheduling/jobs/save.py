@@ -38,11 +38,11 @@ from outcore.scheduling.jobs.inspecting import (
 )
 from outcore.scheduling.jobs.job import Job
 from outcore.scheduling.jobs.making import TileMaker, name_tiles
-from outcore.scheduling.jobs.outputs import Output
+from outcore.scheduling.jobs.outputs import Output, check_report_outside
+from outcore.scheduling.jobs.status import keep_status
 from outcore.scheduling.jobs.upkeep import suspect_tiles
 from outcore.scheduling.planning.fit import Lowered
-from outcore.scheduling.planning.schedule import Schedule
-from outcore.scheduling.planning.summary import NOTHING_TO_DO, PlanData
+from outcore.scheduling.planning.summary import PlanData
 from outcore.scheduling.running.progress import Progress
 from outcore.scheduling.session import Session
 from outcore.scheduling.workspace import scratch_root
@@ -74,7 +74,7 @@ class Saving:
         if overwrite not in (True, False):  # The text "no" would count as true.
             raise InvalidArgumentError(f"save: overwrite is {overwrite!r}; give True or False")
         if report := session.options.report:
-            output.check_report_outside(locate(report))
+            check_report_outside(locate(report), output.location)
         self.session, self.root, self.output, self.overwrite = session, root, output, overwrite
         self.graph, self.notes = [root, *notes.scalars], notes
         self.job = Job(output.location.resolve(), session.options.storage_options)
@@ -89,31 +89,36 @@ class Saving:
     def run(self) -> None:
         """Make, mend or keep the output, according to what is at its path."""
         output = self.output
-        with guard_call(self.session):
+        self.session.is_resumable = None
+        with guard_call(self.session, output=str(output.location)):
             output.check_outside(inputs_of(self.graph))
             settings = *output.settings, self.notes.settings
             self.identity = identify(self.graph, settings)
             self.samples = sample_files(inputs_of(self.graph))
             found = self._inspect_unclaimed()
             with self._keep_if_resumable():
-                match found or self._inspect():
-                    case Done():
-                        self._tell_finished()
-                    case Damaged(store, tiles):
-                        self._mend(store, tiles)
-                    case Absent():
-                        self._warn_of_false_suffix()
-                        self._make()
-                    case Replaceable(is_own):
-                        self._make(replaces_own=is_own)
-                    case Foreign(refusal):
-                        raise OutputExistsError(refusal)
+                with keep_status(self.job, self.session):
+                    self._act_on(found or self._inspect())
                 if self._is_our_folder():
                     self.job.remove()
 
+    def _act_on(self, found: Found) -> None:
+        match found:
+            case Done():
+                self._tell_finished()
+            case Damaged(store, tiles):
+                self._mend(store, tiles)
+            case Absent():
+                self._warn_of_false_suffix()
+                self._make()
+            case Replaceable(is_own):
+                self._make(replaces_own=is_own)
+            case Foreign(refusal):
+                raise OutputExistsError(refusal)
+
     def _tell_finished(self) -> None:
         title = f"{self.output.location.name} was finished already"
-        with self.session.watch(Progress(title, NOTHING_TO_DO, Schedule({}, ()), (), None)):
+        with self.session.watch(Progress.without_tasks(title)):
             pass
 
     def _inspect_unclaimed(self) -> Done | Foreign | None:
@@ -148,6 +153,7 @@ class Saving:
             with name_io_errors():
                 yield
         except BaseException as error:
+            self.session.is_resumable = False
             if self._is_our_folder():
                 self._wind_up(error)
             raise
@@ -170,6 +176,8 @@ class Saving:
                 raise cause from None
         except OSError:
             pass
+        is_stale = isinstance(error, InputChangedError) or doubt_of(self.identity)
+        self.session.is_resumable = job.is_claimed and not is_stale
         if isinstance(error, JobStoppedError):
             error.args = (f"{error}. {self._say_how_to_resume()}",)
         elif job.is_claimed and not isinstance(error, InputChangedError):
@@ -239,7 +247,10 @@ class Saving:
     def _compute_notes(self) -> Mapping[str, Any]:
         values = [value_of(each) for each in self.notes.scalars]
         if any(value is None for value in values):
-            values = compute(dataclasses.replace(self.session, watchers=()), self.notes.scalars)
+            values = compute(
+                dataclasses.replace(self.session, watchers=(), report_failure=None),
+                self.notes.scalars,
+            )
         return self.notes.write(*values)
 
     def _lower_as_before(self, record: Mapping[str, Any], tiles: str) -> Lowered | None:

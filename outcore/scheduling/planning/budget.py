@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import psutil
-from dask.system import CPU_COUNT
 
+from outcore.base.allocation import count_cores, find_memory_limit
 from outcore.base.process import process_memory
 from outcore.base.units import MiB
 from outcore.scheduling.options import Options
 
 # Dask starts spilling at 0.70 of a worker's limit.
-_WORKER_SHARE = 0.70
+WORKER_SHARE = 0.70
 # The rest is for the task graph and for what the allocator does not hand back at once.
 _PROCESS_SHARE = 0.90
 # On Linux, a worker that has imported outcore takes the first size, and Numba adds the second.
@@ -79,16 +79,16 @@ def has_numba() -> bool:
 
 
 def free_memory() -> int:
-    """Return the bytes that this process can safely take within its container's limit."""
+    """Return the bytes that this process can safely take within its container or batch job."""
     from distributed.system import MEMORY_LIMIT
 
-    within_limit = MEMORY_LIMIT - process_memory()
+    within_limit = max(MiB, min(MEMORY_LIMIT, find_memory_limit()) - process_memory())
     return int(0.8 * min(psutil.virtual_memory().available, within_limit))
 
 
 def for_this_process(options: Options) -> Budget:
     """Return the budget for a run on threads, which limits how much this process grows."""
-    memory, threads = options.memory or free_memory(), options.threads or CPU_COUNT
+    memory, threads = options.memory or free_memory(), options.threads or count_cores()
     numba = 0 if has_numba() else _reserve_for_numba(memory)
     return Budget(memory, _PROCESS_SHARE, 0, numba, 0, threads, threads)
 
@@ -102,18 +102,19 @@ def for_imagined_cluster(options: Options) -> Budget:
     return for_workers(options, [worker] * options.workers)
 
 
-def for_workers(options: Options, workers: Sequence[Worker]) -> Budget:
-    """Return the budget of the worker that has the least room."""
-    threads, slots = max(each.threads for each in workers), sum(each.threads for each in workers)
+def for_workers(options: Options, workers: Sequence[Worker], awaited: int = 0) -> Budget:
+    """Return the budget of the worker that has the least room. `awaited` more are to come."""
+    threads, count = max(each.threads for each in workers), len(workers) + awaited
+    slots = sum(each.threads for each in workers) + awaited * threads
 
     def budget(worker: Worker) -> Budget:
-        memory, share = worker.limit or free_memory() // len(workers), _WORKER_SHARE
+        memory, share = worker.limit or free_memory() // len(workers), WORKER_SHARE
         if options.memory and (not worker.limit or options.memory <= memory):
             share = min(_PROCESS_SHARE, share * (worker.limit or math.inf) / options.memory)
             memory = options.memory
         if worker.is_this_process:  # Its size is the user's session, not a worker's baseline.
-            return Budget(memory, share, 0, 0, len(workers), slots, slots)
+            return Budget(memory, share, 0, 0, count, slots, slots)
         numba = 0 if worker.has_numba else _NUMBA_BYTES
-        return Budget(memory, share, worker.used, numba, len(workers), threads, slots)
+        return Budget(memory, share, worker.used, numba, count, threads, slots)
 
     return min(map(budget, set(workers)), key=lambda each: each.room(compiled=True))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol
@@ -13,9 +13,10 @@ import numpy as np
 from outcore.base.regions import Region, whole
 from outcore.graph.cancelling import cancel_pairs
 from outcore.graph.core import cost
+from outcore.graph.core.fetching import Fetch, fetch_first
 from outcore.graph.core.lowering import Arrays, Planner, TaskLimits
-from outcore.graph.core.materialize import Materialize, fused_behind, materialize
-from outcore.graph.core.node import Fused, Node, Stage, ancestors
+from outcore.graph.core.materialize import Materialize, fit_tiles, fused_behind, materialize
+from outcore.graph.core.node import Fused, Leaf, Node, Stage, ancestors
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import RecordStage
 from outcore.graph.core.shortcut import choose_branches
@@ -39,13 +40,20 @@ class KeptAnalyses(Protocol):
 
 
 class GraphPlanner(Planner):
-    """Lowers an op graph within the limits of a task. `run` evaluates a lowered node."""
+    """Lowers an op graph within the limits of a task. `run` evaluates a lowered node.
+
+    The `fetched` sources are copied into scratch before anything reads them.
+    """
 
     def __init__(
-        self, limits: TaskLimits, run: Callable[[Planner, Node], Block], kept: KeptAnalyses
+        self,
+        limits: TaskLimits,
+        run: Callable[[Planner, Node], Block],
+        kept: KeptAnalyses,
+        fetched: Collection[Source] = (),
     ) -> None:
         super().__init__(limits)
-        self._run, self._kept = run, kept
+        self._run, self._kept, self._fetched = run, kept, fetched
         self._op: Node | None = None  # This is the op that is being lowered.
         self._imported: dict[Entries, Source] = {}
         self.loaded = 0  # This counts the bytes of the files that were read into memory.
@@ -100,6 +108,8 @@ class GraphPlanner(Planner):
                 is_packed or isinstance(result, RecordStage) or _describe(result) == _describe(each)
             )
             assert is_alike, f"lowering turned {each} into {result}"
+            if isinstance(result, Leaf) and result.source in self._fetched:
+                result = fetch_first(self, result)
             if isinstance(result, Fused) and result.size:
                 chain = result.levels + max(
                     (depth[operand] for operand in result.inputs), default=0
@@ -198,4 +208,4 @@ def own_stage(planner: Planner, root: Node) -> Stage:
     if isinstance(root, Stage) and root.resident:
         # Without a cluster, its tiles are views of the user's own array, so they are copied.
         return Materialize(root, root.layout)
-    return materialize(planner, root)
+    return fit_tiles(planner, root) if isinstance(root, Fetch) else materialize(planner, root)

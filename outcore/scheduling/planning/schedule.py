@@ -20,6 +20,9 @@ from outcore.storage.tiles.layout import Tiles
 
 # A read of more tiles goes through one gate, which every task that reads the same tiles shares.
 _WIDEST_READ = 8
+# A tile on a server is looked for and put. Then it is copied to the output or, if it is scratch,
+# its task has asked whether it is still needed.
+_REQUESTS_PER_TILE = 3
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +36,7 @@ class Step:
     flops: float = 0
     bytes_read: float = 0
     bytes_written: float = 0
+    requests: float = 0
     seconds: float = 0
     memory: int = 0
     position: int = 0  # This is its index among the schedule's steps.
@@ -116,15 +120,29 @@ class Schedule:
             )
             fused, fetched = fused + flops, fetched + (size and size * self._count_refetches(read))
             reads += stored
+            if size and self._is_remote:
+                step.requests += sum(map(self._count_requests, stored))
         written = self.places[stage].tile_bytes(coord)
         elements = volume(stage.layout.grid.region(coord))
         step.flops += work.flops or (elements if fused and not stage.sparse else 0)
         step.memory = max(step.memory, work.bytes or stage.peak)
         step.bytes_read += fetched
         step.bytes_written += written
+        step.requests += _REQUESTS_PER_TILE * _is_on_server(self.places[stage])
         tasks = 1 / len(step.coords)
         step.seconds += cost.seconds(work.flops * work.slowness + fused, fetched, written, tasks)
         return reads
+
+    @cached_property
+    def _is_remote(self) -> bool:
+        leaves = (each.source for each in ancestors(self.places) if isinstance(each, Leaf))
+        return any(map(_is_on_server, [*self.places.values(), *leaves]))
+
+    def _count_requests(self, read: Read) -> float:
+        source = self._source(read.node)
+        if not _is_on_server(source) or not volume(read.region):
+            return 0
+        return source.count_requests(read.region) * read.times
 
     def _source(self, node: Node) -> Source:
         return node.source if isinstance(node, Leaf) else self.places[node]  # type: ignore[index]
@@ -198,6 +216,10 @@ class Schedule:
         """The steps that nothing waits for."""
         awaited = {other for step in self.steps for other in step.after}
         return [step for step in self.steps if step not in awaited]
+
+
+def _is_on_server(source: Source) -> bool:
+    return source.location is not None and not source.location.is_local
 
 
 def _drop_idle_gates(steps: Iterable[Step]) -> list[Step]:

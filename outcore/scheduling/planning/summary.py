@@ -36,6 +36,7 @@ class StagePlan:
     is_result: bool
     is_bound: bool  # If true, the work depends on values that planning does not read.
     inputs: tuple[int, ...]  # These are the positions of the stages that it reads.
+    requests: int = 0  # This estimates the requests to servers for reading and writing tiles.
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class PlanData:
     scratch_bytes: int  # This is the most on the disk at once, results aside.
     seconds: float
     remarks: tuple[str, ...]
+    requests: int = 0
 
 
 NOTHING_TO_DO = PlanData(
@@ -99,6 +101,7 @@ def summarize(
         scratch_bytes=_bound_scratch(stages),
         seconds=max([spread, *schedule.remaining_seconds]),
         remarks=tuple(filter(None, remarks)),
+        requests=sum(stage.requests for stage in stages),
     )
 
 
@@ -123,6 +126,7 @@ def _summarize_stage(
         is_result=stage in schedule.results,
         is_bound=stage.estimated or stage.sparse,
         inputs=tuple(positions[other] for other in stages_read_by(stage) if other is not stage),
+        requests=round(sum(step.requests for step in steps)),
     )
 
 

@@ -21,10 +21,12 @@ def _find_libraries() -> list[Any]:
 
 def _set_threads(counts: Iterable[int]) -> None:
     # threadpoolctl obeys the first thread that sets a limit, and silently ignores the others.
-    OpenBLASController.clear_controlling_thread(force=True)
+    # Before version 3.8 it obeyed all.
+    hand_over = getattr(OpenBLASController, "clear_controlling_thread", lambda force=False: None)
+    hand_over(force=True)
     for library, count in zip(_find_libraries(), counts, strict=False):
         library.set_num_threads(count)
-    OpenBLASController.clear_controlling_thread()
+    hand_over()
 
 
 class _SerialBlas:

@@ -10,16 +10,18 @@ from typing import Any
 import distributed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
+from outcore.base.errors import JobStoppedError
 from outcore.base.regions import Coord
 from outcore.scheduling.options import Options
-from outcore.scheduling.planning.budget import for_workers
+from outcore.scheduling.planning.budget import Budget, for_workers
 from outcore.scheduling.planning.overlap import TaskMemory
 from outcore.scheduling.planning.schedule import Schedule
 from outcore.scheduling.running import preflight
-from outcore.scheduling.running.dask_graph import task_keys
+from outcore.scheduling.running.dask_graph import Key, task_keys
 from outcore.scheduling.running.executor import Executor, select_sound
-from outcore.scheduling.running.programs import portable_tasks
+from outcore.scheduling.running.programs import Fit, portable_tasks
 from outcore.scheduling.running.progress import Progress
+from outcore.scheduling.running.roster import Roster
 from outcore.scheduling.running.task import Receipt
 from outcore.scheduling.running.waiting import gather_results, name_lost_cluster, wait_for_futures
 from outcore.storage.files.location import Location
@@ -35,17 +37,34 @@ class ClusterExecutor(Executor):
     def __init__(self, options: Options, checkpoint: Callable[[], None]) -> None:
         self.client, self.patience = options.client, options.patience
         self._options, self._libraries = options, set[str]()
-        workers = preflight.survey(self.client, self.patience)
-        super().__init__(for_workers(options, workers), checkpoint)
+        self._visible: tuple[Collection[Location], Collection[Location]] = (), ()
+        super().__init__(self._survey(), checkpoint)
+
+    def _survey(self) -> Budget:
+        self._workers = preflight.survey(self.client, self.patience, sorted(self._libraries))
+        awaited = preflight.count_awaited(self.client, len(self._workers))
+        return for_workers(self._options, list(self._workers.values()), awaited)
 
     def load_libraries(self, names: Collection[str]) -> None:
         if not self._libraries.issuperset(names):
             self._libraries.update(names)
-            workers = preflight.survey(self.client, self.patience, sorted(self._libraries))
-            self.budget = for_workers(self._options, workers)
+            self.budget = self._survey()
 
     def check_visible(self, inputs: Collection[Location], marks: Collection[Location]) -> None:
+        self._visible = inputs, marks
         preflight.check_visible(self.client, inputs, marks)
+
+    def _follow_workers(
+        self, schedule: Schedule, keys: list[Key], fit: Fit, progress: Progress
+    ) -> Roster:
+        def check(addresses: list[str]) -> None:
+            preflight.check_newcomers(self.client, addresses, *self._visible)
+
+        def list_sizes() -> dict[Key, int]:
+            return {keys[s.position]: s.memory for s in schedule.steps if s.kind == "tiles"}
+
+        progress.count_workers(0, sum(each.threads for each in self._workers.values()))
+        return Roster(progress, self._workers, check, fit, list_sizes)
 
     def run(self, schedule: Schedule, memory: TaskMemory, progress: Progress) -> None:
         if not schedule.steps:
@@ -53,8 +72,16 @@ class ClusterExecutor(Executor):
         client, places = self.client, list(schedule.places.values())
         keys, end = task_keys(schedule, progress.id), (f"outcore-0x{progress.id}", 0)
         priorities, highest = dict(zip(keys, schedule.priorities, strict=True)), len(keys)
+        limits = (each.limit or self.budget.memory for each in self._workers.values())
+        fit = Fit(min(limits), progress.plan.peak_memory - memory.room)
+        roster = self._follow_workers(schedule, keys, fit, progress)
+
+        def checkpoint() -> None:
+            self.checkpoint()
+            roster.poll()
+
         layer = MaterializedLayer(
-            portable_tasks(schedule, keys, end, memory),
+            portable_tasks(schedule, keys, end, memory, fit),
             annotations={"priority": lambda key: priorities.get(key, highest)},
         )
         held = [s for s in schedule.results if schedule.places[s].location is None]
@@ -66,11 +93,17 @@ class ClusterExecutor(Executor):
                     graph = HighLevelGraph({end[0]: layer}, {end[0]: set()})
                     futures = client.get(graph, wanted, sync=False)
                 wait_for_futures(
-                    client, futures, self.patience, self.checkpoint, lambda: progress.last_news
+                    client, futures, self.patience, checkpoint, lambda: progress.last_news
                 )
                 for blocks in gather_results(client, futures[1:], self.patience):
                     for (position, coord), block in blocks.items():
                         places[position].write(coord, block)
+                if progress.tasks_restarted:
+                    roster.refresh()
+            except Exception as error:
+                if client.status == "running" and not isinstance(error, JobStoppedError):
+                    roster.refresh()  # A worker that has just joined may be the real cause.
+                raise
             finally:
                 for future in futures:
                     future.release()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 import multiprocessing
 import os
 import signal
@@ -13,6 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from outcore.base import buffers
+from outcore.base.allocation import find_memory_limit
 from outcore.base.errors import ClusterError
 from outcore.base.process import process_memory
 from outcore.base.version import __version__
@@ -20,24 +22,16 @@ from outcore.scheduling.planning.budget import Worker, has_numba
 from outcore.scheduling.running.task import retry
 from outcore.scheduling.running.waiting import name_lost_cluster, report_activity
 from outcore.storage.files.location import Location
+from outcore.storage.files.shared_disk import wait_to_see
 
 _ANSWER_SECONDS = 30
 
 
-def survey(client: Any, patience: float, libraries: Collection[str] = ()) -> list[Worker]:
+def survey(client: Any, patience: float, libraries: Collection[str] = ()) -> dict[str, Worker]:
     """Each worker's size, once all of them and the scheduler are known to have this outcore.
 
     The workers first import `libraries`, which then count in their size.
     """
-
-    # A nested function is sent whole, so a worker needs no outcore to run it.
-    def version() -> str | None:
-        try:
-            from outcore.base.version import __version__ as found
-        except ImportError:
-            return None
-        return found
-
     if client.status != "running" or client.asynchronous:
         state = "asynchronous" if client.status == "running" else client.status
         raise ClusterError(f"the client is {state}; give a blocking client that is connected")
@@ -45,14 +39,27 @@ def survey(client: Any, patience: float, libraries: Collection[str] = ()) -> lis
     with _expect_answer():
         for _ in range(3):  # Every worker that was there may leave before it answers.
             _wait_for_a_worker(client, patience)
-            versions = _ask_workers(client, version)
-            versions["the scheduler"] = client.run_on_scheduler(
-                version, callback_timeout=_ANSWER_SECONDS
-            )
-            _check_versions(versions)
+            _check_versions(client, None)
             if facts := _ask_workers(client, _describe_worker, here, libraries):
-                return [Worker(*sizes, process == here) for *sizes, process in facts.values()]  # type: ignore[call-arg]
+                return {at: Worker(*sizes, name == here) for at, (*sizes, name) in facts.items()}  # type: ignore[call-arg]
     raise ClusterError("the workers do not answer; look in their logs for the cause")
+
+
+def count_awaited(client: Any, present: int) -> int:
+    """Count the workers that the client's cluster has asked for, or may ask for, and lacks."""
+    cluster = client.cluster
+    most = getattr(getattr(cluster, "_adaptive", None), "maximum", 0)
+    asked = len(getattr(cluster, "plan", ()))
+    return max(0, max(asked, int(most) if math.isfinite(most) else 0) - present)
+
+
+def check_newcomers(
+    client: Any, addresses: list[str], inputs: Collection[Location], folders: Collection[Location]
+) -> None:
+    """Raise unless workers that have joined during a run pass the checks that the others did."""
+    with _expect_answer():
+        _check_versions(client, addresses)
+    check_visible(client, inputs, folders, addresses)
 
 
 @contextmanager
@@ -77,7 +84,21 @@ def _wait_for_a_worker(client: Any, patience: float) -> None:
             ) from None
 
 
-def _check_versions(versions: dict[str, str | None]) -> None:
+def _check_versions(client: Any, addresses: list[str] | None) -> None:
+    # A nested function is sent whole, so a worker needs no outcore to run it.
+    def version() -> str | None:
+        try:
+            from outcore.base.version import __version__ as found
+        except ImportError:
+            return None
+        return found
+
+    answers = _ask_workers(client, version, addresses=addresses)
+    versions = {f"worker {address}": found for address, found in answers.items()}
+    if addresses is None:
+        versions["the scheduler"] = client.run_on_scheduler(
+            version, callback_timeout=_ANSWER_SECONDS
+        )
     wrong = [
         f"{where} has {f'outcore {found}' if found else 'no outcore'}"
         for where, found in versions.items()
@@ -87,10 +108,16 @@ def _check_versions(versions: dict[str, str | None]) -> None:
         raise ClusterError(f"{'; '.join(wrong[:5])}. Install outcore {__version__} there")
 
 
-def _ask_workers(client: Any, question: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+def _ask_workers(
+    client: Any, question: Callable[..., Any], *arguments: Any, addresses: list[str] | None = None
+) -> dict[str, Any]:
     try:
         answers = client.run(
-            question, *arguments, on_error="return", callback_timeout=_ANSWER_SECONDS
+            question,
+            *arguments,
+            workers=addresses,
+            on_error="return",
+            callback_timeout=_ANSWER_SECONDS,
         )
     except TimeoutError:
         _, silent, _ = client.run_on_scheduler(report_activity, callback_timeout=5)
@@ -102,7 +129,7 @@ def _ask_workers(client: Any, question: Callable[..., Any], *arguments: Any) -> 
         if isinstance(answer, Exception) and not isinstance(answer, OSError):
             raise ClusterError(f"worker {address} cannot run outcore: {answer!r}; mend its install")
     # A worker that leaves while it is asked answers with a closed connection.
-    return {f"worker {at}": each for at, each in answers.items() if not isinstance(each, OSError)}
+    return {at: each for at, each in answers.items() if not isinstance(each, OSError)}
 
 
 def _name_process(pid: int | None) -> str:
@@ -126,7 +153,7 @@ def _describe_worker(
     buffers.release()
     limit = dask_worker.memory_manager.memory_limit or 0
     return (
-        limit,
+        limit and min(limit, find_memory_limit()),
         process_memory(),
         dask_worker.state.nthreads,
         has_numba(),
@@ -134,25 +161,30 @@ def _describe_worker(
     )
 
 
-def check_visible(client: Any, inputs: Collection[Location], folders: Collection[Location]) -> None:
+def check_visible(
+    client: Any,
+    inputs: Collection[Location],
+    folders: Collection[Location],
+    addresses: list[str] | None = None,
+) -> None:
     """Raise unless every worker sees the inputs, and the files that mark this run's folders."""
     remedies = dict.fromkeys(inputs, "put the input on a shared disk or an object store")
     remedies |= dict.fromkeys(folders, "put the output and scratch= where all workers can write")
     if remedies:
         with _expect_answer():
-            answers = _ask_workers(client, _find_unseen, list(remedies))
+            answers = _ask_workers(client, _find_unseen, list(remedies), addresses=addresses)
         for worker, unseen in answers.items():
             for position, cause in unseen[:1]:
                 location, remedy = list(remedies.items())[position]
                 if location in inputs and not location.exists():
                     return  # It is gone for everyone, and reading it gives the better message.
-                raise ClusterError(f"{worker} cannot see {location}{cause}; {remedy}")
+                raise ClusterError(f"worker {worker} cannot see {location}{cause}; {remedy}")
 
 
 def _find_unseen(locations: list[Location]) -> list[tuple[int, str]]:
     for position, location in enumerate(locations):
         try:
-            if not retry(location.exists):
+            if not retry(wait_to_see, location, location.exists):
                 return [(position, "")]
         except (OSError, ImportError) as error:
             return [(position, f" ({error})")]

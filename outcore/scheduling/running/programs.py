@@ -5,19 +5,22 @@ from __future__ import annotations
 import io
 import pickle
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 from dask.task_spec import DataNode, TaskRef
 
-from outcore.base.errors import InvalidArgumentError
+from outcore.base.errors import ClusterError, InvalidArgumentError
 from outcore.base.regions import Coord
+from outcore.base.version import __version__
 from outcore.graph.core.node import Stage
 from outcore.scheduling.leases import Lease
+from outcore.scheduling.planning.budget import WORKER_SHARE
 from outcore.scheduling.planning.lower import stages_read_by
 from outcore.scheduling.planning.overlap import Overlap, TaskMemory
 from outcore.scheduling.planning.schedule import Schedule, Step
@@ -31,8 +34,21 @@ from outcore.storage.tiles.memory import HeldTiles
 
 # A larger program is sent to each worker once, rather than with each task.
 _INLINE_BYTES = 2**14
+# A worker waits this long before it hands a task back, while the driver steers tasks away from it.
+_DECLINING_SECONDS = 0.3
 
 Held = dict[tuple[int, Coord], Block]  # The number is the stage's position in the plan.
+
+
+class Fit(NamedTuple):
+    """What a plan has assumed of each worker. By default it suits any."""
+
+    limit: int = 0  # No worker that was there at the start has a lower limit on its memory.
+    beside: int = 0  # A worker holds this much besides its tasks.
+
+    def find_room(self, limit: int) -> int | None:
+        """Return the room for tasks on a worker with this limit, or None if it is as planned."""
+        return int(WORKER_SHARE * limit) - self.beside if 0 < limit < self.limit else None
 
 
 @dataclass(frozen=True)
@@ -44,6 +60,8 @@ class Program:
     room: int  # These are the bytes that all tasks in one process may hold together.
     overlap: Overlap
     code: bytes = field(repr=False)  # It may hold credentials.
+    fit: Fit
+    version: str = field(default_factory=lambda: __version__)
 
 
 class _Elsewhere(Stage):
@@ -81,7 +99,11 @@ def pickle_stage(value: Any, stage: Stage | None, planned: Mapping[Stage, Any]) 
 
 
 def portable_tasks(
-    schedule: Schedule, keys: list[Key], end: Key, memory: TaskMemory
+    schedule: Schedule,
+    keys: list[Key],
+    end: Key,
+    memory: TaskMemory,
+    fit: Fit = Fit(),  # noqa: B008
 ) -> dict[Key, Any]:
     """Tasks that report to the topic `end[0]`, if they run on a worker."""
     positions = {stage: position for position, stage in enumerate(schedule.places)}
@@ -91,7 +113,8 @@ def portable_tasks(
         if schedule.by_stage[stage]:
             used = [(s, positions[s], schedule.places[s]) for s in {stage, *stages_read_by(stage)}]
             code = pickle_stage((stage, used), stage, positions)
-            programs[stage] = Program(end[0], position, memory.room, memory.overlap_of(stage), code)
+            overlap = memory.overlap_of(stage)
+            programs[stage] = Program(end[0], position, memory.room, overlap, code, fit)
             if len(code) > _INLINE_BYTES:
                 key = f"program-0x{end[0]}", position
                 shared[key], programs[stage] = DataNode(key, programs[stage]), TaskRef(key)
@@ -125,6 +148,7 @@ def run_program(
     program: Program, position: int, size: int, coords: Sequence[Coord], *inputs: Held | None
 ) -> Held | None:
     """Do the step at `position`, which needs `size` bytes. Returns tiles that are not stored."""
+    overlap, room = _check_worker(program, size)
     stage, used = _load_program(program.code)
     places, held = {}, {}
     for each, at, place in used:
@@ -134,13 +158,30 @@ def run_program(
     for blocks in filter(None, inputs):
         for (at, coord), block in blocks.items():
             held[at].write(coord, block)
-    with _gate.admit(size, program.overlap, program.room, _free_thread) as slot, serial_blas():
+    with _gate.admit(size, overlap, room, _free_thread) as slot, serial_blas():
         _tell(program.topic, [position])
         receipt = make_tiles(stage, coords, places, slot=slot)
-    _tell(program.topic, [position, *map(int, receipt[:-2]), *receipt[-2:]])
+    _tell(program.topic, [position, *map(int, receipt[:4]), *receipt[4:]])
     if program.position not in held:
         return None
     return {(program.position, coord): held[program.position].blocks[coord] for coord in coords}
+
+
+def _check_worker(program: Program, size: int) -> tuple[Overlap, int]:
+    """Return a task's overlap and room here. A late worker gets tasks before the driver sees it."""
+    if (worker := _find_worker()) is None:
+        return program.overlap, program.room
+    if program.version != __version__:
+        raise ClusterError(
+            f"worker {worker.address} has outcore {__version__}. Install outcore "
+            f"{program.version} there"
+        )
+    if (room := program.fit.find_room(worker.memory_manager.memory_limit or 0)) is None:
+        return program.overlap, program.room
+    if size > room:
+        time.sleep(_DECLINING_SECONDS)
+        raise sys.modules["distributed"].Reschedule
+    return Overlap(), min(room, program.room)
 
 
 def _find_worker() -> Any:

@@ -15,11 +15,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from outcore.base.regions import whole
 from outcore.graph.core import cost
-from outcore.graph.core.node import Stage
+from outcore.graph.core.node import Leaf, Stage, ancestors
+from outcore.scheduling.planning.budget import Budget
 from outcore.scheduling.planning.schedule import Schedule
-from outcore.scheduling.planning.summary import PlanData
+from outcore.scheduling.planning.summary import NOTHING_TO_DO, PlanData
 from outcore.scheduling.running.task import Receipt
+from outcore.scheduling.running.timing import Times, Timesheet
 
 # A run has stalled once it is quiet for this long, and for this many times its tasks' planned time.
 STALL_SECONDS = 30.0
@@ -54,10 +57,12 @@ class Progress:
         schedule: Schedule,
         retired: Collection[Stage],
         client: Any,
+        budget: Budget | None = None,
     ) -> None:
         self.id, self.title, self.plan, self.client = secrets.token_hex(6), title, plan, client
         self.status: Literal["running", "finished", "failed", "cancelled"] = "running"
         self.error: str | None = None
+        self.is_resumable: bool | None = None  # Only a failure can have an answer to this.
         self.is_probe = False  # A probe is a small run that planning needs, before the user's own.
         self.is_watched = True
         self.output: str | None = None  # This is the path or URL of a save.
@@ -66,6 +71,8 @@ class Progress:
         self.free_terminal: Callable[[], None] = lambda: None
         self.flops = self.bytes_read = self.bytes_written = self.peak_memory = 0
         self.tasks_done = self.tiles_computed = self.tasks_restarted = 0
+        self.workers_lost = self.retries = 0
+        self.is_short_of_memory = budget is not None and plan.threads < budget.threads
         self.warnings: set[str] = set()
         self.last_news = self._started = time.monotonic()
         self._ended: float | None = None
@@ -78,6 +85,37 @@ class Progress:
         self.tasks = sum(stage.tasks for stage in plan.stages)
         self._work, self._work_done = sum(stage.seconds for stage in plan.stages), 0.0
         self._tile_steps: dict[Stage, tuple[np.ndarray, np.ndarray]] = {}
+        self._rows = {stage: row for row, stage in enumerate(schedule.places)}
+        self._sheet = Timesheet(len(self._rows), budget.slots if budget else 1, self._started)
+
+    @classmethod
+    def without_tasks(cls, title: str) -> Progress:
+        """Return the state of a call that has nothing to run, or that failed before its run."""
+        return cls(title, NOTHING_TO_DO, Schedule({}, ()), (), None)
+
+    def begin_tasks(self) -> None:
+        """Note that setting up is over, and that threads count as idle from now on."""
+        self._sheet.begin(time.monotonic())
+
+    def count_workers(self, lost: int, threads: int) -> None:
+        """Note that more workers were lost, and how many threads the cluster has now."""
+        self.workers_lost += lost
+        self._sheet.threads = threads
+
+    @property
+    def threads(self) -> int:
+        """How many tasks could run at once, over all workers."""
+        return self._sheet.threads
+
+    def list_times(self) -> list[Times]:
+        """Say where each stage's time has gone so far."""
+        with self._lock:
+            return self._sheet.list_times()
+
+    def count_input_bytes(self) -> int:
+        """Return the size of the files that the run reads."""
+        leaves = (each for each in ancestors(self._rows) if isinstance(each, Leaf))
+        return sum(each.block_bytes(whole(each.shape)) for each in leaves if each.source.location)
 
     def get_stage(self, position: int) -> Stage:
         """Return the stage that is in this row of the plan."""
@@ -86,8 +124,11 @@ class Progress:
     def record(self, position: int, receipt: Receipt | None) -> None:
         """Note that a step has started or, with a receipt, ended. Replays are counted once."""
         with self._lock:
-            self.last_news = time.monotonic()
+            self.last_news, step = time.monotonic(), self._schedule.steps[position]
+            if step.stage is not None:
+                self._sheet.record(position, self._rows[step.stage], receipt, self.last_news)
             if receipt is not None:
+                self.retries += receipt.retries
                 self.bytes_read += receipt.bytes_read
                 self.bytes_written += receipt.bytes_written
                 self.tiles_computed += receipt.tiles
@@ -100,7 +141,6 @@ class Progress:
             if self._states[position] != TileState.DONE:
                 self._states[position] = TileState.RUNNING if receipt is None else TileState.DONE
                 if receipt is not None:
-                    step = self._schedule.steps[position]
                     self._work_done += step.seconds
                     self.flops += round(step.flops)
                     self.tasks_done += 1
@@ -125,7 +165,7 @@ class Progress:
     def fraction(self) -> float:
         """The share of the whole job that is done, resumed work included."""
         if self.status == "finished" or not self._work:
-            return 1.0
+            return 1.0 if self.plan.stages or not self.error else 0.0
         return min(1.0, (self._work_resumed + self._work_done) / (self._work_resumed + self._work))
 
     @property

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import errno
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from outcore.base import buffers
 from outcore.base.errors import OutcoreError
 from outcore.base.process import IS_INSIDE_TASK, process_memory
 from outcore.base.regions import Coord
+from outcore.base.retrying import call_patiently, collect_retries
 from outcore.base.warning import collect_warnings
 from outcore.graph.core.node import Stage
 from outcore.graph.core.reader import Reader
@@ -25,7 +26,6 @@ from outcore.storage.tiles.layout import Tiles
 
 # These are the seconds to wait before each new attempt after an I/O error that may pass.
 RETRY_PAUSES = (0.1, 0.5, 2.0, 5.0)
-_LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG}
 _SAMPLING_SECONDS = 0.05
 
 
@@ -38,6 +38,9 @@ class Receipt(NamedTuple):
     memory: int  # This is the most that the process was seen to hold.
     warnings: tuple[str, ...] = ()
     ranks: tuple[int, ...] = ()  # If a stage's tiles have ranks, those made have theirs, others -1.
+    # It spent these on computing, reading, committing, and committing after it had left its slot.
+    seconds: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
+    retries: int = 0
 
 
 def make_tiles(
@@ -51,12 +54,13 @@ def make_tiles(
     """Compute and commit those of `coords` that are missing. `checkpoint` may raise to stop."""
     token = IS_INSIDE_TASK.set(True)
     try:
-        with collect_warnings() as messages, np.errstate(all="ignore"):
-            return (
-                _Task(stage, places, checkpoint, slot, gauge)
-                .run(coords)
-                ._replace(warnings=tuple(messages))
-            )
+        with (
+            collect_warnings() as messages,
+            collect_retries() as retried,
+            np.errstate(all="ignore"),
+        ):
+            receipt = _Task(stage, places, checkpoint, slot, gauge).run(coords)
+        return receipt._replace(warnings=tuple(messages), retries=len(retried))
     finally:
         IS_INSIDE_TASK.reset(token)
 
@@ -75,10 +79,13 @@ class _Task:
         self.behind: WriteBehind | None = None
         self.most_memory, self.sampled_at = 0, time.monotonic()
         self.ranks: dict[Coord, int] = {}
+        self.making = (
+            0.0  # These seconds went on computing and reading, and the rest on committing.
+        )
 
     def run(self, coords: Sequence[Coord]) -> Receipt:
         is_stored, overlap = self.place.location is not None, self.slot.overlap
-        ahead = ReadAhead(overlap.ahead)
+        ahead, started, left = ReadAhead(overlap.ahead), time.perf_counter(), 0.0
         reader = Reader(self._find_source, self._before_read, ahead)
         with ExitStack() as stack:
             if is_stored and (count := self.stage.recent_tiles or int(overlap.behind > 0)):
@@ -87,15 +94,23 @@ class _Task:
                 made = [coord for coord in coords if retry(self._make, coord, reader)]
             if made and overlap.behind:
                 self.slot.leave()
+                left = time.perf_counter()
+        ended = time.perf_counter()
+        left, reading = left or ended, min(ahead.seconds, self.making)
+        seconds = self.making - reading, reading, left - started - self.making, ended - left
         written = sum(map(self.place.tile_bytes, made))
         ranks = tuple(self.ranks.get(coord, -1) for coord in coords) if self.ranks else ()
-        return Receipt(len(made), reader.bytes_read, written, self.most_memory, ranks=ranks)
+        return Receipt(len(made), reader.bytes_read, written, self.most_memory, (), ranks, seconds)
 
     def _make(self, coord: Coord, reader: Reader) -> bool:
         if self._is_settled(coord):
             return False
         with self._unless_overtaken(coord):
-            block = self.stage.compute(coord, reader, self.place.buffer(coord))
+            started = time.perf_counter()
+            try:
+                block = self.stage.compute(coord, reader, self.place.buffer(coord))
+            finally:
+                self.making += time.perf_counter() - started
             self._sample_memory()
             if (rank := self.stage.find_rank(coord, block)) is not None:
                 self.ranks[coord] = rank
@@ -134,12 +149,4 @@ class _Task:
 
 def retry(action: Callable[..., Any], *arguments: Any) -> Any:
     """Call `action`, and call it again after an I/O error of a kind that may pass."""
-    for pause in RETRY_PAUSES:
-        try:
-            return action(*arguments)
-        except OSError as error:
-            settled = OutcoreError | FileNotFoundError | PermissionError
-            if isinstance(error, settled) or error.errno in _LASTING:
-                raise
-        time.sleep(pause)
-    return action(*arguments)
+    return call_patiently(partial(action, *arguments), RETRY_PAUSES)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
@@ -40,7 +41,8 @@ class WriteBehind(Source):
             oldest = next(iter(self._recent))
             self._recent[oldest][1].result()
             del self._recent[oldest]
-        self._recent[coord] = block, self._writer.submit(self._commit, coord, block)
+        run = contextvars.copy_context().run
+        self._recent[coord] = block, self._writer.submit(run, self._commit, coord, block)
 
     def _holding(self, region: Region) -> Coord | None:
         positions = self._place.layout.grid.touching(region)

@@ -9,13 +9,15 @@ import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any, BinaryIO, Self
 
-import filelock
 import numpy as np
 
 from outcore.base import buffers
+from outcore.storage.files.descriptors import READ_FLAGS, read_at, sync_path, write_together
 from outcore.storage.files.location import PARTIAL_SUFFIX, FillRequest, Location, RangeReader, Stat
+from outcore.storage.files.shared_disk import lock_file
 
 _RESERVED_FROM = 2**23  # Larger files are written faster if their space is reserved first.
 _PARTS_PER_WRITE = 16
@@ -33,7 +35,7 @@ class _LocalReader(RangeReader):
                 offset = max(0, os.fstat(self.descriptor).st_size + offset)
             filled = 0
             while filled < length and (
-                got := os.preadv(self.descriptor, [buffer[filled:length].data], offset + filled)
+                got := read_at(self.descriptor, [buffer[filled:length].data], offset + filled)
             ):
                 filled += got
             yield buffer[:filled]
@@ -42,7 +44,7 @@ class _LocalReader(RangeReader):
         for offset, arrays in requests:
             size = sum(map(len, arrays))
             # A short read may only have been interrupted, so it is repeated in the slower way.
-            is_whole = os.preadv(self.descriptor, arrays, offset) == size  # type: ignore[arg-type]
+            is_whole = read_at(self.descriptor, arrays, offset) == size
             yield is_whole or next(super().fill([(offset, arrays)]))
 
     def prefetch(self, offset: int, length: int) -> None:
@@ -59,27 +61,38 @@ def _write_parts(file: BinaryIO, parts: Iterable[Any]) -> None:
     for part in parts:
         held.append(memoryview(part).cast("B"))
         if not held[-1].readonly or len(held) == _PARTS_PER_WRITE:
-            _write_together(file, held)
+            write_together(file, held)
             held.clear()
-    _write_together(file, held)
-
-
-def _write_together(file: BinaryIO, parts: Sequence[memoryview]) -> None:
-    written = os.writev(file.fileno(), parts) if parts else 0
-    # After a short write, the file object writes the rest or raises the reason.
-    for part in parts:
-        file.write(part[written:])
-        written = max(0, written - len(part))
-    file.flush()
+    write_together(file, held)
 
 
 class LocalLocation(Location):
-    """An absolute path on this machine."""
+    """An absolute path on this machine. It is written with "/", also on Windows."""
 
     is_local = True
 
+    def __init__(self, path: str) -> None:
+        super().__init__(path.replace(os.sep, "/"))
+
+    @property
+    def parent(self) -> Self:
+        return replace(self, path=os.path.dirname(self.path))
+
+    def parents(self) -> Iterator[Self]:
+        return (replace(self, path=str(each)) for each in PurePath(self.path).parents[:-1])
+
+    def nearest_existing(self) -> Self:
+        root = replace(self, path=PurePath(self.path).anchor)
+        return next((each for each in (self, *self.parents()) if each.exists()), root)
+
     def exists(self) -> bool:
         return os.path.lexists(self.path)
+
+    def is_file(self) -> bool:
+        # Opening a file makes NFS ask its server, which `exists` may not do for a minute.
+        with suppress(FileNotFoundError, NotADirectoryError), self.ranges():
+            return True
+        return False
 
     def is_folder(self) -> bool:
         return os.path.isdir(self.path)
@@ -104,9 +117,9 @@ class LocalLocation(Location):
         found = {}
         for folder, _, names in os.walk(self.path):
             for name in names:
-                path = os.path.join(folder, name)
+                file = LocalLocation(os.path.join(folder, name))
                 with suppress(FileNotFoundError):
-                    found[path[len(self.path) + 1 :]] = LocalLocation(path).stat()
+                    found[file.path[len(self.path) + 1 :]] = file.stat()
         return found
 
     def children(self) -> list[str]:
@@ -124,7 +137,7 @@ class LocalLocation(Location):
 
     @contextmanager
     def ranges(self) -> Iterator[RangeReader]:
-        descriptor = os.open(self.path, os.O_RDONLY)
+        descriptor = os.open(self.path, READ_FLAGS)
         try:
             yield _LocalReader(descriptor)
         finally:
@@ -172,23 +185,14 @@ class LocalLocation(Location):
             os.rmdir(self.path)
 
     def lock(self) -> Callable[[], None]:
-        lock = filelock.FileLock(self.path, thread_local=False)
-        try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            raise BlockingIOError(f"{self} is locked") from None
-        return lock.release
+        return lock_file(self.path)
 
     def sync(self) -> None:
         paths = [self.path]
         for folder, folders, names in os.walk(self.path):
             paths += [os.path.join(folder, name) for name in folders + names]
         for path in paths:
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            sync_path(path)
 
     def device(self) -> int:
         return os.stat(self.nearest_existing().path).st_dev

@@ -8,9 +8,19 @@ from typing import Any
 from urllib.parse import unquote
 
 from outcore.base.errors import InvalidArgumentError, MissingFileError
+from outcore.storage.files.http import HttpLocation
 from outcore.storage.files.local import LocalLocation
 from outcore.storage.files.location import Location
-from outcore.storage.files.remote import RemoteLocation
+from outcore.storage.files.remote import AzureLocation, RemoteLocation
+from outcore.storage.files.s3 import S3Location
+from outcore.storage.files.sftp import SftpLocation
+
+_BY_SCHEME: dict[str, type[RemoteLocation]] = {
+    **dict.fromkeys(["http", "https"], HttpLocation),
+    **dict.fromkeys(["s3", "s3a"], S3Location),
+    **dict.fromkeys(["az", "abfs", "abfss"], AzureLocation),
+    **dict.fromkeys(["sftp", "ssh"], SftpLocation),
+}
 
 
 def locate(
@@ -22,8 +32,10 @@ def locate(
     text = os.fsdecode(path)
     if text.startswith("file://"):
         text = unquote(text.removeprefix("file://"))
+        text = text[1:] if os.path.splitdrive(text[1:])[0] else text  # As in file:///C:/data.
     elif "://" in text:
-        return RemoteLocation(text.rstrip("/"), dict(storage_options or {}))
+        kind = _BY_SCHEME.get(text.partition("://")[0], RemoteLocation)
+        return kind(text.rstrip("/"), dict(storage_options or {}))
     # To the system, `link/..` is the folder above the link's target, not the one that holds it.
     climbed, up, rest = os.path.expanduser(text).rpartition("/../")
     start = os.path.realpath(climbed + up) + "/" if up else ""

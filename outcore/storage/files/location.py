@@ -14,6 +14,7 @@ import numpy as np
 
 PARTIAL_SUFFIX = ".partial"
 JOB_SUFFIX = ".outcore-job"
+ZARR_METADATA_NAMES = ("zarr.json", ".zarray", ".zgroup")
 
 
 class Stat(NamedTuple):
@@ -92,10 +93,8 @@ class Location(ABC):
             yield (folder := folder.parent)
 
     def nearest_existing(self) -> Self:
-        """Return this location or, if nothing is here, the nearest folder above it."""
-        return next(
-            (each for each in (self, *self.parents()) if each.exists()), replace(self, path="/")
-        )
+        """Return this location or, if a disk has nothing here, the nearest folder above it."""
+        return self
 
     def with_suffix(self, suffix: str) -> Self:
         """Return the location beside this one whose name has `suffix` added."""
@@ -179,7 +178,8 @@ class Location(ABC):
     def lock(self) -> Callable[[], None]:
         """Lock this file, and return the call that unlocks it. An object store has no locks.
 
-        Raises BlockingIOError if the lock is held, by this process or another.
+        Raises BlockingIOError if the lock is held, by this process or another. Some shared disks
+        have no locks either.
         """
         return lambda: None
 

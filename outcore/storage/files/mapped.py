@@ -16,6 +16,7 @@ import xxhash
 
 from outcore.base.errors import InputChangedError
 from outcore.base.units import KiB, MiB
+from outcore.storage.files.descriptors import sync_path
 from outcore.storage.files.local import LocalLocation
 from outcore.storage.files.location import Location
 from outcore.storage.files.unchanged import OpenedFile, make_change_error
@@ -101,8 +102,7 @@ def _find_maps(location: Location) -> list[list[bytes]]:
 
 
 def _flush(location: Location) -> None:
-    with open(location.path, "rb") as file:
-        os.fsync(file)
+    sync_path(location.path)
 
 
 def _hash_if_in_memory(location: Location) -> list[str]:

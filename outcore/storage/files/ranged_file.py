@@ -10,18 +10,17 @@ import io
 from typing import Any
 
 from outcore.base.units import KiB, MiB
-from outcore.storage.files.local import LocalLocation
 from outcore.storage.files.location import Location
 
 
 def read_ahead(location: Location) -> int:
     """The bytes fetched at once. Remote requests are slow to start, so they are larger."""
-    return 16 * KiB if isinstance(location, LocalLocation) else MiB
+    return 16 * KiB if location.is_local else MiB
 
 
-def open_ranged(location: Location, size: int) -> io.BufferedReader:
-    """Open a file of `size` bytes, with a buffer of `read_ahead(location)` bytes."""
-    return io.BufferedReader(_RangedFile(location, size), read_ahead(location))
+def open_ranged(location: Location, size: int, buffer: int | None = None) -> io.BufferedReader:
+    """Open a file of `size` bytes. By default it has a buffer of `read_ahead(location)` bytes."""
+    return io.BufferedReader(_RangedFile(location, size), buffer or read_ahead(location))
 
 
 class _RangedFile(io.RawIOBase):
@@ -40,6 +39,9 @@ class _RangedFile(io.RawIOBase):
             raise OSError(f"{self.location} has no byte {position}")
         self.position = position
         return position
+
+    def readall(self) -> bytes:
+        return self.read(max(0, self.size - self.position)) or b""
 
     def readinto(self, buffer: Any) -> int:
         wanted = min(len(buffer), self.size - self.position)

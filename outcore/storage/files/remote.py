@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import errno
 import glob
 import itertools
-import re
-import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, BinaryIO, Self
-
-import numpy as np
+from typing import Any, BinaryIO, Self, TypeVar
 
 from outcore.base.errors import (
     InvalidArgumentError,
@@ -20,12 +16,16 @@ from outcore.base.errors import (
     OutcoreError,
     UnsupportedError,
 )
-from outcore.base.extras import require
+from outcore.base.retrying import call_patiently
 from outcore.storage.files.location import Location, RangeReader, Stat
+from outcore.storage.files.ranged_file import open_ranged
+from outcore.storage.files.remote_reader import RemoteReader, find_status
 
-_PART_BYTES = 5 * 2**20  # This is the smallest part of an upload that S3 takes.
-# A batch of replies is held whole, and comes out of the margin of the budget.
-_BATCH_BYTES, _BATCH_REQUESTS, _JOINED_BYTES = 2**23 + 2**10, 32, 2**21 + 2**10
+T = TypeVar("T")
+
+PART_BYTES = 5 * 2**20  # A larger object is not joined in memory to be sent.
+# These are the seconds to wait before each new attempt at a request. Tasks outwait longer faults.
+REQUEST_PAUSES = (0.02, 0.1, 0.3, 0.6, 1.0)
 # Backends name a file's version in these ways. The last three are HTTP's, FTP's and WebHDFS's.
 _VERSION_KEYS = (
     *("ETag", "etag", "mtime", "updated", "created"),
@@ -39,21 +39,35 @@ class RemoteLocation(Location):
 
     options: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
-    @contextmanager
-    def filesystem(self) -> Iterator[tuple[Any, str]]:
-        """Give the fsspec filesystem and this path in it, and turn its errors into OSErrors."""
+    def request(self, action: Callable[[Any, str], T]) -> T:
+        """Call `action` with the fsspec filesystem and this path in it, again if the store fails.
+
+        It raises FileNotFoundError only if the store says so, and other OSErrors for its faults.
+        """
+
+        def attempt() -> T:
+            with self._translate_errors():
+                return action(*self._connect())
+
+        return call_patiently(attempt, REQUEST_PAUSES)
+
+    def _connect(self) -> tuple[Any, str]:
         import fsspec
 
-        if self.path.startswith("s3"):
-            require("s3fs", "s3", f"Opening {self}")
         try:
-            opened = fsspec.url_to_fs(self.path, **self._backend_options())
+            return fsspec.url_to_fs(self.path, **self._list_backend_options())
         except ImportError as error:
             raise MissingExtraError(f"{self}: {error}") from error
         except (ValueError, TypeError) as error:
             raise InvalidArgumentError(f"{self}: {error}") from error
+
+    def _list_backend_options(self) -> dict[str, Any]:
+        return {**self.options, "use_listings_cache": False}
+
+    @contextmanager
+    def _translate_errors(self) -> Iterator[None]:
         try:
-            yield opened
+            yield
         except OutcoreError:
             raise
         except OSError as error:
@@ -61,28 +75,15 @@ class RemoteLocation(Location):
                 error.filename = str(self)
                 raise
             # A store's "Access Denied" or "Forbidden" does not say to what.
-            kinds = FileNotFoundError, PermissionError, OSError
-            kind = next(each for each in kinds if isinstance(error, each))
+            kinds = FileNotFoundError, PermissionError, ConnectionError
+            kind = next((each for each in kinds if isinstance(error, each)), ConnectionError)
             raise kind(f"{self}: {str(error).replace(self.path, str(self))}") from None
         except Exception as error:
-            raise ConnectionError(f"{self}: {type(error).__name__}") from None
-
-    def _backend_options(self) -> dict[str, Any]:
-        options = dict(self.options)
-        if not self.path.startswith(("sftp://", "ssh://")):  # These have no cache, and refuse it.
-            options["use_listings_cache"] = False
-        if self.path.startswith("s3"):  # Otherwise s3fs asks for a file's size before reading it.
-            options.setdefault("max_concurrency", 1)
-        if self._is_http:
-            client = options.get("client_kwargs", {})
-            # A server that compresses a reply ignores its range.
-            headers = {"Accept-Encoding": "identity", **client.get("headers", {})}
-            checks = {"headers": headers, "raise_for_status": _check_http_range}
-            options["client_kwargs"] = client | checks
-        return options
+            fault = describe_fault(error)
+            raise type(fault)(f"{self}: {fault}") from None
 
     def exists(self) -> bool:
-        return self._kind() is not None
+        return self._find_kind() is not None
 
     def is_file(self) -> bool:
         # `exists` takes a second request for a missing file, to rule out a folder of that name.
@@ -92,91 +93,104 @@ class RemoteLocation(Location):
         return False
 
     def is_folder(self) -> bool:
-        return self._kind() == "directory"
+        return self._find_kind() == "directory"
 
     def is_empty_folder(self) -> bool:
         # Some object stores go on listing the folders of deleted objects for a while.
         return self.is_folder() and not self.files()
 
-    def _kind(self) -> str | None:
+    def _find_kind(self) -> str | None:
         # fsspec's own `exists` and `isdir` report an unreachable store as a missing file.
         with suppress(FileNotFoundError):
             return self._read_info()["type"]
         return None
 
     def _read_info(self) -> Mapping[str, Any]:
-        with self.filesystem() as (fs, path):
-            try:
-                return fs.info(path)
-            except FileNotFoundError as error:
-                if self._is_http and error.__cause__:
-                    _raise_unless_missing(error.__cause__)
-                raise
-
-    @property
-    def _is_http(self) -> bool:
-        return self.path.startswith(("http://", "https://"))
+        return self.request(lambda fs, path: fs.info(path))
 
     def stat(self) -> Stat:
         info = self._read_info()
         if info["size"] is None:
             raise UnsupportedError(f"the server does not give the size of {self}; download it")
-        return _stat_of(info)
+        return read_stat(info)
 
     def files(self) -> dict[str, Stat]:
-        with self.filesystem() as (fs, path):
-            found = fs.find(path, detail=True)
-        return {
-            name[len(path) + 1 :]: _stat_of(info)
-            for name, info in found.items()
-            if name.startswith(f"{path}/") and not name.endswith("/")
-        }
+        def list_files(fs: Any, path: str) -> dict[str, Stat]:
+            found = fs.find(path, detail=True)  # For a file, adlfs gives a list of its name.
+            return {
+                name[len(path) + 1 :]: read_stat(found[name])
+                for name in found
+                if name.startswith(f"{path}/") and not name.endswith("/")
+            }
+
+        return self.request(list_files)
 
     def children(self) -> list[str]:
-        with self.filesystem() as (fs, path), suppress(FileNotFoundError):
+        def list_names(fs: Any, path: str) -> list[str]:
             names = (name.rstrip("/") for name in fs.ls(path, detail=False))
-            return sorted(name.rpartition("/")[2] for name in names if name != path)
+            return sorted({name.rpartition("/")[2] for name in names if name != path})
+
+        with suppress(FileNotFoundError):
+            return self.request(list_names)
         return []
 
     def list_matches(self) -> list[Self]:
-        with self.filesystem() as (fs, path):
+        def match(fs: Any, path: str) -> list[Self]:
             start = self.path.removesuffix(path)
             return [replace(self, path=start + name) for name in sorted(fs.glob(path))]
 
+        return self.request(match)
+
     def read_bytes(self) -> bytes:
-        with self.filesystem() as (fs, path):
-            return fs.cat_file(path)
+        return self.request(lambda fs, path: fs.cat_file(path))
+
+    def fetch_ranges(
+        self, fs: Any, path: str, starts: list[int], stops: list[int | None]
+    ) -> list[bytes | BaseException]:
+        """Ask for several ranges at once, and return each reply or its error."""
+        return fs.cat_ranges([path] * len(starts), starts, stops, on_error="return")
 
     def open(self) -> BinaryIO:
-        with self.filesystem() as (fs, path):
-            return fs.open(path, "rb", block_size=_PART_BYTES)
+        if (size := self._read_info()["size"]) is None:
+            return self.request(lambda fs, path: fs.open(path, "rb", block_size=PART_BYTES))
+        return open_ranged(self, size, PART_BYTES)
 
     @contextmanager
     def ranges(self) -> Iterator[RangeReader]:
-        yield _RemoteReader(self)
+        yield RemoteReader(self)
 
     def make_folder(self) -> None:
-        with self.filesystem() as (fs, path):
-            if not fs.async_impl:  # Object stores have no folders, and would make a bucket.
-                fs.makedirs(path, exist_ok=True)
+        # Object stores have no folders, and would make a bucket.
+        self.request(lambda fs, path: fs.async_impl or fs.makedirs(path, exist_ok=True))
 
     def put(self, name: str, parts: Iterable[Any], size: int = 0) -> None:
-        (self / name).parent.make_folder()
+        (target := self / name).parent.make_folder()
         head, rest = bytearray(), iter(parts)
-        while len(head) < _PART_BYTES and (part := next(rest, None)) is not None:
+        while len(head) < PART_BYTES and (part := next(rest, None)) is not None:
             head += memoryview(part)
-        with self.filesystem() as (fs, path):
-            if len(head) < _PART_BYTES and fs.async_impl:  # This takes one request, not three.
-                fs.pipe_file(f"{path}/{name}", bytes(head))
-                return
-            file = fs.open(f"{path}/{name}", "wb", block_size=_PART_BYTES, autocommit=False)
+        if len(head) < PART_BYTES:
+            target._put_whole(bytes(head))
+        else:
+            parts = itertools.chain([head], rest)
+            del head
+            target._put_parts(parts)
+
+    def _put_whole(self, data: bytes) -> None:
+        if self.request(lambda fs, _: fs.async_impl):
+            self.request(lambda fs, path: fs.pipe_file(path, data))
+        else:
+            call_patiently(lambda: self._put_parts([data]), REQUEST_PAUSES)
+
+    def _put_parts(self, parts: Iterable[Any]) -> None:
+        file = self.request(
+            lambda fs, path: fs.open(path, "wb", block_size=PART_BYTES, autocommit=False)
+        )
         try:
             # An error in making a part is not the store's, so only the writing is wrapped.
-            for part in itertools.chain([head], rest):
-                with self.filesystem():
+            for part in parts:
+                with self._translate_errors():
                     file.write(memoryview(part))
-                head.clear()
-            with self.filesystem():
+            with self._translate_errors():
                 file.close()
                 file.commit()
         except BaseException:
@@ -186,12 +200,15 @@ class RemoteLocation(Location):
             raise
 
     def remove(self) -> None:
-        with self.filesystem() as (fs, path), suppress(FileNotFoundError):
-            if not glob.has_magic(path):
-                fs.rm(path, recursive=True)
-                return
-            for name in fs.find(path):  # `rm` would take the name as a pattern.
-                fs.rm_file(name)
+        with suppress(FileNotFoundError):
+            self.request(self._remove)
+
+    def _remove(self, fs: Any, path: str) -> None:
+        if not glob.has_magic(path):
+            fs.rm(path, recursive=True)
+            return
+        for name in fs.find(path):  # `rm` would take the name as a pattern.
+            fs.rm_file(name)
 
     def signature(self, markers: Collection[str]) -> object:
         if not self.is_folder():
@@ -204,116 +221,74 @@ class RemoteLocation(Location):
         def markers_among(names: Iterable[str]) -> list[str]:
             return sorted((name for name in names if name.rpartition("/")[2] in markers), key=len)
 
-        names = list(self.files())
-        for name in markers_among(target.files()):
-            (target / name).remove()
-        target.remove()
-        # s3fs ignores a denied deletion, and an old chunk would be read where this store has none.
-        if left := target.files().keys() - names:
-            raise PermissionError(
-                f"{len(left):,} old objects of {target} could not be deleted; allow deleting them, "
-                "or save to a new path"
-            )
-        last = markers_among(names)
-        self.copy_to(target, [name for name in names if name not in last])
+        sizes = {name: stat.size for name, stat in self.files().items()}
+        if old := target.files():
+            for name in markers_among(old):
+                (target / name).remove()
+            target.remove()
+            # A backend may ignore a denied deletion, and an old chunk would then be read where
+            # this store has none.
+            if left := target.files().keys() - sizes:
+                raise PermissionError(
+                    f"{len(left):,} old objects of {target} could not be deleted; allow deleting "
+                    "them, or save to a new path"
+                )
+        elif target.exists():
+            target.remove()
+        last = markers_among(sizes)
+        chunks = {name: size for name, size in sizes.items() if name not in last}
+        self.copy_to(target, chunks)
+        call_patiently(lambda: target._check_sizes(chunks), REQUEST_PAUSES)
         for name in reversed(last):
-            self.copy_to(target, [name])
+            self.copy_to(target, {name: sizes[name]})
 
-    def copy_to(self, target: RemoteLocation, names: Sequence[str]) -> None:
-        """Copy files from below this folder to below `target`, inside the store."""
-        with self.filesystem() as (fs, path), target.filesystem() as (_, target_path):
-            sources, targets = (
-                [f"{root}/{name}" for name in names] for root in (path, target_path)
-            )
-            if names:
-                fs.copy(sources, targets, on_error="raise")
+    def _check_sizes(self, sizes: Mapping[str, int]) -> None:
+        """Azure may answer a request to copy before it has done so."""
+        if late := sizes.items() - {(name, stat.size) for name, stat in self.files().items()}:
+            raise ConnectionError(f"{len(late):,} objects have not yet been copied to {self}")
 
+    def copy_to(self, target: Self, sizes: Mapping[str, int]) -> None:
+        """Copy the files that `sizes` names from below this folder to `target`, in the store."""
+        run_together(lambda name: (self / name)._copy(target / name, sizes[name]), list(sizes))
 
-class _RemoteReader(RangeReader):
-    """Joins ranges that touch, and sends several requests at once."""
-
-    def __init__(self, location: RemoteLocation) -> None:
-        self.location = location
-
-    def read_many(self, ranges: Sequence[tuple[int, int]]) -> Iterator[np.ndarray]:
-        for batch in _batch_requests(ranges):
-            starts = [offset for offset, _ in batch]
-            stops = [offset + sum(lengths) if offset >= 0 else None for offset, lengths in batch]
-            with self.location.filesystem() as (fs, path):
-                found = fs.cat_ranges([path] * len(batch), starts, stops, on_error="return")
-                replies = list(map(self._check_reply, found, starts, stops))
-            for reply, (_, lengths) in zip(replies, batch, strict=True):
-                yield from np.split(np.frombuffer(reply, np.uint8), np.cumsum(lengths[:-1]))
-
-    def _check_reply(self, reply: bytes | BaseException, start: int, stop: int | None) -> bytes:
-        """Return the reply to a request for `file[start:stop]`, if it has the right length."""
-        if isinstance(reply, BaseException):
-            # S3 and HTTP refuse a range that starts past the end, where a file gives no bytes.
-            codes = getattr(reply, "errno", None), getattr(reply, "status", None)
-            if (codes[0] == errno.EINVAL or codes[1] == 416) and not self._length(start, stop):
-                return b""
-            raise reply
-        if len(reply) != (stop or 0) - start and len(reply) != (due := self._length(start, stop)):
-            raise OSError(f"the server sent {len(reply):,} bytes for a range of {due:,}")
-        return reply
-
-    def _length(self, start: int, stop: int | None) -> int:
-        return len(range(self.location.stat().size)[start:stop])
+    def _copy(self, target: Self, size: int) -> None:
+        target.parent.make_folder()
+        self.request(lambda fs, path: fs.cp_file(path, target._connect()[1]))
 
 
-def _batch_requests(ranges: Sequence[tuple[int, int]]) -> Iterator[list[tuple[int, list[int]]]]:
-    """Yield batches of requests. Each request is an offset and the lengths that follow it."""
-    batch: list[tuple[int, list[int]]] = []
-    size, end = 0, None
-    for offset, length in ranges:
-        if batch and (size + length > _BATCH_BYTES or len(batch) == _BATCH_REQUESTS):
-            yield batch
-            batch, size, end = [], 0, None
-        if offset == end and batch[-1][0] >= 0 and end - batch[-1][0] + length <= _JOINED_BYTES:
-            batch[-1][1].append(length)
-        else:
-            batch.append((offset, [length]))
-        size, end = size + length, offset + length
-    if batch:
-        yield batch
+class AzureLocation(RemoteLocation):
+    """A blob that adlfs reaches."""
+
+    def fetch_ranges(
+        self, fs: Any, path: str, starts: list[int], stops: list[int | None]
+    ) -> list[bytes | BaseException]:
+        if min(starts) < 0:  # Azure has no ranges that count from the end.
+            size = fs.info(path)["size"]
+            starts = [max(0, size + start) if start < 0 else start for start in starts]
+        return super().fetch_ranges(fs, path, starts, stops)
 
 
-async def _check_http_range(response: Any) -> None:
-    """Refuse a reply that is not the requested range, before its body is downloaded.
-
-    A server may ignore `Range` and send the whole file, which fsspec would take for the range.
-    """
-    asked = re.fullmatch(r"bytes=(\d*)-(\d*)", response.request_info.headers.get("Range", ""))
-    if not asked or not response.ok:
-        return
-    sent = re.match(r"bytes (\d+)-(\d+)/(\d+)?", response.headers.get("Content-Range", ""))
-    if sent:
-        start, stop, size = int(sent[1]), int(sent[2]) + 1, int(sent[3] or sys.maxsize)
-    else:
-        start, stop = 0, (size := response.content_length or sys.maxsize)
-    first, last = asked.groups()
-    part = slice(int(first), int(last) + 1 if last else None) if first else slice(-int(last), None)
-    wanted = range(size)[part]
-    # A reply that starts rightly but is short is left to the check of its length.
-    if response.content_length != 0 and (start != wanted.start or stop > wanted.stop):
-        response.close()
-        raise UnsupportedError(
-            f"the server of {RemoteLocation(str(response.url))} ignores requests for a range of "
-            "bytes, so the file cannot be read in parts; download it, or use a server that "
-            "honours the Range header"
-        )
+def run_together(action: Callable[[str], object], names: Sequence[str]) -> None:
+    """Call `action` for each name, with several requests under way at once."""
+    pool = ThreadPoolExecutor(16, "outcore-request")
+    try:
+        list(pool.map(action, names))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
-def _raise_unless_missing(cause: BaseException) -> None:
-    """fsspec calls a file missing whatever went wrong with the HTTP request for its size."""
-    status = getattr(cause, "status", None)
+def describe_fault(error: BaseException) -> OSError:
+    """Word a client library's error. Its own text is left out, as it may quote credentials."""
+    status = find_status(error) or find_status(error.__cause__)
     if status in (401, 403):
-        raise PermissionError(f"the server denies access (HTTP {status})")
-    if status not in (404, 410):
-        what = f"HTTP {status}" if status else type(cause).__name__
-        raise ConnectionError(f"the server is unavailable ({what})")
+        return PermissionError(f"the server denies access (HTTP {status})")
+    if status in (404, 410):
+        return FileNotFoundError(f"the server has no such file (HTTP {status})")
+    what = f"HTTP {status}" if status else type(error).__name__
+    return ConnectionError(f"the server is unavailable ({what})")
 
 
-def _stat_of(info: Mapping[str, Any]) -> Stat:
+def read_stat(info: Mapping[str, Any]) -> Stat:
+    """Find a file's size and version among the facts that fsspec gives of it."""
     versions = (info[key] for key in _VERSION_KEYS if info.get(key) is not None)
     return Stat(info["size"], str(next(versions, "")).strip('"'))

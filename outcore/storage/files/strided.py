@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outcore.base import buffers
-from outcore.base.regions import Shape, boxes, index, whole
+from outcore.base.regions import Shape, boxes, ceil_div, index, whole
 from outcore.base.units import MiB
 from outcore.storage.files.location import FillRequest, RangeReader
 
@@ -31,6 +31,18 @@ class Medium(NamedTuple):
 def measure_span(shape: Shape, steps: Shape, itemsize: int) -> int:
     """Count the bytes from a box's lowest element to the end of its highest."""
     return itemsize + sum((size - 1) * abs(step) for size, step in zip(shape, steps, strict=True))
+
+
+def estimate_fetch(shape: Shape, strides: Shape, itemsize: int, medium: Medium) -> tuple[int, int]:
+    """Count the bytes and the requests that `read_strided` takes for a box of a remote file."""
+    axes = sorted((a for a, size in enumerate(shape) if size > 1), key=lambda a: -abs(strides[a]))
+    sizes, steps = tuple(shape[a] for a in axes), tuple(strides[a] for a in axes)
+    choices = [
+        (math.prod(sizes[:outer]), measure_span(sizes[outer:], steps[outer:], itemsize))
+        for outer in range(len(axes) + 1)
+    ]
+    pieces, span = min(choices, key=lambda each: each[0] * (medium.latency + each[1]))
+    return pieces * span, pieces * ceil_div(span, medium.window)
 
 
 def read_strided(

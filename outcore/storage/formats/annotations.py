@@ -13,9 +13,9 @@ import xxhash
 from outcore.base.errors import InvalidArgumentError, OutputExistsError
 from outcore.base.extras import require
 from outcore.base.regions import Shape
-from outcore.storage.files.location import Location
+from outcore.storage.files.location import ZARR_METADATA_NAMES, Location
 from outcore.storage.formats.labels import open_zarr_dataset
-from outcore.storage.formats.zarr.files import METADATA_NAMES, FolderFiles
+from outcore.storage.formats.zarr.files import FolderFiles
 from outcore.storage.formats.zarr.nodes import NO_MEMBERS, ZarrNode, read_node, update_consolidated
 
 _GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
@@ -58,7 +58,9 @@ class Annotations:
         for member in self.members:
             if read_node(group / member) is None:
                 names = [name for name in self.files if name.startswith(f"{member}/")]
-                for name in sorted(names, key=lambda name: name.endswith(tuple(METADATA_NAMES))):
+                for name in sorted(
+                    names, key=lambda name: name.endswith(tuple(ZARR_METADATA_NAMES))
+                ):
                     group.put(name, [self.files[name]])
                 update_consolidated(group / member)
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from outcore.base.regions import Region, Shape, band, boxes, extent, index
+from outcore.base.regions import Grid, Region, Shape, band, boxes, extent, index, volume
 from outcore.base.units import MiB
 from outcore.storage.source import Source
 
 _BYTES_AT_ONCE = 2 * MiB
+_REQUESTS_TO_OPEN = 2  # Each read fetches the metadata, and checks that it has not changed.
 
 
 class ChunkedArray(Source):
@@ -46,6 +47,10 @@ class ChunkedArray(Source):
     def overhead(self) -> int:
         # A read holds the stored bytes, two decoding stages, and the library's own result.
         return 4 * self._elements_at_once * self.dtype.itemsize + self.bookkeeping
+
+    def count_requests(self, region: Region) -> int:
+        touched = Grid.regular(self.shape, self.chunk).touching(region)
+        return volume(touched) + _REQUESTS_TO_OPEN
 
     def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
         if out is None:

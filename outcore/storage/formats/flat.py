@@ -16,7 +16,13 @@ from outcore.base.units import KiB, MiB
 from outcore.storage.files.local import LocalLocation
 from outcore.storage.files.location import Location
 from outcore.storage.files.mapped import find_memmap, record_flushed, record_mapped
-from outcore.storage.files.strided import Medium, list_offsets, measure_span, read_strided
+from outcore.storage.files.strided import (
+    Medium,
+    estimate_fetch,
+    list_offsets,
+    measure_span,
+    read_strided,
+)
 from outcore.storage.files.unchanged import OpenedFile, make_change_error
 from outcore.storage.source import Source, check_shape
 
@@ -56,7 +62,12 @@ class FlatFile(Source):
         return tuple(max(1, 1024 // abs(stride or 1024)) for stride in self.strides)
 
     def fetched_bytes(self, region: Region) -> int:
-        return volume(region) * self.dtype.itemsize
+        if self._is_local or not volume(region):
+            return volume(region) * self.dtype.itemsize
+        return estimate_fetch(extent(region), self.strides, self.dtype.itemsize, _REMOTE)[0]
+
+    def count_requests(self, region: Region) -> int:
+        return estimate_fetch(extent(region), self.strides, self.dtype.itemsize, _REMOTE)[1]
 
     def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
         if out is None:

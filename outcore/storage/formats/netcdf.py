@@ -42,7 +42,7 @@ def open_dataset(location: Location, group: str = "", **decoding: Any) -> Iterat
                 handle = stack.enter_context(open_ranged(location, location.stat().size))
         try:
             dataset = xarray.open_dataset(handle, decode_timedelta=False, **options, **decoding)
-        except (OutcoreError, PermissionError):
+        except (OutcoreError, PermissionError, ConnectionError):
             raise
         except (OSError, ValueError, TypeError, LookupError) as error:
             raise FormatError(

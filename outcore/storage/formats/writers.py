@@ -127,6 +127,7 @@ class FlatWriter(Writer):
     def finish(
         self, to: Destination, tiles: FlatTiles, notes: Mapping[str, Any], memory: int
     ) -> Location:
+        tiles.assemble()
         return tiles.file
 
 

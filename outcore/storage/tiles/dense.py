@@ -22,6 +22,7 @@ from outcore.base.regions import (
 )
 from outcore.base.units import KiB
 from outcore.storage.files.location import Location
+from outcore.storage.files.remote_reader import JOINED_BYTES
 from outcore.storage.tiles import shards
 from outcore.storage.tiles.layout import Layout
 from outcore.storage.tiles.store import TileStore
@@ -59,6 +60,14 @@ class DenseStore(TileStore):
             return super().fetched_bytes(region)
         parts = ((*region[:-2], *part) for part in self.pattern.cut_occupied(region))
         return sum(TileStore.fetched_bytes(self, part) for part in parts)
+
+    def count_requests(self, region: Region) -> int:
+        total = 0
+        for coord in self.layout.tiles(region) if self.shape else ():
+            slots, _ = self._list_slabs(overlap(region, self.layout.grid.region(coord)))
+            runs = 1 + sum(b != a + 1 for a, b in itertools.pairwise(slots))
+            total += 1 + max(runs, ceil_div(len(slots) * self.slab_bytes, JOINED_BYTES))
+        return total or int(not self.shape)
 
     def tile_bytes(self, coord: Coord) -> int:
         slabs = math.prod(map(ceil_div, extent(self.layout.grid.region(coord)), self.slab_shape))
@@ -103,8 +112,8 @@ class DenseStore(TileStore):
             self._read_scalar()
 
     def _read_scalar(self) -> np.ndarray:
-        with self._damage_named(()):
-            data = np.frombuffer((self.location / self.name(())).read_bytes(), np.uint8)
+        with self._damage_named(()), self._open_tile(()) as file:
+            data = file.read(0, self.dtype.itemsize + 4).copy()
             return (
                 shards.verify_checksum(data, self.dtype.itemsize, "it").view(self.dtype).reshape(())
             )

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 
 from outcore.base.errors import IntegrityError
-from outcore.base.regions import Coord, Shape
-from outcore.storage.files.location import PARTIAL_SUFFIX, Location
+from outcore.base.regions import Coord, Region, Shape
+from outcore.storage.files.location import PARTIAL_SUFFIX, Location, RangeReader
+from outcore.storage.files.shared_disk import wait_to_see
 from outcore.storage.source import Block
 from outcore.storage.tiles import shards
 from outcore.storage.tiles.layout import Layout, Tiles
@@ -58,6 +59,10 @@ class TileStore(Tiles):
     def name(self, coord: Coord) -> str:
         return chunk_name(coord)
 
+    def count_requests(self, region: Region) -> int:
+        # Each tile's index is a request of its own.
+        return super().count_requests(region) + sum(1 for _ in self.layout.tiles(region))
+
     def fingerprint(self) -> str:
         # Stamps bind every tile to the job, so the job's name stands for the contents.
         return self.job
@@ -82,7 +87,7 @@ class TileStore(Tiles):
     def check(self, coord: Coord) -> None:
         """Read the whole tile, and raise IntegrityError if it is damaged."""
         self._indexes.pop(coord, None)
-        with self._shard(coord) as shard:
+        with self._shard(coord, waits=False) as shard:
             for _ in shard.slabs(shard.stored_slots()):
                 pass
 
@@ -99,7 +104,8 @@ class TileStore(Tiles):
         """Free the tiles, leaving word for a replayed producer that nothing needs them."""
         with suppress(FileNotFoundError):  # A run that needed none of the tiles made no folder.
             self.location.put(_TOMBSTONE, [b""])
-        (self.location / "c").remove()
+        with suppress(PermissionError):  # A role that may not delete can still finish the job.
+            (self.location / "c").remove()
 
     def is_retired(self) -> bool:
         return not self.is_result and (self.location / _TOMBSTONE).is_file()
@@ -130,8 +136,25 @@ class TileStore(Tiles):
             ) from None
 
     @contextmanager
-    def _shard(self, coord: Coord) -> Iterator[shards.Shard]:
-        with self._damage_named(coord), (self.location / self.name(coord)).ranges() as file:
+    def _open_tile(self, coord: Coord, waits: bool = True) -> Iterator[RangeReader]:
+        """Open a tile's file. One that another host has just committed may be slow to show."""
+        path = self.location / self.name(coord)
+        with ExitStack() as stack:
+            try:
+                file = stack.enter_context(path.ranges())
+            except FileNotFoundError:
+                if self.is_finished or not waits:
+                    raise
+                wait_to_see(path, lambda: path.is_file() or self._is_given_up())
+                file = stack.enter_context(path.ranges())
+            yield file
+
+    def _is_given_up(self) -> bool:
+        return self.is_retired() or not self.location.exists()
+
+    @contextmanager
+    def _shard(self, coord: Coord, waits: bool = True) -> Iterator[shards.Shard]:
+        with self._damage_named(coord), self._open_tile(coord, waits) as file:
             offsets = self._indexes.get(coord)
             if offsets is None:
                 offsets = shards.read_index(file, self.slots, self._stamp(coord))

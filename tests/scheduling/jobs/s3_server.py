@@ -22,8 +22,8 @@ def free_ports(count):
 
 
 @contextmanager
-def s3_server(folder, host="127.0.0.1"):
-    """Gives `storage_options` for a server at `host` that has an empty bucket."""
+def s3_server(folder, host="127.0.0.1", ports=None):
+    """Gives `storage_options` for a server at `host` that has an empty bucket. Fills `ports`."""
     import s3fs
 
     user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
@@ -47,6 +47,8 @@ def s3_server(folder, host="127.0.0.1"):
         "s3.localSocket": "s3.sock",
         "s3.port.iceberg": 0,
     }
+    if ports is not None:
+        ports.update({name: flags[name] for name in names})
     options = {
         "key": KEY,
         "secret": SECRET,

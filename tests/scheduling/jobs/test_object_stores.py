@@ -168,7 +168,7 @@ def test_a_publication_that_is_cut_short_is_completed(copies, s3, monkeypatch):
     count, real = itertools.count(1), RemoteLocation.copy_to
 
     def copy_to(self, target, names):
-        real(self, target, names if copies else names[:1])
+        real(self, target, names if copies else dict([*names.items()][:1]))
         if next(count) >= copies:
             raise ConnectionError("the network is down")
 

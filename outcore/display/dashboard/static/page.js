@@ -1,4 +1,5 @@
-// Polls the JSON route and redraws in place. Users' text is only ever set as textContent.
+// Polls the JSON route and redraws in place, or draws the state that a report holds.
+// Users' text is only ever set as textContent.
 
 const POLL_MILLISECONDS = 500;
 const PATIENCE_MILLISECONDS = 5000;
@@ -20,6 +21,7 @@ function size(bytes) {
 function duration(seconds) {
   if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;
   const whole = Math.round(seconds), minutes = Math.floor(whole / 60);
+  if (seconds < 9.95) return `${seconds.toFixed(1)} s`;
   if (minutes < 1) return `${whole} s`;
   if (minutes < 60) return `${minutes} min ${whole % 60} s`;
   return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
@@ -86,12 +88,24 @@ function showWorker(row, worker, run) {
   row.querySelector(".planned").style.left = `${100 * planned / full}%`;
 }
 
+function showTimes(row, stage) {
+  const spent = Object.entries(stage.measured_seconds).map(([name, time]) => [name, duration(time)]);
+  const name = `${stage.number} ${stage.name}`, planned = duration(stage.planned_seconds);
+  fill(row, { name, planned, ...Object.fromEntries(spent) });
+}
+
 function describeTrouble(run) {
-  const restarted = run.measured.restarted_tasks;
+  const { lost_workers, restarted_tasks, retries } = run.measured;
+  const faults = [
+    lost_workers && `${counted(lost_workers, "worker")} lost`,
+    restarted_tasks && `${counted(restarted_tasks, "task")} restarted`,
+    retries && `${counted(retries, "I/O error")} retried`,
+  ].filter(Boolean);
+  const resumes = run.resumable ?? (run.output && ["lost", "cancelled"].includes(run.status));
   return [
     run.status === "lost" ? LOST : run.error,
-    run.output && ["lost", "cancelled"].includes(run.status) && RESUME,
-    restarted && `${counted(restarted, "task")} restarted after a worker was lost.`,
+    resumes && !run.error?.includes("again to resume") && RESUME,
+    faults.join(", "),
   ].filter(Boolean).join("\n");
 }
 
@@ -110,6 +124,7 @@ function showRun(card, run, isNewest, workers) {
     origin: [run.output, run.started && `started ${new Date(run.started).toLocaleString()}`]
       .filter(Boolean).join(" · "),
     error: describeTrouble(run),
+    verdict: run.verdict?.text ?? "",
     left: isRunning && !run.waiting ? duration(Math.max(1, run.seconds_left)) : "–",
     elapsed: `planned: ${duration(planned.seconds)} in all`,
     gigaflops: rounded(run.flops_per_second / 1e9),
@@ -130,8 +145,15 @@ function showRun(card, run, isNewest, workers) {
   const side = (stage) => Math.max(90, 290 * Math.sqrt(work && stage.planned_seconds / work));
   showAll(card.querySelector(".stages"), "stage", run.stages, (stage) => stage.number,
     (figure, stage) => showStage(figure, stage, side(stage)));
+  card.querySelector(".times").hidden = !run.verdict;
+  showAll(card.querySelector("tbody"), "times", run.stages, (stage) => stage.number, showTimes);
   showAll(card.querySelector(".workers"), "worker", isRunning ? workers : [], (each) => each.name,
     (row, worker) => showWorker(row, worker, run));
+}
+
+function showRuns(runs, workers) {
+  showAll(document.getElementById("runs"), "run", runs, (run) => run.id,
+    (card, run, position) => showRun(card, run, position === 0, workers));
 }
 
 async function poll() {
@@ -144,8 +166,7 @@ async function poll() {
       workers.sort((a, b) => b.memory - a.memory).length = MOST_WORKERS;
     }
     document.getElementById("dask").hidden = !has_dashboard;
-    showAll(document.getElementById("runs"), "run", runs, (run) => run.id,
-      (card, run, position) => showRun(card, run, position === 0, workers));
+    showRuns(runs, workers);
   } catch (error) {
     notice.textContent = "The scheduler does not answer. This is the last that it said.";
     console.warn(error);
@@ -153,4 +174,12 @@ async function poll() {
   setTimeout(poll, POLL_MILLISECONDS);
 }
 
-poll();
+const saved = document.getElementById("state");
+if (saved) {
+  const { runs, outcore } = JSON.parse(saved.textContent);
+  document.getElementById("json").remove();
+  document.getElementById("notice").textContent = `A report by version ${outcore}. It does not update.`;
+  showRuns(runs, []);
+} else {
+  poll();
+}

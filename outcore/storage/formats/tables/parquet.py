@@ -59,13 +59,16 @@ class _Cursor:
             self.batch = next(self.batches)
 
 
+_NOT_DAMAGE = OutcoreError, MemoryError, ConnectionError, PermissionError
+
+
 @contextmanager
 def _name_damage(file: OpenedFile) -> Iterator[None]:
     try:
         yield
     except (import_arrow().ArrowException, OSError, StopIteration, UnicodeError) as error:
         file.check()
-        if isinstance(error, OutcoreError | MemoryError) or getattr(error, "errno", None):
+        if isinstance(error, _NOT_DAMAGE) or getattr(error, "errno", None):
             raise
         cause = str(error).strip() or "rows are missing"
         raise FormatError(

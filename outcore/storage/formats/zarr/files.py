@@ -10,12 +10,9 @@ from dataclasses import dataclass
 from outcore.base.errors import MissingFileError
 from outcore.storage.files.archive import Archive
 from outcore.storage.files.local import LocalLocation
-from outcore.storage.files.location import Location, Stat
-from outcore.storage.files.remote import RemoteLocation
+from outcore.storage.files.location import ZARR_METADATA_NAMES, Location, Stat
 from outcore.storage.files.unchanged import OpenedFile, describe_unversioned
 from outcore.storage.formats.groups import child_key
-
-METADATA_NAMES = ("zarr.json", ".zarray", ".zgroup")
 
 
 @dataclass(frozen=True)
@@ -28,9 +25,6 @@ class FolderFiles:
         """A file's bytes, or None if there is no such file."""
         path = self.location / name
         try:
-            if isinstance(path, RemoteLocation):
-                with path.filesystem() as (filesystem, inside):  # This takes one request, not two.
-                    return filesystem.cat_file(inside, start=part.start, end=part.stop)
             if part == slice(None):
                 return path.read_bytes()
             start = part.start or 0
@@ -96,7 +90,7 @@ class ZippedFiles:
         self.location, self.archive = location, Archive(OpenedFile.record(location))
         # Zipping a folder, and not its contents, puts its name before every member's.
         names = (name.rpartition("/") for name in self.archive.members)
-        folders = [folder for folder, _, name in names if name in METADATA_NAMES]
+        folders = [folder for folder, _, name in names if name in ZARR_METADATA_NAMES]
         root = min(folders, key=len, default="")
         inside = all(f"{folder}/".startswith(f"{root}/") for folder in folders)
         self.root = root if inside else ""

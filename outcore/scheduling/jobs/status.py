@@ -1,0 +1,126 @@
+"""A running job's note of how far it is, which any host can read from the job's folder."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import psutil
+
+from outcore.base.errors import FormatError, MissingFileError
+from outcore.base.redaction import without_secrets
+from outcore.base.version import __version__
+from outcore.scheduling.jobs.inspecting import doubt_of
+from outcore.scheduling.jobs.job import Job
+from outcore.scheduling.session import Session
+from outcore.scheduling.workspace import STATUS
+from outcore.storage.files.location import Location
+
+FORMAT_VERSION = 1
+NOTE_SECONDS = (1.0, 5.0)  # These are the waits before the first note, and before each later one.
+# A job that is silent for longer is taken to be dead. This leaves room for hosts' clocks to differ.
+SILENT_SECONDS = 60
+_NOTHING_KNOWN = dict.fromkeys(
+    ("fraction", "seconds_left", "tasks", "tasks_done", "error", "host", "pid", "updated")
+)
+
+
+@contextmanager
+def keep_status(job: Job, session: Session) -> Iterator[None]:
+    """Write the job's status now and then from another thread, and once more if it fails."""
+    ended = threading.Event()
+
+    def write(error: BaseException | None = None) -> None:
+        with suppress(OSError, FormatError):  # A note must never fail its job.
+            if job.is_still_ours():
+                note = _describe(session, error) | {"owner": job.manifest.get("owner")}
+                job.folder.put(STATUS, [json.dumps(note, indent=1).encode()])
+
+    def repeat() -> None:
+        pause = NOTE_SECONDS[0]
+        while not ended.wait(pause):
+            write()
+            pause = NOTE_SECONDS[1]
+
+    thread, failure = threading.Thread(target=repeat, name="outcore-status", daemon=True), None
+    thread.start()
+    try:
+        yield
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        ended.set()
+        thread.join()
+        if failure is not None:
+            write(failure)
+
+
+def _describe(session: Session, error: BaseException | None) -> dict[str, Any]:
+    note: dict[str, Any] = _NOTHING_KNOWN | {
+        "format_version": FORMAT_VERSION,
+        "status": "running" if session.progress else "planning",
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "updated": datetime.now(UTC).isoformat(timespec="seconds"),
+    }
+    if progress := session.progress:
+        note |= {
+            n: getattr(progress, n) for n in ("fraction", "seconds_left", "tasks", "tasks_done")
+        }
+    if error is not None:
+        status, text = session.describe_failure(error)
+        note |= {"status": status, "error": without_secrets(text, session.options.storage_options)}
+    return note
+
+
+def read_status(output: Location, storage_options: Any) -> dict[str, Any]:
+    """Say how far the job for `output` is. Nothing is locked or written."""
+    job = Job(output.resolve(), storage_options)
+    job.manifest = manifest = job.read()
+    found: dict[str, Any] = {"output": str(output), **_NOTHING_KNOWN}
+    if "identity" not in manifest:
+        if not output.exists():
+            raise MissingFileError(f"there is no job and no result at {output}; check the path")
+        status = "damaged" if "damaged" in manifest else "finished"
+        return found | {"status": status, "fraction": 1.0, "tiles": None, "resumable": None}
+    note = _read_note(job)
+    if note.get("owner") != manifest.get("owner"):  # An earlier run wrote it.
+        note = {"fraction": note.get("fraction")}
+    found |= {name: note.get(name) for name in _NOTHING_KNOWN}
+    status = note.get("status", "stopped")
+    if "status" not in note and _is_new(job):
+        status = "planning"
+    elif status in ("planning", "running") and not _is_alive(note):
+        status, found["seconds_left"] = "stopped", None
+    is_resumable = manifest.get("outcore") == __version__ and not doubt_of(manifest["identity"])
+    return found | {"status": status, "tiles": job.count_tiles(), "resumable": is_resumable}
+
+
+def _read_note(job: Job) -> dict[str, Any]:
+    try:
+        note = json.loads((job.folder / STATUS).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+    if note["format_version"] > FORMAT_VERSION:
+        raise FormatError(f"{job.folder} was made by a newer outcore; upgrade to use it")
+    return note
+
+
+def _is_new(job: Job) -> bool:
+    """Whether the job began too lately to have written its first note."""
+    return time.time() - job.manifest.get("adopted", 0) < 2 * NOTE_SECONDS[0]
+
+
+def _is_alive(note: dict[str, Any]) -> bool:
+    if note["host"] == socket.gethostname() and not psutil.pid_exists(note["pid"]):
+        return False
+    silence = datetime.now(UTC) - datetime.fromisoformat(note["updated"])
+    return silence.total_seconds() < SILENT_SECONDS
