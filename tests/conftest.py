@@ -1,4 +1,5 @@
 import gc
+import os
 import runpy
 import shutil
 import sys
@@ -39,6 +40,8 @@ def client():
 
     It ends with its module: tracemalloc would count the scheduler's buffers against later tests.
     """
+    if sys.platform == "win32" and "WINEPREFIX" in os.environ:
+        pytest.skip("Dask's worker processes do not start under Wine")
     with (
         local_cluster(2, memory_limit="1GiB") as cluster,
         Client(cluster, set_as_default=False) as client,

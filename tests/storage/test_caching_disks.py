@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import threading
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -55,7 +56,7 @@ def test_a_discarded_tile_that_still_seems_to_exist_is_made_again(tmp_path, gate
     np.testing.assert_array_equal(oc.save(tensor, out).compute(), matrix())
 
 
-def test_only_one_host_writes_the_pages_of_a_flat_file(tmp_path, gate, monkeypatch):
+def test_only_one_host_writes_the_pages_of_a_flat_file(tmp_path, monkeypatch):
     driver, write = threading.get_ident(), flat.FlatTiles._write_pieces
 
     def write_whole_pages(tiles, coord, pieces):
@@ -68,11 +69,14 @@ def test_only_one_host_writes_the_pages_of_a_flat_file(tmp_path, gate, monkeypat
     monkeypatch.setattr("outcore.scheduling.running.threads._THREADS_FROM_SECONDS", -1)
     monkeypatch.setattr(flat, "name_cache", lambda location: threading.get_ident())
     monkeypatch.setattr(flat.FlatTiles, "_write_pieces", write_whole_pages)
-    tensor, out = gate.over(oc.asarray(matrix())), tmp_path / "a.npy"
-    interrupted_save(tensor, gate, out)
+    tensor, out = oc.asarray(matrix()) + 0, tmp_path / "a.npy"
+    with monkeypatch.context() as patch:
+        patch.setattr(flat.FlatTiles, "assemble", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            oc.save(tensor, out, max_tile=16)
     marker = next(job_folder(out).rglob("*.crc"))
     marker.write_bytes(marker.read_bytes()[:-1] + b"?")
-    assert watched_save(tensor, out).tiles_resumed == 2
+    assert watched_save(tensor, out).tiles_computed == 1
     np.testing.assert_array_equal(np.load(out), matrix())
 
 
