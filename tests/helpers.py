@@ -1,5 +1,7 @@
 """What several test modules share."""
 
+import re
+from base64 import b64decode
 from pathlib import Path
 
 import ml_dtypes
@@ -38,6 +40,11 @@ def positive_definite(rng, size, dtype="float64", batch=()):
 
 def dense(value):
     return np.asarray(value.todense()) if hasattr(value, "todense") else np.asarray(value)
+
+
+def drawing(view):
+    """The SVG of the picture in a notebook's view."""
+    return b64decode(re.search(r'base64,(.*?)"', view._repr_html_())[1]).decode()
 
 
 def figures(text):

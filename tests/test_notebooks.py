@@ -41,6 +41,16 @@ def test_a_notebook_is_committed_with_small_clean_outputs(path):
     assert not [o for o in outputs(notebook) if "traceback" in o or o.get("name") == "stderr"]
 
 
+@pytest.mark.integration
+def test_the_tours_save_cell_can_run_twice(tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTCORE_NOTEBOOKS_SMALL", "1")
+    notebook = nbformat.read(NOTEBOOKS[0], 4)
+    at = next(at for at, cell in enumerate(notebook.cells) if "= oc.save(" in cell.source)
+    notebook.cells[at + 1 :] = [nbformat.v4.new_code_cell(notebook.cells[at].source)]
+    first, again = (cell.outputs[-1].data for cell in execute(notebook, tmp_path).cells[-2:])
+    assert first == again
+
+
 def test_progress_is_one_display_that_ends_finished(tmp_path):
     cell = nbformat.v4.new_code_cell("import outcore as oc\noc.eye(2).compute(progress=True);")
     (output,) = outputs(execute(nbformat.v4.new_notebook(cells=[cell]), tmp_path))

@@ -19,7 +19,8 @@ _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 def find_memory_limit() -> int:
     """Return the least of the limits in bytes, or a huge number if there is none."""
     cores = _read_count("SLURM_CPUS_ON_NODE") or 1
-    granted = _read_count("SLURM_MEM_PER_NODE") or _read_count("SLURM_MEM_PER_CPU") * cores
+    # If both are set, one was inherited from the job that submitted this one.
+    granted = max(_read_count("SLURM_MEM_PER_NODE"), _read_count("SLURM_MEM_PER_CPU") * cores)
     return min(granted * MiB or sys.maxsize, _find_cgroup_limit())
 
 

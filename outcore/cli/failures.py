@@ -41,8 +41,8 @@ class PlainFailures(click.Group):
         except (click.exceptions.Exit, BrokenPipeError):
             raise
         except (Exception, Stopped) as error:
-            if settings := ctx.meta.get("settings"):
-                settings.report_failure(error)
+            if report_failure := ctx.meta.get("report_failure"):
+                report_failure(error)
             if ctx.params["traceback"] or isinstance(error, click.ClickException):
                 raise
             failure = click.ClickException(_describe(error))

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
 import click
 
 from outcore.cli.flags import POSITIVE, gather_flags, json_flag, parse_size, storage_flag
-
-_ABOUT_THE_REPORT = "report:", "save: the report"
 
 
 @dataclass(frozen=True)
@@ -54,21 +54,30 @@ class Settings:
         for report in filter(None, () if self.dry_run else self.reports(count)):
             Report(Options(report=report, storage_options=self.storage_options))
 
-    def report_failure(self, error: BaseException) -> None:
+    def report_failure(self, error: BaseException, arguments: Mapping[str, Any]) -> None:
         """Leave a report of a failure that came before any job, such as a missing input."""
         from outcore.display.watching import start_session
+        from outcore.scheduling.jobs.outputs import check_report_outside
         from outcore.scheduling.options import Options
         from outcore.storage.files.locate import locate
 
-        if not self.report or self.dry_run or str(error).startswith(_ABOUT_THE_REPORT):
+        if not self.report or self.dry_run:
             return
         with suppress(Exception, type(error)):  # The error itself is about to be shown.
-            paths = self.report, self.reports(2)[0]
-            if not any(locate(path, self.storage_options).exists() for path in paths):
-                options = Options(report=self.report, storage_options=self.storage_options)
-                session = start_session(options)
-                session.is_resumable = None
-                with session.tell_failure():
+            report, first = (
+                locate(p, self.storage_options) for p in (self.report, self.reports(2)[0])
+            )
+            # The report must not take the place of an input or an output, whichever was meant.
+            for name, value in arguments.items():
+                for text in value if isinstance(value, tuple) else [value]:
+                    if isinstance(text, str) and text and name not in ("report", "scratch"):
+                        check_report_outside(report, locate(text.rpartition("=")[2] or text))
+            if not report.exists() and not first.exists():
+                session = start_session(
+                    Options(report=self.report, storage_options=self.storage_options)
+                )
+                session.is_resumable, output = None, arguments.get("output")
+                with session.tell_failure(str(locate(output)) if isinstance(output, str) else None):
                     raise error
 
     def say(self, text: str) -> None:
@@ -80,7 +89,8 @@ class Settings:
 def _make_settings(**flags: Any) -> Settings:
     settings = Settings(**flags)
     settings.clear_reports(1)
-    click.get_current_context().meta["settings"] = settings
+    context = click.get_current_context()
+    context.meta["report_failure"] = partial(settings.report_failure, arguments=context.params)
     return settings
 
 

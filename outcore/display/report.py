@@ -18,6 +18,7 @@ from outcore.display.tile_maps import TileMaps
 from outcore.scheduling.options import Options
 from outcore.scheduling.running.progress import Progress
 from outcore.storage.files.locate import locate
+from outcore.storage.files.location import ZARR_METADATA_NAMES
 
 FORMAT_VERSION = 1
 
@@ -35,6 +36,8 @@ class Report:
 
     def _remove_earlier(self) -> None:
         location = self.location
+        if location.name in (*ZARR_METADATA_NAMES, ".zattrs", ".zmetadata"):
+            raise self._make_refusal("that is the name of a Zarr store's metadata")
         if location.is_local:
             if not location.parent.is_folder():
                 raise self._make_refusal(f"there is no folder {location.parent}")

@@ -42,6 +42,8 @@ def _advise_on_reads(progress: Progress, options: Options) -> str:
     repeats = f"the data is read about {passes:.0f} times"
     if options.max_tile:
         return f"{repeats}, which a larger max_tile would cut"
+    if max(stage.task_memory for stage in plan.stages) * plan.threads < progress.room / 3:
+        return f"{repeats}, in tiles that were cut for many threads, so fewer would read less"
     # Four times the memory doubles a tile's edge, and a product's reads fall as the edge grows.
     larger = 2 ** math.ceil(math.log2(4 * plan.memory))
     return f"{repeats}, and a budget of {format_bytes(larger)} should halve that"

@@ -218,7 +218,7 @@ def _clone(store: TileStore, folder: Location) -> TileStore | None:
 def _save(workspace: Workspace, name: str, arrays: Arrays) -> None:
     workspace.claim()
     packed = io.BytesIO()
-    np.savez(packed, allow_pickle=False, **arrays)
+    np.savez(packed, **arrays)  # type: ignore[arg-type]
     workspace.folder.put(name, [packed.getbuffer()])
 
 

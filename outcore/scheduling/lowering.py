@@ -31,14 +31,20 @@ def lower_graph(
     portable: bool,
     reserved: int = 0,
     pinned: TaskLimits | None = None,
+    has_scratch: bool = True,
 ) -> Lowered:
     """Lower within the `pinned` limits, or else within the best ones for the budget."""
 
-    def lower(limits: TaskLimits, fetched: Collection[Source] = ()) -> Lowered:
+    def lower_fetching(
+        limits: TaskLimits, fetched: Collection[Source]
+    ) -> tuple[GraphPlanner, Lowered]:
         planner = GraphPlanner(limits, partial(_probe, session), session.analyses, fetched)
-        lowered = ending(planner, planner.lower(outputs))
-        if is_remote and not fetched and (wasteful := find_wasteful_sources(lowered.stages)):
-            return lower(limits, wasteful)
+        return planner, ending(planner, planner.lower(outputs))
+
+    def lower(limits: TaskLimits) -> Lowered:
+        planner, lowered = lower_fetching(limits, ())
+        if is_remote and has_scratch and (wasteful := find_wasteful_sources(lowered.stages)):
+            planner, lowered = lower_fetching(limits, wasteful)
         if session.budget.workers:
             return lowered
         return replace(lowered, reserved=lowered.reserved + planner.loaded)
@@ -74,7 +80,10 @@ def lower_for_gathering(session: Session, outputs: Sequence[Node], held: int = 0
     size = sum(each.size * each.dtype.itemsize for each in set(outputs) if not each.sparse)
     _check_gatherable(session, size)
     on_cluster = bool(session.budget.workers)
-    return lower_graph(session, outputs, ending, on_cluster, 0 if on_cluster else size + held)
+    # Workers on other hosts would not see this one's temporary folder.
+    has_scratch = not on_cluster or session.options.scratch is not None
+    reserved = 0 if on_cluster else size + held
+    return lower_graph(session, outputs, ending, on_cluster, reserved, has_scratch=has_scratch)
 
 
 def _end_in_memory(session: Session, planner: Planner, roots: list[Node]) -> Lowered:

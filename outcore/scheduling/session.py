@@ -91,7 +91,6 @@ class Session:
     @contextmanager
     def tell_failure(self, output: str | None = None) -> Iterator[None]:
         """Put a failure into the report, whether it comes before, during or after the run."""
-        self.progress = None
         try:
             yield
         except BaseException as error:
@@ -101,6 +100,8 @@ class Session:
                 progress.end(*self.describe_failure(error))
                 self.report_failure(progress)
             raise
+        finally:
+            self.progress = None  # It refers to the run's tiles, and a session may outlive them.
 
 
 def _stop_if_set(cancelled: threading.Event) -> None:

@@ -87,10 +87,10 @@ class Workspace:
             if name not in (MANIFEST, _LOCK):
                 (self.folder / name).remove()
 
-    def remove(self) -> None:
-        """Remove the folder, if this process has claimed it."""
+    def remove(self) -> bool:
+        """Remove the folder, if this process has claimed it. If that is denied, warn and say so."""
         if not self.is_claimed:
-            return
+            return True
         try:
             # The manifest goes last, so that `outcore clean` can find an interrupted removal.
             self.clear()
@@ -101,8 +101,10 @@ class Workspace:
             self.folder.remove_emptied()
         except PermissionError as error:
             warn(f"{self.folder} is no longer needed, but could not be removed ({error})")
+            return False
         finally:
             self.release()
+        return True
 
     def release(self) -> None:
         """Give up the lock, and leave the folder as it is."""

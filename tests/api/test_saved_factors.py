@@ -13,7 +13,7 @@ import zarr
 from click.testing import CliRunner
 
 import outcore as oc
-from helpers import dense
+from helpers import dense, drawing
 from outcore.api.conversion import new_session
 from outcore.api.running import save_in, saving
 from outcore.cli import main
@@ -245,9 +245,9 @@ def test_the_commands_factor_and_solve():
 
 def test_the_views_show_the_pattern_and_the_tree():
     factor = oc.cho_factor(A)
-    assert "<svg" not in factor._repr_html_()
+    assert "<img" not in factor._repr_html_()
     saved, run = save_watched(factor)
-    assert "fill-opacity" in saved._repr_html_()
+    assert "fill-opacity" in drawing(saved)
     assert repr(saved) == "<Factor of a sparse 156 × 156 float64 matrix, from f.zarr>"
     root = run.plan.stages[-1].tiles - 1
     Path(f"f.zarr/c/{root}/0").unlink()
@@ -281,7 +281,7 @@ def test_a_low_rank_factor_is_saved_copied_and_described():
         oc.save(oc.cho_factor(a, tolerance=1e-10), "f.zarr")
     with pytest.raises(oc.OutcoreError, match="does not hold the matrix"):
         oc.open("f.zarr").solve(np.ones(260), refine=True)
-    assert "fill-opacity" in saved._repr_html_()
+    assert "fill-opacity" in drawing(saved)
     assert repr(saved) == "<Factor of a 260 × 260 float64 matrix in low-rank tiles, from f.zarr>"
     drawn = TileMaps(run).current()[-1]
     assert drawn["map"] == ["d...", "dd..", "ddd.", "dddd"]

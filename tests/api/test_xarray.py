@@ -127,7 +127,7 @@ def test_xarray_reads_a_new_store(sst):
     xr.testing.assert_equal(found, labelled)
     xr.testing.assert_equal(saved.to_xarray().compute(), labelled)
     assert found.units == saved.attrs["units"] == "K"
-    found.to_netcdf("a.nc")
+    found.assign_coords(ocean=found.ocean.astype(object)).to_netcdf("a.nc")
     xr.testing.assert_equal(oc.open("a.nc").to_xarray().compute(), labelled)
 
 

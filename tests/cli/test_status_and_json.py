@@ -65,6 +65,29 @@ def test_status_takes_a_silent_job_on_another_host_for_stopped():
     assert folder["outcome"] == "would be removed"
 
 
+def test_status_promises_no_resume_after_an_input_has_changed():
+    gate = Gate("gate")
+    gate.hold(after=3)
+    run = oc.submit(gate.over(oc.open("a.npy")), "b.zarr", max_tile=16, threads=1)
+    gate.held()
+    np.save("a.npy", -matrix())
+    gate.open()
+    with pytest.raises(oc.InputChangedError):
+        run.result()
+    assert ask("status b.zarr")["resumable"] is False
+    os.mkdir("empty")
+    outcore("status empty", 1)
+
+
+def test_a_report_never_takes_the_place_of_an_input_or_an_output():
+    outcore("cholesky a.npy -o l.zarr")
+    for line in ("gone.npy -o m.zarr --report m.zarr", "gone.npy -o m.zarr --report gone.npy"):
+        outcore(f"cholesky {line}", 1)
+    assert sorted(os.listdir()) == ["a.npy", "l.zarr"]
+    outcore("cholesky a.npy -o l.zarr --report l.zarr/zarr.json", 1)
+    outcore("verify l.zarr")
+
+
 def test_info_verify_and_a_plan_as_json():
     (plan,) = ask("cholesky a.npy -o l.zarr --max-tile 16 --dry-run")["plans"]
     assert (plan["output"], plan["stages"][-1]["tiles"]) == (os.path.abspath("l.zarr"), 6)
@@ -99,3 +122,4 @@ def test_every_failure_leaves_a_report(line, cause, resumable):
     report = json.loads(Path("run.json").read_text())
     assert (report["status"], report["resumable"]) == ("failed", resumable)
     assert cause in report["error"]
+    assert report["output"] == os.path.abspath("l.zarr")

@@ -9,6 +9,7 @@ import urllib.request
 
 import numpy as np
 import pytest
+from dask_processes import DaskProcesses
 from distributed import Client
 from held_runs import eventually, held_factor, interrupted_save
 
@@ -289,3 +290,85 @@ def test_a_lost_worker_is_told(browser, tmp_path, monkeypatch):
         run.result()
     measured = json.loads(report.read_text())["measured"]
     assert (measured["lost_workers"], measured["restarted_tasks"]) == (1, 1)
+
+
+CONTRAST_WITH_WHITE = """badge => {
+    const pen = new OffscreenCanvas(1, 1).getContext("2d");
+    pen.fillStyle = getComputedStyle(badge).backgroundColor;
+    pen.fillRect(0, 0, 1, 1);
+    const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map(
+        byte => ((byte / 255 + 0.055) / 1.055) ** 2.4);
+    return 1.05 / (0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05);
+}"""
+
+
+def test_a_browser_sees_a_long_save_fail_to_publish_after_many_short_runs(
+    plain_client, browser, tmp_path, monkeypatch
+):
+    path = tmp_path / "taken.zarr"
+
+    def delay(saving):
+        shown(plain_client, path.name, "running")
+        for _ in range(plugin.ENDED_RUNS_KEPT + 1):
+            oc.eye(2).sum().compute(client=plain_client)
+        path.mkdir()
+        (path / "notes.txt").touch()
+
+    monkeypatch.setattr("outcore.scheduling.jobs.save.Saving._check_inputs", delay)
+    with pytest.raises(oc.OutputExistsError):
+        oc.save(oc.eye(2), path, client=plain_client)
+    page = browser.new_page()
+    page.goto(address(plain_client, "outcore"))
+    assert str(path) in page.locator(".run[data-status=failed] .error").inner_text()
+    for badge in page.locator(".status").all():
+        assert badge.evaluate(CONTRAST_WITH_WHITE) >= 4.5
+
+
+def test_a_browser_sees_that_a_cancelled_or_lost_save_resumes(client, browser, tmp_path):
+    gate, page = tmp_path / "gate", browser.new_page()
+    interrupted_save(held_factor(gate), tmp_path / "cut.zarr", gate, client=client, max_tile=16)
+    run = shown(client, "cut.zarr", "cancelled") | {"id": "y", "status": "running", "error": None}
+    page.goto(address(client, "outcore"))
+    for status in ("cancelled", "lost"):
+        card = page.locator(f".run[data-status={status}]", has_text="cut.zarr")
+        assert "resumes it" in card.locator(".error").inner_text()
+        assert card.locator(".status").evaluate(CONTRAST_WITH_WHITE) >= 4.5
+        assert page.evaluate(COUNT_PIXELS, "running") == 0
+        run["stages"][-1]["map"] = ["r"]
+        client.sync(client.scheduler.outcore_snapshot, client="gone", text=json.dumps(run))
+
+
+@pytest.mark.integration
+def test_a_frozen_worker_and_a_frozen_scheduler_are_told(browser, tmp_path, monkeypatch):
+    monkeypatch.setattr("outcore.scheduling.running.progress.STALL_SECONDS", 1)
+    with DaskProcesses(tmp_path) as cluster:
+        worker, page = cluster.start_worker(), browser.new_page()
+        run = oc.submit(held_factor(tmp_path / "gate"), client=cluster.client, max_tile=16)
+        eventually(lambda: run.progress > 0.1)
+        worker.send_signal(signal.SIGSTOP)
+        (tmp_path / "gate").touch()
+        port = cluster.client.run_on_scheduler(
+            lambda dask_scheduler: dask_scheduler.http_server.port
+        )
+        page.goto(f"http://127.0.0.1:{port}/outcore")
+        page.get_by_text("no progress for").wait_for()
+        cluster.scheduler.send_signal(signal.SIGSTOP)
+        page.get_by_text("The scheduler does not answer").wait_for()
+        assert "no progress for" in run._repr_html_()
+        for process in (worker, cluster.scheduler):
+            process.send_signal(signal.SIGCONT)
+        run.result()
+
+
+def test_ended_runs_leave_few_topics_and_spans_on_the_scheduler(plain_client, monkeypatch):
+    monkeypatch.setattr(plugin, "ENDED_RUNS_KEPT", 2)
+    scheduler = plain_client.cluster.scheduler
+    for _ in range(4):
+        oc.eye(2).sum().compute(client=plain_client)
+    eventually(lambda: not scheduler.tasks)
+    for _ in range(2):
+        oc.eye(2).max().compute(client=plain_client)
+    eventually(lambda: len(scheduler.extensions["spans"].root_spans) == 3)
+    for worker in plain_client.cluster.workers.values():
+        plain_client.sync(worker.heartbeat)
+    assert sum(str(name).startswith("outcore") for name in scheduler.get_events()) <= 2

@@ -1,5 +1,3 @@
-import re
-from base64 import b64decode
 from xml.etree import ElementTree
 
 import numpy as np
@@ -7,13 +5,13 @@ import pytest
 import scipy.sparse as sp
 
 import outcore as oc
+from helpers import drawing
 from outcore.graph.core.reader import Reader
 from outcore.scheduling.session import Session
 
 
 def picture(view):
-    drawing = b64decode(re.search(r'base64,(.*?)"', view._repr_html_())[1]).decode()
-    return ElementTree.fromstring(drawing.replace('xmlns="http://www.w3.org/2000/svg"', ""))
+    return ElementTree.fromstring(drawing(view).replace('xmlns="http://www.w3.org/2000/svg"', ""))
 
 
 def test_a_stored_factor_shows_its_facts_and_its_zero_tiles(tmp_path):

@@ -95,7 +95,10 @@ def test_matmul(shapes, dtype, max_tile):
         lambda a: np.mean(a.astype("int8"), axis=(0, -1)),
         lambda a: np.var(a, 1, ddof=1),
         lambda a: np.clip(a, None, a[0]),
-        lambda a: np.clip(a.astype("uint8"), -5, 300),
+        pytest.param(
+            lambda a: np.clip(a.astype("uint8"), -5, 300),
+            marks=pytest.mark.skipif(np.__version__.startswith("2.0."), reason="NumPy overflows"),
+        ),
         lambda a: np.where(a > 5, 1, a),
         lambda a: np.swapaxes(a, 0, -1),
         lambda a: np.transpose(a, (1, 2, 0)).reshape(4, -1),

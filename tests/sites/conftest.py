@@ -3,6 +3,9 @@
 import pytest
 from faults import Gate
 
+# These are programs, which must not run when their docstrings are searched for examples.
+collect_ignore = ["sftp_filter.py", "windows_job.py"]
+
 
 @pytest.fixture
 def gate(tmp_path_factory):

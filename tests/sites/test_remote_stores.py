@@ -4,6 +4,7 @@ import itertools
 import json
 from contextlib import ExitStack
 from functools import cache
+from urllib.parse import unquote
 
 import h5py
 import numpy as np
@@ -19,6 +20,7 @@ import cases
 import outcore as oc
 from helpers import dense
 from outcore.scheduling.jobs.status import read_status
+from outcore.scheduling.jobs.upkeep import clean
 from outcore.storage.files.locate import locate
 
 pytestmark = pytest.mark.integration
@@ -175,6 +177,20 @@ def test_a_role_that_may_not_delete_saves_and_never_mixes_two_results(site):
     assert oc.open(site.out, **site.access).sum().item() == 20
     site.faults.reset()
     assert oc.save(oc.cholesky(np.eye(4)), site.out, True, **options).sum().item() == 4
+
+
+@on("s3", "azure")
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.filterwarnings("ignore:.*could not be removed")
+def test_a_role_that_may_not_delete_completes_a_publication_that_was_cut_short(site):
+    site.faults.denies_deletes = True
+    site.faults.is_down = lambda path: unquote(path).endswith("out.zarr/c/1/1")
+    with pytest.raises(oc.JobStoppedError, match="to resume"):
+        oc.save(matrix(), site.out, max_tile=16, **site.access)
+    site.faults.is_down = lambda path: False
+    np.testing.assert_array_equal(oc.save(matrix(), site.out, **site.access).compute(), matrix())
+    with pytest.raises(oc.JobStoppedError, match="right to delete"):
+        list(clean(site.locate(site.out), site.access["storage_options"], False))
 
 
 @on("s3", "azure")

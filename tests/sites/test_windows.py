@@ -31,11 +31,9 @@ def python(tmp_path_factory):
     }
 
     def run(*command, folder=ROOT):
-        log = tmp_path_factory.mktemp("log") / "log"
-        with open(log, "w") as file:  # Wine's services would keep a pipe open.
-            streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
-            done = subprocess.run(["wine", *command], cwd=folder, env=environment, **streams)
-        assert done.returncode == 0, log.read_text(errors="replace")[-4000:]
+        streams = {"input": b"", "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        done = subprocess.run(["wine", *command], cwd=folder, env=environment, **streams)
+        assert done.returncode == 0, done.stdout.decode(errors="replace")[-4000:]
 
     run("winecfg", "-v", "win10")
     yield lambda *arguments, **options: run(PYTHON, *arguments, **options)

@@ -20,9 +20,10 @@ def outcore(*arguments, status=0):
 
 
 def stall(block):
-    while len(sys.argv) > 1 and block[0, 0] != 0:
+    while os.path.exists("hold") and os.path.exists("passed"):
         Path("stalled").touch()
         time.sleep(1)
+    Path("passed").touch()
     return block
 
 
@@ -37,6 +38,7 @@ if len(sys.argv) > 1:
     oc.save(copy, r"a folder\copy.zarr", **options)
     sys.exit("it was to be killed")
 
+Path("hold").touch()
 with subprocess.Popen([sys.executable, __file__, "stall"]) as first:
     try:
         while not os.path.exists("stalled"):
@@ -45,6 +47,7 @@ with subprocess.Popen([sys.executable, __file__, "stall"]) as first:
         assert "in use" in outcore("clean", "a folder")
     finally:
         first.kill()
+os.remove("hold")
 assert json.loads(outcore("status", r"a folder\copy.zarr", "--json"))["tiles"] == 1
 assert (oc.save(copy, "a folder/copy.zarr", **options).compute() == codes).all()
 assert json.loads(Path("run.json").read_text())["tiles"]["resumed"] == 1

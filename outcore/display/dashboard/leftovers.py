@@ -5,11 +5,6 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from distributed.metrics import time
-
-# A worker reports on a span for a little while after its last task, and must still find it.
-SPAN_SECONDS = 600
-
 
 def forget_ended_runs(scheduler: Any, spans_kept: int) -> None:
     """Dask has no public call for this. If its insides differ, the leftovers stay."""
@@ -20,14 +15,14 @@ def forget_ended_runs(scheduler: Any, spans_kept: int) -> None:
                 del topics[name]
         spans = scheduler.extensions["spans"]
         ours = [span for span in spans.root_spans if span.name[0].startswith("outcore ")]
-        for span in ours[:-spans_kept]:
-            is_forgotten = not any(group.name in scheduler.task_groups for group in span.groups)
-            if is_forgotten and not span.children and time() - span.stop > SPAN_SECONDS:
-                _forget_span(spans, span)
+        for span in ours[1:-spans_kept]:
+            if not span.children and not any(g.name in scheduler.task_groups for g in span.groups):
+                _fold_span(spans, span, ours[0])
 
 
-def _forget_span(spans: Any, span: Any) -> None:
-    del spans.spans[span.id]
+def _fold_span(spans: Any, span: Any, first: Any) -> None:
+    # A worker may still report on the span, and would close if the scheduler did not know its id.
+    spans.spans[span.id] = first
     spans.root_spans.remove(span)
     for index, key in [
         (spans.spans_search_by_name, span.name),

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from outcore.base.regions import Grid, Shape, band, round_up, whole
+from outcore.base.regions import Grid, Region, Shape, band, round_up, sample_boxes, volume, whole
 from outcore.base.units import MiB
 from outcore.graph.core.lowering import SLAB_EDGE, Planner
 from outcore.graph.core.materialize import Materialize
-from outcore.graph.core.needs import expand
-from outcore.graph.core.node import Leaf, Node, Stage, ancestors, node
+from outcore.graph.core.needs import choose_band, expand, is_banded
+from outcore.graph.core.node import Leaf, Node, Read, Stage, ancestors, node
 from outcore.graph.core.traffic import sample_work
 from outcore.storage.source import Source
 from outcore.storage.tiles.layout import Layout
 
 _MOST_FETCHED = 1.5  # Reads may fetch this many times the bytes that they use.
+# A job that writes little may have been given little disk, so it makes no larger copy than this.
+_SMALL_COPY_BYTES = 1024 * MiB
 
 
 @node
@@ -39,15 +41,34 @@ def find_wasteful_sources(stages: Sequence[Stage]) -> set[Source]:
     fetched: dict[Source, float] = Counter()  # type: ignore[assignment]
     used: dict[Source, float] = Counter()  # type: ignore[assignment]
     for works, scale in map(sample_work, stages if leaves else ()):
-        for each, region, times in expand(read for work in works for read in work.reads)[1]:
-            if isinstance(each, Leaf) and each in leaves:
-                fetched[each.source] += scale * times * each.source.fetched_bytes(region)
-                used[each.source] += scale * times * each.block_bytes(region)
+        for read in (read for work in works for read in work.reads):
+            for source, region, times in _list_reads_of(leaves, [read]):
+                used[source] += scale * min(1, times) * volume(region) * source.dtype.itemsize
+            for source, region, times in _list_reads_of(leaves, _sample_bands(read)):
+                fetched[source] += scale * times * source.fetched_bytes(region)
+    written = sum(stage.block_bytes(whole(stage.shape)) for stage in stages if fetched)
+    sizes = {source: source.fetched_bytes(whole(source.shape)) for source in fetched}
     return {
         source
-        for source, size in fetched.items()
-        if size > max(_MOST_FETCHED * used[source], source.fetched_bytes(whole(source.shape)) + MiB)
+        for source, size in sizes.items()
+        if fetched[source] > max(_MOST_FETCHED * used[source], size + MiB)
+        and size <= max(_SMALL_COPY_BYTES, 4 * written)
     }
+
+
+def _list_reads_of(leaves: set[Node], reads: list[Read]) -> Iterator[tuple[Source, Region, float]]:
+    for each, region, times in expand(reads)[1]:
+        if isinstance(each, Leaf) and each in leaves:
+            yield each.source, region, times
+
+
+def _sample_bands(read: Read) -> list[Read]:
+    """Return a few of the bands in which an expression is evaluated, each standing for many."""
+    target, region, times = read
+    if not is_banded(target, region):
+        return [read]
+    sample, count = sample_boxes(region, choose_band(target, region), 8)
+    return [Read(target, part, times * count / len(sample)) for part in sample]
 
 
 def fetch_first(planner: Planner, leaf: Leaf) -> Node:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import time
+import os
+import socket
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
 from outcore.base.errors import InputChangedError, JobStoppedError, OutputExistsError
@@ -18,6 +20,12 @@ from outcore.storage.files.location import JOB_SUFFIX, PARTIAL_SUFFIX, ZARR_META
 from outcore.storage.formats.zarr.nodes import update_consolidated
 
 TILES_PREFIX = "tiles-"
+
+
+def describe_process() -> dict[str, Any]:
+    """Say which process this is, and that it is alive now."""
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    return {"host": socket.gethostname(), "pid": os.getpid(), "updated": now}
 
 
 class Job(Workspace):
@@ -130,7 +138,7 @@ class Job(Workspace):
 
     def _take_over(self) -> None:
         self.manifest["owner"] = self._owner = uuid.uuid4().hex
-        self.manifest["adopted"] = time.time()
+        self.manifest["adopted"] = describe_process()
         self._first_occupant = self._occupant()
         self.write(self.manifest)
 
@@ -201,11 +209,11 @@ class Job(Workspace):
             self.scratch.remove()
         self._scratch = None
 
-    def remove(self) -> None:
+    def remove(self) -> bool:
         if self.is_claimed:
             self.check_still_ours()
             self._remove_scratch()
-        super().remove()
+        return super().remove()
 
     def release(self) -> None:
         if self._scratch is not None:

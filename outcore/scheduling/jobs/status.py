@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
 import socket
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -14,11 +12,11 @@ from typing import Any
 
 import psutil
 
-from outcore.base.errors import FormatError, MissingFileError
+from outcore.base.errors import FormatError, InputChangedError, MissingFileError
 from outcore.base.redaction import without_secrets
 from outcore.base.version import __version__
 from outcore.scheduling.jobs.inspecting import doubt_of
-from outcore.scheduling.jobs.job import Job
+from outcore.scheduling.jobs.job import Job, describe_process
 from outcore.scheduling.session import Session
 from outcore.scheduling.workspace import STATUS
 from outcore.storage.files.location import Location
@@ -67,9 +65,7 @@ def _describe(session: Session, error: BaseException | None) -> dict[str, Any]:
     note: dict[str, Any] = _NOTHING_KNOWN | {
         "format_version": FORMAT_VERSION,
         "status": "running" if session.progress else "planning",
-        "host": socket.gethostname(),
-        "pid": os.getpid(),
-        "updated": datetime.now(UTC).isoformat(timespec="seconds"),
+        **describe_process(),
     }
     if progress := session.progress:
         note |= {
@@ -78,6 +74,7 @@ def _describe(session: Session, error: BaseException | None) -> dict[str, Any]:
     if error is not None:
         status, text = session.describe_failure(error)
         note |= {"status": status, "error": without_secrets(text, session.options.storage_options)}
+        note["is_stale"] = isinstance(error, InputChangedError)
     return note
 
 
@@ -87,20 +84,22 @@ def read_status(output: Location, storage_options: Any) -> dict[str, Any]:
     job.manifest = manifest = job.read()
     found: dict[str, Any] = {"output": str(output), **_NOTHING_KNOWN}
     if "identity" not in manifest:
-        if not output.exists():
+        if not output.exists() or output.is_empty_folder():
             raise MissingFileError(f"there is no job and no result at {output}; check the path")
         status = "damaged" if "damaged" in manifest else "finished"
         return found | {"status": status, "fraction": 1.0, "tiles": None, "resumable": None}
     note = _read_note(job)
     if note.get("owner") != manifest.get("owner"):  # An earlier run wrote it.
-        note = {"fraction": note.get("fraction")}
+        start = manifest.get("adopted")
+        note = {"fraction": note.get("fraction")} | (
+            {"status": "planning", **start} if start else {}
+        )
     found |= {name: note.get(name) for name in _NOTHING_KNOWN}
     status = note.get("status", "stopped")
-    if "status" not in note and _is_new(job):
-        status = "planning"
-    elif status in ("planning", "running") and not _is_alive(note):
+    if status in ("planning", "running") and not _is_alive(note):
         status, found["seconds_left"] = "stopped", None
-    is_resumable = manifest.get("outcore") == __version__ and not doubt_of(manifest["identity"])
+    is_stale = note.get("is_stale") or doubt_of(manifest["identity"])
+    is_resumable = manifest.get("outcore") == __version__ and not is_stale
     return found | {"status": status, "tiles": job.count_tiles(), "resumable": is_resumable}
 
 
@@ -112,11 +111,6 @@ def _read_note(job: Job) -> dict[str, Any]:
     if note["format_version"] > FORMAT_VERSION:
         raise FormatError(f"{job.folder} was made by a newer outcore; upgrade to use it")
     return note
-
-
-def _is_new(job: Job) -> bool:
-    """Whether the job began too lately to have written its first note."""
-    return time.time() - job.manifest.get("adopted", 0) < 2 * NOTE_SECONDS[0]
 
 
 def _is_alive(note: dict[str, Any]) -> bool:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from outcore.base.errors import FormatError, IntegrityError, OutputExistsError
+from outcore.base.errors import FormatError, IntegrityError, JobStoppedError, OutputExistsError
 from outcore.base.regions import Coord
 from outcore.scheduling.jobs.job import Job
 from outcore.scheduling.running.task import retry
@@ -94,8 +94,8 @@ def _remove(workspace: Workspace, dry_run: bool) -> Leftover:
         # Claiming a job also completes its move into place, which a dry run must not.
         Workspace.claim(workspace) if dry_run else workspace.claim()
         moved = "finished" in manifest and "identity" not in workspace.read()
-        if not dry_run:
-            workspace.remove()
+        if not dry_run and not workspace.remove():
+            raise JobStoppedError(f"{workspace.folder} stays; run this with the right to delete it")
         outcome = "would be removed" if dry_run else "moved into place" if moved else "removed"
     except OutputExistsError:
         outcome = "in use"

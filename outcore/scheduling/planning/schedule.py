@@ -121,7 +121,9 @@ class Schedule:
             fused, fetched = fused + flops, fetched + (size and size * self._count_refetches(read))
             reads += stored
             if size and self._is_remote:
-                step.requests += sum(map(self._count_requests, stored))
+                step.requests += sum(map(self._count_requests, stored)) * self._count_refetches(
+                    read
+                )
         written = self.places[stage].tile_bytes(coord)
         elements = volume(stage.layout.grid.region(coord))
         step.flops += work.flops or (elements if fused and not stage.sparse else 0)

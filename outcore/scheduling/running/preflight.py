@@ -25,6 +25,7 @@ from outcore.storage.files.location import Location
 from outcore.storage.files.shared_disk import wait_to_see
 
 _ANSWER_SECONDS = 30
+_FEW_WORKERS = 8
 
 
 def survey(client: Any, patience: float, libraries: Collection[str] = ()) -> dict[str, Worker]:
@@ -47,10 +48,11 @@ def survey(client: Any, patience: float, libraries: Collection[str] = ()) -> dic
 
 def count_awaited(client: Any, present: int) -> int:
     """Count the workers that the client's cluster has asked for, or may ask for, and lacks."""
-    cluster = client.cluster
-    most = getattr(getattr(cluster, "_adaptive", None), "maximum", 0)
-    asked = len(getattr(cluster, "plan", ()))
-    return max(0, max(asked, int(most) if math.isfinite(most) else 0) - present)
+    adaptive = getattr(client.cluster, "_adaptive", None)
+    most = adaptive.maximum if getattr(adaptive, "periodic_callback", None) else 0  # type: ignore[union-attr]
+    asked = max(len(getattr(client.cluster, "plan", ())), most if math.isfinite(most) else 0)
+    # Finer tiles are read more often, which would be in vain if the workers never came.
+    return max(0, min(int(asked), max(_FEW_WORKERS, 4 * present)) - present)
 
 
 def check_newcomers(

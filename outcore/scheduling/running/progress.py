@@ -73,6 +73,7 @@ class Progress:
         self.tasks_done = self.tiles_computed = self.tasks_restarted = 0
         self.workers_lost = self.retries = 0
         self.is_short_of_memory = budget is not None and plan.threads < budget.threads
+        self.room = budget.room(compiled=False) if budget else 0
         self.warnings: set[str] = set()
         self.last_news = self._started = time.monotonic()
         self._ended: float | None = None

@@ -225,9 +225,10 @@ class RemoteLocation(Location):
         if old := target.files():
             for name in markers_among(old):
                 (target / name).remove()
-            target.remove()
-            # A backend may ignore a denied deletion, and an old chunk would then be read where
-            # this store has none.
+            # What cannot be deleted does no harm if it is about to be replaced, as this job's own
+            # earlier copies are. Any other chunk would be read where this store has none.
+            with suppress(PermissionError):
+                target.remove()
             if left := target.files().keys() - sizes:
                 raise PermissionError(
                     f"{len(left):,} old objects of {target} could not be deleted; allow deleting "

@@ -60,4 +60,4 @@ def _try_flock(path: str) -> None:
         import fcntl
 
         with open(path, "ab") as file:
-            fcntl.flock(file, fcntl.LOCK_UN)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

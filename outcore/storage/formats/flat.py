@@ -59,7 +59,12 @@ class FlatFile(Source):
     @property
     def grain(self) -> Shape:
         # Fetching less than this much in a row costs as much as fetching it all.
-        return tuple(max(1, 1024 // abs(stride or 1024)) for stride in self.strides)
+        grain = [max(1, 1024 // abs(stride or 1024)) for stride in self.strides]
+        if not self._is_local and sum(size > 1 for size in self.shape) > 1:
+            axis = min(range(len(grain)), key=lambda a: abs(self.strides[a]))
+            fitting = _REMOTE.latency // abs(self.strides[axis] or _REMOTE.latency)
+            grain[axis] = max(grain[axis], min(self.shape[axis], fitting))
+        return tuple(grain)
 
     def fetched_bytes(self, region: Region) -> int:
         if self._is_local or not volume(region):

@@ -40,7 +40,7 @@ def test_a_damaged_chunk_is_named_and_only_it_is_mended(kind, damage, out):
     assert faults_in(out) == {}
     sound, before, (other, path, *_) = contents(out), writings(out), chunks(out)
     DAMAGE[damage](path, other)
-    name = f"chunk {path.relative_to(out)} "
+    name = f"chunk {path.relative_to(out).as_posix()} "
     with pytest.raises(oc.IntegrityError, match=name):
         oc.open(out).compute()
     (fault,) = faults_in(out).values()

@@ -20,6 +20,8 @@ from outcore.storage.formats.matrix_market.header import Header, make_line_error
 
 _COMMENT = re.compile(r"^[ \t]*%.*", re.MULTILINE)
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
+# Older versions of NumPy read an integer such as 1.5 or 2**63 through a float.
+_TRUNCATES_INTEGERS = np.lib.NumpyVersion(np.__version__) < "2.4.0"
 
 
 @dataclass
@@ -101,6 +103,10 @@ def _parse(text: str, record: np.dtype, exponents_in_integers: bool = False) -> 
     converters: Any = None
     if exponents_in_integers:
         converters = {i: _parse_whole for i in range(len(record.descr)) if record[i].kind != "f"}
+    elif _TRUNCATES_INTEGERS and (count := sum(record[n].kind != "f" for n in record.names or ())):
+        plain = rf"[ \t]*$|(?:[ \t]*[+-]?[0-9]{{1,18}}(?!\S)){{{count}}}"  # Integers come first.
+        if re.search(rf"^(?!{plain})", text, re.MULTILINE):
+            raise ValueError("an integer needs the strict parser")
     # Fortran writes 1.5D+02. No other number has a D, so nothing wrong becomes readable.
     file = io.StringIO(text.replace("D", "e").replace("d", "e"))
     return np.loadtxt(file, record, comments=None, converters=converters, ndmin=1)
