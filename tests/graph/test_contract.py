@@ -64,6 +64,8 @@ def test_matches_the_reference_at_random_tilings(name, rng):
 def test_tasks_hold_and_move_what_the_plan_says(name, rng, tmp_path, on_task, monkeypatch):
     # Overlap has memory of its own, and would let two tasks be traced at once.
     monkeypatch.setattr(overlap, "_SPARE_SHARE", 0)
+    # Python 3.11 can crash if tracing starts while a thread does.
+    monkeypatch.setattr(threads, "_THREADS_FROM_SECONDS", np.inf)
     case, options = CASES[name], {"memory": "24MiB", "threads": 1}
     arrays = case.inputs(rng, 1300)
     tensor = case.op(*stored(arrays, tmp_path, memory="12MiB"))

@@ -148,6 +148,8 @@ class RemoteLocation(Location):
         self, fs: Any, path: str, starts: list[int], stops: list[int | None]
     ) -> list[bytes | BaseException]:
         """Ask for several ranges at once, and return each reply or its error."""
+        if not _is_async(fs):
+            return [fs.cat_file(path, start=a, end=b) for a, b in zip(starts, stops, strict=True)]
         return fs.cat_ranges([path] * len(starts), starts, stops, on_error="return")
 
     def open(self) -> BinaryIO:
@@ -161,7 +163,7 @@ class RemoteLocation(Location):
 
     def make_folder(self) -> None:
         # Object stores have no folders, and would make a bucket.
-        self.request(lambda fs, path: fs.async_impl or fs.makedirs(path, exist_ok=True))
+        self.request(lambda fs, path: _is_async(fs) or fs.makedirs(path, exist_ok=True))
 
     def put(self, name: str, parts: Iterable[Any], size: int = 0) -> None:
         (target := self / name).parent.make_folder()
@@ -176,7 +178,7 @@ class RemoteLocation(Location):
             target._put_parts(parts)
 
     def _put_whole(self, data: bytes) -> None:
-        if self.request(lambda fs, _: fs.async_impl):
+        if self.request(lambda fs, _: _is_async(fs)):
             self.request(lambda fs, path: fs.pipe_file(path, data))
         else:
             call_patiently(lambda: self._put_parts([data]), REQUEST_PAUSES)
@@ -267,6 +269,11 @@ class AzureLocation(RemoteLocation):
             size = fs.info(path)["size"]
             starts = [max(0, size + start) if start < 0 else start for start in starts]
         return super().fetch_ranges(fs, path, starts, stops)
+
+
+def _is_async(fs: Any) -> bool:
+    """Whether this is the client of an object store. A `dir://` wrapper always claims to be."""
+    return fs.async_impl and (not hasattr(fs, "fs") or _is_async(fs.fs))
 
 
 def run_together(action: Callable[[str], object], names: Sequence[str]) -> None:
