@@ -147,13 +147,18 @@ def cho_solve(
     >>> oc.cho_solve(oc.cholesky(4 * oc.eye(2)), [4.0, 8.0]).compute()
     array([1., 2.])
     """
-    if type(factor) is tuple and len(factor) == 2 and isinstance(factor[1], bool | np.bool_):
+    if type(factor) is tuple and len(factor) == 2 and _is_flag(factor[1]):
         # SciPy leaves the matrix's own entries in the other triangle.
         stored = as_node(factor[0], "cho_solve")
         factor = Tensor(matrices.Tril(stored if factor[1] else _flip(stored)))
     if isinstance(factor, Factor):
         return factor.solve(b)
     return Tensor(factors.cho_solve(*as_nodes("cho_solve", factor, b)))
+
+
+def _is_flag(value: object) -> bool:
+    """Whether this is a boolean. Newer versions of SciPy give one as an array with no axes."""
+    return isinstance(value[()] if isinstance(value, np.ndarray) else value, bool | np.bool_)
 
 
 def cho_inverse(factor: TensorLike) -> Tensor:

@@ -10,7 +10,7 @@ from outcore.scheduling.options import Options
 from outcore.scheduling.running.progress import Progress
 from outcore.scheduling.running.timing import Times
 
-_NOTABLE_SHARE = 0.35  # A smaller loss than this is not called the limit.
+_BUSY_SHARE = 0.6  # In a run that computes for less of its time, the largest loss is the limit.
 _SHORT_TASK_SECONDS = 0.02
 
 
@@ -21,7 +21,7 @@ def find_limit(progress: Progress, options: Options) -> dict[str, str] | None:
     if not progress.tasks_done or not (whole := sum(totals.values())):
         return None
     limit = max(("reading", "committing", "idle"), key=totals.__getitem__)
-    if totals[limit] < _NOTABLE_SHARE * whole and totals[limit] < totals["computing"]:
+    if totals["computing"] >= _BUSY_SHARE * whole:
         limit = "computing"
     if limit == "reading":
         what, remedy = "Waiting for reads", _advise_on_reads(progress, options)

@@ -37,7 +37,7 @@ def _is_plain_remote(each: Node) -> bool:
 
 def find_wasteful_sources(stages: Sequence[Stage]) -> set[Source]:
     """Find the remote inputs of which `stages` fetch much more than they use, and than a copy."""
-    leaves = set(filter(_is_plain_remote, ancestors(stages)))
+    leaves: set[Node] = set(filter(_is_plain_remote, ancestors(stages)))
     fetched: dict[Source, float] = Counter()  # type: ignore[assignment]
     used: dict[Source, float] = Counter()  # type: ignore[assignment]
     for works, scale in map(sample_work, stages if leaves else ()):

@@ -131,6 +131,8 @@ class ValueWalker:
     def _describe_class(self, kind: type) -> Any:
         members = {} if is_installed(kind.__module__) else vars(kind)
         own = {k: v for k, v in members.items() if callable(v) or not k.startswith(("__", "_abc"))}
+        # From Python 3.14 on, a class has a function that gives its annotations.
+        own = {name: member for name, member in own.items() if not name.startswith("__annotate")}
         self.doubts.link(self, own)
         self.seen[id(own)] = len(self.seen)
         described = [

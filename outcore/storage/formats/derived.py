@@ -91,9 +91,14 @@ class Decoded(Derived):
             packed = xarray.Dataset({"values": ("sample", sample, dict(coding))})
             theirs = xarray.decode_cf(packed, decode_times=False, decode_timedelta=False)["values"]
             self.dtype = as_dtype(theirs.dtype, self.label)
-            self._decode(sample, ours := np.empty(sample.shape, self.dtype))
-            if not np.array_equal(ours, theirs.values, equal_nan=True):
-                raise ValueError("xarray gives these attributes a meaning that outcore lacks")
+            # Newer versions of xarray first round a fill value to the stored floats.
+            rounded = [dtype.type(fill) if dtype.kind == "f" else fill for fill in self._fills]
+            for fills in (self._fills, rounded):
+                self._fills = fills
+                self._decode(sample, ours := np.empty(sample.shape, self.dtype))
+                if np.array_equal(ours, theirs.values, equal_nan=True):
+                    return
+        raise ValueError("xarray gives these attributes a meaning that outcore lacks")
 
     def fingerprint(self) -> str:
         return repr((super().fingerprint(), self.coding))

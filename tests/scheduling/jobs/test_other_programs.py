@@ -46,8 +46,13 @@ def assert_refused(tmp_path):
 
 
 def write_cells(version):
-    with anndata.settings.override(zarr_write_format=version):
-        anndata.AnnData(sp.csr_array(COUNTS)).write_zarr("c.zarr")
+    cells = anndata.AnnData(sp.csr_array(COUNTS))
+    if hasattr(anndata.settings, "zarr_write_format"):
+        with anndata.settings.override(zarr_write_format=version):
+            cells.write_zarr("c.zarr")
+    else:
+        anndata.io.write_elem(zarr.open_group("c.zarr", zarr_format=version), "/", cells)
+        zarr.consolidate_metadata("c.zarr")
 
 
 @pytest.mark.parametrize("consolidated", [False, True])
