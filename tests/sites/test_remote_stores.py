@@ -97,12 +97,39 @@ def test_large_tiles_outlive_faults_and_a_job_resumes(site, gate):
     values = np.random.default_rng(0).random((4 * 900, 900))
     np.save(site.local / "a.npy", values)
     tensor, site.faults.rate = gate.over(site.open("a.npy")), 0.05
-    interrupted_save(tensor, gate, site.out, after=2, max_tile=None, **site.access)
+    interrupted_save(tensor, gate, site.out, after=7, max_tile=None, **site.access)
     found = read_status(site.locate(site.out), site.access["storage_options"])
     assert (found["status"], found["resumable"]) == ("failed", True)
     assert watched_save(tensor, site.out, **site.access).tiles_resumed == found["tiles"] > 0
     np.testing.assert_array_equal(oc.open(site.out, **site.access).compute(), values)
     assert site.faults.faults > 0
+
+
+@on(*WRITABLE)
+def test_a_request_gives_the_true_answer_or_an_error(site, monkeypatch):
+    monkeypatch.setattr("outcore.storage.files.remote.REQUEST_PAUSES", (0, 0))
+    folder, data = site.locate(site.url), bytes(range(256)) * 9
+    for name in ("a", "b/c", "b/d"):
+        folder.put(name, [data])
+    questions = {
+        (folder / "a").read_bytes: data,
+        (folder / "a").exists: True,
+        (folder / "a").is_file: True,
+        (folder / "b").is_folder: True,
+        folder.children: ["a", "b"],
+        folder.files: folder.files(),
+    }
+    site.faults.rate, answered = 0.3, 0
+    for ask, answer in [*questions.items()] * (4 if site.url.startswith("sftp") else 25):
+        try:
+            found = ask()
+        except (FileNotFoundError, PermissionError):
+            raise
+        except OSError:
+            continue
+        assert found == answer, ask
+        answered += 1
+    assert answered > 6
 
 
 def write_every_format(folder, values):

@@ -77,8 +77,9 @@ def test_a_driver_that_is_killed_resumes_on_the_other_host(mounts, gate):
     call = f"oc.save(pipeline(oc.asarray(matrix()), Gate({gate.folder!r})), {str(out)!r}"
     with script(f"{call}, max_tile=16, threads=1)", prefix=mounts[1]):
         gate.held()
-        wait_until(lambda: read_status(locate(out), None)["host"] == "there")
-        assert read_status(locate(out), None)["status"] == "running"
+        wait_until(lambda: os.path.exists(f"{out}.outcore-job/outcore-status.json"))
+        found = read_status(locate(out), None)
+        assert (found["status"], found["host"]) == ("running", "there")
     gate.open()
     assert watched_save(pipeline(oc.asarray(matrix()), gate), out).tiles_resumed >= 3
     np.testing.assert_allclose(oc.open(out).compute(), pipeline_value(matrix()), atol=1e-9)
