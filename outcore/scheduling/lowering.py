@@ -50,7 +50,7 @@ def lower_graph(
         return replace(lowered, reserved=lowered.reserved + planner.loaded)
 
     inputs = inputs_of(outputs)
-    is_remote = any(data.location and not data.location.is_local for data in inputs)
+    is_remote = any(data.is_on_server for data in inputs)
     session.executor.load_libraries({name for data in inputs for name in data.libraries})
     if pinned is None:
         return fit_to_budget(outputs, lower, session.budget, session.options, portable, reserved)

@@ -39,6 +39,11 @@ class Data(ABC):
     doubt: str | None = None  # This sentence says why the fingerprint may miss a change.
     libraries: tuple[str, ...] = ()  # A process that reads the data imports these large modules.
 
+    @property
+    def is_on_server(self) -> bool:
+        """Whether reading the data takes requests over a network."""
+        return self.location is not None and not self.location.is_local
+
     @abstractmethod
     def fingerprint(self) -> str:
         """A text that changes when the data does. Data on disk is not read in full for it."""

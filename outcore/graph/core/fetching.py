@@ -32,7 +32,7 @@ class Fetch(Materialize):
 def _is_plain_remote(each: Node) -> bool:
     if not isinstance(each, Leaf) or each.sparse or each.source.pattern is not None:
         return False
-    return each.source.location is not None and not each.source.location.is_local
+    return each.source.is_on_server
 
 
 def find_wasteful_sources(stages: Sequence[Stage]) -> set[Source]:

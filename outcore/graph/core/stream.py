@@ -29,9 +29,8 @@ class ReadAhead:
 
     def __init__(self, size: int = 0) -> None:
         self.free, self.has_waited = size, False
-        self.seconds = (
-            0.0  # The task's own thread has spent this long on reads, or waiting for them.
-        )
+        # The task's own thread has spent this long on reads, or waiting for them.
+        self.seconds = 0.0
         self._pool: ThreadPoolExecutor | None = None
 
     def __enter__(self) -> Self:

@@ -130,7 +130,7 @@ class Schedule:
         step.memory = max(step.memory, work.bytes or stage.peak)
         step.bytes_read += fetched
         step.bytes_written += written
-        step.requests += _REQUESTS_PER_TILE * _is_on_server(self.places[stage])
+        step.requests += _REQUESTS_PER_TILE * self.places[stage].is_on_server
         tasks = 1 / len(step.coords)
         step.seconds += cost.seconds(work.flops * work.slowness + fused, fetched, written, tasks)
         return reads
@@ -138,11 +138,11 @@ class Schedule:
     @cached_property
     def _is_remote(self) -> bool:
         leaves = (each.source for each in ancestors(self.places) if isinstance(each, Leaf))
-        return any(map(_is_on_server, [*self.places.values(), *leaves]))
+        return any(each.is_on_server for each in (*self.places.values(), *leaves))
 
     def _count_requests(self, read: Read) -> float:
         source = self._source(read.node)
-        if not _is_on_server(source) or not volume(read.region):
+        if not source.is_on_server or not volume(read.region):
             return 0
         return source.count_requests(read.region) * read.times
 
@@ -218,10 +218,6 @@ class Schedule:
         """The steps that nothing waits for."""
         awaited = {other for step in self.steps for other in step.after}
         return [step for step in self.steps if step not in awaited]
-
-
-def _is_on_server(source: Source) -> bool:
-    return source.location is not None and not source.location.is_local
 
 
 def _drop_idle_gates(steps: Iterable[Step]) -> list[Step]:

@@ -31,7 +31,6 @@ class Roster:
     ) -> None:
         self._progress, self._check, self._fit, self._list_sizes = progress, check, fit, list_sizes
         self._known, self._has_small, self._asked = set(checked), False, time.monotonic()
-        self._is_first = True
 
     def poll(self) -> None:
         """Refresh, unless that was done a moment ago."""
@@ -48,11 +47,11 @@ class Roster:
         finally:
             self._asked = time.monotonic()
         progress.count_workers(lost, sum(threads for _, threads in workers.values()))
-        if workers.keys() == self._known and not self._is_first:
+        if workers.keys() == self._known:
             return
         joined, self._known = sorted(workers.keys() - self._known), set(workers)
         rooms = {address: self._fit.find_room(limit) for address, (limit, _) in workers.items()}
-        has_small, self._is_first = any(room is not None for room in rooms.values()), False
+        has_small = any(room is not None for room in rooms.values())
         if has_small or self._has_small:
             with suppress(TimeoutError, OSError):
                 self._ask(_restrict_tasks, list(self._list_sizes().items()), rooms)

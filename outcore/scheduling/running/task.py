@@ -79,9 +79,8 @@ class _Task:
         self.behind: WriteBehind | None = None
         self.most_memory, self.sampled_at = 0, time.monotonic()
         self.ranks: dict[Coord, int] = {}
-        self.making = (
-            0.0  # These seconds went on computing and reading, and the rest on committing.
-        )
+        # These seconds went on computing and reading, and the rest on committing.
+        self.making = 0.0
 
     def run(self, coords: Sequence[Coord]) -> Receipt:
         is_stored, overlap = self.place.location is not None, self.slot.overlap

@@ -28,7 +28,7 @@ class Timesheet:
         self.threads = threads
         self._spent = np.zeros((stages, 4))  # The columns are those of `Receipt.seconds`.
         self._waited, self._offered, self._last = np.zeros(stages), 0.0, now
-        self._running: dict[int, tuple[int, float]] = {}
+        self._running: dict[int, float] = {}  # This holds the start of each running step.
 
     def begin(self, now: float) -> None:
         """Leave out the time before the tasks were handed over."""
@@ -40,7 +40,7 @@ class Timesheet:
         self._offered += passed * self.threads
         self._waited[stage] += passed * max(0, self.threads - len(self._running))
         if receipt is None:
-            self._running[step] = stage, now
+            self._running[step] = now
         else:
             self._running.pop(step, None)
             self._spent[stage] += receipt.seconds
@@ -48,7 +48,7 @@ class Timesheet:
     def list_times(self) -> list[Times]:
         """Return each stage's times. A task counts once it has ended."""
         computing, reading, committing, trailing = self._spent.T
-        under_way = sum(self._last - since for _, since in self._running.values())
+        under_way = sum(self._last - since for since in self._running.values())
         free = max(0.0, self._offered - under_way - self._spent[:, :3].sum())
         # A task's last commit runs beside the next task, and costs time only if threads stand free.
         held_up = trailing * min(1, free / (trailing.sum() or 1))

@@ -113,7 +113,7 @@ class DenseStore(TileStore):
 
     def _read_scalar(self) -> np.ndarray:
         with self._damage_named(()), self._open_tile(()) as file:
-            data = file.read(0, self.dtype.itemsize + 4).copy()
+            data = file.read(0, self.dtype.itemsize + shards.CRC_SIZE).copy()
             return (
                 shards.verify_checksum(data, self.dtype.itemsize, "it").view(self.dtype).reshape(())
             )

@@ -27,7 +27,6 @@ from outcore.storage.source import Block
 from outcore.storage.tiles import shards
 from outcore.storage.tiles.layout import Layout, Tiles
 
-_CRC_SIZE = 4
 _PIECE_BYTES = 2 * MiB
 
 
@@ -97,7 +96,7 @@ class FlatTiles(Tiles):
 
     def _read_pieces(self, coord: Coord, is_in_marker: bool) -> Iterator[np.ndarray]:
         holder = self.location / self._marker(coord) if is_in_marker else self.file
-        skipped = _CRC_SIZE * is_in_marker
+        skipped = shards.CRC_SIZE * is_in_marker
         with holder.ranges() as file:
             spans = self._cut(coord, is_in_marker)
             yield from file.read_many([(skipped + span.start, len(span)) for span in spans])
@@ -105,7 +104,7 @@ class FlatTiles(Tiles):
     def _read_marker(self, coord: Coord) -> tuple[bytes, bool]:
         """Return a tile's checksum, and whether its bytes are still in the marker."""
         with (self.location / self._marker(coord)).open() as file:
-            return file.read(_CRC_SIZE), bool(file.read(1))
+            return file.read(shards.CRC_SIZE), bool(file.read(1))
 
     def assemble(self) -> None:
         """Move the tiles that other hosts have made into the file."""

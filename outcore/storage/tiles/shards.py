@@ -20,7 +20,7 @@ from outcore.storage.files.location import RangeReader
 
 _MAGIC = b"outcore1"
 _STAMP_SIZE = len(_MAGIC) + 16
-_CRC_SIZE = 4
+CRC_SIZE = 4
 _ABSENT = 2**64 - 1
 
 
@@ -36,7 +36,7 @@ def stamp_for(identity: str) -> bytes:
 def checksum(data: np.ndarray) -> bytes:
     """Return the CRC-32C of a vector of bytes."""
     # iSCSI's CRC is CRC-32C. Zarr's own library for it holds the GIL, and is a third as fast.
-    return crc32.iscsi(data.data).to_bytes(_CRC_SIZE, "little")
+    return crc32.iscsi(data.data).to_bytes(CRC_SIZE, "little")
 
 
 def checksum_of(pieces: Iterable[np.ndarray]) -> bytes:
@@ -44,7 +44,7 @@ def checksum_of(pieces: Iterable[np.ndarray]) -> bytes:
     value = 0
     for piece in pieces:
         value = crc32.iscsi(piece.data, value)
-    return value.to_bytes(_CRC_SIZE, "little")
+    return value.to_bytes(CRC_SIZE, "little")
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -54,7 +54,7 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
 
 def shard_size(slabs: int, slab_bytes: int, slots: int) -> int:
     """Return the size of a shard's file, if `slabs` of its `slots` are filled."""
-    return slabs * (slab_bytes + _CRC_SIZE) + _STAMP_SIZE + 16 * slots + _CRC_SIZE
+    return slabs * (slab_bytes + CRC_SIZE) + _STAMP_SIZE + 16 * slots + CRC_SIZE
 
 
 def encode(slabs: Iterable[tuple[int, np.ndarray]], slots: int, stamp: bytes) -> Iterator[Any]:
@@ -66,14 +66,14 @@ def encode(slabs: Iterable[tuple[int, np.ndarray]], slots: int, stamp: bytes) ->
         crc = checksum(data)
         yield data.data
         yield crc
-        table[slot] = offset, data.size + _CRC_SIZE
-        offset += data.size + _CRC_SIZE
+        table[slot] = offset, data.size + CRC_SIZE
+        offset += data.size + CRC_SIZE
     yield stamp + table.tobytes() + checksum(as_bytes(table))
 
 
 def verify_checksum(data: np.ndarray, size: int, what: str) -> np.ndarray:
     """Return `data` without its trailing checksum, which must match."""
-    return _verify(data[:size], data[size:], data.size == size + _CRC_SIZE, what)
+    return _verify(data[:size], data[size:], data.size == size + CRC_SIZE, what)
 
 
 def _verify(data: np.ndarray, crc: np.ndarray, is_whole: bool, what: str) -> np.ndarray:
@@ -86,7 +86,7 @@ def _verify(data: np.ndarray, crc: np.ndarray, is_whole: bool, what: str) -> np.
 
 def read_index(file: RangeReader, slots: int, stamp: bytes) -> list[int]:
     """Return where each slab starts, and check that the file is the tile that `stamp` names."""
-    size = _STAMP_SIZE + 16 * slots + _CRC_SIZE
+    size = _STAMP_SIZE + 16 * slots + CRC_SIZE
     tail = file.read(-size, size)
     table = verify_checksum(tail[_STAMP_SIZE:], 16 * slots, "its index")
     if tail[:_STAMP_SIZE].tobytes() != stamp:
@@ -110,7 +110,7 @@ class Shard:
         """Yield each slab's verified bytes. Without a target, they last only until the next."""
         if any(self.offsets[slot] == _ABSENT for slot in slots):
             raise DamagedShardError("it lacks a slab")
-        targets, crc = targets or [None] * len(slots), np.empty(_CRC_SIZE, np.uint8)
+        targets, crc = targets or [None] * len(slots), np.empty(CRC_SIZE, np.uint8)
         spare = buffers.empty((self.slab_bytes * any(each is None for each in targets),), np.uint8)
         requests = [
             (self.offsets[slot], (spare if target is None else target, crc))
