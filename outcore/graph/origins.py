@@ -85,8 +85,6 @@ class _Step(NamedTuple):
 class Stored(Constant):
     """A constant that holds the value of `origin`. To all but `grad` it is a plain constant."""
 
-    identity_name = "Constant"  # A job must not tell a stored tensor from one that was opened.
-
     def __init__(self, data: Data, origin: Node, lineage: Lineage | None = None) -> None:
         super().__init__(data)
         order = list(ancestors([origin]))

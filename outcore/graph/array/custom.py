@@ -18,7 +18,7 @@ from outcore.graph.array.views import Needs, broadcast_shape, unbroadcast
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import materialize
-from outcore.graph.core.node import Fused, Node, added_field, check_field, node
+from outcore.graph.core.node import Fused, Node, check_field, node
 from outcore.storage.source import Block
 
 # A user's function is assumed to allocate this many blocks of its result's size.
@@ -76,7 +76,7 @@ class Pairwise(Fused):
     x: Node
     y: Node
     dtype: np.dtype
-    params: tuple[Node, ...] = added_field(())
+    params: tuple[Node, ...] = ()
     derivative: Callable[..., Any] | None = check_field(None)
     # Tracing needs the user's tensors, which are a layer above. So this is `api/tracing.py`'s.
     pull_back: Any = check_field(None)

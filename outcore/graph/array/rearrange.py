@@ -41,7 +41,7 @@ from outcore.graph.core.footprint import Selective
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import materialize, store_if_cheaper
-from outcore.graph.core.node import Fused, Node, added_field, node
+from outcore.graph.core.node import Fused, Node, node
 from outcore.storage.source import Block
 
 # Joining a tensor to itself doubles its parts each time, so flattening has to stop somewhere.
@@ -135,7 +135,7 @@ class Reshape(Node):
 
     operand: Node
     shape: Shape
-    is_stored: bool = added_field(True)
+    is_stored: bool = True
     name = "reshape"
 
     def __post_init__(self) -> None:

@@ -9,7 +9,7 @@ from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array.elementwise import RELU_GRAD, Elementwise, adjoint, cast
 from outcore.graph.array.views import broadcast_shape, dense, unit_axes
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Node, added_field, node
+from outcore.graph.core.node import Node, node
 from outcore.graph.linalg.matmul.rule import ProductRule
 from outcore.graph.linalg.matmul.tiling import dense_product
 
@@ -24,7 +24,7 @@ class MatMul(Node):
     a: Node
     b: Node
     rule: ProductRule
-    pinned_sparse: bool | None = added_field(None)  # None leaves the choice to the planner.
+    pinned_sparse: bool | None = None  # None leaves the choice to the planner.
 
     def __post_init__(self) -> None:
         a, b, self.name = self.a, self.b, self.rule.name
