@@ -49,6 +49,7 @@ from .api.triplets import from_triplets
 from .base.errors import (
     BudgetError,
     ClusterError,
+    ConvergenceError,
     InputChangedError,
     IntegrityError,
     JobStoppedError,
@@ -62,6 +63,7 @@ from .graphdef.importing import import_graphdef
 __all__ = [
     "BudgetError",
     "ClusterError",
+    "ConvergenceError",
     "Factor",
     "InputChangedError",
     "IntegrityError",

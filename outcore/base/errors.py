@@ -1,5 +1,7 @@
 """Every error that outcore raises on purpose, and its warning."""
 
+from typing import Any
+
 import numpy as np
 
 
@@ -42,6 +44,24 @@ class SingularMatrixError(InvalidArgumentError, np.linalg.LinAlgError):
     """A matrix that cannot be solved with, or that holds a NaN where none can be carried."""
 
     is_final = True
+
+
+class ConvergenceError(OutcoreError, np.linalg.LinAlgError):
+    """An iteration that ended short of its tolerance.
+
+    `reached` is what the call would have returned, as it was after the last step, or None.
+
+    >>> import pickle
+    >>> error = oc.ConvergenceError("eigh: not converged", reached=[1.0, 2.0])
+    >>> pickle.loads(pickle.dumps(error)).reached
+    [1.0, 2.0]
+    """
+
+    is_final = True
+
+    def __init__(self, message: str, reached: Any = None) -> None:
+        super().__init__(message)
+        self.reached = reached
 
 
 class BudgetError(OutcoreError, MemoryError):
