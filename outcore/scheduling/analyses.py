@@ -29,7 +29,6 @@ from outcore.scheduling.leases import Lease
 from outcore.scheduling.options import Options
 from outcore.scheduling.workspace import Workspace, new_scratch, scratch_root
 from outcore.storage.files.location import Location
-from outcore.storage.files.unchanged import OpenedFile
 from outcore.storage.importing.run import import_entries
 from outcore.storage.source import Data, Entries
 from outcore.storage.tiles import metadata
@@ -102,42 +101,36 @@ class Analyses:
         """The result of `work`, which depends on nothing but `key` and the value of `op`."""
         ops = [op] if op else []
         identity = identify(ops, key, self._mark)
-        if identity.get("doubt"):
+        if identity.doubt:
             return work()
-        name = f"analysis-{digest(identity)}"
+        name = f"analysis-{digest(identity.record)}"
         if name in self._found:
             return self._found[name]
         arrays = _load(self.job.folder / name) if self.job is not None else None
         if arrays is None:
             # Functions and lazy arrays may change unseen, so no later call relies on them.
             inputs = inputs_of(ops)
-            may_vary = identity["functions"] or any(data.rereads_to_fingerprint for data in inputs)
-            arrays = work() if may_vary else self._recall(name, inputs, work)
+            may_vary = identity.functions or any(data.rereads_to_fingerprint for data in inputs)
+            arrays = work() if may_vary else self._recall(name, work)
             if self.job is not None:
                 _save(self.job, name, arrays)
         return self._found.setdefault(name, arrays)
 
-    def _recall(self, name: str, inputs: Sequence[Data], work: Callable[[], Arrays]) -> Arrays:
+    def _recall(self, name: str, work: Callable[[], Arrays]) -> Arrays:
         """Take the arrays from the shelf, or else work them out and put them there."""
-        kept = shelf.get(key := self._make_key(name, inputs))
+        kept = shelf.get(name)
         if (arrays := _load(kept[0]) if isinstance(kept, tuple) else kept) is not None:
             return arrays
         arrays = work()
         size = sum(array.nbytes for array in arrays.values())
         if size <= _MOST_BYTES_IN_MEMORY:
-            shelf.put(key, arrays)
+            shelf.put(name, arrays)
         elif scratch_root(self.options).is_local and size < (room := self._measure_room()):
             lease = Lease(scratch := new_scratch(self.options))
             with suppress(OSError):  # Keeping it only saves time, so it must not fail the call.
                 _save(scratch, name, arrays)
-                shelf.put(key, (scratch.folder / name, lease), size, room)
+                shelf.put(name, (scratch.folder / name, lease), size, room)
         return arrays
-
-    def _make_key(self, name: str, inputs: Sequence[Data]) -> str:
-        """A fingerprint holds only a file's size and time, and the shelf can afford more."""
-        places = (data.location for data in inputs if data.location and data.location.is_local)
-        files = (OpenedFile.record(place) for place in places if not place.is_folder())
-        return digest(name, [(file.inode, file.touched, file.sample) for file in files])
 
     def _measure_room(self) -> float:
         return _SHARE_OF_DISK * scratch_root(self.options).free_bytes()
@@ -154,7 +147,7 @@ class Analyses:
         name = f"import-{job}"
         if self.job is not None and (pinned := _open_sound(self.job.folder / name)) is not None:
             return pinned
-        key = self._make_key(digest(job, scratch_root(self.options)), [entries])
+        key = digest(job, scratch_root(self.options))
         kept = shelf.get(key)
         if kept is not None and not self._suits(kept, planner):
             kept = None

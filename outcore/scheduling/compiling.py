@@ -12,7 +12,6 @@ from outcore.base.errors import BudgetError
 from outcore.graph.core.leaves import Constant, Parameter, hold_in_memory
 from outcore.graph.core.materialize import is_light
 from outcore.graph.core.node import Fused, Leaf, Node, ancestors
-from outcore.graph.core.shortcut import choose_branches
 from outcore.graph.sparsity import rebuild
 from outcore.scheduling.computing import compute, guard_call, persist
 from outcore.scheduling.identity.identify import inputs_of
@@ -40,8 +39,7 @@ class CompiledRun:
         self._inputs = inputs_of(outputs)
         with guard_call(session, self._inputs):
             if held is None:
-                branches = choose_branches(outputs)
-                outputs, held = _settle_fixed_operands(session, branches, parameters)
+                outputs, held = _settle_fixed_operands(session, outputs, parameters)
             self._run = plan_run(session, lower_for_gathering(session, outputs, held))
         self.plan = self._run.plan
 

@@ -9,8 +9,7 @@ import outcore as oc
 from helpers import positive_definite, random
 from outcore.graph.array import pairwise_gradient
 from outcore.graph.core.node import ancestors
-from outcore.graph.core.shortcut import Shortcut, choose_branches
-from outcore.scheduling.identity.identify import identify
+from outcore.graph.linalg.solve import Solve
 from strict_runs import shuffle_tasks
 
 pytestmark = pytest.mark.filterwarnings("error::outcore.OutcoreWarning")
@@ -190,20 +189,36 @@ def likelihood(factor, y):
 @pytest.mark.parametrize("kind", FACTORS)
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 @pytest.mark.parametrize("columns", [(), (3,), (17,)])
-def test_the_gradient_of_a_likelihood_takes_the_shortcut(kind, dtype, columns):
+def test_the_gradient_of_a_likelihood_does_not_go_back_through_the_factor(kind, dtype, columns):
     rng = np.random.default_rng(0)
     a, y, other = positive_definite(rng, 30, dtype), *random(rng, (2, 30, *columns), dtype)
     matrix = oc.asarray(a)
     factor = FACTORS[kind](matrix)
     total = likelihood(factor, y) + (oc.cho_solve(factor, y) * other.conj()).real.sum()
     (gradient,) = oc.grad(total, [matrix])
-    assert any(isinstance(each, Shortcut) for each in ancestors([gradient._node]))
+    solves = [each for each in ancestors([gradient._node]) if isinstance(each, Solve)]
+    assert all(each.shape[1] == (*columns, 1)[0] for each in solves if not each.lower_triangle)
     x, u = (np.linalg.solve(a, each).reshape(30, -1) for each in (y, other))
     expected = (x @ x.conj().T - np.linalg.inv(a) - u @ x.conj().T - x @ u.conj().T) / 2
-    (recorded,) = choose_branches([gradient._node], recorded=True)
-    for found in oc.compute(gradient, oc.Tensor(recorded), max_tile=16):
-        np.testing.assert_allclose(found, expected, atol=1e-12)
-    assert identify([gradient._node], ()) == identify([recorded], ())
+    np.testing.assert_allclose(gradient.compute(max_tile=16), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.parametrize("columns", [(), (17,)])
+def test_the_gradient_of_a_likelihood_can_be_differentiated_again(dtype, columns):
+    rng = np.random.default_rng(0)
+    a, y = positive_definite(rng, 8, dtype), random(rng, (8, *columns), dtype)
+    direction, weights = (positive_definite(rng, 8, dtype) for _ in "ab")
+
+    def slope(matrix):
+        (gradient,) = oc.grad(likelihood(oc.cholesky(matrix), y), [matrix])
+        return (gradient * weights.conj()).real.sum()
+
+    matrix, step = oc.asarray(a), 1e-6
+    (second,) = oc.grad(slope(matrix), [matrix])
+    above, below = (float(slope(oc.asarray(a + s * direction))) for s in (step, -step))
+    found = np.vdot(second.compute(), direction).real
+    assert found == pytest.approx((above - below) / (2 * step), rel=1e-6)
 
 
 def test_solves_that_are_not_one_cho_solve_are_not_paired():

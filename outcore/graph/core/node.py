@@ -35,19 +35,16 @@ def node(kind: type[T]) -> type[T]:
     return dataclasses.dataclass(eq=False, repr=False)(kind)
 
 
-def added_field(default: T) -> T:
-    """A field that is newer than its class. At its default, saved jobs keep their identity."""
-    return dataclasses.field(default=default, metadata={"identity": "unless default"})
-
-
 def check_field(default: T) -> T:
     """A field that switches an error or a warning. It changes no value, and so no identity."""
-    return dataclasses.field(default=default, metadata={"identity": "never"})
+    return dataclasses.field(default=default, metadata={"is_check": True})
 
 
-def _is_identifying(field: dataclasses.Field[Any], value: Any) -> bool:
-    rule = field.metadata.get("identity", "always")
-    return rule == "always" or (rule == "unless default" and value != field.default)
+@cache
+def identifying_fields(kind: type) -> tuple[str, ...]:
+    """Name the fields of a node, or of one of its parameters, on which its value depends."""
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    return tuple(field.name for field in fields if not field.metadata.get("is_check"))
 
 
 @cache
@@ -100,15 +97,6 @@ class Node(metaclass=_SealedOnceMade):
     def arguments(self) -> dict[str, Any]:
         """The fields, from which an equal node can be made."""
         return {name: getattr(self, name) for name in _field_names(type(self))}
-
-    def identifying_arguments(self) -> tuple[Any, ...]:
-        """The arguments on which the value depends, as a job's identity records them."""
-        pairs = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))  # type: ignore[arg-type]
-        return tuple(
-            (field.name, value) if field.metadata else value
-            for field, value in pairs
-            if _is_identifying(field, value)
-        )
 
     @cached_property
     def inputs(self) -> tuple[Node, ...]:

@@ -21,16 +21,16 @@ DescribeGraph = Callable[[Node, Callable[[Any], Any]], tuple[Any, list[str]]]
 _UNDESCRIBED = {"__globals__", "__builtins__", "f_globals", "f_back", "__doc__", "__annotations__"}
 
 
-def describe_function(function: Any, describe_graph: DescribeGraph) -> tuple[str, str | None]:
-    """Return a text that changes when the function does, and name anything that the text misses."""
+def describe_function(
+    function: Any, describe_graph: DescribeGraph
+) -> tuple[str, set[str], str | None]:
+    """Return a text that changes when the function does, its packages, and what the text misses."""
     walker = _FunctionWalker(describe_graph)
     try:
-        description = walker.describe(function)
-        if members := walker.describe_loose_members():
-            description = description, members
-        return repr((description,)), walker.doubts.find(function)
+        description = walker.describe(function), walker.describe_loose_members()
+        return repr(description), walker.packages, walker.doubts.find(function)
     except Exception as error:  # Walking calls users' code, such as __getattr__ and __reduce__.
-        return "", f"a value that raises {type(error).__name__} when it is examined"
+        return "", set(), f"a value that raises {type(error).__name__} when it is examined"
 
 
 class _FunctionWalker(ValueWalker):
@@ -73,7 +73,7 @@ class _FunctionWalker(ValueWalker):
             for name, item in ({} if is_installed(value.__module__) else vars(value)).items()
             if not name.startswith("__") or (name == "__wrapped__" and id(item) not in self.seen)
         }
-        return self.extend(description, attributes)
+        return description, self.describe(attributes)
 
     def describe_loose_members(self) -> list[Any]:
         """Describe each member of a loose module whose name any code mentions."""
@@ -138,7 +138,7 @@ class _FunctionWalker(ValueWalker):
         }
         is_made_at_run_time = "<locals>" in function.__qualname__
         defaults = (function.__defaults__, function.__kwdefaults__) if is_made_at_run_time else ()
-        return self.extend(description, settings, *defaults)
+        return description, self.describe((settings, defaults))
 
     def _describe_own(self, function: types.FunctionType) -> Any:
         references, cells = References(function), read_cells(function)
@@ -167,15 +167,13 @@ class _FunctionWalker(ValueWalker):
                 self._loosen(module)
             elif is_installed(module.__name__):
                 members.append(self._describe_member(module, member))
-        if members := [each for each in members if each]:
-            description = description, members
         builtins = references.list_builtins()
         added = {
             name: value
             for name, value in builtins
             if not self.check_library_use(value) and not _is_built_in(value)
         }
-        return self.extend(description, added)
+        return description, members, self.describe(added)
 
 
 def _select_own(values: Iterable[Any]) -> list[types.ModuleType]:

@@ -1,39 +1,65 @@
-"""What makes a job the same job: its inputs, its graph, and the code of users' functions."""
+"""What makes a job the same job: outcore's version, the graph, its inputs and users' functions."""
 
 from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Callable, Sequence
-from typing import Any, NotRequired, TypedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from outcore.base.errors import InputChangedError
-from outcore.graph.cancelling import cancel_pairs
-from outcore.graph.core.node import Leaf, Node, ancestors
-from outcore.graph.core.shortcut import choose_branches
+from outcore.base.version import __version__
+from outcore.graph.core.canonical import make_key
+from outcore.graph.core.node import Leaf, Node, ancestors, identifying_fields
 from outcore.scheduling.identity.function_hash import describe_function
 from outcore.scheduling.identity.libraries import find_package
-from outcore.scheduling.identity.value_hash import PLAIN
+from outcore.scheduling.identity.versions import find_versions
 from outcore.storage.source import Data
 
-# Finished jobs were recorded without these fields of parameters. Each follows from the parameter's
-# name or from the op around it. A new field that changes no value is a `check_field` instead.
-_UNRECORDED_FIELDS = {
-    *("name", "cost", "temporary_bytes", "compiled", "quantizes", "uses_out"),
-    *("counted", "takes_complex", "measured", "trusts_patterns"),
-}
 
-
-class Identity(TypedDict):
+@dataclasses.dataclass(frozen=True)
+class Identity:
     """All that a job's result depends on."""
 
+    version: str
     graph: str
-    inputs: list[list[str]]  # Each has a label and a fingerprint.
+    inputs: list[list[str]]  # Each has the hashes of its path and of its fingerprint.
     functions: list[list[str]]  # Each has a name and a fingerprint.
-    doubt: NotRequired[str]  # This says why an equal identity may not mean an equal result.
+    libraries: dict[str, str]  # These are the versions of the packages that the functions use.
+    doubt: str | None  # This says why an equal identity may not mean an equal result.
+    labels: Sequence[str] = dataclasses.field(compare=False)  # Messages name the inputs by these.
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The fields of a manifest or a store. They hold no path, since stores are handed on."""
+        parts = {"graph": self.graph, "inputs": self.inputs, "functions": self.functions}
+        identity = parts | {"libraries": self.libraries, "doubt": bool(self.doubt)}
+        return {"outcore": self.version, "identity": identity}
+
+    def is_recorded_in(self, record: Mapping[str, Any]) -> bool:
+        """Whether a manifest or a store was written by this job."""
+        return all(record.get(name) == value for name, value in self.record.items())
+
+    def tell_from(self, record: Mapping[str, Any]) -> str:
+        """Say, for a message, how this job differs from the one that wrote `record`."""
+        if record["outcore"] != self.version:
+            return f"it was made by outcore {record['outcore']}, and this is {self.version}"
+        old = record["identity"]
+        if old["graph"] == self.graph:
+            for before, now, label in zip(old["inputs"], self.inputs, self.labels, strict=True):
+                what = "an input in memory" if label == "memory" else f"the input {label}"
+                if before != now:
+                    return f"{what} {'changed' if before[0] == now[0] else 'replaces another'}"
+            for name, version in self.libraries.items():
+                if (earlier := old["libraries"].get(name, version)) != version:
+                    return f"a function uses {name}, which was {earlier} and is now {version}"
+            for before, now in zip(old["functions"], self.functions, strict=True):
+                if before != now:
+                    return f"the function {before[0]}, or a value that it uses, changed"
+        return "the computation, or the shape or dtype of an input, changed"
 
 
 def digest(*parts: Any) -> str:
@@ -47,8 +73,8 @@ def inputs_of(outputs: Sequence[Node]) -> list[Data]:
 
 
 def fingerprints(inputs: Sequence[Data]) -> list[list[str]]:
-    """Give the label and the present fingerprint of each input."""
-    return [[data.label, digest(data.fingerprint())] for data in inputs]
+    """Hash the label and the present fingerprint of each input."""
+    return [[digest(data.label), digest(data.fingerprint())] for data in inputs]
 
 
 def check_unchanged(inputs: Sequence[Data], before: list[list[str]]) -> None:
@@ -69,74 +95,52 @@ def identify(
     marks = mark(inputs)
     doubts = [data.doubt for data in inputs if data.doubt]
     functions: list[list[str]] = []
+    packages: set[str] = set()
 
     def record(function: Any) -> str:
         name = str(getattr(function, "__name__", type(function).__name__))
-        text, missed = describe_function(function, _describe_captured)
-        functions.append([name, xxhash.xxh3_128_hexdigest(text.encode())])
+        text, used, missed = describe_function(function, _describe_captured)
+        functions.append([name, digest(text)])
+        packages.update(used, ["numpy"])  # Its arguments are NumPy's arrays.
         if missed:
             doubts.append(f"the function {name} uses {missed}, which cannot be fingerprinted")
         return "function"
 
-    graph = digest(*_describe_graph(outputs, record), extra)
-    identity = Identity(graph=graph, inputs=marks, functions=functions)
-    if doubts:
-        identity["doubt"] = doubts[0]
-    return identity
+    graph = digest(_describe_graph(outputs, record), extra)
+    doubt, labels = next(iter(doubts), None), [data.label for data in inputs]
+    return Identity(__version__, graph, marks, functions, find_versions(packages), doubt, labels)
 
 
-def what_changed(old: Identity, new: Identity) -> str:
-    """Say, for a message, how a job differs from an earlier one."""
-    if old["graph"] == new["graph"]:
-        for (name, before), (label, now) in zip(old["inputs"], new["inputs"], strict=True):
-            if name != label:
-                return f"the input {name} is now {label}"
-            if before != now:
-                return (
-                    f"{'an input in memory' if name == 'memory' else f'the input {name}'} changed"
-                )
-        for (name, before), (_, now) in zip(old["functions"], new["functions"], strict=True):
-            if before != now:
-                return f"the function {name}, or a value that it uses, changed"
-        if old == new:
-            return "an input file has the same size and time as before, but other contents"
-    return "the computation, or the shape or dtype of an input, changed"
-
-
-def _describe_graph(outputs: Sequence[Node], record: Callable[[Any], Any]) -> tuple[Any, Any]:
-    """Describe each node, and say which are outputs. `record` gives a user's function a token."""
-    outputs = cancel_pairs(choose_branches(outputs, recorded=True))
+def _describe_graph(outputs: Sequence[Node], record: Callable[[Any], Any]) -> Hashable:
+    """Describe each node, and say which are outputs. `record` gives a user's function a key."""
     positions: dict[Any, int] = {data: at for at, data in enumerate(inputs_of(outputs))}
 
-    def tokenize(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(tokenize, value))
-        if isinstance(value, Node) and value not in positions:  # A parameter holds an expression.
-            return _describe_graph([value], record)
-        if isinstance(value, Node | Data):
-            return _name_class(value), positions[value], value.shape, value.dtype.name
+    def describe_fields(value: Any) -> Hashable:
+        # A tensor that was saved is the same input as one that was opened, so leaves have no kind.
+        kind = None if isinstance(value, Leaf) else type(value).__qualname__
+        fields = tuple(getattr(value, name) for name in identifying_fields(type(value)))
+        return kind, make_key(fields, name_object)
+
+    def name_object(value: Any) -> Hashable:
+        if isinstance(value, Node):  # One that is no input is an expression in a parameter.
+            return positions[value] if value in positions else _describe_graph([value], record)
+        if isinstance(value, Data):
+            return type(value).__name__, positions[value], value.shape, value.dtype.name
         if callable(value):
-            # Our kernels count by name, so that an upgrade does not make every job new.
-            return value.__name__ if _is_ours(value, "outcore.kernels.") else record(value)
-        if isinstance(value, PLAIN):
-            return value
+            return _name_kernel(value) or record(value)
         if _is_ours(value) and isinstance(value, enum.Enum):
             return value.name
         if _is_ours(value) and isinstance(value, tuple):
-            return _name_class(value), tokenize(tuple(value))
-        if _is_ours(value) and dataclasses.is_dataclass(value):
-            name = getattr(value, "name", _name_class(value))
-            fields = tokenize(_list_recorded_fields(value))
-            return (name, fields) if fields else name
-        if _is_ours(value) and getattr(value, "__dict__", None) == {}:
-            return _name_class(value)
+            return type(value).__name__, make_key(tuple(value), name_object)
+        if _is_ours(value) and (dataclasses.is_dataclass(value) or not vars(value)):
+            return describe_fields(value)
         raise TypeError(f"a node's parameter of type {type(value).__name__} has no identity")
 
     nodes = []
     for each in ancestors(outputs):
-        nodes.append((_name_class(each), tokenize(each.identifying_arguments())))
+        nodes.append(describe_fields(each))
         positions[each] = len(positions)
-    return nodes, [positions[each] for each in outputs]
+    return tuple(nodes), tuple(positions[each] for each in outputs)
 
 
 def _describe_captured(tensor: Node, record: Callable[[Any], Any]) -> tuple[Any, list[str]]:
@@ -145,31 +149,12 @@ def _describe_captured(tensor: Node, record: Callable[[Any], Any]) -> tuple[Any,
     return (_describe_graph([tensor], record), fingerprints(inputs)), doubts
 
 
-def _list_recorded_fields(parameter: Any) -> tuple[tuple[str, Any], ...]:
-    """List the fields of a parameter that differ from their defaults, and may change a value."""
-    fields = []
-    for field in dataclasses.fields(parameter):
-        value = getattr(parameter, field.name)
-        is_neutral = field.name in _UNRECORDED_FIELDS or field.metadata.get("identity") == "never"
-        is_default = type(value) is type(field.default) and value == field.default
-        if not (is_neutral or is_default or _is_named_by(parameter, value)):
-            fields.append((field.name, value))
-    return tuple(fields)
-
-
-def _is_named_by(parameter: Any, kernel: Any) -> bool:
-    """Whether a parameter's name says which kernel it holds."""
-    name = getattr(parameter, "name", None)
-    if not isinstance(kernel, np.ufunc):
-        return name is not None and callable(kernel) and _is_ours(kernel)
-    # SciPy has a few ufuncs with the same names as NumPy's.
-    owner = "numpy" if name in vars(np) else "scipy"
-    return name == kernel.__name__ and find_package(kernel) == owner
-
-
-def _name_class(value: Any) -> str:
-    """A class that is renamed keeps its jobs by setting `identity_name` to its former name."""
-    return vars(type(value)).get("identity_name", type(value).__name__)
+def _name_kernel(function: Any) -> Hashable:
+    """Name one of outcore's kernels, or a ufunc of NumPy or SciPy. Anything else gives None."""
+    if _is_ours(function, "outcore.kernels."):
+        return function.__module__, function.__qualname__
+    package = find_package(function) if isinstance(function, np.ufunc) else None
+    return (package, function.__name__) if package in ("numpy", "scipy") else None
 
 
 def _is_ours(value: Any, package: str = "outcore.") -> bool:

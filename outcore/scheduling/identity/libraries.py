@@ -47,7 +47,6 @@ def is_standard(module_name: str) -> bool:
 
 def is_stable(module_name: str) -> bool:
     """Whether the functions and constants of an installed module are known by their names."""
-    # Upgrading one of the core packages must not make every job new.
     return is_standard(module_name) or module_name.partition(".")[0] in CORE_PACKAGES
 
 

@@ -1,8 +1,4 @@
-"""Describing values as plain data that is the same in any process.
-
-Finished jobs record a digest of these descriptions, so their form must not change. A part that
-only some values have is attached with `extend`, which leaves the other values' descriptions alone.
-"""
+"""Describing values as plain data that is the same in any process."""
 
 from __future__ import annotations
 
@@ -40,6 +36,7 @@ class ValueWalker:
         self.doubts = Doubts()
         self.path: list[Any] = [self]  # Each of these holds the next, down to the current value.
         self.seen: dict[int, int] = {}
+        self.packages: set[str] = set()  # These are the installed packages that were reached.
 
     def describe(self, value: Any, triggers: Collection[str] = ()) -> Any:
         """Describe a value, which is in use only if one of `triggers`, if any, is mentioned."""
@@ -58,19 +55,16 @@ class ValueWalker:
         self.path.append(value)
         try:
             if type(value) in (tuple, list, dict) and value is not sys.modules:
-                return self.describe_parts(value)
+                return self._describe_items(value)
             if self.check_library_use(value) and not callable(value):
                 return type(value).__qualname__
-            return self.extend(self.describe_parts(value), *self._vouch(value), _hash_binary(value))
+            return (
+                self.describe_parts(value),
+                self.describe(self._vouch(value)),
+                _hash_binary(value),
+            )
         finally:
             self.path.pop()
-
-    def extend(self, description: Any, *extras: Any) -> Any:
-        """Attach those of `extras` that are neither None nor empty."""
-        kept = [
-            x for x in extras if x is not None and not (type(x) in (tuple, list, dict) and not x)
-        ]
-        return (description, "with", self.describe(tuple(kept))) if kept else description
 
     def doubt(self, what: str, triggers: Collection[str] = ()) -> None:
         """Record that the current value uses something that has no fingerprint."""
@@ -79,6 +73,7 @@ class ValueWalker:
     def check_library_use(self, value: Any) -> bool:
         """Record the doubts about a part of a library, and say whether every use of it is one."""
         kind = value if isinstance(value, type) else type(value)
+        self._note_packages(value)
         if libraries.is_harmless(value) or isinstance(value, np.ndarray):
             return False
         if is_installed(kind.__module__):
@@ -88,14 +83,24 @@ class ValueWalker:
             self.doubt(what)
         return bool(what)
 
+    def _note_packages(self, value: Any) -> None:
+        names = [type(value).__module__]
+        if isinstance(value, types.ModuleType):
+            names.append(value.__name__)
+        elif isinstance(value, np.ufunc):
+            names.append(libraries.find_package(value) or "")
+        elif callable(value):
+            names.append(str(getattr(value, "__module__", "")))
+        self.packages.update(name.partition(".")[0] for name in names if is_installed(name))
+
     def describe_parts(self, value: Any) -> Any:
         """Describe a value that is met for the first time."""
         if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
-            return self.extend(hash_arrays(value), value.dtype if value.dtype.names else None)
+            return hash_arrays(value), value.dtype
         if isinstance(value, (*PLAIN, tuple, list, set, frozenset, dict)):
             items, factory = self._describe_items(value), getattr(value, "default_factory", None)
             kind = type(value) if _is_own(value) else None
-            return self.extend(items, kind, _read_attributes(value), factory)
+            return items, self.describe((kind, _read_attributes(value) or None, factory))
         if isinstance(value, types.MethodType):
             if self._vouch(value.__self__):
                 self.doubts.trust(value)
@@ -105,7 +110,7 @@ class ValueWalker:
         if isinstance(value, property):
             return self.describe(value.fget)
         if wrapped := getattr(value, "py_func", None) or getattr(value, "__wrapped__", None):
-            return self.extend(self.describe(wrapped), _read_wrapper(value))
+            return self.describe((wrapped, _read_wrapper(value)))
         return self._describe_object(value)
 
     def _describe_items(self, value: Any) -> Any:
@@ -139,9 +144,9 @@ class ValueWalker:
             (name, self.describe(member, list_triggers(name) if _is_closed(kind) else ()))
             for name, member in own.items()
         ]
-        description = kind.__qualname__, described, self.describe(kind.__bases__ if own else ())
-        bases = kind.__bases__ if members and not own and kind.__bases__ != (object,) else None
-        return self.extend(description, bases, type(kind) if _is_own(kind) else None)
+        lineage = (kind.__bases__, type(kind)) if members else ()
+        home = None if members else kind.__module__
+        return home, kind.__qualname__, described, self.describe(lineage)
 
     def _describe_object(self, value: Any) -> Any:
         if value is np.random.random.__self__:  # type: ignore[attr-defined]
@@ -150,13 +155,11 @@ class ValueWalker:
         try:
             parts = value.__reduce_ex__(4)
         except Exception:
-            description = self.describe(
-                (type(value).__qualname__, getattr(value, "__name__", None))
-            )
-            return self.extend(description, self._look_inside(value))
+            name = getattr(value, "__name__", None)
+            return self.describe((type(value).__qualname__, name, self._look_inside(value)))
         if isinstance(parts, str):
             is_named = not is_ufunc and is_installed(getattr(value, "__module__", "builtins"))
-            return self.extend(parts, None if is_named else self._look_inside(value))
+            return parts, self.describe(None if is_named else self._look_inside(value))
         parts = [list(part) if isinstance(part, Iterator) else part for part in parts]
         description = self.describe(parts)
         if not _is_own(value):
@@ -169,9 +172,7 @@ class ValueWalker:
             if id(item) not in pickled
             and not (isinstance(value, enum.Enum) and name[0] == "_" and isinstance(item, Hashable))
         }
-        return self.extend(
-            description, left_out, None if id(type(value)) in self.seen else type(value)
-        )
+        return description, self.describe((left_out, type(value)))
 
     def _look_inside(self, value: Any) -> Any:
         """Return what stands for an object whose pickle says nothing, or record a doubt."""
@@ -184,8 +185,7 @@ class ValueWalker:
         if libraries.is_harmless(value) or _hash_binary(value):
             return None
         if callable(value) and (package := libraries.find_package(value)):
-            is_ambiguous = package != "numpy" and getattr(value, "__name__", "") in vars(np)
-            return package if is_ambiguous else None
+            return package
         if isinstance(value, np.ufunc) and (source := _find_source(value)):
             return [source]
         self.doubt(libraries.name_object(value))
@@ -210,7 +210,7 @@ class ValueWalker:
             is_base = isinstance(holder, type) and value in holder.__mro__
             self.doubts.mention(self.path[-1], () if is_base else ["__init__"])
 
-    def _vouch(self, value: Any) -> list[Any]:
+    def _vouch(self, value: Any) -> tuple[Any, ...]:
         """Trust a value that cannot change a result, or whose author gives a token for it."""
         is_compiled = isinstance(value, types.BuiltinFunctionType) and is_installed(
             value.__module__
@@ -220,9 +220,9 @@ class ValueWalker:
         holder = value if isinstance(value, types.FunctionType) else type(value)
         method = getattr(holder, "__dask_tokenize__", None)
         if method is None or is_installed(method.__module__):
-            return []
+            return ()
         self.doubts.trust(value)
-        return [[value.__dask_tokenize__()]]
+        return (value.__dask_tokenize__(),)
 
 
 def hash_file(path: str | None) -> str | None:
@@ -278,9 +278,7 @@ def _read_wrapper(wrapper: Any) -> Any:
             settings["types"] = wrapper.types
         return settings | {name: str(kind) for name, kind in attributes.get("locals", {}).items()}
     return {
-        name: item
-        for name, item in attributes.items()
-        if name[0] != "_" and not callable(item) and (not isinstance(item, (*PLAIN, set)) or item)
+        name: item for name, item in attributes.items() if name[0] != "_" and not callable(item)
     }
 
 

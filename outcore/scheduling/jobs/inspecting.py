@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any
 
 from outcore.base.errors import FormatError, IntegrityError
 from outcore.base.regions import Coord
-from outcore.scheduling.identity.identify import Identity, digest, what_changed
+from outcore.scheduling.identity.identify import Identity, digest
 from outcore.scheduling.jobs.outputs import Output
 from outcore.storage.files.location import ZARR_METADATA_NAMES
-from outcore.storage.files.unchanged import OpenedFile
 from outcore.storage.formats.zarr.joining import Appearance, find_conflict
 from outcore.storage.formats.zarr.nodes import read_node
-from outcore.storage.source import Data
 from outcore.storage.tiles import metadata
 from outcore.storage.tiles.store import TileStore
 
@@ -42,7 +39,7 @@ class Damaged:
 class Replaceable:
     """What is there may go: `overwrite` gives it up, or it is this job's own and is in doubt."""
 
-    is_own: bool
+    is_unasked: bool
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,6 @@ Found = Absent | Done | Damaged | Replaceable | Foreign
 def inspect_output(
     output: Output,
     identity: Identity,
-    samples: list[str],
     overwrite: bool,
     find_damage: Callable[[TileStore], set[Coord]] = lambda store: set(),
 ) -> Found:
@@ -73,13 +69,11 @@ def inspect_output(
         cause = f" ({error})"
     origin = store.notes.get("job") if store else None
     if origin:
-        is_own = is_same_job(origin, identity, samples)
-        cause = "" if is_own else f" ({what_changed(origin['identity'], identity)})"
+        is_own, version = identity.is_recorded_in(origin), origin["outcore"]
+        cause = "" if is_own else f" ({identity.tell_from(origin)})"
     else:
-        undoubted = {name: part for name, part in identity.items() if name != "doubt"}
-        marks = digest(identity) + "".join(samples), digest(identity), digest(undoubted)
-        is_own = any(map(output.is_marked, marks))
-    if is_own and not doubt_of(identity):
+        version, is_own = output.read_mark(digest(identity.record))
+    if is_own and not overwrite and not identity.doubt:
         damaged = find_damage(store) if store else set()
         return Damaged(store, damaged) if store and damaged else Done()
 
@@ -94,42 +88,19 @@ def inspect_output(
     if obstacle := _find_obstacle(output):
         return Foreign(f"{output.location} {obstacle}")
     if is_own or overwrite:
-        return Replaceable(is_own)
+        return Replaceable(is_own and not overwrite)
+    if version not in (None, identity.version):
+        return Foreign(
+            f"{output.location} was made by another version of outcore ({version}), so it may "
+            "differ from this one's result; oc.open reads it as it is, and overwrite=True "
+            "(--overwrite) makes it again"
+        )
     if not cause and (node := read_node(location)) and not node.is_tensor:
         cause = f" (it is a group that holds {', '.join(node.read_members()) or 'nothing'})"
     return Foreign(
         f"{output.location} exists and is not this job's result{cause}; pass overwrite=True "
         "(--overwrite) to replace it, or use another path"
     )
-
-
-def doubt_of(identity: Mapping[str, Any]) -> str | None:
-    """The reason why this identity may stay the same when the result changes, if there is one."""
-    return identity.get("doubt")
-
-
-def sample_files(inputs: Sequence[Data]) -> list[str]:
-    """Hash a few pieces of each local input file, to tell it from one of equal size and time.
-
-    A job records these beside its identity, which version 0.1.0 made without them.
-    """
-    places = (data.location for data in inputs if data.location and data.location.is_local)
-    return [OpenedFile.record(place).sample for place in places if not place.is_folder()]
-
-
-def is_same_job(record: Mapping[str, Any], identity: Identity, samples: list[str]) -> bool:
-    """Whether a store's or a manifest's record was written by the job with this identity."""
-    old = record.get("identity")
-    if record.get("samples", samples) != samples:
-        return False
-    if old is None or not doubt_of(identity) or record.get("outcore") != "0.1.0":
-        return old == identity
-
-    # That version recorded no doubts, and hashed the functions that raise them differently.
-    def outline(each: Mapping[str, Any]) -> object:
-        return each["graph"], each["inputs"], [name for name, _ in each["functions"]]
-
-    return outline(old) == outline(identity)
 
 
 def _find_obstacle(output: Output) -> str | None:

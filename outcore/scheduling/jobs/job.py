@@ -11,9 +11,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from outcore.base.errors import InputChangedError, JobStoppedError, OutputExistsError
-from outcore.base.version import __version__
-from outcore.scheduling.identity.identify import Identity, digest, what_changed
-from outcore.scheduling.jobs.inspecting import doubt_of, is_same_job
+from outcore.scheduling.identity.identify import Identity, digest
 from outcore.scheduling.workspace import MANIFEST, SCRATCH_PREFIX, Workspace
 from outcore.storage.files.locate import locate
 from outcore.storage.files.location import JOB_SUFFIX, PARTIAL_SUFFIX, ZARR_METADATA_NAMES, Location
@@ -36,6 +34,7 @@ class Job(Workspace):
         self.output, self.storage_options = output, storage_options
         self.manifest: dict[str, Any] = {}
         self._scratch: Workspace | None = None
+        self.was_published_late = False  # Claiming has completed an earlier run's last step.
         self._owner: str | None = None
         self._first_occupant: str | None = None
 
@@ -46,8 +45,7 @@ class Job(Workspace):
         try:
             super().claim()
             self.manifest = self.read()
-            if "finished" in self.manifest:
-                self._move_into_place()
+            self.was_published_late = "finished" in self.manifest and self._move_into_place()
         except BaseException:
             self.release()
             raise
@@ -98,18 +96,15 @@ class Job(Workspace):
         names = (name for folder in folders for name in folder.files())
         return (name for name in names if not name.endswith((PARTIAL_SUFFIX, "/data")))
 
-    def adopt(self, identity: Identity, samples: list[str], overwrite: bool) -> None:
+    def adopt(self, identity: Identity, overwrite: bool) -> None:
         """Carry on the job that is here if it is this one, and otherwise start afresh."""
-        old = self.manifest
-        is_same, is_doubted = is_same_job(old, identity, samples), bool(doubt_of(identity))
-        if is_same and not is_doubted and old.get("outcore") == __version__:
+        is_same = identity.is_recorded_in(self.manifest)
+        if is_same and not identity.doubt:
             self._take_over()
-            return
-        may_discard = overwrite or (is_same and is_doubted)
-        if "identity" in old and not may_discard and self.has_tiles():
-            upgraded = f"it was started by outcore {old.get('outcore')}"
-            raise self.stale(upgraded if is_same else what_changed(old["identity"], identity))
-        self.restart(identity, samples)
+        elif is_same or overwrite or "identity" not in self.manifest or not self.has_tiles():
+            self.restart(identity)
+        else:
+            raise self.stale(identity.tell_from(self.manifest))
 
     def stale(self, cause: str) -> InputChangedError:
         """Return the error for unfinished work that this run cannot use."""
@@ -120,20 +115,14 @@ class Job(Workspace):
             f"{what}: {cause}. Pass overwrite=True (--overwrite) to start again"
         )
 
-    def restart(self, identity: Identity, samples: list[str]) -> None:
+    def restart(self, identity: Identity) -> None:
         """Discard the work so far, and start a run of the job `identity`."""
         self._remove_scratch()
         self.clear()
         # The salt goes into the result's stamp, by which later jobs know their input. A user's
-        # function may give other values in each run, and outcore's ops in each version.
-        may_vary = identity["functions"] or doubt_of(identity)
-        salt = uuid.uuid4().hex if may_vary else __version__
-        self.manifest = {
-            "outcore": __version__,
-            "identity": identity,
-            "samples": samples,
-            "salt": salt,
-        }
+        # function may give other values in each run.
+        salt = uuid.uuid4().hex if identity.functions or identity.doubt else ""
+        self.manifest = identity.record | {"salt": salt}
         self._take_over()
 
     def _take_over(self) -> None:
@@ -197,10 +186,10 @@ class Job(Workspace):
                 return False
         update_consolidated(self.output)
         self._remove_scratch()
-        self.manifest, self._owner = {}, None
-        self.write({})
         with suppress(PermissionError):  # The result stands, and `remove` warns of what is left.
             self.clear()
+        self.manifest, self._owner = {}, None
+        self.write({})
         return True
 
     def _remove_scratch(self) -> None:

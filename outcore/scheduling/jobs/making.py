@@ -12,7 +12,6 @@ from outcore.base.errors import (
     BudgetError,
     JobStoppedError,
 )
-from outcore.base.version import __version__
 from outcore.graph.core.lowering import TaskLimits
 from outcore.graph.core.materialize import in_row_order
 from outcore.graph.core.node import Node, Stage
@@ -31,8 +30,6 @@ from outcore.storage.files.shared_disk import wait_to_see
 from outcore.storage.tiles import metadata
 from outcore.storage.tiles.layout import Tiles
 from outcore.storage.tiles.store import TileStore
-
-_OTHER_TILES = "this outcore would cut it into other tiles"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,19 +52,13 @@ class TileMaker:
     def lower_pinned(self, record: Mapping[str, Any], tiles: str, seed: str) -> Lowered:
         """Lower the job as it was for `record`, and refuse if that gives other tiles now."""
         budget = self.session.budget
-        try:
-            lowered = self.lower(TaskLimits(**record["tiling"]))
-        except BudgetError:
-            if record.get("outcore") == __version__:
-                raise
-            # The limits that another version recorded are too tight, and no budget widens them.
-            raise self.job.stale(_OTHER_TILES) from None
+        lowered = self.lower(TaskLimits(**record["tiling"]))
         if not lowered.concurrency(budget):
             what = f"resuming {self.output.location} with the tiles that it was started with"
             error = refusal(what, lowered.task_bytes + lowered.reserved, lowered.compiled, budget)
             raise BudgetError(f"{error}, or pass overwrite=True (--overwrite) to start again")
         if name_tiles(seed, lowered) != tiles:
-            raise self.job.stale(_OTHER_TILES)
+            raise self.job.stale("it would now be cut into other tiles")
         return lowered
 
     def lower(self, pinned: TaskLimits | None = None) -> Lowered:

@@ -46,14 +46,17 @@ class Output(Destination):
         if not self.writer.is_store:
             # Where the storage has no place for a mark, repeating the job needs overwrite=True.
             array = finished / self.key if self.key else finished
-            array.write_mark(_mark(array, notes["job"]["id"] + "".join(notes["job"]["samples"])))
+            job = notes["job"]
+            array.write_mark(f"{_seal(array, job['id'])} {job['outcore']}".encode())
             finished.sync()  # These formats have no checksums to show what a power cut lost.
         return finished
 
-    def is_marked(self, job: str) -> bool:
-        """Whether `job` wrote this in a format that has no notes, and nothing has changed it."""
-        mark = self.array.read_mark()
-        return mark is not None and mark == _mark(self.array, job)
+    def read_mark(self, job: str) -> tuple[str | None, bool]:
+        """For a format that has no notes: which version wrote it, and is it `job`'s, unchanged?"""
+        if (mark := self.array.read_mark()) is None:
+            return None, False
+        seal, _, version = mark.decode(errors="replace").partition(" ")
+        return version or "an earlier one", seal == _seal(self.array, job)
 
     def check_outside(self, inputs: Iterable[Data]) -> None:
         """Refuse to write inside an input. Replacing one, or joining its group, is allowed."""
@@ -79,8 +82,8 @@ def check_report_outside(report: Location, output: Location) -> None:
         )
 
 
-def _mark(file: Location, job: str) -> bytes:
-    return digest(job, sorted(file.files().items()) if file.is_folder() else file.stat()).encode()
+def _seal(file: Location, job: str) -> str:
+    return digest(job, sorted(file.files().items()) if file.is_folder() else file.stat())
 
 
 def output_for(

@@ -31,10 +31,7 @@ from outcore.scheduling.jobs.inspecting import (
     Foreign,
     Found,
     Replaceable,
-    doubt_of,
     inspect_output,
-    is_same_job,
-    sample_files,
 )
 from outcore.scheduling.jobs.job import Job
 from outcore.scheduling.jobs.making import TileMaker, name_tiles
@@ -94,7 +91,6 @@ class Saving:
             output.check_outside(inputs_of(self.graph))
             settings = *output.settings, self.notes.settings
             self.identity = identify(self.graph, settings)
-            self.samples = sample_files(inputs_of(self.graph))
             found = self._inspect_unclaimed()
             with self._keep_if_resumable():
                 with keep_status(self.job, self.session):
@@ -111,8 +107,8 @@ class Saving:
             case Absent():
                 self._warn_of_false_suffix()
                 self._make()
-            case Replaceable(is_own):
-                self._make(replaces_own=is_own)
+            case Replaceable(is_unasked):
+                self._make(replaces_own=is_unasked)
             case Foreign(refusal):
                 raise OutputExistsError(refusal)
 
@@ -132,9 +128,11 @@ class Saving:
         return None
 
     def _inspect(self) -> Found:
-        return inspect_output(
-            self.output, self.identity, self.samples, self.overwrite, self._find_damage
-        )
+        if self.job.was_published_late:  # This call resumed that job, so its result is new.
+            found = inspect_output(self.output, self.identity, False, self._find_damage)
+            if isinstance(found, Done | Damaged):
+                return found
+        return inspect_output(self.output, self.identity, self.overwrite, self._find_damage)
 
     def _find_damage(self, store: TileStore) -> set[Coord]:
         suspects = suspect_tiles(store, self.job)
@@ -142,10 +140,9 @@ class Saving:
 
     def _is_our_folder(self) -> bool:
         """Whether the folder is claimed, and holds no other job that is yet to be finished."""
-        ours = {"identity": self.identity, "samples": self.samples}
-        return self.job.is_claimed and all(
-            self.job.manifest.get(k, v) == v for k, v in ours.items()
-        )
+        manifest = self.job.manifest
+        is_ours = "identity" not in manifest or self.identity.is_recorded_in(manifest)
+        return self.job.is_claimed and is_ours
 
     @contextmanager
     def _keep_if_resumable(self) -> Iterator[None]:
@@ -176,7 +173,7 @@ class Saving:
                 raise cause from None
         except OSError:
             pass
-        is_stale = isinstance(error, InputChangedError) or doubt_of(self.identity)
+        is_stale = isinstance(error, InputChangedError) or self.identity.doubt
         self.session.is_resumable = job.is_claimed and not is_stale
         if isinstance(error, JobStoppedError):
             error.args = (f"{error}. {self._say_how_to_resume()}",)
@@ -185,7 +182,7 @@ class Saving:
 
     def _say_how_to_resume(self) -> str:
         clean = shlex.join(["outcore", "clean", str(self.output.location)])
-        doubt = doubt_of(self.identity)
+        doubt = self.identity.doubt
         effect = f"to start afresh (it cannot resume, because {doubt})" if doubt else "to resume"
         return f"Run the same call or command again {effect}; `{clean}` gives the job up"
 
@@ -199,7 +196,7 @@ class Saving:
 
     def _adopt(self, imports: Mapping[str, list[int]] | None = None) -> None:
         self._is_resumed = True  # If adopting fails, the tiles that are there must be kept.
-        self.job.adopt(self.identity, self.samples, self.overwrite)
+        self.job.adopt(self.identity, self.overwrite)
         self._is_resumed = self.job.has_tiles()
         if self.session.options.scratch:
             self.job.use_scratch(scratch_root(self.session.options))
@@ -208,8 +205,8 @@ class Saving:
 
     def _make(self, replaces_own: bool = False) -> None:
         job, maker = self.job, self.maker
-        doubt = doubt_of(self.identity)
-        if doubt and (replaces_own or is_same_job(job.manifest, self.identity, self.samples)):
+        doubt = self.identity.doubt
+        if doubt and (replaces_own or self.identity.is_recorded_in(job.manifest)):
             warn(f"save: {self.output.location} is computed again, because {doubt}")
         self._adopt()
         lowered = self._resume() if "tiling" in job.manifest and self._is_resumed else None
@@ -222,16 +219,14 @@ class Saving:
 
     def _publish(self, place: Tiles, memory: int) -> None:
         job = self.job
-        origin = {
-            name: job.manifest[name]
-            for name in ("identity", "samples", "tiling", "imports", "salt", "outcore")
-        }
-        notes = {**self._compute_notes(), "job": {"id": digest(self.identity)} | origin}
+        origin = self.identity.record | {"id": digest(self.identity.record)}
+        origin |= {name: job.manifest[name] for name in ("tiling", "imports", "salt")}
+        notes = {**self._compute_notes(), "job": origin}
         self._check_inputs()
         finished = self.output.finish(place, notes, memory)
         # Something else may have been put at the path during the run.
         if isinstance(
-            found := inspect_output(self.output, self.identity, self.samples, self.overwrite),
+            found := inspect_output(self.output, self.identity, self.overwrite),
             Foreign,
         ):
             raise OutputExistsError(found.refusal)
@@ -240,9 +235,8 @@ class Saving:
             update_consolidated(self.output.location)
 
     def _seed(self, record: Mapping[str, Any]) -> str:
-        """Return what a manifest or a store names its tiles by. Version 0.1.0 used no salt."""
-        job = digest(self.identity)
-        return digest(job, record["salt"]) if "salt" in record else job
+        """Return what a manifest or a store names its tiles by."""
+        return digest(self.identity.record, record["salt"])
 
     def _compute_notes(self) -> Mapping[str, Any]:
         values = [value_of(each) for each in self.notes.scalars]
@@ -253,29 +247,24 @@ class Saving:
             )
         return self.notes.write(*values)
 
-    def _lower_as_before(self, record: Mapping[str, Any], tiles: str) -> Lowered | None:
-        """Lower the job into the tiles of `record`. If that fails, `overwrite` gives None."""
+    def _lower_as_before(self, record: Mapping[str, Any], tiles: str) -> Lowered:
+        return self.maker.lower_pinned(record, tiles, self._seed(record))
+
+    def _resume(self) -> Lowered | None:
+        """Lower the job into its earlier tiles. If that fails, `overwrite` starts it afresh."""
         try:
-            return self.maker.lower_pinned(record, tiles, self._seed(record))
+            return self._lower_as_before(self.job.manifest, self.job.manifest["tiles"])
         except (BudgetError, InputChangedError):
             if not self.overwrite:
                 raise
-            return None
-
-    def _resume(self) -> Lowered | None:
-        lowered = self._lower_as_before(self.job.manifest, self.job.manifest["tiles"])
-        if lowered is None:
-            self.job.restart(self.identity, self.samples)
-            self._adopt()
-        return lowered
+        self.job.restart(self.identity)
+        self._adopt()
+        return None
 
     def _mend(self, store: TileStore, damaged: set[Coord]) -> None:
-        self._adopt(store.notes["job"].get("imports"))
+        self._adopt(store.notes["job"]["imports"])
         self.job.update(damaged=sorted(damaged))
         lowered = self._lower_as_before(store.notes["job"], store.job)
-        if lowered is None:
-            self._make()
-            return
         for coord in damaged:
             store.discard(coord)
         with self.maker.make(lowered, store.job, store):
@@ -287,7 +276,7 @@ class Saving:
                 raise
 
     def _check_inputs(self) -> None:
-        pairs = zip(inputs_of(self.graph), self.identity["inputs"], strict=True)
+        pairs = zip(inputs_of(self.graph), self.identity.inputs, strict=True)
         rechecked = [(data, mark) for data, mark in pairs if not data.rereads_to_fingerprint]
         try:
             check_unchanged([data for data, _ in rechecked], [mark for _, mark in rechecked])

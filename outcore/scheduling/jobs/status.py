@@ -15,7 +15,6 @@ import psutil
 from outcore.base.errors import FormatError, InputChangedError, MissingFileError
 from outcore.base.redaction import without_secrets
 from outcore.base.version import __version__
-from outcore.scheduling.jobs.inspecting import doubt_of
 from outcore.scheduling.jobs.job import Job, describe_process
 from outcore.scheduling.session import Session
 from outcore.scheduling.workspace import STATUS
@@ -98,7 +97,7 @@ def read_status(output: Location, storage_options: Any) -> dict[str, Any]:
     status = note.get("status", "stopped")
     if status in ("planning", "running") and not _is_alive(note):
         status, found["seconds_left"] = "stopped", None
-    is_stale = note.get("is_stale") or doubt_of(manifest["identity"])
+    is_stale = note.get("is_stale") or manifest["identity"].get("doubt")
     is_resumable = manifest.get("outcore") == __version__ and not is_stale
     return found | {"status": status, "tiles": job.count_tiles(), "resumable": is_resumable}
 

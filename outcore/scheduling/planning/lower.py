@@ -13,13 +13,13 @@ import numpy as np
 from outcore.base.regions import Region, whole
 from outcore.graph.cancelling import cancel_pairs
 from outcore.graph.core import cost
+from outcore.graph.core.canonical import make_key
 from outcore.graph.core.fetching import Fetch, fetch_first
 from outcore.graph.core.lowering import Arrays, Planner, TaskLimits
 from outcore.graph.core.materialize import Materialize, fit_tiles, fused_behind, materialize
 from outcore.graph.core.node import Fused, Leaf, Node, Stage, ancestors
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import RecordStage
-from outcore.graph.core.shortcut import choose_branches
 from outcore.graph.core.traffic import read_seconds
 from outcore.graph.rewrite import rewrite
 from outcore.graph.sparsity import settle_sparsity
@@ -85,7 +85,7 @@ class GraphPlanner(Planner):
 
     def lower(self, outputs: Sequence[Node]) -> list[Node]:
         """Return fused nodes and stages that have the values of `outputs`."""
-        distinct = _deduplicate(cancel_pairs(choose_branches(outputs)))
+        distinct = _deduplicate(cancel_pairs(outputs))
         return self._lower_settled(settle_sparsity(distinct, self, self._lower_inputs))
 
     def _lower_inputs(self, op: Node) -> list[Node]:
@@ -132,18 +132,13 @@ def _deduplicate(outputs: Sequence[Node]) -> list[Node]:
     same: dict[Node, Node] = {}
     for each in ancestors(outputs):
         rewired = each.rewire(same.__getitem__)
-        key = type(rewired), _make_key(tuple(rewired.arguments().values()))
+        key = type(rewired), make_key(tuple(rewired.arguments().values()), _name_object)
         same[each] = first.setdefault(key, rewired)
     return [same[each] for each in outputs]
 
 
-def _make_key(value: Any) -> Any:
-    """Make a key that two arguments share only if they are sure to give the same values."""
-    if type(value) is tuple:
-        return tuple(map(_make_key, value))
-    if isinstance(value, complex | float | int | np.generic):
-        # 1 and 1.0, or 0.0 and -0.0, are equal but give different results.
-        return type(value), repr(value)
+def _name_object(value: Any) -> Hashable:
+    """Tell objects apart within this process."""
     if isinstance(value, MemoryArray):
         return id(value.array) if value.shape else (value.array.dtype, value.array.tobytes())
     # Users' functions that compare equal may still compute different things.

@@ -72,15 +72,17 @@ class OpenedFile:
         self.check()
 
     def fingerprint(self) -> tuple[Any, ...]:
-        """Return the size and the time, after ruling out another file that has the same ones."""
+        """Return what changes with the contents, even if the modification time is put back."""
         self.check()
-        if isinstance(self.location, LocalLocation):
-            now = OpenedFile.record(self.location)
-            # Neither sign is enough alone: chmod moves the time, and some mounts renumber inodes.
-            is_replaced = now.inode != self.inode and now.touched != self.touched
-            if is_replaced or now.sample != self.sample:
-                raise make_change_error(self.location)
-        return tuple(self.stat)
+        if not isinstance(self.location, LocalLocation):
+            return tuple(self.stat)
+        now = OpenedFile.record(self.location)
+        # Neither sign is enough alone: chmod moves the time, and some mounts renumber inodes.
+        is_replaced = now.inode != self.inode and now.touched != self.touched
+        if is_replaced or now.sample != self.sample:
+            raise make_change_error(self.location)
+        # What was read on opening, such as an imported table, dates from the earlier time.
+        return *self.stat, self.sample, self.touched, now.touched
 
 
 def _sample(location: Location, size: int) -> str:

@@ -1,5 +1,6 @@
 """Whatever a user's function can reach changes its job's identity, or puts it in doubt."""
 
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -15,9 +16,7 @@ from users_functions import DOUBTED, EVERYDAY, FOLLOWED, identify_function, iden
 
 import outcore as oc
 from outcore.base import installed
-
-# These are the digests that outcore 0.1.0 gave to the everyday functions.
-RELEASED = json.loads(Path(__file__).with_name("released_functions.json").read_text())
+from outcore.scheduling.identity import versions
 
 
 @pytest.fixture(autouse=True)
@@ -33,23 +32,22 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", FOLLOWED)
 def test_a_value_that_a_function_can_reach_changes_its_identity(kind):
     before, again, after = (identify_function(FOLLOWED[kind], k) for k in (2, 2, 3))
-    assert "doubt" not in before
-    assert before["functions"] != after["functions"]
+    assert not before.doubt
+    assert before.functions != after.functions
     assert before == again or "file" in kind  # Writing a file again changes its time.
 
 
 @pytest.mark.parametrize("kind", DOUBTED)
 def test_what_has_no_fingerprint_is_named_in_a_doubt(kind):
     code, what = DOUBTED[kind]
-    assert f" uses {what}, which cannot be fingerprinted" in identify_function(code)["doubt"]
+    assert f" uses {what}, which cannot be fingerprinted" in identify_function(code).doubt
 
 
 @pytest.mark.parametrize("kind", EVERYDAY)
-def test_an_everyday_function_has_no_doubt_and_its_released_digest(kind):
+def test_an_everyday_function_has_no_doubt(kind):
     identity = identify_function(EVERYDAY[kind])
-    assert "doubt" not in identity
-    if [list(sys.version_info[:3]), np.__version__, scipy.__version__] == RELEASED["versions"]:
-        assert identity["functions"][0][1] == RELEASED["digests"][kind]
+    assert not identity.doubt
+    assert identity == identify_function(EVERYDAY[kind])
 
 
 @pytest.mark.integration
@@ -60,8 +58,8 @@ from users_functions import *
 from outcore.base import installed
 installed._FOLDERS += ({str(tmp_path / "package")!r},)
 codes = [v for k, v in (FOLLOWED | EVERYDAY).items() if "file" not in k]
-found = [identify_function(each) for each in codes]
-print(json.dumps(found + [identify_function(each)["doubt"] for each, _ in DOUBTED.values()]))
+found = [identify_function(each).record for each in codes]
+print(json.dumps(found + [identify_function(each).doubt for each, _ in DOUBTED.values()]))
 """
     first, second = (json.loads(output_of(code, env={"PYTHONHASHSEED": seed})) for seed in "12")
     assert first == second
@@ -72,17 +70,49 @@ def test_a_ufunc_counts_by_its_library_or_by_its_code():
     pairs = [(np.exp2, scipy.special.exp2), (scipy.special.erf, scipy.special.erfc)]
     for one, other in pairs:
         assert identity_of(one(x)) != identity_of(other(x))
-        assert "doubt" not in identity_of(other(x))
-    assert not identity_of(scipy.special.erf(x))["functions"]  # It counted by name in 0.1.0 too.
+        assert not identity_of(other(x)).doubt
+    assert not identity_of(scipy.special.erf(x)).functions
     parallel = numba.vectorize(["f8(f8)"], target="parallel")(lambda v: v)
-    assert "doubt" in identity_of(parallel(x))
+    assert identity_of(parallel(x)).doubt
 
 
 def test_the_doubt_of_an_input_is_passed_on(monkeypatch):
     x = oc.asarray(np.arange(3.0))
     monkeypatch.setattr(x._node.data, "doubt", "the server gives no time")
-    assert identity_of(x + 1)["doubt"] == "the server gives no time"
-    assert "doubt" in identity_of(oc.map_blocks(lambda v: x.compute(), [1.0] * 3, dtype=float))
+    assert identity_of(x + 1).doubt == "the server gives no time"
+    assert identity_of(oc.map_blocks(lambda v: x.compute(), [1.0] * 3, dtype=float)).doubt
+
+
+@pytest.mark.parametrize("upgraded", ["gadget", "widget"])
+def test_an_upgrade_of_a_library_that_a_function_calls_is_noticed(upgraded, tmp_path, monkeypatch):
+    (site := tmp_path / "package").mkdir()
+    (site / "gadget.py").write_text("def double(x):\n import widget\n return x * widget.K")
+    monkeypatch.syspath_prepend(site)
+
+    def install(name, version):
+        (info := site / f"{name}.dist-info").mkdir(exist_ok=True)
+        needs = "Requires-Dist: widget" if name == "gadget" else ""
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n{needs}")
+        (info / "top_level.txt").write_text(name)
+        versions._read_metadata.cache_clear()
+
+    (site / "widget.py").write_text("K = 2")
+    install("gadget", 1)
+    install("widget", 1)
+    versions._list_distributions.cache_clear()
+    gadget = importlib.import_module("gadget")
+    tensor = oc.map_blocks(lambda x: gadget.double(x), np.ones(3))
+    oc.save(tensor, "out.zarr")
+    install(upgraded, 2)
+    with pytest.raises(oc.OutputExistsError, match=f"uses {upgraded}, which was 1 and is now 2"):
+        oc.save(tensor, "out.zarr")
+    del sys.modules["gadget"], sys.modules["widget"]
+
+
+def test_a_function_depends_on_the_libraries_that_it_uses_and_on_no_others():
+    libraries = identity_of(oc.map_blocks(lambda x: scipy.special.erf(x), [1.0])).libraries
+    assert libraries == {"numpy": np.__version__, "scipy": scipy.__version__}
+    assert not identity_of(oc.eye(2) + 1).libraries
 
 
 def solve(x, k):

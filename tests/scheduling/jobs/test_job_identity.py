@@ -12,7 +12,7 @@ from faults import TIMEOUT, interrupted_save, job_folder, matrix, output_of, wat
 
 import outcore as oc
 from outcore.base import installed
-from outcore.scheduling.jobs import job
+from outcore.scheduling.identity import identify
 
 
 def npy_file(folder, values):
@@ -61,10 +61,18 @@ def test_a_changed_computation_is_refused_and_the_old_job_still_resumes(change, 
     assert watched_save(gate.over(oc.open(source) * 2), out).tiles_resumed == 3
 
 
+@pytest.mark.parametrize("kind", ["npy", "foreign zarr", "store"])
+def test_a_store_names_no_path_of_its_inputs(kind, tmp_path, out):
+    (folder := tmp_path / "confidential").mkdir()
+    oc.save(INPUTS[kind][0](folder, matrix()) + 1, out, scratch=folder / "scratch")
+    text = (out / "zarr.json").read_text()
+    assert [word for word in ("confidential", "in.npy", "in.zarr") if word in text] == []
+
+
 def test_another_outcore_does_not_resume(source, gate, out, monkeypatch):
     interrupted_save(gate.over(oc.open(source)), gate, out)
-    monkeypatch.setattr(job, "__version__", "99")
-    with pytest.raises(oc.InputChangedError, match=f"started by outcore {oc.__version__}"):
+    monkeypatch.setattr(identify, "__version__", "99")
+    with pytest.raises(oc.InputChangedError, match=f"made by outcore {oc.__version__}"):
         oc.save(gate.over(oc.open(source)), out)
 
 
@@ -155,10 +163,11 @@ def test_an_input_that_is_out_of_reach_for_a_while_costs_no_tiles(source, gate, 
     gate.hold(after=8)
     run = oc.submit(gate.over(oc.open(source)), out, max_tile=16, threads=1)
     gate.held()
-    moved = source.rename(source.with_name("away"))
+    folder = source.parent
+    moved = folder.rename(folder.with_name(f"{folder.name}-away"))
     gate.open()
     with pytest.raises(oc.InputChangedError, match=r"a\.npy"):
         run.result(TIMEOUT)
-    moved.rename(source)
+    moved.rename(folder)
     assert watched_save(gate.over(oc.open(source)), out).tiles_resumed == 9
     assert not job_folder(out).exists()

@@ -10,19 +10,12 @@ import pytest
 import outcore as oc
 from cases import CASES
 from outcore.graph.core.node import Leaf, Node, Stage, ancestors
-from outcore.graph.core.shortcut import Shortcut
 from outcore.scheduling.identity.identify import identify
 from outcore.storage.source import Data
 
 A = np.array([[4.0, 1, 0], [1, 5, 2], [0, 2, 6]], "f4")
 B, IDS = A[::-1] / 7, np.array([0, 0, 2])
 CODES = np.array([[1, 200, 3]], "u1")
-# These are left out on purpose, since each follows from the name or from the op that holds it.
-IMPLIED = {
-    "Function": {"cost", "temporary_bytes", "compiled", "quantizes", "uses_out"},
-    "Reduction": {"counted", "takes_complex"},
-    "ProductRule": {"measured", "trusts_patterns"},
-}
 
 
 def list_op_classes(kind=Node):
@@ -52,7 +45,7 @@ def vary(value):
             yield from ((*value[:at], other, *value[at + 1 :]) for other in vary(item))
     elif dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
-            if is_recorded(field) and field.name not in IMPLIED.get(type(value).__name__, ()):
+            if is_recorded(field):
                 others = vary(getattr(value, field.name))
                 yield from (change(value, field.name, other) for other in others)
     elif callable(value):
@@ -73,12 +66,11 @@ def change(original, name, value):
 
 
 def is_recorded(field):
-    return field.metadata.get("identity") != "never"
+    return not field.metadata.get("is_check")
 
 
 def test_no_field_of_any_op_class_is_left_out():
-    # A shortcut is identified by its recorded branch alone, which tests/api/test_fitting.py checks.
-    for kind in (each for each in list_op_classes() if not issubclass(each, Leaf | Shortcut)):
+    for kind in (each for each in list_op_classes() if not issubclass(each, Leaf)):
         blank, fields = object.__new__(kind), dataclasses.fields(kind)
         vars(blank).update({field.name: "blank" for field in fields})
         for field in filter(is_recorded, fields):
@@ -88,7 +80,7 @@ def test_no_field_of_any_op_class_is_left_out():
 def test_each_field_of_each_node_changes_the_identity(samples):
     for sample in samples:
         before = identify([sample], ())
-        assert "doubt" not in before
+        assert not before.doubt
         for field in filter(is_recorded, dataclasses.fields(sample)):
             for other in vary(getattr(sample, field.name)):
                 after = identify([change(sample, field.name, other)], ())
@@ -98,12 +90,6 @@ def test_each_field_of_each_node_changes_the_identity(samples):
 def test_a_parameter_of_an_unknown_type_is_an_error():
     with pytest.raises(TypeError, match="list has no identity"):
         identify([change(oc.tril(A)._node, "k", [0])], ())
-
-
-def test_a_renamed_class_can_keep_its_identity():
-    node = oc.tril(A)._node
-    renamed = type("Lower", (type(node),), {"identity_name": "Tril"})
-    assert identify([renamed(**node.arguments())], ()) == identify([node], ())
 
 
 QUANTIZED = oc.QuantizedTensor(CODES, -1, 2)

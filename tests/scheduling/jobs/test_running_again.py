@@ -2,13 +2,15 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from faults import TIMEOUT, chunks, interrupted_save, job_folder, matrix, watched_save
 
 import outcore as oc
-from outcore.scheduling.jobs import job, save
+from outcore.scheduling.identity import identify
+from outcore.scheduling.jobs import save
 
 pytestmark = pytest.mark.filterwarnings("error::outcore.OutcoreWarning")
 DOUBT = "the function f uses a thing that cannot be fingerprinted"
@@ -18,7 +20,7 @@ DOUBT = "the function f uses a thing that cannot be fingerprinted"
 def doubt(monkeypatch):
     """Gives the call from which on every identity is in doubt."""
     real = save.identify
-    return lambda: monkeypatch.setattr(save, "identify", lambda *a: real(*a) | {"doubt": DOUBT})
+    return lambda: monkeypatch.setattr(save, "identify", lambda *a: replace(real(*a), doubt=DOUBT))
 
 
 @pytest.fixture
@@ -26,11 +28,11 @@ def scaled(tmp_path, monkeypatch):
     """Gives tensors that differ in their values and in nothing that an identity can hold."""
     real = save.identify
 
-    def identify(*arguments):
-        identity = {name: part for name, part in real(*arguments).items() if name != "doubt"}
-        return identity | {"functions": [[name, "same"] for name, _ in identity["functions"]]}
+    def forget_functions(*arguments):
+        identity = real(*arguments)
+        return replace(identity, functions=[[name, "same"] for name, _ in identity.functions])
 
-    monkeypatch.setattr(save, "identify", identify)
+    monkeypatch.setattr(save, "identify", forget_functions)
     return lambda factor: oc.map_blocks(lambda block: block * factor, np.arange(3.0))
 
 
@@ -57,19 +59,34 @@ def test_a_job_in_doubt_reuses_no_tile(gate, out, doubt):
         assert watched_save(tensor, out).tiles_resumed == 0
 
 
-def test_only_a_released_result_is_known_by_its_functions_names(out, doubt, monkeypatch):
-    def tensor(factor):
-        return oc.map_blocks(lambda block: block * factor, np.arange(3.0))
-
-    oc.save(tensor(2), newer := out.with_name("newer.zarr"))
+@pytest.mark.parametrize("name", ["out.zarr", "out.npy", "out.mtx"])
+@pytest.mark.parametrize("is_doubted", [False, True])
+def test_another_versions_result_opens_and_is_replaced_only_on_request(
+    name, is_doubted, doubt, tmp_path, monkeypatch
+):
+    if is_doubted:
+        doubt()
     with monkeypatch.context() as patch:
-        patch.setattr(job, "__version__", "0.1.0")
-        oc.save(tensor(2), out)
-    doubt()
-    with pytest.warns(oc.OutcoreWarning, match=DOUBT):
-        assert oc.save(tensor(3), out).compute().tolist() == [0, 3, 6]
-    with pytest.raises(oc.OutputExistsError):
-        oc.save(tensor(3), newer)
+        patch.setattr(identify, "__version__", "0.0.7")
+        oc.save(oc.eye(3) + 1, out := tmp_path / name)
+    with pytest.raises(oc.OutputExistsError, match=r"\(0\.0\.7\).*oc\.open.*overwrite=True"):
+        oc.save(oc.eye(3) + 1, out)
+    assert oc.open(out).sum().item() == 12
+    assert watched_save(oc.eye(3) + 1, out, overwrite=True).tiles_computed
+
+
+@pytest.mark.parametrize("name", ["out.zarr", "out.npy"])
+def test_overwrite_makes_a_finished_result_again_and_newer(name, tmp_path):
+    oc.save(oc.eye(3) + 1, out := tmp_path / name)
+    assert watched_save(oc.eye(3) + 1, out) is None
+    (later := tmp_path / "later").touch()
+    assert watched_save(oc.eye(3) + 1, out, overwrite=True).tiles_computed
+    assert out.stat().st_mtime_ns >= later.stat().st_mtime_ns
+
+
+def test_overwrite_resumes_an_unchanged_unfinished_job(gate, out):
+    interrupted_save(tensor := gate.over(oc.asarray(matrix())), gate, out)
+    assert watched_save(tensor, out, overwrite=True).tiles_resumed == 3
 
 
 def test_a_store_made_again_by_a_function_is_a_new_input(scaled, tmp_path, out):
@@ -87,9 +104,11 @@ def test_a_store_made_again_by_ops_is_a_new_input_only_in_a_new_version(tmp_path
 
     oc.save(make_again() + 1, out)
     assert watched_save(make_again() + 1, out) is None
-    monkeypatch.setattr(job, "__version__", "99")
+    with monkeypatch.context() as patch:
+        patch.setattr(identify, "__version__", "99")
+        newer = make_again()
     with pytest.raises(oc.OutputExistsError, match=r"up\.zarr changed"):
-        oc.save(make_again() + 1, out)
+        oc.save(newer + 1, out)
 
 
 def test_a_store_that_a_function_made_is_mended_under_its_own_stamp(gate, out):

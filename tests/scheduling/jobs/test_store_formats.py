@@ -9,8 +9,6 @@ from faults import HERE, matrix, watched_save
 
 import outcore as oc
 from helpers import dense
-from outcore.storage.files.locate import locate
-from outcore.storage.tiles import metadata
 
 # The stores in this folder are never made again: they stand for files that users hold.
 FORMAT_1 = HERE / "stores" / "format-1"
@@ -60,17 +58,3 @@ def test_xarray_reads_a_factor_whose_zero_tiles_are_not_stored(out):
     assert not (out / "factor" / "c" / "0" / "1").exists()
     factor = xarray.open_zarr(out, consolidated=False, chunks=None)["factor"]
     np.testing.assert_array_equal(factor.values, stored.compute())
-
-
-def test_a_store_whose_recorded_limits_no_longer_do_is_made_again(out):
-    doubled = 2 * oc.asarray(matrix())
-    oc.save(doubled, out)
-    store = metadata.open_store(locate(out))
-    job = store.notes["job"]
-    metadata.finish(
-        store, {"job": job | {"outcore": "0.1.0", "tiling": job["tiling"] | {"memory": 1}}}
-    )
-    (out / "c/0/0").unlink()
-    with pytest.raises(oc.InputChangedError, match=r"cannot be mended.*overwrite=True"):
-        oc.save(doubled, out)
-    np.testing.assert_array_equal(oc.save(doubled, out, overwrite=True).compute(), 2 * matrix())

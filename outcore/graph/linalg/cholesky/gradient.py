@@ -20,7 +20,6 @@ from outcore.graph.array.rearrange import concatenate
 from outcore.graph.array.views import Needs, Transpose
 from outcore.graph.core import cost
 from outcore.graph.core.node import Fused, Node, node
-from outcore.graph.core.shortcut import Shortcut
 from outcore.graph.linalg.cholesky.op import LogDetGradient, cho_inverse, differentiate_factor
 from outcore.graph.linalg.matmul.op import MatMul, matmul
 from outcore.graph.linalg.matrices import Diagonal, Tril
@@ -34,7 +33,7 @@ _add_up = partial(fold_left, partial(ufunc, np.add))
 
 def differentiate_matrix(factor: Node, upstream: Node) -> Node:
     """Return the gradient for the matrix whose factor, lazy or stored, is `factor`."""
-    general, terms = differentiate_factor(factor, upstream), _list_terms(upstream)
+    terms = _list_terms(upstream)
     own = [t for t in terms if isinstance(t, LogDetGradient) and t.argument_id == id(factor)]
     shares = [_differentiate_logdet(factor, term) for term in own]
     rest = [term for term in terms if term not in own]
@@ -44,7 +43,7 @@ def differentiate_matrix(factor: Node, upstream: Node) -> Node:
         if not {first, second} & paired and _are_alike(u.rhs, w) and _are_alike(x.rhs, z):
             paired |= {first, second}
             shares.append(_multiply_thin(u, x))
-    return Shortcut(general, _add_up(shares)) if len(paired) == len(rest) else general
+    return _add_up(shares) if len(paired) == len(rest) else differentiate_factor(factor, upstream)
 
 
 def _list_terms(total: Node) -> list[Node]:
@@ -82,6 +81,9 @@ class _ThinProduct(Fused):
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
         return blocks[0] @ blocks[1].conj().T
+
+    def gradient(self, upstream: Node, position: int) -> Node:
+        return matmul(adjoint(upstream), self.left) if position else matmul(upstream, self.right)
 
 
 def _multiply_thin(u: Node, x: Node) -> Node:
