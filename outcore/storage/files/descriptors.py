@@ -1,7 +1,8 @@
-"""The system's calls on open files, in a form that Windows has too."""
+"""The system's calls on files, in a form that Windows has too."""
 
 from __future__ import annotations
 
+import ctypes
 import io
 import os
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def read_at(descriptor: int, buffers: Sequence[Any], offset: int) -> int:
@@ -45,3 +47,13 @@ def sync_path(path: str) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def exchange_paths(first: str, second: str) -> bool:
+    """Swap two files or folders in one step, and say if that worked. NFS does not offer it."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if rename is None:
+        return False
+    sys.audit("os.rename", first, second, -1, -1)
+    paths = _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second)
+    return rename(*paths, _RENAME_EXCHANGE) == 0

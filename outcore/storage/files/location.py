@@ -6,7 +6,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, ClassVar, NamedTuple, Self
 
@@ -160,6 +160,10 @@ class Location(ABC):
     def make_folder(self) -> None:
         """Make this folder and those above it, unless they exist."""
 
+    def make_private_folder(self) -> None:
+        """As `make_folder`, but other users cannot enter this one, if the storage has modes."""
+        self.make_folder()
+
     @abstractmethod
     def put(self, name: str, parts: Iterable[Any], size: int = 0) -> None:
         """Make the file `name` below this folder from buffers, all at once or not at all.
@@ -183,8 +187,18 @@ class Location(ABC):
         """
         return lambda: None
 
+    def lock_folder(self) -> AbstractContextManager[None]:
+        """Wait until no other caller holds this folder, and hold it, if the storage has locks."""
+        return nullcontext()
+
     def sync(self) -> None:  # noqa: B027
         """Make this file, or everything in this folder, survive a power cut."""
+
+    def sync_name(self) -> None:  # noqa: B027
+        """Make this name, and the others in its folder, survive a power cut."""
+
+    def inherit_permissions(self, old: Self) -> None:  # noqa: B027
+        """Give this the permissions of `old`, which it will replace, if the storage has modes."""
 
     def device(self) -> int | None:
         """Return the number of the disk that holds this path, or None if there is no disk."""
@@ -212,8 +226,8 @@ class Location(ABC):
     def publish(self, target: Self, aside: Self, markers: Collection[str]) -> None:
         """Put this file or folder at `target`, in steps that can be repeated after a crash.
 
-        What was at `target` is removed or moved to `aside`. A reader never finds `markers` in an
-        incomplete folder.
+        What was at `target` is removed, moved to `aside`, or left here in exchange. A reader never
+        finds `markers` in an incomplete folder.
         """
 
     def is_published_at(self, target: Self, markers: Collection[str]) -> bool:

@@ -85,6 +85,16 @@ class SftpLocation(RemoteLocation):
             self.parent.make_folder()
             self.request(make)
 
+    def make_private_folder(self) -> None:
+        if not self.exists():
+            self.parent.make_folder()
+            self.request(lambda fs, path: self.exists() or fs.ftp.mkdir(path, 0o700))
+
+    def inherit_permissions(self, old: Self) -> None:
+        mode = old.request(lambda fs, path: fs.ftp.stat(path).st_mode)
+        if stat.S_ISDIR(mode):
+            self.request(lambda fs, path: fs.ftp.chmod(path, stat.S_IMODE(mode) | stat.S_IRWXU))
+
     def _put_whole(self, data: bytes) -> None:
         call_patiently(lambda: self._put_parts([data]), remote.REQUEST_PAUSES)
 

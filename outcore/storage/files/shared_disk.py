@@ -7,8 +7,8 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import filelock
 
@@ -61,3 +61,18 @@ def _try_flock(path: str) -> None:
 
         with open(path, "ab") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@contextmanager
+def lock_folder(path: str) -> Iterator[None]:
+    """Wait for a folder's lock, if it can have one. Its readers would meet a lock file."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                # Closing would not unlock it if another thread has forked meanwhile.
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        yield
