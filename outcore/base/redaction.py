@@ -6,14 +6,26 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
-_URL_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\")]*")
+# pathlib leaves one slash of the two. The punctuation that follows a URL is not part of it.
+_URL = re.compile(r"\b\w\w+:/\S*[^\s'\")\],;:.]")
+_LOGIN = re.compile(
+    r"""(?<=\w\w)(?<!abfs)(?<!abfss)(?<!\baz)  # Azure puts a container's name before the @.
+    (://?)
+    (?: [^/?]* | [^/?:@[]+ : (?!\d+[/?]|:) [^@]* ) @  # A password may hold a slash.
+    """,
+    re.VERBOSE,
+)
 _SHORTEST_SECRET = 6
 
 
-def without_secrets(text: str, storage_options: Mapping[str, Any] | None) -> str:
-    """Hide the logins, queries and storage options that other libraries' errors may quote."""
-    text = _URL_QUERY.sub(r"\1", _URL_LOGIN.sub("", text))
+def redact_url(url: str) -> str:
+    """Return a URL without its login and its query."""
+    return _LOGIN.sub(r"\1", url).partition("?")[0]
+
+
+def without_secrets(text: str, storage_options: Mapping[str, Any] | None = None) -> str:
+    """Hide the logins and queries of the URLs in a text, and the storage options that it quotes."""
+    text = _URL.sub(lambda url: redact_url(url[0]), text) if ":/" in text else text
     for secret in _list_texts(storage_options):
         text = text.replace(secret, "***")
     return text

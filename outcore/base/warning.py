@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from outcore.base.errors import OutcoreWarning
+from outcore.base.redaction import without_secrets
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = _PACKAGE, os.path.dirname(os.__file__) + os.sep + "contextlib.py"
@@ -21,6 +22,7 @@ def warn(message: str) -> None:
 
     Tasks' messages are merged by their text, so a message must not name a tile or a position.
     """
+    message = without_secrets(message)
     if (collected := _collected.get()) is not None:
         collected.add(message)
         return

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from outcore.base.redaction import without_secrets
 from outcore.cli import signals
 from outcore.cli.signals import Stopped
 
@@ -27,7 +28,7 @@ _REMEDIES = {
     "pass a.conj().mT": "store its conjugate transpose instead",
     "pass oc.tril(a)": "the factor is right too",
     "convert the data with .astype to": "store the data as",
-    "Pass decode=True": "In Python, pass decode=True",
+    "; pass decode=": "; in Python, pass decode=",
 }
 
 
@@ -41,6 +42,8 @@ class PlainFailures(click.Group):
         except (click.exceptions.Exit, BrokenPipeError):
             raise
         except (Exception, Stopped) as error:
+            if isinstance(error, click.ClickException):  # click quotes the arguments as typed.
+                error.message = without_secrets(error.message)
             if report_failure := ctx.meta.get("report_failure"):
                 report_failure(error)
             if ctx.params["traceback"] or isinstance(error, click.ClickException):
@@ -71,7 +74,7 @@ def _print_warnings_plainly() -> Iterator[None]:
 def _describe(error: BaseException) -> str:
     from outcore.base.errors import OutcoreError, OutcoreWarning
 
-    text = str(error)
+    text = without_secrets(str(error))
     if not isinstance(error, OutcoreError | OutcoreWarning | OSError | Stopped):
         text = f"unexpected {type(error).__name__}: {text}; `outcore --traceback ...` shows where"
     unstarted = ["Run the same command again to resume"] if isinstance(error, Stopped) else []

@@ -115,6 +115,8 @@ def start_sftp(folder):
     (folder / "config").write_text("".join(f"{k} {v}\n" for k, v in settings.items()))
     (folder / "served").mkdir()
     options = {"key_filename": str(folder / "user"), "allow_agent": False, "look_for_keys": False}
+    (folder / "known").write_text(f"[127.0.0.1]:{port} {(folder / 'host.pub').read_text()}")
+    options["known_hosts"] = str(folder / "known")
     with running([sshd, "-De", "-f", folder / "config"], folder / "log", lambda: listens(port)):
         yield Store(f"sftp://{getpass.getuser()}@127.0.0.1:{port}{folder}/served", options, faults)
 

@@ -1,17 +1,15 @@
 """What servers send is checked, and their files are known by an ETag or a time."""
 
 import functools
-import http.server
 import json
 import os
-import threading
-from contextlib import contextmanager
 
 import fsspec
 import numpy as np
 import pytest
 import scipy.io
 from fsspec.implementations.memory import MemoryFileSystem
+from web_server import HonoursRanges, IgnoresRanges, serve_folder
 
 import outcore as oc
 from outcore.scheduling.jobs.save import Saving
@@ -21,50 +19,13 @@ pytest.importorskip("aiohttp")
 VALUES = np.arange(1000.0)
 
 
-class IgnoresRanges(http.server.SimpleHTTPRequestHandler):
-    """What `python -m http.server` runs."""
-
-    def log_message(self, *arguments):
-        pass
-
-
-class HonoursRanges(IgnoresRanges):
-    shift = missing = 0
-
-    def do_GET(self):
-        # Like a server that compresses, it ignores the range unless told to send the plain bytes.
-        if "Range" not in self.headers or self.headers["Accept-Encoding"] != "identity":
-            return super().do_GET()
-        with open(self.translate_path(self.path), "rb") as file:
-            data = file.read()
-        first, last = self.headers["Range"].removeprefix("bytes=").split("-")
-        part = slice(int(first), int(last) + 1) if first else slice(-int(last), None)
-        if not (span := range(len(data))[part]):
-            return self.send_error(416)
-        start, stop = span.start - self.shift, span.stop - self.shift - self.missing
-        self.send_response(206)
-        self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{len(data)}")
-        self.send_header("Content-Length", str(stop - start))
-        self.end_headers()
-        self.wfile.write(data[start:stop])
-
-
 @pytest.fixture
 def serve(tmp_path):
     np.save(tmp_path / "a.npy", VALUES)
     (tmp_path / "digits").write_bytes(b"0123456789")
-
-    @contextmanager
-    def serve(handler, **settings):
-        handler = functools.partial(type("Handler", (handler,), settings), directory=tmp_path)
-        with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-            try:
-                yield f"http://127.0.0.1:{server.server_port}"
-            finally:
-                server.shutdown()
-
-    return serve
+    for name in ("a.npy", "digits"):  # Opening a file of this very second would wait.
+        os.utime(tmp_path / name, (0, 0))
+    return functools.partial(serve_folder, tmp_path)
 
 
 def read(url, offset, length):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
 from outcore.base.errors import InvalidArgumentError, MissingFileError
+from outcore.storage.files.gcs import GcsLocation
 from outcore.storage.files.http import HttpLocation
 from outcore.storage.files.local import LocalLocation
 from outcore.storage.files.location import Location
@@ -19,6 +21,7 @@ _BY_SCHEME: dict[str, type[RemoteLocation]] = {
     **dict.fromkeys(["http", "https"], HttpLocation),
     **dict.fromkeys(["s3", "s3a"], S3Location),
     **dict.fromkeys(["az", "abfs", "abfss"], AzureLocation),
+    **dict.fromkeys(["gs", "gcs"], GcsLocation),
     **dict.fromkeys(["sftp", "ssh"], SftpLocation),
 }
 
@@ -34,12 +37,29 @@ def locate(
         text = unquote(text.removeprefix("file://"))
         text = text[1:] if os.path.splitdrive(text[1:])[0] else text  # As in file:///C:/data.
     elif "://" in text:
-        kind = _BY_SCHEME.get(text.partition("://")[0], RemoteLocation)
-        return kind(text.rstrip("/"), dict(storage_options or {}))
+        return _locate_url(text, dict(storage_options or {}), op)
     # To the system, `link/..` is the folder above the link's target, not the one that holds it.
     climbed, up, rest = os.path.expanduser(text).rpartition("/../")
     start = os.path.realpath(climbed + up) + "/" if up else ""
     return LocalLocation(os.path.abspath(start + rest))
+
+
+def _locate_url(url: str, options: dict[str, Any], op: str) -> RemoteLocation:
+    kind = _BY_SCHEME.get(url.partition("://")[0], RemoteLocation)
+    # A signature may end in a slash.
+    location = kind(url if kind is HttpLocation and "?" in url else url.rstrip("/"), options)
+    # A parser would take the start of such a password for a port, and quote it.
+    if re.search(r"://[^/?:@\[]+:(?!\d+[/?]|:)[^@]*[/?#][^@]*@", url):
+        raise InvalidArgumentError(
+            f"{op}: the password of {location} holds /, ? or #; give it in storage_options"
+        )
+    inner = re.search(r"::(sftp|ssh)://", url)
+    if inner and "host_key_policy" not in options.get(inner[1], {}):
+        raise InvalidArgumentError(
+            f"{op}: in a chain such as {location}, fsspec trusts any host; give the {inner[1]} URL "
+            f'alone or, to trust it, the option {inner[1]}={{"host_key_policy": "auto_add"}}'
+        )
+    return location
 
 
 def locate_all(

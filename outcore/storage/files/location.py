@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, ClassVar, NamedTuple, Self
 
 import numpy as np
+
+from outcore.base.redaction import redact_url
 
 PARTIAL_SUFFIX = ".partial"
 JOB_SUFFIX = ".outcore-job"
@@ -74,7 +75,7 @@ class Location(ABC):
         return replace(self, path=f"{self.path}/{name}")
 
     def __repr__(self) -> str:
-        return re.sub(r"(?<=://)[^/]*@|\?.*", "", self.path) if "://" in self.path else self.path
+        return redact_url(self.path) if "://" in self.path else self.path
 
     @property
     def name(self) -> str:
@@ -89,8 +90,12 @@ class Location(ABC):
     def parents(self) -> Iterator[Self]:
         """Yield the folders above this, nearest first, as far as the root or the bucket."""
         folder = self
-        while "/" in folder.path.split("://")[-1].strip("/"):
+        while "/" in repr(folder).split("://")[-1].strip("/"):
             yield (folder := folder.parent)
+
+    def hash_address(self) -> str:
+        """Return what tells this location from others that have the same text form."""
+        return ""
 
     def nearest_existing(self) -> Self:
         """Return this location or, if a disk has nothing here, the nearest folder above it."""

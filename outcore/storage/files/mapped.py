@@ -48,7 +48,7 @@ class _WritableMap(OpenedFile):
         now = OpenedFile.record(self.location)
         if now.inode != self.inode:
             raise make_change_error(self.location)
-        return *now.stat, *_hash_if_in_memory(self.location)
+        return *now.stat, now.touched, now.sample, *_hash_if_in_memory(self.location)
 
 
 def record_flushed(location: Location) -> OpenedFile:

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import glob
 import itertools
+import re
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from typing import Any, BinaryIO, Self, TypeVar
+
+import xxhash
 
 from outcore.base.errors import (
     InvalidArgumentError,
@@ -16,6 +22,8 @@ from outcore.base.errors import (
     OutcoreError,
     UnsupportedError,
 )
+from outcore.base.extras import require
+from outcore.base.redaction import without_secrets
 from outcore.base.retrying import call_patiently
 from outcore.storage.files.location import Location, RangeReader, Stat
 from outcore.storage.files.ranged_file import open_ranged
@@ -31,6 +39,12 @@ _VERSION_KEYS = (
     *("ETag", "etag", "mtime", "updated", "created"),
     *("Last-Modified", "modify", "modificationTime"),
 )
+_PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
+# These parameters change when a signed URL of S3, Google or Azure is renewed.
+_SIGNATURE = re.compile(
+    r"(?i)(?<=[?&])x-(amz|goog)-(signature|date|expires|credential|security-token)=[^&]*"
+)
+_AZURE_SIGNATURE = re.compile(r"(?<=[?&])(sig|st|se|skt|ske)=[^&]*")
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,6 +52,15 @@ class RemoteLocation(Location):
     """A URL, with the `storage_options` that give access to it."""
 
     options: Mapping[str, Any] = field(default_factory=dict, compare=False)
+
+    def hash_address(self) -> str:
+        # A short password could be found again from its hash.
+        address = _SIGNATURE.sub("", _PASSWORD.sub(r"\1@", self.path))
+        if re.search(r"[?&]sv=\d{4}-", address):
+            address = _AZURE_SIGNATURE.sub("", address)
+        # These options say which server or which file is meant.
+        names = "endpoint_url", "account_name", "host", "port", "params"
+        return xxhash.xxh3_128_hexdigest(repr([address, *map(self.options.get, names)]).encode())
 
     def request(self, action: Callable[[Any, str], T]) -> T:
         """Call `action` with the fsspec filesystem and this path in it, again if the store fails.
@@ -52,14 +75,25 @@ class RemoteLocation(Location):
         return call_patiently(attempt, REQUEST_PAUSES)
 
     def _connect(self) -> tuple[Any, str]:
+        try:
+            return self._open_filesystem()
+        except OutcoreError:
+            raise
+        except ImportError as error:
+            raise MissingExtraError(f"{self}: {self._quote(error)}") from None
+        except (ValueError, TypeError) as error:
+            raise InvalidArgumentError(f"{self}: {self._quote(error)}") from None
+
+    def _open_filesystem(self) -> tuple[Any, str]:
         import fsspec
 
-        try:
-            return fsspec.url_to_fs(self.path, **self._list_backend_options())
-        except ImportError as error:
-            raise MissingExtraError(f"{self}: {error}") from error
-        except (ValueError, TypeError) as error:
-            raise InvalidArgumentError(f"{self}: {error}") from error
+        return fsspec.url_to_fs(self.path, **self._list_backend_options())
+
+    def _quote(self, error: object) -> str:
+        """Return a client library's text without the credentials that it may hold."""
+        text = str(error).replace(self.path, str(self))
+        # Some libraries quote a path without its scheme, or the query alone.
+        return without_secrets(text, {**self.options, "?": self.path.partition("?")[2]})
 
     def _list_backend_options(self) -> dict[str, Any]:
         return {**self.options, "use_listings_cache": False}
@@ -72,12 +106,11 @@ class RemoteLocation(Location):
             raise
         except OSError as error:
             if error.errno:
-                error.filename = str(self)
-                raise
+                raise OSError(error.errno, self._quote(error.strerror), str(self)) from None
             # A store's "Access Denied" or "Forbidden" does not say to what.
             kinds = FileNotFoundError, PermissionError, ConnectionError
             kind = next((each for each in kinds if isinstance(error, each)), ConnectionError)
-            raise kind(f"{self}: {str(error).replace(self.path, str(self))}") from None
+            raise kind(f"{self}: {self._quote(error)}") from None
         except Exception as error:
             fault = describe_fault(error)
             raise type(fault)(f"{self}: {fault}") from None
@@ -136,8 +169,10 @@ class RemoteLocation(Location):
 
     def list_matches(self) -> list[Self]:
         def match(fs: Any, path: str) -> list[Self]:
-            start = self.path.removesuffix(path)
-            return [replace(self, path=start + name) for name in sorted(fs.glob(path))]
+            # A backend may rewrite the start of a URL, as Azure's does with container@account.
+            start = len(re.split(r"[*?[]", path)[0].rpartition("/")[0])
+            urls = (self.path.replace(path[start:], name[start:], 1) for name in fs.glob(path))
+            return [replace(self, path=url) for url in sorted(urls)]
 
         return self.request(match)
 
@@ -262,6 +297,10 @@ class RemoteLocation(Location):
 class AzureLocation(RemoteLocation):
     """A blob that adlfs reaches."""
 
+    def _open_filesystem(self) -> tuple[Any, str]:
+        require("adlfs", "azure", f"Opening {self}")
+        return super()._open_filesystem()
+
     def fetch_ranges(
         self, fs: Any, path: str, starts: list[int], stops: list[int | None]
     ) -> list[bytes | BaseException]:
@@ -292,11 +331,27 @@ def describe_fault(error: BaseException) -> OSError:
         return PermissionError(f"the server denies access (HTTP {status})")
     if status in (404, 410):
         return FileNotFoundError(f"the server has no such file (HTTP {status})")
+    if not status and re.search("Credential|Authentication", type(error).__name__):
+        return PermissionError(f"logging in failed ({type(error).__name__})")
     what = f"HTTP {status}" if status else type(error).__name__
     return ConnectionError(f"the server is unavailable ({what})")
 
 
 def read_stat(info: Mapping[str, Any]) -> Stat:
     """Find a file's size and version among the facts that fsspec gives of it."""
+    # Where times are kept to the second, a second write within that second would not show.
+    if -1 < (age := time.time() - _find_whole_second(info)) < 1:
+        time.sleep(1 - age)
     versions = (info[key] for key in _VERSION_KEYS if info.get(key) is not None)
     return Stat(info["size"], str(next(versions, "")).strip('"'))
+
+
+def _find_whole_second(info: Mapping[str, Any]) -> float:
+    """Return a file's time if HTTP, FTP or SFTP gives it, or else 0."""
+    with suppress(ValueError):
+        if "Last-Modified" in info:
+            return parsedate_to_datetime(info["Last-Modified"]).timestamp()
+        if "modify" in info:
+            return datetime.strptime(info["modify"], "%Y%m%d%H%M%S").replace(tzinfo=UTC).timestamp()
+    changed = info.get("mtime")
+    return changed.timestamp() if isinstance(changed, datetime) and not changed.microsecond else 0

@@ -66,7 +66,9 @@ class RemoteReader(RangeReader):
 
 def find_status(error: BaseException | None) -> int | None:
     """Return the HTTP status that a client library's error carries, if any."""
-    return getattr(error, "status", None) or getattr(error, "status_code", None)
+    # These are aiohttp's, Azure's and gcsfs's names. aiohttp warns of the last one.
+    found = (getattr(error, name, None) for name in ("status", "status_code", "code"))
+    return next((status for status in found if isinstance(status, int)), None)
 
 
 def _batch_requests(ranges: Sequence[tuple[int, int]]) -> Iterator[list[tuple[int, list[int]]]]:

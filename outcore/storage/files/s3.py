@@ -21,9 +21,9 @@ _KEYS_PER_DELETION = 1000
 class S3Location(RemoteLocation):
     """A URL that s3fs reaches."""
 
-    def _connect(self) -> tuple[Any, str]:
+    def _open_filesystem(self) -> tuple[Any, str]:
         require("s3fs", "s3", f"Opening {self}")
-        return super()._connect()
+        return super()._open_filesystem()
 
     def _list_backend_options(self) -> dict[str, Any]:
         # With more concurrency, s3fs asks for a file's size before reading it.

@@ -23,17 +23,23 @@ _SILENT_SECONDS = 60
 class SftpLocation(RemoteLocation):
     """A URL that starts with sftp or ssh."""
 
-    def _list_backend_options(self) -> dict[str, Any]:
-        return dict(self.options)  # The backend hands every option to paramiko.
-
-    def _connect(self) -> tuple[Any, str]:
+    def _open_filesystem(self) -> tuple[Any, str]:
         paramiko = require("paramiko", "sftp", f"Opening {self}")
+        from outcore.storage.files.ssh import CheckedSftpFileSystem as Client
+
+        options = Client._get_kwargs_from_urls(self.path) | dict(self.options)
+        options |= options.pop(self.path.partition(":")[0], {})  # fsspec allows this nesting.
         try:
-            fs, path = super()._connect()
-        except (paramiko.AuthenticationException, paramiko.BadHostKeyException) as error:
+            fs = Client(**options)
+        except paramiko.BadHostKeyException as error:
+            raise PermissionError(
+                f"the host's key ({error.key.fingerprint}) is not the one in known_hosts, so no "
+                "login was sent; if the host has really changed its key, replace the old one there"
+            ) from None
+        except paramiko.AuthenticationException as error:
             raise PermissionError(f"logging in failed ({type(error).__name__})") from None
         fs.ftp.get_channel().settimeout(_SILENT_SECONDS)
-        return fs, path
+        return fs, fs._strip_protocol(self.path)
 
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:
@@ -42,9 +48,9 @@ class SftpLocation(RemoteLocation):
                 yield
         except OSError as error:
             if not isinstance(error, FileNotFoundError | PermissionError):
-                from fsspec.implementations.sftp import SFTPFileSystem
+                from outcore.storage.files.ssh import CheckedSftpFileSystem
 
-                SFTPFileSystem.clear_instance_cache()  # fsspec would reuse the lost connection.
+                CheckedSftpFileSystem.clear_instance_cache()  # It holds the lost connection.
             raise
 
     def is_file(self) -> bool:
@@ -66,7 +72,7 @@ class SftpLocation(RemoteLocation):
 
     def read_bytes(self) -> bytes:
         with self.ranges() as file:
-            return file.read(0, self.stat().size).tobytes()
+            return file.read(0, self._read_info()["size"]).tobytes()
 
     def fetch_ranges(
         self, fs: Any, path: str, starts: list[int], stops: list[int | None]

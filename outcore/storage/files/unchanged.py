@@ -75,7 +75,7 @@ class OpenedFile:
         """Return what changes with the contents, even if the modification time is put back."""
         self.check()
         if not isinstance(self.location, LocalLocation):
-            return tuple(self.stat)
+            return *self.stat, self.location.hash_address()
         now = OpenedFile.record(self.location)
         # Neither sign is enough alone: chmod moves the time, and some mounts renumber inodes.
         is_replaced = now.inode != self.inode and now.touched != self.touched

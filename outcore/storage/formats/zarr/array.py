@@ -12,7 +12,13 @@ import numpy as np
 import xxhash
 
 from outcore.base.dtypes import BFLOAT16, as_dtype
-from outcore.base.errors import FormatError, IntegrityError, OutcoreError, UnsupportedError
+from outcore.base.errors import (
+    FormatError,
+    IntegrityError,
+    InvalidArgumentError,
+    OutcoreError,
+    UnsupportedError,
+)
 from outcore.base.units import MiB
 from outcore.storage.files.unchanged import make_change_error
 from outcore.storage.formats.chunked import ChunkedArray
@@ -109,6 +115,10 @@ def _list_texts(names: Any) -> list[str]:
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
+def _list_keys(mapping: Any) -> list[str]:
+    return list(mapping) if isinstance(mapping, dict) else []
+
+
 class ZarrGroups(Hierarchy):
     """Each item's own metadata is read, since a consolidated copy can be stale."""
 
@@ -127,7 +137,24 @@ class ZarrGroups(Hierarchy):
         return None
 
     def children(self, key: str) -> list[str]:
-        return self.files.children(key)
+        return self.files.children(key) or self._list_consolidated(key)
+
+    def _list_consolidated(self, key: str) -> list[str]:
+        """Find the names below `key` in the root's consolidated metadata, as a web server needs."""
+        root = self._read_document("", "zarr.json")
+        holder = (
+            root.get("consolidated_metadata") if root else self._read_document("", ".zmetadata")
+        )
+        paths = holder.get("metadata") if isinstance(holder, dict) else None
+        prefix = child_key(key, "")
+        below = (path[len(prefix) :] for path in _list_keys(paths) if path.startswith(prefix))
+        return sorted({name.partition("/")[0] for name in below if not name.startswith(".")})
+
+    def explain_absence(self, key: str) -> None:
+        if key == "X" and not self.location.is_local and not self.children(""):
+            raise InvalidArgumentError(
+                f"{self.location} needs a key, and cannot be listed; give an array's name"
+            )
 
     def open_array(self, key: str) -> ZarrArray:
         document = (

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from outcore.base.errors import MissingFileError
 from outcore.storage.files.archive import Archive
-from outcore.storage.files.local import LocalLocation
 from outcore.storage.files.location import ZARR_METADATA_NAMES, Location, Stat
 from outcore.storage.files.unchanged import OpenedFile, describe_unversioned
 from outcore.storage.formats.groups import child_key
@@ -40,7 +39,8 @@ class FolderFiles:
 
     def versions(self, key: str) -> object:
         """What changes when any file below `key` does."""
-        return sorted((name, *stat) for name, stat in self._list_files(key).items())
+        files = sorted((name, *stat) for name, stat in self._list_files(key).items())
+        return self._below(key).hash_address(), files
 
     def count_files(self, key: str) -> int:
         """The number of files below `key`, or a huge number if the server cannot list them."""
@@ -75,7 +75,9 @@ def _walk(folder: str, prefix: str, above: tuple[str, ...] = ()) -> Iterator[tup
             yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
         elif entry.is_file():
             with suppress(FileNotFoundError):
-                yield prefix + entry.name, LocalLocation(entry.path).stat()
+                status = entry.stat()  # The modification time can be put back; the other cannot.
+                times = f"{status.st_mtime_ns} {status.st_ctime_ns}"
+                yield prefix + entry.name, Stat(status.st_size, times)
         elif entry.is_symlink():
             raise MissingFileError(
                 f"{entry.path} is a link to {os.readlink(entry.path)}, which does not exist, so "
