@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from itertools import product
 
 from outcore.api.tensor import Tensor
 from outcore.base.errors import FormatError
 from outcore.base.extras import require
 from outcore.storage.formats.labels import Labels
+from outcore.storage.formats.packing import CODING_NAMES
+
+_MEANING = "units", "calendar"
+_ANGLE = re.compile(r"degrees?_?(north|east|N|E)?")  # CF allows all these spellings.
 
 
 def combine_by_coordinates(parts: Sequence[Tensor], names: Sequence[str]) -> Tensor:
@@ -45,10 +51,14 @@ def combine_by_coordinates(parts: Sequence[Tensor], names: Sequence[str]) -> Ten
 def _check_alike(first: Labels, other: Labels, name: str) -> None:
     def describe(each: Labels) -> dict[str, object]:
         # Raw numbers that are packed differently do not mean the same, any more than other units.
-        meaning = ("units", "scale_factor", "add_offset", "_FillValue", "missing_value")
-        found = {key: str(each.attrs.get(key)) for key in meaning}
+        found = {key: str(each.attrs.get(key)) for key in (*_MEANING, *CODING_NAMES)}
+        # Times that could be decoded have no such attributes left.
+        for (name, labels), key in product(each.coords.items(), _MEANING):
+            text = str(labels.attrs.get(key))
+            found[f"{key} of {name}"] = "degrees" if _ANGLE.fullmatch(text) else text
         return {"variable": each.name, "dimensions": each.dims, **found}
 
+    model = describe(first)
     for what, value in describe(other).items():
-        if value != (expected := describe(first)[what]):
-            raise ValueError(f"{name} has the {what} {value}, and the first file has {expected}")
+        if value != (expected := model.get(what, value)):
+            raise ValueError(f"{name} has {value} as its {what}, and the first file has {expected}")

@@ -54,8 +54,8 @@ def open(
     In a Parquet, CSV or TSV table, `key` is a column, or a list of columns for a matrix. A folder,
     a list or a pattern gives the files' rows in turn. Text is imported at once, into scratch.
 
-    With `decode`, `scale_factor` and `add_offset` are applied, and missing values become NaN.
-    That is the default for NetCDF alone. A table's integers then become floats, and nulls NaN.
+    Packed values are scaled and missing ones become NaN, as the CF conventions say, unless `decode`
+    is False. Plain integers of NetCDF or of a table may have gaps only if it is True.
 
     >>> np.save("a.npy", np.arange(3))
     >>> oc.open("a.npy").compute()

@@ -37,7 +37,20 @@ def from_user(array: Any, op: str) -> sp.csr_array | None:
     if not matrix.has_canonical_format:
         matrix = matrix.copy()
         matrix.sum_duplicates()
+    if matrix.dtype.kind in "iu" and matrix.nnz < array.nnz:
+        _check_sums(array.tocoo(), matrix, op)
     return matrix
+
+
+def _check_sums(entries: sp.coo_array, sums: sp.csr_array, op: str) -> None:
+    # A sum that wrapped is off by a multiple of the type's range; rounding is far less.
+    true = sp.csr_array((entries.data.astype(np.float64), entries.coords), entries.shape)
+    error = (true - sums).tocoo()
+    if (wrapped := np.flatnonzero(abs(error.data) > 2.0 ** (8 * sums.dtype.itemsize - 1))).size:
+        raise InvalidArgumentError(
+            f"{op}: the duplicate entries at [{error.row[wrapped[0]]}, {error.col[wrapped[0]]}] "
+            f"overflow {sums.dtype} when summed; make the matrix with dtype=float"
+        )
 
 
 def to_pydata(matrix: sp.sparray) -> Any:

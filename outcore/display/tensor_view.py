@@ -14,6 +14,7 @@ from outcore.display.tile_picture import tile_picture
 from outcore.graph.core.leaves import Constant
 from outcore.graph.core.node import Node, ancestors
 from outcore.storage.formats.chunked import ChunkedArray
+from outcore.storage.formats.derived import Decoded
 from outcore.storage.tiles.layout import Tiles
 
 _MOST_FILES = 3
@@ -77,7 +78,7 @@ def _describe_tiles(node: Node) -> tuple[Grid | None, str]:
         grid = data.layout.grid
     elif node.pattern is not None:
         grid = node.pattern.grid
-    elif isinstance(data, ChunkedArray):
+    elif isinstance(data.stored if isinstance(data, Decoded) else data, ChunkedArray):
         grid = Grid.regular(node.shape, node.grain)
     else:
         return None, "chosen when a run is planned"

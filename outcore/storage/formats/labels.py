@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.extras import require
 from outcore.base.warning import warn
 from outcore.storage.formats import netcdf
-from outcore.storage.formats.derived import CODING, Decoded
+from outcore.storage.formats.derived import Decoded
 from outcore.storage.formats.groups import child_key
 from outcore.storage.formats.hdf5 import Hdf5Dataset
-from outcore.storage.formats.packing import decode_fill_value
+from outcore.storage.formats.packing import RANGE_NAMES, Coding, decode_fill_value
 from outcore.storage.formats.zarr.array import ZarrArray, ZarrGroups
 from outcore.storage.formats.zarr.files import FolderFiles, ZarrFiles
 from outcore.storage.formats.zarr.nodes import read_node
@@ -38,7 +38,8 @@ class Labels(NamedTuple):
 def read_attributes(data: Data) -> dict[str, Any]:
     """Read an array's attributes. Those that decoding has used up are left out."""
     if isinstance(data, Decoded):
-        return {k: v for k, v in read_attributes(data.stored).items() if k not in data.coding}
+        used = data.coding.attributes
+        return {k: v for k, v in read_attributes(data.stored).items() if k not in used}
     found: Mapping[str, Any] = {}
     if isinstance(data, netcdf.ClassicVariable):
         with netcdf.open_dataset(data.location, decode_cf=False) as dataset:
@@ -50,14 +51,24 @@ def read_attributes(data: Data) -> dict[str, Any]:
     return {name: value for name, value in found.items() if name not in _INTERNAL}
 
 
-def decode(data: Data) -> Data:
-    """Return `data` scaled and masked as its attributes say."""
-    attributes = read_attributes(data)
-    if not attributes.keys() & set(CODING):
+def decode(data: Data, as_floats: bool = False) -> Data:
+    """Return `data` scaled and masked as its attributes say.
+
+    NetCDF's plain integers become floats only with `as_floats`. Without it, a gap is an error.
+    """
+    attributes, is_ours = read_attributes(data), isinstance(data, TileStore)
+    if is_ours:  # Such a range came with an input's attributes, and results may well leave it.
+        attributes = {name: value for name, value in attributes.items() if name not in RANGE_NAMES}
+    is_netcdf = isinstance(data, netcdf.ClassicVariable | Hdf5Dataset) and data.is_netcdf
+    coding = Coding(data.label, data.dtype, attributes, is_netcdf, as_floats)
+    if coding.changes_nothing and (is_ours or not coding.attributes):
         return data
-    if not isinstance(data, Source) or data.sparse:
-        raise InvalidArgumentError(f"open: {data.label} is sparse; leave out decode=True")
-    return Decoded(data, attributes)
+    if not isinstance(data, Source) or data.sparse or data.notes.keys() & {"factor", "quantized"}:
+        raise InvalidArgumentError(
+            f"open: {data.label} has {' and '.join(coding.attributes)}, which apply only to a "
+            "plain dense array; pass decode=False for the stored numbers"
+        )
+    return Decoded(data, coding)
 
 
 def read_labels(data: Data) -> Labels:
@@ -81,23 +92,29 @@ def read_labels(data: Data) -> Labels:
 
 def _read_zarr_labels(files: ZarrFiles, key: str, attrs: Mapping[str, Any]) -> Labels:
     group, _, name = key.rpartition("/")
-    dataset = open_zarr_dataset(files, group)
+    # A server that cannot list the group still gives the coordinates that the array names.
+    item = ZarrGroups(files).find(key)
+    names = [name, *(item.list_coordinates() if item else ())]
+    dataset = open_zarr_dataset(files, group, names, decode_times=False)
     return _load_labels(dataset[name], attrs) if name in dataset.variables else Labels(attrs=attrs)
 
 
-def open_zarr_dataset(files: ZarrFiles, group: str = "") -> Any:
-    """Open, lazily, those arrays of a Zarr group whose dimensions have names."""
+def open_zarr_dataset(
+    files: ZarrFiles, group: str = "", known: Sequence[str] = (), **decoding: Any
+) -> Any:
+    """Open, lazily, those listed or `known` arrays of a Zarr group whose dimensions have names."""
     xarray = require("xarray", "netcdf", f"Reading the coordinates in {files.location}")
     from outcore.storage.formats.zarr.adapter import NamedArrays
 
     groups = ZarrGroups(files)
-    items = {name: groups.find(child_key(group, name)) for name in groups.children(group)}
+    names = sorted({*groups.children(group), *known})
+    items = {name: groups.find(child_key(group, name)) for name in names}
     named = {name: item for name, item in items.items() if item and item.dimensions}
     # A coordinate that is one number has no dimensions, and is found by the arrays that name it.
     scalars = {name for item in named.values() for name in item.list_coordinates()}
     store = NamedArrays(files, [n for n, item in items.items() if item and n in {*named, *scalars}])
     return xarray.open_zarr(
-        store, group or None, chunks=None, consolidated=False, decode_timedelta=False
+        store, group or None, chunks=None, consolidated=False, decode_timedelta=False, **decoding
     )
 
 

@@ -26,6 +26,7 @@ class ClassicVariable(FlatFile):
     """A variable of a classic file. Along the unlimited dimension, variables are interleaved."""
 
     key: str
+    is_netcdf = True
 
 
 @contextmanager
@@ -92,7 +93,9 @@ def _open_hdf5(file: OpenedFile, key: str) -> Hdf5Dataset:
     # A variable that shares its name with a dimension, and is not its coordinate, is renamed.
     renamed = f"{group}{slash}_nc4_non_coord_{name}"
     with open_file(file.location, file.stat.size) as opened:
-        return Hdf5Dataset(file, renamed if renamed in opened else key, opened)
+        variable = Hdf5Dataset(file, renamed if renamed in opened else key, opened)
+    variable.is_netcdf = True  # Files from before version 4.4 do not say so.
+    return variable
 
 
 def _open_classic(file: OpenedFile, key: str) -> ClassicVariable:
