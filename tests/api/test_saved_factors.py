@@ -115,11 +115,10 @@ def test_the_released_format_opens(name):
 
 
 @each_kind
-def test_only_a_factor_has_the_format_that_old_readers_refuse(convert, monkeypatch):
-    oc.save(oc.save(oc.cho_factor(convert(A)), "f.zarr").lower, "l.zarr")
+def test_a_store_in_a_newer_format_is_refused(convert, monkeypatch):
+    oc.save(oc.cho_factor(convert(A)), "f.zarr")
     assert zarr.open_array("f.zarr", mode="r")[:].any()
-    monkeypatch.setattr(metadata, "FORMAT_VERSION", 1)
-    assert isinstance(oc.open("l.zarr"), oc.Tensor)
+    monkeypatch.setattr(metadata, "FORMAT_VERSION", metadata.FORMAT_VERSION - 1)
     with pytest.raises(oc.OutcoreError, match="upgrade outcore"):
         oc.open("f.zarr")
 

@@ -116,8 +116,7 @@ def _find_obstacle(output: Output) -> str | None:
             "another path"
         )
     node, appearance = read_node(location), output.writer.appearance(output)
-    is_zarr_expected = (node and not node.is_outcores) or output.format.false_suffix(location)
-    if appearance is Appearance.FILE and is_zarr_expected and (node is None or node.is_tensor):
+    if appearance is Appearance.FILE and node and node.is_tensor and not node.is_outcores:
         return f"is Zarr, and its readers could not open {output.format.name}; use another path"
     if node is None or node.is_tensor:
         return None
@@ -146,14 +145,10 @@ def _find_obstacle(output: Output) -> str | None:
 
 
 def _find_file_obstacle(output: Output) -> str | None:
+    """No program that wrote a file would read the folder that took its place."""
     location = output.location
-    suffix = output.format.false_suffix(location)
-    if output.writer.appearance(output) is not Appearance.FILE:
-        # No program that wrote a file would read the folder that took its place.
-        suffix = PurePosixPath(location.name.lower()).suffix.removesuffix(".zarr")
-    elif location.read_mark() is not None:
-        return None
-    if suffix and location.stat().size:
+    suffix = PurePosixPath(location.name.lower()).suffix.removesuffix(".zarr")
+    if output.writer.appearance(output) is not Appearance.FILE and suffix and location.stat().size:
         return (
             f"is a {suffix} file, which its readers could not open if outcore wrote "
             f"{output.format.name} there; use another path"

@@ -105,7 +105,6 @@ class Saving:
             case Damaged(store, tiles):
                 self._mend(store, tiles)
             case Absent():
-                self._warn_of_false_suffix()
                 self._make()
             case Replaceable(is_unasked):
                 self._make(replaces_own=is_unasked)
@@ -185,14 +184,6 @@ class Saving:
         doubt = self.identity.doubt
         effect = f"to start afresh (it cannot resume, because {doubt})" if doubt else "to resume"
         return f"Run the same call or command again {effect}; `{clean}` gives the job up"
-
-    def _warn_of_false_suffix(self) -> None:
-        if suffix := self.output.format.false_suffix(self.output.location):
-            warn(
-                f"save: {self.output.location} is written in the format {self.output.format.name}, "
-                f"which programs that read {suffix} files cannot open; end the name in "
-                f"{(*self.output.format.suffixes, *self.output.format.tolerates)[0]}"
-            )
 
     def _adopt(self, imports: Mapping[str, list[int]] | None = None) -> None:
         self._is_resumed = True  # If adopting fails, the tiles that are there must be kept.

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
 
 from outcore.base.dtypes import widen
 from outcore.storage.files.location import Location
-from outcore.storage.formats.exporting import (
-    entry_capacity,
-    place_entries,
-    read_dense_blocks,
-    read_sparse_entries,
-)
+from outcore.storage.formats.exporting import entry_capacity, read_entries
 from outcore.storage.importing.sort import sort_on_disk
 from outcore.storage.importing.spill import Spill, steps
-from outcore.storage.source import Source, Triplets
+from outcore.storage.source import Source
 from outcore.storage.tiles.sparse import index_dtype
 
 _CHUNK = 2**18
@@ -31,7 +25,7 @@ def write_anndata_csr(
 
     capacity = entry_capacity(source, memory, "AnnData's CSR group")
     chunk = min(capacity, _CHUNK)
-    entries = (read_sparse_entries if source.sparse else _read_non_zeros)(source, capacity)
+    entries = read_entries(source, capacity)
     folder.make_folder()
     with sort_on_disk(
         entries, source.shape, widen(source.dtype), folder.path, capacity, source.label
@@ -78,9 +72,3 @@ def count_offsets(spill: Spill, rows: range, capacity: int) -> np.ndarray:
     for span in steps(entries, capacity):
         counts += np.bincount(spill.rows.read(span) - rows.start, minlength=len(rows))
     return entries.start + counts.cumsum() - counts
-
-
-def _read_non_zeros(source: Source, capacity: int) -> Iterator[Triplets]:
-    for region, block in read_dense_blocks(source, capacity):
-        rows, columns = np.nonzero(block)
-        yield place_entries(region, rows, columns, block[rows, columns])

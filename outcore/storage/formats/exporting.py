@@ -24,8 +24,21 @@ def entry_capacity(source: Source, memory: int, target: str) -> int:
     return capacity_of(max(memory - source.overhead, memory // 4) // 3, widen(source.dtype))
 
 
-def read_sparse_entries(source: Source, capacity: int) -> Iterator[Triplets]:
-    """Yield a sparse source's stored entries, at most `capacity` at a time."""
+def read_entries(source: Source, capacity: int) -> Iterator[Triplets]:
+    """Yield the stored entries, at most `capacity` at a time. A dense source's zeros are left out.
+
+    A sparse product that fills in is stored dense, so every sparse format must take both kinds.
+    """
+    return (_read_stored if source.sparse else _read_non_zeros)(source, capacity)
+
+
+def _read_non_zeros(source: Source, capacity: int) -> Iterator[Triplets]:
+    for region, block in read_dense_blocks(source, capacity):
+        rows, columns = np.nonzero(block)
+        yield place_entries(region, rows, columns, block[rows, columns])
+
+
+def _read_stored(source: Source, capacity: int) -> Iterator[Triplets]:
     pattern = source.pattern
     assert pattern is not None, "a sparse source has a pattern"
     for coord in pattern.occupied():

@@ -11,7 +11,7 @@ from outcore.base.dtypes import widen
 from outcore.base.regions import Shape
 from outcore.storage.files.location import Location
 from outcore.storage.formats.anndata import count_offsets
-from outcore.storage.formats.exporting import entry_capacity, read_sparse_entries
+from outcore.storage.formats.exporting import entry_capacity, read_entries
 from outcore.storage.formats.npy import npy_header
 from outcore.storage.importing.sort import sort_on_disk
 from outcore.storage.importing.spill import steps
@@ -20,9 +20,9 @@ from outcore.storage.tiles.sparse import index_dtype
 
 
 def write_sparse_npz(source: Source, path: Location, memory: int) -> None:
-    """Write a sparse source as `scipy.sparse.save_npz` writes an uncompressed CSR array."""
+    """Write a source as `scipy.sparse.save_npz` writes an uncompressed CSR array."""
     capacity, shape = entry_capacity(source, memory, "A .npz file"), source.shape
-    entries, dtype = read_sparse_entries(source, capacity), widen(source.dtype)
+    entries, dtype = read_entries(source, capacity), widen(source.dtype)
     with (
         sort_on_disk(entries, shape, dtype, path.parent.path, capacity, source.label) as spill,
         zipfile.ZipFile(path.path, "w") as archive,

@@ -22,7 +22,7 @@ from outcore.storage.formats.netcdf import CLASSIC, open_netcdf
 from outcore.storage.formats.npy import open_flat, open_npy
 from outcore.storage.formats.npz import open_npz
 from outcore.storage.formats.packing import warn_if_packed
-from outcore.storage.formats.tables.names import PARQUET_SUFFIXES, is_zarr
+from outcore.storage.formats.tables.names import PARQUET_SUFFIXES
 from outcore.storage.formats.zarr.array import ZarrGroups, open_zarr
 from outcore.storage.formats.zarr.files import FolderFiles, ZippedFiles
 from outcore.storage.source import Data
@@ -47,12 +47,12 @@ class Format:
             return open_flat(saved.location, saved.dtype, saved.shape)
         return self.open(saved.location, saved.key)
 
-    def false_suffix(self, location: Location) -> str | None:
+    def find_false_suffix(self, location: Location) -> str | None:
         """Return the ending of a name that says it is in another format than this, if any."""
         name = location.name.lower()
         if name.endswith((*self.suffixes, *self.tolerates)):
             return None
-        known = (*(s for each in FORMATS for s in each.suffixes), *_REFUSED, *_OTHER_PROGRAMS)
+        known = (*(s for each in FORMATS for s in each.suffixes), *_OTHER_PROGRAMS)
         return next((suffix for suffix in known if name.endswith(suffix)), None)
 
 
@@ -80,8 +80,8 @@ SAFETENSORS = Format("safetensors", safetensors.SUFFIXES, safetensors.open_safet
 # `open` takes these by another way, since text is imported and a key may be a list of columns.
 TABLES = (
     Format("parquet", PARQUET_SUFFIXES, None, writers.TableWriter()),
-    Format("csv", (".csv",), None, writers.TableWriter(",")),
-    Format("tsv", (".tsv",), None, writers.TableWriter("\t")),
+    Format("csv", (".csv",), None, writers.TableWriter(","), (".txt",)),
+    Format("tsv", (".tsv",), None, writers.TableWriter("\t"), (".txt", ".tab")),
 )
 FORMATS = (
     ZARR,
@@ -104,15 +104,17 @@ FORMATS = (
 WRITABLE = {each.name: each for each in FORMATS if each.write}
 _NETCDF = ".nc", ".nc4", ".cdf", ".netcdf"
 _HDF5 = b"\x89HDF\r\n\x1a\n"
-# Without format=, `save` refuses these names. It warns of the names in the second list instead,
-# because released versions have written Zarr under them.
-_REFUSED = (".gz",)
-_OTHER_PROGRAMS = (
-    *(*_NETCDF, ".grib", ".grib2", ".grb", ".fits", ".nii", ".n5"),
-    *(".he5", ".h5mu", ".loom", ".mat", ".rds", ".rdata", ".pkl", ".pickle", ".joblib"),
-    *(".feather", ".arrow", ".orc", ".avro", ".xlsx", ".db", ".sqlite"),
-    *(".txt", ".json", ".jsonl", ".tif", ".tiff", ".png", ".jpg", ".jpeg"),
-    *(".safetensors", ".gguf", ".pt", ".pth", ".onnx", ".pb", ".tar", ".bz2", ".xz", ".zst"),
+# Other programs would take a name with one of these endings for a format that is not written.
+_OTHER_PROGRAMS = tuple(
+    f".{name}"
+    for name in """
+    nc nc3 nc4 cdf netcdf grib grib2 grb grb2 fits fit fts nii mrc dcm n5 asdf
+    he5 hdf4 h4 h5mu h5seurat loom mat jld jld2 rds rda rdata sav dta sas7bdat arff libsvm svm
+    pkl pickle joblib hkl feather arrow ipc orc avro xls xlsx ods db sqlite sqlite3 duckdb
+    txt tab json jsonl ndjson yaml yml toml xml html bed vcf bgen pgen
+    tif tiff png jpg jpeg bmp gif webp exr svg pdf wav mp4 shp gpkg geojson vtk vti
+    gguf pt pth ckpt keras onnx pb tflite tfrecord msgpack tar tgz gz bz2 xz zst lz4 7z
+    """.split()  # noqa: SIM905
 )
 
 
@@ -123,21 +125,20 @@ def format_named_by(location: Location) -> Format | None:
 
 def choose_output_format(location: Location, name: str | None) -> Format:
     """Return the format called `name`, or else the one that an output's name asks for."""
-    if name:
-        if not isinstance(name, str) or name not in WRITABLE:
-            raise InvalidArgumentError(
-                f"save: format is {name!r}; use one of {', '.join(WRITABLE)}"
-            )
-        return WRITABLE[name]
-    format = format_named_by(location) or ZARR
-    if format is SAFETENSORS:  # Released versions wrote Zarr under such a name, with a warning.
-        return ZARR
-    if format in TABLES and is_zarr(location):  # Released versions wrote Zarr under such names.
-        return ZARR
-    if format.write is None or format.false_suffix(location) in _REFUSED:
+    if name and (not isinstance(name, str) or name not in WRITABLE):
+        raise InvalidArgumentError(f"save: format is {name!r}; use one of {', '.join(WRITABLE)}")
+    format = WRITABLE[name] if name else format_named_by(location) or ZARR
+    suffix = format.find_false_suffix(location)
+    if name and suffix:
+        raise InvalidArgumentError(
+            f"save: programs that read {suffix} files could not open {location.name} in the format "
+            f"{name}; end the name in {(*format.suffixes, *format.tolerates)[0]}"
+        )
+    if format.write is None or suffix:
         suffixes = ", ".join(s for each in WRITABLE.values() for s in each.suffixes)
+        remedy = ", or the tensor's .to_xarray().to_netcdf" if suffix in _NETCDF else ""
         raise UnsupportedError(
-            f"save: outcore does not write {location.name}; use one of {suffixes}"
+            f"save: outcore does not write {location.name}; use one of {suffixes}{remedy}"
         )
     return format
 

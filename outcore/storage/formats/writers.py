@@ -195,7 +195,8 @@ class MatrixMarketWriter(_MatrixWriter):
     """Writes Matrix Market text, compressed if the name ends in .gz."""
 
     def _export(self, to: Destination, store: TileStore, export: Location, memory: int) -> None:
-        write_matrix_market(store, export, memory, to.location.name.lower().endswith(".gz"))
+        is_compressed = to.location.name.lower().endswith(".gz")
+        write_matrix_market(store, export, memory, is_compressed, to.sparse)
 
 
 class NpzWriter(_MatrixWriter):

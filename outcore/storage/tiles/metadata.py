@@ -23,8 +23,6 @@ from outcore.storage.tiles.packed import RecordStore
 from outcore.storage.tiles.sparse import SparseStore
 from outcore.storage.tiles.store import METADATA, TileStore
 
-# Only records and factors are written in format 2, and only codes with many ranges in format 3,
-# so that old readers take all other stores.
 FORMAT_VERSION = 3
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CHECKED = [_BYTES, {"name": "crc32c"}]
@@ -48,7 +46,7 @@ def finish(
     """
     grid, fields = store.layout.grid, store.layout.fields
     record: dict[str, Any] = {
-        "format": _choose_format(store, notes or {}),
+        "format": FORMAT_VERSION,
         "job": store.job,
         "shape": list(store.shape),
         "dtype": store.dtype.name,
@@ -80,12 +78,6 @@ def finish(
         document["dimension_names"] = list(dims)
     store.location.put(METADATA, [json.dumps(document, indent=1).encode()])
     return _build_store(store.location, record)
-
-
-def _choose_format(store: TileStore, notes: Mapping[str, Any]) -> int:
-    if "axis" in notes.get("quantized", {}):
-        return 3
-    return 2 if store.layout.fields or "factor" in notes else 1
 
 
 def read_document(location: Location) -> dict[str, Any] | None:
@@ -186,7 +178,7 @@ def _tabulate_tiles(grid: Grid, record: Mapping[str, Any], values: Any) -> sp.co
 
 
 def _describe_as_zarr(record: Mapping[str, Any]) -> dict[str, Any]:
-    shape, dtype = record["shape"], np.dtype(record["dtype"])
+    shape, dtype = record["shape"], as_dtype(record["dtype"], "open")
     names = [f"dim_{axis}" for axis in range(len(shape))]
     if record["sparse"]:
         shape = [*(len(_unpack(axis)) for axis in record["starts"]), record["chunk"][2]]

@@ -1,6 +1,6 @@
 """A save into another program's group, or over its file, is readable by it or is refused."""
 
-import warnings
+import re
 
 import numpy as np
 import pandas as pd
@@ -161,26 +161,56 @@ def test_a_group_of_outcores_own_stores_takes_any_store():
     assert oc.open("g.zarr", key="b").sum().compute() == 3
 
 
-@pytest.mark.parametrize(
-    ("name", "format"),
-    [("c.h5ad", "anndata"), ("c.h5ad", "npy"), ("c.nc", None), ("c.xyz", None), ("c.npy", "bin")],
-)
-def test_a_file_is_not_replaced_by_another_format(name, format, assert_refused, tmp_path):
-    (tmp_path / name).write_text("years of work")
-    assert_refused(COUNTS, name, "its readers could not open", format=format)
+@pytest.mark.parametrize("format", [None, "anndata"])
+def test_a_file_is_not_replaced_by_a_folder(format, assert_refused, tmp_path):
+    (tmp_path / "c.xyz").write_text("years of work")
+    assert_refused(COUNTS, "c.xyz", "its readers could not open", format=format)
 
 
 @pytest.mark.parametrize(
     ("name", "format"),
-    [("o.nc", None), ("o.FEATHER", None), ("o.h5ad", "anndata"), ("o.npy", "zarr")],
+    [
+        *((f"o.{end}", None) for end in ("nc", "FEATHER", "safetensors", "h5", "pt", "csv.gz")),
+        *[("o.h5ad", "anndata"), ("o.npy", "zarr"), ("o.npy", "bin"), ("o.zarr", "npy")],
+    ],
 )
-def test_a_false_suffix_warns_once_and_the_store_stays_usable(name, format):
-    with pytest.warns(oc.OutcoreWarning, match=rf"{name}.*cannot open; end the name in \.zarr"):
-        oc.save(COUNTS, name, format=format)
-    with warnings.catch_warnings(action="error"):
-        assert watched_save(COUNTS, name, format=format) is None
-        oc.save(COUNTS + 1, name, overwrite=True, format=format)
-    np.testing.assert_array_equal(oc.open(name).todense().compute(), COUNTS + 1)
+def test_a_name_gets_its_format_or_an_error(name, format, tmp_path):
+    with pytest.raises(oc.OutcoreError, match=rf"{name}.*; (end the name in|use one of) ") as info:
+        oc.save(COUNTS, name, overwrite=True, format=format)
+    assert not list(tmp_path.iterdir())
+    advised = re.search(r"(?:in|of) (\.\w+)", str(info.value))[1]
+    saved = oc.save(COUNTS, f"o{advised}", format=format)
+    np.testing.assert_array_equal(saved.todense().compute(), COUNTS)
+
+
+def test_the_advice_for_netcdf_works():
+    with pytest.raises(oc.OutcoreError, match=r"to_xarray\(\).to_netcdf"):
+        oc.save(COUNTS, "o.nc")
+    oc.asarray(COUNTS).to_xarray().to_netcdf("o.nc")
+    np.testing.assert_array_equal(xarray.load_dataarray("o.nc"), COUNTS)
+
+
+@pytest.mark.parametrize("name", ["o.nc", "o.safetensors", "o.parquet"])
+def test_a_store_under_a_false_name_still_opens(name, tmp_path):
+    oc.save(COUNTS, "o.zarr")
+    (tmp_path / "o.zarr").rename(name)
+    np.testing.assert_array_equal(oc.open(name).compute(), COUNTS)
+
+
+def test_a_table_replaces_a_store_that_had_its_name(tmp_path):
+    oc.save(COUNTS, "o.zarr")
+    (tmp_path / "o.zarr").rename("o.parquet")
+    oc.save(oc.open("o.parquet") + 1, "o.parquet", overwrite=True)
+    np.testing.assert_array_equal(pd.read_parquet("o.parquet"), COUNTS + 1)
+
+
+@pytest.mark.parametrize("name", ["g.npz", "g.mtx"])
+def test_a_sparse_product_that_fills_in_is_still_written_as_sparse(name):
+    matrix = sp.random_array((500, 50), density=0.5, rng=0)
+    x = oc.asarray(matrix)
+    oc.save(x.T @ x, name)
+    found = sp.load_npz(name) if name == "g.npz" else scipy.io.mmread(name, spmatrix=False)
+    np.testing.assert_allclose(found.toarray(), (matrix.T @ matrix).toarray())
 
 
 @pytest.mark.filterwarnings("error::outcore.OutcoreWarning")

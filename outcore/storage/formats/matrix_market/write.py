@@ -15,7 +15,7 @@ from outcore.storage.formats.exporting import (
     entry_capacity,
     place_entries,
     read_dense_blocks,
-    read_sparse_entries,
+    read_entries,
 )
 from outcore.storage.importing.sort import sort_on_disk
 from outcore.storage.importing.spill import steps
@@ -25,31 +25,30 @@ _FIELDS = {"f": "real", "c": "complex"}
 _LINES_AT_ONCE = 8192
 
 
-def write_matrix_market(source: Source, path: Location, memory: int, compress: bool) -> None:
-    """Write a sparse source in the coordinate format, and a dense one in the array format."""
+def write_matrix_market(
+    source: Source, path: Location, memory: int, compress: bool, sparse: bool = False
+) -> None:
+    """Write the coordinate format if the source is or stands for a `sparse` one, else an array."""
+    sparse = sparse or source.sparse
     capacity = entry_capacity(source, memory, "Matrix Market")
     dtype = widen(source.dtype)
     field = "unsigned-integer" if dtype == np.uint64 else _FIELDS.get(dtype.kind, "integer")
-    layout = "coordinate" if source.sparse else "array"
-    entries = (
-        read_sparse_entries(source, capacity)
-        if source.sparse
-        else _read_transpose(source, capacity)
-    )
-    shape = source.shape if source.sparse else source.shape[::-1]
+    layout = "coordinate" if sparse else "array"
+    entries = (read_entries if sparse else _read_transpose)(source, capacity)
+    shape = source.shape if sparse else source.shape[::-1]
     with (
         sort_on_disk(entries, shape, dtype, path.parent.path, capacity, source.label) as spill,
         open(path.path, "wb") as raw,
         # With no name or time in the header, the same matrix gives the same bytes.
         gzip.GzipFile("", "wb", 4, raw, mtime=0) if compress else nullcontext(raw) as file,
     ):
-        sizes = (*source.shape, spill.size) if source.sparse else source.shape
+        sizes = (*source.shape, spill.size) if sparse else source.shape
         file.write(
             f"%%MatrixMarket matrix {layout} {field} general\n"
             f"% Written by outcore {__version__}\n{' '.join(map(str, sizes))}\n".encode()
         )
         for span in steps(range(spill.size), min(capacity // 4, _LINES_AT_ONCE)):
-            file.write(_format_lines(spill.read(span), source.sparse))
+            file.write(_format_lines(spill.read(span), sparse))
 
 
 def _format_lines(triplets: Triplets, with_indices: bool) -> bytes:
