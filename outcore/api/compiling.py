@@ -24,7 +24,8 @@ def compile(fn: Callable[..., Any], *examples: Any, **options: Any) -> Callable[
     `fn` is called once, with tensors, and returns a tensor or a tuple or list of them. Calling the
     result with new values returns what `compute` would. The options are those of `compute`, except
     that progress is shown only on request. Operands that depend on no argument are computed now.
-    Without a cluster they are kept in memory, as far as the budget allows.
+    Without a cluster they are kept in memory, as far as the budget allows. Each call checks that
+    their files, arrays and functions are unchanged, and otherwise computes them again.
 
     >>> matrix = oc.save(np.array([[2.0, 0.0], [1.0, 1.0]]), "a.zarr")
     >>> product = oc.compile(lambda v: matrix @ v, np.zeros(2))

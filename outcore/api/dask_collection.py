@@ -9,6 +9,9 @@ from typing import Any
 
 import dask.threaded
 
+from outcore.graph.core.node import Node
+from outcore.scheduling.identity.snapshot import Snapshot
+
 
 class _LazyGraph(Mapping[Any, Any]):
     """xarray asks for the graph at every step, only to see whether there is one."""
@@ -34,10 +37,15 @@ class DaskCollection:
     """A base of `Tensor`, which answers Dask with the array that `to_dask` gives."""
 
     to_dask: Any
+    _node: Node
 
     @cached_property
+    def _export(self) -> tuple[Snapshot, Any]:
+        return Snapshot([self._node]), self.to_dask()
+
+    @property
     def _collection(self) -> Any:
-        return self.to_dask()
+        return self._export[1]
 
     def __dask_graph__(self) -> Any:
         if "xarray" in sys.modules:
@@ -47,6 +55,9 @@ class DaskCollection:
         return _LazyGraph(self)
 
     def __dask_keys__(self) -> Any:
+        # Dask asks for the keys before it reads the graph, so this is where a call begins.
+        if "_export" in vars(self) and self._export[0].has_changed():
+            del self._export
         return self._collection.__dask_keys__()
 
     def __dask_layers__(self) -> Any:

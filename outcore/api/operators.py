@@ -13,7 +13,7 @@ from outcore.graph.array.elementwise import adjoint
 from outcore.graph.core.leaves import Parameter
 from outcore.graph.core.node import Node
 from outcore.graph.linalg.matmul.op import matmul
-from outcore.scheduling.compiling import CompiledRun, settle_operand
+from outcore.scheduling.compiling import Operands, PlannedCall
 from outcore.scheduling.options import Options
 from outcore.storage.formats.arrays import Argument
 
@@ -24,9 +24,10 @@ class Operator:
     """Holds one settled copy of the matrix, and a plan for each kind of argument."""
 
     def __init__(self, matrix: Node) -> None:
-        self._matrix, self._settled, self._held = matrix, matrix, 0
+        self._matrix = matrix
         self._options: Options | None = None
-        self._runs: dict[Any, CompiledRun] = {}
+        self._operands: Operands | None = None
+        self._runs: dict[Any, PlannedCall] = {}
 
     def multiply(self, op: str, vectors: Any, is_adjoint: bool) -> np.ndarray:
         """Return the product of the matrix, or of its adjoint, with a vector or with columns."""
@@ -40,20 +41,19 @@ class Operator:
         (product,) = self._find_run(op, columns, is_adjoint)([columns])
         return product if array.ndim == 2 else product[:, 0]
 
-    def _find_run(self, op: str, columns: np.ndarray, is_adjoint: bool) -> CompiledRun:
-        session = new_session(op, {"progress": False})
-        if session.options != self._options:
-            self._runs, self._options, self._settled = {}, None, self._matrix  # This frees memory.
-            self._settled, self._held = settle_operand(session, self._matrix)
-            self._options = session.options
-        if (key := (columns.shape, columns.dtype, is_adjoint)) not in self._runs:
+    def _find_run(self, op: str, columns: np.ndarray, is_adjoint: bool) -> PlannedCall:
+        session, matrix = new_session(op, {"progress": False}), self._matrix
+        if not self._operands or session.options != self._options or self._operands.are_stale():
+            self._runs, self._operands = {}, None  # The old copy goes before a new one is made.
+            self._operands, self._options = Operands(session, [matrix]), session.options
+        key = columns.shape, columns.dtype, is_adjoint
+        if key not in self._runs or self._runs[key].is_stale():
             vectors = Parameter(Argument(columns.shape, as_dtype(columns.dtype, op)))
             # Written this way, the matrix itself is the fixed operand in both directions.
-            left, right = (
-                (adjoint(vectors), self._settled) if is_adjoint else (self._settled, vectors)
+            product = (
+                adjoint(matmul(adjoint(vectors), matrix)) if is_adjoint else matmul(matrix, vectors)
             )
-            product = adjoint(matmul(left, right)) if is_adjoint else matmul(left, right)
             while len(self._runs) >= _MOST_PLANS:
                 del self._runs[next(iter(self._runs))]
-            self._runs[key] = CompiledRun(session, [product], [vectors], self._held)
+            self._runs[key] = PlannedCall(session, [product], [vectors], self._operands)
         return self._runs[key]

@@ -35,7 +35,7 @@ Axis = int | Sequence[int] | None
 _LARGEST_IMPLICIT = 256 * MiB
 # numpy_functions fills this when the package is imported, as it needs Tensor and every op.
 NUMPY_HANDLERS: dict[str, Callable[..., Any]] = {}
-_CACHES = "_collection", "_operator"
+_CACHES = "_export", "_operator"
 
 
 class Tensor(NDArrayOperatorsMixin, ArrayMethods, DaskCollection):

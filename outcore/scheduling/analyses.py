@@ -87,6 +87,7 @@ class Analyses:
         imports: Mapping[str, list[int]] | None = None,
     ) -> None:
         self.options, self.job, self.imports = options, job, dict(imports or {})
+        self.examined: set[Node | None] = set()
         self._found: dict[str, Any] = {}
         self._marks: dict[Data, list[str]] = {}
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from outcore.base.errors import BudgetError
+from outcore.base.warning import warn
 from outcore.graph.core.leaves import Constant, Parameter, hold_in_memory
 from outcore.graph.core.materialize import is_light
 from outcore.graph.core.node import Fused, Leaf, Node, ancestors
 from outcore.graph.sparsity import rebuild
 from outcore.scheduling.computing import compute, guard_call, persist
 from outcore.scheduling.identity.identify import inputs_of
+from outcore.scheduling.identity.snapshot import Snapshot
 from outcore.scheduling.lowering import lower_for_gathering
 from outcore.scheduling.run import plan_run
 from outcore.scheduling.session import Session
@@ -24,24 +26,61 @@ from outcore.storage.source import Block
 _RESIDENT_SHARE = 0.6
 
 
-class CompiledRun:
-    """Holds the session, so the cluster is surveyed and files are imported only once."""
+class Operands:
+    """Operands that many calls share, each in the form that is quickest to read often."""
+
+    def __init__(self, session: Session, operands: Sequence[Node]) -> None:
+        self.settled: dict[Node, Node] = {}
+        self.held = 0  # This counts the bytes of the copies in memory.
+        may_change = [each for each in operands if _may_be_copied(session, each)]
+        self._snapshot = Snapshot(may_change)
+        for operand in may_change:
+            self.settled[operand] = self._settle(session, operand)
+        if all(self.settled[each] is each for each in may_change):
+            self._snapshot = Snapshot([])
+
+    def _settle(self, session: Session, operand: Node) -> Node:
+        rest = replace(session.options, memory=max(1, session.budget.memory - self.held))
+        within = replace(session, options=rest) if self.held else session
+        room = int(_RESIDENT_SHARE * session.budget.room(compiled=True)) - self.held
+        may_load = not session.budget.workers and not _is_at_hand(operand)
+        if may_load and (constant := _load(within, operand, room)):
+            self.held += constant.source.nbytes
+            return constant
+        if _would_be_stored(session, operand):
+            return Constant(persist(within, [operand])[0])
+        return operand
+
+    def are_stale(self) -> bool:
+        """Whether `compute` might now give other values than the copies have."""
+        return _is_stale(self._snapshot)
+
+
+class PlannedCall:
+    """One plan for a graph whose fixed operands are among `operands`."""
 
     def __init__(
         self,
         session: Session,
         outputs: Sequence[Node],
         parameters: Sequence[Parameter],
-        held: int | None = None,
+        operands: Operands,
     ) -> None:
-        """With `held`, the fixed operands are settled already, and take that many bytes."""
         self._session, self._parameters, self._lock = session, parameters, threading.Lock()
-        self._inputs = inputs_of(outputs)
+        replaced = dict(operands.settled)
+        for each in ancestors(outputs, lambda each: () if each in replaced else each.inputs):
+            if each not in replaced:
+                replaced[each] = rebuild(each, replaced.__getitem__)
+        settled = [replaced[each] for each in outputs]
+        self._inputs = inputs_of(settled)
         with guard_call(session, self._inputs):
-            if held is None:
-                outputs, held = _settle_fixed_operands(session, outputs, parameters)
-            self._run = plan_run(session, lower_for_gathering(session, outputs, held))
-        self.plan = self._run.plan
+            self._run = plan_run(session, lower_for_gathering(session, settled, operands.held))
+            copies = {*self._inputs} - {*inputs_of(outputs)}
+            self._snapshot = Snapshot(_list_examined(session, parameters), private=copies)
+
+    def is_stale(self) -> bool:
+        """Whether the data from which the plan was worked out may have changed."""
+        return _is_stale(self._snapshot)
 
     def __call__(self, values: Sequence[np.ndarray]) -> list[Block]:
         with self._lock, guard_call(self._session, self._inputs):
@@ -56,49 +95,63 @@ class CompiledRun:
                     parameter.data.value = None
 
 
-def _settle_fixed_operands(
-    session: Session, outputs: Sequence[Node], parameters: Sequence[Parameter]
-) -> tuple[list[Node], int]:
-    """Compute now the operands that no parameter affects, and count the bytes that this holds."""
-    order, varying = list(ancestors(outputs)), set[Node](parameters)
-    fixed: dict[Node, None] = {}
-    for each in order:
-        if varying.intersection(each.inputs):
-            varying.add(each)
-            fixed.update({operand: None for operand in each.evaluated if operand not in varying})
-    # The user may change an array later. If one operand keeps its old values, then all must, or a
-    # result would mix old values with new ones.
-    from_arrays = [operand for operand in fixed if _reads_an_array(operand)]
-    is_any_kept = any(not _is_at_hand(op) or _would_be_stored(session, op) for op in from_arrays)
-    held, replaced = 0, dict[Node, Node]()
-    for operand in fixed:
-        settled, held = settle_operand(
-            session, operand, held, is_any_kept and operand in from_arrays
+class CompiledRun:
+    """A graph with parameters. It is planned again only when what it rests on has changed."""
+
+    def __init__(
+        self, session: Session, outputs: Sequence[Node], parameters: Sequence[Parameter]
+    ) -> None:
+        self._session, self._outputs, self._parameters = session, outputs, parameters
+        self._lock = threading.Lock()
+        self._planned: tuple[Operands, PlannedCall] | None = self._plan()
+
+    def _plan(self) -> tuple[Operands, PlannedCall]:
+        session = replace(self._session)  # A session remembers its inputs' fingerprints.
+        operands = Operands(session, _list_fixed_operands(self._outputs, self._parameters))
+        return operands, PlannedCall(session, self._outputs, self._parameters, operands)
+
+    def __call__(self, values: Sequence[np.ndarray]) -> list[Block]:
+        with self._lock:
+            if not self._planned or self._planned[0].are_stale() or self._planned[1].is_stale():
+                self._planned = None  # The old copies go before new ones are made.
+                self._planned = self._plan()
+            return self._planned[1](values)
+
+
+def _is_stale(snapshot: Snapshot) -> bool:
+    if snapshot.doubt:
+        warn(
+            f"an operand is computed again at every call, because {snapshot.doubt}; call "
+            ".persist() on it first to keep one value"
         )
-        if settled is not operand:
-            replaced[operand] = settled
-    for each in order:
-        replaced.setdefault(each, rebuild(each, replaced.__getitem__) if each in varying else each)
-    return [replaced[each] for each in outputs], held
+    return bool(snapshot.doubt) or snapshot.has_changed()
 
 
-def settle_operand(
-    session: Session, operand: Node, held: int = 0, must_keep: bool = False
-) -> tuple[Node, int]:
-    """Return `operand` in the form that is quickest to read often, and the bytes held by then."""
-    rest = replace(session.options, memory=max(1, session.budget.memory - held))
-    within = replace(session, options=rest) if held else session
-    room = int(_RESIDENT_SHARE * session.budget.room(compiled=True)) - held
-    may_load = not session.budget.workers and (must_keep or not _is_at_hand(operand))
-    if may_load and (constant := _load(within, operand, room)):
-        return constant, held + constant.source.nbytes
-    if must_keep or _would_be_stored(session, operand):
-        return Constant(persist(within, [operand])[0]), held
-    return operand, held
+def _find_varying(outputs: Iterable[Node], parameters: Sequence[Parameter]) -> dict[Node, None]:
+    """Find the nodes that a parameter affects, inputs first."""
+    varying = dict[Node, None].fromkeys(parameters)
+    for each in ancestors(outputs):
+        if any(operand in varying for operand in each.inputs):
+            varying[each] = None
+    return varying
 
 
-def _reads_an_array(operand: Node) -> bool:
-    return any(data.is_resident and data.shape for data in inputs_of([operand]))
+def _list_fixed_operands(outputs: Sequence[Node], parameters: Sequence[Parameter]) -> list[Node]:
+    """List the nodes that no parameter affects, and that an affected node reads."""
+    varying = _find_varying(outputs, parameters)
+    return list({x: None for each in varying for x in each.evaluated if x not in varying})
+
+
+def _list_examined(session: Session, parameters: Sequence[Parameter]) -> list[Node]:
+    """List the nodes whose values the plan may depend on, such as sorted ids."""
+    ops = list(filter(None, session.analyses.examined))
+    varying = _find_varying(ops, parameters)
+    return [x for op in ops for x in (op.inputs if op in varying else [op]) if x not in varying]
+
+
+def _may_be_copied(session: Session, operand: Node) -> bool:
+    is_local = not session.budget.workers
+    return (is_local and not _is_at_hand(operand)) or _would_be_stored(session, operand)
 
 
 def _is_at_hand(operand: Node) -> bool:

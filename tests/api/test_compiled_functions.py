@@ -2,7 +2,10 @@
 
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import dask
+import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -71,6 +74,7 @@ def test_what_no_argument_affects_is_computed_once(on_workers, client, tmp_path)
             file.write(".")
         return block
 
+    count.__dask_tokenize__ = lambda: "it only counts"
     factor = oc.cholesky(oc.map_blocks(count, matrix, dtype=float))
     solve = oc.compile(
         lambda b, scale: (oc.cho_solve(factor, b) * scale, (matrix @ b).sum()),
@@ -134,5 +138,59 @@ def test_a_changed_array_does_not_mix_old_values_with_new_ones(wrap, memory):
     )
     (matrix.data if sp.issparse(matrix) else matrix)[:] *= 4
     direct, derived = compiled(vector)
-    assert np.array_equal(direct, 4 * vector)
-    assert np.array_equal(derived, 4 * vector)
+    assert np.array_equal(direct, 16 * vector)
+    assert np.array_equal(derived, 16 * vector)
+
+
+REPEATED = {
+    "compile": lambda t: partial(oc.compile(lambda v: t @ v, np.ones(3)), np.ones(3)),
+    "matvec": lambda t: partial(t.matvec, np.ones(3)),
+    "rmatvec": lambda t: partial(t.rmatvec, np.ones(3)),
+    "dask.compute": lambda t: partial(lambda x: dask.compute(x)[0], (t @ t.T).sum(0) ** 0.5),
+}
+
+
+@pytest.mark.parametrize("call", REPEATED)
+@pytest.mark.parametrize("kind", ["array", "expression", "stage", "closure", "dask"])
+def test_a_repeated_call_follows_a_changed_input_as_compute_does(call, kind):
+    array, scale = np.eye(3), [1.0]
+    tensor = {
+        "array": lambda: oc.asarray(array),
+        "expression": lambda: np.sqrt(oc.asarray(array) ** 2),
+        "stage": lambda: oc.asarray(array) @ oc.eye(3),
+        "closure": lambda: oc.map_blocks(lambda block: block * scale[0], np.eye(3)),
+        "dask": lambda: oc.asarray(da.eye(3).map_blocks(lambda b: b * scale[0], dtype=float)),
+    }[kind]()
+    repeat = REPEATED[call](tensor)
+    assert repeat().tolist() == [1, 1, 1]
+    array *= 2
+    scale[0] = 2.0
+    assert repeat().tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("call", REPEATED)
+@pytest.mark.parametrize("name", ["a.npy", "a.mtx", "a.zarr"])
+def test_a_repeated_call_refuses_a_replaced_file_as_compute_does(call, name, tmp_path):
+    repeat = REPEATED[call](oc.save(np.eye(3), tmp_path / name))
+    assert repeat().tolist() == [1, 1, 1]
+    oc.save(2 * np.eye(3), tmp_path / name, overwrite=True)
+    for _ in "twice":
+        with pytest.raises((oc.InputChangedError, oc.IntegrityError), match=name):
+            repeat()
+
+
+def test_an_operand_with_no_fingerprint_is_kept_only_if_it_is_persisted(tmp_path):
+    np.savetxt(gain := tmp_path / "gain.txt", [1.0])
+    tensor = oc.map_blocks(lambda block: block * np.loadtxt(gain), np.eye(3))
+    kept, follows = (REPEATED["compile"](each) for each in (tensor.persist(), tensor))
+    np.savetxt(gain, [2.0])
+    with pytest.warns(oc.OutcoreWarning, match=r"at every call.*loadtxt.*persist"):
+        assert follows().tolist() == [2, 2, 2]
+    assert kept().tolist() == [1, 1, 1]
+
+
+def test_a_plan_follows_the_sorted_ids_that_it_was_made_for():
+    ids = np.repeat([0, 1, 2], [90, 5, 5])
+    total = oc.compile(lambda v: oc.segment_sum(v, ids, 3), np.ones(100), max_tile=2)
+    ids[:] = np.repeat([0, 1, 2], [5, 5, 90])
+    assert total(np.ones(100)).tolist() == [5, 5, 90]

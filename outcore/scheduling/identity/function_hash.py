@@ -62,7 +62,7 @@ class _FunctionWalker(ValueWalker):
                 self.doubt("a tensor with an input")
             return description
         if hasattr(type(value), "_as_operand"):  # A tensor's pickle has a label that is random.
-            return self.describe({k: v for k, v in vars(value).items() if k != "_collection"})
+            return self.describe(value.__getstate__()[2])
         if not isinstance(value, types.FunctionType):
             return super().describe_parts(value)
         is_library = is_installed(value.__globals__.get("__name__"))

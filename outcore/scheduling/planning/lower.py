@@ -34,6 +34,8 @@ _DEEPEST_FUSION = 48
 class KeptAnalyses(Protocol):
     """Where a planner finds what has been learnt from data before."""
 
+    examined: set[Node | None]  # These ops were lowered according to the values of their inputs.
+
     def find(self, op: Node | None, key: object, work: Callable[[], Arrays]) -> Arrays: ...
 
     def import_entries(self, planner: Planner, entries: Entries) -> Source: ...
@@ -59,18 +61,22 @@ class GraphPlanner(Planner):
         self.loaded = 0  # This counts the bytes of the files that were read into memory.
 
     def probe(self, target: Node) -> Block:
+        self._kept.examined.add(self._op)
         return self._run(self, target)
 
     def analysis(self, key: object, work: Callable[[], Arrays], of_op: bool = True) -> Arrays:
+        self._kept.examined.add(self._op)
         return self._kept.find(self._op if of_op else None, key, work)
 
     def peek(self, target: Node, regions: Sequence[Region]) -> list[np.ndarray] | None:
         if any(isinstance(each, Stage) and not each.resident for each in fused_behind(target)):
             return None
+        self._kept.examined.add(self._op)
         reader = Reader(attrgetter("resident"))
         return [np.array(reader.read(target, region)) for region in regions]
 
     def import_entries(self, entries: Entries) -> Source:
+        self._kept.examined.add(self._op)
         if entries not in self._imported:  # The operands of a sparse product are lowered twice.
             self._imported[entries] = self._import(entries)
         return self._imported[entries]
