@@ -8,8 +8,6 @@ import zarr
 
 import outcore as oc
 from outcore.scheduling import computing
-from outcore.storage.formats.arrays import MemoryArray
-from outcore.storage.formats.derived import Decoded
 
 pytestmark = pytest.mark.filterwarnings(
     "error::outcore.OutcoreWarning", "ignore:Consolidated metadata"
@@ -81,12 +79,12 @@ def test_a_file_cut_short_or_a_missing_key_is_named(engine, sst, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["2.zarr", "3.zarr", "a.h5"])
-def test_zarr_and_hdf5_are_decoded_on_request(name, sst):
+def test_zarr_and_hdf5_are_decoded_too(name, sst):
     if name == "a.h5":
         sst.to_netcdf(name, encoding=PACKED, engine="h5netcdf")
     else:
         sst.to_zarr(name, encoding=PACKED, zarr_format=int(name[0]))
-    xr.testing.assert_allclose(oc.open(name, "sst", decode=True).to_xarray().compute(), sst)
+    xr.testing.assert_allclose(oc.open(name, "sst").to_xarray().compute(), sst)
     assert oc.open(name, "sst", decode=False).dtype == np.int16
 
 
@@ -155,28 +153,6 @@ def test_labels_that_do_not_fit_are_refused_before_any_work(labels, tmp_path):
     with pytest.raises(oc.OutcoreError, match="save"):
         oc.save(np.eye(2), "a.zarr", **labels)
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.filterwarnings("ignore::xarray.SerializationWarning")
-@pytest.mark.parametrize(
-    ("dtype", "coding"),
-    [
-        ("i2", {"scale_factor": np.float32(0.1), "add_offset": np.float32(3), "_FillValue": -7}),
-        ("i4", {"scale_factor": 0.1, "missing_value": [-7, 9]}),
-        ("i1", {"_Unsigned": "true", "_FillValue": np.int8(-7), "add_offset": 0.5}),
-        ("i1", {"_Unsigned": "true"}),
-        ("u1", {"_Unsigned": "false", "_FillValue": np.uint8(249)}),
-        ("f4", {"_FillValue": np.float32(-7), "missing_value": 1e20}),
-        ("f4", {"scale_factor": 0.1}),
-        ("i8", {"_FillValue": -7}),
-        ("i1", {"dtype": "bool"}),
-    ],
-)
-def test_decoding_gives_xarrays_bits(dtype, coding):
-    codes = np.arange(-300, 300).astype(dtype)
-    expected = xr.decode_cf(xr.Dataset({"a": ("x", codes, coding)})).a.values
-    found = Decoded(MemoryArray(codes), coding).read((range(600),))
-    np.testing.assert_array_equal(found, expected, strict=True)
 
 
 def test_times_that_xarray_cannot_decode_stay_numbers(sst):

@@ -15,13 +15,12 @@ from outcore.storage.files.location import JOB_SUFFIX, Location
 from outcore.storage.files.ranged_file import read_start
 from outcore.storage.formats import safetensors, writers
 from outcore.storage.formats.hdf5 import open_hdf5
-from outcore.storage.formats.labels import decode, read_attributes
+from outcore.storage.formats.labels import decode
 from outcore.storage.formats.matlab import open_matlab
 from outcore.storage.formats.matrix_market.read import MatrixMarket
 from outcore.storage.formats.netcdf import CLASSIC, open_netcdf
 from outcore.storage.formats.npy import open_flat, open_npy
 from outcore.storage.formats.npz import open_npz
-from outcore.storage.formats.packing import warn_if_packed
 from outcore.storage.formats.tables.names import PARQUET_SUFFIXES
 from outcore.storage.formats.zarr.array import ZarrGroups, open_zarr
 from outcore.storage.formats.zarr.files import FolderFiles, ZippedFiles
@@ -146,18 +145,14 @@ def choose_output_format(location: Location, name: str | None) -> Format:
 def open_data(location: Location, key: str | None = None, decodes: bool | None = None) -> Data:
     """Open the tensor at `location`, reading only its metadata. `key` names one among several.
 
-    By default NetCDF is decoded, and any other format is read as it is stored.
+    Its values are decoded by the CF conventions, unless `decodes` is False.
     """
     key = _normalize_key(key)
     if not location.resolve().exists():
         raise _missing_error(location)
     opener = _open_folder if location.is_folder() else _choose_opener(location)
     data = opener(location, key)
-    if decodes or (decodes is None and opener is open_netcdf):
-        return decode(data)
-    if decodes is None:
-        warn_if_packed(data.label, read_attributes(data))
-    return data
+    return decode(data, as_floats=bool(decodes)) if decodes in (None, True) else data
 
 
 def _choose_opener(location: Location) -> Opener:
