@@ -53,11 +53,14 @@ def test_least_squares_is_as_accurate_as_lapack(rng):
     assert np.linalg.norm(oc.lstsq(x, x @ truth).compute(max_tile=200) - truth) < 10 * theirs
 
 
-def test_dependent_columns_give_numpys_answer_and_a_warning(rng):
+def test_dependent_columns_are_an_error_unless_the_shortest_solution_is_asked_for(rng):
     x, y = with_values(rng, (90, 6), [5, 2, 1]), random(rng, (90, 2))
     expected = np.linalg.lstsq(x, y)
-    with pytest.warns(oc.OutcoreWarning, match="rank 3"):
-        np.testing.assert_allclose(oc.lstsq(x, y).compute(max_tile=20), expected[0])
+    with pytest.raises(np.linalg.LinAlgError, match=r"rank 3.*ridge.*shortest=True"):
+        oc.lstsq(x, y).compute(max_tile=20)
+    np.testing.assert_allclose(oc.lstsq(x, y, shortest=True).compute(max_tile=20), expected[0])
+    np.testing.assert_allclose(oc.lstsq(x, y, ridge=1e-12).compute(), expected[0])
+    np.testing.assert_allclose(x[:, :3] @ oc.lstsq(x[:, :3], y).compute(), x @ expected[0])
     solution, _, rank, values = oc.compute(*np.linalg.lstsq(oc.asarray(x), y))
     np.testing.assert_allclose(solution, expected[0])
     np.testing.assert_allclose(values, expected[3], atol=1e-14)
@@ -169,9 +172,15 @@ def test_the_highest_eigenvalues_are_not_the_largest_in_size():
     assert oc.eigh(np.diag([-9.0, 1, 2]), 2)[0].compute().tolist() == [2, 1]
 
 
-def test_a_tolerance_that_is_not_reached_warns(rng):
-    with pytest.warns(oc.OutcoreWarning, match="error may be.*max_passes"):
-        oc.eigh(make_graph(rng, 2000), 5, max_passes=2)
+@pytest.mark.parametrize("find", [oc.eigh, oc.svd])
+def test_a_tolerance_that_is_not_reached_is_an_error_with_the_results_so_far(find, rng):
+    a, position = make_graph(rng), int(find is oc.svd)
+    with pytest.raises(oc.ConvergenceError, match=r"error may be.*max_passes") as caught:
+        find(a, 2, max_passes=3)
+    reached = caught.value.reached[position].compute()
+    np.testing.assert_allclose(reached, [90, 80], rtol=0.05)
+    for remedy in {"max_passes": 20}, {"max_passes": 3, "tolerance": 0.5}:
+        np.testing.assert_allclose(find(a, 2, **remedy)[position].compute(), reached, rtol=0.05)
 
 
 def test_a_checkpoint_spares_the_steps_that_are_done(rng, tmp_path):
@@ -194,8 +203,11 @@ def test_a_checkpoint_spares_the_steps_that_are_done(rng, tmp_path):
         (lambda: oc.svd(np.ones((3, 2)), 0), "k"),
         (lambda: oc.svd(np.ones(3), 1), "one matrix"),
         (lambda: oc.svd([[1.0, np.nan]], 1), "NaN"),
-        (lambda: oc.svd([[1e-200, 0]], 1), "underflow"),
-        (lambda: oc.svd([[1e200, 0]], 1), "overflow"),
+        (lambda: oc.svd([[1e-310, 0]], 1), "lost to rounding"),
+        (lambda: oc.svd(np.full((9, 9), 1e308), 1), "overflow"),
+        (lambda: oc.svd(np.full((9, 9), 1e38, "float32"), 1), "overflows float32"),
+        (lambda: oc.svd(np.eye(2), 1, tolerance=1e-17), "between 4e-15 and 1"),
+        (lambda: oc.lstsq(np.ones((2, 3)), np.ones(2)), "fewer rows.*shortest=True"),
         (lambda: oc.eigh([[1.0, 2], [0, 1]], 1), "not symmetric"),
         (lambda: oc.lstsq(np.ones((3, 2)), np.ones(2)), "as many rows"),
         (lambda: oc.lstsq(np.ones((3, 2)), np.ones(3), ridge=-1), "ridge"),

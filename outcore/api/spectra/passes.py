@@ -11,15 +11,18 @@ import numpy as np
 from outcore.api.conversion import new_session
 from outcore.api.running import plan, save
 from outcore.api.tensor import Tensor
+from outcore.base.errors import BudgetError, InputChangedError, OutputExistsError
+from outcore.base.units import format_bytes
 from outcore.graph.array.custom import Pairwise
 from outcore.graph.core.leaves import Constant
 from outcore.graph.core.materialize import is_light
 from outcore.graph.core.node import Fused, Leaf, ancestors
 from outcore.scheduling import computing
-from outcore.scheduling.planning.budget import free_memory
+from outcore.scheduling.planning.budget import for_this_process
 from outcore.storage.files.locate import locate
 
 Array = Any  # This is a NumPy array if it fits in memory, and otherwise a stored tensor.
+_NEGLIGIBLE_BYTES = 2**20
 
 
 class Passes:
@@ -30,12 +33,23 @@ class Passes:
         self.op, self._options, self._numbers = op, dict(options), itertools.count()
         self._folder = None if checkpoint is None else locate(checkpoint, op=op).path
         self._is_local, self._memory = not session.budget.workers, session.budget.memory
-        self._room = session.budget.room(compiled=True) if self._is_local else free_memory()
+        # On a cluster, this process runs no kernel, and keeps to the same `memory` as a worker.
+        own = session.budget if self._is_local else for_this_process(session.options)
+        self._room = own.room(compiled=self._is_local)
         self._held, self._task_room = 0, session.budget.room(compiled=False)
 
     def fits(self, size: int) -> bool:
         """Whether this process can hold `size` more bytes, and leave enough for the tasks."""
         return self._held + size <= 0.6 * self._room
+
+    def require(self, size: int) -> None:
+        """Refuse to hold `size` more bytes in this process if they exceed the budget."""
+        if self._held + size > max(self._room, _NEGLIGIBLE_BYTES):
+            raise BudgetError(
+                f"{self.op}: k is so near the size of the matrix that the calling process must "
+                f"hold {format_bytes(size)}, which the budget has no room for; lower k, or raise "
+                "memory"
+            )
 
     def fits_a_task(self, size: int) -> bool:
         """Whether a dense task can hold `size` bytes with ease, whatever this process holds."""
@@ -63,7 +77,11 @@ class Passes:
             session = new_session(self.op, self._options)
             return Tensor(Constant(computing.persist(session, [tensor._node])[0]))
         path = f"{self._folder}/step-{next(self._numbers)}.zarr"
-        saved: Any = save(tensor, path, overwrite=True, **self._options)
+        try:
+            saved: Any = save(tensor, path, **self._options)
+        except (OutputExistsError, InputChangedError, BudgetError):
+            # The step is that of another matrix or call, or was begun in a larger budget.
+            saved = save(tensor, path, overwrite=True, **self._options)
         return Tensor(Constant(saved._node.data))
 
     def settle(self, tensor: Tensor) -> Tensor:

@@ -1,18 +1,25 @@
-"""The largest singular triplets, from the eigenpairs of Aᴴ A, where A is the tall form."""
+"""The largest singular triplets of A, which is the tall form of a matrix.
+
+They come from the eigenpairs of Aᴴ A, which is the quickest way. Where its squares overflow,
+underflow or hide a value that is asked for, they are found again from A itself.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from outcore.api.conversion import as_node
 from outcore.api.linalg import matmul
 from outcore.api.spectra.hermitian import is_loadable, solve_hermitian
-from outcore.api.spectra.lanczos import ROUNDING, Lanczos, Pairs, Problem
+from outcore.api.spectra.lanczos import Bidiagonalization, Lanczos
+from outcore.api.spectra.pairs import ROUNDING, TINY, Pairs, Problem, check_finite
 from outcore.api.spectra.passes import Array, Passes
 from outcore.api.tensor import Tensor
-from outcore.base.errors import InvalidArgumentError
+from outcore.base.errors import SingularMatrixError
 from outcore.graph.array.reduce import widest
 from outcore.graph.core.leaves import Full
 from outcore.graph.linalg.tall.gram_product import count_working_bytes, multiply_gram
@@ -23,15 +30,10 @@ _FEW_PASSES = 8
 _LARGEST_STORED_GRAM = 2**14
 # Dividing by singular values loses orthogonality as the square of their spread.
 _WIDEST_SPREAD = 1e3
-
-
-class Triplets(NamedTuple):
-    """`A @ short == long * values`."""
-
-    long: Array
-    values: np.ndarray
-    short: Array
-    error: float
+# With up to this many columns, QR costs less than an iteration.
+_FEW_COLUMNS = 256
+# LAPACK's singular value decomposition holds this many matrices of the size of its own.
+_SVD_COPIES = 8
 
 
 class TallForm:
@@ -43,24 +45,56 @@ class TallForm:
     def __init__(self, x: Tensor, center: bool, passes: Passes) -> None:
         self.passes, self.is_flipped = passes, x.shape[0] < x.shape[1]
         self.dtype, self._is_shifted = widest(x.dtype), center and x.is_sparse
-        x = passes.settle(x).astype(self.dtype)
-        means = passes.store(x.mean(0, keepdims=True)) if center else None
+        self.uncentred = x = passes.settle(x).astype(self.dtype)
+        self._means = means = passes.store(x.mean(0, keepdims=True)) if center else None
         x = x - means if center and not x.is_sparse else x
-        self.matrix, self.shift_size = x.conj().T if self.is_flipped else x, 0.0
-        if means is not None and self._is_shifted:
+        self.matrix, self._mean_squares = x.conj().T if self.is_flipped else x, 0.0
+        if means is not None:
             ones, column = Tensor(Full((len(x), 1), self.dtype, 1)), means.conj().T
             self._left, self._right = (column, ones) if self.is_flipped else (ones, column)
-            squares = float(passes.load((abs(means) ** 2).sum()))
-            self.shift_size = len(x) * squares
-            # With this, Aᴴ A = matrixᴴ matrix - right halfᴴ - half rightᴴ.
-            flipped = x @ column - squares / 2
-            self._half = passes.store(flipped) if self.is_flipped else column * (len(x) / 2)
+            self._mean_squares = float(passes.load((abs(means) ** 2).sum()))
+        # This is the norm of what is subtracted, and the next is the part that cancels in Aᴴ A.
+        self._shift = (len(x) * self._mean_squares) ** 0.5
+        self.cancelled = self._shift if self._is_shifted else 0.0
+
+    @cached_property
+    def _half(self) -> Tensor:
+        """With this, Aᴴ A = matrixᴴ matrix - right halfᴴ - half rightᴴ."""
+        if self.is_flipped:
+            return self.passes.store(self.uncentred @ self._left - self._mean_squares / 2)
+        return self._right * (len(self.uncentred) / 2)
+
+    def centre_again(self) -> TallForm:
+        """Return the same A, from a matrix whose means are too small to cost any digits."""
+        x, means = self.uncentred, self._means
+        if means is None:
+            return self
+        if x.is_sparse:
+            # Only a column that is mostly filled can have a mean far above its deviation.
+            is_filled = 2 * np.count_nonzero(x, axis=0) > len(x)
+            ones = Tensor(Full((len(x), 1), self.dtype, 1))
+            # A product with [[1]] leaves out the zeros, and the product of the two stays sparse.
+            column = matmul(ones, [[1]], sparse=True)
+            means = matmul(column, matmul([[1]], means * is_filled, sparse=True), sparse=True)
+        return TallForm(x - means, True, self.passes)
+
+    def todense(self) -> Tensor:
+        """Return A."""
+        dense = self.matrix.todense()
+        return dense - self._left * self._right.conj().T if self._is_shifted else dense
 
     def multiply(self, block: Array) -> Tensor:
         """Return A `block`."""
         product = self.matrix @ block
         return (
             product - self._left * (self._right.conj().T @ block) if self._is_shifted else product
+        )
+
+    def multiply_adjoint(self, block: Array) -> Tensor:
+        """Return Aᴴ `block`."""
+        product = self.matrix.conj().T @ block
+        return (
+            product - self._right * (self._left.conj().T @ block) if self._is_shifted else product
         )
 
     def multiply_gram(self, block: Array) -> Tensor:
@@ -84,31 +118,47 @@ class TallForm:
     def _list_corrections(self) -> list[tuple[Tensor, Tensor]]:
         return [(self._right, self._half), (self._half, self._right)] if self._is_shifted else []
 
-    def measure_error(self, pairs: Pairs) -> float:
-        """Return the longest Aᴴ u - s v as a share of the largest s, with rounding allowed for."""
-        floor = max(ROUNDING * (pairs.norm + self.shift_size), np.finfo(np.float64).tiny)
-        residuals = np.maximum(pairs.residuals, floor)
-        errors = residuals / np.sqrt(np.maximum(pairs.values, residuals))
-        return errors.max() / pairs.norm**0.5 if pairs.norm else 0
+    def take_roots(self, squared: Pairs) -> Pairs:
+        """Return the values and residuals of A from those of Aᴴ A, with rounding allowed for."""
+        floor = max(ROUNDING * (squared.norm + self.cancelled * self.cancelled), TINY)
+        residuals = np.maximum(squared.residuals, floor)
+        residuals = residuals / np.sqrt(np.maximum(squared.values, residuals))
+        residuals = np.maximum(residuals, ROUNDING * self._shift)
+        values = np.sqrt(np.maximum(squared.values, 0))
+        return Pairs(values, squared.vectors, residuals, squared.norm**0.5)
 
 
-def find_triplets(form: TallForm, count: int, tolerance: float, most_passes: int) -> Triplets:
+def find_triplets(form: TallForm, count: int, tolerance: float, most_passes: int) -> Pairs:
     """Return the `count` largest triplets of A."""
-    passes, size = form.passes, form.matrix.shape[1]
-    problem = Problem(
-        size, form.dtype, count, lambda pairs: form.measure_error(pairs) <= tolerance, passes
+
+    def is_accurate(pairs: Pairs) -> bool:
+        return pairs.measure_error(tolerance) <= tolerance
+
+    def is_hopeless(squared: Pairs) -> bool:
+        return not is_accurate(form.take_roots(squared._replace(residuals=np.zeros(count))))
+
+    def is_settled(squared: Pairs) -> bool:
+        return is_accurate(form.take_roots(squared)) or is_hopeless(squared)
+
+    problem = Problem(form.matrix.shape[1], form.dtype, count, is_settled, form.passes)
+    with suppress(SingularMatrixError):  # If it is not the squares that overflow, it comes again.
+        if not is_hopeless(squared := _find_pairs(form, problem, most_passes)):
+            return _add_left_vectors(form, form.take_roots(squared))
+        del squared
+    return _find_unsquared(
+        form.centre_again(), replace(problem, is_settled=is_accurate), most_passes
     )
-    pairs = _find_pairs(form, problem, most_passes)
-    if pairs.norm < 1e-250 and passes.load(form.matrix.any()) and not form.shift_size:
-        raise InvalidArgumentError("svd: the squares of the entries underflow; scale them up")
-    values, short = np.sqrt(np.maximum(pairs.values, 0)), pairs.vectors
-    images, error = form.multiply(short), form.measure_error(pairs)
-    if values[-1] * _WIDEST_SPREAD > (pairs.norm + form.shift_size) ** 0.5:
-        return Triplets(passes.store(images / values), values, short, error)
+
+
+def _add_left_vectors(form: TallForm, pairs: Pairs) -> Pairs:
+    passes, images = form.passes, form.multiply(pairs.vectors)
+    if pairs.values[-1] * _WIDEST_SPREAD > np.hypot(pairs.norm, form.cancelled):
+        return pairs._replace(left=passes.store(images / pairs.values))
     # The small values have lost digits in the squares, which one more pass restores.
     q, r = np.linalg.qr(passes.store(images))
     left, values, right = np.linalg.svd(passes.load(r))
-    return Triplets(passes.store(q @ left), values, short @ right.conj().T, error)
+    vectors = pairs.vectors @ right.conj().T
+    return pairs._replace(values=values, vectors=vectors, left=passes.store(q @ left))
 
 
 def _find_pairs(form: TallForm, problem: Problem, most_passes: int) -> Pairs:
@@ -122,7 +172,19 @@ def _find_pairs(form: TallForm, problem: Problem, most_passes: int) -> Pairs:
         affordable = passes.estimate_seconds(form.form_gram()) / one_pass
     if affordable >= _FEW_PASSES or affordable >= most_passes:
         pairs = Lanczos(problem, form.multiply_gram).run(min(most_passes, int(affordable)))
-        if affordable >= most_passes or problem.is_accurate(pairs):
+        if affordable >= most_passes or problem.is_settled(pairs):
             return pairs
         del pairs
     return solve_hermitian(problem, form.form_gram(), most_passes)
+
+
+def _find_unsquared(form: TallForm, problem: Problem, most_passes: int) -> Pairs:
+    passes, count = form.passes, problem.count
+    if problem.can_iterate and problem.size > _FEW_COLUMNS:
+        products = form.multiply, form.multiply_adjoint
+        return Bidiagonalization(problem, *products, len(form.matrix)).run(most_passes)
+    passes.require(_SVD_COPIES * problem.size**2 * problem.dtype.itemsize)
+    q, r = np.linalg.qr(form.todense())
+    left, values, right = np.linalg.svd(check_finite("svd", passes.load(r)))
+    left, right = passes.store(q @ left[:, :count].copy()), right[:count].conj().T.copy()
+    return Pairs(values[:count], right, np.zeros(count), values[0], left=left)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -32,7 +32,8 @@ class LeastSquares(Node):
     projected: Node
     ridge: float
     cutoff: float  # Singular values up to this share of the largest count as zero.
-    warns: bool
+    scales: bool  # If true, they are those of columns that are scaled to one length.
+    shortest: bool
     name = "lstsq"
 
     def __post_init__(self) -> None:
@@ -42,12 +43,13 @@ class LeastSquares(Node):
     def evaluated(self) -> tuple[Node, ...]:
         return self.triangle, self.projected
 
-    def _solve(self, kernel: object, rhs: Node, **options: bool) -> Node:
-        settings = ("ridge", self.ridge), ("cutoff", self.cutoff), *options.items()
-        return Whole(self.name, kernel, (self.triangle, rhs), self.shape, self.dtype, settings)  # type: ignore[arg-type]
+    def _solve(self, kernel: Callable[..., np.ndarray], rhs: Node, **options: float) -> Node:
+        options |= {"ridge": self.ridge, "cutoff": self.cutoff, "scales": self.scales}
+        operands = self.triangle, rhs
+        return Whole(self.name, kernel, operands, self.shape, self.dtype, tuple(options.items()))
 
     def lower(self, planner: Planner) -> Node:
-        return self._solve(solve_projected, self.projected, warns=self.warns).lower(planner)
+        return self._solve(solve_projected, self.projected, shortest=self.shortest).lower(planner)
 
     def select_differentiated(self, wanted: Collection[Node]) -> Sequence[int]:
         return [0, 1]
@@ -62,7 +64,9 @@ class LeastSquares(Node):
         return ufunc(np.subtract, matmul(residual, adjoint(weights)), matmul(for_y, adjoint(self)))
 
 
-def fit_least_squares(x: Node, y: Node, ridge: float, cutoff: float, warns: bool) -> LeastSquares:
+def fit_least_squares(
+    x: Node, y: Node, ridge: float, cutoff: float, scales: bool, shortest: bool
+) -> LeastSquares:
     """Return the coefficients for the columns of `y`, in double precision. `x` is not empty."""
     (rows, columns), count = x.shape, y.shape[1]
     if count <= max(_FEW_TARGETS, columns) and rows >= columns:
@@ -71,6 +75,6 @@ def fit_least_squares(x: Node, y: Node, ridge: float, cutoff: float, warns: bool
         triangle, projected = (
             Slice(both, (own, at)) for at in (own, range(columns, columns + count))
         )
-        return LeastSquares(x, y, triangle, projected, ridge, cutoff, warns)
+        return LeastSquares(x, y, triangle, projected, ridge, cutoff, scales, shortest)
     q, r = qr(cast(dense(x), widest(x.dtype)))
-    return LeastSquares(x, y, r, matmul(adjoint(q), y), ridge, cutoff, warns)
+    return LeastSquares(x, y, r, matmul(adjoint(q), y), ridge, cutoff, scales, shortest)

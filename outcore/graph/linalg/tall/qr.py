@@ -115,7 +115,7 @@ class LeafTiles(Leaves, Stage):
 
 def _check_same(again: np.ndarray, first: np.ndarray) -> None:
     """A leaf is factored twice, which is cheaper than storing it, and must come out alike."""
-    if abs(again - first).max() > 1e-13 * len(first) * abs(first).max():
+    if (abs(again - first).max(0) > 1e-13 * len(first) * abs(first).max(0)).any():
         raise InputChangedError(
             "qr: the matrix is nearly singular, and its rows were factored differently the second "
             "time; persist it first, and use workers that have one kind of processor"
