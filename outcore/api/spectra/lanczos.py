@@ -114,7 +114,7 @@ class Lanczos:
         return pairs._replace(vectors=self._keep(joined @ rotation[:, : problem.count]))
 
     def _extend(self, basis: Array, q: Array) -> tuple[Array, np.ndarray, np.ndarray]:
-        """Return an orthonormal block, `weights` and `r`, with `q = basis @ weights + block @ r`."""
+        """Return orthonormal `new`, `weights` and `r`, with `q = basis @ weights + new @ r`."""
         op, load = self._passes.op, self._passes.load
         weights, r = np.zeros((basis.shape[1], q.shape[1])), np.eye(q.shape[1])
         # What is left of a vector may be mere rounding errors, so once is never enough.

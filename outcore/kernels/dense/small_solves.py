@@ -60,7 +60,7 @@ def solve_projected(
     del scaled, left, right
     solution = _solve_shortest(rows * lengths, rhs, ridge)
     if scales:
-        # Which solution is the shortest can hang on rounding errors, so other such errors are tried.
+        # Which solution is the shortest can hang on rounding errors, so others are tried.
         rows += np.random.default_rng(0).normal(0, np.finfo(float).eps, rows.shape)
         moved = _solve_shortest(rows * lengths, rhs, ridge) - solution
         doubt, whole = (abs(lengths[:, np.newaxis] * w).max(0) for w in (moved, solution))
