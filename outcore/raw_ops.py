@@ -22,7 +22,9 @@ from outcore.graph.array import grouped, quantized
 from outcore.graph.array.quantized import FLOAT32, QINT32, QUINT8, Quantized
 from outcore.graph.array.views import dense, transpose, unit_axes
 from outcore.graph.linalg.cholesky import op as cholesky
+from outcore.graph.linalg.matmul.op import matmul
 from outcore.graph.linalg.matmul.quantized import CodeProduct
+from outcore.graph.linalg.matmul.rule import ProductRule
 from outcore.graph.linalg.solve import solve
 from outcore.graph.segments.ids import ID_DTYPES
 from outcore.kernels.reductions.declared import MAX, MEAN, MIN, PROD, SUM
@@ -118,6 +120,11 @@ def _check_same_dtype(op: str, a: Tensor, b: Tensor) -> None:
         raise UnsupportedError(f"{op}: the operands are {a.dtype} and {b.dtype}; cast one of them")
 
 
+def _multiply(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:
+    left, right = a.mT if transpose_a else a, b.mT if transpose_b else b
+    return Tensor(matmul(left._node, right._node, ProductRule(wraps=True)))
+
+
 def SparseMatMul(
     *,
     a: TensorLike,
@@ -154,7 +161,7 @@ def MatMul(
     """
     a, b = _convert_matrices("MatMul", _MULTIPLIED, False, a=a, b=b)
     _check_same_dtype("MatMul", a, b)
-    return linalg.matmul(a, b, transpose_a, transpose_b)
+    return _multiply(a, b, transpose_a, transpose_b)
 
 
 def BatchMatMulV2(
@@ -174,7 +181,7 @@ def BatchMatMulV2(
     """
     x, y = _convert_matrices("BatchMatMulV2", _MULTIPLIED, True, x=x, y=y)
     _check_same_dtype("BatchMatMulV2", x, y)
-    return linalg.matmul(x.conj() if adj_x else x, y.conj() if adj_y else y, adj_x, adj_y)
+    return _multiply(x.conj() if adj_x else x, y.conj() if adj_y else y, adj_x, adj_y)
 
 
 def Cholesky(*, input: TensorLike, name: str | None = None) -> Tensor:
@@ -234,7 +241,7 @@ def SegmentProd(*, data: TensorLike, segment_ids: TensorLike, name: str | None =
     array([6, 1, 4], dtype=int32)
     """
     operands = _convert_segments("SegmentProd", data, segment_ids)
-    return segments.reduce_sorted(PROD, *operands, warns=False)
+    return segments.reduce_sorted(PROD, *operands)
 
 
 def SegmentSum(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
@@ -244,7 +251,7 @@ def SegmentSum(*, data: TensorLike, segment_ids: TensorLike, name: str | None = 
     array([5, 0, 4], dtype=int32)
     """
     operands = _convert_segments("SegmentSum", data, segment_ids)
-    return segments.reduce_sorted(SUM, *operands, warns=False)
+    return segments.reduce_sorted(SUM, *operands)
 
 
 def SegmentMean(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
@@ -254,7 +261,7 @@ def SegmentMean(*, data: TensorLike, segment_ids: TensorLike, name: str | None =
     array([2, 0, 4], dtype=int32)
     """
     operands = _convert_segments("SegmentMean", data, segment_ids)
-    return segments.reduce_sorted(MEAN, *operands, warns=False)
+    return segments.reduce_sorted(MEAN, *operands)
 
 
 def SegmentMin(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
@@ -264,7 +271,7 @@ def SegmentMin(*, data: TensorLike, segment_ids: TensorLike, name: str | None = 
     array([2, 0, 4], dtype=int32)
     """
     operands = _convert_segments("SegmentMin", data, segment_ids)
-    return segments.reduce_sorted(MIN, *operands, warns=False)
+    return segments.reduce_sorted(MIN, *operands)
 
 
 def SegmentMax(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
@@ -274,7 +281,7 @@ def SegmentMax(*, data: TensorLike, segment_ids: TensorLike, name: str | None = 
     array([3, 0, 4], dtype=int32)
     """
     operands = _convert_segments("SegmentMax", data, segment_ids)
-    return segments.reduce_sorted(MAX, *operands, warns=False)
+    return segments.reduce_sorted(MAX, *operands)
 
 
 def UnsortedSegmentProd(
@@ -286,7 +293,7 @@ def UnsortedSegmentProd(
     array([1, 6], dtype=int32)
     """
     operands = _convert_segments("UnsortedSegmentProd", data, segment_ids)
-    return segments.reduce_unsorted(PROD, *operands, num_segments, warns=False)
+    return segments.reduce_unsorted(PROD, *operands, num_segments)
 
 
 def UnsortedSegmentSum(
@@ -298,7 +305,7 @@ def UnsortedSegmentSum(
     array([0, 5], dtype=int32)
     """
     operands = _convert_segments("UnsortedSegmentSum", data, segment_ids)
-    return segments.reduce_unsorted(SUM, *operands, num_segments, warns=False)
+    return segments.reduce_unsorted(SUM, *operands, num_segments)
 
 
 def _convert_quantized(

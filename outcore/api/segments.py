@@ -45,27 +45,18 @@ def _as_count(count: Any, op: str) -> int:
     )
 
 
-def reduce_sorted(
-    reduction: Reduction,
-    data: TensorLike,
-    ids: TensorLike,
-    count: int | None = None,
-    *,
-    warns: bool = True,
-) -> Tensor:
-    """Reduce over sorted ids. Without `warns`, integers wrap around silently, as in TensorFlow."""
+def reduce_sorted(reduction: Reduction, data: TensorLike, ids: TensorLike) -> Tensor:
+    """Reduce over sorted ids as TensorFlow does: the dtype stays, and integers wrap around."""
     rows, labels = as_nodes(f"segment_{reduction.name}", data, ids)
-    return Tensor(sorted_segments(reduction, rows, labels, count, _read_last_id, warns))
+    return Tensor(sorted_segments(reduction, rows, labels, None, _read_last_id, wraps=True))
 
 
-def reduce_unsorted(
-    reduction: Reduction, data: TensorLike, ids: TensorLike, count: int, *, warns: bool = True
-) -> Tensor:
+def reduce_unsorted(reduction: Reduction, data: TensorLike, ids: TensorLike, count: int) -> Tensor:
     """Do as `reduce_sorted`, with ids in any order."""
     op = f"unsorted_segment_{reduction.name}"
     count = _as_count(count, op)
     rows, labels = as_nodes(op, data, ids)
-    return Tensor(unsorted_segments(reduction, rows, labels, count, warns))
+    return Tensor(unsorted_segments(reduction, rows, labels, count, wraps=True))
 
 
 def _check_options(op: str, skipna: Any, dtype: Any) -> tuple[bool, np.dtype | None]:
@@ -81,7 +72,7 @@ def _reduce(
     rows, labels = as_nodes(op, data, ids)
 
     def apply(each: Reduction, x: Node) -> Node:
-        return sorted_segments(each, x, labels, count, _read_last_id, True)
+        return sorted_segments(each, x, labels, count, _read_last_id, wraps=False)
 
     return Tensor(reduce_with_options(op, apply, reduction, rows, *_check_options(op, *options)))
 
@@ -94,7 +85,7 @@ def _reduce_unsorted(
     rows, labels = as_nodes(op, data, ids)
 
     def apply(each: Reduction, x: Node) -> Node:
-        return unsorted_segments(each, x, labels, count, True)
+        return unsorted_segments(each, x, labels, count, wraps=False)
 
     return Tensor(reduce_with_options(op, apply, reduction, rows, *_check_options(op, *options)))
 
@@ -106,7 +97,7 @@ def _scan(
     rows, labels = as_nodes(op, data, ids)
 
     def apply(each: Reduction, x: Node) -> Node:
-        return scan(each, x, labels, *order, warns=True)
+        return scan(each, x, labels, *order)
 
     return Tensor(scan_with_options(op, apply, reduction, rows, *_check_options(op, *options)))
 
@@ -142,7 +133,7 @@ def segment_prod(
     `ids` are sorted, one for each row. Without `num_segments` the last id is read at once, since
     the shape depends on it. Partial products never overflow, so the tiling does not matter.
     The data is converted to `dtype`, which by default is its own, or int64 for booleans. An integer
-    that does not fit wraps around, with a warning. `skipna` leaves out NaN.
+    that does not fit it is an error. `skipna` leaves out NaN.
 
     >>> oc.segment_prod([2, 3, 4], [0, 0, 2]).compute()
     array([6, 1, 4])
@@ -174,11 +165,11 @@ def segment_mean(
     skipna: bool = False,
     dtype: Any = None,
 ) -> Tensor:
-    """As `segment_sum`, with means. As in TensorFlow, that of integers is cut toward zero.
+    """As `segment_sum`, with means. That of integers is a float64.
 
     With `skipna`, the mean, minimum or maximum of a segment that has no number is NaN.
 
-    >>> oc.segment_mean([2.0, 3.0, 4.0], [0, 0, 2]).compute()
+    >>> oc.segment_mean([2, 3, 4], [0, 0, 2]).compute()
     array([2.5, 0. , 4. ])
     """
     return _reduce(MEAN, data, ids, num_segments, skipna, dtype)

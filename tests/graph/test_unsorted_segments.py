@@ -84,7 +84,7 @@ def test_booleans_count_and_dtype_widens():
         np.testing.assert_array_equal(result, np.array(expected), strict=True)
     small = np.full(4, 100, "int8")
     assert oc.segment_sum(small, [0, 0, 0, 0], dtype="int64").compute().tolist() == [400]
-    with pytest.warns(oc.OutcoreWarning, match="wrapped"):
+    with pytest.raises(oc.OutcoreError, match="does not fit int8"):
         oc.unsorted_segment_cumsum(small, ids, 2).compute()
     with pytest.raises(oc.OutcoreError, match="may hold NaN"):
         oc.segment_max([1.0], [0], skipna=True, dtype="int32")

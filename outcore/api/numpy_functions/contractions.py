@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outcore.api import linalg
+from outcore.api.conversion import as_nodes
 from outcore.api.numpy_functions.refusals import make_refusal
 from outcore.api.sources import asarray
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import promote
 from outcore.base.errors import InvalidArgumentError
+from outcore.graph.array.integers import convert_exactly, multiply_exactly
 from outcore.graph.array.views import normal_axes
+from outcore.kernels.integers import widen_integer
 
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 _SUBSCRIPTS = re.compile(rf"{_TERM}(,{_TERM})*(->{_TERM})?")
@@ -62,6 +65,10 @@ def _make_size_error(label: Hashable, first: int, second: int) -> InvalidArgumen
     )
 
 
+def _multiply(op: str, a: Tensor, b: Tensor) -> Tensor:
+    return Tensor(multiply_exactly(*as_nodes(op, a, b), op))
+
+
 def _contract(a: _Term, b: _Term, kept: Collection[Hashable]) -> _Term:
     """Multiply two terms, and sum over the labels that are not `kept`."""
     differing = [x for x in a.labels if b.sizes.get(x, a.sizes[x]) != a.sizes[x]]
@@ -86,18 +93,21 @@ def _contract(a: _Term, b: _Term, kept: Collection[Hashable]) -> _Term:
     left, right = (t.arrange(*([x] for x in labels)) for t in (a, b))
     if len(labels) != 2:
         left, right = left.todense(), right.todense()
-    return _Term(left * right, labels).sum_except(kept)
+    return _Term(_multiply("einsum", left, right), labels).sum_except(kept)
 
 
 def _contract_all(operands: Sequence[Any], inputs: Sequence[Any], output: Sequence[Any]) -> Tensor:
     made = {id(each): asarray(each) for each in operands}
     dtype = promote(*(each.dtype for each in made.values()))
-    cast = {key: x if x.dtype == dtype else x.astype(dtype) for key, x in made.items()}
+    # Only the result must fit an integer dtype, and not each step on the way.
+    wide = widen_integer(dtype) if dtype.kind in "iu" else dtype
+    cast = {key: x if x.dtype == wide else x.astype(wide) for key, x in made.items()}
     tensors = [cast[id(each)] for each in operands]
     total, *rest = (_Term(*pair).take_diagonals() for pair in zip(tensors, inputs, strict=True))
     for at, term in enumerate(rest):
         total = _contract(total, term, [*output, *(x for t in rest[at + 1 :] for x in t.labels)])
-    return total.sum_except(output).arrange(*([label] for label in output))
+    result = total.sum_except(output).arrange(*([label] for label in output))
+    return result if wide == dtype else Tensor(convert_exactly(result._node, dtype, "einsum"))
 
 
 def _expand_ellipsis(term: str, count: int) -> list[Hashable]:
@@ -147,7 +157,7 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
 def _dot(a: Any, b: Any) -> Tensor:
     a, b = asarray(a), asarray(b)
     if not a.ndim or not b.ndim:
-        return a * b
+        return _multiply("dot", a, b)
     return _tensordot(a, b, (-1, -2)) if b.ndim > 2 else a @ b
 
 
@@ -171,6 +181,6 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.dot: _dot,
     np.inner: _inner,
     np.linalg.vecdot: vecdot,
-    np.outer: lambda a, b: asarray(a).reshape(-1, 1) * asarray(b).reshape(-1),
+    np.outer: lambda a, b: _multiply("outer", asarray(a).reshape(-1, 1), asarray(b).reshape(-1)),
     np.linalg.matmul: lambda x1, x2: linalg.matmul(x1, x2),
 }

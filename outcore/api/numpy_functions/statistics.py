@@ -10,9 +10,10 @@ import numpy as np
 from outcore.api.conversion import as_node
 from outcore.api.sources import asarray
 from outcore.api.tensor import Axis, Tensor
-from outcore.base.dtypes import INEXACT, real_of
+from outcore.base.dtypes import INEXACT, as_dtype, real_of
 from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array.elementwise import FILL_NAN, elementwise
+from outcore.graph.array.integers import convert_exactly
 from outcore.graph.array.reduce import widest
 from outcore.graph.array.views import normal_axes
 from outcore.graph.core.leaves import Full
@@ -27,12 +28,11 @@ Function = Callable[..., Tensor]
 def _make_scan(reduction: Reduction) -> Function:
     def along(a: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
         rows = a.reshape(-1) if axis is None else a.swapaxes(0, axis)
-        rows = rows.astype(np.empty(0, a.dtype).sum().dtype if dtype is None else dtype)
+        op = f"cum{reduction.name}"
+        dtype = np.empty(0, a.dtype).sum().dtype if dtype is None else as_dtype(dtype, op)
         ids = Full(rows.shape[:1], np.dtype("int32"), 0)
-        # NumPy lets integers wrap around silently.
-        result = Tensor(
-            scan(reduction, as_node(rows, f"cum{reduction.name}"), ids, False, False, warns=False)
-        )
+        x = convert_exactly(as_node(rows, op), dtype, op)
+        result = Tensor(scan(reduction, x, ids, False, False))
         return result if axis is None else result.swapaxes(0, axis)
 
     return along
@@ -101,7 +101,11 @@ def _count_nonzero(a: Tensor, axis: Axis = None, *, keepdims: bool = False) -> T
 
 
 def _ptp(a: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-    return a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
+    highest, lowest = a.max(axis, keepdims=keepdims), a.min(axis, keepdims=keepdims)
+    if a.dtype.kind != "i":
+        return highest - lowest
+    width = highest.astype("uint64") - lowest.astype("uint64")  # Here, wrapping cancels out.
+    return Tensor(convert_exactly(width._node, a.dtype, "ptp"))
 
 
 def _average(a: Any, axis: Axis = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 from outcore.base.dtypes import REAL, check_dtype
 from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array.elementwise import Function, cast, conjugate, elementwise, ufunc, where
+from outcore.graph.array.integers import check_wrapping, convert_exactly
 from outcore.graph.array.reduce_tiles import collapse, lower_reduction
 from outcore.graph.array.views import broadcast_to, dense, normal_axes, unit_axes
 from outcore.graph.core import cost
@@ -72,13 +73,13 @@ def reduce(
     keepdims: bool = False,
     dtype: np.dtype | None = None,
 ) -> Node:
-    """Reduce `x` as NumPy does, with the same result type."""
+    """Reduce `x` as NumPy does, with the same result type. An integer that does not fit raises."""
     axes = tuple(sorted(normal_axes(reduction.name, axis, x.ndim)))
     count = math.prod(x.shape[each] for each in axes)
     if reduction in (ANY, ALL):
         dtype = np.dtype(bool)
     if dtype is not None:
-        x = cast(x, dtype)
+        x = convert_exactly(x, dtype, reduction.name)
     elif x.dtype.kind in "biu" and reduction not in (MIN, MAX):
         dtype = FLOAT64 if reduction is MEAN else np.empty(0, x.dtype).sum().dtype
     dtype = dtype or x.dtype
@@ -92,7 +93,7 @@ def reduce(
         x = cast(x, FLOAT64) if x.dtype.kind in "biu" else x
         kept = cast(ufunc(np.divide, Reduce(x, SUM, axes, widest(x.dtype)), count), dtype)
     else:
-        kept = Reduce(x, reduction, axes, dtype)
+        kept = Reduce(x, check_wrapping(reduction, x, count, dtype, reduction.name), axes, dtype)
     remaining = tuple(size for each, size in enumerate(x.shape) if each not in axes)
     return kept if keepdims else unit_axes(kept, remaining)
 

@@ -31,8 +31,9 @@ from outcore.graph.core.materialize import fit_or_copy_chunks
 from outcore.graph.core.node import Node, Read, Work, node
 from outcore.graph.core.pieces import PieceCosts, stream_lazily, takes_slow_pieces
 from outcore.graph.core.reader import Reader
-from outcore.kernels.reductions.declared import PROD, PROD_EXPONENT, PROD_MANTISSA, SUM, Reduction
+from outcore.kernels.reductions.declared import Reduction, is_sum
 from outcore.kernels.reductions.entries import Reducer, absorb_zeros, locate_entries
+from outcore.kernels.reductions.state import WideSum
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
@@ -88,7 +89,7 @@ class ReduceTiles(ReductionFold):
         self.step = max(1, self.piece[self._inner])
         reductions, steps = (bundle.reductions, bundle.steps) if bundle else ((arithmetic,), [])
         self._slowness = cost.SIMPLE * len(reductions) + sum(each.cost for each in steps)
-        self.compiled = any(each in (PROD, PROD_MANTISSA, PROD_EXPONENT) for each in reductions)
+        self.compiled = any(each.name.startswith("prod") for each in reductions)
         self.compiled |= any(each.compiled for each in steps)
 
     def _find_inputs(self, region: Region, span: range) -> Region:
@@ -169,8 +170,19 @@ class SparseSumTiles(ReduceTiles):
         return 4 * self.state_bytes + tile_footprint(self.operand, 4)
 
     def _absorb_block(self, state: np.ndarray, block: Block) -> None:
-        block = block.astype(self.state_dtype)
-        state[0] += block.data.sum() if len(self.axes) == 2 else block.sum(self.axes[0])
+        def add_up(values: np.ndarray) -> np.ndarray:
+            values = values.astype(self.state_dtype, copy=False)
+            if len(self.axes) == 2:
+                return values.sum(keepdims=True)
+            matrix = type(block)((values, block.indices, block.indptr), block.shape)
+            return matrix.sum(self.axes[0])
+
+        assert isinstance(self.arithmetic, Reduction)
+        if isinstance(wide := self.arithmetic.accumulator(block.dtype), WideSum):
+            sums = np.stack(wide.add_up(block.data, add_up))
+            self.arithmetic.merge(state, sums.reshape(state.shape))
+        else:
+            state[0] += add_up(block.data).reshape(state.shape[1:])
 
 
 @node
@@ -258,7 +270,7 @@ def lower_reduction(
         x = undo_dense(x)  # An expression, in contrast, might not map the zeros to zero.
     kind, list_sizes = ReduceTiles, _size_dense
     if x.sparse:
-        kind, list_sizes = SparseSumTiles if arithmetic is SUM else SparseReduceTiles, _size_sparse
+        kind, list_sizes = SparseSumTiles if is_sum(arithmetic) else SparseReduceTiles, _size_sparse
 
     def fit(operand: Node) -> ReduceTiles:
         sizes = list_sizes(planner, operand, arithmetic, axes)
@@ -273,7 +285,7 @@ def _size_sparse(
 ) -> Iterator[tuple[Shape, Shape, Shape]]:
     assert x.pattern is not None
     average = tuple(n // max(1, c) for n, c in zip(x.shape, x.pattern.grid.counts, strict=True))
-    piece = x.shape if arithmetic is SUM else average
+    piece = x.shape if is_sum(arithmetic) else average
     for tile in planner.bands(collapse(x.shape, axes), _PIECE_ELEMENTS):
         yield tile, piece, piece
 

@@ -9,6 +9,7 @@ import numpy as np
 from outcore.base.dtypes import INEXACT, REAL, check_dtype
 from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array.elementwise import FILL_NAN, cast, elementwise, ufunc, where
+from outcore.graph.array.integers import convert_exactly
 from outcore.graph.array.reduce import FLOAT64, INT64, widest
 from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Full
@@ -25,15 +26,14 @@ def _fill_missing(x: Node, reduction: Reduction) -> Node:
     return elementwise(FILL_NAN, x, value=_NEUTRAL[reduction.name])
 
 
-def _apply_as(apply: Apply, reduction: Reduction, x: Node, dtype: np.dtype | None) -> Node:
+def _apply_as(op: str, apply: Apply, reduction: Reduction, x: Node, dtype: np.dtype | None) -> Node:
     """Apply the op to `x` converted to `dtype`. By default, booleans count as they do in NumPy."""
     is_extreme = reduction.name in ("min", "max")
     if dtype is None:
-        counts = x.dtype == bool and not is_extreme
-        dtype = (FLOAT64 if reduction is MEAN else INT64) if counts else x.dtype
+        dtype = INT64 if x.dtype == bool and not is_extreme else x.dtype
     if dtype.kind == "b" and is_extreme:
         return cast(apply(reduction, cast(cast(x, dtype), np.dtype("uint8"))), dtype)
-    return apply(reduction, cast(x, dtype))
+    return apply(reduction, convert_exactly(x, dtype, op))
 
 
 def _check_holds_nan(op: str, dtype: np.dtype) -> None:
@@ -49,11 +49,13 @@ def reduce_with_options(
     """Reduce `x`. With `skipna`, the mean, minimum or maximum of no number is NaN."""
     if reduction.name in ("min", "max") and x.dtype.kind == "c":
         check_dtype(op, "the data", x.dtype, REAL)
+    if reduction is MEAN and x.dtype not in INEXACT and dtype is None:
+        x = cast(x, FLOAT64)
     if not skipna or x.dtype not in INEXACT:
-        return _apply_as(apply, reduction, x, dtype)
+        return _apply_as(op, apply, reduction, x, dtype)
     filled = _fill_missing(x, reduction)
     if not reduction.counted:
-        return _apply_as(apply, reduction, filled, dtype)
+        return _apply_as(op, apply, reduction, filled, dtype)
     _check_holds_nan(op, dtype := x.dtype if dtype is None else dtype)
     is_missing = ufunc(np.isnan, x)
     if x.sparse:  # Counting what is missing keeps to the stored entries.
@@ -77,7 +79,7 @@ def scan_with_options(
     if not reduction.takes_complex and x.dtype.kind == "c":
         check_dtype(op, "the data", x.dtype, REAL)
     if not skipna or x.dtype not in INEXACT:
-        return _apply_as(apply, reduction, x, dtype)
+        return _apply_as(op, apply, reduction, x, dtype)
     _check_holds_nan(op, dtype := x.dtype if dtype is None else dtype)
     result = apply(reduction, cast(_fill_missing(x, reduction), dtype))
     return cast(where(ufunc(np.isnan, dense(x)), np.nan, result), dtype)

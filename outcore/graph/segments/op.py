@@ -15,6 +15,7 @@ from outcore.base.errors import InvalidArgumentError
 from outcore.base.regions import Grid, Shape, ceil_div
 from outcore.graph.array.candidates import drop_futile, list_aligned_pieces
 from outcore.graph.array.indexing import Slice
+from outcore.graph.array.integers import check_wrapping
 from outcore.graph.array.rearrange import concatenate, reshape
 from outcore.graph.array.reduce import INT64, Reduce, reduction_gradient
 from outcore.graph.array.views import dense, undo_dense
@@ -22,14 +23,15 @@ from outcore.graph.core.fold import Fold, spread
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Arrays, Planner, TaskTooLargeError
 from outcore.graph.core.materialize import choose_streaming_stage, materialize
-from outcore.graph.core.node import Node, check_field, node
+from outcore.graph.core.node import Node, node
 from outcore.graph.core.pieces import takes_slow_pieces
 from outcore.graph.segments.borders import Borders
 from outcore.graph.segments.bucket_tiles import choose_fitting, list_bucket_stages
 from outcore.graph.segments.gather import GatherTiles
 from outcore.graph.segments.ids import check_order, check_range, check_row_ids, convert_ids
-from outcore.graph.segments.tiles import SegmentTiles, SparseSegmentTiles, watch_wrapping
+from outcore.graph.segments.tiles import SegmentTiles, SparseSegmentTiles
 from outcore.kernels.reductions.declared import MAX, MIN, SUM, Reduction
+from outcore.kernels.reductions.entries import Reducer
 
 # Smaller pieces would fit a core's own cache, but asking for each costs more than that saves.
 _PIECE_ELEMENTS = 2**21
@@ -53,11 +55,15 @@ class SegmentReduce(Node):
     segments: int
     is_sorted: bool
     dtype: np.dtype
-    warns: bool = check_field(False)  # Whether to warn when an integer result wraps around.
+    wraps: bool = True  # If it is false, an integer result that does not fit is an error.
 
     def __post_init__(self) -> None:
         self.name = _name_op(self.reduction, self.is_sorted)
         self.shape = (self.segments, *self.operand.shape[1:])
+        self._arithmetic: Reducer = self.reduction
+        if not self.wraps:
+            x, rows = self.operand, self.ids.size
+            self._arithmetic = check_wrapping(self.reduction, x, rows, self.dtype, self.name)
 
     def lower(self, planner: Planner) -> Node:
         if not self.size:
@@ -85,7 +91,7 @@ class SegmentReduce(Node):
             return None
         if direct.grid.counts[0] <= _MOST_PASSES or not ids.size:
             return None
-        rule, sizes = watch_wrapping(self.reduction, self.dtype, self.name, self.warns), None
+        rule, sizes = self._arithmetic, None
         try:
             if x.sparse and self.reduction is not SUM:
                 ones = Full(ids.shape, INT64, 1)
@@ -140,8 +146,7 @@ class SegmentReduce(Node):
             tasks = min(4 * planner.slots, ceil_div(operand.size + self.size, 2**20))
             elements = min(2**21, max(2**12, self.size // tasks))
         kind = SparseSegmentTiles if operand.sparse else SegmentTiles
-        arithmetic = watch_wrapping(self.reduction, self.dtype, self.name, self.warns)
-        fields = operand, ids, arithmetic, self.name, self.is_sorted, borders, self.dtype
+        fields = operand, ids, self._arithmetic, self.name, self.is_sorted, borders, self.dtype
         for tile, step in self._list_aligned_sizes(planner, operand, elements):
             yield kind(*fields, Grid.regular(self.shape, tile), step)
         for tile in planner.bands(self.shape, elements):
@@ -233,7 +238,7 @@ def sorted_segments(
     ids: Node,
     segments: int | None,
     last_id: Callable[[Node], int],
-    warns: bool,
+    wraps: bool,
 ) -> Node:
     """Reduce the rows that share a sorted id. Without `segments`, `last_id` reads the last one."""
     op = _name_op(reduction, True)
@@ -245,12 +250,12 @@ def sorted_segments(
         check_range(op, last if ids.size else 0, last, last + 1)
         segments = last + 1
     return SegmentReduce(
-        dense(data), ids, reduction, _check_count(op, segments), True, data.dtype, warns
+        dense(data), ids, reduction, _check_count(op, segments), True, data.dtype, wraps
     )
 
 
 def unsorted_segments(
-    reduction: Reduction, data: Node, ids: Node, segments: int, warns: bool
+    reduction: Reduction, data: Node, ids: Node, segments: int, wraps: bool
 ) -> Node:
     """Reduce the rows that share an id. The ids may have several axes, and be in any order."""
     op = _name_op(reduction, False)
@@ -261,4 +266,4 @@ def unsorted_segments(
         )
     rows = reshape(dense(data), (ids.size, *data.shape[ids.ndim :]))
     ids = reshape(convert_ids(op, ids), (ids.size,))
-    return SegmentReduce(rows, ids, reduction, _check_count(op, segments), False, data.dtype, warns)
+    return SegmentReduce(rows, ids, reduction, _check_count(op, segments), False, data.dtype, wraps)

@@ -11,12 +11,13 @@ import numpy as np
 from outcore.base.regions import Grid, band, round_up
 from outcore.graph.array.candidates import list_aligned_pieces
 from outcore.graph.array.elementwise import cast, conjugate, ufunc, where
+from outcore.graph.array.integers import check_wrapping
 from outcore.graph.array.reduce import INT64, widest
 from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import store_if_cheaper
-from outcore.graph.core.node import Node, Stage, check_field, node
+from outcore.graph.core.node import Node, Stage, node
 from outcore.graph.segments.bucket_scan import scan_in_buckets
 from outcore.graph.segments.bucket_tiles import choose_fitting
 from outcore.graph.segments.ids import check_row_ids
@@ -29,7 +30,6 @@ from outcore.graph.segments.scan_tiles import (
     ScanTiles,
 )
 from outcore.graph.segments.table_scan import UnsortedScanRule, list_table_stages
-from outcore.graph.segments.tiles import watch_wrapping
 from outcore.kernels.reductions.declared import PROD, SUM, Reduction
 
 
@@ -42,7 +42,6 @@ class Scan(Node):
     reduction: Reduction
     reverse: bool
     exclusive: bool = False
-    warns: bool = check_field(False)  # Whether to warn when an integer result wraps around.
 
     def __post_init__(self) -> None:
         self.name = f"segment_cum{self.reduction.name}"
@@ -66,7 +65,9 @@ class Scan(Node):
         grain = (round_up(rows, x.grain[0]), *x.grain[1:])
         narrow = planner.bands(self.shape, elements, (rows, *(1,) * (self.ndim - 1)))
         tiles = [*list_aligned_pieces(planner, self.shape, elements, grain), *narrow]
-        arithmetic = watch_wrapping(self.reduction, self.dtype, self.name, self.warns)
+        arithmetic = check_wrapping(
+            self.reduction, self.operand, self.shape[0], self.dtype, self.name
+        )
         for tile in dict.fromkeys(tiles):
             chunks = Grid.regular(self.shape, tile)
             settings = ScanSettings(self.name, arithmetic, self.dtype, self.reverse, chunks)
@@ -82,7 +83,7 @@ class Scan(Node):
         def scan_rows(
             x: Node, reduction: Reduction, reverse: bool, exclusive: bool = False
         ) -> Node:
-            changes = {"reverse": reverse, "exclusive": exclusive, "warns": False}
+            changes = {"reverse": reverse, "exclusive": exclusive}
             return replace(self, operand=x, reduction=reduction, **changes)  # type: ignore[arg-type]
 
         if self.reduction not in (SUM, PROD):
@@ -121,7 +122,9 @@ class UnsortedScan(Scan):
     def lower(self, planner: Planner) -> Node:
         if not self.size:
             return Full(self.shape, self.dtype, 0)
-        arithmetic = watch_wrapping(self.reduction, self.dtype, self.name, self.warns)
+        arithmetic = check_wrapping(
+            self.reduction, self.operand, self.shape[0], self.dtype, self.name
+        )
         order = self.reverse, self.exclusive
         rule = UnsortedScanRule(self.name, arithmetic, self.dtype, self.segments, *order)
         if not self.segments:  # Every row is dropped, and the empty reduction checks that.
@@ -151,12 +154,10 @@ class UnsortedScan(Scan):
         return where(ufunc(np.less, column, 0), 0, super().gradient(upstream, position))
 
 
-def scan(
-    reduction: Reduction, data: Node, ids: Node, reverse: bool, exclusive: bool, warns: bool
-) -> Node:
+def scan(reduction: Reduction, data: Node, ids: Node, reverse: bool, exclusive: bool) -> Node:
     """Return the running reduction of `data` within each segment of sorted `ids`."""
     ids = check_row_ids(f"segment_cum{reduction.name}", data, ids)
-    return Scan(dense(data), ids, reduction, bool(reverse), bool(exclusive), warns)
+    return Scan(dense(data), ids, reduction, bool(reverse), bool(exclusive))
 
 
 def unsorted_scan(
@@ -164,4 +165,4 @@ def unsorted_scan(
 ) -> Node:
     """Return the running reduction of `data` over the rows that share an id, in row order."""
     ids = check_row_ids(f"unsorted_segment_cum{reduction.name}", data, ids)
-    return UnsortedScan(dense(data), ids, reduction, bool(reverse), bool(exclusive), True, segments)
+    return UnsortedScan(dense(data), ids, reduction, bool(reverse), bool(exclusive), segments)

@@ -20,7 +20,7 @@ from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.segments.ids import add_next_row, check_order, check_range
 from outcore.kernels.reductions.declared import Reduction
-from outcore.kernels.reductions.wrapping import WrapCheck
+from outcore.kernels.reductions.wrapping import CheckedProduct
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
@@ -30,7 +30,7 @@ class ScanSettings:
     """What the stages of one scan have in common."""
 
     op: str
-    arithmetic: Reduction | WrapCheck
+    arithmetic: Reduction | CheckedProduct
     dtype: np.dtype
     reverse: bool
     chunks: Grid
@@ -70,7 +70,7 @@ class _ChunkPass(_ScanStage):
     def working_bytes(self) -> int:
         tile, arithmetic = whole(self.scan.chunks.tile), self.scan.arithmetic
         planes, dtype = arithmetic.state_type(self.scan.dtype)
-        copies = 2 if isinstance(arithmetic, WrapCheck) else 1
+        copies = 2 if isinstance(arithmetic, CheckedProduct) else 1
         states = volume(tile) * copies * (planes + 1) * dtype.itemsize
         reading = footprint(self.operand, tile) + footprint(self.ids, tile[:1])
         return reading + states + self.tile_bytes

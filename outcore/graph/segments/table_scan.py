@@ -21,7 +21,7 @@ from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.segments.buckets import read_checked_ids
 from outcore.kernels.reductions.declared import Reduction
-from outcore.kernels.reductions.wrapping import WrapCheck
+from outcore.kernels.reductions.wrapping import CheckedProduct
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
@@ -35,7 +35,7 @@ class UnsortedScanRule:
     """What a scan over unsorted ids computes."""
 
     op: str
-    arithmetic: Reduction | WrapCheck
+    arithmetic: Reduction | CheckedProduct
     dtype: np.dtype
     segments: int
     reverse: bool

@@ -31,19 +31,11 @@ from outcore.graph.core.reader import Reader
 from outcore.graph.segments.borders import Borders
 from outcore.graph.segments.ids import add_next_row, check_order, check_range
 from outcore.kernels.reductions.column_products import ColumnProducts
-from outcore.kernels.reductions.declared import PROD, SUM, Reduction
+from outcore.kernels.reductions.declared import PROD, is_sum
 from outcore.kernels.reductions.entries import Reducer, absorb_zeros, locate_entries
-from outcore.kernels.reductions.wrapping import WrapCheck
+from outcore.kernels.reductions.wrapping import CheckedProduct
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
-
-
-def watch_wrapping(
-    reduction: Reduction, dtype: np.dtype, op: str, warns: bool
-) -> Reduction | WrapCheck:
-    """Return `reduction`, with a check if it `warns` and its results can wrap around."""
-    can_wrap = dtype.kind in "iu" and reduction in (SUM, PROD)
-    return WrapCheck(reduction, dtype, op) if warns and can_wrap else reduction
 
 
 @node
@@ -89,7 +81,7 @@ class SegmentTiles(ReductionFold):
         data = (rows, *whole(self.tile[1:]))
         reading = joint_footprint((self.operand, data), (self.ids, (rows,)))
         converting = min(2**20, 16 * (volume(data) + math.prod(self.tile)))
-        if isinstance(self.arithmetic, WrapCheck):
+        if isinstance(self.arithmetic, CheckedProduct):
             converting += 8 * volume(data) + 9 * math.prod(self.tile)
         return self.state_bytes + reading + self.operand.block_bytes(data) + converting
 
@@ -180,14 +172,14 @@ class SparseSegmentTiles(SegmentTiles):
         ids = footprint(self.ids, (rows,)) + 24 * len(rows)
         entries = tile_footprint(self.operand, 2) + 40 * self.operand.pattern.most
         # A sum needs no zeros. Other reductions count the entries, and merge a second state.
-        zeros = 0 if self.arithmetic == SUM else self.state_bytes + 18 * math.prod(self.tile)
+        zeros = 0 if is_sum(self.arithmetic) else self.state_bytes + 18 * math.prod(self.tile)
         return self.state_bytes + zeros + ids + entries + min(2**20, 2 * self.state_bytes)
 
     def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
         (segments, columns), pattern = region, self.operand.pattern
         assert pattern is not None
         flat = state.reshape(self.planes, -1, 1)
-        stored = None if self.arithmetic == SUM else np.zeros(volume(region), np.int64)
+        stored = None if is_sum(self.arithmetic) else np.zeros(volume(region), np.int64)
         sizes = np.zeros(0 if stored is None else len(segments), np.int64)
         for rows, ids, _ in self._stream_rows(region, span, reader):
             behind = rows, columns

@@ -85,7 +85,7 @@ class Reduction:
     def absorb_axes(self, state: np.ndarray, data: np.ndarray, axes: Sequence[int]) -> None:
         """Add `data`, reduced over `axes`, to a state of shape `(planes, *remaining axes)`.
 
-        This allocates a second state, and an array like `data` for the mean of 64-bit integers.
+        This allocates a second state, and an array like `data` for a wide sum of large integers.
         Only a product that leaves float64's range needs Numba. It may then take a copy of `data`,
         and four more bytes for each element.
         """
@@ -218,6 +218,11 @@ ANY = Reduction("any", accumulators.any_true, finishers.first_plane)
 ALL = Reduction("all", accumulators.all_true, finishers.first_plane)
 PROD_MANTISSA = Reduction("prod_mantissa", accumulators.scaled_product, finishers.first_plane)
 PROD_EXPONENT = Reduction("prod_exponent", accumulators.scaled_product, finishers.exponent)
+
+
+def is_sum(reduction: object) -> bool:
+    """Whether this is a sum, checked or not, which the zeros of a sparse matrix do not change."""
+    return isinstance(reduction, Reduction) and reduction.name == "sum"
 
 
 def first_descent(ids: np.ndarray) -> int:

@@ -4,6 +4,7 @@ A state is a few *planes* of one dtype. `combine` and `tidy` take planes that ar
 arrays or the vectors of `jit/vector.py`, so that NumPy and the compiled loops share them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from outcore.base.dtypes import HALVES
+from outcore.base.integers import find_magnitude
 
 Planes = tuple[Any, ...]
 
@@ -60,12 +62,15 @@ class WideSum(Accumulator):
         return low, a[1] + b[1] + carry.astype(_INT64)
 
     def reduce_array(self, data: np.ndarray, axes: tuple[int, ...]) -> Planes:
-        """This is exact for fewer than 2**31 elements in each result."""
-        if data.dtype.itemsize < 8:
-            (low,) = super().reduce_array(data, axes)
+        reduce_plainly = super().reduce_array
+        return self.add_up(data, lambda values: reduce_plainly(values, axes)[0])
+
+    def add_up(self, data: np.ndarray, total: Callable[[np.ndarray], np.ndarray]) -> Planes:
+        """Return the state of the int64 sums that `total` takes of under 2**31 elements each."""
+        if data.dtype.itemsize < 8 or find_magnitude(data) * data.size < 2**63:
+            low = total(data)
             return low, low >> 63
-        (upper,) = super().reduce_array(data >> 32, axes)
-        (lower,) = super().reduce_array(data & (2**32 - 1), axes)
+        upper, lower = total(data >> 32), total(data & (2**32 - 1))
         return self.combine((upper << 32, upper >> 32), (lower, 0))
 
     def reduce_vectors(self, numbers: Planes, source: np.dtype) -> Planes:

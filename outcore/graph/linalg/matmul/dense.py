@@ -166,18 +166,25 @@ class ProductTiles(Fold):
             self._passes[key] = count_refetches(operand, part, tuple(box))
         return self._passes[key]
 
-    def working_bytes(self) -> int:
+    def _list_largest_slabs(self) -> list[tuple[Node, Region]]:
         # No slab reaches across two tiles of a sparse operand.
         widths = [z.grid.tile[axis] for z, axis in ((self._a_zeros, 1), (self._b_zeros, 0)) if z]
         tile, depth = whole(self.grid.tile), range(min(self.step, self.a.shape[-1], *widths))
         parts = self._locate_left(tile, tile[-2], depth), self._locate_right(tile, depth, tile[-1])
-        footprints, blocks = [], []
-        for operand, part in zip((self.a, self.b), parts, strict=True):
-            part = heaviest_region(operand, extent(part)) if operand.sparse else part
-            footprints.append(split_footprint(operand, part))
-            blocks.append(
-                operand.block_bytes(part) * self.state_dtype.itemsize // self.dtype.itemsize
-            )
+        return [
+            (operand, heaviest_region(operand, extent(part)) if operand.sparse else part)
+            for operand, part in zip((self.a, self.b), parts, strict=True)
+        ]
+
+    def _count_slab_bytes(self, slabs: list[tuple[Node, Region]]) -> list[int]:
+        """Bound the size of each slab once it has the dtype of the state."""
+        growth = self.state_dtype.itemsize // self.dtype.itemsize
+        return [operand.block_bytes(part) * growth for operand, part in slabs]
+
+    def working_bytes(self) -> int:
+        slabs = self._list_largest_slabs()
+        footprints = [split_footprint(*slab) for slab in slabs]
+        blocks = self._count_slab_bytes(slabs)
         if self.symmetry and self.grid.counts[-1] == 1 and not self.b.sparse:
             del footprints[0]  # The only tile is on the diagonal, and reads `b` alone.
         held, reading = sum(kept for kept, _ in footprints), max(freed for _, freed in footprints)
@@ -206,12 +213,12 @@ class ProductTiles(Fold):
     ) -> np.ndarray:
         # The kernel for sparse times dense can overwrite rows, which saves zeroing them first.
         is_unset = np.zeros(len(region[-2]), bool)
-        if self.a.sparse and not self.b.sparse and out is not None:
+        if self.a.sparse and not self.b.sparse and self.planes == 1 and out is not None:
             state, is_unset = out[None], ~is_unset
         else:
             state = self.start(extent(region), out)
         for terms, blocks in self._stream_terms(region, spans, reader):
-            self._add_terms(state[0], region, terms, blocks, is_unset)
+            self._add_terms(state, region, terms, blocks, is_unset)
         state[..., is_unset, :] = 0
         return state
 
@@ -249,7 +256,7 @@ class ProductTiles(Fold):
 
     def _add_terms(
         self,
-        total: np.ndarray,
+        state: np.ndarray,
         region: Region,
         terms: Terms,
         blocks: Iterator[Block],
@@ -264,12 +271,13 @@ class ProductTiles(Fold):
                 left = right.T if self.b.sparse else right.mT
                 left = left.conj() if self.symmetry == "hermitian" else left
             unset = is_unset[index((rows,), region[-2:-1])]
-            target = total[index((*region[:-2], rows, columns), region)]
+            target = state[:, *index((*region[:-2], rows, columns), region)]
             self._add(target, left, right, lower=not read, overwrite=bool(unset[0]))
             unset[...] = False
             del left  # Otherwise two slabs would be held while the next is read.
 
-    def _add(self, total: np.ndarray, a: Block, b: Block, lower: bool, overwrite: bool) -> None:
+    def _add(self, state: np.ndarray, a: Block, b: Block, lower: bool, overwrite: bool) -> None:
+        total = state[0]
         if self.a.sparse or self.b.sparse:
             sparse_products.add_sparse_product(
                 total,

@@ -21,6 +21,7 @@ class ProductRule:
     a_is_sparse: bool = False
     b_is_sparse: bool = False
     trusts_patterns: bool = False  # If it is true, known zeros of dense operands cancel a NaN.
+    wraps: bool = False  # If it is false, an integer result that does not fit is an error.
 
     def with_hints(self, a_is_sparse: bool, b_is_sparse: bool) -> ProductRule:
         """Return the same rule with other hints about which operands are mostly zero."""

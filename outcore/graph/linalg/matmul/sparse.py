@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
+from outcore.base.integers import check_fits
 from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern, balanced_starts
 from outcore.base.regions import Coord, Grid, Region, index, meet
 from outcore.graph.core import cost
@@ -22,6 +24,7 @@ from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, check_field, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.linalg.matmul.terms import inner_spans
+from outcore.kernels import integers
 from outcore.kernels.sparse import products as sparse_products
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
@@ -95,6 +98,9 @@ class SparseProductTiles(Stage):
         a, b, pattern, width = self.a, self.b, self.pattern, self.shape[1]
         assert a.pattern is not None and b.pattern is not None and pattern is not None  # noqa: PT018
         entry = self.dtype.itemsize + index_dtype(max(*self.shape, pattern.most)).itemsize
+        is_integer = self.dtype.kind in "iu"
+        if is_integer:  # Each entry is held in 64 bits, and perhaps estimated in float64 too.
+            entry = 3 * (entry - self.dtype.itemsize + 8)
         result = entry * pattern.counts.max(axis=1).toarray() + 8 * np.diff(pattern.grid.edges(0))
         wanted = np.minimum(self.terms, b.pattern.total)
         entries = np.minimum(wanted, self.capacity + b.pattern.most)
@@ -107,7 +113,7 @@ class SparseProductTiles(Stage):
         scratch = np.minimum(24 * width, 2**20 + 48 * entries)
         scratch += 0 if self.kernel == "compiled" else 4 * gathered
         steps = [tile_footprint(b, 2) + gathered, 2 * gathered, gathered + scratch + result]
-        left = 2 * a.block_bytes(heaviest_region(a)) + 16 * a.pattern.most
+        left = 2 * a.block_bytes(heaviest_region(a)) + (16 + is_integer * entry) * a.pattern.most
         most = np.maximum(tile_footprint(a, 6), left + np.maximum.reduce(steps))
         return (earlier + most + np.minimum(result, 2**20)).astype(np.int64)
 
@@ -138,21 +144,33 @@ class SparseProductTiles(Stage):
         assert self.pattern is not None
         rows, all_columns = region = self.layout.grid.region(coord)
         totals: dict[range, sp.csr_array] = {}
+        estimates: dict[range, sp.csr_array] = {}
+        room, is_integer = self.pattern.count(coord), self.dtype.kind in "iu"
+        multiply = partial(sparse_products.sparse_product, room=room, kernel=self.kernel)
+        dtype = integers.widen_integer(self.dtype) if is_integer else self.dtype
         for read, rights in self._list_reads(region):
             left, used = _drop_empty_columns(reader.read(*read[:2]))
+            left = left.astype(dtype, copy=False)
             used += read.region[1].start
             for stored, reads in rights.items():
                 columns = meet(stored, all_columns)
                 for taken, right in self._gather(reads, used, columns, reader):
-                    term = sparse_products.sparse_product(
-                        left if right.shape[0] == len(used) else left[:, taken],
-                        right,
-                        room=self.pattern.count(coord),
-                        kernel=self.kernel,
-                    )
-                    totals[columns] = totals[columns] + term if columns in totals else term
-                    del right, term
+                    part = left if right.shape[0] == len(used) else left[:, taken]
+                    right = right.astype(dtype, copy=False)
+                    _add_to(totals, columns, multiply(part, right))
+                    if is_integer and integers.may_wrap(
+                        integers.bound_terms(part, right), self.a.shape[1]
+                    ):
+                        rough = integers.estimate_product(self.name, dtype, part, right, multiply)
+                        _add_to(estimates, columns, rough)
+                        del rough
+                    del part, right
             del left, used
+        for columns, total in totals.items() if is_integer else ():
+            if columns in estimates:
+                integers.check_estimates(self.name, self.dtype, total, estimates.pop(columns))
+            check_fits(self.name, total.data, self.dtype)
+            totals[columns] = total.astype(self.dtype, copy=False)
         return assemble(region, [((rows, c), total) for c, total in totals.items()], self.dtype)
 
     def _gather(
@@ -180,6 +198,10 @@ class SparseProductTiles(Stage):
                 yield slice(taken.start, taken.stop), right
                 start, entries = run.stop, 0
                 del right
+
+
+def _add_to(totals: dict[range, sp.csr_array], columns: range, term: sp.csr_array) -> None:
+    totals[columns] = totals[columns] + term if columns in totals else term
 
 
 def _drop_empty_columns(block: Block) -> tuple[sp.csr_array, np.ndarray]:

@@ -20,6 +20,7 @@ from outcore.graph.core.node import Node
 from outcore.graph.core.traffic import count_decodings, count_fetched, find_chunk
 from outcore.graph.linalg.matmul.broadcasts import refine_small_operands
 from outcore.graph.linalg.matmul.dense import ProductTiles
+from outcore.graph.linalg.matmul.integers import IntegerProductTiles
 from outcore.graph.linalg.matmul.rule import ProductRule, rewrap, symmetry, unwrap
 from outcore.graph.linalg.matrices import Mirror
 from outcore.kernels.sparse.products import working_bytes
@@ -40,10 +41,11 @@ def dense_product(planner: Planner, a: Node, b: Node, rule: ProductRule) -> Node
         return Full(shape, a.dtype, 0)
     a, b = refine_small_operands(planner, [a, b])
     kind, kernel = symmetry(a, b, rule), planner.limits.sparse_kernel
+    make = IntegerProductTiles if a.dtype.kind in "iu" and not rule.wraps else ProductTiles
 
     def propose(a: Node, b: Node) -> Iterator[ProductTiles]:
         for tile, depth in _rank_tilings(planner, a, b, rule, shape):
-            yield ProductTiles(a, b, rule, Grid.regular(shape, tile), depth, kind, kernel)
+            yield make(a, b, rule, Grid.regular(shape, tile), depth, kind, kernel)
 
     def count_passes(stage: ProductTiles) -> list[tuple[float, Shape]]:
         (*batch, height, width), (*_, down, across) = stage.grid.tile, stage.grid.counts
