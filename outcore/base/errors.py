@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from outcore.base.redaction import without_secrets
+
 
 class OutcoreError(Exception):
     """Base of every error that outcore raises on purpose.
@@ -16,6 +18,10 @@ class OutcoreError(Exception):
     """
 
     is_final = False  # If it is true, the job's data is the cause, and no rerun can finish it.
+
+    def __init__(self, *args: Any) -> None:
+        # Messages quote what users pass, and that may be a URL with a password or a signature.
+        super().__init__(*(without_secrets(a) if isinstance(a, str) else a for a in args))
 
 
 class InvalidArgumentError(OutcoreError, ValueError):
