@@ -129,7 +129,7 @@ def _is_stale(snapshot: Snapshot) -> bool:
 
 def _find_varying(outputs: Iterable[Node], parameters: Sequence[Parameter]) -> dict[Node, None]:
     """Find the nodes that a parameter affects, inputs first."""
-    varying = dict[Node, None].fromkeys(parameters)
+    varying: dict[Node, None] = dict.fromkeys(parameters)
     for each in ancestors(outputs):
         if any(operand in varying for operand in each.inputs):
             varying[each] = None

@@ -11,9 +11,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache, cached_property
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, dataclass_transform
 
 import numpy as np
@@ -21,6 +20,7 @@ import numpy as np
 from outcore.base.errors import UnsupportedError
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Coord, Region, Shape, extent, index, volume
+from outcore.base.traversal import ancestors as ancestors
 from outcore.storage.source import Block, Data, Source
 from outcore.storage.tiles.dense import slab_shape
 from outcore.storage.tiles.layout import Layout
@@ -298,21 +298,3 @@ class Stage(Node):
     def remark(self, bytes_read: int) -> str | None:
         """A line about this stage for the printed plan."""
         return None
-
-
-def ancestors(
-    roots: Iterable[T], parents: Callable[[T], Iterable[T]] = attrgetter("inputs")
-) -> Iterator[T]:
-    """`roots` and all they are made from, inputs first. Iterative, since graphs can be deep."""
-    seen: set[T] = set()
-    stack: list[tuple[T | None, Iterator[T]]] = [(None, iter(roots))]
-    while stack:
-        current, remaining = stack[-1]
-        following = next((each for each in remaining if each not in seen), None)
-        if following is not None:
-            seen.add(following)
-            stack.append((following, iter(parents(following))))
-        else:
-            stack.pop()
-            if current is not None:
-                yield current

@@ -11,11 +11,11 @@ import numpy as np
 import xxhash
 
 from outcore.base.errors import InputChangedError
+from outcore.base.functions.libraries import find_package
 from outcore.base.version import __version__
 from outcore.graph.core.canonical import make_key
 from outcore.graph.core.node import Leaf, Node, ancestors, identifying_fields
 from outcore.scheduling.identity.function_hash import describe_function
-from outcore.scheduling.identity.libraries import find_package
 from outcore.scheduling.identity.versions import find_versions
 from outcore.storage.source import Data
 
@@ -93,22 +93,39 @@ def identify(
     """Work out the identity of the job that computes `outputs`, with the settings in `extra`."""
     inputs = inputs_of(outputs)
     marks = mark(inputs)
-    doubts = [data.doubt for data in inputs if data.doubt]
+    doubts = [data.doubt for data in inputs]
     functions: list[list[str]] = []
     packages: set[str] = set()
 
     def record(function: Any) -> str:
-        name = str(getattr(function, "__name__", type(function).__name__))
-        text, used, missed = describe_function(function, _describe_captured)
-        functions.append([name, digest(text)])
-        packages.update(used, ["numpy"])  # Its arguments are NumPy's arrays.
-        if missed:
-            doubts.append(f"the function {name} uses {missed}, which cannot be fingerprinted")
+        fingerprint, used, doubt = hash_function(function)
+        functions.append([_name_function(function), fingerprint])
+        packages.update(used)
+        doubts.append(doubt)
         return "function"
 
     graph = digest(_describe_graph(outputs, record), extra)
-    doubt, labels = next(iter(doubts), None), [data.label for data in inputs]
+    doubt, labels = next(filter(None, doubts), None), [data.label for data in inputs]
     return Identity(__version__, graph, marks, functions, find_versions(packages), doubt, labels)
+
+
+def list_functions(outputs: Sequence[Node]) -> list[Any]:
+    """List the users' functions that the outputs are computed with."""
+    functions: list[Any] = []
+    _describe_graph(outputs, functions.append)
+    return functions
+
+
+def hash_function(function: Any) -> tuple[str, set[str], str | None]:
+    """Return a function's fingerprint, the packages that it uses, and any doubt about it."""
+    text, packages, missed = describe_function(function, _describe_captured)
+    doubt = f"the function {_name_function(function)} uses {missed}, which cannot be fingerprinted"
+    # Any function uses NumPy, whose arrays it is given.
+    return digest(text), packages | {"numpy"}, doubt if missed else None
+
+
+def _name_function(function: Any) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _describe_graph(outputs: Sequence[Node], record: Callable[[Any], Any]) -> Hashable:
@@ -117,9 +134,9 @@ def _describe_graph(outputs: Sequence[Node], record: Callable[[Any], Any]) -> Ha
 
     def describe_fields(value: Any) -> Hashable:
         # A tensor that was saved is the same input as one that was opened, so leaves have no kind.
-        kind = None if isinstance(value, Leaf) else type(value).__qualname__
-        fields = tuple(getattr(value, name) for name in identifying_fields(type(value)))
-        return kind, make_key(fields, name_object)
+        kind: type = type(value)
+        fields = tuple(getattr(value, name) for name in identifying_fields(kind))
+        return None if isinstance(value, Leaf) else kind.__qualname__, make_key(fields, name_object)
 
     def name_object(value: Any) -> Hashable:
         if isinstance(value, Node):  # One that is no input is an expression in a parameter.
@@ -143,10 +160,10 @@ def _describe_graph(outputs: Sequence[Node], record: Callable[[Any], Any]) -> Ha
     return tuple(nodes), tuple(positions[each] for each in outputs)
 
 
-def _describe_captured(tensor: Node, record: Callable[[Any], Any]) -> tuple[Any, list[str]]:
+def _describe_captured(tensor: Node, record: Callable[[Any], Any]) -> tuple[Any, bool]:
     inputs = inputs_of([tensor])
-    doubts = [data.doubt for data in inputs if data.doubt]
-    return (_describe_graph([tensor], record), fingerprints(inputs)), doubts
+    description = _describe_graph([tensor], record), fingerprints(inputs)
+    return description, any(data.doubt for data in inputs)
 
 
 def _name_kernel(function: Any) -> Hashable:

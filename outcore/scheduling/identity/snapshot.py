@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from outcore.graph.core.node import Node
-from outcore.scheduling.identity.identify import Identity, digest, fingerprints, identify
+from outcore.scheduling.identity.identify import hash_function, inputs_of, list_functions
 from outcore.storage.files.location import ZARR_METADATA_NAMES
 from outcore.storage.source import Data
 from outcore.storage.tiles.store import TileStore
@@ -15,20 +15,19 @@ class Snapshot:
     """The state of all that some nodes depend on. The `private` data cannot change."""
 
     def __init__(self, nodes: Sequence[Node], private: Collection[Data] = ()) -> None:
-        self._nodes, self._private = nodes, private
-        self._identity = self._identify() if nodes else None
-        self.doubt = self._identity.doubt if self._identity else None
+        self._inputs = [data for data in inputs_of(nodes) if data not in private]
+        self._functions = list_functions(nodes)
+        self._state, self.doubt = self._observe()
 
     def has_changed(self) -> bool:
         """Whether a change can be seen. With a `doubt`, there may be one that cannot."""
-        return self._identity is not None and self._identify() != self._identity
+        return bool(self._state) and self._observe()[0] != self._state
 
-    def _identify(self) -> Identity:
-        return identify(self._nodes, (), self._mark)
-
-    def _mark(self, inputs: Sequence[Data]) -> list[list[str]]:
-        watched = [data for data in inputs if data not in self._private]
+    def _observe(self) -> tuple[list[object], str | None]:
+        functions = list(map(hash_function, self._functions))
+        state: list[object] = [*functions, *(data.fingerprint() for data in self._inputs)]
         # A store that was replaced shows that when it is read, and a copy of it is read instead.
-        stores = [data.location for data in watched if isinstance(data, TileStore)]
-        signatures = [store.signature(ZARR_METADATA_NAMES) for store in stores]
-        return [*fingerprints(watched), [digest(signatures)]]
+        stores = (data.location for data in self._inputs if isinstance(data, TileStore))
+        state += [store.signature(ZARR_METADATA_NAMES) for store in stores]
+        doubts = [*(data.doubt for data in self._inputs), *(doubt for *_, doubt in functions)]
+        return state, next(filter(None, doubts), None)

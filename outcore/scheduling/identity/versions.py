@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from outcore.base.installed import CORE_PACKAGES
-from outcore.graph.core.node import ancestors
+from outcore.base.traversal import ancestors
 
 _list_distributions = cache(metadata.packages_distributions)
 

@@ -18,10 +18,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from outcore.base.functions import libraries
+from outcore.base.functions.reachability import REFLECTION, Reachability, list_triggers
 from outcore.base.installed import is_installed
-from outcore.scheduling.identity import libraries
-from outcore.scheduling.identity.doubts import REFLECTION, Doubts, list_triggers
-from outcore.storage.formats.arrays import hash_arrays
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.dtype, np.generic)
 # These base classes call no methods that a subclass adds.
@@ -33,7 +32,8 @@ class ValueWalker:
     """Describes data, classes and objects. A subclass adds functions and modules."""
 
     def __init__(self) -> None:
-        self.doubts = Doubts()
+        self.graph = Reachability()
+        self.trusted: set[int] = set()  # What is reached only through these needs no fingerprint.
         self.path: list[Any] = [self]  # Each of these holds the next, down to the current value.
         self.seen: dict[int, int] = {}
         self.packages: set[str] = set()  # These are the installed packages that were reached.
@@ -41,12 +41,10 @@ class ValueWalker:
     def describe(self, value: Any, triggers: Collection[str] = ()) -> Any:
         """Describe a value, which is in use only if one of `triggers`, if any, is mentioned."""
         if type(value) is str and value.isidentifier():
-            self.doubts.strings.add(value)
+            self.graph.strings.add(value)
         if type(value) in PLAIN or (isinstance(value, PLAIN) and not _is_own(value)):
             return (value.dtype, value.tobytes()) if isinstance(value, np.void) else value
-        self.doubts.link(
-            self.path[-1], value, triggers
-        )  # This also keeps its id from being reused.
+        self.graph.link(self.path[-1], value, triggers)  # This keeps its id from being reused.
         self._note_holder(value, triggers)
         if id(value) in self.seen:
             return "again", self.seen[id(value)]
@@ -63,24 +61,36 @@ class ValueWalker:
                 self.describe(self._vouch(value)),
                 _hash_binary(value),
             )
+        except Exception as error:  # Walking calls users' code, such as __getattr__ and __reduce__.
+            self.note_untracked(f"a value that raises {type(error).__name__} when it is examined")
+            return None
         finally:
             self.path.pop()
 
-    def doubt(self, what: str, triggers: Collection[str] = ()) -> None:
+    def describe_array(self, array: np.ndarray) -> Any:
+        """Describe an array of numbers. Only a fingerprint is worth reading the elements for."""
+        return None
+
+    def find_untracked(self, root: Any) -> str | None:
+        """Name something that `root` uses and no description covers, the same in any process."""
+        reached = self.graph.list_reached(root, self.trusted)
+        return min((each for each in reached if type(each) is str), default=None)
+
+    def note_untracked(self, what: str, triggers: Collection[str] = ()) -> None:
         """Record that the current value uses something that has no fingerprint."""
-        self.doubts.link(self.path[-1], what, triggers)
+        self.graph.link(self.path[-1], what, triggers)
 
     def check_library_use(self, value: Any) -> bool:
-        """Record the doubts about a part of a library, and say whether every use of it is one."""
+        """Note which uses of a library's value reach the outside world, and say if all do."""
         kind = value if isinstance(value, type) else type(value)
         self._note_packages(value)
         if libraries.is_harmless(value) or isinstance(value, np.ndarray):
             return False
         if is_installed(kind.__module__):
             for name in libraries.list_outside_methods(kind):
-                self.doubt(f"{kind.__name__}.{name}", [name])
+                self.note_untracked(f"{kind.__name__}.{name}", [name])
         if what := libraries.name_outside_use(value):
-            self.doubt(what)
+            self.note_untracked(what)
         return bool(what)
 
     def _note_packages(self, value: Any) -> None:
@@ -96,14 +106,14 @@ class ValueWalker:
     def describe_parts(self, value: Any) -> Any:
         """Describe a value that is met for the first time."""
         if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
-            return hash_arrays(value), value.dtype
+            return self.describe_array(value)
         if isinstance(value, (*PLAIN, tuple, list, set, frozenset, dict)):
             items, factory = self._describe_items(value), getattr(value, "default_factory", None)
             kind = type(value) if _is_own(value) else None
             return items, self.describe((kind, _read_attributes(value) or None, factory))
         if isinstance(value, types.MethodType):
             if self._vouch(value.__self__):
-                self.doubts.trust(value)
+                self.trusted.add(id(value))
             return self.describe((value.__func__, value.__self__))
         if isinstance(value, type):
             return self._describe_class(value)
@@ -138,7 +148,7 @@ class ValueWalker:
         own = {k: v for k, v in members.items() if callable(v) or not k.startswith(("__", "_abc"))}
         # From Python 3.14 on, a class has a function that gives its annotations.
         own = {name: member for name, member in own.items() if not name.startswith("__annotate")}
-        self.doubts.link(self, own)
+        self.graph.link(self, own)
         self.seen[id(own)] = len(self.seen)
         described = [
             (name, self.describe(member, list_triggers(name) if _is_closed(kind) else ()))
@@ -175,7 +185,7 @@ class ValueWalker:
         return description, self.describe((left_out, type(value)))
 
     def _look_inside(self, value: Any) -> Any:
-        """Return what stands for an object whose pickle says nothing, or record a doubt."""
+        """Return what stands for an object whose pickle says nothing, or note it as untracked."""
         if isinstance(value, types.MappingProxyType | KeysView | ValuesView | ItemsView):
             return [dict(value) if isinstance(value, types.MappingProxyType) else list(value)]
         if isinstance(value, weakref.ref):
@@ -188,11 +198,14 @@ class ValueWalker:
             return package
         if isinstance(value, np.ufunc) and (source := _find_source(value)):
             return [source]
-        self.doubt(libraries.name_object(value))
+        self.note_untracked(libraries.name_object(value))
         return None
 
     def _note_holder(self, value: Any, triggers: Collection[str]) -> None:
-        """Record what follows from who holds a value, however often it has been met before."""
+        """Note what depends on the holder, such as a random generator outside a fitted model.
+
+        This runs on every visit, since one value may have several holders.
+        """
         if not isinstance(value, (type, *libraries.GENERATORS)) and not _is_own(value):
             return
         holder = next(x for x in reversed(self.path) if type(x) not in (tuple, list, dict))
@@ -203,12 +216,12 @@ class ValueWalker:
         if isinstance(value, libraries.GENERATORS):
             # A fitted model keeps the generator that it was fitted with, and seldom draws again.
             if not in_library:
-                self.doubt("a random generator", triggers)
+                self.note_untracked("a random generator", triggers)
         elif not isinstance(value, type):
-            self.doubts.mention(value, REFLECTION if in_library else ())
+            self.graph.mention(value, REFLECTION if in_library else ())
         elif not is_installed(value.__module__) and value not in type(holder).__mro__:
             is_base = isinstance(holder, type) and value in holder.__mro__
-            self.doubts.mention(self.path[-1], () if is_base else ["__init__"])
+            self.graph.mention(self.path[-1], () if is_base else ["__init__"])
 
     def _vouch(self, value: Any) -> tuple[Any, ...]:
         """Trust a value that cannot change a result, or whose author gives a token for it."""
@@ -216,12 +229,12 @@ class ValueWalker:
             value.__module__
         )
         if libraries.is_harmless(value) or (is_compiled and not libraries.name_outside_use(value)):
-            self.doubts.trust(value)
+            self.trusted.add(id(value))
         holder = value if isinstance(value, types.FunctionType) else type(value)
         method = getattr(holder, "__dask_tokenize__", None)
         if method is None or is_installed(method.__module__):
             return ()
-        self.doubts.trust(value)
+        self.trusted.add(id(value))
         return (value.__dask_tokenize__(),)
 
 

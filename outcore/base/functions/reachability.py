@@ -1,4 +1,4 @@
-"""Whether a function can reach something that has no fingerprint.
+"""Which of the values that a function holds it can use.
 
 An object often holds more than a function uses: its constructor read a file, or its `fit` method
 draws random numbers. So an attribute counts only if code that can run mentions its name.
@@ -32,49 +32,47 @@ def list_triggers(attribute: str) -> Collection[str]:
     return () if _IMPLICIT.fullmatch(attribute) else REFLECTION | {attribute}
 
 
-class Doubts:
-    """A graph of which value holds which. Its leaves are the things that are in doubt."""
+class Reachability:
+    """A graph of which value holds which, and of the names that each one's code mentions."""
 
     def __init__(self) -> None:
         self._links: dict[int, list[tuple[Any, Collection[str]]]] = defaultdict(list)
         self._names: dict[int, set[str]] = defaultdict(set)
-        self._trusted: set[int] = set()
         self.strings: set[str] = set()  # Through reflection, any of these may name an attribute.
 
     def link(self, holder: Any, held: Any, triggers: Collection[str] = ()) -> None:
-        """Record that `holder` holds a value, or a doubt if `held` is a string."""
+        """Record that `holder` holds a value, which is used if one of `triggers` is mentioned."""
         self._links[id(holder)].append((held, triggers))
+
+    def unlink(self, holder: Any, kept: Iterable[Any]) -> None:
+        """Forget all that `holder` holds, except the `kept` values."""
+        ids = set(map(id, kept))
+        self._links[id(holder)] = [link for link in self._links[id(holder)] if id(link[0]) in ids]
 
     def mention(self, holder: Any, names: Iterable[str]) -> None:
         """Record the names that are mentioned once `holder` is in use."""
         self._names[id(holder)].update(names)
 
-    def trust(self, holder: Any) -> None:
-        """Ignore the doubts that are reached only through `holder`."""
-        self._trusted.add(id(holder))
-
     def list_names(self) -> set[str]:
         """List the names that any code mentions, whether or not it can run."""
         return self._add_strings(set().union(*self._names.values()))
 
-    def find(self, root: Any) -> str | None:
-        """Find a doubt that `root` can reach. It is the same one in any process."""
-        reached, doubts = set(), set()
+    def list_reached(self, root: Any, barriers: Collection[int] = ()) -> list[Any]:
+        """List the values that `root` can use, without passing through those with these ids."""
+        reached: dict[int, Any] = {}
         names: set[str] = set()
         waiting: list[tuple[Any, Collection[str]]] = []
         ready = [root]
         while ready:
             for held in ready:
-                if type(held) is str:
-                    doubts.add(held)
-                elif id(held) not in reached and id(held) not in self._trusted:
-                    reached.add(id(held))
+                if id(held) not in reached and id(held) not in barriers:
+                    reached[id(held)] = held
                     names |= self._names.get(id(held), set())
                     waiting += self._links.get(id(held), ())
             names = self._add_strings(names)
             ready = [held for held, by in waiting if not by or not names.isdisjoint(by)]
             waiting = [(held, by) for held, by in waiting if by and names.isdisjoint(by)]
-        return min(doubts, default=None)
+        return list(reached.values())
 
     def _add_strings(self, names: set[str]) -> set[str]:
         return names | self.strings if names & REFLECTION else names

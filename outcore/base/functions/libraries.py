@@ -66,6 +66,8 @@ def find_package(value: Any) -> str | None:
     """Find the installed package that defines a compiled function, which may not say so itself."""
     if vars(np).get(getattr(value, "__name__", "")) is value:
         return "numpy"
+    if vars(sys.modules.get("scipy.special", sys)).get(getattr(value, "__name__", "")) is value:
+        return "scipy"  # The search below takes milliseconds, and these are common.
     packages = {
         name.partition(".")[0]
         for name, module in sys.modules.copy().items()

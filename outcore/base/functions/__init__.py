@@ -1,0 +1,1 @@
+"""Finding all that a user's function depends on, without calling it."""

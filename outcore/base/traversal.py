@@ -1,0 +1,27 @@
+"""Walking a directed graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def ancestors(
+    roots: Iterable[T], parents: Callable[[T], Iterable[T]] = attrgetter("inputs")
+) -> Iterator[T]:
+    """`roots` and all they are made from, inputs first. Iterative, since graphs can be deep."""
+    seen: set[T] = set()
+    stack: list[tuple[T | None, Iterator[T]]] = [(None, iter(roots))]
+    while stack:
+        current, remaining = stack[-1]
+        following = next((each for each in remaining if each not in seen), None)
+        if following is not None:
+            seen.add(following)
+            stack.append((following, iter(parents(following))))
+        else:
+            stack.pop()
+            if current is not None:
+                yield current
