@@ -132,6 +132,17 @@ def test_a_request_gives_the_true_answer_or_an_error(site, monkeypatch):
     assert answered > 6
 
 
+@on("azure")
+def test_a_pattern_in_a_url_that_names_the_container_and_the_account(site):
+    for part in (1, 2):
+        pd.DataFrame({"x": [part]}).to_parquet(site.local / f"{part}.parquet")
+        site.open(f"{part}.parquet", "x")
+    container, folder = site.url.removeprefix("az://").split("/")
+    # The connection string's endpoint is used, whatever host the URL names.
+    url = f"abfss://{container}@test.dfs.core.windows.net/{folder}/*.parquet"
+    assert oc.open(url, "x", **site.access).compute().tolist() == [1, 2]
+
+
 def write_every_format(folder, values):
     np.save(folder / "a.npy", values)
     oc.save(values, folder / "ours.zarr", max_tile=16)

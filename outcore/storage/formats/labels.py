@@ -43,7 +43,8 @@ def read_attributes(data: Data) -> dict[str, Any]:
     found: Mapping[str, Any] = {}
     if isinstance(data, netcdf.ClassicVariable):
         with netcdf.open_dataset(data.location, decode_cf=False) as dataset:
-            found = dataset.variables[data.key].attrs
+            variable = dataset.variables[data.key]  # xarray uses up its mark of booleans anyway.
+            found = variable.attrs | ({"dtype": "bool"} if variable.dtype == bool else {})
     elif isinstance(data, Hdf5Dataset | ZarrArray):
         found = data.read_attributes()
     elif isinstance(data, TileStore) and (node := read_node(data.location)):

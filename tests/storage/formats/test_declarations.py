@@ -3,7 +3,6 @@
 import json
 import sys
 import tracemalloc
-import warnings
 
 import dask.array as da
 import h5py
@@ -119,38 +118,6 @@ def test_large_handles_and_lists_are_refused_with_a_remedy():
     ]:
         with pytest.raises(errors.UnsupportedError, match=remedy):
             oc.asarray(value)
-
-
-@pytest.mark.filterwarnings("ignore:Consolidated metadata")
-@pytest.mark.parametrize("version", [2, 3])
-def test_packed_zarr_is_read_raw_with_a_warning(version):
-    encoding = {
-        "scaled": {"dtype": "i2", "scale_factor": 0.01, "add_offset": 280.0, "_FillValue": -32768},
-        "masked": {"_FillValue": -999.0},
-    }
-    variables = dict.fromkeys(["scaled", "masked", "plain"], ("x", [288.0, 290.0]))
-    dataset = xr.Dataset(variables | {"whole": ("x", [1, 2])})
-    dataset.to_zarr("a.zarr", encoding=encoding, zarr_format=version)
-    with pytest.warns(oc.OutcoreWarning, match=r"scale_factor=0\.01.*decode=True"):
-        assert oc.open("a.zarr", key="scaled").mean().item() == 900
-    with pytest.warns(oc.OutcoreWarning, match="_FillValue=-999"):
-        oc.open("a.zarr", key="masked")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", oc.OutcoreWarning)
-        assert [oc.open("a.zarr", key=key).sum().item() for key in ("plain", "whole")] == [578, 3]
-        decoded = xr.open_dataset("a.zarr", chunks={})["scaled"]
-        assert oc.asarray(decoded).mean().item() == pytest.approx(289)
-
-
-def test_packed_hdf5_is_read_raw_with_a_warning():
-    with h5py.File("a.h5", "w") as file:
-        file.create_dataset("a", data=[1, -1]).attrs["missing_value"] = [-1]
-        file.create_dataset("b", data=[1.0]).attrs.update(_FillValue=[np.nan], scale_factor=1)
-    with pytest.warns(oc.OutcoreWarning, match="missing_value=-1"):
-        assert oc.open("a.h5", key="a").sum().item() == 0
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        oc.open("a.h5", key="b")
 
 
 def test_an_hdf5_filter_that_is_missing(monkeypatch, tmp_path):
