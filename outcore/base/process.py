@@ -1,9 +1,12 @@
 """What this process is doing, and how large it is."""
 
 import os
+import sys
 import time
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
+from typing import Any
 
 import psutil
 
@@ -11,6 +14,14 @@ import psutil
 IS_INSIDE_TASK = ContextVar("is_inside_task", default=False)
 
 _find_process = cache(psutil.Process)
+
+
+def find_worker() -> Any:
+    """The Dask worker whose task this thread runs, or None."""
+    if (distributed := sys.modules.get("distributed")) is not None:  # It is slow to import.
+        with suppress(ValueError):
+            return distributed.get_worker()
+    return None
 
 
 def process_memory() -> int:

@@ -64,8 +64,10 @@ def _list_totals(plan: PlanData) -> dict[str, str]:
         return f"{_BOUND} " if number and any(stage.is_bound for stage in plan.stages) else ""
 
     memory = f"{format_bytes(plan.peak_memory)} of {format_bytes(plan.memory)}"
+    if plan.workers:
+        memory += f" a worker, and {format_bytes(plan.driver_memory)} in the driver"
     return {
-        "memory": memory + " a worker" * bool(plan.workers),
+        "memory": memory,
         "time": f"about {wording.duration(plan.seconds)}",
         "arithmetic": mark(plan.flops) + wording.flops(plan.flops),
         "read": mark(plan.bytes_read) + format_bytes(plan.bytes_read),

@@ -32,12 +32,12 @@ def guard_call(
         session.remove_scratch()
 
 
-def compute(session: Session, outputs: Sequence[Node]) -> list[Block]:
-    """The values of `outputs`, in this process's memory."""
+def compute(session: Session, outputs: Sequence[Node], to_pydata: bool = True) -> list[Block]:
+    """The values of `outputs`. With `to_pydata`, room is left for importing pydata/sparse."""
     if not outputs:
         return []
     with guard_call(session, inputs_of(outputs)):
-        run = plan_run(session, lower_for_gathering(session, outputs))
+        run = plan_run(session, lower_for_gathering(session, outputs, to_pydata=to_pydata))
         run.execute()
         return run.gather()
 

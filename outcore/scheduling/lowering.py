@@ -12,10 +12,12 @@ from outcore.graph.core.fetching import find_wasteful_sources
 from outcore.graph.core.lowering import Planner, TaskLimits, TaskTooLargeError
 from outcore.graph.core.node import Node, Stage
 from outcore.scheduling.identity.identify import inputs_of
-from outcore.scheduling.planning.budget import free_memory
-from outcore.scheduling.planning.fit import Lowered, fit_to_budget, refusal
+from outcore.scheduling.planning.budget import Budget, count_unloaded_numba, free_memory
+from outcore.scheduling.planning.estimate import SMALL_GRAPH_BYTES
+from outcore.scheduling.planning.fit import Lowered, ProbeTooLargeError, fit_to_budget, refusal
 from outcore.scheduling.planning.lower import GraphPlanner, own_stage, result_stage
 from outcore.scheduling.planning.placement import size_of
+from outcore.scheduling.planning.schedule import check_size
 from outcore.scheduling.run import plan_run
 from outcore.scheduling.session import Session
 from outcore.storage.source import Block, Source
@@ -39,25 +41,47 @@ def lower_graph(
         limits: TaskLimits, fetched: Collection[Source]
     ) -> tuple[GraphPlanner, Lowered]:
         planner = GraphPlanner(limits, partial(_probe, session), session.analyses, fetched)
+        planner.check_driver = partial(_check_driver, session.budget)
         return planner, ending(planner, planner.lower(outputs))
 
     def lower(limits: TaskLimits) -> Lowered:
         planner, lowered = lower_fetching(limits, ())
         if is_remote and has_scratch and (wasteful := find_wasteful_sources(lowered.stages)):
             planner, lowered = lower_fetching(limits, wasteful)
-        if session.budget.workers:
+        budget, held = session.budget, planner.loaded + planner.held_bytes
+        lowered = replace(lowered, in_driver=lowered.in_driver + held)
+        if budget.workers:
             return lowered
-        return replace(lowered, reserved=lowered.reserved + planner.loaded)
+        # A probe or an analysis may have loaded Numba since the budget was taken.
+        loads_numba = lowered.loads_numba or count_unloaded_numba() < budget.numba
+        return replace(lowered, reserved=lowered.reserved + held, loads_numba=loads_numba)
 
     inputs = inputs_of(outputs)
     is_remote = any(data.is_on_server for data in inputs)
     session.executor.load_libraries({name for data in inputs for name in data.libraries})
+    budget = session.budget
     if pinned is None:
-        return fit_to_budget(outputs, lower, session.budget, session.options, portable, reserved)
-    try:
-        return lower(pinned)
-    except TaskTooLargeError as error:
-        raise refusal(error.what, error.task_bytes, True, session.budget) from None
+        lowered = fit_to_budget(outputs, lower, budget, session.options, portable, reserved)
+    else:
+        try:
+            lowered = lower(pinned)
+        except TaskTooLargeError as error:
+            raise refusal(error.what, error.task_bytes, True, budget) from None
+    if budget.workers:
+        check_size(lowered.stages)
+        _check_driver(budget, "the task graph", lowered.graph_bytes + lowered.in_driver)
+    return lowered
+
+
+def _check_driver(budget: Budget, what: str, size: int) -> None:
+    """Raise unless this process can hold `size` bytes for `what`."""
+    if not budget.workers and size > budget.room(compiled=False):
+        raise refusal(what, size, False, budget)
+    if budget.workers and size > SMALL_GRAPH_BYTES and size > (free := free_memory()):
+        raise BudgetError(
+            f"{what} takes {format_bytes(size)} in the calling process, which has room for "
+            f"{format_bytes(free)}; give that process more memory, or compute the result in parts"
+        )
 
 
 def end_in_stores(
@@ -69,13 +93,24 @@ def end_in_stores(
     return Lowered(planner.limits, [*results], results, 0)
 
 
-def lower_for_gathering(session: Session, outputs: Sequence[Node], held: int = 0) -> Lowered:
-    """Lower a run whose results come to this process, which already holds `held` bytes."""
+def lower_for_gathering(
+    session: Session, outputs: Sequence[Node], held: int = 0, to_pydata: bool = True
+) -> Lowered:
+    """Lower a run whose results come to this process, which already holds `held` bytes.
+
+    With `to_pydata`, sparse results will be handed to pydata/sparse, which loads Numba.
+    """
 
     def ending(planner: Planner, roots: list[Node]) -> Lowered:
         lowered = _end_in_memory(session, planner, roots)
-        _check_gatherable(session, _gathered_bytes(lowered))
-        return replace(lowered, reserved=lowered.reserved + held)
+        _check_gatherable(session, gathered := _gathered_bytes(lowered))
+        loads_numba = to_pydata and not on_cluster and any(root.sparse for root in roots)
+        return replace(
+            lowered,
+            reserved=lowered.reserved + held,
+            in_driver=gathered + held,
+            loads_numba=loads_numba,
+        )
 
     size = sum(each.size * each.dtype.itemsize for each in set(outputs) if not each.sparse)
     _check_gatherable(session, size)
@@ -119,7 +154,8 @@ def _probe(session: Session, planner: Planner, target: Node) -> Block:
             here.remove_scratch()
     lowered = _end_in_memory(session, planner, [target])
     if not lowered.concurrency(session.budget):
-        raise TaskTooLargeError(f"planning {target.name}", lowered.task_bytes + lowered.reserved)
+        size = lowered.task_bytes + lowered.count_beside(session.budget)
+        raise ProbeTooLargeError(f"planning {target.name}", size, lowered.compiled)
     run = plan_run(session, lowered)
     run.execute(is_probe=True)
     return run.gather()[0]

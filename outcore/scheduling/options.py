@@ -15,7 +15,7 @@ import dask.config
 from dask.utils import parse_bytes, parse_timedelta
 
 from outcore.base.errors import InvalidArgumentError
-from outcore.base.process import IS_INSIDE_TASK
+from outcore.base.process import IS_INSIDE_TASK, find_worker
 from outcore.graph.core.lowering import SPARSE_KERNELS
 
 
@@ -122,11 +122,18 @@ def current_client() -> Any:
 
 
 def _client(op: str, client: Any) -> Any:
-    if client is None or client is False:
-        return current_client() if client is None else None
+    if client is False or (client is None and find_worker() is not None):
+        return None  # A call inside a task uses that task's thread.
+    if client is None:
+        return current_client()
     distributed = sys.modules.get("distributed")
     if distributed is None or not isinstance(client, distributed.Client):
         raise InvalidArgumentError(
             f"{op}: client is {client!r}; give a distributed.Client, or False to use no cluster"
+        )
+    if IS_INSIDE_TASK.get() and find_worker() is not None:
+        raise InvalidArgumentError(
+            f"{op}: a function that outcore runs on a worker cannot use the cluster, whose memory "
+            "it holds meanwhile; leave out client="
         )
     return client

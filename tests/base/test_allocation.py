@@ -21,6 +21,25 @@ def test_slurms_grant_limits_the_default_budget(variables, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("variables", "mebibytes", "cores"),
+    [
+        ({"MEM_PER_CPU": "1000", "STEP_TASKS_PER_NODE": "8", "TASKS_PER_NODE": "8"}, 1000, 1),
+        ({"MEM_PER_CPU": "1000", "NTASKS": "8"}, 1000, 8),
+        ({"MEM_PER_NODE": "8000", "TASKS_PER_NODE": "8", "STEP_TASKS_PER_NODE": "1"}, 8000, 8),
+        ({"MEM_PER_NODE": "8000", "STEP_TASKS_PER_NODE": "4(x2),2", "NODEID": "1"}, 2000, 2),
+        ({"MEM_PER_NODE": "8000", "STEP_TASKS_PER_NODE": "4(x2),2", "NODEID": "2"}, 4000, 4),
+    ],
+)
+def test_the_tasks_on_a_node_share_its_grant(variables, mebibytes, cores, monkeypatch):
+    for name, value in {"CPUS_ON_NODE": "8", **variables}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setattr(allocation, "CPU_COUNT", 64)
+    monkeypatch.setattr(allocation, "_find_cgroup_limit", lambda: 2**40)
+    assert (allocation.find_memory_limit(), allocation.count_cores()) == (mebibytes * 2**20, cores)
+    assert oc.plan(oc.eye(3) + 1).memory < mebibytes * 2**20
+
+
+@pytest.mark.parametrize(
     ("line", "file"),
     [
         ("0::/slurm/job/step", "slurm/job/memory.max"),

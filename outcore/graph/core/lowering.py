@@ -52,6 +52,23 @@ class Planner(ABC):
     def __init__(self, limits: TaskLimits) -> None:
         self.limits = limits
         self.memory, self.slots, self.max_tile = limits.memory, limits.slots, limits.max_tile
+        # This raises a BudgetError if the driver cannot hold so many bytes for the named op.
+        self.check_driver: Callable[[str, int], None] = lambda what, size: None
+        self._held: dict[int, np.ndarray] = {}
+
+    @property
+    def held_bytes(self) -> int:
+        """The bytes of the arrays that the driver holds for ops until the run ends."""
+        return sum(array.nbytes for array in self._held.values())
+
+    def hold(self, what: str, array: np.ndarray) -> None:
+        """Count an array that the driver keeps for the op `what` until the run ends."""
+        self._held[id(array)] = array
+        self.check_room(what, 0)
+
+    def check_room(self, what: str, size: int) -> None:
+        """Refuse the op `what` unless the driver can hold `size` more bytes while it plans."""
+        self.check_driver(what, self.held_bytes + size)
 
     @abstractmethod
     def probe(self, target: Node) -> Block:

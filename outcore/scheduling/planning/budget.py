@@ -5,23 +5,25 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import psutil
 
 from outcore.base.allocation import count_cores, find_memory_limit
-from outcore.base.process import process_memory
+from outcore.base.process import find_worker, process_memory
 from outcore.base.units import MiB
 from outcore.scheduling.options import Options
 
 # Dask starts spilling at 0.70 of a worker's limit.
 WORKER_SHARE = 0.70
-# The rest is for the task graph and for what the allocator does not hand back at once.
+# The rest is for a small task graph and for what the allocator does not hand back at once.
 _PROCESS_SHARE = 0.90
 # On Linux, a worker that has imported outcore takes the first size, and Numba adds the second.
 _WORKER_BYTES = 110 * MiB
 _NUMBA_BYTES = 120 * MiB
+# Importing Numba takes this part of that, and loading the first kernel takes the rest.
+_NUMBA_IMPORT_BYTES = 45 * MiB
 
 
 class Worker(NamedTuple):
@@ -30,7 +32,7 @@ class Worker(NamedTuple):
     limit: int  # It is 0 if the worker has no limit.
     used: int
     threads: int
-    has_numba: bool
+    numba: int  # A compiled kernel would add this to `used`.
     is_this_process: bool
 
 
@@ -58,24 +60,16 @@ class Budget:
         """Return a budget that would leave room for `data` bytes."""
         return math.ceil((self.fixed(compiled) + 1.25 * data) / self.share / MiB) * MiB
 
-    def resize(self, memory: int) -> Budget:
-        """Return the budget that the same processes would have with another `memory`."""
-        numba = self.numba if self.workers else _reserve_for_numba(memory)
-        return replace(self, memory=memory, numba=numba)
-
     def count_slots(self, threads: int) -> int:
         """Return how many tasks run at once in all, if `threads` do in the largest process."""
         return max(1, self.slots * threads // self.threads)
 
 
-def _reserve_for_numba(memory: int) -> int:
-    # A budget that is too small to hold Numba's code is taken to be meant for data alone.
-    return 0 if memory < 2 * _NUMBA_BYTES else _NUMBA_BYTES
-
-
-def has_numba() -> bool:
-    """Whether this process has loaded a compiled kernel already."""
-    return "numba.np.arraymath" in sys.modules  # Loading the first kernel imports it.
+def count_unloaded_numba() -> int:
+    """Return the bytes by which the first compiled kernel would still make this process grow."""
+    if "numba.np.arraymath" in sys.modules:  # Loading the first kernel imports it.
+        return 0
+    return _NUMBA_BYTES - _NUMBA_IMPORT_BYTES * ("numba" in sys.modules)
 
 
 def free_memory() -> int:
@@ -86,19 +80,35 @@ def free_memory() -> int:
     return int(0.8 * min(psutil.virtual_memory().available, within_limit))
 
 
+def find_worker_limit(dask_worker: Any) -> int:
+    """Return the lower of Dask's limit and the container's or batch job's, or 0 for neither."""
+    limit, granted = dask_worker.memory_manager.memory_limit, find_memory_limit()
+    if limit:
+        return min(limit, granted)
+    return granted if granted < psutil.virtual_memory().total else 0
+
+
+def _find_task_share(worker: Any) -> int:
+    """Return the memory of a call that is made inside one of a worker's tasks."""
+    limit = find_worker_limit(worker)
+    free = int(WORKER_SHARE * limit) - process_memory() if limit else sys.maxsize
+    numba = count_unloaded_numba()  # The tasks of one worker load it only once.
+    return max(MiB, min(free, numba + (min(free, free_memory()) - numba) // worker.state.nthreads))
+
+
 def for_this_process(options: Options) -> Budget:
     """Return the budget for a run on threads, which limits how much this process grows."""
-    memory, threads = options.memory or free_memory(), options.threads or count_cores()
-    numba = 0 if has_numba() else _reserve_for_numba(memory)
-    return Budget(memory, _PROCESS_SHARE, 0, numba, 0, threads, threads)
+    worker = find_worker()
+    memory = options.memory or (free_memory() if worker is None else _find_task_share(worker))
+    threads = options.threads or (count_cores() if worker is None else 1)
+    return Budget(memory, _PROCESS_SHARE, 0, count_unloaded_numba(), 0, threads, threads)
 
 
 def for_imagined_cluster(options: Options) -> Budget:
     """Return the budget for planning with `workers` workers that are not started."""
     assert options.workers
-    worker = Worker(
-        options.memory or free_memory(), _WORKER_BYTES, options.threads or 1, False, False
-    )
+    limit, threads = options.memory or free_memory(), options.threads or 1
+    worker = Worker(limit, _WORKER_BYTES, threads, _NUMBA_BYTES, False)
     return for_workers(options, [worker] * options.workers)
 
 
@@ -113,8 +123,7 @@ def for_workers(options: Options, workers: Sequence[Worker], awaited: int = 0) -
             share = min(_PROCESS_SHARE, share * (worker.limit or math.inf) / options.memory)
             memory = options.memory
         if worker.is_this_process:  # Its size is the user's session, not a worker's baseline.
-            return Budget(memory, share, 0, 0, count, slots, slots)
-        numba = 0 if worker.has_numba else _NUMBA_BYTES
-        return Budget(memory, share, worker.used, numba, count, threads, slots)
+            return Budget(memory, share, 0, worker.numba, count, slots, slots)
+        return Budget(memory, share, worker.used, worker.numba, count, threads, slots)
 
     return min(map(budget, set(workers)), key=lambda each: each.room(compiled=True))

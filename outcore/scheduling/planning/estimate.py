@@ -1,17 +1,25 @@
-"""A quick estimate of a run's time from a few tiles of each stage, without its task graph."""
+"""Quick estimates for a run, from a few tiles of each stage and without its task graph."""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from outcore.base.regions import whole
+from outcore.base.regions import volume, whole
+from outcore.base.units import KiB, MiB
 from outcore.graph.core import cost
+from outcore.graph.core.lowering import MOST_TILES
 from outcore.graph.core.materialize import Materialize
 from outcore.graph.core.needs import expand
-from outcore.graph.core.node import Leaf, Read, Stage
+from outcore.graph.core.node import Leaf, Node, Read, Stage
 from outcore.graph.core.traffic import count_bytes, is_chunked, sample_work
+
+# The driver holds this much for each task of a run, and for each of its tiles.
+_TASK_BYTES, _TILE_BYTES = 3 * KiB, 256
+# The margin of a budget covers a task graph of this size.
+SMALL_GRAPH_BYTES = 4 * MiB
 
 
 class Load(NamedTuple):
@@ -54,6 +62,35 @@ def _estimate_decoding_again(stored: Sequence[Read], scale: float) -> float:
             fetched = scale * count_bytes(read for read in stored if read.node is leaf)
             extra += max(0, fetched - leaf.block_bytes(whole(leaf.shape)))
     return cost.seconds(read=(cost.DECODING_SLOWNESS - 1) * extra)
+
+
+def count_graph_bytes(tasks: float, tiles: float) -> int:
+    """Return what the driver holds to schedule and follow a run."""
+    return int(tasks * _TASK_BYTES + tiles * _TILE_BYTES)
+
+
+def estimate_graph_bytes(stages: Sequence[Stage], results: Collection[Stage]) -> int:
+    """Return the driver's memory for the tasks of `stages`, which are listed inputs first."""
+
+    def count(stage: Stage, tiles: float) -> int:
+        return count_graph_bytes(tiles / stage.tiles_per_task, tiles)
+
+    most = sum(count(stage, stage.tile_count) for stage in stages)
+    if most <= SMALL_GRAPH_BYTES or sum(stage.tile_count for stage in stages) > MOST_TILES:
+        return most
+    # Only the tiles that something reads are made.
+    wanted: dict[Node, float] = defaultdict(float)
+    for stage in reversed(stages):
+        works = sample_work(stage)[0]
+        reads = expand(read for work in works for read in work.reads)[1]
+        is_chained = stage.peers or any(read.node is stage for read in reads)
+        is_whole = stage in results or stage.exhaustive or is_chained
+        wanted[stage] = stage.tile_count if is_whole else min(stage.tile_count, wanted[stage])
+        for source, region, _ in reads:
+            if isinstance(source, Stage):
+                touched = volume(source.layout.grid.touching(region))
+                wanted[source] += touched * wanted[stage] / len(works)
+    return sum(count(stage, min(stage.tile_count, wanted[stage])) for stage in stages)
 
 
 def estimate_seconds(loads: Sequence[Load], slots: int, threads: int) -> float:

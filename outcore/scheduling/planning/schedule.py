@@ -52,7 +52,7 @@ class Schedule:
         done: Mapping[Stage, Collection[Coord]] | None = None,
         retired: Collection[Stage] = (),
     ) -> None:
-        _check_size(places)
+        check_size(places)
         self.places, self.results, self.done = places, results, done or {}
         self._steps: dict[Stage, dict[Coord, Step]] = defaultdict(dict)
         self._gates: dict[Hashable, list[Step]] = {}
@@ -229,6 +229,7 @@ def _drop_idle_gates(steps: Iterable[Step]) -> list[Step]:
     return list(needed)
 
 
-def _check_size(stages: Collection[Stage]) -> None:
+def check_size(stages: Collection[Stage]) -> None:
+    """Refuse stages that have too many tiles for one run."""
     if largest := max(stages, key=lambda stage: stage.tile_count, default=None):
         check_tile_count(largest.name, largest.shape, sum(stage.tile_count for stage in stages))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from outcore.base.regions import Shape
 from outcore.graph.core.node import Stage
 from outcore.scheduling.planning.budget import Budget
+from outcore.scheduling.planning.estimate import count_graph_bytes
 from outcore.scheduling.planning.fit import Lowered
 from outcore.scheduling.planning.lower import stages_read_by
 from outcore.scheduling.planning.overlap import TaskMemory
@@ -57,6 +58,9 @@ class PlanData:
     seconds: float
     remarks: tuple[str, ...]
     requests: int = 0
+    # The calling process holds this for the task graph, for indices, and for what it gathers. With
+    # no cluster, it is a part of `peak_memory`.
+    driver_memory: int = 0
 
 
 NOTHING_TO_DO = PlanData(
@@ -85,7 +89,8 @@ def summarize(
     threads = lowered.concurrency(budget)
     slots = budget.count_slots(threads)
     spread = sum(stage.seconds for stage in stages) / slots
-    held += lowered.reserved + min(_SUNDRY_BYTES, budget.memory // 16)
+    tiles = sum(len(step.coords) for step in schedule.steps)
+    held += lowered.count_beside(budget) + min(_SUNDRY_BYTES, budget.memory // 16)
     remarks = (stage.remark(plan.bytes_read) for stage, plan in zip(positions, stages, strict=True))
     return PlanData(
         stages=stages,
@@ -102,6 +107,7 @@ def summarize(
         seconds=max([spread, *schedule.remaining_seconds]),
         remarks=tuple(filter(None, remarks)),
         requests=sum(stage.requests for stage in stages),
+        driver_memory=lowered.in_driver + count_graph_bytes(len(schedule.steps), tiles),
     )
 
 

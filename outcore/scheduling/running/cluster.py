@@ -57,14 +57,15 @@ class ClusterExecutor(Executor):
     def _follow_workers(
         self, schedule: Schedule, keys: list[Key], fit: Fit, progress: Progress
     ) -> Roster:
-        def check(addresses: list[str]) -> None:
-            preflight.check_newcomers(self.client, addresses, *self._visible)
+        def check(addresses: list[str]) -> dict[str, int]:
+            return preflight.check_newcomers(self.client, addresses, *self._visible)
 
         def list_sizes() -> dict[Key, int]:
             return {keys[s.position]: s.memory for s in schedule.steps if s.kind == "tiles"}
 
         progress.count_workers(0, sum(each.threads for each in self._workers.values()))
-        return Roster(progress, self._workers, check, fit, list_sizes)
+        limits = {address: worker.limit for address, worker in self._workers.items()}
+        return Roster(progress, limits, check, fit, list_sizes)
 
     def run(self, schedule: Schedule, memory: TaskMemory, progress: Progress) -> None:
         if not schedule.steps:

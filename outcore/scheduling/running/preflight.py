@@ -9,16 +9,17 @@ import os
 import signal
 import socket
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from outcore.base import buffers
-from outcore.base.allocation import find_memory_limit
+from outcore.base.allocation import find_memory_limit, name_allocation
 from outcore.base.errors import ClusterError
 from outcore.base.process import process_memory
 from outcore.base.version import __version__
-from outcore.scheduling.planning.budget import Worker, has_numba
+from outcore.scheduling.planning.budget import Worker, count_unloaded_numba, find_worker_limit
 from outcore.scheduling.running.task import retry
 from outcore.scheduling.running.waiting import name_lost_cluster, report_activity
 from outcore.storage.files.location import Location
@@ -42,8 +43,17 @@ def survey(client: Any, patience: float, libraries: Collection[str] = ()) -> dic
             _wait_for_a_worker(client, patience)
             _check_versions(client, None)
             if facts := _ask_workers(client, _describe_worker, here, libraries):
-                return {at: Worker(*sizes, name == here) for at, (*sizes, name) in facts.items()}  # type: ignore[call-arg]
+                return _share_grants(facts)
     raise ClusterError("the workers do not answer; look in their logs for the cause")
+
+
+def _share_grants(facts: dict[str, tuple[Worker, str, int]]) -> dict[str, Worker]:
+    """Divide the memory of each container or batch job among the workers that run in it."""
+    sharers = Counter(allocation for _, allocation, _ in facts.values())
+    return {
+        address: worker._replace(limit=min(worker.limit, grant // sharers[allocation]))
+        for address, (worker, allocation, grant) in facts.items()
+    }
 
 
 def count_awaited(client: Any, present: int) -> int:
@@ -57,11 +67,12 @@ def count_awaited(client: Any, present: int) -> int:
 
 def check_newcomers(
     client: Any, addresses: list[str], inputs: Collection[Location], folders: Collection[Location]
-) -> None:
-    """Raise unless workers that have joined during a run pass the checks that the others did."""
+) -> dict[str, int]:
+    """Check workers that have joined during a run as the others were, and return their limits."""
     with _expect_answer():
         _check_versions(client, addresses)
-    check_visible(client, inputs, folders, addresses)
+        check_visible(client, inputs, folders, addresses)
+        return _ask_workers(client, find_worker_limit, addresses=addresses)
 
 
 @contextmanager
@@ -148,19 +159,15 @@ def _leave_interrupts_to(driver: str) -> None:
 
 def _describe_worker(
     driver: str, libraries: Collection[str], dask_worker: Any
-) -> tuple[int, int, int, bool, str]:
+) -> tuple[Worker, str, int]:
     for name in ("scipy.linalg", *libraries):  # Tasks will load these, so they are in the baseline.
         importlib.import_module(name)
     _leave_interrupts_to(driver)
     buffers.release()
-    limit = dask_worker.memory_manager.memory_limit or 0
-    return (
-        limit and min(limit, find_memory_limit()),
-        process_memory(),
-        dask_worker.state.nthreads,
-        has_numba(),
-        _name_process(os.getpid()),
-    )
+    limit, threads = find_worker_limit(dask_worker), dask_worker.state.nthreads
+    is_driver = _name_process(os.getpid()) == driver
+    worker = Worker(limit, process_memory(), threads, count_unloaded_numba(), is_driver)
+    return worker, f"{socket.gethostname()} {name_allocation()}", find_memory_limit()
 
 
 def check_visible(

@@ -7,7 +7,6 @@ import pickle
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -16,11 +15,12 @@ import cloudpickle
 from dask.task_spec import DataNode, TaskRef
 
 from outcore.base.errors import ClusterError, InvalidArgumentError
+from outcore.base.process import find_worker
 from outcore.base.regions import Coord
 from outcore.base.version import __version__
 from outcore.graph.core.node import Stage
 from outcore.scheduling.leases import Lease
-from outcore.scheduling.planning.budget import WORKER_SHARE
+from outcore.scheduling.planning.budget import WORKER_SHARE, find_worker_limit
 from outcore.scheduling.planning.lower import stages_read_by
 from outcore.scheduling.planning.overlap import Overlap, TaskMemory
 from outcore.scheduling.planning.schedule import Schedule, Step
@@ -169,14 +169,14 @@ def run_program(
 
 def _check_worker(program: Program, size: int) -> tuple[Overlap, int]:
     """Return a task's overlap and room here. A late worker gets tasks before the driver sees it."""
-    if (worker := _find_worker()) is None:
+    if (worker := find_worker()) is None:
         return program.overlap, program.room
     if program.version != __version__:
         raise ClusterError(
             f"worker {worker.address} has outcore {__version__}. Install outcore "
             f"{program.version} there"
         )
-    if (room := program.fit.find_room(worker.memory_manager.memory_limit or 0)) is None:
+    if (room := program.fit.find_room(find_worker_limit(worker))) is None:
         return program.overlap, program.room
     if size > room:
         time.sleep(_DECLINING_SECONDS)
@@ -184,21 +184,13 @@ def _check_worker(program: Program, size: int) -> tuple[Overlap, int]:
     return Overlap(), min(room, program.room)
 
 
-def _find_worker() -> Any:
-    """The worker that runs this task, or None if another of Dask's schedulers does."""
-    if (distributed := sys.modules.get("distributed")) is not None:
-        with suppress(ValueError):
-            return distributed.get_worker()
-    return None
-
-
 def _tell(topic: str, news: list[Any]) -> None:
-    if (worker := _find_worker()) is not None:
+    if (worker := find_worker()) is not None:
         worker.log_event(topic, news)
 
 
 def _free_thread() -> None:
-    if _find_worker() is not None:
+    if find_worker() is not None:
         sys.modules["distributed"].secede()
 
 

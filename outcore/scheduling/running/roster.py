@@ -16,21 +16,23 @@ _ANSWER_SECONDS = 5
 
 
 class Roster:
-    """`check` raises if the workers at some addresses cannot take part in the run.
+    """`limits` has the memory limit of each worker that has been checked.
 
+    `check` gives the limits of more workers, or raises if they cannot take part in the run.
     `list_sizes` gives the bytes that each task needs.
     """
 
     def __init__(
         self,
         progress: Progress,
-        checked: Collection[str],
-        check: Callable[[list[str]], None],
+        limits: Mapping[str, int],
+        check: Callable[[list[str]], Mapping[str, int]],
         fit: Fit,
         list_sizes: Callable[[], Mapping[Key, int]],
     ) -> None:
         self._progress, self._check, self._fit, self._list_sizes = progress, check, fit, list_sizes
-        self._known, self._has_small, self._asked = set(checked), False, time.monotonic()
+        self._known, self._has_small, self._asked = set(limits), False, time.monotonic()
+        self._limits = dict(limits)
 
     def poll(self) -> None:
         """Refresh, unless that was done a moment ago."""
@@ -50,14 +52,18 @@ class Roster:
         if workers.keys() == self._known:
             return
         joined, self._known = sorted(workers.keys() - self._known), set(workers)
-        rooms = {address: self._fit.find_room(limit) for address, (limit, _) in workers.items()}
+        if joined and client.status == "running":
+            # A batch job or a container may grant less than the limit that the scheduler knows.
+            self._limits |= self._check(joined)
+        rooms = {
+            address: self._fit.find_room(self._limits.get(address, limit))
+            for address, (limit, _) in workers.items()
+        }
         has_small = any(room is not None for room in rooms.values())
         if has_small or self._has_small:
             with suppress(TimeoutError, OSError):
                 self._ask(_restrict_tasks, list(self._list_sizes().items()), rooms)
         self._has_small = has_small
-        if joined and client.status == "running":
-            self._check(joined)
 
     def _ask(self, question: Callable[..., Any], *arguments: Any) -> Any:
         client = self._progress.client

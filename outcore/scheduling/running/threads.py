@@ -15,7 +15,9 @@ import dask.local
 from dask.callbacks import Callback
 
 from outcore.base import buffers
+from outcore.base.heap import MOST_KEPT_BYTES, lean_heap
 from outcore.base.process import process_memory
+from outcore.base.units import MiB
 from outcore.graph.core import cost
 from outcore.scheduling.planning.overlap import TaskMemory
 from outcore.scheduling.planning.schedule import Schedule, Step
@@ -40,6 +42,11 @@ class ThreadExecutor(Executor):
     def run(self, schedule: Schedule, memory: TaskMemory, progress: Progress) -> None:
         run = ThreadedRun(schedule, memory, progress, self.checkpoint)
         with serial_blas(), ExitStack() as stack:
+            # Each slot has two threads, and what the allocator keeps for them must fit the budget.
+            kept = 2 * min(memory.room, self.budget.threads * MOST_KEPT_BYTES)
+            slack = progress.plan.memory - progress.plan.peak_memory
+            if kept > max(slack, 16 * MiB):
+                stack.enter_context(lean_heap(slack // 2))
             stack.callback(buffers.release)
             if progress.tasks < 2 or _busy_seconds(schedule) < _THREADS_FROM_SECONDS:
                 for step in schedule.steps:

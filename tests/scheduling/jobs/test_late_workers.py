@@ -21,12 +21,15 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-def test_a_smaller_worker_gets_no_task_that_would_kill_it(cluster, gate, tmp_path):
+@pytest.mark.parametrize(
+    "size", [{"memory": "220MiB"}, {"memory": "2GiB", "env": {"SLURM_MEM_PER_NODE": "220"}}]
+)
+def test_a_smaller_worker_gets_no_task_that_would_kill_it(size, cluster, gate, tmp_path):
     tensor = gate.over(np.broadcast_to(oc.asarray(np.ones(2**10)), (2**15, 2**10)))
     gate.hold(after=0)
     run = oc.submit(tensor, tmp_path / "a.zarr", client=cluster.client)
     (first,) = gate.held()
-    small = cluster.start_worker(memory="220MiB")
+    small = cluster.start_worker(**size)
     cluster.wait_for_workers(2)
     # The only large worker goes, and the tasks must then wait for the next large one.
     cluster.worker(first).kill()
@@ -36,6 +39,14 @@ def test_a_smaller_worker_gets_no_task_that_would_kill_it(cluster, gate, tmp_pat
     assert run.result(TIMEOUT).sum().item() == 2**25
     assert small.poll() is None
     assert small.pid not in gate.callers
+
+
+def test_workers_in_one_batch_job_share_its_grant(tmp_path):
+    with DaskProcesses(tmp_path) as cluster:
+        for memory in ("2GiB", "0"):
+            cluster.start_worker(memory=memory, env={"SLURM_MEM_PER_NODE": "1000"})
+        cluster.wait_for_workers(2)
+        assert oc.plan(oc.eye(3) + 1, client=cluster.client).memory == 500 * 2**20
 
 
 def test_a_smaller_worker_gets_the_tasks_that_fit(cluster, gate, tmp_path):

@@ -64,10 +64,11 @@ def assert_resumes(source, gate, out):
 def test_a_killed_workers_tasks_are_replayed_after_their_scratch_was_freed(
     processes, start, gate, out
 ):
-    client = processes.with_workers(2)
-    run = start(client)
+    # Of two workers, one may be held at the gate before it has fetched what freeing waits for.
+    run = start(processes.with_workers(1))
     (factor,) = job_folder(out).glob("tiles-*/*cholesky")
     wait_until(lambda: not (factor / "c").exists())
+    processes.with_workers(2)
     (results,) = job_folder(out).glob("tiles-*/*map_blocks")
     committed = writings(results)
     for pid in gate.held(2):  # all results die with them, so Dask replays every task

@@ -124,10 +124,10 @@ def test_more_memory_never_makes_a_plan_much_worse(name, layout, tmp_path):
 
 @pytest.mark.parametrize("name", ["prod", "quantized_chain", "unsorted_sum", "cumprod"])
 def test_setting_memory_aside_for_numba_is_no_cliff(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(budget, "has_numba", lambda: False)
+    monkeypatch.setattr(budget, "count_unloaded_numba", lambda: 120 * 2**20)
     inputs = make_large_inputs(CASES[name], "squares", tmp_path)
     for threads in THREADS:
-        assert_no_cliff(CASES[name].op(*inputs), inputs, (239, 240), threads)
+        assert_no_cliff(CASES[name].op(*inputs), inputs, (192, 239, 240), threads)
 
 
 def make_arrow(n):
