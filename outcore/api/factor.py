@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from outcore.api.conversion import TensorLike, as_integer, as_node, new_session
-from outcore.api.factor_error import estimate_error, multiply_hermitian
+from outcore.api.factor_error import estimate_error
 from outcore.api.factor_refinement import refine_solution
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import LINALG, check_dtype
@@ -21,16 +21,18 @@ from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Constant, Full, constant
 from outcore.graph.core.node import Node
 from outcore.graph.core.records import RecordCopy
+from outcore.graph.linalg.cholesky.checks import choose_checks
 from outcore.graph.linalg.cholesky.low_rank.kernel_matrices import find_points
 from outcore.graph.linalg.cholesky.low_rank.op import (
     LowRankPart,
     LowRankSweeps,
     factor_to_tolerance,
 )
-from outcore.graph.linalg.cholesky.op import cholesky, logdet
+from outcore.graph.linalg.cholesky.op import Cholesky, cho_inverse, logdet
 from outcore.graph.linalg.cholesky.sparse.op import SparseCholesky, SparsePart, SparseSweeps
 from outcore.graph.linalg.matrices import DiagonalMatrix
 from outcore.graph.linalg.solve import solve
+from outcore.graph.linalg.triangles import Form
 from outcore.graph.origins import Stored
 from outcore.scheduling import computing
 
@@ -45,21 +47,24 @@ def cho_factor(
     lower: bool = True,
     overwrite_a: bool = False,
     check_finite: bool = False,
+    allow_singular: bool = False,
 ) -> Factor:
-    """The Cholesky factorization of a positive definite matrix, from its lower triangle.
+    """The Cholesky factorization of a symmetric or Hermitian positive definite matrix.
 
     A sparse matrix is reordered to reduce its fill. `ordering` is "auto", which uses nested
     dissection unless the given order is as good; "natural"; or a permutation `p`, for which
     `a[p][:, p]` is factored. Planning holds a sparse matrix in this process, but never its factor.
 
-    With a `tolerance`, a dense or `pairwise` matrix gets a factor of low-rank tiles: each tile of
-    L Lᴴ is within `tolerance` times the largest diagonal entry of the matrix's, in the 2-norm. For
-    a `pairwise` matrix, "auto" then sorts the points, and either triangle may be read.
+    With a `tolerance`, a dense or `pairwise` matrix gets a factor of low-rank tiles. If both are
+    scaled so that the matrix has a diagonal of ones, each tile of L Lᴴ is within twice `tolerance`
+    of the matrix's, in the 2-norm. For a `pairwise` matrix, "auto" then sorts the points.
 
     Nothing runs until a result is computed, and every run factors anew: `oc.save` and `persist`
-    factor once. A run raises `numpy.linalg.LinAlgError`, naming a row, if `a` is not positive
-    definite. With `lower=False`, the upper triangle is the one that is read. SciPy's other keywords
-    are taken, and change nothing.
+    factor once. A run raises if the two triangles differ, unless the upper one is empty:
+    `oc.tril(a)` says that the lower one is meant. With `lower=False`, they swap roles. It raises
+    `numpy.linalg.LinAlgError`, naming a row, if `a` is not finite and positive definite, whatever
+    `check_finite` is. A pivot as small as its own error counts as zero; `allow_singular` accepts
+    it, which is sound for drawing samples. `a` is never overwritten.
 
     >>> import scipy.sparse as sp
     >>> f = oc.cho_factor(sp.csr_array([[4.0, 2.0], [2.0, 10.0]]))
@@ -76,19 +81,32 @@ def cho_factor(
     matrix = matrix if lower else elementwise.adjoint(matrix)
     check_dtype(op, "the matrix", matrix.dtype, LINALG)
     order = _check_ordering(ordering, matrix.shape[0])
+    return factor_matrix(op, matrix, "hermitian or lower", order, tolerance, bool(allow_singular))
+
+
+def factor_matrix(
+    op: str,
+    matrix: Node,
+    form: Form,
+    order: str | Node = "auto",
+    tolerance: float | None = None,
+    allow_singular: bool = False,
+) -> Factor:
+    """Return the right kind of factor for one square matrix, which must have that `form`."""
+    checks = choose_checks(op, matrix, form, allow_singular)
     if tolerance is not None:
         _check_tolerance(tolerance, matrix)
         if matrix.size and (isinstance(order, str) or find_points(matrix)):
-            low_rank = factor_to_tolerance(matrix, order, float(tolerance))
+            low_rank = factor_to_tolerance(matrix, order, float(tolerance), checks)
             return LowRankFactor(low_rank, matrix.shape[0], matrix)
     if matrix.sparse and matrix.size:
-        return SparseFactor(SparseCholesky(matrix, order), matrix.shape[0], matrix)
+        return SparseFactor(SparseCholesky(matrix, order, checks), matrix.shape[0], matrix)
     if isinstance(order, Node) and matrix.size:
         raise InvalidArgumentError(
             f"{op}: a dense matrix keeps its order, unless it is made by oc.pairwise and has a "
             "tolerance; leave out `ordering`"
         )
-    return Factor(cholesky(dense(matrix)), matrix.shape[0], matrix)
+    return Factor(Cholesky(dense(matrix), True, checks), matrix.shape[0], matrix)
 
 
 def _check_tolerance(tolerance: Any, matrix: Node) -> None:
@@ -194,7 +212,7 @@ class Factor:
         """Solve `A @ x = b`, for a vector or a matrix `b`. `x` is dense, even if `b` is sparse.
 
         `refine=True` improves `x` by two steps against `A` itself, and a number gives that many
-        steps. Each is a product and a solve. A run warns if they were too few.
+        steps. Each is a product and a solve. A run raises `ConvergenceError` if they were too few.
 
         >>> oc.cho_factor(4 * np.eye(2)).solve([4.0, 8.0]).compute()
         array([1., 2.])
@@ -206,9 +224,9 @@ class Factor:
         x = solve(operand)
         if not steps or not x.size:
             return x
-        multiply = partial(multiply_hermitian, self._require_matrix("solve"))
+        matrix = self._require_matrix("solve")
         columns = Tensor(unit_axes(cast(dense(operand._node), x.dtype), (*x.shape, 1)[:2]))
-        return Tensor(unit_axes(refine_solution(multiply, solve, columns, steps)._node, x.shape))
+        return Tensor(unit_axes(refine_solution(matrix, solve, columns, steps)._node, x.shape))
 
     def sample(self, z: TensorLike, precision: bool = False) -> Tensor:
         """Turn standard normal columns `z` into draws with covariance `A`, or `A`⁻¹ if `precision`.
@@ -246,14 +264,21 @@ class Factor:
         (store,) = computing.persist(session, [self._as_operand("save")])
         return type(self)(Stored(store, self._node), self.shape[0], self._matrix)
 
+    def _make_identity(self) -> Node:
+        return DiagonalMatrix(Full(self.shape[:1], self.dtype, 1), self.shape)
+
+    def _invert(self) -> Tensor:
+        if self._kind == "dense":
+            return Tensor(cho_inverse(self._node, is_trusted=True))
+        return self.solve(Tensor(self._make_identity()))
+
     def _get_part(self, part: str) -> Tensor:
         if part == "permutation":
             return Tensor(constant(np.arange(self.shape[0], dtype=np.int64)))
         if part == "inverse_diagonal":
-            identity = DiagonalMatrix(Full(self.shape[:1], self.dtype, 1), self.shape)
-            inverse = Tensor(solve(self._node, identity, lower=True))
+            inverse = Tensor(solve(self._node, self._make_identity(), lower=True))
             return (inverse * inverse.conj()).real.sum(0)
-        return Tensor(logdet(self._node) if part == "logdet" else self._node)
+        return Tensor(logdet(self._node, is_trusted=True) if part == "logdet" else self._node)
 
     def _apply(self, op: str, b: TensorLike, solves: bool, adjoints: tuple[bool, ...]) -> Tensor:
         """Multiply `b` by L or Lᴴ for each of `adjoints` in turn, or by their inverses."""

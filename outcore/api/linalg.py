@@ -18,6 +18,7 @@ from outcore.graph.linalg import matrices
 from outcore.graph.linalg.cholesky import op as factors
 from outcore.graph.linalg.matmul import op as products
 from outcore.graph.linalg.solve import solve
+from outcore.graph.linalg.structure import find_triangles
 
 # These are SciPy's names for whether a matrix is transposed, and whether it is the adjoint.
 _TRANS: dict[Any, tuple[bool, bool]] = {
@@ -76,24 +77,38 @@ def sparse_matmul(
 
 
 def cholesky(
-    a: TensorLike, lower: bool = True, *, overwrite_a: bool = False, check_finite: bool = False
+    a: TensorLike,
+    lower: bool = True,
+    *,
+    overwrite_a: bool = False,
+    check_finite: bool = False,
+    allow_singular: bool = False,
 ) -> Tensor:
     """The lower factor `L` of each matrix, with `L @ L.conj().mT == a`.
 
-    Only the lower triangle is used, with a warning if the upper one is seen to hold other values.
-    A sparse matrix costs only the tiles that fill in, but keeps its order: `cho_factor` reorders
-    it. Computing the factor raises `numpy.linalg.LinAlgError`, naming the pivot, if a matrix is not
-    positive definite. With `lower=False`, it is the upper factor, from the upper triangle. SciPy's
-    other keywords are taken, and change nothing.
+    Only the lower triangle is used, as in NumPy. It is an error if that is empty and the upper one
+    is not, and a warning if they are seen to differ. With `lower=False`, it is the upper factor,
+    from the upper triangle. A sparse matrix costs only the tiles that fill in, but keeps its order:
+    `cho_factor` reorders it.
+
+    Computing the factor raises `numpy.linalg.LinAlgError`, naming the pivot, if a matrix is not
+    finite and positive definite, whatever `check_finite` is. A pivot as small as its rounding error
+    counts as zero; `allow_singular` accepts it, which is sound for drawing samples. `a` is never
+    overwritten.
 
     >>> oc.cholesky([[4.0, 0.0], [2.0, 10.0]]).compute()
     array([[2., 0.],
            [1., 3.]])
     """
     matrix = as_node(a, "cholesky")
-    if not lower:
-        return Tensor(_flip(factors.cholesky(_flip(matrix))))
-    return Tensor(factors.cholesky(matrix))
+    factor = factors.cholesky(
+        matrix if lower else _flip(matrix), allow_singular=bool(allow_singular)
+    )
+    return Tensor(factor if lower else _flip(factor))
+
+
+def _require_finite(op: str, x: Node, wanted: bool) -> Node:
+    return elementwise.elementwise(elementwise.REQUIRE_FINITE, x, op=op) if wanted else x
 
 
 def _flip(x: Node) -> Node:
@@ -103,7 +118,7 @@ def _flip(x: Node) -> Node:
 def solve_triangular(
     a: TensorLike,
     b: TensorLike,
-    lower: bool = True,
+    lower: bool | None = None,
     transpose: bool = False,
     adjoint: bool = False,
     *,
@@ -114,9 +129,10 @@ def solve_triangular(
 ) -> Tensor:
     """Solve `T @ x = b` for the `lower` or upper triangle of `a`, or its transpose or adjoint.
 
-    `b` is a vector or a matrix, and batches broadcast. If the diagonal holds a zero, computing
-    the solution raises `numpy.linalg.LinAlgError`, naming the row. `trans` and `unit_diagonal` are
-    SciPy's, but `lower` is true by default. Its other keywords are taken, and change nothing.
+    Without `lower`, `a` must be lower triangular, and an entry above its diagonal is an error.
+    `b` is a vector or a matrix, and batches broadcast. If the diagonal holds a zero, computing the
+    solution raises `numpy.linalg.LinAlgError`, naming the row. `trans`, `unit_diagonal` and
+    `check_finite` are SciPy's, and `b` is never overwritten.
 
     >>> oc.solve_triangular([[2.0, 0.0], [1.0, 1.0]], [4.0, 3.0]).compute()
     array([2., 1.])
@@ -128,13 +144,22 @@ def solve_triangular(
             "transpose and adjoint"
         )
     transpose, adjoint = transpose or _TRANS[trans][0], adjoint or _TRANS[trans][1]
+    op, held = "solve_triangular", find_triangles(matrix)
+    checks_triangle, is_lower = lower is None and "upper" in held, lower is None or bool(lower)
+    if held == {"upper" if is_lower else "lower"}:
+        raise InvalidArgumentError(
+            f"{op}: the matrix is {held.pop()} triangular, so pass lower={not is_lower}; to solve "
+            "with its transpose, pass transpose=True as well"
+        )
+    matrix, rhs = (_require_finite(op, each, check_finite) for each in (matrix, rhs))
     if unit_diagonal:
-        strict = matrices.Tril(matrix, -1) if lower else matrices.triu(matrix, 1)
+        strict = matrices.Tril(matrix, -1) if is_lower else matrices.triu(matrix, 1)
+        if checks_triangle:
+            strict = elementwise.ufunc(np.add, strict, matrices.triu(matrix, 1))
         matrix = matrices.add_diagonal(strict, constant(1, matrix.dtype))
-    checked_as = "solve_triangular" if factors.needs_checking(matrix) or not lower else None
     flipped = bool(transpose) != bool(adjoint)
     matrix = _transpose_if(elementwise.conjugate(matrix) if adjoint else matrix, flipped)
-    return Tensor(solve(matrix, rhs, bool(lower) != flipped, checked_as))
+    return Tensor(solve(matrix, rhs, is_lower != flipped, op, checks_triangle))
 
 
 def cho_solve(
@@ -142,18 +167,26 @@ def cho_solve(
 ) -> Tensor:
     """Solve `A @ x = b`, given the lower Cholesky factor of `A`, or a `Factor`.
 
-    SciPy's pair `(factor, lower)` works too. Its keywords are taken, and change nothing.
+    An entry above the diagonal is an error, unless SciPy's pair `(factor, lower)` says which
+    triangle is meant. `check_finite` is SciPy's, and `b` is never overwritten.
 
     >>> oc.cho_solve(oc.cholesky(4 * oc.eye(2)), [4.0, 8.0]).compute()
     array([1., 2.])
     """
-    if type(factor) is tuple and len(factor) == 2 and _is_flag(factor[1]):
-        # SciPy leaves the matrix's own entries in the other triangle.
-        stored = as_node(factor[0], "cho_solve")
-        factor = Tensor(matrices.Tril(stored if factor[1] else _flip(stored)))
+    op = "cho_solve"
     if isinstance(factor, Factor):
-        return factor.solve(b)
-    return Tensor(factors.cho_solve(*as_nodes("cho_solve", factor, b)))
+        return factor.solve(Tensor(_require_finite(op, as_node(b, op), check_finite)))
+    operands = as_nodes(op, _unpack_pair(op, factor), b)
+    return Tensor(factors.cho_solve(*(_require_finite(op, x, check_finite) for x in operands)))
+
+
+def _unpack_pair(op: str, factor: TensorLike) -> TensorLike:
+    """Turn SciPy's `(factor, lower)` into a lower factor, and leave anything else as it is."""
+    if type(factor) is not tuple or len(factor) != 2 or not _is_flag(factor[1]):
+        return factor
+    # SciPy leaves the matrix's own entries in the other triangle.
+    stored = as_node(factor[0], op)
+    return Tensor(matrices.Tril(stored if factor[1] else _flip(stored)))
 
 
 def _is_flag(value: object) -> bool:
@@ -162,23 +195,27 @@ def _is_flag(value: object) -> bool:
 
 
 def cho_inverse(factor: TensorLike) -> Tensor:
-    """The inverse of `A`, given its lower Cholesky factor.
+    """The inverse of `A`, given its factor in any form that `cho_solve` takes.
 
     >>> oc.cho_inverse([[2.0]]).compute()
     array([[0.25]])
     """
-    return Tensor(factors.cho_inverse(as_node(factor, "cho_inverse")))
+    if isinstance(factor, Factor):
+        return factor._invert()
+    return Tensor(factors.cho_inverse(as_node(_unpack_pair("cho_inverse", factor), "cho_inverse")))
 
 
 def logdet(factor: TensorLike) -> Tensor:
-    """log det `A`, given its Cholesky factor or a `Factor`.
+    """log det `A`, given its lower or upper Cholesky factor, a `Factor`, or SciPy's pair.
+
+    A matrix with entries in both triangles is an error.
 
     >>> round(float(oc.logdet(oc.cholesky(np.e * oc.eye(3)))), 9)
     3.0
     """
     if isinstance(factor, Factor):
         return factor.logdet()
-    return Tensor(factors.logdet(as_node(factor, "logdet")))
+    return Tensor(factors.logdet(as_node(_unpack_pair("logdet", factor), "logdet")))
 
 
 def diagonal(a: TensorLike, offset: int = 0) -> Tensor:

@@ -7,7 +7,6 @@ import scipy.sparse as sp
 
 from outcore.base.dtypes import BFLOAT16
 from outcore.base.errors import SingularMatrixError
-from outcore.base.warning import warn
 
 
 def cast(x: np.ndarray, *, dtype: np.dtype, out: np.ndarray | None) -> np.ndarray:
@@ -113,12 +112,11 @@ def _ldexp(x: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     return result
 
 
-def warn_if_unconverged(x: np.ndarray, residuals: np.ndarray, out: Any) -> np.ndarray:
-    """Return `x`, with a warning if a relative residual has under half the digits of its dtype."""
-    if (residuals > np.finfo(residuals.dtype).eps ** 0.5).any():
-        warn(
-            "solve: refining has not converged; give `refine` a larger number of steps, or factor "
-            "with a lower tolerance"
+def require_finite(x: np.ndarray, *, op: str, out: Any) -> np.ndarray:
+    """Return `x`, if it holds no NaN and no infinity."""
+    if not np.isfinite(x).all():
+        raise SingularMatrixError(
+            f"{op}: check_finite found a NaN or an infinity; replace it first, with np.nan_to_num"
         )
     return x
 

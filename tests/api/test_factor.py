@@ -170,25 +170,24 @@ def test_a_matrix_of_zeros_is_not_positive_definite():
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_singular_laplacian_never_passes_silently(dtype):
-    outcomes = set()
     for size in range(10, 34, 2):
         weights = abs(fill_pattern(shuffle(grid_laplacian(size, size)), seed=size))
         weights.setdiag(0)
         a = (sp.diags_array(weights.sum(axis=1)) - weights).astype(dtype)
-        with pytest.raises((oc.OutcoreWarning, np.linalg.LinAlgError)) as caught:
+        with pytest.raises(np.linalg.LinAlgError, match="singular to working precision"):
             oc.cho_factor(a).logdet().compute()
-        outcomes.add("singular to working precision" in str(caught.value))
-    assert True in outcomes
 
 
 def test_triangles_that_disagree_get_a_message():
     a = fill_pattern(PATTERNS["square"](), "complex128")
-    with pytest.raises(ValueError, match=r"above its diagonal and none below .* a\.conj\(\)\.T"):
-        oc.cho_factor(sp.triu(a)).logdet().compute()
     unconjugated = sp.tril(a) + sp.tril(a, -1).T
-    with pytest.warns(oc.OutcoreWarning, match="upper triangle differs"):
-        logdet = oc.cho_factor(unconjugated).logdet().compute()
-    assert logdet == oc.cho_factor(a).logdet().compute()
+    for wrong in sp.triu(a), unconjugated:
+        with pytest.raises(ValueError, match=r"not symmetric.* oc\.tril\(a\)"):
+            oc.cho_factor(wrong).logdet().compute()
+    assert (
+        oc.cho_factor(oc.tril(unconjugated)).logdet().compute()
+        == oc.cho_factor(a).logdet().compute()
+    )
 
 
 def test_bad_arguments_are_refused_at_once():

@@ -222,8 +222,9 @@ def test_the_order_depends_on_no_option_and_can_be_given():
 @pytest.mark.parametrize("nugget", [0, 1e-9, 1e-4])
 def test_truncation_does_not_make_a_pivot_negative(nugget):
     a = oc.add_diagonal(oc.pairwise(smooth, draw(600)), nugget)
-    with pytest.warns(oc.OutcoreWarning, match="as small as the tolerance"):
-        stored = oc.cho_factor(a, tolerance=1e-4).persist(max_tile=80)
+    with pytest.raises(np.linalg.LinAlgError, match="depend on the tolerance of"):
+        oc.cho_factor(a, tolerance=1e-4).persist(max_tile=80)
+    stored = oc.cho_factor(a, tolerance=1e-4, allow_singular=True).persist(max_tile=80)
     assert_tiles_within(stored, a.compute(), 1e-4)
 
 
@@ -271,10 +272,10 @@ def test_refining_solves_the_true_system(kernel):
     assert (abs(refined - expected).max(0) <= 1e-12 * abs(expected).max(0)).all()
 
 
-def test_too_few_refining_steps_give_a_warning():
+def test_too_few_refining_steps_are_an_error():
     a, b = oc.add_diagonal(oc.pairwise(matern, draw(500)), 0.1), draw(500, 1)[:, 0]
     stored = oc.cho_factor(a, tolerance=0.02).persist(max_tile=130)
-    with pytest.warns(oc.OutcoreWarning, match="refining has not converged"):
+    with pytest.raises(oc.ConvergenceError, match="refining has not converged"):
         stored.solve(b, refine=1).compute()
     assert abs(a.compute() @ stored.solve(b, refine=6).compute() - b).max() < 1e-10
 

@@ -29,67 +29,6 @@ def computed(tensor, warning=None):
         return tensor.compute(**OPTIONS)
 
 
-MATRICES = [K, definite(9, "float32"), definite(9, "complex128"), definite(600), chain(600)]
-
-
-@pytest.mark.parametrize("a", MATRICES)
-def test_an_upper_factor(a):
-    upper, b = la.cholesky(a), np.ones(len(a), a.dtype)
-    solution = computed(oc.cho_solve(upper, b), "lower=True")
-    np.testing.assert_allclose(solution, b / upper.diagonal() ** 2, rtol=1e-5)
-    computed(oc.cho_inverse(upper), "lower=True")
-    computed(oc.cho_solve(upper + np.tril(a, -1), b), "lower=True")
-    computed(oc.solve_triangular(sp.csr_array(upper), b), "lower=False")
-    computed(oc.solve_triangular(oc.cholesky(a), b, lower=False, adjoint=True), "lower=True")
-
-
-@pytest.mark.parametrize("a", [*MATRICES, 0.5 * np.eye(4) + 0.5, np.stack([K] * 3)])
-def test_a_matrix_in_place_of_its_factor(a):
-    expected = 2 * np.log(a.diagonal(0, -2, -1).real).sum(-1)
-    np.testing.assert_allclose(computed(oc.logdet(a), r"oc.cholesky\(a\)"), expected, rtol=1e-5)
-    computed(oc.cho_solve(a, np.ones(a.shape[-1])), r"oc.cholesky\(a\)")
-
-
-@pytest.mark.parametrize("a", [sp.csr_array(chain(600)), K.astype("int8"), K.astype("bfloat16")])
-def test_logdet_of_other_kinds_of_matrix(a):
-    computed(oc.logdet(a), r"oc.cholesky\(a\)")
-
-
-@pytest.mark.parametrize("a", [*MATRICES, np.array([[1, 0.5], [0.5, 1]]), np.eye(3), np.eye(1)])
-def test_right_factors_are_quiet(a):
-    lower, b = la.cholesky(a, lower=True), np.ones(len(a), a.dtype)
-    for factor in (lower, lower + np.triu(a, 1), lower + np.triu(a * np.nan, 1)):
-        np.testing.assert_allclose(a @ computed(oc.cho_solve(factor, b)), b, rtol=1e-4)
-        computed(oc.logdet(factor))
-        computed(oc.logdet(factor.conj().T))
-    computed(oc.solve_triangular(a, b))
-    computed(oc.solve_triangular(lower.T, b, lower=False, transpose=True))
-
-
-FORMS = {
-    "small": (5, np.asarray),
-    "tiled": (600, np.asarray),
-    "sparse": (600, sp.csr_array),
-    "lazy sparse": (600, lambda a: 1.0 * oc.asarray(sp.csr_array(a))),
-    "batch": (5, lambda a: np.stack([chain(5), np.tril(chain(5)), a])),
-    "compiled batch": (4, lambda a: np.tile(a, (2000, 1, 1))),
-}
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_cholesky_of_two_triangles(form):
-    size, convert = FORMS[form]
-    a = chain(size)
-    bounded = np.vstack([np.eye(1, size), a[1:]])
-    for wrong in (np.triu(a), bounded):
-        factor = computed(oc.cholesky(convert(wrong)), "only the lower triangle")
-        last = factor.reshape(-1, size, size)[-1]
-        np.testing.assert_allclose(last, np.linalg.cholesky(wrong), atol=1e-12)
-    rounded, unset = a + 1e-9 * np.triu(a, 1), np.tril(a) + np.triu(np.where(a, np.nan, 0), 1)
-    for right in (a, np.tril(a), rounded, unset):
-        computed(oc.cholesky(convert(right)))
-
-
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
 def test_rounding_and_scaling_are_no_asymmetry(dtype):
     scales = np.logspace(-8, 8, 600, dtype="float32")
@@ -113,7 +52,8 @@ def test_a_sparse_matrix_on_disk_is_judged_far_from_its_diagonal(dtype, tmp_path
 
     far = sp.diags_array(random(np.random.default_rng(0), (200,), dtype), offsets=700)
     one = sp.coo_array(([1.0], ([0], [899])), shape=far.shape)
-    factor("upper", far, "only the lower triangle")
+    with pytest.raises(oc.OutcoreError, match="triangle that is used is empty"):
+        factor("upper", far)
     factor("one more", far + far.conj().T + one, "only the lower triangle")
     factor("negated", far - far.conj().T, "only the lower triangle")
     if dtype == "complex128":

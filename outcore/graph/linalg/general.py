@@ -12,7 +12,7 @@ from outcore.graph.core.node import Node, node
 from outcore.graph.linalg.matmul.op import matmul
 from outcore.graph.linalg.matrices import DiagonalMatrix
 from outcore.graph.linalg.whole import Whole
-from outcore.kernels.dense import small_solves
+from outcore.kernels.dense import general as kernels
 
 
 @node
@@ -27,7 +27,7 @@ class GeneralSolve(Whole):
 def solve_general(a: Node, b: Node) -> Node:
     """Solve with dense matrices `a`, for matrices `b` of the same dtype. Batches broadcast."""
     shape = (*broadcast_shape("solve", a.shape[:-2], b.shape[:-2]), *b.shape[-2:])
-    return GeneralSolve("solve", small_solves.solve_general, (a, b), shape, a.dtype, copies=2)
+    return GeneralSolve("solve", kernels.solve_general, (a, b), shape, a.dtype, copies=5)
 
 
 @node
@@ -48,4 +48,4 @@ class Determinant(Whole):
 def find_determinant(a: Node) -> Node:
     """Return the `Determinant` of dense matrices."""
     shape = (*a.shape[:-2], 2)
-    return Determinant("slogdet", small_solves.find_determinant, (a,), shape, a.dtype, copies=2)
+    return Determinant("slogdet", kernels.find_determinant, (a,), shape, a.dtype, copies=5)

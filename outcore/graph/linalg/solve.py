@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,15 @@ from outcore.base.regions import (
     whole,
 )
 from outcore.graph.array.elementwise import adjoint, cast, ufunc
-from outcore.graph.array.views import broadcast_shape, broadcast_to, dense, unbroadcast, unit_axes
+from outcore.graph.array.views import (
+    broadcast_shape,
+    broadcast_to,
+    dense,
+    matrix_transpose,
+    unbroadcast,
+    undo_dense,
+    unit_axes,
+)
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint
 from outcore.graph.core.leaves import Full
@@ -39,7 +48,8 @@ from outcore.graph.core.stream import cut_into_slabs
 from outcore.graph.linalg.matmul.op import matmul
 from outcore.graph.linalg.matmul.terms import inner_runs
 from outcore.graph.linalg.matrices import Tril, check_matrices, triu
-from outcore.graph.linalg.triangles import check_pivots, warn_if_wrong_triangle
+from outcore.graph.linalg.triangle_scan import scan_triangles
+from outcore.graph.linalg.triangles import check_pivots
 from outcore.kernels.dense import products as dense_products
 from outcore.kernels.dense import triangular
 from outcore.storage.source import Block
@@ -50,12 +60,13 @@ _NAME = "solve_triangular"
 
 @node
 class Solve(Node):
-    """`matrix`⁻¹ `rhs`, for one triangle of `matrix`. See `solve` for `checked_as`."""
+    """`matrix`⁻¹ `rhs`, for one triangle of `matrix`. See `solve` for the checks."""
 
     matrix: Node
     rhs: Node
     lower_triangle: bool
     checked_as: str | None = check_field(None)
+    checks_triangle: bool = check_field(False)
     name = _NAME
 
     def __post_init__(self) -> None:
@@ -75,7 +86,12 @@ class Solve(Node):
             piece = (*stage.grid.tile[:-1], stage.depth)[-self.matrix.ndim :]
             return [(stage.grid.counts[-1] / 2, piece)]
 
-        return choose_streaming_stage(planner, candidates, [self.matrix], passes)
+        stage = choose_streaming_stage(planner, candidates, [self.matrix], passes)
+        if not self.checks_triangle:
+            return stage
+        matrix = undo_dense(stage.matrix)
+        matrix = matrix if self.lower_triangle else matrix_transpose(matrix)
+        return replace(stage, scan=scan_triangles(planner, matrix, str(self.checked_as), "lower"))
 
     def _list_tilings(self, planner: Planner) -> Iterator[tuple[Grid, int]]:
         *batch, size, columns = self.shape
@@ -96,7 +112,8 @@ class Solve(Node):
                 yield Grid.regular(self.shape, (*box, height, width)), depth
 
     def gradient(self, upstream: Node, position: int) -> Node:
-        for_rhs = solve(adjoint(self.matrix), upstream, not self.lower_triangle, self.checked_as)
+        checks = self.checked_as, self.checks_triangle
+        for_rhs = solve(adjoint(self.matrix), upstream, not self.lower_triangle, *checks)
         if position == 1:
             return for_rhs
         full = ufunc(np.negative, matmul(for_rhs, adjoint(self)))
@@ -113,6 +130,7 @@ class SolveTiles(Stage):
     grid: Grid
     depth: int
     checked_as: str | None = check_field(None)
+    scan: Node | None = None  # No tile waits for it, but the run fails if it does.
     name = _NAME
 
     def __post_init__(self) -> None:
@@ -221,9 +239,6 @@ class SolveTiles(Stage):
         diagonal = slab[index(square, part)]
         if self.checked_as:
             check_pivots(self.checked_as, diagonal, square)
-        if self.checked_as and not columns.start:
-            used_below = diagonal if self.lower_triangle else diagonal.mT
-            warn_if_wrong_triangle(self.checked_as, used_below)
         solved = out[index((*batch, inner, columns), region)]
         triangular.solve_stack(diagonal, solved, lower=self.lower_triangle)
         if rest:
@@ -232,11 +247,17 @@ class SolveTiles(Stage):
             dense_products.add_product(remaining, beside, -solved, None)
 
 
-def solve(matrix: Node, rhs: Node, lower: bool, checked_as: str | None = None) -> Node:
+def solve(
+    matrix: Node,
+    rhs: Node,
+    lower: bool,
+    checked_as: str | None = None,
+    checks_triangle: bool = False,
+) -> Node:
     """Return `matrix`⁻¹ `rhs`, for a stack of right-hand sides or one vector.
 
     `checked_as` names the function that the user called. With it, a zero on the diagonal is an
-    error and a likely wrong triangle gives a warning. Without it, neither is noticed.
+    error, and if it `checks_triangle`, so is an entry in the triangle that is not used.
     """
     check_matrices(_NAME, matrix, square=True)
     vector = rhs.ndim == 1
@@ -251,5 +272,5 @@ def solve(matrix: Node, rhs: Node, lower: bool, checked_as: str | None = None) -
     check_dtype(_NAME, "the operands' dtype", dtype, LINALG)
     shape = (*broadcast_shape(_NAME, matrix.shape[:-2], columns.shape[:-2]), *columns.shape[-2:])
     operands = dense(cast(matrix, dtype)), broadcast_to(dense(cast(columns, dtype)), shape)
-    solution = Solve(*operands, lower, checked_as)
+    solution = Solve(*operands, lower, checked_as, checks_triangle)
     return unit_axes(solution, shape[:-1]) if vector else solution

@@ -1,34 +1,89 @@
-"""Noticing that the triangle which an op ignores was probably meant to count.
-
-Each check is given what a task has read anyway: a square block on the diagonal, a stack of them, or
-the entries of a sparse matrix.
-"""
+"""Judging the triangle that an op does not use, in blocks that a task has at hand."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
-from outcore.base.errors import SingularMatrixError
-from outcore.base.regions import Region, Shape, band, index, split, whole
+from outcore.base.errors import InvalidArgumentError, SingularMatrixError
+from outcore.base.regions import Region, band, index, split, whole
 from outcore.base.warning import warn
-from outcore.graph.core.node import Fused, Node, node
 from outcore.storage.source import Block
 
-# Only this many elements of a stack are judged, since its matrices all come from one program.
+# "lower" allows nothing above the diagonal, and "triangular" nothing on one side of it.
+# "hermitian" wants the triangles to agree, and "hermitian or lower" also takes an empty upper one.
+Form = Literal["lower", "triangular", "hermitian", "hermitian or lower"]
+
+# Only this many elements of a stack can give a warning, since they all come from one program.
 _SAMPLED_ELEMENTS = 2**14
-# A leading corner of this size is enough to recognise the result of SciPy's cho_factor.
-_CORNER = 32
-SUMMARY_LENGTH = 4
+SUMMARY_LENGTH = 5
 # Sparse entries are summarized this many at a time, which keeps the temporaries small.
 _SUMMED_AT_ONCE = 2**12
 _ASYMMETRIC = (
-    "cholesky: only the lower triangle is used, and the upper triangle differs from it. If only "
-    "the upper one is stored, pass a.conj().mT. If rows were replaced for boundary conditions, "
-    "clear their columns too. If the lower one is right, pass oc.tril(a)"
+    "cholesky: only the lower triangle is used, and the upper triangle differs from it. If rows "
+    "were replaced for boundary conditions, clear their columns too. If the lower one is right, "
+    "pass oc.tril(a)"
 )
+_GENERAL = "scipy.sparse.linalg.gmres(a, b), or call .compute() first if it fits in memory"
+
+
+class Findings(NamedTuple):
+    """What a part of a matrix shows. Those of several parts merge by their maximum."""
+
+    below: int = False
+    above: int = False
+    mismatch: int = 0  # This is 1 + the flat position of an entry that differs from its mirror.
+
+
+class TriangleError(InvalidArgumentError):
+    """A matrix whose unused triangle holds entries that should count."""
+
+    is_final = True
+
+
+def enforce(op: str, form: Form, found: Findings, size: int) -> None:
+    """Raise if what was `found` in a matrix of `size` rows rules out its `form`."""
+    row, column = divmod(int(found.mismatch) - 1, size)
+    place = f"[{row}, {column}] differs from the conjugate of [{column}, {row}]"
+    if form == "hermitian" and found.mismatch:
+        raise TriangleError(
+            f"{op}: a matrix of this size must be symmetric and positive definite, and this one is "
+            f"not symmetric: {place}. To solve with it, use {_GENERAL}"
+        )
+    if form == "hermitian or lower" and found.mismatch and found.above:
+        raise TriangleError(
+            f"{op}: the matrix is not symmetric: {place}. If the lower triangle is meant, pass "
+            "oc.tril(a), and if the upper one is, oc.triu(a) with lower=False. If rows were "
+            "replaced for boundary conditions, clear their columns too"
+        )
+    if form == "triangular" and found.above and found.below:
+        raise TriangleError(
+            f"{op}: expected a Cholesky factor, but both triangles hold entries. For the matrix "
+            "itself, pass oc.cho_factor(a); for the result of SciPy's cho_factor, the whole pair"
+        )
+    if form == "lower" and found.above and op == "solve_triangular":
+        raise TriangleError(
+            f"{op}: the matrix has entries above its diagonal, so say which triangle is meant: "
+            "pass lower=False for the upper one, or lower=True for the lower one"
+        )
+    if form == "lower" and found.above:
+        raise TriangleError(
+            f"{op}: expected a lower Cholesky factor, but there are entries above the diagonal. "
+            "For the matrix itself, pass oc.cho_factor(a). For an upper factor, as SciPy's is by "
+            "default, pass the pair (factor, False); if only the lower triangle counts, "
+            "(factor, True)"
+        )
+
+
+def describe_upper_only() -> TriangleError:
+    """Return `cholesky`'s error for a matrix whose entries are all in the triangle it ignores."""
+    return TriangleError(
+        "cholesky: the triangle that is used is empty, and the other is not. If only the other one "
+        "is stored, pass a.conj().mT; if only the diagonal is meant, oc.tril(oc.triu(a))"
+    )
 
 
 def check_pivots(op: str, block: np.ndarray, region: Region) -> None:
@@ -45,17 +100,90 @@ def check_pivots(op: str, block: np.ndarray, region: Region) -> None:
     )
 
 
+def choose_tolerance(form: Form, dtype: np.dtype) -> float:
+    """Return how far an entry may be from its mirror, relative to their two diagonal entries."""
+    if form == "hermitian":  # NumPy's functions use both triangles, so only rounding is allowed.
+        return 1000 * float(np.finfo(dtype).eps)
+    # Both are generous, because a matrix may have been inverted or printed on its way here.
+    return 1e-5 if np.finfo(dtype).bits == 64 else 2e-3
+
+
+def has_entries_above(block: Block, k: int = 0) -> np.ndarray:
+    """Whether each matrix holds anything but 0 and NaN above diagonal `k`."""
+    if sp.issparse(block):
+        entries = block.tocoo()
+        values = entries.data[entries.col.astype(np.int64) - entries.row > k]
+        return np.asarray(((values != 0) & (values == values)).any())
+    found, size = np.zeros(block.shape[:-2], bool), block.shape[-2]
+    for rows in split(range(size), max(256, size // 32)):
+        first = max(0, rows.start + k)
+        strip = block[..., rows.start : rows.stop, first:]
+        if (is_set := strip != 0).any():
+            is_set &= strip == strip
+            found |= np.triu(is_set, rows.start + k - first + 1).any(axis=(-2, -1))
+    return found
+
+
+@np.errstate(all="ignore")
+def find_mismatch(
+    upper: np.ndarray, mirror: np.ndarray, diagonals: Sequence[np.ndarray], tolerance: float
+) -> tuple[int, int] | None:
+    """Return a place at which two blocks differ, given the diagonal in their rows and columns."""
+    for rows in split(range(upper.shape[-2]), 64):
+        part = slice(rows.start, rows.stop)
+        gaps = abs(upper[..., part, :] - mirror[..., part, :])
+        # The scale is each row's and column's own, so that large entries hide no small mistake.
+        gaps /= np.sqrt(abs(diagonals[0][..., part, None]))
+        gaps /= np.sqrt(abs(diagonals[1][..., None, :]))
+        if (differs := gaps > tolerance).any():
+            *_, row, column = np.unravel_index(differs.argmax(), differs.shape)
+            return rows.start + int(row), int(column)
+    return None
+
+
+def has_complex_diagonal(diagonal: np.ndarray, tolerance: float) -> bool:
+    """Whether a diagonal is not real, which storing only one triangle does not explain."""
+    return diagonal.dtype.kind == "c" and (2 * abs(diagonal.imag) > tolerance * abs(diagonal)).any()
+
+
+def check_hermitian(op: str, form: Form, block: np.ndarray, rows: Sequence[int], size: int) -> None:
+    """Raise unless a block on the diagonal, which has the matrix's `rows`, suits the `form`."""
+    tolerance, diagonal = choose_tolerance(form, block.dtype), block.diagonal(0, -2, -1)
+    if not _is_asymmetric(block, tolerance / 4, True).any():
+        return
+    above = has_entries_above(block).any() or has_complex_diagonal(diagonal, tolerance)
+    if not above and form != "hermitian":
+        return
+    # Conjugating the whole block would copy it.
+    for span in split(range(block.shape[-1]), 64):
+        part = slice(span.start, span.stop)
+        strips = block[..., part, :], block[..., part].mT.conj()
+        if place := find_mismatch(*strips, (diagonal[..., part], diagonal), tolerance):
+            position = int(rows[span[place[0]]]) * size + int(rows[place[1]])
+            enforce(op, form, Findings(above=above, mismatch=1 + position), size)
+
+
+def refuse_upper_only(block: np.ndarray) -> None:
+    """Raise if one of some whole matrices has all its entries in the upper triangle."""
+    if block.shape[-1] < 2 or block[..., 1, 0].all():
+        return
+    tolerance = choose_tolerance("hermitian or lower", block.dtype)
+    is_empty = ~has_entries_above(block.mT)
+    if is_empty.any() and (is_empty & _is_asymmetric(block, tolerance)).any():
+        raise describe_upper_only()
+
+
 def warn_if_asymmetric(block: Block) -> None:
     """Warn if a matrix that is about to be factored stores an upper triangle of its own."""
     block = _sample(block)
-    differs = _is_asymmetric(block)
-    if differs.any() and (differs & _has_entries_above(block)).any():
+    differs = _is_asymmetric(block, choose_tolerance("hermitian or lower", block.dtype))
+    if differs.any() and (differs & has_entries_above(block)).any():
         warn(_ASYMMETRIC)
 
 
 def summarize_triangles(entries: sp.coo_array, region: Region) -> np.ndarray:
-    """Reduce a `region` of a sparse matrix to the numbers that `warn_if_summaries_differ` needs."""
-    summaries = np.array([[0, 0, 0, np.inf]] * (1 + entries.nnz // _SUMMED_AT_ONCE))
+    """Reduce a `region` of a sparse matrix to the numbers that `judge_summaries` needs."""
+    summaries = np.array([[0, 0, 0, 0, np.inf]] * (1 + entries.nnz // _SUMMED_AT_ONCE))
     for summary, start in zip(summaries, range(0, entries.nnz, _SUMMED_AT_ONCE), strict=False):
         part = slice(start, start + _SUMMED_AT_ONCE)
         rows = entries.row[part].astype(np.int64) + region[0].start
@@ -65,11 +193,12 @@ def summarize_triangles(entries: sp.coo_array, region: Region) -> np.ndarray:
 
 
 def _merge(summaries: np.ndarray) -> np.ndarray:
-    return np.append(summaries[:, :-1].sum(axis=0), summaries[:, -1].min())
+    gap, largest, above, below, least = summaries.T
+    return np.array([gap.sum(), largest.max(), above.sum(), below.sum(), least.min()])
 
 
 def _summarize(rows: np.ndarray, columns: np.ndarray, values: np.ndarray) -> list[float]:
-    """Give a weighted sum, the squares off the diagonal, the count above it, and the least on it.
+    """Give a weighted sum, the largest off the diagonal, each side's count, and the least on it.
 
     An entry and its mirror image get opposite weights, so they cancel wherever each of them lies.
     """
@@ -82,77 +211,20 @@ def _summarize(rows: np.ndarray, columns: np.ndarray, values: np.ndarray) -> lis
     if values.dtype.kind == "c":
         gap += (weights * weights * abs(sides)) @ values.imag
     sizes = abs(values).astype(np.float64, copy=False)
-    squares = np.square(sizes[sides != 0]).sum()
-    return [gap, squares, (sizes[sides < 0] > 0).sum(), sizes[sides == 0].min(initial=np.inf)]
+    counts = ((sizes[sides == side] > 0).sum() for side in (-1, 1))
+    return [gap, sizes[sides != 0].max(initial=0), *counts, sizes[sides == 0].min(initial=np.inf)]
 
 
 @np.errstate(all="ignore")
-def warn_if_summaries_differ(summaries: np.ndarray, dtype: np.dtype) -> None:
-    """As `warn_if_asymmetric`, from a row of `summarize_triangles` for each part of the matrix."""
-    gap, squares, above, least = _merge(summaries)
+def judge_summaries(summaries: np.ndarray, dtype: np.dtype) -> None:
+    """Judge `cholesky`'s matrix from a row of `summarize_triangles` for each of its parts."""
+    gap, largest, above, below, least = _merge(summaries)
     # Entries that are all tiny beside the diagonal may be nothing but rounding errors.
-    scale = max(np.sqrt(squares), least)
-    if above and np.isfinite(gap) and abs(gap) > _tolerance(dtype) * scale:
+    tolerance = choose_tolerance("hermitian or lower", dtype)
+    if above and not below and largest > tolerance * least:
+        raise describe_upper_only()
+    if above and tolerance * max(largest * np.sqrt(above + below), least) < abs(gap) < np.inf:
         warn(_ASYMMETRIC)
-
-
-def warn_if_wrong_triangle(op: str, block: np.ndarray) -> None:
-    """Warn if `op` uses the lower triangle of `block` and the values are in the upper one."""
-    block = _sample(block)
-    if op == "solve_triangular":
-        if _is_upper(block):
-            warn(
-                f"{op}: the triangle that is used is zero off the diagonal, and the other is not; "
-                "pass lower=False for an upper triangular matrix, and lower=True for a lower one"
-            )
-    elif not _has_entries_above(block).any():
-        return
-    elif _is_upper(block) or (_is_packed_factor(block.mT) and not _is_packed_factor(block)):
-        warn(
-            f"{op}: the factor seems to be an upper one, as SciPy's is by default, but its lower "
-            "triangle is used; pass factor.conj().mT, or ask SciPy for lower=True"
-        )
-    else:
-        _warn_if_unfactored(op, block)
-
-
-def _warn_if_unfactored(op: str, block: np.ndarray) -> None:
-    if (
-        _has_entries_above(block).any()
-        and np.isfinite(block).all()
-        and not _is_asymmetric(block).any()
-        and not _is_packed_factor(block)
-    ):
-        warn(
-            f"{op}: the argument is a full symmetric matrix, but is used as a Cholesky factor; "
-            "pass oc.cholesky(a) in place of a"
-        )
-
-
-@node
-class InspectedFactor(Fused):
-    """`logdet`'s argument. Reading a block on its diagonal warns if it is not a factor."""
-
-    operand: Node
-    name = "logdet"
-
-    def __post_init__(self) -> None:
-        x = self.operand
-        self.shape, self.dtype, self.sparse, self.pattern = x.shape, x.dtype, x.sparse, x.pattern
-
-    @property
-    def grain(self) -> Shape:
-        return self.operand.grain
-
-    def needs(self, region: Region) -> Sequence[tuple[Node, Region]]:
-        return [(self.operand, region)]
-
-    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
-        if region[-2] == region[-1] and _has_entries_above(block := _sample(blocks[0])).any():
-            values = block.toarray() if self.sparse else block
-            dtype = np.result_type(np.float32, values.dtype if values.dtype.kind != "V" else "f4")
-            _warn_if_unfactored(self.name, values.astype(dtype, copy=False))
-        return blocks[0]
 
 
 def _sample(block: Block) -> Block:
@@ -162,33 +234,9 @@ def _sample(block: Block) -> Block:
     return block[index(whole(band(block.shape[:-2], matrices)), whole(block.shape[:-2]))]
 
 
-def _has_entries_above(block: Block) -> np.ndarray:
-    """Whether each matrix holds anything but 0 and NaN above its diagonal."""
-    found, size = np.zeros(block.shape[:-2], bool), block.shape[-1]
-    for rows in split(range(size), max(256, size // 32)):
-        if sp.issparse(block):
-            found |= sp.triu(block[rows.start : rows.stop], rows.start + 1).count_nonzero() > 0
-        else:
-            strip = block[..., rows.start : rows.stop, rows.start :]
-            found |= np.triu((strip != 0) & (strip == strip), 1).any(axis=(-2, -1))
-    return found
-
-
-def _is_upper(block: np.ndarray) -> bool:
-    """Whether the stack has entries above its diagonals, and none below them."""
-    if block.diagonal(-1, -2, -1).any() or _has_entries_above(block.mT).any():
-        return False
-    return bool(_has_entries_above(block).any())
-
-
-def _tolerance(dtype: np.dtype) -> float:
-    # Both are generous, because a matrix may have been inverted or printed on its way here.
-    return 1e-5 if np.finfo(dtype).bits == 64 else 2e-3
-
-
 @np.errstate(all="ignore")
-def _is_asymmetric(block: Block) -> np.ndarray:
-    """Whether each matrix differs from its adjoint, relative to its diagonal. NaN does not count.
+def _is_asymmetric(block: Block, tolerance: float, if_not_finite: bool = False) -> np.ndarray:
+    """Whether each matrix differs from its adjoint, relative to its diagonal.
 
     Comparing A v with Aᴴ v for one random v takes no copy, and runs at the speed of memory.
     """
@@ -197,14 +245,5 @@ def _is_asymmetric(block: Block) -> np.ndarray:
     draws = np.random.default_rng(0).uniform(-1, 1, (block.shape[-1], 1))
     v = (scales * (draws + np.sign(draws))).astype(block.dtype)
     gaps = abs(block @ v - ((block.T if is_sparse else block.mT) @ v).conj()) * scales
-    return np.asarray((np.isfinite(gaps) & (gaps > _tolerance(block.dtype))).any(axis=(-2, -1)))
-
-
-@np.errstate(all="ignore")
-def _is_packed_factor(block: np.ndarray) -> bool:
-    """Whether a lower factor has its own matrix above the diagonal, as cho_factor leaves it."""
-    start = int(np.argmax(np.tril(block != 0, -1).reshape(-1, block.shape[-1]).any(axis=0)))
-    corner = block[..., start : start + _CORNER, start : start + _CORNER]
-    lower = np.tril(corner)
-    gap = abs(np.triu(lower @ lower.mT.conj() - corner, 1)).max()
-    return bool(gap < _tolerance(block.dtype) * abs(np.triu(corner, 1)).max())
+    differs = np.where(np.isfinite(gaps), gaps > tolerance, if_not_finite)
+    return np.asarray(differs.any(axis=(-2, -1)))

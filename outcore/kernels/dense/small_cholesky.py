@@ -9,12 +9,13 @@ from outcore.base.errors import InvalidArgumentError
 LARGEST = 64
 
 
-def factor_batch(a: np.ndarray, out: np.ndarray) -> np.ndarray:
+def factor_batch(a: np.ndarray, out: np.ndarray, floors: np.ndarray | None = None) -> np.ndarray:
     """Write the lower factors of the `(batch, n, n)` stack `a` into C-contiguous `out`.
 
     Only the lower triangle and the diagonal's real part count. Returns an int32 for each matrix:
-    0, or the first pivot, from 1, that is not positive and finite. The lower triangle of such a
-    matrix is all NaN. This allocates room for 32 matrices, and a few bytes for each of the batch.
+    0, or the first pivot, from 1, that is not finite and above its share in `floors` of the
+    diagonal entry. The lower triangle of such a matrix is all NaN. This allocates room for 32
+    matrices, and a few bytes for each of the batch.
     """
     from outcore.kernels.dense.small_cholesky_loops import allocate_work, make_factorer
 
@@ -35,7 +36,8 @@ def factor_batch(a: np.ndarray, out: np.ndarray) -> np.ndarray:
     real = real_of(out.dtype)
     source, target = (stack.reshape(batch, -1).view(real) for stack in (a, out))
     work = allocate_work(n, out.dtype)
-    make_factorer(out.dtype.kind == "c")(source, target, n, work, info)
+    floors = np.zeros(n, real) if floors is None else floors
+    make_factorer(out.dtype.kind == "c")(source, target, n, floors, work, info)
     if info.any():
         nan = complex(np.nan, np.nan) if out.dtype.kind == "c" else np.nan
         out[info != 0] = np.where(np.tri(n, dtype=bool), nan, 0).astype(out.dtype)

@@ -54,7 +54,7 @@ def make_factorer(is_complex: bool) -> Loop:
     parts = 2 if is_complex else 1
     step = _GROUP_BYTES // parts
 
-    def factor(a: Input, out: Output, n: int, work: Output, info: Output) -> None:
+    def factor(a: Input, out: Output, n: int, floors: Input, work: Output, info: Output) -> None:
         # Unsigned indices spare Numba's test for negative ones, which would stop vectorisation.
         unsigned, pitch, group, elements = np.uint64, n * parts, work.shape[1], a.shape[1]
         row, start, inverse = zeros(a.dtype.type(0), step), address_of(work), unsigned(elements)
@@ -71,9 +71,11 @@ def make_factorer(is_complex: bool) -> Loop:
                 pivot, diagonal = load(row, row_j, known), unsigned(j * (pitch + parts))
                 for k in range(0, known, step):
                     pivot = _subtract_product(pivot, row_j + k, row_j + k)
+                for m in range(group):
+                    work[inverse, m] = floors[j] * work[diagonal, m]
                 store(row, row_j, known, pivot)
                 for m in range(count):
-                    if not 0 < work[diagonal, m] < np.inf and not info[first + m]:
+                    if not work[inverse, m] < work[diagonal, m] < np.inf and not info[first + m]:
                         info[first + m] = j + 1
                 for m in range(group):
                     work[diagonal, m] = root = np.sqrt(work[diagonal, m])

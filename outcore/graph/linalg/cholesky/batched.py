@@ -12,7 +12,13 @@ from outcore.base.regions import Coord, Grid, Shape, volume, whole
 from outcore.graph.core.footprint import footprint
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.linalg.triangles import warn_if_asymmetric
+from outcore.graph.linalg import triangles
+from outcore.graph.linalg.cholesky.checks import (
+    Checks,
+    describe_bad_pivot,
+    find_bad_pivot,
+    find_floors,
+)
 from outcore.kernels.dense import products as dense_products
 from outcore.kernels.dense import small_cholesky, triangular
 from outcore.storage.source import Block
@@ -22,13 +28,12 @@ from outcore.storage.tiles.layout import Layout
 _COMPILED_FROM = 2000
 
 
-def not_positive_definite(batch: Coord, pivot: int) -> NotPositiveDefiniteError:
-    """Return the error for a bad pivot, counted from 1, in the matrix at index `batch`."""
+def not_positive_definite(
+    op: str, batch: Coord, row: int, share: float, dtype: np.dtype
+) -> NotPositiveDefiniteError:
+    """Return the error for the pivot of a `row` of the matrix at index `batch`."""
     which = f"the matrix at batch index {batch}" if batch else "the matrix"
-    return NotPositiveDefiniteError(
-        f"cholesky: {which} is not positive definite: pivot {pivot} (counting from 1) is not a "
-        "positive, finite number. Check its lower triangle, use float64, or add to its diagonal"
-    )
+    return describe_bad_pivot(op, which, f"pivot {row + 1} (counting from 1)", share, dtype)
 
 
 @node
@@ -38,12 +43,15 @@ class BatchedCholesky(Stage):
     a: Node
     batch_tile: Shape
     strict: bool
+    checks: Checks
     name = "cholesky"
 
     def __post_init__(self) -> None:
         shape = self.a.shape
         self.set_layout(Layout(Grid.regular(shape, (*self.batch_tile, *shape[-2:])), self.a.dtype))
         self.exhaustive = self.strict
+        self._floors = find_floors(np.arange(shape[-1]), self.dtype)
+        self._floors *= self.strict and not self.checks.allow_singular
         many = math.prod(shape[:-2]) >= _COMPILED_FROM
         self.compiled = many and shape[-1] <= small_cholesky.LARGEST
 
@@ -61,20 +69,43 @@ class BatchedCholesky(Stage):
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region = self.layout.grid.region(coord)
         a = reader.read(self.a, region) if self.compiled else reader.read_into(self.a, region, out)
-        if self.strict:
-            warn_if_asymmetric(a)
-        pivots = self._factor_compiled(a, out) if self.compiled else triangular.factor_each(a)
+        self._check_triangles(a)
+        pivots = self._factor_compiled(a, out) if self.compiled else self._factor_each(a)
         if self.strict and pivots.any():
             first = np.unravel_index(np.flatnonzero(pivots)[0], pivots.shape)
             batch = tuple(span[int(at)] for span, at in zip(region, first, strict=False))
-            raise not_positive_definite(batch, int(pivots[first]))
+            raise self._explain_failure(reader, batch, int(pivots[first]))
         return out
 
-    @staticmethod
-    def _factor_compiled(a: np.ndarray, out: np.ndarray) -> np.ndarray:
+    def _check_triangles(self, a: np.ndarray) -> None:
+        checks, size = self.checks, self.shape[-1]
+        if checks.extent == "nothing":
+            return
+        if checks.form:
+            triangles.check_hermitian(checks.op, checks.form, a, range(size), size)
+        else:
+            triangles.refuse_upper_only(a)
+            triangles.warn_if_asymmetric(a)
+
+    def _explain_failure(self, reader: Reader, batch: Coord, pivot: int) -> Exception:
+        """Factor one matrix again, since a failed one is filled with NaN."""
+        region = (*(range(at, at + 1) for at in batch), *whole(self.shape[-2:]))
+        a = np.array(reader.read(self.a, region)[(0,) * len(batch)], order="C")
+        diagonal, failed = a.diagonal().copy(), triangular.factor(a)
+        # The compiled loop rounds differently, so a pivot on the very edge may pass this time.
+        bad = find_bad_pivot(a.diagonal(), diagonal, failed, self._floors) or (pivot - 1, 0)
+        return not_positive_definite(self.checks.op, batch, *bad, self.dtype)
+
+    def _factor_each(self, a: np.ndarray) -> np.ndarray:
+        least = self._floors * a.diagonal(0, -2, -1).real
+        pivots = triangular.factor_each(a)
+        is_small = np.square(a.diagonal(0, -2, -1).real) < least
+        return np.where(is_small.any(-1), is_small.argmax(-1) + 1, pivots)
+
+    def _factor_compiled(self, a: np.ndarray, out: np.ndarray) -> np.ndarray:
         stack = (-1, *out.shape[-2:])
         target = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
-        pivots = small_cholesky.factor_batch(a.reshape(stack), target.reshape(stack))
+        pivots = small_cholesky.factor_batch(a.reshape(stack), target.reshape(stack), self._floors)
         if target is not out:
             out[...] = target
         return pivots.reshape(out.shape[:-2])

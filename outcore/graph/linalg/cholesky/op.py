@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from outcore.base.dtypes import LINALG, check_dtype, real_of
-from outcore.base.warning import collect_warnings
 from outcore.graph.array.elementwise import REAL, adjoint, cast, elementwise, ufunc, where
 from outcore.graph.array.reduce import FLOAT64, reduce
 from outcore.graph.array.views import dense, unit_axes
@@ -16,12 +15,15 @@ from outcore.graph.core.lowering import Planner, TaskTooLargeError
 from outcore.graph.core.materialize import materialize
 from outcore.graph.core.node import Node, check_field, node
 from outcore.graph.linalg.cholesky.batched import BatchedCholesky
+from outcore.graph.linalg.cholesky.checks import Checks, choose_checks
 from outcore.graph.linalg.cholesky.sparse.advice import warn_of_heavy_fill
 from outcore.graph.linalg.cholesky.tiling import tiled_cholesky
 from outcore.graph.linalg.matmul.op import structured_matmul
 from outcore.graph.linalg.matrices import Diagonal, DiagonalMatrix, Tril, check_matrices
 from outcore.graph.linalg.solve import solve
-from outcore.graph.linalg.triangles import InspectedFactor, warn_if_asymmetric
+from outcore.graph.linalg.structure import find_triangles
+from outcore.graph.linalg.triangle_scan import Checked, scan_triangles
+from outcore.graph.linalg.triangles import Form, warn_if_asymmetric
 from outcore.kernels.dense.triangular import not_a_number
 from outcore.kernels.reductions.declared import ANY, SUM
 from outcore.storage.formats.arrays import MemorySparse
@@ -34,14 +36,16 @@ _LARGEST_BATCHED = 512
 class Cholesky(Node):
     """The lower factor of each matrix in `a`.
 
-    If `strict`, a matrix that is not positive definite raises, and one whose triangles differ gives
-    a warning. Otherwise the first gives NaNs and the second goes unnoticed, as in TensorFlow.
+    If `strict`, a matrix that is not positive definite or fails the `checks` raises. Otherwise the
+    first gives NaNs, as in TensorFlow.
     Its gradient is `differentiate_matrix`, which `grad` calls for a lazy or a stored factor.
     """
 
     a: Node
     strict: bool
+    checks: Checks = Checks()
     name = "cholesky"
+    is_lower_factor = True
 
     def __post_init__(self) -> None:
         check_matrices(self.name, self.a, square=True)
@@ -57,19 +61,18 @@ class Cholesky(Node):
             boxes = planner.bands(self.shape[:-2], max(1, elements // size**2))
             try:
                 return planner.first_fitting(
-                    BatchedCholesky(dense(self.a), box, self.strict) for box in boxes
+                    BatchedCholesky(dense(self.a), box, self.strict, self.checks) for box in boxes
                 )
             except TaskTooLargeError:
                 if size <= 32:  # Tiles would be no smaller than one such matrix.
                     raise
         if not self.strict:
-            with collect_warnings():  # This drops the probe's warning about the triangles.
-                return _mask_failures(planner, tiled_cholesky(planner, self.a, False))
+            return _mask_failures(planner, tiled_cholesky(planner, self.a, False, self.checks))
+        factor = tiled_cholesky(planner, self.a, True, self.checks)
         # A sparse matrix in memory can be judged row by row, which is finer than the probe's sum.
         data = getattr(self.a.operand if isinstance(self.a, Upload) else self.a, "data", None)
         if isinstance(data, MemorySparse):
             warn_if_asymmetric(data.matrix)
-        factor = tiled_cholesky(planner, self.a, True)
         warn_of_heavy_fill(self.a, factor)
         return factor
 
@@ -92,9 +95,15 @@ def _mask_failures(planner: Planner, factor: Node) -> Node:
     return Tril(where(failed, constant(not_a_number(factor.dtype)), factor))
 
 
-def cholesky(a: Node) -> Node:
-    """The lower factor of each matrix. Integers are factored as float64."""
-    return Cholesky(cast(a, FLOAT64) if a.dtype.kind in "biu" else a, strict=True)
+def cholesky(
+    a: Node, op: str = "cholesky", form: Form | None = None, allow_singular: bool = False
+) -> Node:
+    """The lower factor of each matrix, which must have that `form`. Integers become float64."""
+    check_matrices(op, a, square=True)
+    a = cast(a, FLOAT64) if a.dtype.kind in "biu" else a
+    return Cholesky(
+        a if form is None else dense(a), True, choose_checks(op, a, form, allow_singular)
+    )
 
 
 @node
@@ -127,13 +136,17 @@ class LogDet(Node):
         )
 
 
+@node
 class _FactorDiagonal(Diagonal):
-    """The diagonal of a matrix that the user says is a factor. It warns if that seems untrue."""
+    """The diagonal of a factor. If it `checks_triangle`, a full matrix is an error."""
 
-    identity_name = "Diagonal"
+    checks_triangle: bool = check_field(False)
 
     def lower(self, planner: Planner) -> Node:
-        return Diagonal(InspectedFactor(self.operand)).lower(planner)
+        diagonal = super().lower(planner)
+        if not self.checks_triangle or not self.size:
+            return diagonal
+        return Checked(diagonal, scan_triangles(planner, self.operand, "logdet", "triangular"))
 
     def gradient(self, upstream: Node, position: int) -> Node:
         return LogDetGradient(upstream, self.operand.shape, argument_id=id(self.operand))
@@ -147,36 +160,41 @@ class LogDetGradient(DiagonalMatrix):
     """
 
     argument_id: int = check_field(0)
-    identity_name = "DiagonalMatrix"
 
 
-def needs_checking(factor: Node) -> bool:
-    """Whether `factor` could be singular, or something other than a lower factor."""
-    return not isinstance(factor, Cholesky)
-
-
-def logdet(factor: Node) -> Node:
-    """log det A, from the Cholesky factor of A."""
+def logdet(factor: Node, is_trusted: bool = False) -> Node:
+    """log det A, from a lower or upper Cholesky factor of A."""
     check_matrices("logdet", factor, square=True)
-    pivots = _FactorDiagonal(factor) if needs_checking(factor) else Diagonal(factor)
-    diagonal = cast(elementwise(REAL, pivots), FLOAT64)
+    if isinstance(factor, Cholesky):
+        diagonal = cast(elementwise(REAL, Diagonal(factor)), FLOAT64)
+    else:
+        pivots = _FactorDiagonal(factor, 0, not is_trusted and len(find_triangles(factor)) > 1)
+        # Another factorization, such as QR, leaves signs or phases on the diagonal.
+        wide = np.dtype(np.complex128) if factor.dtype.kind == "c" else FLOAT64
+        diagonal = ufunc(np.absolute, cast(pivots, wide))
     total = ufunc(np.multiply, reduce(ufunc(np.log, diagonal), SUM, -1), 2)
     value = cast(total, real_of(factor.dtype)) if factor.dtype in LINALG else total
     return LogDet(factor.a, value, factor) if isinstance(factor, Cholesky) else value
+
+
+def _solve_with_factor(op: str, factor: Node, rhs: Node, is_trusted: bool = False) -> Node:
+    if is_trusted or isinstance(factor, Cholesky):
+        return solve(factor, rhs, True)
+    return solve(factor, rhs, True, op, "upper" in find_triangles(factor))
 
 
 def cho_solve(factor: Node, rhs: Node) -> Node:
     """A⁻¹ `rhs`, from the lower Cholesky factor of A."""
     check_matrices("cho_solve", factor, square=True)
     columns = unit_axes(rhs, (*rhs.shape, 1)) if rhs.ndim == 1 else rhs
-    halfway = solve(factor, columns, True, "cho_solve" if needs_checking(factor) else None)
+    halfway = _solve_with_factor("cho_solve", factor, columns)
     solution = solve(adjoint(factor), halfway, lower=False)
     return unit_axes(solution, solution.shape[:-1]) if rhs.ndim == 1 else solution
 
 
-def cho_inverse(factor: Node) -> Node:
+def cho_inverse(factor: Node, is_trusted: bool = False) -> Node:
     """A⁻¹, from the lower Cholesky factor of A."""
     check_matrices("cho_inverse", factor, square=True)
     identity = DiagonalMatrix(Full(factor.shape[:-1], factor.dtype, 1), factor.shape)
-    inverse = solve(factor, identity, True, "cho_inverse" if needs_checking(factor) else None)
+    inverse = _solve_with_factor("cho_inverse", factor, identity, is_trusted)
     return structured_matmul(adjoint(inverse), inverse)

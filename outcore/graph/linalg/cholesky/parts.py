@@ -6,12 +6,13 @@ has the matrix's shape, so the ops that take one are told their own.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from outcore.base.dtypes import real_of
-from outcore.base.errors import IntegrityError, NotPositiveDefiniteError, UnsupportedError
+from outcore.base.errors import IntegrityError, UnsupportedError
 from outcore.base.regions import Coord, Grid
 from outcore.graph.array.views import dense
 from outcore.graph.core.leaves import Full
@@ -23,22 +24,16 @@ from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
 
-def describe_bad_pivot(user: int, suspect: str = "the matrix") -> NotPositiveDefiniteError:
-    """Return the error for a pivot that is not positive, in the user's row `user`."""
-    return NotPositiveDefiniteError(
-        f"cho_factor: the matrix is not positive definite: the pivot of row {user} (counting from "
-        f"0) is not a positive, finite number. Check {suspect}, use float64, or add to its diagonal"
-    )
+def describe_damage(store: Any, fault: str) -> IntegrityError:
+    """Return the error for a stored factor whose checksums are right but whose contents are not."""
+    return IntegrityError(f"{store.label}: {fault}; restore it, or save again with overwrite=True")
 
 
 def check_metadata(store: Any, size: int, bounds: np.ndarray | None) -> None:
     """Raise unless a store has the `size` and the `bounds` that its records imply, if any."""
     noted = store.notes.get("factor", {}).get("size", size)
     if noted != size or bounds is None or not np.array_equal(bounds, store.fields.bounds):
-        raise IntegrityError(
-            f"{store.label}: the metadata does not describe the factor's records; restore it or "
-            "save again"
-        )
+        raise describe_damage(store, "the metadata does not describe the factor's records")
 
 
 class FactorOp(Node):
@@ -46,8 +41,10 @@ class FactorOp(Node):
 
     def gradient(self, upstream: Node, position: int) -> Node:
         raise UnsupportedError(
-            "grad: a sparse or low-rank factor from cho_factor has no gradient; factor the matrix "
-            "with oc.cholesky, which has one, or compute this outside the path"
+            "grad: a sparse or low-rank factor from cho_factor has no gradient for its matrix. "
+            "f.inverse_diagonal() is that of f.logdet() for the diagonal, and a change da moves "
+            "x = f.solve(b) by -f.solve(da @ x). For a matrix that is small enough, factor "
+            "a.todense() with no tolerance"
         )
 
 
@@ -77,6 +74,11 @@ class FactorSweeps(FactorOp):
             return Full(self.shape, self.dtype, 0)
         return self.chain(planner, dense(self.operand))
 
+    def gradient(self, upstream: Node, position: int) -> Node:
+        if position == 0:
+            return super().gradient(upstream, position)
+        return replace(self, operand=upstream, adjoints=tuple(not a for a in self.adjoints[::-1]))
+
     def chain(self, planner: Planner, operand: Node) -> Node:
         """Return the stages that sweep a dense `operand`, which is not empty."""
         raise NotImplementedError
@@ -94,6 +96,7 @@ class FactorPart(FactorOp):
 
     def __post_init__(self) -> None:
         self.name, self.sparse = self.part, self.part == "lower" and self.has_sparse_lower
+        self.is_lower_factor = self.part == "lower"
         self.shape, self.dtype = {
             "lower": ((self.rows, self.rows), self.value_dtype),
             "permutation": ((self.rows,), np.dtype(np.int64)),

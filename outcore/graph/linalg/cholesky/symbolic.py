@@ -14,18 +14,14 @@ from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node, Read, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import Field, RecordStage
-from outcore.graph.linalg.triangles import (
-    SUMMARY_LENGTH,
-    summarize_triangles,
-    warn_if_summaries_differ,
-)
+from outcore.graph.linalg.triangles import SUMMARY_LENGTH, judge_summaries, summarize_triangles
 from outcore.storage.source import Block
 
 
-def fine_pattern(planner: Planner, matrix: Node, edge: int) -> Pattern | None:
+def fine_pattern(planner: Planner, matrix: Node, edge: int, judges: bool) -> Pattern | None:
     """The pattern of a matrix; for a sparse one, measured in blocks of `edge`.
 
-    Measuring reads every entry, so it also warns if the two triangles differ.
+    Measuring reads every entry, so at no cost it also `judges` the two triangles.
     """
     if not matrix.sparse:
         return matrix.pattern
@@ -45,7 +41,8 @@ def fine_pattern(planner: Planner, matrix: Node, edge: int) -> Pattern | None:
         return {"blocks": blocks[blocks > 0] - 1, "triangles": numbers[heads]}
 
     found = planner.analysis(("occupancy", edge), measure)
-    warn_if_summaries_differ(found["triangles"], matrix.dtype)
+    if judges:
+        judge_summaries(found["triangles"], matrix.dtype)
     blocks = found["blocks"]
     places = np.divmod(blocks, grid.counts[1])
     return Pattern.filled(grid, sp.coo_array((np.ones(len(blocks)), places), shape=grid.counts))

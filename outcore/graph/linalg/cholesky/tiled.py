@@ -22,14 +22,16 @@ from typing import Any
 import numpy as np
 
 from outcore.base.pattern import Pattern
-from outcore.base.regions import Coord, Grid, Region, split, whole
+from outcore.base.regions import Coord, Grid, Region, shift, split, whole
+from outcore.graph.array.views import undo_dense
 from outcore.graph.core.footprint import footprint
 from outcore.graph.core.lowering import SLAB_EDGE, matrix_slab
 from outcore.graph.core.node import Node, Read, Stage, Waits, Work, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.stream import cut_into_slabs
+from outcore.graph.linalg import triangles
 from outcore.graph.linalg.cholesky.batched import not_positive_definite
-from outcore.graph.linalg.triangles import warn_if_asymmetric
+from outcore.graph.linalg.cholesky.checks import Checks, find_bad_pivot, find_floors
+from outcore.graph.linalg.triangle_scan import TriangleScan
 from outcore.kernels.dense import blas, triangular
 from outcore.kernels.dense import products as dense_products
 from outcore.storage.source import Block
@@ -45,6 +47,9 @@ class Factorization:
     depth: int  # This many columns are read at a time.
     cuts: Sequence[Sequence[int]]  # For each tile column, these say where its partials end.
     strict: bool
+    checks: Checks
+    scan: Stage | None = None  # This checks the whole matrix before the first tile is made.
+    search: TriangleScan | None = None  # The first tile's task looks for a lower entry with it.
     tiles_per_task: int = 1
     recent_tiles: int = 0
 
@@ -79,6 +84,8 @@ class CholeskyTiles(Stage):
         shared, level = self.shared, self.level
         self.exhaustive = level is None
         self.inputs = (shared.a, *shared.partials[::-1]) if level is None else (shared.a,)
+        self.inputs += (shared.scan,) if shared.scan else ()
+        self.inputs += (shared.search.matrix,) if shared.search else ()
         self.tiles_per_task, self.recent_tiles = shared.tiles_per_task, shared.recent_tiles
         self.estimated = shared.recent_tiles > 0  # The tiles that a task keeps are not read again.
         self.name = "cholesky" if level is None else "cholesky_partial"
@@ -119,16 +126,40 @@ class CholeskyTiles(Stage):
             [Read(factor, (*batch, s, span)) for s in sides] for span in self._spans(*coord[-2:])
         ]
 
+    def _cut_into_slabs(self, columns: range) -> list[range]:
+        """Cut at the slabs' edges, which count from the start of each tile."""
+        tiles = split(columns, self.shared.grid.tile[-1])
+        return [shift(s, t.start) for t in tiles for s in split(range(len(t)), self.shared.depth)]
+
+    def _list_squares(self, region: Region) -> list[Read]:
+        """The reads that give a diagonal tile the diagonal of A, if it starts from a partial."""
+        *batch, rows, columns = region
+        a, j = self.shared.a, rows.start // self.shared.grid.tile[-1]
+        if rows != columns or self.level is not None or self._link(j)[0] is a:
+            return []
+        edge = min(self.shared.depth, max(64, min(a.grain[-2:])))
+        return [Read(a, (*batch, span, span)) for span in split(rows, edge) if self.shared.strict]
+
+    def _list_check_reads(self, coord: Coord) -> list[Read]:
+        """What the checks of a diagonal tile read."""
+        region, scan, search = self.shared.grid.region(coord), self.shared.scan, self.shared.search
+        if coord[-1] == 0 and scan:
+            return [Read(scan, whole(scan.shape), 0)]
+        if coord[-1] == 0 and search:
+            return [Read(search.matrix, (*region[:-2], *whole(self.shape[-2:])), 0)]
+        return self._list_squares(region)
+
     def _solve_reads(self, region: Region) -> list[Read]:
         """The slabs of L[j, j], each from the diagonal down."""
         *batch, rows, columns = region
-        spans = split(columns, self.shared.depth) if self.level is None and rows != columns else []
+        spans = self._cut_into_slabs(columns) if self.level is None and rows != columns else []
         return [Read(self.shared.factor, (*batch, range(s.start, columns.stop), s)) for s in spans]
 
     def work(self, coord: Coord) -> Work:
         *batch, rows, columns = region = self.shared.grid.region(coord)
         diagonal, updates = rows == columns, self._update_reads(coord)
         reads = [Read(self._link(coord[-1])[0], region), *itertools.chain(*updates)]
+        reads += self._list_check_reads(coord) if diagonal else []
         flops = (
             len(rows)
             * len(columns)
@@ -155,10 +186,11 @@ class CholeskyTiles(Stage):
         if self.level is None and i != j:
             tiles = [*(tile for tile in tiles if tile[0] == i), (j, j)]
         waits = [(self.shared.factor, (*batch, *tile)) for tile in tiles]
+        checked = self._list_check_reads(coord) if i == j else []
         if start is self.shared.a:
-            return Waits([Read(start, self.shared.grid.region(coord))], waits)
+            return Waits([Read(start, self.shared.grid.region(coord)), *checked], waits)
         assert isinstance(start, Stage)
-        return Waits([], [*waits, (start, coord)])
+        return Waits(checked, [*waits, (start, coord)])
 
     def working_bytes(self) -> int:
         tile = self.shared.grid.tile
@@ -168,16 +200,23 @@ class CholeskyTiles(Stage):
         # The solve holds one slab, and an inverted block with its temporaries fits in the other.
         streaming = 2 * slab + conjugates + min(2**20, self.tile_bytes)
         reading = footprint(self.shared.a, whole(tile), into=True)
-        return max(streaming, reading) + dense_products.packing_bytes(slab)
+        searching = self.shared.search.working_bytes() if self.shared.search else 0
+        return max(streaming, reading, searching) + dense_products.packing_bytes(slab)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region, (*batch, i, j) = self.shared.grid.region(coord), coord
         updates, tile = self._update_reads(coord), out[(0,) * len(batch)]
-        reads = [r for each in updates for r in cut_into_slabs(each, (-1, -1), self.shared.depth)]
+        reads = [
+            Read(read.node, (*read.region[:-1], span))
+            for each in updates
+            for span in self._cut_into_slabs(each[0].region[-1])
+            for read in each
+        ]
         solves = self._solve_reads(region)
         reader.read_into(self._link(j)[0], region, out)
-        if i == j and self.shared.strict and self._link(j)[0] is self.shared.a:
-            warn_if_asymmetric(tile)
+        if i == j and self._link(j)[0] is self.shared.a:
+            self._check_triangles(reader, region, tile)
+        diagonal = self._read_diagonal(reader, region, tile) if i == j else tile[0]
         slabs = map(itemgetter((0,) * len(batch)), reader.stream([*reads, *solves]))
         for _ in range(len(reads) if i == j else len(reads) // 2):
             _subtract(tile, next(slabs), None if i == j else next(slabs))
@@ -186,11 +225,38 @@ class CholeskyTiles(Stage):
         if i != j:
             for read in solves:
                 _divide(tile, read.region[-1].start - region[-1].start, next(slabs))
-        elif pivot := triangular.factor(tile):
-            if self.shared.strict:
-                raise not_positive_definite(tuple(batch), region[-1].start + pivot)
-            triangular.fill_failed(tile)
+        else:
+            self._factor_diagonal(tile, diagonal, tuple(batch), region[-1])
         return out
+
+    def _check_triangles(self, reader: Reader, region: Region, tile: np.ndarray) -> None:
+        checks, search, (*batch, rows, _) = self.shared.checks, self.shared.search, region
+        if checks.form and checks.extent == "sample":
+            triangles.check_hermitian(checks.op, checks.form, tile, rows, self.shape[-1])
+        if checks.form or checks.extent == "nothing":
+            return
+        if not rows.start and search and not tile.diagonal(-1).any():
+            search.refuse_upper_only(reader, tuple(batch))
+        elif not rows.start and not search and not undo_dense(self.shared.a).sparse:
+            triangles.refuse_upper_only(tile)
+        triangles.warn_if_asymmetric(tile)
+
+    def _read_diagonal(self, reader: Reader, region: Region, tile: np.ndarray) -> np.ndarray:
+        squares = [read[:2] for read in self._list_squares(region)]
+        parts = [reader.read(*square).diagonal(0, -2, -1).flatten() for square in squares]
+        return np.concatenate(parts or [tile.diagonal()])
+
+    def _factor_diagonal(
+        self, tile: np.ndarray, diagonal: np.ndarray, batch: Coord, rows: range
+    ) -> None:
+        failed, checks = triangular.factor(tile), self.shared.checks
+        if not self.shared.strict:
+            if failed:
+                triangular.fill_failed(tile)
+            return
+        floors = 0 if checks.allow_singular else find_floors(np.array(rows), self.dtype)
+        if bad := find_bad_pivot(tile.diagonal(), diagonal, failed, floors):
+            raise not_positive_definite(checks.op, batch, rows[bad[0]], bad[1], self.dtype)
 
     def remark(self, bytes_read: int) -> str | None:
         size, edge = self.shape[-1], self.shared.grid.tile[-1]

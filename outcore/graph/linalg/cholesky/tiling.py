@@ -14,20 +14,22 @@ from outcore.base.regions import Grid, ceil_div
 from outcore.graph.array.views import dense
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import SLAB_EDGE, Planner
-from outcore.graph.core.materialize import store_if_cheaper
-from outcore.graph.core.node import Node
+from outcore.graph.core.materialize import fused_behind, store_if_cheaper
+from outcore.graph.core.node import Node, Stage
+from outcore.graph.linalg.cholesky.checks import Checks
 from outcore.graph.linalg.cholesky.symbolic import fine_pattern
 from outcore.graph.linalg.cholesky.tiled import CholeskyTiles, Factorization
+from outcore.graph.linalg.triangle_scan import TriangleScan, scan_triangles
 
 # With more tiles a side than this, planning and scheduling cost more than they gain.
 _MOST_TILES = 160
 _SPARSE_EDGES = (2048, 1024, 512, 256, 128, 64)
 
 
-def tiled_cholesky(planner: Planner, a: Node, strict: bool) -> CholeskyTiles:
+def tiled_cholesky(planner: Planner, a: Node, strict: bool, checks: Checks) -> CholeskyTiles:
     """Return the stage that factors `a`, in the quickest tiles that fit the budget."""
     size = a.shape[-1]
-    zeros = fine_pattern(planner, a, planner.cap(_SPARSE_EDGES[-1]))
+    zeros = fine_pattern(planner, a, planner.cap(_SPARSE_EDGES[-1]), checks.extent != "nothing")
     tilings = list(
         _propose_dense_tilings(planner, a)
         if zeros is None
@@ -38,7 +40,7 @@ def tiled_cholesky(planner: Planner, a: Node, strict: bool) -> CholeskyTiles:
     def factorization(operand: Node, pattern: Pattern, cuts: list[list[int]]) -> Factorization:
         edge = pattern.grid.tile[0]
         depth = SLAB_EDGE // 2 if zeros is not None and edge <= 512 else SLAB_EDGE
-        return Factorization(operand, pattern, min(edge, depth), cuts, strict)
+        return Factorization(operand, pattern, min(edge, depth), cuts, strict, checks)
 
     def fits(operand: Node, edge: int) -> bool:
         one_tile = Pattern.filled(Grid.regular((size, size), (edge, edge)), _corner(size, edge))
@@ -60,9 +62,28 @@ def tiled_cholesky(planner: Planner, a: Node, strict: bool) -> CholeskyTiles:
     full = pattern.counts.nnz == count * (count + 1) // 2
     worth_cutting = full and cost.seconds(count * edge**3) > 0.05
     cuts = [_choose_cuts(j, count, slots) if worth_cutting else [] for j in range(count)]
-    shared = factorization(operand, pattern, cuts)
+    shared = _add_scan(planner, factorization(operand, pattern, cuts), a)
     is_narrow_band = pattern.counts.nnz < 4 * count and not full
     return (_group_tiles(planner, shared) if is_narrow_band else shared).factor
+
+
+def _add_scan(planner: Planner, shared: Factorization, a: Node) -> Factorization:
+    """Add what looks beyond the diagonal tiles of `a`, where the checks call for that."""
+    checks = shared.checks
+    if checks.form and checks.extent != "nothing":
+        is_sampled = checks.extent == "sample"
+        return replace(
+            shared, scan=scan_triangles(planner, shared.a, checks.op, checks.form, is_sampled)
+        )
+    if checks.extent != "whole" or a.sparse:
+        return shared
+    # Waiting for the upper triangle of another op's result would have it computed for nothing.
+    if any(isinstance(each, Stage) and each.supplied is None for each in fused_behind(a)):
+        return shared
+    edge = min(shared.depth, shared.grid.tile[-1] // 4 + 1)
+    search = TriangleScan(a, checks.op, "hermitian or lower", shared.grid.tile[:-2], edge)
+    searching = replace(shared, search=search)
+    return searching if searching.factor.peak <= planner.memory else shared
 
 
 def _group_tiles(planner: Planner, shared: Factorization) -> Factorization:

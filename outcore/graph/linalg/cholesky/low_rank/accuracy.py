@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from outcore.base.errors import NotPositiveDefiniteError
-from outcore.base.warning import warn
 
 
 class Accuracy(NamedTuple):
@@ -15,6 +14,18 @@ class Accuracy(NamedTuple):
 
     error: float
     shift: float
+
+
+@np.errstate(all="ignore")
+def find_scales(diagonal: np.ndarray, largest: np.ndarray, out: object = None) -> np.ndarray:
+    """Return the powers of two that bring the diagonal to within a factor of 2 of its `largest`.
+
+    Rows and columns are both multiplied by them, so that every row is equally accurate.
+    """
+    exponents = np.rint((np.log2(largest) - np.log2(diagonal)) / 2)
+    exponents = np.where(np.isfinite(exponents), exponents, 0).astype(np.int32)
+    limit = np.finfo(diagonal.dtype).maxexp - 2
+    return np.ldexp(np.ones_like(diagonal), np.minimum(exponents, limit))
 
 
 def choose_accuracy(tolerance: float, nugget: float, count: int) -> Accuracy:
@@ -48,11 +59,21 @@ def refuse_duplicates(
             )
 
 
-def warn_if_singular(pivots: np.ndarray, tolerance: float) -> None:
-    """Warn if what was dropped or added may outweigh a pivot."""
-    if (pivots**2 <= 4 * tolerance).any():
-        warn(
-            "cho_factor: a pivot is as small as the tolerance, so the determinant and solutions "
-            "depend on the tolerance more than on the matrix. Lower it, or add a nugget with "
-            "oc.add_diagonal"
-        )
+def find_last_floor(lower: np.ndarray, diagonal: np.ndarray, shifts: float) -> float:
+    """Return the least share of its `diagonal` entry for the last pivot of the last tile.
+
+    That pivot of a Laplacian should be zero. It gathers the `shifts` of all rows instead, given as
+    a share of that entry, and then still stands out from its neighbours.
+    """
+    shares = np.square(lower.diagonal().real) / diagonal
+    return float(min(2 * shifts, shares[:-1].min(initial=1) / 16))
+
+
+def describe_small_pivot(row: int, share: float, tolerance: float) -> NotPositiveDefiniteError:
+    """Return the error for a pivot that what was dropped or added may outweigh."""
+    return NotPositiveDefiniteError(
+        f"cho_factor: the pivot of row {row} (counting from 0) is {share:.2g} times its diagonal "
+        f"entry, so results would depend on the tolerance of {tolerance:g} more than on the "
+        "matrix. Lower it, or add a nugget with oc.add_diagonal. To draw samples from it, pass "
+        "allow_singular=True"
+    )

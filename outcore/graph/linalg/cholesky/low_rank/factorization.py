@@ -4,7 +4,8 @@ L(j, j)  = chol(A(j, j) - Σ L(j, k) L(j, k)ᴴ)
 L(i, j)ᴴ = L(j, j)⁻¹ compress(A(i, j)ᴴ - Σ L(j, k) L(i, k)ᴴ)
 
 See Boukaram, Zampini, Turkiyyah and Keyes (2021). Every entry of A is evaluated, because a sample
-of entries can miss the few that matter.
+of entries can miss the few that matter. The arithmetic is done on A with its diagonal scaled to one
+size, and the records hold the factor of A itself.
 """
 
 from __future__ import annotations
@@ -21,17 +22,22 @@ from outcore.graph.core.footprint import footprint
 from outcore.graph.core.node import Node, Read, Stage, Waits, Work
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import RecordStage, count_slab_bytes, get_fields
+from outcore.graph.linalg.cholesky.checks import (
+    Checks,
+    describe_bad_row,
+    find_bad_pivot,
+    find_floors,
+)
 from outcore.graph.linalg.cholesky.low_rank import accuracy, updates
 from outcore.graph.linalg.cholesky.low_rank.records import (
-    KeepingReader,
     KeptRow,
+    ScalingReader,
     TileReader,
     Tiling,
     pack_diagonal,
 )
-from outcore.graph.linalg.cholesky.parts import describe_bad_pivot
 from outcore.graph.linalg.cholesky.shuffle import Groups
-from outcore.graph.linalg.triangles import warn_if_asymmetric
+from outcore.graph.linalg.triangles import check_hermitian
 from outcore.kernels.dense import low_rank, triangular
 from outcore.kernels.dense.products import packing_bytes
 from outcore.storage.formats.arrays import hash_arrays
@@ -51,7 +57,7 @@ class Inputs(NamedTuple):
     diagonal: Node
     users: Node
     largest: Node  # This is the largest entry on the diagonal.
-    nugget: Node  # This is the least that was added to an entry on the diagonal.
+    nugget: Node  # This is the least that was added to an entry on the scaled diagonal.
 
 
 class Ranks(NamedTuple):
@@ -83,11 +89,13 @@ class LowRankTiles(RecordStage):
         tiling: Tiling,
         order: np.ndarray,
         tolerance: float,
+        checks: Checks,
         ranks: Ranks,
         sharing: Sharing = Sharing(),  # noqa: B008
     ) -> None:
         self.tiles_per_task, self.kept_bytes = sharing
         self.given, self.tiling, self.tolerance, self.ranks = given, tiling, tolerance, ranks
+        self.checks = checks
         self.inputs = tuple(dict.fromkeys(given))
         self.groups, self.arrangement = Groups(order, np.array(tiling.starts)), hash_arrays(order)
         dtype, diagonal = given.matrix.dtype, tiling.diagonal_records
@@ -155,6 +163,7 @@ class LowRankTiles(RecordStage):
         copies = 2 if self.dtype.kind == "c" else 1
         sampling = 6 * min(low_rank.WIDEST_BLOCK, max(32, tiling.most_rank))
         thin = (3 + copies) * tiling.most_rank + max(sampling, 2 * copies * tiling.depth)
+        thin += 2 * max(tiling.most_rank, tiling.depth)  # These are scaled copies of what is read.
         held = max(2 * updates.count_pending_rows(tiling), edge)
         row = edge * self.dtype.itemsize
         sundry = count_slab_bytes(self) + packing_bytes(row * tiling.depth)
@@ -172,49 +181,88 @@ class LowRankTiles(RecordStage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         (i, j), given = self.tiling.places[coord[0]].tolist(), self.given
-        tolerance = self.tolerance * float(reader.read(given.largest, ()))
+        largest = reader.read(given.largest, ())
+        tolerance = self.tolerance * float(largest)
         nugget = float(reader.read(given.nugget, ()))
         error, shift = accuracy.choose_accuracy(tolerance, nugget, self.tiling.count)
         spans = self.tiling.get_span(j), self.tiling.get_span(i)
         tile = self._read_tile(reader, given.matrix if i == j else given.above, spans)
-        if not nugget > 0:
-            vectors = ([reader.read(each, (span,)) for span in spans] for each in given[2:4])
-            accuracy.refuse_duplicates(tile, *vectors)
+        diagonals, users = ([reader.read(each, (span,)) for span in spans] for each in given[2:4])
+        if not nugget > 0 and not self.checks.allow_singular:
+            accuracy.refuse_duplicates(tile, diagonals, users)
+        found = {
+            k: accuracy.find_scales(d, largest) for k, d in zip((j, i), diagonals, strict=True)
+        }
+        scales = {k: each for k, each in found.items() if (each != 1).any()}
+        if scales:
+            tile *= found[j][:, None]
+            tile *= found[i]
         buffers.keep_heap(_HEAP_ROWS * self.tiling.edge * self.dtype.itemsize)
         if reader not in _kept_rows or _kept_rows[reader].row != j:
             _kept_rows[reader] = KeptRow(j, self.kept_bytes)
-        source = KeepingReader(reader, self.tiling, self, _kept_rows[reader])
-        if i == j:
-            return self._factor_diagonal(tile, source, j, shift, tolerance)
-        return self._make_record(**self._compress(tile, source, i, j, error))
+        source = ScalingReader(reader, self.tiling, self, _kept_rows[reader], scales)
+        if i != j:
+            return self._make_record(**self._compress(tile, source, i, j, error, scales.get(i)))
+        self._factor_diagonal(tile, source, j, users[0], shift, tolerance)
+        if scales:
+            tile /= found[j][:, None]
+        logdet = 2 * np.log(tile.diagonal().real.astype(np.float64)).sum(keepdims=True)
+        packed = pack_diagonal(self.tiling, j, tile)
+        return self._make_record(logdet=logdet, users=np.array(users[0]), dense=packed)
 
     def _make_record(self, **fields: np.ndarray) -> Block:
         return {
             name: np.empty(0, dtype) for name, dtype in get_fields(self).dtypes.items()
         } | fields
 
+    @np.errstate(all="ignore")
     def _factor_diagonal(
-        self, tile: np.ndarray, source: TileReader, j: int, shift: float, tolerance: float
-    ) -> Block:
-        users = np.array(source.reader.read(self.given.users, (self.tiling.get_span(j),)))
-        warn_if_asymmetric(tile)
-        if (bad := np.flatnonzero(~(tile.diagonal().real > 0))).size:
-            raise describe_bad_pivot(users[bad[0]])
+        self,
+        tile: np.ndarray,
+        source: TileReader,
+        j: int,
+        users: np.ndarray,
+        shift: float,
+        tolerance: float,
+    ) -> None:
+        checks, diagonal = self.checks, tile.diagonal().real.copy()
+        if checks.form and checks.extent == "sample":
+            check_hermitian(checks.op, checks.form, tile, users, self.tiling.size)  # type: ignore[arg-type]
+        if (rows := np.flatnonzero(~(diagonal > 0))).size:
+            raise describe_bad_row(
+                checks.op, users[rows[0]], np.sign(diagonal[rows[0]]), self.dtype
+            )
         # An infinite or NaN shift comes from another tile's diagonal, and that tile names the row.
         tile[np.diag_indices(len(tile))] += shift if np.isfinite(shift) else 0
         updates.update_diagonal(tile, source, j)
-        if pivot := triangular.factor(tile):
-            raise describe_bad_pivot(users[pivot - 1])
-        pivots = tile.diagonal().real.astype(np.float64)
-        if self.tiling.count > 1:
-            accuracy.warn_if_singular(pivots, tolerance)
-        logdet, packed = 2 * np.log(pivots).sum(keepdims=True), pack_diagonal(self.tiling, j, tile)
-        return self._make_record(logdet=logdet, users=users, dense=packed)
+        failed, floors = (
+            triangular.factor(tile),
+            find_floors(np.array(self.tiling.get_span(j)), self.dtype),
+        )
+        is_compressed = self.tiling.count > 1 and np.isfinite(tolerance)
+        least = np.maximum(floors, 4 * tolerance / diagonal) if is_compressed else floors
+        if is_compressed and shift and j == self.tiling.count - 1 and not failed:
+            unscaled = source.reader.read(self.given.diagonal, (self.tiling.get_span(j),))[-1]
+            shifts = self.tiling.size * shift / unscaled
+            least[-1] = max(least[-1], accuracy.find_last_floor(tile, diagonal, shifts))
+        if bad := find_bad_pivot(
+            tile.diagonal(), diagonal, failed, 0 if checks.allow_singular else least
+        ):
+            at, share = bad
+            if share > floors[at]:
+                raise accuracy.describe_small_pivot(users[at], share, self.tolerance)
+            raise describe_bad_row(checks.op, users[at], share, self.dtype)
 
     def _compress(
-        self, dense: np.ndarray, source: TileReader, i: int, j: int, error: float
+        self,
+        dense: np.ndarray,
+        source: TileReader,
+        i: int,
+        j: int,
+        error: float,
+        scales: np.ndarray | None,
     ) -> dict[str, np.ndarray]:
-        """Return the field `thin` or `dense` of tile (i, j), given A(i, j)ᴴ.
+        """Return the field `thin` or `dense` of tile (i, j), given the scaled A(i, j)ᴴ.
 
         A quarter of the error goes to the terms. The basis and the truncation take half each, but
         what they drop is orthogonal, and so comes to less than three quarters.
@@ -227,11 +275,14 @@ class LowRankTiles(RecordStage):
         )
         if basis is None:
             source.divide(tile.flush(), j)
+            if scales is not None:
+                dense /= scales
             return {"dense": dense.reshape(-1)}
         image = tile.multiply_right(triangular.adjoint(basis))
         weights, rows = low_rank.truncate(image, basis, error / 2)
         if weights.size:
             source.divide(weights, j)
+        rows = rows if scales is None else rows / scales
         return {"thin": np.concatenate([weights, rows], axis=None)}
 
     def find_rank(self, coord: Coord, block: Block) -> int:

@@ -8,15 +8,18 @@ from functools import partial
 
 import numpy as np
 
+from outcore.base.errors import BudgetError
 from outcore.base.regions import ceil_div
-from outcore.graph.array.elementwise import REAL, adjoint, elementwise, ufunc
+from outcore.graph.array.elementwise import REAL, Function, adjoint, elementwise, ufunc
 from outcore.graph.array.reduce import reduce
 from outcore.graph.array.views import unit_axes
+from outcore.graph.core import cost
 from outcore.graph.core.leaves import constant
 from outcore.graph.core.lowering import MOST_TILES, Planner, check_tile_count
 from outcore.graph.core.node import Node, node
 from outcore.graph.linalg.cholesky import shuffle
-from outcore.graph.linalg.cholesky.low_rank import kernel_matrices
+from outcore.graph.linalg.cholesky.checks import Checks
+from outcore.graph.linalg.cholesky.low_rank import accuracy, kernel_matrices
 from outcore.graph.linalg.cholesky.low_rank.factorization import Inputs, LowRankTiles, Sharing
 from outcore.graph.linalg.cholesky.low_rank.ranks import assume_ranks, estimate_ranks
 from outcore.graph.linalg.cholesky.low_rank.records import Tiling, find_structure
@@ -24,25 +27,38 @@ from outcore.graph.linalg.cholesky.low_rank.sweeps import Sweep
 from outcore.graph.linalg.cholesky.low_rank.views import ExpandedTiles, InverseDiagonal
 from outcore.graph.linalg.cholesky.parts import FactorOp, FactorPart, FactorSweeps, LogDetSum
 from outcore.graph.linalg.matrices import Diagonal
-from outcore.kernels.reductions.declared import MAX, MIN
+from outcore.graph.linalg.triangle_scan import Checked, scan_triangles
+from outcore.kernels.reductions.declared import MAX, MIN, Reduction
 
 # The best edge grows as the square root of the size. The largest fits a worker of 512 MiB.
 _LEAST_WANTED_EDGE, _MOST_WANTED_EDGE = 1024, 2560
+# With twice as many tiles a side, a run would have more than `MOST_TILES`.
+_MOST_ROWS = 1024 * _MOST_WANTED_EDGE
 # Smaller tiles would fit any budget, but hardly compress.
 _LEAST_EDGE = 64
 _WIDEST_INVERSE = 512
 _MOST_SHARING, _MOST_KEPT_BYTES = 16, 2**27
+_SCALES = Function("scales", accuracy.find_scales, cost.TRANSCENDENTAL, temporary_bytes=32)
 
 
-def factor_to_tolerance(a: Node, ordering: str | Node, tolerance: float) -> LowRankCholesky:
+def factor_to_tolerance(
+    a: Node, ordering: str | Node, tolerance: float, checks: Checks
+) -> LowRankCholesky:
     """Return the factor of a dense matrix. Only one with `find_points` can take a permutation."""
+    if a.shape[0] > _MOST_ROWS:
+        raise BudgetError(
+            f"cho_factor: the matrix has {a.shape[0]:,} rows, and a factor with a tolerance has at "
+            f"most {_MOST_ROWS:,}, whatever the memory. Factor a subset of the points, or solve "
+            "with scipy.sparse.linalg.cg(a, b)"
+        )
     points = kernel_matrices.find_points(a)
     order = kernel_matrices.PointOrder(points) if points and ordering == "auto" else ordering
     matrix = kernel_matrices.reorder(a, order) if isinstance(order, Node) else a
     plain = kernel_matrices.remove_nuggets(matrix)
     # A matrix that is made from points has both triangles, so its tiles need no transposing.
     above = plain if isinstance(order, Node) else adjoint(plain)
-    return LowRankCholesky(a, matrix, above, order if isinstance(order, Node) else None, tolerance)
+    users = order if isinstance(order, Node) else None
+    return LowRankCholesky(a, matrix, above, users, tolerance, checks)
 
 
 @node
@@ -58,6 +74,7 @@ class LowRankCholesky(FactorOp):
     above: Node
     order: Node | None
     tolerance: float
+    checks: Checks
     name = "cho_factor"
 
     def __post_init__(self) -> None:
@@ -74,13 +91,19 @@ class LowRankCholesky(FactorOp):
         diagonal, plain = (
             elementwise(REAL, Diagonal(each).lower(planner)) for each in (self.matrix, self.above)
         )
-        largest, nugget = (
-            unit_axes(reduce(*pair, keepdims=True).lower(planner), ())
-            for pair in ((diagonal, MAX), (ufunc(np.subtract, diagonal, plain), MIN))
-        )
+        largest = _reduce_to_number(planner, diagonal, MAX)
+        scales, added = elementwise(_SCALES, diagonal, largest), ufunc(np.subtract, diagonal, plain)
+        scaled = ufunc(np.multiply, ufunc(np.multiply, added, scales), scales)
+        nugget, checks = _reduce_to_number(planner, scaled, MIN), self.checks
+        if checks.form and checks.extent != "nothing":
+            is_sampled = checks.extent == "sample"
+            # Every tile reads the nugget, and so waits for the scan.
+            nugget = Checked(
+                nugget, scan_triangles(planner, self.a, checks.op, checks.form, is_sampled)
+            )
         given = Inputs(self.matrix, self.above, diagonal, users, largest, nugget)
         smallest = planner.first_fitting(
-            LowRankTiles(given, each, order, self.tolerance, assume_ranks(each))
+            LowRankTiles(given, each, order, self.tolerance, checks, assume_ranks(each))
             for each in self._propose_tilings(planner)
         )
         tiling, spare = smallest.tiling, planner.memory - smallest.peak
@@ -90,7 +113,7 @@ class LowRankCholesky(FactorOp):
         wanted = int(2 * tiling.edge * (tiling.edge / 4 + ranks.by_distance[1:].sum()))
         kept = min(spare, _MOST_KEPT_BYTES, 2 * wanted * self.dtype.itemsize)
         sharing = Sharing(count, kept if count > 1 else 0)
-        return LowRankTiles(given, tiling, order, self.tolerance, ranks, sharing)
+        return LowRankTiles(given, tiling, order, self.tolerance, checks, ranks, sharing)
 
     def _propose_tilings(self, planner: Planner) -> Iterator[Tiling]:
         """Yield ever finer tilings. The first depends on neither the cluster nor the budget."""
@@ -101,6 +124,10 @@ class LowRankCholesky(FactorOp):
         yield Tiling(size, count)
         while size // (count := 2 * count) >= _LEAST_EDGE and count**2 <= 2 * MOST_TILES:
             yield Tiling(size, count)
+
+
+def _reduce_to_number(planner: Planner, vector: Node, reduction: Reduction) -> Node:
+    return unit_axes(reduce(vector, reduction, keepdims=True).lower(planner), ())
 
 
 class LowRankSweeps(FactorSweeps):

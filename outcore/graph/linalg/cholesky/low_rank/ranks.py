@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from outcore.base.regions import split
 from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node
 from outcore.graph.linalg.cholesky.low_rank import accuracy
@@ -34,8 +35,9 @@ def estimate_ranks(planner: Planner, given: Inputs, tiling: Tiling, tolerance: f
     if corners[0] is None or corners[1] is None:
         return assume_ranks(tiling)
     diagonal, plain = (each[0].diagonal().real for each in corners)  # type: ignore[index]
-    nugget = float((diagonal - plain).min())
-    error = accuracy.choose_accuracy(tolerance * diagonal.max(), nugget, tiling.count).error
+    with np.errstate(all="ignore"):  # Ranks are those of the matrix with a diagonal of ones.
+        nugget = float((1 - plain / diagonal).min())
+    error = accuracy.choose_accuracy(tolerance, nugget, tiling.count).error
 
     @np.errstate(all="ignore")
     def sample() -> Arrays:
@@ -44,7 +46,7 @@ def estimate_ranks(planner: Planner, given: Inputs, tiling: Tiling, tolerance: f
         for least in 2 ** np.arange((tiling.count - 1).bit_length()):
             places = tiling.places[(least <= distances) & (distances < 2 * least)]
             chosen = rng.permutation(places)[: min(3, 1 + tiling.count // 32)].tolist()
-            found = [_find_rank(planner, given.above, tiling, i, j, error) for i, j in chosen]
+            found = [_find_rank(planner, given, tiling, i, j, error) for i, j in chosen]
             ranks[least : 2 * least], tried = np.mean(found), tried + len(found)
         return {"ranks": ranks, "tried": np.array(tried)}
 
@@ -52,10 +54,22 @@ def estimate_ranks(planner: Planner, given: Inputs, tiling: Tiling, tolerance: f
     return Ranks(found["ranks"], f"estimated from a sample of {int(found['tried'])}")
 
 
-def _find_rank(planner: Planner, above: Node, tiling: Tiling, i: int, j: int, error: float) -> int:
-    found = planner.peek(above, [(tiling.get_span(j), tiling.get_span(i))])
+def _peek_roots(planner: Planner, matrix: Node, span: range) -> np.ndarray:
+    """Return the square roots of a `span` of the diagonal."""
+    squares = planner.peek(matrix, [(part, part) for part in split(span, _SAMPLED_DIAGONAL)])
+    assert squares is not None
+    return np.sqrt(np.concatenate([square.diagonal().real for square in squares]))
+
+
+def _find_rank(
+    planner: Planner, given: Inputs, tiling: Tiling, i: int, j: int, error: float
+) -> int:
+    rows, columns = tiling.get_span(j), tiling.get_span(i)
+    found = planner.peek(given.above, [(rows, columns)])
     assert found is not None
     tile = found[0]
+    tile /= _peek_roots(planner, given.matrix, rows)[:, None]
+    tile /= _peek_roots(planner, given.matrix, columns)
     basis = low_rank.find_row_basis(
         lambda x: x @ tile, tile.shape, tile.dtype, error / 2, tiling.most_rank, 0
     )

@@ -1,8 +1,8 @@
 """A low-rank factor's records: one for each tile of the lower triangle, row by row.
 
-Below the diagonal, L(i, j)ᴴ = V R, where R has an orthonormal row for each unit of rank. The field
-`thin` is V and then R. A tile that did not compress has all of L(i, j)ᴴ in the field `dense`
-instead, and a tile of rank 0 has neither.
+Below the diagonal, L(i, j)ᴴ = V R, where R has a row for each unit of rank. Those are orthonormal
+for the scaled matrix. The field `thin` is V and then R. A tile that did not compress has all of
+L(i, j)ᴴ in the field `dense` instead, and a tile of rank 0 has neither.
 
 On the diagonal, `dense` holds L(j, j) in slabs of columns, each from the diagonal down. That record
 has `users`, the matrix's row for each of its own, and `logdet`, its term of that sum.
@@ -236,12 +236,22 @@ class KeptRow:
         self.fields: dict[tuple[int, str, range | None], np.ndarray] = {}
 
 
-class KeepingReader(TileReader):
-    """Reads one row only once for all the tiles of a task, as far as there is room."""
+class ScalingReader(TileReader):
+    """Reads the factor of the scaled matrix, given the `scales` of some rows of tiles.
 
-    def __init__(self, reader: Reader, tiling: Tiling, factor: Node, kept: KeptRow) -> None:
+    One row is read only once for all the tiles of a task, as far as there is room.
+    """
+
+    def __init__(
+        self,
+        reader: Reader,
+        tiling: Tiling,
+        factor: Node,
+        kept: KeptRow,
+        scales: dict[int, np.ndarray],
+    ) -> None:
         super().__init__(reader, tiling, factor)
-        self._kept = kept
+        self._kept, self._scales = kept, scales
 
     def read_field(self, i: int, j: int, name: str, span: range | None = None) -> np.ndarray:
         kept, key = self._kept, (j, name, span)
@@ -252,6 +262,24 @@ class KeepingReader(TileReader):
             # The copy frees the pool's buffer, which may be twice as large.
             kept.fields[key], kept.free = values.copy(), kept.free - values.nbytes
         return values
+
+    def read_thin(self, i: int, j: int) -> Thin | None:
+        thin = super().read_thin(i, j)
+        if thin is None or i not in self._scales:
+            return thin
+        return Thin(thin.weights, thin.rows * self._scales[i])
+
+    def read_rows(self, i: int, j: int, span: range) -> np.ndarray:
+        rows = super().read_rows(i, j, span)
+        return rows * self._scales[i] if i in self._scales else rows
+
+    def stream_diagonal(self, j: int, backward: bool = False) -> Iterator[tuple[range, np.ndarray]]:
+        for columns, slab in super().stream_diagonal(j, backward):
+            yield (
+                columns,
+                slab * self._scales[j][columns.start :, None] if j in self._scales else slab,
+            )
+            del slab
 
 
 def pack_diagonal(tiling: Tiling, j: int, lower: np.ndarray) -> np.ndarray:

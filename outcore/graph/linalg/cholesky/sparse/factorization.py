@@ -6,7 +6,6 @@ L(i, j) = (A(i, j) - Σ L(i, k) L(j, k)ᴴ) L(j, j)⁻ᴴ
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,11 +14,15 @@ import numpy as np
 
 from outcore.base import buffers
 from outcore.base.regions import Coord, split
-from outcore.base.warning import warn
 from outcore.graph.core.node import Node, Read, Stage, Waits, Work
 from outcore.graph.core.reader import Reader, footprint
 from outcore.graph.core.records import RecordStage, TreePlaces, declare_read
-from outcore.graph.linalg.cholesky.parts import describe_bad_pivot
+from outcore.graph.linalg.cholesky.checks import (
+    Checks,
+    describe_bad_row,
+    find_bad_pivot,
+    find_floors,
+)
 from outcore.graph.linalg.cholesky.sparse import records
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 from outcore.graph.linalg.cholesky.sparse.records import Cell, CellReader, Structure
@@ -48,6 +51,7 @@ class Factorization:
     blocking: Blocking
     vectors: Inputs
     entry_starts: np.ndarray  # This is where each group's entries of the matrix begin.
+    checks: Checks
 
 
 class _Updates(RecordStage):
@@ -254,13 +258,14 @@ class SupernodalFactor(_Updates):
         columns = table.get_columns(group)
         failed = factor_cell(*tools, *cell)
         users = np.array(reader.read(vectors.users, (columns,)))
-        if failed >= 0:
-            raise describe_bad_pivot(users[failed - columns.start], "its lower triangle")
-        pivots = cell.values[find_diagonal(cell.index, len(columns))].real.astype(np.float64)
-        _warn_if_singular(pivots, reader.read(vectors.diagonal, (columns,)), table.size)
+        pivots = cell.values[find_diagonal(cell.index, len(columns))].real
+        checks, diagonal = self.shared.checks, reader.read(vectors.diagonal, (columns,))
+        floors = 0 if checks.allow_singular else find_floors(np.array(columns), self.dtype)
+        if bad := find_bad_pivot(pivots, diagonal, max(0, failed + 1 - columns.start), floors):
+            raise describe_bad_row(checks.op, users[bad[0]], bad[1], self.dtype)
         return {
             "blocking": table.pack() if group == 0 else np.empty(0, np.int64),
-            "logdet": 2 * np.log(pivots).sum(keepdims=True),
+            "logdet": 2 * np.log(pivots.astype(np.float64)).sum(keepdims=True),
             "users": users,
             "front": np.array(
                 reader.read(vectors.fronts, _span(table.front_starts, group, group + 1))
@@ -270,14 +275,3 @@ class SupernodalFactor(_Updates):
 
 def _span(starts: np.ndarray, first: int, last: int) -> tuple[range]:
     return (range(starts[first], starts[last]),)
-
-
-def _warn_if_singular(pivots: np.ndarray, diagonal: np.ndarray, size: int) -> None:
-    # A pivot that should be zero holds the rounding errors of up to `size` earlier columns.
-    eps = np.finfo(diagonal.dtype).eps
-    if (pivots**2 <= min(4 * size * eps, 4 * math.sqrt(eps)) * diagonal).any():
-        warn(
-            "cho_factor: a pivot is as small as its rounding error, so the matrix is singular to "
-            "working precision and the results may be meaningless. If it is a Laplacian, fix one "
-            "unknown of each connected part; otherwise use float64, or add to its diagonal"
-        )

@@ -7,16 +7,17 @@ from operator import attrgetter
 import numpy as np
 import scipy.sparse as sp
 
-from outcore.base.errors import InvalidArgumentError
+from outcore.base.errors import NotPositiveDefiniteError
 from outcore.base.regions import whole
-from outcore.base.warning import warn
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import fused_behind
 from outcore.graph.core.node import Node, Stage
 from outcore.graph.core.reader import Reader
+from outcore.graph.linalg import triangles
+from outcore.graph.linalg.cholesky.checks import Checks
 
 
-def load_lower_triangle(planner: Planner, a: Node) -> sp.csr_array:
+def load_lower_triangle(planner: Planner, a: Node, checks: Checks) -> sp.csr_array:
     """Return the lower triangle of a lowered matrix. Zeros that it stores are kept."""
     stages = [each for each in fused_behind(a) if isinstance(each, Stage)]
     if a.sparse and all(each.resident for each in stages):
@@ -25,13 +26,8 @@ def load_lower_triangle(planner: Planner, a: Node) -> sp.csr_array:
         matrix = sp.csr_array(planner.probe(a))
     rows = np.repeat(np.arange(a.shape[0], dtype=np.int32), np.diff(matrix.indptr))
     lower = _select(matrix, matrix.indices <= rows)
-    if matrix.data[matrix.indices > rows].any():
-        if not matrix.data[matrix.indices < rows].any():
-            raise InvalidArgumentError(
-                "cho_factor: the matrix has entries above its diagonal and none below it, but the "
-                "lower triangle is the one that is used; pass a.conj().T"
-            )
-        _warn_if_different(lower, _select(matrix, matrix.indices >= rows))
+    if checks.extent != "nothing":
+        _check_symmetry(checks, lower, _select(matrix, matrix.indices >= rows))
     return lower
 
 
@@ -42,17 +38,43 @@ def _select(matrix: sp.csr_array, is_kept: np.ndarray) -> sp.csr_array:
 
 
 @np.errstate(all="ignore")
-def _warn_if_different(lower: sp.csr_array, upper: sp.csr_array) -> None:
-    gaps, scales = (lower - upper.T.conj()).tocoo(), np.sqrt(abs(lower.diagonal()))
-    # The tolerance is generous, because a matrix may have been printed on its way here.
-    tolerance = 1e-5 if np.finfo(lower.dtype).bits == 64 else 2e-3
+def _check_symmetry(checks: Checks, lower: sp.csr_array, upper: sp.csr_array) -> None:
+    assert checks.form is not None
+    tolerance, diagonal = triangles.choose_tolerance(checks.form, lower.dtype), lower.diagonal()
+    gaps, scales = (lower - upper.T.conj()).tocoo(), np.sqrt(abs(diagonal))
     differing = np.flatnonzero(abs(gaps.data) > tolerance * scales[gaps.row] * scales[gaps.col])
     if differing.size:
-        warn(
-            "cho_factor: only the lower triangle is used, and the upper triangle differs from it, "
-            f"first at [{gaps.col[differing[0]]}, {gaps.row[differing[0]]}]. If rows were replaced "
-            "for boundary conditions, clear their columns too. If the lower one is right, pass "
-            "oc.tril(a)"
+        size, first = len(diagonal), differing[0]
+        above = triangles.has_entries_above(upper) or triangles.has_complex_diagonal(
+            diagonal, tolerance
+        )
+        position = int(gaps.col[first]) * size + int(gaps.row[first])
+        found = triangles.Findings(above=bool(above), mismatch=1 + position)
+        triangles.enforce(checks.op, checks.form, found, size)
+
+
+@np.errstate(all="ignore")
+def refuse_laplacian(op: str, lower: sp.csr_array, graph: sp.csr_array) -> None:
+    """Raise if the rows of a connected part all sum to zero.
+
+    The pivots would not always show it: with uneven weights, the rounding errors of heavy rows can
+    look like a sound pivot of a light one.
+    """
+    from scipy.sparse.csgraph import connected_components
+
+    ones, diagonal = np.ones(lower.shape[0]), lower.diagonal().real
+    sums = abs(lower @ ones + (ones @ lower).conj() - diagonal)
+    noise = (4 + np.diff(graph.indptr)) * np.finfo(lower.dtype).eps * diagonal
+    is_balanced = (sums <= noise) & (diagonal > 0) & (diagonal < np.inf)
+    if not is_balanced.any():
+        return
+    # The graph is symmetric, and SciPy would copy it to find weak components.
+    parts = connected_components(graph, connection="strong")[1]
+    if (floating := np.bincount(parts, ~is_balanced)[parts] == 0).any():
+        raise NotPositiveDefiniteError(
+            f"{op}: the matrix is singular to working precision: row {floating.argmax()} (counting "
+            "from 0) and all that are connected to it sum to zero, as in a Laplacian. Fix one "
+            "unknown of each connected part, or add to the diagonal"
         )
 
 

@@ -14,6 +14,7 @@ from outcore.graph.core.leaves import Constant, constant
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, node
 from outcore.graph.linalg.cholesky import shuffle
+from outcore.graph.linalg.cholesky.checks import Checks
 from outcore.graph.linalg.cholesky.parts import FactorOp, FactorPart, FactorSweeps, LogDetSum
 from outcore.graph.linalg.cholesky.sparse import analysis as analyses
 from outcore.graph.linalg.cholesky.sparse import matrix
@@ -39,6 +40,7 @@ class SparseCholesky(FactorOp):
 
     a: Node
     ordering: str | Node
+    checks: Checks
     name = "cho_factor"
 
     def __post_init__(self) -> None:
@@ -50,8 +52,10 @@ class SparseCholesky(FactorOp):
         self.shape, self.dtype = self.a.shape, self.a.dtype
 
     def lower(self, planner: Planner) -> Node:
-        lower = matrix.load_lower_triangle(planner, self.a)
+        lower = matrix.load_lower_triangle(planner, self.a, self.checks)
         graph = matrix.build_graph(lower)
+        if not self.checks.allow_singular:
+            matrix.refuse_laplacian(self.checks.op, lower, graph)
         analysis = analyses.find_analysis(planner, graph, self._read_ordering(planner))
         permuted = matrix.permute(lower, analysis.permutation)
         largest = choose_record_entries(analysis, self.dtype, planner.memory, planner.max_tile)
@@ -59,7 +63,8 @@ class SparseCholesky(FactorOp):
             largest >> at for at in range(4) if not at or largest >> at >= _LEAST_RECORD_ENTRIES
         ]
         return planner.first_fitting(
-            _build_stage(planner, graph, analysis, permuted, entries) for entries in sizes
+            _build_stage(planner, graph, analysis, permuted, entries, self.checks)
+            for entries in sizes
         )
 
     def _read_ordering(self, planner: Planner) -> str | np.ndarray:
@@ -76,13 +81,14 @@ def _build_stage(
     analysis: analyses.Analysis,
     permuted: sp.csc_array,
     entries: int,
+    checks: Checks,
 ) -> SupernodalFactor:
     blocking, index, fronts = partition(graph, analysis, entries)
     columns = np.repeat(np.arange(blocking.size, dtype=np.int32), np.diff(permuted.indptr))
     triplets = permuted.indices.astype(np.int32, copy=False), columns, permuted.data
     arrays = *triplets, permuted.diagonal().real, analysis.permutation, fronts, index
     vectors = Inputs(*(Constant(MemoryArray(each)).lower(planner) for each in arrays))
-    shared = Factorization(blocking, vectors, permuted.indptr[blocking.group_columns])
+    shared = Factorization(blocking, vectors, permuted.indptr[blocking.group_columns], checks)
     flops = analysis.flops * (4 if permuted.dtype.kind == "c" else 1)
     summary = (
         f"The factor has {analysis.nonzeros:,} non-zeros, which need {flops:.4g} flops, and is "
