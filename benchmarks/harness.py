@@ -40,6 +40,7 @@ class Trial:
     folder: Path
     times: list[float] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    first: float | None = None  # If `times` are warm, this is the run that warmed them.
     peak: int = 0
     sample: object = None
 
@@ -140,15 +141,20 @@ def check_agreement(workload, trials):
         np.testing.assert_allclose(sample, expected, rtol=0, atol=bound, err_msg=name)
 
 
+def list_times(trials):
+    return [seconds for trial in trials for seconds in trial.times]
+
+
 def report(workload, trials):
     """Print the medians and the ratios, and say whether every target was met."""
-    times = {name: [t for trial in done for t in trial.times] for name, done in trials.items()}
+    times = {name: list_times(done) for name, done in trials.items()}
     medians = {name: statistics.median(each) for name, each in times.items()}
     print(f"\n{workload.title}")
     for name, done in trials.items():
         spread = f"{min(times[name]):.3g} to {max(times[name]):.3g}, {len(times[name])} runs"
         peak = math.ceil(max(trial.peak for trial in done) / 2**20)
-        notes = "; ".join(done[-1].notes)
+        first = [f"first run {done[-1].first:.2f} s"] if done[-1].first else []
+        notes = "; ".join(first + done[-1].notes)
         print(f"  {name:26} {medians[name]:8.3g} s ({spread}) {peak:6} MiB  {notes}".rstrip())
     met = True
     for peer, speed, ours in workload.targets:

@@ -166,7 +166,7 @@ def outcore_moments(trial):
     with workers():
         started = time.perf_counter()
         find_moments()
-        trial.notes.append(f"first run on fresh workers {time.perf_counter() - started:.2f} s")
+        trial.first = time.perf_counter() - started
         return trial.repeat(find_moments)
 
 
@@ -193,7 +193,7 @@ def rank_pages(trial, multiply):
     for _ in range(STEPS):
         with trial:
             ranks = 0.85 * multiply(ranks) + 0.15 / PAGES
-    trial.notes.append(f"first step {trial.times[0]:.2f} s")
+    trial.first = trial.times[0]
     return ranks[:1000]
 
 

@@ -85,7 +85,7 @@ def saved_on_workers(trial, tensor_of, sample_of, times=0, on_start=None):
         with trial:
             result = save()
         if times:
-            trial.notes.append(f"first run on fresh workers {time.perf_counter() - started:.2f} s")
+            trial.first = time.perf_counter() - started
             trial.times.clear()
             for _ in range(times):
                 clear_outputs(trial)

@@ -89,7 +89,7 @@ def compiled_product(memory, trial):
     started = time.perf_counter()
     product = oc.compile(lambda v: matrix @ v, vector, memory=memory)
     product(vector)
-    trial.notes.append(f"compiling and the first call {time.perf_counter() - started:.2f} s")
+    trial.first = time.perf_counter() - started
     return trial.repeat(lambda: product(vector), 20)[-64:]
 
 

@@ -33,7 +33,7 @@ def fit_compiled(trial):
     example, started = load_example(), time.perf_counter()
     compiled = oc.compile(partial(build_misfit, example, *example["series"](SERIES, 0)), *START)
     compiled(*START)
-    trial.notes.append(f"compiling and the first call {time.perf_counter() - started:.2f} s")
+    trial.first = time.perf_counter() - started
     return np.array(trial.repeat(lambda: compiled(*START), 5))
 
 

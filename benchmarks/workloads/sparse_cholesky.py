@@ -159,7 +159,7 @@ def solve_saved(trial):
         for _ in range(4):
             with trial:
                 factor.solve(np.ones(factor.shape[0])).compute()
-    trial.notes.append(f"first run on fresh workers {trial.times.pop(0):.2f} s")
+    trial.first = trial.times.pop(0)
 
 
 def read_twice(trial):

@@ -53,7 +53,7 @@ def timed(trial, work, keys, is_running):
     warm_cache(trial.folder)
     source, started = trial.folder / f"{keys}.parquet", time.perf_counter()
     work(source, output := trial.output(".parquet"))
-    trial.notes.append(f"first run {time.perf_counter() - started:.2f} s")
+    trial.first = time.perf_counter() - started
     output.unlink()
     with trial:
         work(source, output)

@@ -47,7 +47,7 @@ def quantize_model(trial):
                     session, trial.folder / "model.safetensors", output, Scheme(), False
                 ).run()
             output.unlink()
-    trial.notes.append(f"first run on fresh workers {trial.times.pop(0):.2f} s")
+    trial.first = trial.times.pop(0)
 
 
 def copy_model(is_synced, trial):
