@@ -18,7 +18,14 @@ from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.pieces import PieceCosts, stream_lazily
 from outcore.graph.core.reader import Reader
-from outcore.graph.selection.vectors import is_sorted, replace_at, split_shuffle, supply
+from outcore.graph.selection.shuffle import split_in_tasks
+from outcore.graph.selection.vectors import (
+    SPLITTING_BYTES,
+    is_sorted,
+    replace_at,
+    split_shuffle,
+    supply,
+)
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
@@ -28,6 +35,8 @@ _GAP_BYTES = 64 * KiB
 _SHUFFLED_TILE_BYTES = 64 * MiB
 _LEAST_SLAB_BYTES = 2 * KiB
 _PIECE_ELEMENTS = 2**20
+# The driver splits a shuffle of this many indices itself, whatever the budget.
+_FEW_INDICES = 2**14
 
 
 @node
@@ -46,12 +55,12 @@ class PickTiles(Stage):
     def __post_init__(self) -> None:
         self.set_layout(self.layout)
         self._line_bytes = math.prod(self.piece[self.axis + 1 :]) * self.dtype.itemsize
+        self._gap = max(self.operand.grain[self.axis], _GAP_BYTES // self._line_bytes)
         self._costs = PieceCosts()
 
     def _cut_spans(self, ordered: np.ndarray) -> np.ndarray:
         """Return the positions at which each read of sorted indices starts, and their number."""
-        gap = max(self.operand.grain[self.axis], _GAP_BYTES // self._line_bytes)
-        is_apart = (np.diff(ordered) > gap) | (np.diff(ordered // self.piece[self.axis]) > 0)
+        is_apart = (np.diff(ordered) > self._gap) | (np.diff(ordered // self.piece[self.axis]) > 0)
         return np.concatenate([[0], np.flatnonzero(is_apart) + 1, [len(ordered)]])
 
     def with_reaches(self, indices: np.ndarray) -> tuple[PickTiles, float]:
@@ -59,14 +68,22 @@ class PickTiles(Stage):
         grain, size = self.operand.grain[self.axis], self.operand.shape[self.axis]
         reaches, total = [], 0.0
         for part in np.split(indices, self.layout.grid.edges(self.axis)[1:-1]):
-            ordered = np.sort(part).astype(np.int64)
+            ordered = np.sort(part)
             cuts = self._cut_spans(ordered)
             lows = ordered[cuts[:-1]] // grain * grain
-            highs = np.minimum(size, (ordered[cuts[1:] - 1] // grain + 1) * grain)
+            highs = np.minimum(size, (ordered[cuts[1:] - 1].astype(np.int64) // grain + 1) * grain)
             fetched = int((highs - lows).sum())
             reaches.append((int(ordered[0]), int(ordered[-1]), fetched / (highs[-1] - lows[0])))
             total += fetched + len(lows) * _GAP_BYTES / self._line_bytes
         return replace(self, reaches=tuple(reaches)), total
+
+    def with_even_reaches(self) -> PickTiles:
+        """Return the stage that expects each tile to read a piece of each tile of its operand."""
+        grid, count = self.layout.grid, self.indices.size
+        length, tiles = grid.tile[self.axis], grid.counts[self.axis]
+        fetched = length + min(length, tiles) * self.operand.grain[self.axis]
+        share = min(1, fetched / count) if length > self._gap else 1
+        return replace(self, reaches=((0, count - 1, share),) * tiles)
 
     def work(self, coord: Coord) -> Work:
         axis, region = self.axis, self.layout.grid.region(coord)
@@ -120,18 +137,25 @@ def pick_dense(planner: Planner, x: Node, indices: np.ndarray, axis: int) -> Nod
     grid = direct.layout.grid
     if is_ordered or grid.counts[axis] == 1:
         return direct
-    first, second = split_shuffle(indices, grid.edges(axis)[:-1])
     # Each reader wants one piece of a tile, and should fetch little besides.
     line = math.prod(grid.tile) // grid.tile[axis] * x.dtype.itemsize
     height = max(1, grid.tile[axis] // grid.counts[axis] // 16, _LEAST_SLAB_BYTES // line)
     layout = replace(direct.layout, slab=replace_at(grid.tile, axis, height))
-    bands = replace(direct, indices=supply(planner, first), layout=layout)
-    bands, bands_cost = bands.with_reaches(first)
+    planner.check_room("take", indices.nbytes + 4 * indices.itemsize * grid.tile[axis])
+    ordered = np.sort(indices)
+    bands, bands_cost = replace(direct, layout=layout).with_reaches(ordered)
     if direct_cost <= bands_cost + 3 * count:
         return direct
-    bands = planner.first_fitting([bands])
-    result = _fit(planner, bands, supply(planner, second), axis, math.prod(grid.tile))
-    return result.with_reaches(second)[0]
+
+    def chain(first: Node, second: Node) -> PickTiles:
+        picked = planner.first_fitting([replace(bands, indices=first)])
+        return _fit(planner, picked, second, axis, math.prod(grid.tile))
+
+    if count > max(_FEW_INDICES, planner.memory // SPLITTING_BYTES):
+        vectors = split_in_tasks(planner, indices, supplied, ordered, grid.tile[axis])
+        return chain(*vectors).with_even_reaches()
+    first, second = split_shuffle(indices, grid.edges(axis)[:-1])
+    return chain(supply(planner, first), supply(planner, second)).with_reaches(second)[0]
 
 
 def _fit(planner: Planner, x: Node, indices: Node, axis: int, elements: int) -> PickTiles:

@@ -11,7 +11,7 @@ from outcore.graph.array.indexing import getitem
 from outcore.graph.array.rearrange import Reshape, reshape
 from outcore.graph.array.views import dense
 from outcore.graph.core.node import Node
-from outcore.graph.selection.op import take
+from outcore.graph.selection.op import take, take_where
 
 
 def select(x: Node, items: list[Any]) -> Node:
@@ -85,7 +85,7 @@ def _apply_mask(x: Node, mask: np.ndarray, axis: int) -> Node:
             "for each element"
         )
     merged = (*x.shape[:axis], mask.size, *x.shape[axis + mask.ndim :])
-    return take(merge_axes(x, merged), np.flatnonzero(mask), axis)
+    return take_where(merge_axes(x, merged), mask.reshape(-1), axis)
 
 
 def merge_axes(x: Node, shape: tuple[int, ...]) -> Node:

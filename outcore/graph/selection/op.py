@@ -8,18 +8,18 @@ from outcore.base.errors import InvalidArgumentError, InvalidIndexError
 from outcore.base.regions import whole
 from outcore.graph.array.indexing import Slice
 from outcore.graph.array.views import transpose
-from outcore.graph.core.leaves import constant
+from outcore.graph.core.leaves import Upload, constant, value_of
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, node
 from outcore.graph.segments.op import SegmentReduce
 from outcore.graph.selection.dense import pick_dense
 from outcore.graph.selection.sparse import pick_sparse_rows
-from outcore.graph.selection.vectors import is_sorted, replace_at
+from outcore.graph.selection.vectors import CHUNK_LENGTH, is_sorted, list_gaps, replace_at
 from outcore.graph.selection.view import view_dense, view_sparse
 from outcore.kernels.reductions.declared import SUM
 from outcore.storage.tiles.sparse import index_dtype
 
-# Planning holds several vectors of this length in the calling process.
+# The calling process holds the indices, and planning may sort a copy of them.
 MOST_INDICES = 2**28
 
 
@@ -40,9 +40,11 @@ class Take(Node):
 
     def lower(self, planner: Planner) -> Node:
         x, axis = self.operand, self.axis
-        values = planner.peek(self.indices, [whole(self.indices.shape)])
-        assert values is not None, "the indices are in memory"
-        (indices,) = values
+        indices = value_of(
+            self.indices.operand if isinstance(self.indices, Upload) else self.indices
+        )
+        assert indices is not None, "the indices are in memory"
+        planner.hold(self.name, indices)
         if not x.sparse:
             return view_dense(planner, x, indices, axis) or pick_dense(planner, x, indices, axis)
         if view := view_sparse(planner, x, indices, axis):
@@ -61,21 +63,40 @@ class Take(Node):
 def take(x: Node, indices: np.ndarray, axis: int) -> Node:
     """Take a vector of integer `indices` along `axis`. Negative ones count from the end."""
     size = x.shape[axis]
-    if len(indices) > MOST_INDICES:
-        raise InvalidArgumentError(
-            f"take: there are {len(indices):,} indices, and the limit is {MOST_INDICES:,}; select "
-            "from one slice at a time, or use oc.where"
-        )
-    if not len(indices):
-        return Slice(x, replace_at(whole(x.shape), axis, range(0)))
-    for index in (int(indices.min()), int(indices.max())):
+    _check_count(len(indices))
+    extremes = (int(indices.min()), int(indices.max())) if len(indices) else ()
+    for index in extremes:
         if not -size <= index < size:
             raise InvalidIndexError(f"index {index} is outside axis {axis}, of size {size}")
     # This is a copy, so the checks still hold if the user changes the array later.
     indices = indices.astype(index_dtype(size))
-    indices[indices < 0] += size
-    first = int(indices[0])
-    if (np.diff(indices) == 1).all():
+    if min(extremes, default=0) < 0:
+        indices %= size
+    return _take_checked(x, indices, axis)
+
+
+def take_where(x: Node, mask: np.ndarray, axis: int) -> Node:
+    """Take the slices along `axis` at which the vector `mask` is true."""
+    _check_count(count := np.count_nonzero(mask))
+    indices, filled = np.empty(count, index_dtype(len(mask))), 0
+    for start in range(0, len(mask), CHUNK_LENGTH):
+        found = np.flatnonzero(mask[start : start + CHUNK_LENGTH])
+        indices[filled : filled + len(found)] = found + start
+        filled += len(found)
+    return _take_checked(x, indices, axis)
+
+
+def _check_count(count: int) -> None:
+    if count > MOST_INDICES:
+        raise InvalidArgumentError(
+            f"take: there are {count:,} indices, and the limit is {MOST_INDICES:,}; select "
+            "from one slice at a time, or use oc.where"
+        )
+
+
+def _take_checked(x: Node, indices: np.ndarray, axis: int) -> Node:
+    first = int(indices[0]) if len(indices) else 0
+    if all((gaps == 1).all() for _, gaps in list_gaps(indices)):
         return Slice(x, replace_at(whole(x.shape), axis, range(first, first + len(indices))))
     if not x.size:
         return Slice(x, replace_at(whole(x.shape), axis, range(len(indices))))  # Nothing is read.

@@ -19,7 +19,7 @@ from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.pieces import stream_lazily
 from outcore.graph.core.reader import Reader
-from outcore.graph.selection.vectors import is_sorted, split_shuffle, supply
+from outcore.graph.selection.vectors import SPLITTING_BYTES, is_sorted, split_shuffle, supply
 from outcore.kernels.reductions.declared import SUM
 from outcore.kernels.selection import take_sparse
 from outcore.storage.source import Block
@@ -89,6 +89,7 @@ def pick_sparse_rows(planner: Planner, x: Node, indices: np.ndarray) -> Node:
         totals = Reduce(elementwise(STORED, x), SUM, (1,), FLOAT64).lower(planner)
         return {"lengths": planner.probe(totals)[indices, 0].astype(index_dtype(x.shape[1] + 1))}
 
+    planner.check_room("take", (SPLITTING_BYTES + 24) * len(indices) + 8 * x.shape[0])
     lengths = planner.analysis("lengths", count)["lengths"]
     starts = _cut_rows(planner, lengths, planner.sparse_entries)
     if is_sorted(indices) or len(starts) <= 2:

@@ -19,7 +19,7 @@ from outcore.graph.core.footprint import Selective, split_footprint
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.needs import BAND_ELEMENTS
 from outcore.graph.core.node import Node, node
-from outcore.graph.selection.vectors import is_sorted, replace_at, supply
+from outcore.graph.selection.vectors import is_sorted, list_gaps, replace_at, supply
 from outcore.kernels.selection import take_sparse
 from outcore.storage.source import Block
 
@@ -150,16 +150,13 @@ def view_dense(planner: Planner, x: Node, indices: np.ndarray, axis: int) -> Nod
     """Return a view that takes `indices`, or None if reading it would cost too much."""
     count, others = len(indices), x.size // x.shape[axis]
     span, grain = int(indices.max() - indices.min()) + 1, min(x.grain[axis], x.shape[axis])
-    step, gaps = ceil_div(count, _MOST_SEGMENTS), np.diff(indices)
+    step = ceil_div(count, _MOST_SEGMENTS)
     least = max(2 * grain, BAND_ELEMENTS // 8 // math.prod(x.shape[axis + 1 :]), 2)
-    jumps = np.flatnonzero((gaps < 0) | (gaps > 1)) if least == 2 else None
-    if jumps is not None and len(jumps) < _MOST_JUMPS:
+    if least == 2 and (jumps := _find_jumps(indices)) is not None:
         # Each slice is worth a read of its own, as the months of a climatology are.
         cover = Cover.of(indices, step, jumps + 1)
     elif is_sorted(indices):
-        wide = np.flatnonzero(gaps >= least)
-        widest = wide[np.argsort(-gaps[wide], kind="stable")[: _MOST_RUNS - 1]]
-        cover = Cover.of(indices, step, np.sort(widest) + 1)
+        cover = Cover.of(indices, step, _find_widest_gaps(indices, least) + 1)
         # The selection's chunks do not line up with the operand's, so a read should take several.
         step = max(step, ceil_div(4 * grain * count, span) if grain > 1 else 1)
         window = min(count, max(step, BAND_ELEMENTS // others))
@@ -177,9 +174,30 @@ def view_dense(planner: Planner, x: Node, indices: np.ndarray, axis: int) -> Nod
     return TakeView(x, supply(planner, indices), axis, cover, step)
 
 
+def _find_jumps(indices: np.ndarray) -> np.ndarray | None:
+    """Return the positions after which the indices fall or skip, or None if they are many."""
+    jumps = np.empty(0, int)
+    for start, gaps in list_gaps(indices):
+        jumps = np.append(jumps, start + np.flatnonzero((gaps < 0) | (gaps > 1)))
+        if len(jumps) >= _MOST_JUMPS:
+            return None
+    return jumps
+
+
+def _find_widest_gaps(indices: np.ndarray, least: int) -> np.ndarray:
+    """Return the positions after which sorted indices skip the most, and at least `least`."""
+    widest = np.empty(0, int)
+    for start, gaps in list_gaps(indices):
+        wide = np.append(widest, start + np.flatnonzero(gaps >= least))
+        order = np.argsort(indices[wide] - indices[wide + 1], kind="stable")
+        widest = np.sort(wide[order[: _MOST_RUNS - 1]])
+    return widest
+
+
 def view_sparse(planner: Planner, x: Node, indices: np.ndarray, axis: int) -> Node | None:
     """Return a view whose tiles each come from one tile of `x`, or None if there is none."""
     assert x.pattern is not None
+    planner.check_room("take", 32 * len(indices))
     count, grid, is_ordered = len(indices), x.pattern.grid, is_sorted(indices)
     tiles = grid.edges(axis).searchsorted(indices, "right") - 1
     starts = np.flatnonzero(np.diff(tiles, prepend=-1))
