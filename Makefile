@@ -1,6 +1,7 @@
 # Each target first makes its environment from the lock file. Only Python 3.11+ is needed.
 PYTHON ?= python3
 UV := .venv-uv/bin/uv
+TORCH := .venv-torch
 RUN := $(UV) run --locked --compile-bytecode --python $(PYTHON)
 
 .PHONY: demo test integration oldest lint benchmarks
@@ -11,9 +12,9 @@ demo: $(UV)
 test: $(UV)
 	$(RUN) pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-integration: $(UV)
+integration: $(UV) $(TORCH)/installed
 	tests/sites/install.sh .tools
-	PATH="$(CURDIR)/.tools/bin:$$PATH:/usr/sbin" \
+	PATH="$(CURDIR)/.tools/bin:$$PATH:/usr/sbin" OUTCORE_TORCH_PYTHON="$(CURDIR)/$(TORCH)/bin/python" \
 	$(RUN) --group integration pytest --numprocesses 2 --dist loadfile -m integration $(ARGS)
 
 # Each dependency is at its lower bound. The tests' own tools are as new as that allows.
@@ -37,3 +38,10 @@ benchmarks: $(UV)
 $(UV):
 	$(PYTHON) -m venv .venv-uv
 	.venv-uv/bin/pip install --quiet uv
+
+# This environment loads quantized models. It is made once, and by pip, whose settings can then
+# choose PyTorch's CPU build: the lock file would choose several GB of CUDA on Linux.
+$(TORCH)/installed: tests/weights/requirements.txt
+	$(PYTHON) -m venv $(TORCH)
+	$(TORCH)/bin/pip install --quiet --requirement $<
+	touch $@

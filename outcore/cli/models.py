@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("model")
-@click.option("-o", "--output", required=True, metavar="PATH", help="A .safetensors file.")
+@click.option(
+    "-o", "--output", required=True, metavar="PATH", help="A folder, or a .safetensors file."
+)
 @click.option(
     "--axis",
     type=click.Choice([0, -1]),
@@ -34,13 +36,15 @@ def quantize(
     keep: tuple[str, ...],
     settings: Settings,
 ) -> None:
-    """Quantize a safetensors model to symmetric int8.
+    """Quantize a model to symmetric int8, and print each tensor's error.
 
-    MODEL is a file, or the index of a sharded model. Float tensors with two axes or more become
-    codes, each beside a float32 NAME_scale; the others are copied. Prints each tensor's error.
+    From a model's folder, this writes a folder that transformers loads through compressed-tensors,
+    with its linear layers quantized. From a safetensors file or index, it writes one file for
+    oc.open, in which every float tensor with two axes or more is codes beside a NAME_scale.
     """
     from outcore.api.models import Scheme, quantizing
     from outcore.cli import jobs
+    from outcore.storage.formats.model_folder import WEIGHTS
 
     scheme = Scheme((-1 if block_size else 0) if axis is None else axis, block_size, keep)
 
@@ -55,8 +59,8 @@ def quantize(
             jobs.print_plans(settings, [job])
             return
         job.run()
-    settings.say(f"Saved {job.output.location}")
-    list_tensors(job.output.location)
+    settings.say(f"Saved {(saved := job.output.location)}")
+    list_tensors(saved / WEIGHTS if saved.is_folder() else saved)
 
 
 def describe_tensors(location: Location) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Models in safetensors files and in TensorFlow's packages, and `outcore quantize`."""
 
+import itertools
 import json
 
 import numpy as np
@@ -203,6 +204,27 @@ def test_the_scales_of_another_program_are_not_rounded(codes, dtype, scales, ten
     stored = load_file("q.safetensors")
     np.testing.assert_array_equal(stored[scales], made[scales])
     assert stored["norm.scale"].dtype == np.int8
+
+
+def test_a_layer_that_another_program_has_quantized_is_copied_whole(tensors):
+    layer = {"up.weight": np.ones((5, 3), "uint32"), "up.scales": tensors["half"]}
+    layer |= {"up.biases": tensors["half"]}
+    save_file(layer | {"down.weight": tensors["half"]}, "m.safetensors")
+    result = CliRunner().invoke(main, ["quantize", "m.safetensors", "-o", "q.safetensors"])
+    assert "--keep '*scale*'" in result.output
+    quantize("--keep", "*scale*")
+    stored = load_file("q.safetensors")
+    assert set(stored) == {*layer, "down.weight", "down.weight_scale"}
+    for name, array in layer.items():
+        np.testing.assert_array_equal(stored[name], array, strict=True)
+
+
+def test_parts_that_other_hosts_have_made_reach_the_file(tensors, tmp_path, monkeypatch):
+    quantize(output="whole.safetensors")
+    hosts = itertools.count()
+    monkeypatch.setattr("outcore.storage.tiles.flat.name_cache", lambda location: next(hosts))
+    quantize()
+    np.testing.assert_equal(load_file("q.safetensors"), load_file("whole.safetensors"))
 
 
 def test_names_may_start_or_end_with_a_slash(tmp_path):

@@ -136,7 +136,8 @@ def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _parse_object(text: bytes | str, what: str) -> dict[str, Any]:
+def parse_object(text: bytes | str, what: str) -> dict[str, Any]:
+    """Parse the JSON of a model's file, which `what` names."""
     try:
         if not isinstance(found := json.loads(text, object_pairs_hook=_refuse_repeats), dict):
             raise ValueError("it is not an object")
@@ -148,7 +149,7 @@ def _parse_object(text: bytes | str, what: str) -> dict[str, Any]:
 def _read_index(location: Location) -> dict[str, str]:
     if (size := record_flat(location).stat.size) > LONGEST_HEADER:
         raise FormatError(f"{location} has {size:,} bytes, too many for an index; {_REMEDY}")
-    shards = _parse_object(location.read_bytes(), str(location)).get("weight_map")
+    shards = parse_object(location.read_bytes(), str(location)).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(each, str) for each in shards.values()):
         raise FormatError(f"{location} has no weight_map from tensors to files; {_REMEDY}")
     for shard in set(shards.values()):
@@ -167,7 +168,7 @@ def _read_file(location: Location) -> Model:
                 f"{location} is not a whole safetensors file: it has {size:,} bytes, and claims a "
                 f"header of {length:,}; {_REMEDY} (with Git, run `git lfs pull`)"
             )
-        header = _parse_object(stream.read(length), f"the header of {location}")
+        header = parse_object(stream.read(length), f"the header of {location}")
     metadata = header.pop(METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise FormatError(f"{location}: {METADATA} holds something other than text; {_REMEDY}")
@@ -206,7 +207,7 @@ def _parse_entry(file: OpenedFile, name: str, fields: Any, base: int) -> Entry:
 
 
 def _attach_codings(location: Location, entries: dict[str, Entry], text: str) -> None:
-    notes = _parse_object(text, f"the {NOTES} entry of {location}")
+    notes = parse_object(text, f"the {NOTES} entry of {location}")
     if notes.get("format") != FORMAT_VERSION or not isinstance(notes.get("tensors"), dict):
         raise FormatError(
             f"{location} is quantized in format {notes.get('format')!r}, and this outcore reads "

@@ -111,11 +111,12 @@ class ModelWriter(Writer):
 
     def place(self, to: Destination, folder: Location, layout: Layout, stamp: str) -> Tiles:
         assert isinstance(layout, PartsLayout)
-        return _ModelTiles(folder, layout, self)
+        return ModelTiles(folder, layout, self, folder / "data")
 
     def finish(
         self, to: Destination, tiles: Any, notes: Mapping[str, Any], memory: int
     ) -> Location:
+        tiles.assemble()
         tallies = np.zeros((len(self.tensors), 3))
         for position, part in enumerate(tiles.parts):
             if part.scales is not None:
@@ -126,11 +127,20 @@ class ModelWriter(Writer):
         return tiles.file
 
 
-class _ModelTiles(FlatTiles):
-    def __init__(self, location: Location, layout: PartsLayout, writer: ModelWriter) -> None:
+class ModelTiles(FlatTiles):
+    """The parts of a model, which are written into `file`."""
+
+    def __init__(
+        self, location: Location, layout: PartsLayout, writer: ModelWriter, file: Location
+    ) -> None:
         super().__init__(location, layout, writer.make_header())
+        self.file = file
         self.parts, self.names = layout.parts, [each.name for each in writer.tensors]
         self.spans = {name: each["data_offsets"] for name, each in writer.table.items()}
+
+    def prepare(self) -> None:
+        self.file.parent.make_folder()
+        super().prepare()
 
     def measure_file(self) -> int:
         return len(self.header) + max(stop for _, stop in self.spans.values())
