@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
+from outcore.base.integers import find_wrapped
 
 
 def is_sparse(array: Any) -> bool:
@@ -37,19 +38,21 @@ def from_user(array: Any, op: str) -> sp.csr_array | None:
     if not matrix.has_canonical_format:
         matrix = matrix.copy()
         matrix.sum_duplicates()
-    if matrix.dtype.kind in "iu" and matrix.nnz < array.nnz:
+    # DIA has no duplicates, and loses its zeros.
+    if matrix.dtype.kind in "iu" and matrix.nnz < array.nnz and array.format != "dia":
         _check_sums(array.tocoo(), matrix, op)
     return matrix
 
 
 def _check_sums(entries: sp.coo_array, sums: sp.csr_array, op: str) -> None:
-    # A sum that wrapped is off by a multiple of the type's range; rounding is far less.
-    true = sp.csr_array((entries.data.astype(np.float64), entries.coords), entries.shape)
-    error = (true - sums).tocoo()
-    if (wrapped := np.flatnonzero(abs(error.data) > 2.0 ** (8 * sums.dtype.itemsize - 1))).size:
+    """SciPy adds up duplicate entries in their own dtype, where they may wrap around."""
+    # Both matrices are canonical and keep their explicit zeros, so their entries line up.
+    estimates = sp.csr_array((entries.data.astype(np.float64), entries.coords), sums.shape)
+    if (wrapped := np.flatnonzero(find_wrapped(sums.data, estimates.data))).size:
+        place = [int(axis[wrapped[0]]) for axis in sums.tocoo().coords]
         raise InvalidArgumentError(
-            f"{op}: the duplicate entries at [{error.row[wrapped[0]]}, {error.col[wrapped[0]]}] "
-            f"overflow {sums.dtype} when summed; make the matrix with dtype=float"
+            f"{op}: {place} has duplicate entries whose sum does not fit {sums.dtype}; make the "
+            "matrix from floats"
         )
 
 

@@ -8,9 +8,9 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import numpy as np
 import pytest
+from web_server import serve_folder
 
 import outcore as oc
-from web_server import serve_folder
 
 # gcsfs then makes no gRPC calls, which the stand-in does not speak.
 os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"

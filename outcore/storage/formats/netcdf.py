@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from operator import gt
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from outcore.storage.files.unchanged import OpenedFile
 from outcore.storage.formats.flat import FlatFile
 from outcore.storage.formats.groups import label_of, make_key_error
 from outcore.storage.formats.hdf5 import Hdf5Dataset, open_file
+from outcore.storage.formats.packing import DEFAULT_FILLS
 from outcore.storage.source import Source
 
 CLASSIC = b"CDF"  # A file in one of the formats from before NetCDF-4 starts with this.
@@ -27,6 +29,23 @@ class ClassicVariable(FlatFile):
 
     key: str
     is_netcdf = True
+
+
+class Hdf5Variable(Hdf5Dataset):
+    """A variable of NetCDF-4. Its dataset may end before an unlimited dimension does."""
+
+    def __init__(self, file: OpenedFile, key: str, opened: Any) -> None:
+        super().__init__(file, key, opened)
+        self.is_netcdf = True  # Files from before version 4.4 do not say so.
+
+    def _select(self, array: Any, cuts: tuple[Any, ...]) -> Any:
+        found, wanted = np.asarray(array[cuts]), tuple(cut.stop - cut.start for cut in cuts)
+        if found.shape == wanted:
+            return found
+        fill = array.attrs.get("_FillValue", DEFAULT_FILLS.get(self.dtype.name, array.fillvalue))
+        padded = np.full(wanted, fill, self.dtype)
+        padded[tuple(map(slice, found.shape))] = found
+        return padded
 
 
 @contextmanager
@@ -80,11 +99,12 @@ def open_netcdf(location: Location, key: str | None) -> Source:
             raise make_key_error(location, key, choices if key is None and choices else names)
         shape = dataset.variables[name].shape
     variable = _open_classic(file, key) if _is_classic(location) else _open_hdf5(file, key)
-    if variable.shape != shape:
-        raise UnsupportedError(
-            f"{variable.label} has the shape {shape}, of which {variable.shape} is stored; pass "
-            "xarray.open_dataset(path, chunks={})[name] to oc.asarray"
+    if len(shape) != len(variable.shape) or any(map(gt, variable.shape, shape)):
+        raise FormatError(
+            f"{variable.label} has the shape {variable.shape}, and its dimensions give {shape}; "
+            "write the file again"
         )
+    variable.shape = shape
     return variable
 
 
@@ -93,9 +113,7 @@ def _open_hdf5(file: OpenedFile, key: str) -> Hdf5Dataset:
     # A variable that shares its name with a dimension, and is not its coordinate, is renamed.
     renamed = f"{group}{slash}_nc4_non_coord_{name}"
     with open_file(file.location, file.stat.size) as opened:
-        variable = Hdf5Dataset(file, renamed if renamed in opened else key, opened)
-    variable.is_netcdf = True  # Files from before version 4.4 do not say so.
-    return variable
+        return Hdf5Variable(file, renamed if renamed in opened else key, opened)
 
 
 def _open_classic(file: OpenedFile, key: str) -> ClassicVariable:

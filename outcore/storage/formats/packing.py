@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from outcore.base.errors import FormatError
-from outcore.base.warning import warn
 
 RANGE_NAMES = "valid_range", "valid_min", "valid_max"
 CODING_NAMES = (
@@ -25,7 +24,7 @@ CODING_NAMES = (
     *RANGE_NAMES,
 )
 # NetCDF puts these where nothing was written. Its guide says to assume none for bytes.
-_DEFAULT_FILLS = {
+DEFAULT_FILLS = {
     **{"int16": 1 - 2**15, "int32": 1 - 2**31, "int64": 2 - 2**63},
     **{"uint16": 2**16 - 1, "uint32": 2**32 - 1, "uint64": 2**64 - 2},
     **dict.fromkeys(["float32", "float64"], 9.969209968386869e36),
@@ -57,8 +56,8 @@ class Coding:
         self.fills = self._read_fills()
         is_masked = bool(self.fills) or self.low is not None or self.high is not None
         has_default = is_netcdf and "_FillValue" not in attributes and self.read_as == stored
-        if has_default and stored.name in _DEFAULT_FILLS:
-            self.fills.append(stored.type(_DEFAULT_FILLS[stored.name]))
+        if has_default and stored.name in DEFAULT_FILLS:
+            self.fills.append(stored.type(DEFAULT_FILLS[stored.name]))
         is_float = self.is_scaled or is_masked or (as_floats and self.fills)
         self.dtype = self._choose_floats() if is_float else self.read_as
         if stored == "int8" and str(attributes.get("dtype")) == "bool":  # This is xarray's mark.
@@ -206,9 +205,3 @@ def decode_fill_value(attributes: Mapping[str, Any]) -> dict[str, Any]:
         parts = [struct.unpack("<d", base64.b64decode(text, validate=True))[0] for text in texts]
         decoded["_FillValue"] = parts[0] if len(parts) == 1 else complex(*parts)
     return decoded
-
-
-def warn_if_packed(label: str, attributes: Mapping[str, Any]) -> None:
-    """Warn that the attributes are not applied."""
-    if attributes.keys() & {"scale_factor", "add_offset"}:
-        warn(f"{label} is packed; pass decode=True")

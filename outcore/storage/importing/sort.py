@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from outcore.base.errors import FormatError
+from outcore.base.integers import find_wrapped
 from outcore.base.regions import Shape
 from outcore.storage.importing.spill import Spill
 from outcore.storage.source import Triplets
@@ -58,16 +59,12 @@ def _sum_duplicates(triplets: Triplets, label: str) -> Triplets:
     firsts = np.flatnonzero(is_new)
     sums = np.add.reduceat(values, firsts, dtype=values.dtype)
     if values.dtype.kind in "iu":
-        # A sum that wrapped is off by a multiple of the type's range; rounding is far less.
-        error = np.add.reduceat(values, firsts, dtype=np.float64)
-        error -= sums
-        wrapped = firsts[np.abs(error, out=error) > 2.0 ** (8 * values.itemsize - 1)]
+        wrapped = firsts[find_wrapped(sums, np.add.reduceat(values, firsts, dtype=np.float64))]
         if wrapped.size:
             raise FormatError(
                 f"{label}: the duplicate entries at [{rows[wrapped[0]]}, {columns[wrapped[0]]}] "
                 f"(counting from 0) overflow {values.dtype} when summed; store them as floats"
             )
-        del error
     return Triplets(rows[firsts], columns[firsts], sums)
 
 

@@ -51,9 +51,15 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 def test_a_sum_fits_or_is_refused(make, dtype):
     most = np.iinfo(dtype).max
     assert dense(oc.asarray(make(np.array([most - 1, 1], dtype))).compute())[1, 0] == most
-    with pytest.raises(oc.OutcoreError, match=rf"\[1, 0\].*overflow {dtype}.*float"):
+    with pytest.raises(oc.OutcoreError, match=rf"\[1, 0\].* {dtype}.*floats"):
         oc.asarray(make(np.array([most, 1], dtype))).compute()
     assert oc.asarray(make(np.array([most, 1], float))).sum().item() == most + 1.0
+
+
+def test_duplicates_that_cancel_hide_no_overflow():
+    with pytest.raises(oc.OutcoreError, match=r"\[0, 2\]"):
+        oc.asarray(sp.coo_array((np.int8([1, -1, 0, 99, 99]), ([0] * 5, [0, 0, 1, 2, 2]))))
+    assert oc.asarray(sp.dia_array(([[0, 5]], [0]), (2, 2))).sum().item() == 5
 
 
 @pytest.mark.parametrize(
