@@ -180,7 +180,7 @@ def test_a_shortest_solution_that_rounding_decides_is_refused(rng):
 def test_a_wide_or_singular_system_has_a_shortest_solution(rng):
     x, y = random(rng, (3, 8)), random(rng, 3)
     np.testing.assert_allclose(oc.lstsq(x, y, shortest=True).compute(), scipy.linalg.pinv(x) @ y)
-    with pytest.raises(np.linalg.LinAlgError, match=r"shortest=True"):
+    with pytest.raises(np.linalg.LinAlgError, match="shortest"):
         np.linalg.solve(oc.asarray(np.ones((2, 2))), [2, 2]).compute()
     np.testing.assert_allclose(oc.lstsq(np.ones((2, 2)), [2, 2], shortest=True).compute(), 1)
 

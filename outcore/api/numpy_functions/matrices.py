@@ -11,17 +11,18 @@ import numpy as np
 from outcore.api import linalg, tall
 from outcore.api.arrays import concatenate
 from outcore.api.conversion import as_node, as_nodes
-from outcore.api.factor import cho_factor
+from outcore.api.factor import Factor, factor_matrix
 from outcore.api.numpy_functions.refusals import make_refusal
 from outcore.api.sources import asarray
 from outcore.api.tensor import Axis, Tensor
 from outcore.base.dtypes import real_of
 from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array import statistics, views
-from outcore.graph.array.elementwise import REQUIRE_HERMITIAN, cast, elementwise
+from outcore.graph.array.elementwise import cast
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.node import Node
 from outcore.graph.linalg import general
+from outcore.graph.linalg.cholesky.op import cholesky
 from outcore.graph.linalg.matrices import DiagonalMatrix, check_matrices
 from outcore.graph.linalg.whole import Whole
 from outcore.kernels.dense.small_solves import find_singular_values
@@ -91,14 +92,11 @@ def _lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, 
     )
 
 
-def _require_hermitian(op: str, result: Tensor, matrix: Node) -> Tensor:
+def _factor_large(op: str, matrix: Node, is_single: bool) -> Factor | Tensor:
     """A Cholesky factor reads one triangle, and NumPy's functions must not ignore the other."""
-    a = Tensor(matrix)
-    # The scale is each row's and column's own, so that large entries hide no small mistake.
-    scales = 1 / np.sqrt(abs(linalg.diagonal(a)))
-    gaps = abs(a - a.conj().mT) * scales[..., :, None] * scales[..., None, :]
-    is_hermitian = ~(gaps.max() > 1000 * np.finfo(a.dtype).eps)
-    return Tensor(elementwise(REQUIRE_HERMITIAN, result._node, is_hermitian._node, op=op))
+    if is_single:
+        return factor_matrix(op, matrix, "hermitian")
+    return Tensor(cholesky(matrix, op, "hermitian"))
 
 
 def _cut(x: Tensor, axis: int, size: int) -> list[Any]:
@@ -137,9 +135,8 @@ def _solve(a: Any, b: Any) -> Tensor:
     if matrix.shape[-1] ** 2 <= _MOST_GENERAL or not matrix.size or not rhs.size:
         x = _solve_in_parts(Tensor(matrix).todense(), Tensor(columns))
     else:
-        is_single = matrix.ndim == columns.ndim == 2
-        factor = (cho_factor if is_single else linalg.cholesky)(Tensor(matrix))
-        x = _require_hermitian(op, linalg.cho_solve(factor, Tensor(columns)), matrix)
+        factor = _factor_large(op, matrix, matrix.ndim == columns.ndim == 2)
+        x = linalg.cho_solve(factor, Tensor(columns))
     return x[..., 0] if rhs.ndim == 1 else x
 
 
@@ -150,8 +147,7 @@ def _slogdet(a: Tensor) -> SlogdetResult:
     if matrix.shape[-1] ** 2 <= _MOST_GENERAL or not matrix.size:
         both = _find_determinants(Tensor(matrix).todense())
         return SlogdetResult(both[..., 0], both[..., 1].real)
-    factor = (cho_factor if matrix.ndim == 2 else linalg.cholesky)(Tensor(matrix))
-    logarithm = _require_hermitian(op, linalg.logdet(factor), matrix)
+    logarithm = linalg.logdet(_factor_large(op, matrix, matrix.ndim == 2))
     # Only the factorization can tell that the sign is 1, so the sign depends on it.
     sign = np.where(np.isnan(logarithm), np.nan, Tensor(Full(logarithm.shape, matrix.dtype, 1)))
     return SlogdetResult(asarray(sign), logarithm)

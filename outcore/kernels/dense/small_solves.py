@@ -96,19 +96,3 @@ def solve_normal(
             "grad: lstsq has no gradient where the columns are dependent; give it a ridge"
         )
     return scipy.linalg.cho_solve((triangle, False), rhs, check_finite=False)
-
-
-def solve_general(matrix: np.ndarray, rhs: np.ndarray) -> np.ndarray:
-    """Return NumPy's `solve`."""
-    try:
-        return np.linalg.solve(matrix, rhs)
-    except np.linalg.LinAlgError:
-        raise SingularMatrixError(
-            "numpy.linalg.solve: the matrix is singular; oc.lstsq(a, b, shortest=True) gives the "
-            "shortest solution"
-        ) from None
-
-
-def find_determinant(matrix: np.ndarray) -> np.ndarray:
-    """Return the two results of NumPy's `slogdet`, along a new last axis."""
-    return np.stack(np.linalg.slogdet(matrix), axis=-1)
