@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 from outcore.api.conversion import TensorLike, as_node, new_session, to_user
+from outcore.api.data_arrays import as_labelled
 from outcore.api.destinations import describe_destination
 from outcore.api.factor import Factor
 from outcore.api.factor_stores import describe_output, open_factor
@@ -148,22 +149,22 @@ def save(
     """Compute `tensor` into a file, and return it opened. After a crash, the same call resumes.
 
     The name chooses the format: .npy, .bin (no header), .mtx, .mtx.gz, sparse .npz, or else Zarr.
-    `format="anndata"` writes AnnData's CSR group. With `key`, the store is a group that holds the
-    array under that name, as xarray wants. The options are those of `compute`. A `Factor` is saved
-    as Zarr, and the result is a `Factor` again.
+    The name of any other format, such as .nc, is refused. `format="anndata"` writes AnnData's CSR
+    group. With `key`, the store is a group that holds the array under that name, as xarray wants.
+    The options are those of `compute`. A `Factor` is saved as Zarr, and the result is a `Factor`.
 
-    `dims`, `coords` and `attrs` are as for an `xarray.DataArray`. With `dims` or `coords`, the
-    tensor becomes the variable `key` ("values" by default) of a new or an existing group. The data
-    frames `obs` and `var` make a new AnnData, whose X is the tensor. A path inside an AnnData, such
-    as "cells.zarr/obsm/X_pca", adds to it.
+    `dims`, `coords` and `attrs` are as for an `xarray.DataArray`, which brings its own. With `dims`
+    or `coords`, the tensor becomes the variable `key` (by default its name, or "values") of a new
+    or an existing group. The data frames `obs` and `var` make a new AnnData, whose X is the tensor.
+    A path inside an AnnData, such as "cells.zarr/obsm/X_pca", adds to it.
 
     A name that ends in .parquet, .csv or .tsv gives a table. `key` then names the tensor's columns,
     and `coords` maps the names of other columns to their labels, or to what `group_ids` returned.
 
     Nothing appears at `path` until it is complete. Repeating a finished job does nothing, or mends
-    the tiles that are damaged; anything else at `path` is replaced only with `overwrite`. A job
-    that uses something whose changes cannot be seen runs again each time, with a warning. A save
-    that would leave another program's file or group unreadable to that program is refused.
+    the tiles that are damaged. `overwrite` makes it again, and is needed to replace anything else.
+    A job that uses something whose changes cannot be seen runs again each time, with a warning. A
+    save that would cost another program its data, or leave that unreadable, is refused.
 
     >>> oc.save(oc.cholesky(9 * oc.eye(2)), "factor.zarr")[0].compute()
     array([3., 0.])
@@ -203,12 +204,9 @@ def _describe_job(
 ) -> Saving:
     (root,) = nodes_of("save", [tensor])
     if not isinstance(tensor, Factor | QuantizedTensor):
-        return Saving(
-            session,
-            root,
-            describe_destination(session, root, location, format, key, labels),
-            overwrite,
-        )
+        array = as_labelled(tensor)
+        output = describe_destination(session, root, location, format, key, labels, array)
+        return Saving(session, root, output, overwrite)
     if given := [name for name, value in labels.items() if value is not None]:
         raise InvalidArgumentError(
             f"save: a {type(tensor).__name__} is saved with no {given[0]}; leave that out"

@@ -7,18 +7,16 @@ treats Dask's own arrays as before.
 
 from __future__ import annotations
 
-import os
 from functools import cache, partial
 from typing import Any
 
 import dask
 
 from outcore.api.conversion import new_session, to_user
-from outcore.base.errors import InputChangedError
+from outcore.api.xarray_guard import guard_writers, to_guarded_dask
 from outcore.base.regions import band, boxes, index, whole
 from outcore.base.units import MiB
 from outcore.scheduling import computing
-from outcore.scheduling.identity.identify import inputs_of
 from outcore.storage.source import Source
 
 _WRITTEN_BYTES = 8 * MiB
@@ -36,27 +34,8 @@ def _copy_out(source: Source, target: Any, region: tuple[slice, ...] | None) -> 
         target[place or ...] = source.read(part)
 
 
-def _check_inputs_remain(nodes: list[Any], targets: list[Any]) -> None:
-    """With mode="w", xarray empties a store before it asks for values, even if it is an input."""
-    for target in targets:
-        if (root := getattr(getattr(target, "store", None), "root", None)) is None:
-            continue
-        path = os.path.realpath(os.path.join(root, target.path))
-        for data in inputs_of(nodes):
-            stored = getattr(data, "stored", data)
-            if stored.location is None or not stored.location.is_local:
-                continue
-            read = os.path.realpath(os.path.join(stored.location.path, getattr(stored, "key", "")))
-            if read == path and not target.nchunks_initialized:
-                raise InputChangedError(
-                    f"to_zarr: xarray has emptied {data.label}, which is an input; restore it. "
-                    "Then write to another path, or replace it with oc.save"
-                )
-
-
 def _store_tensors(tensors: list[Any], targets: list[Any], regions: list[Any]) -> None:
     nodes = [each.todense()._node for each in tensors]
-    _check_inputs_remain(nodes, targets)
     sources = computing.persist(new_session("to_zarr", {}), nodes)
     for source, target, region in zip(sources, targets, regions, strict=True):
         _copy_out(source, target, region)
@@ -67,11 +46,12 @@ def extend_dask_manager(tensor_type: type) -> None:
     """Make xarray's manager for Dask arrays take instances of `tensor_type` too."""
     from xarray.namedarray.parallelcompat import list_chunkmanagers
 
+    guard_writers(tensor_type)
     managers = list_chunkmanagers()
     base: Any = type(managers["dask"])
 
     def convert(values: Any) -> list[Any]:
-        return [each.to_dask() if isinstance(each, tensor_type) else each for each in values]  # type: ignore[attr-defined]
+        return [to_guarded_dask(each) if isinstance(each, tensor_type) else each for each in values]
 
     class Manager(base):
         def compute(self, *data: Any, **keywords: Any) -> tuple[Any, ...]:

@@ -7,7 +7,8 @@ import json
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.redaction import without_secrets
@@ -15,6 +16,8 @@ from outcore.base.version import __version__
 from outcore.display.dashboard import standalone
 from outcore.display.outcome import summarize_run, take_snapshot
 from outcore.display.tile_maps import TileMaps
+from outcore.scheduling.jobs.job import Job
+from outcore.scheduling.jobs.status import is_running
 from outcore.scheduling.options import Options
 from outcore.scheduling.running.progress import Progress
 from outcore.storage.files.locate import locate
@@ -24,11 +27,15 @@ FORMAT_VERSION = 1
 
 
 class Report:
-    """Making one removes an earlier report, which could pass for this call's."""
+    """Making one removes an earlier report, which could pass for this call's.
+
+    The report of a save that is still running stays, until this call's own run begins.
+    """
 
     def __init__(self, options: Options) -> None:
         self._options, self.location = options, locate(options.report, options.storage_options)
         self._is_page = self.location.name.lower().endswith((".html", ".htm"))
+        self._is_anothers = False
         try:
             self._remove_earlier()
         except OSError as error:
@@ -51,7 +58,19 @@ class Report:
                 start = file.read(len(standalone.START))
             if start[:1] not in (b"", b"{") and start != standalone.START.encode():
                 raise self._make_refusal("it holds something other than JSON or a report")
-            location.remove()
+            self._is_anothers = self._tells_of_running_job()
+            if not self._is_anothers:
+                location.remove()
+
+    def _tells_of_running_job(self) -> bool:
+        with suppress(ValueError, LookupError, TypeError, OSError):
+            text = self.location.read_bytes().decode()
+            run = _read_state(text)["runs"][0] if self._is_page else json.loads(text)
+            if run["status"] == "running":
+                return is_running(
+                    Job(locate(run["output"], self._options.storage_options).resolve())
+                )
+        return False
 
     def _make_refusal(self, cause: str) -> InvalidArgumentError:
         cause = without_secrets(cause, self._options.storage_options)
@@ -62,13 +81,19 @@ class Report:
     @contextmanager
     def watch(self, progress: Progress) -> Iterator[None]:
         """Write the report at the start too, to test the path and in case the driver dies."""
+        self._is_anothers = self._is_anothers and progress.is_probe
         self._write(progress)
         try:
             yield
         finally:
-            self.write_end(progress)
+            self._write_end(progress)
 
-    def write_end(self, progress: Progress) -> None:
+    def write_failure(self, progress: Progress) -> None:
+        """Record a failure, whether it came before, during or after the run."""
+        if not self._is_anothers:
+            self._write_end(progress)
+
+    def _write_end(self, progress: Progress) -> None:
         """Write the report, and only warn if that fails: the run's own outcome matters more."""
         try:
             self._write(progress)
@@ -95,3 +120,7 @@ class Report:
         ]
         facts = summarize_run(progress, self._options)
         return json.dumps(head | facts | {"stages": stages}, indent=2)
+
+
+def _read_state(page: str) -> Any:
+    return json.loads(page.partition('id="state">')[2].partition("</script>")[0])

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 import weakref
 from collections.abc import Sequence
+from multiprocessing.util import Finalize
 from typing import Any
 
 from outcore.scheduling.options import current_client
@@ -24,7 +24,8 @@ class Lease:
     def __init__(self, workspace: Workspace) -> None:
         self.path = workspace.folder.path
         _leases[self.path] = self
-        weakref.finalize(self, _remove_if_ours, workspace, os.getpid())
+        # Unlike weakref's, this also runs when a pool's worker ends, and never in a forked child.
+        Finalize(self, workspace.remove, exitpriority=-1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _find_lease, (self.path,)
@@ -35,12 +36,6 @@ _leases: weakref.WeakValueDictionary[str, Lease] = weakref.WeakValueDictionary()
 
 def _find_lease(path: str) -> Lease | str:
     return _leases.get(path, path)
-
-
-def _remove_if_ours(workspace: Workspace, owner: int) -> None:
-    # A forked child inherits the finalizer, but the parent may still be reading the scratch.
-    if os.getpid() == owner:
-        workspace.remove()
 
 
 class GraphLease:

@@ -1,18 +1,20 @@
-"""A folder that a run works in: marked as outcore's, and locked while the run lives."""
+"""A folder that a run works in: private, marked as outcore's, and locked while the run lives."""
 
 from __future__ import annotations
 
 import json
+import os
 import re
 import tempfile
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import dask.config
 
-from outcore.base.errors import FormatError, OutputExistsError
+from outcore.base.errors import FormatError, OutcoreError, OutputExistsError
+from outcore.base.hosts import is_alive, name_process_table
 from outcore.base.warning import warn
 from outcore.scheduling.options import Options
 from outcore.storage.files.locate import locate
@@ -29,13 +31,16 @@ _OUR_NAMES = re.compile(
 )
 # NFS and FUSE keep a file that is removed while it is open under such a name, until it is closed.
 _STILL_OPEN = re.compile(r"\.(nfs|fuse_hidden)[0-9a-f]+")
+# This scratch belongs to one process. A job's outlives its process, and is named otherwise.
+_OWNED = re.compile(rf"{SCRATCH_PREFIX}([0-9a-f]{{8}})-([0-9]{{1,9}})-[0-9a-f]{{16}}")
+_swept_roots: set[object] = set()
 
 
 class Workspace:
-    """Nothing is made on the disk until `claim`."""
+    """Nothing is made on the disk until `claim`. The manifest then starts with `fields`."""
 
-    def __init__(self, folder: Location) -> None:
-        self.folder, self.is_claimed = folder, False
+    def __init__(self, folder: Location, **fields: Any) -> None:
+        self.folder, self.is_claimed, self._fields = folder, False, fields
         self._unlock: Callable[[], None] | None = None
 
     def is_outcores(self) -> bool:
@@ -53,7 +58,7 @@ class Workspace:
         in_use = self._list_names() if self.folder.is_folder() else self.folder.exists()
         if in_use and not self.is_outcores():
             raise OutputExistsError(f"{self.folder} is not outcore's; move it out of the way")
-        self.folder.make_folder()
+        self.folder.make_private_folder()
         try:
             self._unlock = (self.folder / _LOCK).lock()
         except BlockingIOError:
@@ -62,7 +67,7 @@ class Workspace:
             ) from None
         self.is_claimed = True
         if not (self.folder / MANIFEST).exists():
-            self.write({})
+            self.write(self._fields)
 
     def read(self) -> dict[str, Any]:
         """The manifest. It is empty if there is none, or if a power cut left it unreadable."""
@@ -113,12 +118,50 @@ class Workspace:
         self._unlock, self.is_claimed = None, False
 
 
+class _OwnedScratch(Workspace):
+    def claim(self) -> None:
+        if not self.is_claimed:
+            _remove_abandoned(self.folder.parent)
+        super().claim()
+
+
 def scratch_root(options: Options) -> Location:
     """The folder below which runs make their scratch."""
-    default = dask.config.get("temporary-directory", None) or tempfile.gettempdir()
-    return locate(options.scratch or default, options.storage_options)
+    return locate(_name_root(options), options.storage_options)
+
+
+def _name_root(options: Options) -> Any:
+    return options.scratch or dask.config.get("temporary-directory", None) or tempfile.gettempdir()
 
 
 def new_scratch(options: Options) -> Workspace:
-    """A workspace with a name of its own, which is not made until it is claimed."""
-    return Workspace(scratch_root(options) / f"{SCRATCH_PREFIX}{uuid.uuid4().hex}")
+    """A workspace that belongs to this process, and is not made until it is claimed."""
+    name = f"{SCRATCH_PREFIX}{name_process_table()}-{os.getpid()}-{uuid.uuid4().hex[:16]}"
+    return _OwnedScratch(scratch_root(options) / name)
+
+
+def find_owner(folder: Location) -> Literal["alive", "dead", "elsewhere"] | None:
+    """Say what has become of the process to which scratch belongs, if it belongs to one."""
+    if (owner := _OWNED.fullmatch(folder.name)) is None:
+        return None
+    if owner[1] != name_process_table():
+        return "elsewhere"
+    return "alive" if is_alive(int(owner[2])) else "dead"
+
+
+def remove_abandoned_once(options: Options) -> None:
+    """Remove dead processes' scratch at this process's first run, even if that needs none."""
+    if (root := str(_name_root(options))) not in _swept_roots:
+        _swept_roots.add(root)
+        if "://" not in root:
+            _remove_abandoned(scratch_root(options))
+
+
+def _remove_abandoned(root: Location) -> None:
+    """Another user's scratch, or storage that fails, must not fail the run that tidies up."""
+    with suppress(OSError):
+        for name in filter(_OWNED.fullmatch, root.children()):
+            if find_owner(folder := root / name) == "dead" and not folder.is_link():
+                with suppress(OSError, OutcoreError):
+                    (workspace := Workspace(folder)).claim()  # A forked child may hold the lock.
+                    workspace.remove()

@@ -1,5 +1,8 @@
 """NetCDF and Zarr in, xarray's own methods on tensors, and stores that xarray reads."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -193,7 +196,44 @@ def test_saving_a_variable_again_keeps_the_groups_attributes():
     assert (found.title, found.a.values.tolist()) == ("mine", [0, 0])
 
 
-def test_to_zarr_over_its_own_input_is_an_error(sst):
-    sst.to_zarr("a.zarr")
-    with pytest.raises(oc.InputChangedError, match="emptied"):
-        (oc.open("a.zarr", "sst").to_xarray() * 2).to_zarr("a.zarr", mode="w")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda tensor: tensor.to_xarray() * 2,
+        lambda tensor: xr.DataArray(tensor * 2),
+        lambda tensor: (tensor.to_xarray().chunk() * 2).to_dataset(),
+        lambda tensor: xr.DataTree.from_dict({"in": (tensor.to_xarray() * 2).to_dataset()}),
+    ],
+    ids=["opened", "wrapped", "chunked", "tree"],
+)
+@pytest.mark.parametrize(("name", "method"), [("a.nc", "to_netcdf"), ("a.zarr", "to_zarr")])
+def test_xarray_does_not_write_over_a_tensors_input(name, method, wrap, sst):
+    getattr(sst, method)(name)
+    lazy = wrap(oc.open(name, "sst"))
+    with pytest.raises(oc.OutcoreError, match=rf"{name}.*another path, or call \.load"):
+        getattr(lazy, method)(name, mode="w")
+    np.testing.assert_array_equal(oc.open(name, "sst").compute(), sst)
+    getattr(lazy, method)(f"other-{name}", mode="w")
+    getattr(lazy.load(), method)(name, mode="w")
+    key = "in/sst" if isinstance(lazy, xr.DataTree) else None
+    np.testing.assert_array_equal(oc.open(name, key).compute(), sst * 2)
+
+
+def test_only_the_group_that_xarray_would_empty_is_guarded(sst):
+    sst.to_zarr("a.zarr", group="raw")
+    doubled = oc.open("a.zarr", "raw/sst").to_xarray() * 2
+    doubled.to_zarr("a.zarr", group="doubled", mode="w")
+    for target, group in [("a.zarr", "raw"), (zarr.storage.LocalStore("a.zarr"), None)]:
+        with pytest.raises(oc.OutcoreError, match="still to be read"):
+            doubled.to_zarr(target, group=group, mode="w")
+    doubled.to_zarr("a.zarr", group="raw", mode="a")
+    for group in ("raw", "doubled"):
+        np.testing.assert_array_equal(xr.open_zarr("a.zarr", group).sst, sst * 2)
+
+
+def test_the_first_write_of_a_process_is_guarded(sst):
+    sst.to_netcdf("a.nc", engine="scipy")
+    code = "import outcore as oc, xarray; xarray.DataArray(oc.open('a.nc')).to_netcdf('a.nc')"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "still to be read" in done.stderr
+    xr.testing.assert_identical(xr.load_dataarray("a.nc"), sst)

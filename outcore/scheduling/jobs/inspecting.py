@@ -11,6 +11,7 @@ from outcore.base.regions import Coord
 from outcore.scheduling.identity.identify import Identity, digest
 from outcore.scheduling.jobs.outputs import Output
 from outcore.storage.files.location import ZARR_METADATA_NAMES
+from outcore.storage.formats.anndata_tables import list_unreplaced
 from outcore.storage.formats.zarr.joining import Appearance, find_conflict
 from outcore.storage.formats.zarr.nodes import read_node
 from outcore.storage.tiles import metadata
@@ -120,15 +121,22 @@ def _find_obstacle(output: Output) -> str | None:
         return f"is Zarr, and its readers could not open {output.format.name}; use another path"
     if node is None or node.is_tensor:
         return None
-    is_both_anndata = output.annotations.is_anndata and node.encoding == "anndata"
-    if is_both_anndata or (output.key and node.is_saved_around(output.key)):
+    if output.annotations.is_anndata and node.encoding == "anndata":
+        if lost := list_unreplaced(node, output.annotations):
+            return (
+                f"is an AnnData, and a new one would lose its {', '.join(lost)}; to replace only "
+                f"the matrix, save to {location / 'X'} without obs= and var=. Otherwise use "
+                "another path, or delete this one first"
+            )
+        return None
+    if output.key and node.is_saved_around(output.key):
         return None
     members = node.read_members()
     others = [n for n in location.children() if n != output.key and (location / n).is_folder()]
-    if output.key and others:
+    if output.key and (others or node.attributes):
         return (
-            f"also holds {others[0]}, and saving with key= replaces the whole group; to add to "
-            f"the group, save to {output.array} without key="
+            f"also holds {others[0] if others else 'attributes'}, and saving with key= replaces "
+            f"the whole group; to add to the group, save to {output.array} without key="
         )
     is_like_for_like = appearance is Appearance.GROUP
     lost = [

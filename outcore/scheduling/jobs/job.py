@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -15,7 +15,12 @@ from outcore.scheduling.identity.identify import Identity, digest
 from outcore.scheduling.workspace import MANIFEST, SCRATCH_PREFIX, Workspace
 from outcore.storage.files.locate import locate
 from outcore.storage.files.location import JOB_SUFFIX, PARTIAL_SUFFIX, ZARR_METADATA_NAMES, Location
-from outcore.storage.formats.zarr.nodes import update_consolidated
+from outcore.storage.formats.zarr.consolidated import (
+    list_consolidated,
+    lock_groups,
+    update_consolidated,
+    withdraw_consolidated,
+)
 
 TILES_PREFIX = "tiles-"
 
@@ -24,6 +29,12 @@ def describe_process() -> dict[str, Any]:
     """Say which process this is, and that it is alive now."""
     now = datetime.now(UTC).isoformat(timespec="seconds")
     return {"host": socket.gethostname(), "pid": os.getpid(), "updated": now}
+
+
+def _sign(place: Location) -> str | None:
+    """Return a name for what is at `place` now, or None if nothing there is finished."""
+    signature = place.signature(ZARR_METADATA_NAMES)
+    return None if signature is None else digest(signature)
 
 
 class Job(Workspace):
@@ -45,7 +56,11 @@ class Job(Workspace):
         try:
             super().claim()
             self.manifest = self.read()
-            self.was_published_late = "finished" in self.manifest and self._move_into_place()
+            if "finished" in self.manifest:
+                with lock_groups(self._list_places()):
+                    self.was_published_late = self._move_into_place()
+            if self.was_published_late:
+                self._clear_published()
         except BaseException:
             self.release()
             raise
@@ -67,7 +82,7 @@ class Job(Workspace):
             self.update(scratch=str(root / f"{SCRATCH_PREFIX}{uuid.uuid4().hex}"))
         folder = root / self.scratch.folder.name
         if self.manifest.get("scratch") == str(folder):
-            self._scratch = Workspace(folder)  # The manifest omits any credentials in the URL.
+            self._scratch = self._open_scratch(folder)  # The manifest omits a URL's credentials.
 
     @property
     def scratch(self) -> Workspace:
@@ -75,8 +90,12 @@ class Job(Workspace):
         path = self.manifest.get("scratch")
         if path and self._scratch is None:
             folder = locate(path, self.storage_options)
-            self._scratch = Workspace(folder) if folder.name.startswith(SCRATCH_PREFIX) else None
+            self._scratch = self._open_scratch(folder)
         return self._scratch or self
+
+    def _open_scratch(self, folder: Location) -> Workspace | None:
+        is_scratch = folder.name.startswith(SCRATCH_PREFIX)
+        return Workspace(folder, output=str(self.output)) if is_scratch else None
 
     def has_tiles(self) -> bool:
         """Whether any work has been committed."""
@@ -154,43 +173,78 @@ class Job(Workspace):
         )
 
     def _occupant(self) -> str | None:
-        """Return a name for what is at the output now, or None if nothing there is finished."""
-        signature = self.output.signature(ZARR_METADATA_NAMES)
-        return None if signature is None else digest(signature)
+        return _sign(self.output)
 
-    def publish(self, finished: Location) -> None:
-        """Move a finished output into place. If this is cut short, the next `claim` goes on."""
-        replaces = self._occupant()
-        if replaces:
-            finished.sync()  # The old result is given up only for one that is on the disk.
-        record = self.pin if replaces else self.update
-        record(finished=finished.path[len(self.folder.path) + 1 :], replaces=replaces)
-        if not self._move_into_place():
+    def publish(self, finished: Location, named: Location, prepare: Callable[[], None]) -> None:
+        """Move a finished output into place. If this is cut short, the next `claim` goes on.
+
+        `named` is the output as the user named it. `prepare` is called while no other save can
+        change the groups around it.
+        """
+        places = [self.output, named]
+        with lock_groups(places):
+            prepare()
+            fields: dict[str, Any] = {"finished": finished.path[len(self.folder.path) + 1 :]}
+            if named != self.output:
+                fields["link"] = named.path
+            if replaces := self._occupant():
+                self._secure(finished)
+                fields |= {"result": _sign(finished), "withdrawn": list_consolidated(places)}
+            (self.pin if replaces else self.update)(replaces=replaces, **fields)
+            is_moved = self._move_into_place()
+        if not is_moved:
             raise OutputExistsError(f"something else was put at {self.output}; move it and rerun")
+        self._clear_published()
+
+    def _secure(self, finished: Location) -> None:
+        """The old result is given up only for one that a power cut cannot take."""
+        finished.sync()
+        for each in (finished, *finished.parents()):
+            if each.path.startswith(self.folder.path):
+                each.sync_name()
+
+    def _list_places(self) -> list[Location]:
+        """The groups around a link list its target too."""
+        return [self.output, *map(locate, filter(None, [self.manifest.get("link")]))]
 
     def _move_into_place(self) -> bool:
         """Publish the finished output, unless the path now holds what the job may not replace."""
-        name, aside = self.manifest["finished"], self.folder / "replaced"
+        name, replaces = self.manifest["finished"], self.manifest["replaces"]
         if ".." in name.split("/"):
             raise OutputExistsError(f"{self.folder} has a damaged manifest; move the folder away")
-        if self.output.exists():
-            aside.remove()
-        finished = self.folder / name
-        if finished.exists():
-            if self._occupant() in (None, self.manifest["replaces"]):
-                update_consolidated(self.output, hide=True)
-                finished.publish(self.output, aside, ZARR_METADATA_NAMES)
+        finished, places = self.folder / name, self._list_places()
+        # After an exchange, it is the old result that lies here.
+        is_exchanged = replaces and _sign(finished) == replaces != self.manifest.get("result")
+        try:
+            if not finished.exists() or is_exchanged:
+                pass
+            elif self._occupant() in (None, replaces):
+                self._replace_output(finished, places)
             elif not finished.is_published_at(self.output, ZARR_METADATA_NAMES):
                 del self.manifest["finished"]  # The tiles stay, and a rerun needs overwrite=True.
                 self.write(self.manifest)
                 return False
-        update_consolidated(self.output)
+        finally:
+            update_consolidated(places, self.manifest.get("withdrawn", ()))
+        if replaces:
+            self.output.sync_name()
+        return True
+
+    def _replace_output(self, finished: Location, places: list[Location]) -> None:
+        aside = self.folder / "replaced"
+        if self.output.exists():
+            aside.remove()
+            finished.inherit_permissions(self.output)
+        if self.manifest.get("withdrawn"):
+            withdraw_consolidated(places)
+        finished.publish(self.output, aside, ZARR_METADATA_NAMES)
+
+    def _clear_published(self) -> None:
         self._remove_scratch()
         with suppress(PermissionError):  # The result stands, and `remove` warns of what is left.
             self.clear()
         self.manifest, self._owner = {}, None
         self.write({})
-        return True
 
     def _remove_scratch(self) -> None:
         if self.scratch is not self and self.scratch.folder.exists():

@@ -12,7 +12,7 @@ from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.graph.core.node import Node
 from outcore.scheduling.identity.identify import digest
 from outcore.storage.files.location import Location
-from outcore.storage.formats.annotations import Annotations
+from outcore.storage.formats.annotations import Annotations, is_plain_name
 from outcore.storage.formats.registry import ANNDATA, ZARR, ZARR_2, Format, choose_output_format
 from outcore.storage.formats.tables.write import Headings
 from outcore.storage.formats.writers import Destination, Writer
@@ -41,8 +41,6 @@ class Output(Destination):
     def finish(self, tiles: Tiles, notes: Mapping[str, Any], memory: int) -> Location:
         """Complete the output in the job's folder, and return where it is."""
         finished = self.writer.finish(self, tiles, notes, memory)
-        if not self.key:
-            self.annotations.add_members(self.location.parent)
         if not self.writer.is_store:
             # Where the storage has no place for a mark, repeating the job needs overwrite=True.
             array = finished / self.key if self.key else finished
@@ -112,7 +110,7 @@ def output_for(
     if _BUCKET.fullmatch(str(location)):
         raise InvalidArgumentError(f"save: {location} is a whole bucket; add a name for the store")
     takes_key = writer.is_store or annotations.is_anndata
-    if key is not None and not (takes_key and str(key).replace("-", "_").isidentifier()):
+    if key is not None and not (takes_key and is_plain_name(key)):
         raise InvalidArgumentError(f"save: key is {key!r}; give a plain name, and only for Zarr")
     tensor = root.shape, root.dtype, root.sparse
     output = Output(

@@ -36,7 +36,7 @@ from outcore.scheduling.jobs.inspecting import (
 from outcore.scheduling.jobs.job import Job
 from outcore.scheduling.jobs.making import TileMaker, name_tiles
 from outcore.scheduling.jobs.outputs import Output, check_report_outside
-from outcore.scheduling.jobs.status import keep_status
+from outcore.scheduling.jobs.status import is_running, keep_status
 from outcore.scheduling.jobs.upkeep import suspect_tiles
 from outcore.scheduling.planning.fit import Lowered
 from outcore.scheduling.planning.summary import PlanData
@@ -44,7 +44,6 @@ from outcore.scheduling.running.progress import Progress
 from outcore.scheduling.session import Session
 from outcore.scheduling.workspace import scratch_root
 from outcore.storage.files.locate import locate
-from outcore.storage.formats.zarr.nodes import update_consolidated
 from outcore.storage.tiles.layout import Tiles
 from outcore.storage.tiles.store import TileStore
 
@@ -123,6 +122,10 @@ class Saving:
         """
         if not self.job.folder.exists() and isinstance(found := self._inspect(), Done | Foreign):
             return found
+        if "finished" in self.job.read() and is_running(self.job):  # There may be no lock.
+            raise OutputExistsError(
+                f"another running job is moving its result to {self.output.location}; wait for it"
+            )
         self.job.claim()
         return None
 
@@ -215,15 +218,14 @@ class Saving:
         notes = {**self._compute_notes(), "job": origin}
         self._check_inputs()
         finished = self.output.finish(place, notes, memory)
-        # Something else may have been put at the path during the run.
-        if isinstance(
-            found := inspect_output(self.output, self.identity, self.overwrite),
-            Foreign,
-        ):
+        job.publish(finished, self.output.location, self._join_group)
+
+    def _join_group(self) -> None:
+        """Check the path and its group again, since other saves may have changed them meanwhile."""
+        if isinstance(found := inspect_output(self.output, self.identity, self.overwrite), Foreign):
             raise OutputExistsError(found.refusal)
-        job.publish(finished)
-        if self.output.location != job.output:  # The groups around a link list its target too.
-            update_consolidated(self.output.location)
+        if not self.output.key:
+            self.output.annotations.join(self.output.location.parent)
 
     def _seed(self, record: Mapping[str, Any]) -> str:
         """Return what a manifest or a store names its tiles by."""

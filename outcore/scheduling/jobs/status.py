@@ -10,9 +10,8 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
-import psutil
-
 from outcore.base.errors import FormatError, InputChangedError, MissingFileError
+from outcore.base.hosts import is_alive
 from outcore.base.redaction import without_secrets
 from outcore.base.version import __version__
 from outcore.scheduling.jobs.job import Job, describe_process
@@ -87,33 +86,42 @@ def read_status(output: Location, storage_options: Any) -> dict[str, Any]:
             raise MissingFileError(f"there is no job and no result at {output}; check the path")
         status = "damaged" if "damaged" in manifest else "finished"
         return found | {"status": status, "fraction": 1.0, "tiles": None, "resumable": None}
-    note = _read_note(job)
-    if note.get("owner") != manifest.get("owner"):  # An earlier run wrote it.
-        start = manifest.get("adopted")
-        note = {"fraction": note.get("fraction")} | (
-            {"status": "planning", **start} if start else {}
-        )
+    note = _read_latest_note(job, manifest)
     found |= {name: note.get(name) for name in _NOTHING_KNOWN}
     status = note.get("status", "stopped")
-    if status in ("planning", "running") and not _is_alive(note):
+    if status in ("planning", "running") and not _shows_life(note):
         status, found["seconds_left"] = "stopped", None
     is_stale = note.get("is_stale") or manifest["identity"].get("doubt")
     is_resumable = manifest.get("outcore") == __version__ and not is_stale
     return found | {"status": status, "tiles": job.count_tiles(), "resumable": is_resumable}
 
 
+def is_running(job: Job) -> bool:
+    """Whether a run of the job shows signs of life. Where there are no locks, only this tells."""
+    note = _read_latest_note(job, job.read())
+    return note.get("status") in ("planning", "running") and _shows_life(note)
+
+
+def _read_latest_note(job: Job, manifest: dict[str, Any]) -> dict[str, Any]:
+    note = _read_note(job)
+    if note.get("owner") == manifest.get("owner"):
+        return note
+    start = manifest.get("adopted")  # An earlier run wrote the note, or none has yet.
+    return {"fraction": note.get("fraction")} | ({"status": "planning", **start} if start else {})
+
+
 def _read_note(job: Job) -> dict[str, Any]:
     try:
         note = json.loads((job.folder / STATUS).read_bytes())
-    except (FileNotFoundError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, ValueError):
         return {}
     if note["format_version"] > FORMAT_VERSION:
         raise FormatError(f"{job.folder} was made by a newer outcore; upgrade to use it")
     return note
 
 
-def _is_alive(note: dict[str, Any]) -> bool:
-    if note["host"] == socket.gethostname() and not psutil.pid_exists(note["pid"]):
+def _shows_life(note: dict[str, Any]) -> bool:
+    if note["host"] == socket.gethostname() and not is_alive(note["pid"]):
         return False
     silence = datetime.now(UTC) - datetime.fromisoformat(note["updated"])
     return silence.total_seconds() < SILENT_SECONDS

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from outcore.base.errors import FormatError, IntegrityError, JobStoppedError, OutputExistsError
 from outcore.base.regions import Coord
 from outcore.scheduling.jobs.job import Job
+from outcore.scheduling.jobs.status import is_running
 from outcore.scheduling.running.task import retry
-from outcore.scheduling.workspace import SCRATCH_PREFIX, Workspace
+from outcore.scheduling.workspace import SCRATCH_PREFIX, Workspace, find_owner
+from outcore.storage.files.locate import locate
 from outcore.storage.files.location import JOB_SUFFIX, Location
 from outcore.storage.tiles.store import METADATA, TileStore
 
@@ -31,8 +33,7 @@ def verify(store: TileStore, output: Location) -> dict[Coord, str]:
         faults = {
             c: text for c, text in zip(coords, pool.map(find_fault, coords), strict=True) if text
         }
-    if faults:
-        job = Job(output.resolve())
+    if faults and not is_running(job := Job(output.resolve())):
         with suppress(OSError):  # A store on a read-only disk can still be checked.
             try:
                 job.claim()
@@ -80,17 +81,38 @@ def clean(path: Location, storage_options: Any, dry_run: bool) -> Iterator[Lefto
         seen.add(folder.resolve())
         output = folder.parent / folder.name.removesuffix(JOB_SUFFIX)
         workspace = Job(output, storage_options) if is_job else Workspace(folder)
-        if workspace.is_outcores():
-            yield _remove(workspace, dry_run)
+        try:
+            if not workspace.is_outcores():
+                continue
+        except PermissionError:
+            yield Leftover(folder, 0, "left for the user who owns it")
+            continue
+        if find_owner(folder) == "elsewhere" and folder != path:
+            outcome = "left, as another host may be using it; to remove it, clean this very path"
+            yield Leftover(folder, _size(workspace), outcome)
+        else:
+            yield _remove(workspace, storage_options, dry_run)
 
 
-def _remove(workspace: Workspace, dry_run: bool) -> Leftover:
+def _is_in_use(workspace: Workspace, storage_options: Any) -> bool:
+    """A lock would tell too, but servers have none, and a shared disk's may hold on one host."""
+    if isinstance(workspace, Job):
+        return is_running(workspace)
+    if output := workspace.read().get("output"):
+        with suppress(OSError):  # The job's storage may be out of reach from here.
+            return is_running(Job(locate(output, storage_options)))
+    return find_owner(workspace.folder) == "alive"
+
+
+def _remove(workspace: Workspace, storage_options: Any, dry_run: bool) -> Leftover:
     size = _size(workspace)
     try:
         manifest = workspace.read()
         if isinstance(workspace, Job):
             workspace.manifest = manifest
             size += _size(workspace.scratch) if workspace.scratch is not workspace else 0
+        if _is_in_use(workspace, storage_options):
+            return Leftover(workspace.folder, size, "in use")
         # Claiming a job also completes its move into place, which a dry run must not.
         Workspace.claim(workspace) if dry_run else workspace.claim()
         moved = "finished" in manifest and "identity" not in workspace.read()

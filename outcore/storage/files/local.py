@@ -7,7 +7,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any, BinaryIO, Self
@@ -15,9 +15,16 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 
 from outcore.base import buffers
-from outcore.storage.files.descriptors import READ_FLAGS, read_at, sync_path, write_together
+from outcore.storage.files.descriptors import (
+    READ_FLAGS,
+    exchange_paths,
+    read_at,
+    sync_path,
+    write_together,
+)
 from outcore.storage.files.location import PARTIAL_SUFFIX, FillRequest, Location, RangeReader, Stat
-from outcore.storage.files.shared_disk import lock_file
+from outcore.storage.files.permissions import inherit_permissions, make_private_folder
+from outcore.storage.files.shared_disk import lock_file, lock_folder
 
 _RESERVED_FROM = 2**23  # Larger files are written faster if their space is reserved first.
 _PARTS_PER_WRITE = 16
@@ -146,6 +153,10 @@ class LocalLocation(Location):
     def make_folder(self) -> None:
         os.makedirs(self.path, exist_ok=True)
 
+    def make_private_folder(self) -> None:
+        self.parent.make_folder()
+        make_private_folder(self.path)
+
     def put(self, name: str, parts: Iterable[Any], size: int = 0) -> None:
         # This folder itself is never made: a task that outlives its run must leave nothing.
         folder = self.path
@@ -187,6 +198,16 @@ class LocalLocation(Location):
     def lock(self) -> Callable[[], None]:
         return lock_file(self.path)
 
+    def lock_folder(self) -> AbstractContextManager[None]:
+        return lock_folder(self.path)
+
+    def inherit_permissions(self, old: Self) -> None:
+        inherit_permissions(self.path, old.path)
+
+    def sync_name(self) -> None:
+        with suppress(PermissionError):  # A folder may be open for writing, but not for reading.
+            sync_path(self.parent.path)
+
     def sync(self) -> None:
         paths = [self.path]
         for folder, folders, names in os.walk(self.path):
@@ -215,6 +236,8 @@ class LocalLocation(Location):
     def publish(self, target: Self, aside: Self, markers: Collection[str]) -> None:
         # One rename can replace a file by a file, but nothing else.
         if target.exists() and (target.is_folder() or self.is_folder()):
+            if exchange_paths(self.path, target.path):
+                return
             os.rename(target.path, aside.path)
         os.replace(self.path, target.path)
 

@@ -104,7 +104,7 @@ class StoreWriter(Writer):
         metadata.finish(tiles, notes, to.annotations.dims, attributes)
         if not to.key:
             return tiles.location
-        to.annotations.write_group(tiles.location.parent, to.key)
+        to.annotations.write_group(tiles.location.parent)
         return tiles.location.parent
 
 
@@ -221,7 +221,7 @@ class AnnDataWriter(_MatrixWriter):
     def _export(self, to: Destination, store: TileStore, export: Location, memory: int) -> None:
         if to.key:
             write_anndata_csr(store, export / to.key, memory)
-            to.annotations.write_group(export, to.key)
+            to.annotations.write_group(export)
         else:
             group = read_node(to.location.resolve().parent)
             write_anndata_csr(store, export, memory, group.version if group else 3)

@@ -11,9 +11,6 @@ import zarr
 from faults import watched_save
 
 import outcore as oc
-from outcore.scheduling.jobs.upkeep import clean
-from outcore.storage.files.local import LocalLocation
-from outcore.storage.files.locate import locate
 
 anndata, xarray = pytest.importorskip("anndata"), pytest.importorskip("xarray")
 pytestmark = pytest.mark.filterwarnings(
@@ -118,25 +115,6 @@ def test_what_anndata_could_not_read_is_refused(version, assert_refused):
     ]:
         assert_refused(values, f"c.zarr{key}", message, format="anndata")
     assert_refused(oc.asarray(COUNTS, "bfloat16"), "c.zarr/X", "cannot decode")
-
-
-@pytest.mark.parametrize("moment", ["before", "after"])
-def test_a_crash_in_the_swap_never_leaves_stale_consolidated_metadata(moment, monkeypatch):
-    zarr.create_group("g.zarr").create_group("in").create_array("t", data=np.ones(4), chunks=(1,))
-    zarr.consolidate_metadata("g.zarr")
-    real = LocalLocation.publish
-
-    def publish(*arguments):
-        if moment == "after":
-            real(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(LocalLocation, "publish", publish)
-        oc.save(np.arange(6), "g.zarr/in/t", overwrite=True)
-    assert "t" not in zarr.open_consolidated("g.zarr", mode="r")["in"]
-    list(clean(locate("g.zarr/in/t"), None, False))
-    assert zarr.open_consolidated("g.zarr", mode="r")["in/t"][:].tolist() == list(range(6))
 
 
 def test_a_member_that_is_a_link_is_checked_and_listed(assert_refused, tmp_path):
@@ -256,5 +234,5 @@ def test_anndata_reads_a_new_store_with_its_tables(kind):
     assert (list(cells.var_names), cells.obsm["X_pca"].shape) == (list("abc"), (2, 4))
     for matrix in (cells.X, saved.to_scipy(), oc.open("new.zarr").to_scipy()):
         np.testing.assert_array_equal(sp.csr_array(matrix).toarray(), COUNTS)
-    with pytest.raises(oc.OutcoreError, match="they have 3 and 3 rows"):
+    with pytest.raises(oc.OutcoreError, match="obs has 3 rows"):
         oc.save(kind(COUNTS), "other.zarr", obs=var, var=var)

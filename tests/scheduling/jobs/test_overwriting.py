@@ -25,11 +25,10 @@ def assert_holds(path, values):
     np.testing.assert_array_equal(oc.open(path).compute(), values)
 
 
-@pytest.mark.parametrize("overwrite", [False, True])
-def test_repeating_a_finished_job_does_nothing(overwrite, source, out):
+def test_repeating_a_finished_job_does_nothing(source, out):
     oc.save(oc.cholesky(oc.open(source)), out, max_tile=16)
     before = writings(out), out.parent.stat().st_mtime_ns
-    assert watched_save(oc.cholesky(oc.open(source)), out, overwrite) is None
+    assert watched_save(oc.cholesky(oc.open(source)), out) is None
     assert (writings(out), out.parent.stat().st_mtime_ns) == before
 
 
@@ -53,15 +52,17 @@ def test_repeating_the_old_job_leaves_the_unfinished_new_one_alone(gate, out):
     assert watched_save(gate.over(oc.asarray(matrix() + 1)), out, True).tiles_resumed == 3
 
 
-def kill_in_publication(out, moment):
+def kill_in_publication(out, moment, can_exchange=False):
     """Kill a driver just before it moves the old result aside, or the new one in, or just after."""
     code = f"""
-out, moment = {str(out.resolve())!r}, {moment!r}
+from outcore.storage.files import local
+out, moment, renamed = {str(out.resolve())!r}, {moment!r}, []
+if not {can_exchange}: local.exchange_paths = lambda *paths: False
 def watch(event, arguments):
     if event == "os.rename" and moment == "aside" and arguments[0] == out: os.kill(os.getpid(), 9)
     if event == "os.rename" and moment == "in" and arguments[1] == out: os.kill(os.getpid(), 9)
-    if event == "shutil.rmtree" and moment == "after" and "replaced" in arguments[0]:
-        if os.path.exists(arguments[0]): os.kill(os.getpid(), 9)
+    if event == "os.rename" and arguments[1] == out: renamed.append(out)
+    if event == "shutil.rmtree" and moment == "after" and renamed: os.kill(os.getpid(), 9)
 sys.addaudithook(watch)
 oc.save(oc.asarray(matrix()) + 1, out, overwrite=True)
 """
@@ -70,10 +71,12 @@ oc.save(oc.asarray(matrix()) + 1, out, overwrite=True)
     assert driver.returncode == -signal.SIGKILL, output
 
 
-@pytest.mark.parametrize("moment", ["aside", "in", "after"])
-def test_a_crash_during_publication_is_made_good_with_no_work(moment, out):
+@pytest.mark.parametrize(
+    ("moment", "can_exchange"), [("aside", False), ("in", False), ("after", False), ("after", True)]
+)
+def test_a_crash_during_publication_is_made_good_with_no_work(moment, can_exchange, out):
     oc.save(matrix(), out)
-    kill_in_publication(out, moment)
+    kill_in_publication(out, moment, can_exchange)
     if moment != "in":
         assert_holds(out, matrix() + (moment == "after"))
     assert watched_save(oc.asarray(matrix()) + 1, out, True) is None

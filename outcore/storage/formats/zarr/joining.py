@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 from outcore.base.regions import Shape
 from outcore.storage.files.location import Location
-from outcore.storage.formats.zarr.nodes import ZarrNode, read_enclosing, read_node
+from outcore.storage.formats.zarr.nodes import ZarrNode, find_index, read_enclosing, read_node
 
 # The tables whose rows the leading axes of each part of an AnnData must match.
 _ANNDATA_AXES = {
@@ -20,6 +20,7 @@ _ANNDATA_AXES = {
     "raw/X": ("obs", "raw/var"),
     "uns": (),
 }
+_MATRICES = "X", "raw/X"
 
 
 class Appearance(Enum):
@@ -92,23 +93,32 @@ def _find_anndata_conflict(
 ) -> str | None:
     if groups[0].encoding not in (None, "anndata", "dict", "raw"):
         return f"it is inside AnnData's {groups[0].encoding} {groups[0].location}"
-    root = next((each.location for each in groups if each.encoding == "anndata"), None)
+    root, part = _find_anndata_part(location, groups)
     if root is None:
         return None
-    key = location.path[len(root.path) + 1 :]
-    is_matrix = key in ("X", "raw/X")
-    part = key if is_matrix else key.partition("/")[0] if "/" in key else None
     if part not in _ANNDATA_AXES or (appearance is Appearance.GROUP and part != "uns"):
         return "AnnData keeps tensors at X, or directly below layers, obsm, obsp, varm, varp or uns"
+    if part in _MATRICES and len(shape) != 2:
+        return f"AnnData needs a matrix there, and the shape is {shape}"
     wanted = tuple(_count_rows(root / table) for table in _ANNDATA_AXES[part])
     if None not in wanted and shape[: len(wanted)] != wanted:
         return f"AnnData needs a shape that starts with {wanted} there, and this one is {shape}"
     return None
 
 
+def _find_anndata_part(location: Location, groups: list[ZarrNode]) -> tuple[Location | None, str]:
+    """Return the AnnData that holds `location`, if any does, and which part of it that is in."""
+    root = next((each.location for each in groups if each.encoding == "anndata"), None)
+    key = location.path[len(root.path) + 1 :] if root else ""
+    return root, key if key in _MATRICES else key.partition("/")[0] if "/" in key else ""
+
+
+def list_anndata_tables(location: Location) -> list[Location]:
+    """List the tables that name the leading axes of an array at `location` in an AnnData."""
+    root, part = _find_anndata_part(location, read_enclosing(location))
+    return [root / table for table in _ANNDATA_AXES.get(part, ())] if root else []
+
+
 def _count_rows(table: Location) -> int | None:
-    """Return the length of a dataframe's index, which is an array or a group around one."""
-    frame = read_node(table)
-    index = table / str(frame and frame.attributes.get("_index"))
-    node = read_node(index / "values") or read_node(index)
-    return node.shape[0] if node and node.shape else None
+    index = find_index(table)
+    return index.shape[0] if index and index.shape else None

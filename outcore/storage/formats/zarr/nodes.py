@@ -1,9 +1,8 @@
-"""The metadata of the Zarr arrays and groups around an output, and its consolidated copies."""
+"""The metadata of the Zarr arrays and groups around an output."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import dropwhile
@@ -12,8 +11,7 @@ from typing import Any, Literal
 from outcore.storage.files.location import Location
 from outcore.storage.tiles.metadata import find_record
 
-_V3, _V2_COPY = "zarr.json", ".zmetadata"
-NO_MEMBERS = {"kind": "inline", "must_understand": False, "metadata": {}}
+_V3 = "zarr.json"
 
 
 @dataclass(frozen=True)
@@ -75,11 +73,11 @@ class ZarrNode:
 
 def read_node(folder: Location) -> ZarrNode | None:
     """Read the node in `folder`. The result is None if it has no metadata that can be read."""
-    if document := _read_json(folder / _V3):
+    if document := read_json(folder / _V3):
         return ZarrNode(folder, {_V3: document})
     for name in (".zarray", ".zgroup"):
-        if document := _read_json(folder / name):
-            return ZarrNode(folder, {name: document, ".zattrs": _read_json(folder / ".zattrs")})
+        if document := read_json(folder / name):
+            return ZarrNode(folder, {name: document, ".zattrs": read_json(folder / ".zattrs")})
     return None
 
 
@@ -94,51 +92,8 @@ def read_enclosing(location: Location) -> list[ZarrNode]:
     return nodes
 
 
-def update_consolidated(location: Location, hide: bool = False) -> None:
-    """Make the enclosing groups' consolidated metadata describe what is at `location` now.
-
-    Readers trust those copies, and a stale one makes them take new chunks for missing ones. So a
-    member is left out, with `hide`, for as long as it is being replaced.
-    """
-    groups = read_enclosing(location)
-    for depth, group in enumerate(groups):
-        if group.version == 3:
-            name, document = _V3, group.documents[_V3]
-            holder = document.get("consolidated_metadata") or {}
-        else:
-            name = _V2_COPY
-            holder = document = _read_json(group.location / name)
-        if (old := holder.get("metadata")) is None:
-            continue
-        prefix = f"{location.path[len(group.location.path) + 1 :]}/"
-        new = {key: entry for key, entry in old.items() if not f"{key}/".startswith(prefix)}
-        for node in () if hide else (*groups[:depth], *_walk(read_node(location))):
-            new = _entries(node, group) | new
-        if new != old:
-            # zarr expects the members of one group to be listed together.
-            holder["metadata"] = dict(sorted(new.items(), key=lambda e: (e[0].count("/"), e[0])))
-            group.location.put(name, [json.dumps(document, indent=1).encode()])
-
-
-def _walk(node: ZarrNode | None) -> Iterator[ZarrNode]:
-    if node is not None:
-        yield node
-        for member in node.read_members().values():
-            yield from _walk(member)
-
-
-def _entries(node: ZarrNode, group: ZarrNode) -> dict[str, Any]:
-    """Return the entries that stand for `node` in the consolidated metadata of `group`."""
-    key = node.location.path[len(group.location.path) + 1 :]
-    if node.version != group.version:
-        return {}
-    if node.version == 2:
-        return {f"{key}/{name}": document for name, document in node.documents.items()}
-    members = {"consolidated_metadata": NO_MEMBERS} if node.shape is None else {}
-    return {key: node.documents[_V3] | members}
-
-
-def _read_json(file: Location) -> dict[str, Any]:
+def read_json(file: Location) -> dict[str, Any]:
+    """Read a file of metadata. The result is empty if it is missing or damaged."""
     with suppress(
         FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, RecursionError
     ):
@@ -150,3 +105,10 @@ def _read_json(file: Location) -> dict[str, Any]:
 def is_in_anndata(location: Location) -> bool:
     """Whether one of the groups that hold `location` is an AnnData."""
     return any(each.encoding == "anndata" for each in read_enclosing(location))
+
+
+def find_index(table: Location) -> ZarrNode | None:
+    """Find the array of a dataframe's index, which may have a group around it."""
+    frame = read_node(table)
+    index = table / str(frame and frame.attributes.get("_index"))
+    return read_node(index / "values") or read_node(index)
