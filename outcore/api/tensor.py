@@ -14,6 +14,7 @@ from outcore.api.array_methods import ArrayMethods
 from outcore.api.conversion import as_key, as_shape, new_session, to_user
 from outcore.api.dask_collection import DaskCollection
 from outcore.api.operators import Operator
+from outcore.api.xarray_manager import NoticingXarray
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.extras import require
@@ -289,6 +290,7 @@ class Tensor(NDArrayOperatorsMixin, ArrayMethods, DaskCollection):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         return NUMPY_HANDLERS["ufunc"](ufunc, method, inputs, keywords)
 
+    @NoticingXarray
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
         return NUMPY_HANDLERS["function"](function, arguments, keywords)
 

@@ -7,12 +7,15 @@ treats Dask's own arrays as before.
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import dask
 
 from outcore.api.conversion import new_session, to_user
+from outcore.api.dask_collection import DaskCollection
 from outcore.api.xarray_guard import guard_writers, to_guarded_dask
 from outcore.base.regions import band, boxes, index, whole
 from outcore.base.units import MiB
@@ -39,6 +42,21 @@ def _store_tensors(tensors: list[Any], targets: list[Any], regions: list[Any]) -
     sources = computing.persist(new_session("to_zarr", {}), nodes)
     for source, target, region in zip(sources, targets, regions, strict=True):
         _copy_out(source, target, region)
+
+
+class NoticingXarray:
+    """Wraps `__array_function__`, for which xarray looks on every array that it is given.
+
+    A DataArray may be written straight away, and must be guarded by then.
+    """
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
+        if tensor is not None and "xarray" in sys.modules:
+            extend_dask_manager(DaskCollection)
+        return self._method.__get__(tensor, owner)
 
 
 @cache
