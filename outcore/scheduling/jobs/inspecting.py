@@ -12,6 +12,7 @@ from outcore.scheduling.identity.identify import Identity, digest
 from outcore.scheduling.jobs.outputs import Output
 from outcore.storage.files.location import ZARR_METADATA_NAMES
 from outcore.storage.formats.anndata_tables import list_unreplaced
+from outcore.storage.formats.model_folder import FolderWriter
 from outcore.storage.formats.zarr.joining import Appearance, find_conflict
 from outcore.storage.formats.zarr.nodes import read_node
 from outcore.storage.tiles import metadata
@@ -109,6 +110,8 @@ def _find_obstacle(output: Output) -> str | None:
     location = output.location
     if location.is_special():
         return "is not a regular file; use another path"
+    if isinstance(output.writer, FolderWriter):
+        return output.writer.find_obstacle(location)
     if not location.is_folder():
         return _find_file_obstacle(output)
     if not set(location.children()) & set(ZARR_METADATA_NAMES):

@@ -133,6 +133,12 @@ class LocalLocation(Location):
         return sorted(os.listdir(self.path)) if self.is_folder() else []
 
     def list_matches(self) -> list[Self]:
+        # `glob` passes over a folder that it cannot list, and so would lose the files in it.
+        levels = self.path.split("/")
+        for depth in (at for at, level in enumerate(levels) if set(level) & set("*?[")):
+            for folder in glob.iglob("/".join([*levels[:depth], ""]), recursive=True):
+                if not folder.endswith("/lost+found/"):
+                    os.scandir(folder).close()
         return [type(self)(path) for path in sorted(glob.glob(self.path, recursive=True))]
 
     def open(self) -> BinaryIO:
