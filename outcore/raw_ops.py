@@ -410,7 +410,7 @@ def QuantizedMul(
         _convert_quantized(op, x, [QUINT8], min_x, max_x),
         _convert_quantized(op, y, [QUINT8], min_y, max_y),
     )
-    return QuantizedMulOutput(*map(Tensor, quantized.quantized_mul(left, right)))
+    return QuantizedMulOutput(*map(Tensor, quantized.quantized_mul(left, right, wraps=True)))
 
 
 def QuantizeV2(
@@ -443,7 +443,7 @@ def QuantizeV2(
         "ensure_minimum_range": float(ensure_minimum_range),
     }
     if grouping.axis is None:
-        return QuantizedOutput(*map(Tensor, quantized.quantize(*given, **options)))
+        return QuantizedOutput(*map(Tensor, quantized.quantize(*given, False, **options)))
     codes, *bounds = grouped.quantize(*given, grouping.groups, False, **options)
     low, high = (Tensor(unit_axes(each, grouping.bounds_shape)) for each in bounds)
     return QuantizedOutput(Tensor(codes), low, high)

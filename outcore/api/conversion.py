@@ -11,18 +11,17 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from outcore.api.lazy_inputs import MOST_LOADED, is_dask_array, unwrap_lazy
+from outcore.api.lazy_inputs import is_dask_array, unwrap_lazy
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, InvalidIndexError, UnsupportedError
+from outcore.base.redaction import without_secrets
 from outcore.base.regions import Shape
 from outcore.base.sparse_arrays import from_user, is_sparse, to_pydata
 from outcore.display.watching import start_session
-from outcore.graph.array.elementwise import cast
 from outcore.graph.array.rearrange import concatenate
 from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Constant
 from outcore.graph.core.node import Node
-from outcore.graph.origins import Stored
 from outcore.scheduling.options import resolve
 from outcore.scheduling.session import Session
 from outcore.storage.formats.arrays import MemoryArray, MemorySparse
@@ -38,14 +37,10 @@ def as_node(value: TensorLike, op: str) -> Node:
     if hasattr(value, "_as_operand"):
         return value._as_operand(op)
     if isinstance(value, str | os.PathLike) or type(value).__module__.startswith(("zarr", "h5py")):
-        raise UnsupportedError(f"{op}: {value!r} is not a tensor; open its file with oc.open")
+        shown = without_secrets(repr(value), None)
+        raise UnsupportedError(f"{op}: {shown} is not a tensor; open its file with oc.open")
     if isinstance(value, list | tuple) and _holds_tensor(value):
-        stack = _stack(value, op)
-        if stack.size * stack.dtype.itemsize > MOST_LOADED:
-            return stack
-        # A small list is computed now, which keeps the identities of finished jobs.
-        array = np.asarray(value)
-        return Stored(MemoryArray(array), cast(stack, array.dtype))
+        return _stack(value, op)
     if is_dask_array(value := unwrap_lazy(value, op)):
         return Constant(wrap_dask(value))
     if (matrix := from_user(value, op)) is not None:

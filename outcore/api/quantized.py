@@ -45,9 +45,6 @@ class QuantizedTensor(Tensor):
     (2.0, array([2., 0.], dtype=float32))
     """
 
-    axis: int | None = None
-    block_size: int | None = None
-
     def __init__(
         self,
         codes: TensorLike,
@@ -69,8 +66,7 @@ class QuantizedTensor(Tensor):
         self.min_range, self.max_range = (
             Tensor(grouping.convert(each, op)) for each in (min_range, max_range)
         )
-        if axis is not None:  # These count in the identity of a job whose function uses this.
-            self.axis, self.block_size = grouping.axis, grouping.block_size
+        self.axis, self.block_size = grouping.axis, grouping.block_size
 
     def _as_operand(self, op: str) -> Node:
         raise UnsupportedError(f"{op}: the tensor is quantized; use oc.dequantize, or its .codes")
@@ -79,8 +75,6 @@ class QuantizedTensor(Tensor):
         self, codes: Node, axis: int | None, block_size: int | None, bounds: Sequence[Node]
     ) -> Self:
         (low, high), coding = map(Tensor, bounds), (self.mode, self.narrow_range)
-        if axis is None:
-            return type(self)(Tensor(codes), low, high, *coding)
         return type(self)(Tensor(codes), low, high, *coding, axis=axis, block_size=block_size)
 
     def _over(self, node: Node) -> Self:
@@ -150,8 +144,7 @@ class QuantizedTensor(Tensor):
                 f"save: the tensor has {self.min_range.size:,} ranges, and a store holds up to "
                 f"{_MOST_SAVED_RANGES:,}; save its .codes, .min_range and .max_range apart"
             )
-        grouping = () if self.axis is None else (self.axis, self.block_size)
-        return self.mode, self.narrow_range, *grouping
+        return self.mode, self.narrow_range, self.axis, self.block_size
 
     def _notes(self, *bounds: np.ndarray) -> dict[str, Any]:
         scale: dict[str, Any] = {"mode": self.mode, "narrow_range": self.narrow_range}
@@ -224,12 +217,12 @@ def quantize(
     """TensorFlow's QuantizeV2, in the mode that `quantized_mul` needs unless told otherwise.
 
     A bound that is left out is the data's own, which costs one more pass. The range is widened to
-    hold zero, and to a width of `ensure_minimum_range`. That is TensorFlow's 0.01 by default, with
-    a warning if most codes then go unused. NaN gets the lowest code, with a warning.
+    hold zero, and to a width of `ensure_minimum_range` if that is given; TensorFlow's default is
+    0.01. NaN is an error.
 
     With `axis`, each slice along it gets a range, and with `block_size` too, each run of that many
-    elements along it. Such ranges have no least width by default, and for a signed `dtype` they
-    are symmetric: the mode is SCALED, and the range is narrow, so int8 codes go from -127 to 127.
+    elements along it. For a signed `dtype` such ranges are symmetric: the mode is SCALED, and the
+    range is narrow, so int8 codes go from -127 to 127.
 
     >>> oc.quantize([[1.0, -4.0], [0.002, 0.0]], axis=0, dtype="int8").compute()
     array([[  32, -127],
@@ -246,21 +239,21 @@ def quantize(
     mode = ("SCALED" if is_symmetric else "MIN_FIRST") if mode is None else mode
     narrow_range = is_symmetric if narrow_range is None else bool(narrow_range)
     options = {"mode": mode, "round_mode": round_mode, "narrow_range": narrow_range}
-    least = quantized.MINIMUM_RANGE if axis is None else 0
-    width = least if ensure_minimum_range is None else ensure_minimum_range
+    width = 0 if ensure_minimum_range is None else ensure_minimum_range
     if not isinstance(width, numbers.Real) or not 0 <= float(width) < np.inf:
         raise InvalidArgumentError(
             f"quantize: ensure_minimum_range is {width!r}; give a finite number from 0 up"
         )
-    settings = {"dtype": codes, "ensure_minimum_range": float(width), **options}
+    settings: dict[str, Any] = {"dtype": codes, "ensure_minimum_range": float(width), **options}
     ends = (min_range, MIN), (max_range, MAX)
     if grouping.axis is None:
         low, high = (
             reduce(values, extreme) if bound is None else as_bound(bound, "quantize")
             for bound, extreme in ends
         )
-        warns_of = "nan and range" if ensure_minimum_range is None else "nan"
-        parts = quantized.quantize(values, low, high, warns_of, **settings)
+        if ensure_minimum_range is None:  # The kernel then widens only a range that is unusable.
+            settings["ensure_minimum_range"] = None
+        parts = quantized.quantize(values, low, high, True, **settings)
         return _wrap(parts, mode, narrow_range)
     low, high = (
         grouped.reduce_groups(dense(values), extreme, grouping.axis, grouping.block_size)
@@ -296,7 +289,7 @@ def quantized_mul(x: QuantizedTensor, y: QuantizedTensor) -> QuantizedTensor:
     array([ 8., 12.], dtype=float32)
     """
     left, right = (expect_quantized("quantized_mul", each, "MIN_FIRST")._parts for each in (x, y))
-    return _wrap(quantized.quantized_mul(left, right))
+    return _wrap(quantized.quantized_mul(left, right, wraps=False))
 
 
 def requantize(

@@ -13,14 +13,13 @@ from outcore.graph.array.elementwise import Elementwise
 from outcore.graph.array.rearrange import Reshape, group_axes, reshape
 from outcore.graph.array.reduce import Reduce
 from outcore.graph.array.shared_pass import share_passes
-from outcore.graph.array.statistics import merge_variance_passes
 from outcore.graph.array.views import UnitAxes
 from outcore.graph.core.node import Node, ancestors
 
 
 def rewrite(outputs: Sequence[Node]) -> Sequence[Node]:
     """Return nodes with the values of `outputs` that need fewer passes and copies."""
-    for find in (merge_variance_passes, _reduce_first, _fuse_reshapes, share_passes):
+    for find in (_reduce_first, _fuse_reshapes, share_passes):
         outputs = _replace(outputs, find(list(ancestors(outputs))))
     return outputs
 

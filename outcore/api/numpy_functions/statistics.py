@@ -15,14 +15,19 @@ from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array.elementwise import FILL_NAN, elementwise
 from outcore.graph.array.integers import convert_exactly
 from outcore.graph.array.reduce import widest
+from outcore.graph.array.statistics import add_squares
 from outcore.graph.array.views import normal_axes
 from outcore.graph.core.leaves import Full
 from outcore.graph.segments.scan import scan
 from outcore.graph.selection.positions import locate_extreme
 from outcore.kernels.reductions import positions
 from outcore.kernels.reductions.declared import PROD, SUM, Reduction
+from outcore.kernels.reductions.squares import Squares
 
 Function = Callable[..., Tensor]
+
+# This many squares of deviations up to 2e150 add up within the range of float64.
+_LONGEST_UNSCALED = 2**24
 
 
 def _make_scan(reduction: Reduction) -> Function:
@@ -82,16 +87,18 @@ def _nanmean(a: Tensor, axis: Axis = None, dtype: Any = None, *, keepdims: bool 
     return (total / _count_present(a, axis, keepdims)).astype(_find_mean_dtype(a, dtype))
 
 
-def _make_spread(finish: Function) -> Function:
+def _make_spread(op: str, is_root: bool) -> Function:
     def spread(
         a: Tensor, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
     ) -> Tensor:
         x = a.todense()
         deviations = np.where(np.isnan(x), 0, x - _nanmean(a, axis, widest(a.dtype), keepdims=True))
-        squares = (deviations * deviations.conj()).real.sum(axis, keepdims=keepdims)
-        freedom = _count_present(a, axis, keepdims) - ddof
-        variance = np.where(freedom > 0, squares / freedom, np.nan)
-        return finish(variance).astype(real_of(_find_mean_dtype(a, dtype)))
+        # Dividing by a power of four is exact, and keeps a long sum of squares in range.
+        rule = Squares(op, 4.0 ** (a.size.bit_length() // 2), is_root)
+        scaled = Tensor(add_squares(rule, as_node(deviations, op), axis, keepdims))
+        share = (_count_present(a, axis, keepdims) - ddof) / rule.divisor
+        result = np.where(share > 0, scaled / (np.sqrt(share) if is_root else share), np.nan)
+        return asarray(result).astype(real_of(_find_mean_dtype(a, dtype)))
 
     return spread
 
@@ -121,26 +128,44 @@ def _average(a: Any, axis: Axis = None, weights: Any = None, *, keepdims: bool =
             )
         sizes = [size if at in axes else 1 for at, size in enumerate(x.shape)]
         w = w.transpose(np.argsort(axes)).reshape(sizes)
-    w = w.astype(np.result_type(_find_mean_dtype(x, None), w.dtype))
-    return (x * w).sum(axis, keepdims=keepdims) / w.sum(axis, keepdims=keepdims)
+    dtype = np.result_type(_find_mean_dtype(x, None), w.dtype)
+    w = w.astype(widest(dtype))  # In a narrower dtype, the products could leave its range.
+    return ((x * w).sum(axis, keepdims=keepdims) / w.sum(axis, keepdims=keepdims)).astype(dtype)
+
+
+def _join_variables(m: Any, y: Any, rowvar: bool) -> Tensor:
+    parts = [asarray(each) for each in (m, y) if each is not None]
+    if any(each.ndim > 2 for each in parts):
+        raise InvalidArgumentError("cov: an operand has more than two axes; give a matrix")
+    rows = [x.reshape(1, -1) if x.ndim < 2 else x if rowvar else x.T for x in parts]
+    return (asarray(np.concatenate(rows)) if y is not None else rows[0]).todense()
+
+
+def _multiply_deviations(x: Tensor, freedom: float, is_relative: bool) -> Tensor:
+    """Return the covariances of the rows, or of multiples of them if it `is_relative`."""
+    # The means stay in double precision, so that a large one costs no digits.
+    centred = x - x.mean(1, widest(x.dtype), keepdims=True)
+    # Products of two doubles may leave the range, and their sum may if it is very long.
+    is_double = x.dtype == widest(x.dtype)
+    if is_double and is_relative:
+        highest = abs(x).max(1, keepdims=True) if x.size else 1
+        centred = centred / highest
+    elif is_double and x.shape[1] > _LONGEST_UNSCALED:
+        scale = 2.0 ** -((x.shape[1] // _LONGEST_UNSCALED).bit_length() // 2)
+        centred, freedom = centred * scale, freedom * scale**2
+    return (centred @ centred.conj().T / max(0, freedom)).squeeze()
 
 
 def _cov(
     m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None
 ) -> Tensor:
-    parts = [asarray(each) for each in (m, y) if each is not None]
-    if any(each.ndim > 2 for each in parts):
-        raise InvalidArgumentError("cov: an operand has more than two axes; give a matrix")
-    rows = [x.reshape(1, -1) if x.ndim < 2 else x if rowvar else x.T for x in parts]
-    x = (asarray(np.concatenate(rows)) if y is not None else rows[0]).todense()
-    # The means stay in double precision, so that a large one costs no digits.
-    centred = x - x.mean(1, widest(x.dtype), keepdims=True)
-    freedom = x.shape[1] - (int(not bias) if ddof is None else ddof)
-    return (centred @ centred.conj().T / max(0, freedom)).squeeze()
+    x = _join_variables(m, y, rowvar)
+    return _multiply_deviations(x, x.shape[1] - (int(not bias) if ddof is None else ddof), False)
 
 
 def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Tensor:
-    covariance = _cov(x, y, rowvar)
+    rows = _join_variables(x, y, rowvar)
+    covariance = _multiply_deviations(rows, rows.shape[1] - 1, True)
     if not covariance.ndim:
         return covariance / covariance
     deviations = np.sqrt(covariance.diagonal().real)
@@ -166,8 +191,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.nanmin: _make_extreme(Tensor.min, np.inf),
     np.nanmax: _make_extreme(Tensor.max, -np.inf),
     np.nanmean: _nanmean,
-    np.nanvar: _make_spread(asarray),
-    np.nanstd: _make_spread(np.sqrt),
+    np.nanvar: _make_spread("nanvar", is_root=False),
+    np.nanstd: _make_spread("nanstd", is_root=True),
     np.count_nonzero: _count_nonzero,
     np.ptp: _ptp,
     np.average: _average,

@@ -15,12 +15,12 @@ from outcore.base.errors import InvalidArgumentError
 from outcore.base.regions import Region, Shape, ceil_div, extent, volume
 from outcore.graph.array.elementwise import Elementwise, Function
 from outcore.graph.array.indexing import getitem
-from outcore.graph.array.quantized import FLOAT32, Quantized, warn_of_nan
+from outcore.graph.array.quantized import FLOAT32, Quantized, refuse_nan
 from outcore.graph.array.rearrange import concatenate, reshape
 from outcore.graph.array.reduce import reduce
 from outcore.graph.array.views import Needs, dense
 from outcore.graph.core import cost
-from outcore.graph.core.node import Fused, Node, check_field, node
+from outcore.graph.core.node import Fused, Node, node
 from outcore.kernels.quantized import grouped as kernels
 from outcore.kernels.quantized.ops import check_dequantize, quantize_range
 from outcore.kernels.reductions.declared import Reduction
@@ -114,15 +114,15 @@ class _Grouped(Fused):
 class GroupedQuantize(_Grouped):
     """The codes of `operand`."""
 
-    warns: bool = check_field(False)
+    refuses_nan: bool = False
     name = "quantize"
     quantizes = True
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
         (values, low, high), options = blocks, dict(self.options)
         scaling = self._spread(kernels.find_scaling(low, high, **options), region)
-        if self.warns:
-            warn_of_nan(values)
+        if self.refuses_nan:
+            refuse_nan(values)
         out = buffers.empty(extent(region), self.dtype) if out is None else out
         kernels.encode(values, scaling, out, options["mode"], options["round_mode"])
         return out
@@ -143,13 +143,13 @@ class GroupedDequantize(_Grouped):
 
 
 def quantize(
-    x: Node, low: Node, high: Node, groups: Shape, warns: bool, **options: Any
+    x: Node, low: Node, high: Node, groups: Shape, refuses_nan: bool, **options: Any
 ) -> Quantized:
     """Return the codes of float32 `x`, and their ranges. `options` are those of the kernel."""
     quantize_range(0, 1, **options)  # This checks the options.
     settings = tuple(options.items())
     bounds = (Elementwise(_BOUND, (low, high), FLOAT32, (*settings, ("which", i))) for i in (0, 1))
-    codes = GroupedQuantize(dense(x), low, high, groups, options["dtype"], settings, warns)
+    codes = GroupedQuantize(dense(x), low, high, groups, options["dtype"], settings, refuses_nan)
     return Quantized(codes, *bounds)
 
 

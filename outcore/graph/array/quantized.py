@@ -13,7 +13,6 @@ import numpy as np
 
 from outcore.base.dtypes import QUANTIZED, check_dtype
 from outcore.base.errors import InvalidArgumentError
-from outcore.base.warning import warn
 from outcore.graph.array.elementwise import Elementwise, Function
 from outcore.graph.array.reduce import reduce
 from outcore.graph.array.views import dense
@@ -26,45 +25,28 @@ from outcore.kernels.reductions.declared import MAX, MIN
 
 FLOAT32 = np.dtype("float32")
 QUINT8, QINT8, QINT32 = QUANTIZED["quint8"], QUANTIZED["qint8"], QUANTIZED["qint32"]
-MINIMUM_RANGE = 0.01
 
 
-def warn_of_nan(values: np.ndarray) -> None:
-    """Warn if values that are to be quantized hold NaN."""
+def refuse_nan(values: np.ndarray) -> None:
+    """Raise if values that are to be quantized hold NaN."""
     if values.size and np.isnan(values.min()):
-        warn(
-            "quantize: no code stands for NaN, so it becomes the lowest value; replace it first, "
-            "as in oc.where(np.isnan(x), 0, x)"
+        raise InvalidArgumentError(
+            "quantize: the data holds NaN, for which no code stands; replace it first, as in "
+            "oc.where(np.isnan(x), 0, x)"
         )
 
 
-def _quantize_minding_nan(values: np.ndarray, *bounds: Any, **options: Any) -> np.ndarray:
-    warn_of_nan(values)
+def _quantize_numbers(values: np.ndarray, *bounds: Any, **options: Any) -> np.ndarray:
+    refuse_nan(values)
     return kernels.quantize(values, *bounds, **options)
-
-
-def _quantize_minding_range(values: np.ndarray, low: Any, high: Any, **options: Any) -> np.ndarray:
-    # The range is widened to hold zero, and then to TensorFlow's least width.
-    width = max(0.0, float(high)) - min(0.0, float(low))
-    if 0 < width < MINIMUM_RANGE / 4 and options["dtype"] != QINT32:
-        warn(
-            f"quantize: the range [{low:.3g}, {high:.3g}] is widened to TensorFlow's minimum of "
-            f"{MINIMUM_RANGE}, which leaves most codes unused; pass ensure_minimum_range=0"
-        )
-    return _quantize_minding_nan(values, low, high, **options)
 
 
 _loop = partial(Function, compiled=True, uses_out=True)
 _MULTIPLY = _loop("quantized_mul", kernels.quantized_mul, cost.SIMPLE / 2)
 _ADD = _loop("quantized_add", addition.quantized_add)
 _MATMUL_ZERO = Function("quantized_zero", kernels.find_matmul_zero)
-_quantizer = partial(_loop, "quantize", quantizes=True)
-# The three give the same codes and share a name, so a job's identity does not tell them apart.
-_QUANTIZE = {
-    "nothing": _quantizer(kernels.quantize),
-    "nan": _quantizer(_quantize_minding_nan),
-    "nan and range": _quantizer(_quantize_minding_range),
-}
+_QUANTIZE = _loop("quantize", kernels.quantize, quantizes=True)
+_QUANTIZE_NUMBERS = _loop("quantize", _quantize_numbers, quantizes=True)
 _DEQUANTIZE = _loop("dequantize", kernels.dequantize)
 _REQUANTIZE = _loop("requantize", kernels.requantize)
 
@@ -104,14 +86,14 @@ def _check_scalars(op: str, *bounds: Node) -> None:
             raise InvalidArgumentError(f"{op}: a bound has shape {bound.shape}; pass a scalar")
 
 
-def quantized_mul(x: Quantized, y: Quantized) -> Quantized:
+def quantized_mul(x: Quantized, y: Quantized, wraps: bool) -> Quantized:
     """Return the qint32 product of two quint8 tensors, and its range."""
     check_dtype("quantized_mul", "x", x.codes.dtype, [QUINT8])
     check_dtype("quantized_mul", "y", y.codes.dtype, [QUINT8])
     bounds = x.low, x.high, y.low, y.high
     result = _derive_range("quantized_mul", kernels.product_range, *bounds)
     operands = dense(x.codes), dense(y.codes), *bounds
-    return Quantized(Elementwise(_MULTIPLY, operands, QINT32), *result)
+    return Quantized(Elementwise(_MULTIPLY, operands, QINT32, (("wraps", wraps),)), *result)
 
 
 def quantized_add(x: Quantized, y: Quantized) -> Quantized:
@@ -133,18 +115,14 @@ def describe_matmul(a: Quantized, b: Quantized) -> tuple[list[Node], Range]:
     return zeros, _derive_range("QuantizedMatMul", kernels.matmul_range, *bounds)
 
 
-def quantize(
-    x: Node, low: Node, high: Node, warns_of: str = "nothing", **options: Any
-) -> Quantized:
-    """Return the codes of `x`, and their range. `options` are those of the kernel.
-
-    `warns_of` is "nothing", "nan", or "nan and range" to warn of a range that is widened too.
-    """
+def quantize(x: Node, low: Node, high: Node, refuses_nan: bool, **options: Any) -> Quantized:
+    """Return the codes of `x`, and their range. `options` are those of the kernel."""
     check_dtype("quantize", "the input", x.dtype, [FLOAT32])
     kernels.quantize_range(0, 1, **options)  # This checks the options, even if the range is lazy.
     result = _derive_range("quantize", kernels.quantize_range, low, high, **options)
     operands = dense(x), low, high
-    codes = Elementwise(_QUANTIZE[warns_of], operands, options["dtype"], tuple(options.items()))
+    function = _QUANTIZE_NUMBERS if refuses_nan else _QUANTIZE
+    codes = Elementwise(function, operands, options["dtype"], tuple(options.items()))
     return Quantized(codes, *result)
 
 

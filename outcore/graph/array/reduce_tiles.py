@@ -253,6 +253,8 @@ def _count_temporary_bytes(arithmetic: Reducer | Bundle, x: Node) -> int:
     """Bound the bytes that reducing allocates for each element of `x`."""
     steps = arithmetic.steps if isinstance(arithmetic, Bundle) else []
     widened = 32 if any(each.dtype.kind == "c" for each in (x, *steps)) else 16
+    if not _is_simple(arithmetic):
+        widened += 12  # Squares that need scaling take their sizes and masks too.
     copied = 0 if _is_simple(arithmetic) or x.sparse else x.dtype.itemsize
     return widened + copied + sum(s.dtype.itemsize + s.function.temporary_bytes for s in steps)
 

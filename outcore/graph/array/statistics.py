@@ -1,87 +1,64 @@
-"""Variances and norms, composed of reductions and element-wise ops."""
+"""Variances and norms. Their squares are scaled, so any result that the dtype holds is right."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from outcore.base.dtypes import HALVES
+from outcore.base.dtypes import INEXACT, real_of
 from outcore.graph.array.elementwise import cast, ufunc
-from outcore.graph.array.reduce import FLOAT64, Reduce, reduce
-from outcore.graph.array.views import dense, normal_axes, undo_dense
-from outcore.graph.core.node import Node
-from outcore.kernels.reductions.declared import MEAN, SUM
-from outcore.kernels.reductions.moments import MOMENTS
+from outcore.graph.array.reduce import FLOAT64, Reduce, reduce, widest
+from outcore.graph.array.views import dense, normal_axes, unit_axes
+from outcore.graph.core.node import Node, node
+from outcore.kernels.reductions.declared import MEAN
+from outcore.kernels.reductions.moments import Moments
+from outcore.kernels.reductions.squares import Squares
 
 Axis = int | Sequence[int] | None
 
 
+@node
+class SumOfSquares(Reduce):
+    """A reduction of the squares of `operand`, or of its deviations from their mean."""
+
+    reduction: Squares | Moments
+
+    def gradient(self, upstream: Node, position: int) -> Node:
+        rule, x = self.reduction, cast(dense(self.operand), widest(self.operand.dtype))
+        if isinstance(rule, Moments):
+            x = ufunc(np.subtract, x, reduce(x, MEAN, self.axes, keepdims=True))
+        slope = ufunc(np.divide, x, self) if rule.is_root else ufunc(np.multiply, x, 2)
+        return ufunc(np.multiply, ufunc(np.divide, slope, rule.divisor), upstream)
+
+
 def variance(x: Node, axis: Axis, ddof: float, keepdims: bool) -> Node:
-    """Return NumPy's `var`. It is written with two passes, which planning merges into one."""
-    count = math.prod(x.shape[each] for each in normal_axes("var", axis, x.ndim))
-
-    def divide(wide: Node) -> Node:
-        total = _sum_squared_deviations(wide, axis, keepdims)
-        return ufunc(np.divide, total, max(0, count - ddof))
-
-    return _apply_widely(divide, x)
+    """Return NumPy's `var`."""
+    return _measure_spread("var", x, axis, ddof, keepdims)
 
 
 def standard_deviation(x: Node, axis: Axis, ddof: float, keepdims: bool) -> Node:
     """Return NumPy's `std`."""
-    return _apply_widely(lambda wide: ufunc(np.sqrt, variance(wide, axis, ddof, keepdims)), x)
+    return _measure_spread("std", x, axis, ddof, keepdims)
 
 
 def norm(x: Node, axes: Sequence[int], keepdims: bool) -> Node:
     """Return the Euclidean norm over `axes`."""
-
-    def measure(wide: Node) -> Node:
-        squares = ufunc(np.square, ufunc(np.absolute, wide))
-        return ufunc(np.sqrt, reduce(squares, SUM, axes, keepdims))
-
-    return _apply_widely(measure, cast(x, FLOAT64) if x.dtype.kind in "biu" else x)
+    return add_squares(Squares("norm", 1, is_root=True), x, axes, keepdims)
 
 
-def _apply_widely(statistic: Callable[[Node], Node], x: Node) -> Node:
-    """Work out a statistic of 16-bit floats in float64, where their squares cannot overflow."""
-    return cast(statistic(cast(x, FLOAT64)), x.dtype) if x.dtype in HALVES else statistic(x)
+def add_squares(rule: Squares | Moments, x: Node, axis: Axis, keepdims: bool) -> Node:
+    """Reduce `x` by `rule`, to a real float."""
+    axes = tuple(sorted(normal_axes(rule.name, axis, x.ndim)))
+    dtype = real_of(x.dtype) if x.dtype in INEXACT else FLOAT64
+    remaining = tuple(size for at, size in enumerate(x.shape) if at not in axes)
+    if not axes:  # Each element is then a group of its own.
+        x, axes, keepdims = unit_axes(dense(x), (*x.shape, 1)), (x.ndim,), False
+    kept = SumOfSquares(x, rule, axes, dtype)
+    return kept if keepdims else unit_axes(kept, remaining)
 
 
-def _sum_squared_deviations(x: Node, axis: Axis, keepdims: bool) -> Node:
-    deviations = ufunc(np.absolute, ufunc(np.subtract, dense(x), reduce(x, MEAN, axis, True)))
-    return reduce(ufunc(np.multiply, deviations, deviations), SUM, axis, keepdims)
-
-
-def merge_variance_passes(order: Sequence[Node]) -> dict[Node, Node]:
-    """Map each two-pass sum of squared deviations in a graph to its one-pass form."""
-    replacements: dict[Node, Node] = {}
-    for each in order:
-        if isinstance(each, Reduce) and (data := _find_deviating(each.operand)) is not None:
-            for x in {data, undo_dense(data)}:
-                fits = x.shape == each.operand.shape and x.dtype not in HALVES
-                if fits and _is_same(each, _sum_squared_deviations(x, each.axes, True)):
-                    replacements[each] = Reduce(x, MOMENTS, each.axes, each.dtype)
-    return replacements
-
-
-def _find_deviating(squares: Node) -> Node | None:
-    """Return `x` if `squares` has the form `abs(x - ...) * ...`."""
-    for name in ("multiply", "absolute", "subtract"):
-        if squares.name != name or not squares.inputs:
-            return None
-        squares = squares.inputs[0]
-    return squares
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    """Whether two nodes, or two of their arguments, are written alike."""
-    if a is b or type(a) is not type(b):
-        return a is b
-    if isinstance(a, Node):
-        return _is_same(tuple(a.arguments().values()), tuple(b.arguments().values()))
-    if isinstance(a, tuple):
-        return len(a) == len(b) and all(map(_is_same, a, b))
-    return bool(a == b)
+def _measure_spread(op: str, x: Node, axis: Axis, ddof: float, keepdims: bool) -> Node:
+    count = math.prod(x.shape[each] for each in normal_axes(op, axis, x.ndim))
+    return add_squares(Moments(op, float(max(0, count - ddof)), op == "std"), x, axis, keepdims)

@@ -22,6 +22,7 @@ ROUND_MODES = ("HALF_AWAY_FROM_ZERO", "HALF_TO_EVEN")
 _FLOAT32 = np.dtype("float32")
 _QUINT8, _QINT8, _QINT32 = QUANTIZED["quint8"], QUANTIZED["qint8"], QUANTIZED["qint32"]
 _ZERO, _LARGEST = float32(0), np.finfo(float32).max
+_WIDTH_OF_ZEROS = float32(0.01)  # A factor of `quantized_mul` must have some width.
 
 
 @np.errstate(all="ignore")
@@ -57,8 +58,9 @@ def quantized_mul(
     min_y: Bound,
     max_y: Bound,
     out: np.ndarray | None = None,
+    wraps: bool = True,
 ) -> np.ndarray:
-    """Return the qint32 product of two quint8 arrays, broadcast as in NumPy. Overflow wraps."""
+    """Return the qint32 product of two quint8 arrays, broadcast as in NumPy."""
     from outcore.kernels.quantized import loops
 
     x_zero = _code_of_zero(*check_factor_range("x", min_x, max_x))
@@ -72,6 +74,8 @@ def quantized_mul(
             f"quantized_mul: shapes {x.shape} and {y.shape} do not broadcast; "
             "each pair of trailing sizes must be equal, or one of them 1"
         ) from None
+    if not wraps and _find_reach(x_zero) * _find_reach(y_zero) >= 2**31:
+        _check_products(x, y, x_zero, y_zero)
     out = _prepare_output("quantized_mul", out, shape, _QINT32)
     for pieces in loops.cut_flat_pieces([x, y], out, _QINT32):
         loops.multiply(*pieces, x_zero, y_zero)
@@ -87,7 +91,7 @@ def quantize_range(
     mode: str,
     round_mode: str,
     narrow_range: bool,
-    ensure_minimum_range: float,
+    ensure_minimum_range: float | None,
 ) -> Range:
     """Return the bounds of `quantize`'s result."""
     options = np.dtype(dtype), mode, round_mode, narrow_range, ensure_minimum_range
@@ -104,7 +108,7 @@ def quantize(
     mode: str,
     round_mode: str,
     narrow_range: bool,
-    ensure_minimum_range: float,
+    ensure_minimum_range: float | None,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """Return the saturated codes of float32 `values`. NaN gets the lower bound's code, or less."""
@@ -234,6 +238,21 @@ def _round(value: Any) -> Any:
     return whole + np.sign(value) if abs(value - whole) >= 0.5 else whole
 
 
+def _find_reach(zero: int) -> int:
+    """Return how far a quint8 code can be from the code of zero."""
+    return max(abs(zero), abs(255 - zero))
+
+
+def _check_products(x: np.ndarray, y: np.ndarray, x_zero: int, y_zero: int) -> None:
+    with np.nditer([x, y], ["buffered", "external_loop", "zerosize_ok"]) as pieces:
+        for a, b in pieces:
+            if abs((a - float64(x_zero)) * (b - float64(y_zero)) + 0.5).max() > 2**31:
+                raise InvalidArgumentError(
+                    "quantized_mul: a product does not fit qint32, because the ranges lie far from "
+                    "zero; quantize again, as in oc.quantize(oc.dequantize(x))"
+                )
+
+
 def _code_of_zero(lo: float32, hi: float32) -> int:
     return -int(_round(float64(lo) * (256 / (float64(hi - lo) * (256 / 255)))))
 
@@ -245,7 +264,7 @@ def _quantize_scaling(
     mode: str,
     round_mode: str,
     narrow_range: bool,
-    ensure_minimum_range: float,
+    ensure_minimum_range: float | None,
 ) -> tuple[float32, float32, float32]:
     """Return the final bounds, and the number of codes in a unit."""
     check_dtype("quantize", "the output dtype", dtype, QUANTIZED.values())
@@ -253,10 +272,15 @@ def _quantize_scaling(
     round_modes = ROUND_MODES if mode == "SCALED" else ROUND_MODES[:1]
     _check_choice("quantize", f"round_mode in {mode} mode", round_mode, round_modes)
     given_lo, given_hi = _check_order("quantize", min_range, max_range)
-    least_width = max(float32(1), abs(given_lo), abs(given_hi)) * float32(ensure_minimum_range)
+    lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
+    if ensure_minimum_range is not None:
+        least_width = max(float32(1), abs(given_lo), abs(given_hi)) * float32(ensure_minimum_range)
+    elif given_lo or given_hi:  # With a smaller step, the codes in a unit would overflow.
+        least_width = (highest - lowest) * np.finfo(float32).smallest_normal
+    else:
+        least_width = _WIDTH_OF_ZEROS
     lo = min(_ZERO, given_lo)
     hi = max(_ZERO, given_hi, lo + least_width)
-    lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
     if mode != "SCALED":
         return lo, hi, float32((highest - lowest) / float64(hi - lo))
     bottom, top = float32(lowest + int(narrow_range)), float32(highest)
