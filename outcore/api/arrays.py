@@ -9,11 +9,12 @@ import numpy as np
 import scipy.sparse as sp
 
 from outcore.api.conversion import TensorLike, as_node, as_nodes, as_operand, to_user
+from outcore.api.locality import check_blockwise, check_pairwise, shape_sample
 from outcore.api.tensor import Tensor
 from outcore.api.tracing import pull_back
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
-from outcore.base.sparse_arrays import from_user
+from outcore.base.sparse_arrays import from_user, is_sparse
 from outcore.graph.array import elementwise, rearrange
 from outcore.graph.array.custom import MapBlocks, Pairwise, make_up_arguments
 from outcore.graph.array.views import broadcast_shape, dense, normal_axes
@@ -84,8 +85,8 @@ def pairwise(
     """The matrix of `function` over the rows of `x` and of `y`, which defaults to `x`.
 
     `function(a, b, *params)` gets `m` rows of `x` and `n` rows of `y`, and returns an `m` by `n`
-    array. Tiles are made when they are needed, so the matrix is not stored. Without `dtype`,
-    `function` is tried once on made-up points.
+    array. Tiles are made when they are needed, so the matrix is not stored. `function` is tried on
+    made-up points, to find its `dtype` and to refuse it if an entry depends on a third point.
 
     `oc.grad` reaches `params` and the points by calling `function` with tensors for those that it
     wants. If that cannot work, give `derivative(a, b, *params)`. For each of its arguments it
@@ -118,6 +119,7 @@ def pairwise(
     if dtype is None:
         dtype = np.asarray(_try_on(op, function, make_up_arguments(operands))).dtype
     dtype = as_dtype(dtype, op)
+    check_pairwise(function, operands)
     return Tensor(Pairwise(function, left, right, dtype, tuple(given), derivative, pull_back))
 
 
@@ -131,7 +133,8 @@ def map_blocks(
 
     outcore chooses the blocks, so the result must not depend on where they are cut; those axes
     along which it does go in `whole_axes`. Blocks are read-only, and pydata/sparse arrays if the
-    tensor is sparse. In that case, or without `dtype`, `function` is tried on a block of ones.
+    tensor is sparse. In that case, or without `dtype`, `function` is tried on made-up blocks, and
+    refused if their cuts change its values.
 
     >>> oc.map_blocks(np.sort, [[2, 1], [4, 3]], whole_axes=1).compute()
     array([[1, 2],
@@ -148,13 +151,13 @@ def map_blocks(
         )
         sparse = from_user(sample, "map_blocks") is not None
         dtype = dtype or (sample if sparse else np.asarray(sample)).dtype
+        check_blockwise(function, operands, axes)
     kinds = tuple(each.sparse for each in operands)
     return Tensor(MapBlocks(function, operands, as_dtype(dtype, "map_blocks"), axes, sparse, kinds))
 
 
 def _make_ones(x: Node, whole_axes: Sequence[int], ndim: int) -> Any:
-    sizes = enumerate(x.shape, ndim - x.ndim)
-    block = np.ones([n if a in whole_axes and n <= 2**20 else min(n, 2) for a, n in sizes], x.dtype)
+    block = np.ones(shape_sample(x, whole_axes, ndim, 2), x.dtype)
     return to_user(sp.csr_array(block)) if x.sparse else block
 
 
@@ -165,18 +168,23 @@ def _try_on(op: str, function: Callable[..., Any], samples: Sequence[Any]) -> An
         with np.errstate(all="ignore"):
             return function(*samples)
     except Exception as error:
+        advice = "or pass dtype= if it takes only real values"
+        if any(map(is_sparse, samples)):
+            advice = "or call .todense() on the input if it takes no sparse block"
         raise InvalidArgumentError(
-            f"{op}: the function raised {error!r} on a small sample; mend it, or pass dtype="
+            f"{op}: the function raised {error!r} on a small sample; mend it, {advice}"
         ) from error
 
 
-def grad(y: Tensor, xs: Sequence[Tensor], upstream: TensorLike = None) -> list[Tensor]:
+def grad(
+    y: Tensor, xs: Sequence[Tensor], upstream: TensorLike = None, *, allow_unused: bool = False
+) -> list[Tensor]:
     """The lazy gradient of `(y * upstream).sum()` with respect to each of `xs`.
 
     It flows through `persist` and `oc.save` for as long as the tensors that they returned are in
-    use, and reads their stored values. A tensor that `y` was not computed from gets zeros, with a
-    warning. A user's function must not capture a tensor that depends on `xs`; `pairwise` takes
-    such tensors in `params`.
+    use, and reads their stored values. A tensor that `y` was not computed from is an error, or gets
+    zeros with `allow_unused`. A user's function must not capture a tensor that depends on `xs`;
+    `pairwise` takes such tensors in `params`.
 
     >>> x = oc.asarray([1.0, 2.0])
     >>> oc.grad((x * x).sum(), [x])[0].compute()
@@ -188,4 +196,5 @@ def grad(y: Tensor, xs: Sequence[Tensor], upstream: TensorLike = None) -> list[T
             "grad: y and xs must be tensors; wrap each array with oc.asarray before you use it"
         )
     seed = None if upstream is None else as_node(upstream, "grad")
-    return [Tensor(each) for each in gradients(as_node(y, "grad"), as_nodes("grad", *xs), seed)]
+    found = gradients(as_node(y, "grad"), as_nodes("grad", *xs), seed, allow_unused)
+    return [Tensor(each) for each in found]

@@ -22,6 +22,9 @@ from outcore.graph.array.rearrange import concatenate
 from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Constant
 from outcore.graph.core.node import Node
+from outcore.graph.origins import Detached
+from outcore.graph.selection.gaps import IdsWithGaps
+from outcore.scheduling.dask_export import find_exported
 from outcore.scheduling.options import resolve
 from outcore.scheduling.session import Session
 from outcore.storage.formats.arrays import MemoryArray, MemorySparse
@@ -42,7 +45,8 @@ def as_node(value: TensorLike, op: str) -> Node:
     if isinstance(value, list | tuple) and _holds_tensor(value):
         return _stack(value, op)
     if is_dask_array(value := unwrap_lazy(value, op)):
-        return Constant(wrap_dask(value))
+        data, lineages = wrap_dask(value), find_exported(value)
+        return Detached(data, lineages) if lineages else Constant(data)
     if (matrix := from_user(value, op)) is not None:
         return unit_axes(Constant(MemorySparse(matrix)), tuple(map(int, value.shape)))
     if np.ma.isMaskedArray(value):
@@ -94,6 +98,7 @@ def as_nodes(op: str, *values: TensorLike) -> list[Node]:
 def as_index_array(value: Any) -> np.ndarray:
     """Return indices or a mask as a NumPy array. A tensor is computed now, for its shape's sake."""
     is_lazy = hasattr(value, "_as_operand") or is_dask_array(value)
+    marks_missing = hasattr(value, "_marks_missing") or isinstance(value, IdsWithGaps)
     value = value.compute() if is_lazy else value
     if np.ma.is_masked(value):
         raise UnsupportedError("an index is a masked array; call .filled() on it first")
@@ -104,7 +109,7 @@ def as_index_array(value: Any) -> np.ndarray:
         raise InvalidIndexError(
             f"an index is an array of {array.dtype}; give integers, or booleans for a mask"
         )
-    return array
+    return array.view(IdsWithGaps) if marks_missing and array.min(initial=0) < 0 else array
 
 
 def as_key(key: Any) -> list[Any]:
@@ -119,7 +124,9 @@ def as_key(key: Any) -> list[Any]:
 
 
 def _as_scalar(item: Any) -> Any:
-    return item[()] if isinstance(item, np.ndarray) else item
+    if hasattr(item, "_marks_missing") or isinstance(item, IdsWithGaps):
+        item = as_index_array(item)
+    return item[()] if isinstance(item, np.ndarray) and type(item) is not IdsWithGaps else item
 
 
 def as_integer(value: Any, op: str, what: str, least: int | None = None) -> int:

@@ -16,7 +16,6 @@ import numpy as np
 from outcore.api.tensor import Tensor
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import index, whole
-from outcore.base.warning import collect_warnings
 from outcore.graph.array.custom import protect
 from outcore.graph.array.elementwise import Elementwise, cast, ufunc, where
 from outcore.graph.array.reduce import Reduce
@@ -84,8 +83,7 @@ def _trace(
         found = [traced := result._node if isinstance(result, Tensor) else constant(result)]
         if upstream is not None:
             traced = _guard_roots(cast(traced, np.result_type(traced.dtype, upstream.dtype)))
-            with collect_warnings():  # An argument that is not used rightly gets zeros.
-                found = gradients(traced, list(wanted.values()), constant(upstream))
+            found = gradients(traced, list(wanted.values()), constant(upstream), allow_unused=True)
     except Exception as error:
         needs_value = str(error).startswith("compile:")
         reason = "it turns a tensor into a number or an array" if needs_value else repr(error)

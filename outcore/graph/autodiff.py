@@ -9,24 +9,27 @@ from functools import reduce as fold_left
 import numpy as np
 
 from outcore.base.dtypes import INEXACT, check_dtype
-from outcore.base.errors import InputChangedError, UnsupportedError
-from outcore.base.warning import warn
+from outcore.base.errors import InputChangedError, InvalidArgumentError, UnsupportedError
 from outcore.graph.array.captures import find_captured
 from outcore.graph.array.elementwise import cast, ufunc
 from outcore.graph.array.reduce import reduce
 from outcore.graph.array.views import broadcast_to, dense, unit_axes, zeros_like
-from outcore.graph.cancelling import merge_pair
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.node import Node, ancestors
 from outcore.graph.linalg.cholesky.gradient import differentiate_matrix
 from outcore.graph.linalg.cholesky.op import Cholesky
-from outcore.graph.origins import Forgotten, Lineage, Stored
+from outcore.graph.origins import Detached, Forgotten, Lineage, Stored, Unchanged
 from outcore.kernels.reductions.declared import SUM
+from outcore.storage.source import Data
 
 _FORGOTTEN = (
     "grad: the gradient needs a tensor of shape {} that persist or save returned, and that is no "
     "longer in use or is only a copy; keep it in a variable until grad has been called. To treat "
     "a stored tensor as a constant, use oc.asarray(t.compute()), or oc.open(path) after a save"
+)
+_DETACHED = (
+    "grad: y depends on xs through a Dask array, which has no gradient; use the tensor itself in "
+    "place of its to_dask(). To treat it as a constant, use oc.asarray(t.compute())"
 )
 _CAPTURED = (
     "grad: the function given to {} uses a tensor that depends on xs, and has no gradient for it; "
@@ -34,7 +37,7 @@ _CAPTURED = (
 )
 
 
-def gradients(y: Node, xs: Sequence[Node], upstream: Node | None) -> list[Node]:
+def gradients(y: Node, xs: Sequence[Node], upstream: Node | None, allow_unused: bool) -> list[Node]:
     """The gradient of `(y * upstream).sum()` with respect to each of `xs`."""
     for what, each in (("y", y), *((f"xs[{i}]", x) for i, x in enumerate(xs))):
         check_dtype("grad", what, each.dtype, INEXACT)
@@ -42,10 +45,11 @@ def gradients(y: Node, xs: Sequence[Node], upstream: Node | None) -> list[Node]:
     seed = Full(y.shape, y.dtype, 1) if upstream is None else dense(upstream)
     totals = trace.propagate(broadcast_to(cast(seed, y.dtype), y.shape))
     for position, x in enumerate(xs):
-        if x not in trace.order and not Lineage([y]).includes_any({x}):
-            warn(
-                f"grad: y was not computed from xs[{position}], so its gradient is zero. Pass the "
-                "very tensor that y was built from: writing v[0] twice makes two tensors"
+        if not (allow_unused or x in trace.order or Lineage([y]).includes_any({x})):
+            raise InvalidArgumentError(
+                f"grad: y was not computed from xs[{position}]. Pass the very tensor that y was "
+                "built from, as writing v[0] twice makes two tensors; or pass allow_unused=True "
+                "for a gradient of zeros"
             )
     return trace.restore_values([totals.get(x) or zeros_like(x) for x in xs])
 
@@ -70,23 +74,17 @@ class _Trace:
 
     def _find_operands(self, each: Node) -> Sequence[Node]:
         if not isinstance(each, Stored) or not each.lineage.includes_any(self.wanted):
-            return [self._step_over_pairs(operand) for operand in each.inputs]
+            return each.inputs
         if each not in self.origins:
             self.origins[each] = each.rebuild_origin()
         return [self.origins[each]]
-
-    def _step_over_pairs(self, each: Node) -> Node:
-        """Skip pairs that cancel and are not wanted, so that a gradient keeps its identity."""
-        while (merged := merge_pair(each)) is not each and merged is each.inputs[0].inputs[0]:
-            if each in self.wanted or each.inputs[0] in self.wanted:
-                break
-            each = merged
-        return each
 
     def _explain_obstacle(self, each: Node) -> str | None:
         """The error for a node that depends on a wanted one in a way that cannot be followed."""
         if each.dtype not in INEXACT:
             return None
+        if isinstance(each, Detached) and each.lineage.includes_any(self.wanted):
+            return _DETACHED
         if isinstance(each, Forgotten) and each.lineage.includes_any(self.wanted):
             return _FORGOTTEN.format(each.shape)
         if (captured := find_captured(each)) and Lineage(captured).includes_any(self.wanted):
@@ -107,7 +105,7 @@ class _Trace:
             operands = {
                 at: operand
                 for at in each.select_differentiated(self.wanted)
-                if (operand := self._step_over_pairs(each.inputs[at])) in self.on_path
+                if (operand := each.inputs[at]) in self.on_path
             }
             shares = self._pull_back(each, total, list(operands)) if operands else ()
             for operand, share in zip(operands.values(), shares, strict=True):
@@ -132,10 +130,13 @@ class _Trace:
         """`results`, reading the files of forgotten tensors. Raises if a needed value has gone."""
         needed = set(ancestors(results))
         files: dict[Node, Node] = {}
+        arrays: dict[tuple[Data, str], None] = {}
         for stored, origin in self.origins.items():
             assert isinstance(stored, Stored)
             for each in needed.intersection(ancestors([origin])):
                 data = getattr(each, "data", None)
+                if data is not None and data in stored.fingerprints:
+                    arrays[data, stored.fingerprints[data]] = None
                 if data is not None and data.location and data.label == stored.data.label:
                     raise InputChangedError(
                         f"grad: the gradient needs the values that {data.label} held before it "
@@ -145,7 +146,8 @@ class _Trace:
                     if (reopened := each.reopen()) is None:
                         raise UnsupportedError(_FORGOTTEN.format(each.shape))
                     files[each] = reopened
-        return _substitute(results, files)
+        restored = _substitute(results, files)
+        return [Unchanged(each, tuple(arrays)) for each in restored] if arrays else restored
 
 
 def _substitute(roots: Sequence[Node], replacements: dict[Node, Node]) -> list[Node]:

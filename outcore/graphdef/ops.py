@@ -9,14 +9,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import special
 
 from outcore import raw_ops
 from outcore.api.arrays import relu
 from outcore.api.conversion import as_shape
 from outcore.api.tensor import Tensor
-from outcore.base.dtypes import INEXACT, NUMERIC, REAL, as_dtype, check_dtype
-from outcore.base.errors import FormatError, UnsupportedError
+from outcore.base.dtypes import INEXACT, NUMERIC, REAL, as_dtype, check_dtype, widen
+from outcore.base.errors import FormatError, InvalidArgumentError, UnsupportedError
 from outcore.graph.core.leaves import Constant
+from outcore.graphdef import activations
 from outcore.graphdef.attributes import Attributes
 from outcore.graphdef.constants import decode_tensor
 from outcore.scheduling.disks import name_io_errors
@@ -45,9 +47,11 @@ class Op(NamedTuple):
 
 # Each type attribute states the dtype of the input at this position.
 _TYPED_INPUT = {"T": 0, "Ta": 0, "T1": 0, "Tinput": 0, "SrcT": 0}
-_TYPED_INPUT |= {"Tb": 1, "T2": 1, "Tindices": 1, "Tnumsegments": 2}
+_TYPED_INPUT |= {"Tb": 1, "T2": 1, "Tindices": 1, "Tshape": 1, "Tnumsegments": 2}
 # Each annotation in raw_ops corresponds to a field of AttrValue.
 _KINDS = {"bool": "b", "int": "i", "float": "f", "str": "s", "Any": "type"}
+_MOST_AXES = 64
+_FLOATS = tuple(dtype for dtype in INEXACT if dtype in REAL)
 _ELEMENTWISE: dict[str, tuple[Any, Sequence[np.dtype]]] = {
     "Add": (np.add, NUMERIC),
     "AddV2": (np.add, NUMERIC),
@@ -63,6 +67,19 @@ _ELEMENTWISE: dict[str, tuple[Any, Sequence[np.dtype]]] = {
     "Log": (np.log, INEXACT),
     "Tanh": (np.tanh, INEXACT),
     "Relu": (relu, REAL),
+    "Abs": (np.absolute, REAL),
+    "Pow": (np.power, INEXACT),
+    "Rsqrt": (lambda x: 1 / np.sqrt(x), INEXACT),
+    "Erf": (special.erf, _FLOATS),
+    "Erfc": (special.erfc, _FLOATS),
+    "Sigmoid": (special.expit, _FLOATS),
+    "Relu6": (activations.relu6, REAL),
+    "Elu": (activations.elu, _FLOATS),
+    "Selu": (activations.selu, _FLOATS),
+    "Softplus": (activations.softplus, _FLOATS),
+    "Softsign": (activations.softsign, _FLOATS),
+    "Softmax": (activations.softmax, _FLOATS),
+    "LogSoftmax": (activations.log_softmax, _FLOATS),
 }
 
 
@@ -108,7 +125,36 @@ def _apply_elementwise(function: Any, allowed: Sequence[np.dtype], call: Call) -
     check_dtype(call.op, "the input", first, allowed)
     if first != last:
         raise UnsupportedError(f"the inputs are {first} and {last}; cast one of them")
-    return function(*call.inputs).astype(first)
+    # An op of several steps rounds only once.
+    return function(*(each.astype(widen(first)) for each in call.inputs)).astype(first)
+
+
+def _add_bias(call: Call) -> Tensor:
+    (x, bias), layout = call.inputs, call.attributes.get("data_format", "s", "NHWC")
+    if layout not in ("NHWC", "NCHW"):
+        raise FormatError(f"data_format is {layout!r}; give 'NHWC' or 'NCHW'")
+    axis = 1 if layout == "NCHW" else x.ndim - 1
+    if x.ndim < 2 or bias.shape != (x.shape[axis],):
+        raise InvalidArgumentError(
+            f"the shapes are {x.shape} and {bias.shape}; give at least a matrix, and one bias for "
+            "each channel"
+        )
+    aligned = bias.reshape(*bias.shape, *[1] * (x.ndim - 1 - axis))
+    return _apply_elementwise(np.add, NUMERIC, call._replace(inputs=(x, aligned)))
+
+
+def _leaky_relu(call: Call) -> Tensor:
+    function = partial(activations.leaky_relu, alpha=call.attributes.get("alpha", "f", 0.2))
+    return _apply_elementwise(function, _FLOATS, call)
+
+
+def _reshape(call: Call) -> Tensor:
+    x, shape = call.inputs
+    if shape.ndim > 1 or shape.size > _MOST_AXES:
+        raise InvalidArgumentError(
+            f"the new shape has the shape {shape.shape}; give a short vector"
+        )
+    return x.reshape(shape.compute().tolist())
 
 
 def _cast(call: Call) -> Tensor:
@@ -154,6 +200,9 @@ OPS: dict[str, Op] = {
         name: Op(getattr(function, "nin", 1), partial(_apply_elementwise, function, allowed))
         for name, (function, allowed) in _ELEMENTWISE.items()
     },
+    "BiasAdd": Op(2, _add_bias),
+    "LeakyRelu": Op(1, _leaky_relu),
+    "Reshape": Op(2, _reshape),
     "Cast": Op(1, _cast),
     "Const": Op(0, _decode_const),
     "Identity": Op(1, lambda call: call.inputs[0]),

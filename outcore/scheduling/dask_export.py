@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import uuid
+import weakref
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import fused_behind, materialize
 from outcore.graph.core.node import Node, Stage
 from outcore.graph.core.reader import Reader
+from outcore.graph.origins import Lineage
 from outcore.scheduling.identity.identify import inputs_of
 from outcore.scheduling.leases import GraphLease
 from outcore.scheduling.lowering import lower_graph
@@ -36,6 +38,19 @@ class _Blocks:
         with np.errstate(all="ignore"):
             block = Reader(places.__getitem__).read(root, self.grid.region(block_id or ()))
         return to_pydata(block) if root.sparse else np.array(block)
+
+
+# Each array that a Dask graph still holds has its name here, and what it was computed from.
+_EXPORTS: weakref.WeakKeyDictionary[_Blocks, tuple[str, Lineage]] = weakref.WeakKeyDictionary()
+
+
+def find_exported(array: Any) -> list[Lineage]:
+    """List the lineages of the tensors that a Dask array is computed from."""
+    layers = array.dask.layers
+    lineages = [lineage for name, lineage in list(_EXPORTS.values()) if name in layers]
+    # `dask.array.from_array` keeps its argument in a layer of its own.
+    given = (layers[name].get(name) for name in layers if str(name).startswith("original-"))
+    return lineages + [Lineage([each._node]) for each in given if hasattr(each, "_as_operand")]
 
 
 def to_dask(session: Session, output: Node) -> Any:
@@ -69,10 +84,12 @@ def to_dask(session: Session, output: Node) -> Any:
         code, grid, GraphLease([lease, *inputs_of(lowered.roots)], session.options.client)
     )
     empty = np.empty((0,) * root.ndim, root.dtype)
+    name = f"{root.name}-{len(schedule.places)}x{run}"
+    _EXPORTS[blocks] = name, Lineage([output])
     return da.map_blocks(
         blocks,
         finished,
-        name=f"{root.name}-{len(schedule.places)}x{run}",
+        name=name,
         chunks=tuple(tuple(np.diff(grid.edges(axis)).tolist()) for axis in range(root.ndim)),
         dtype=root.dtype,
         meta=to_pydata(sp.csr_array(empty)) if root.sparse else empty,

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from scipy.spatial.distance import cdist, pdist, squareform
 
 import outcore as oc
 
@@ -60,3 +61,56 @@ def test_a_sparse_operand_may_be_broadcast():
     row, scales = sp.csr_array([[0.0, 2, 0]]), np.arange(6.0)[:, None]
     result = oc.map_blocks(lambda a, b: sp.csr_array(a.todense() * b), row, scales)
     np.testing.assert_array_equal(result.todense().compute(max_tile=2), row.toarray() * scales)
+
+
+POINTS = np.random.default_rng(0).random((40, 3))
+
+
+@pytest.mark.parametrize("dtype", [None, "float64"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: np.exp(-cdist(a, b, "seuclidean")),
+        lambda a, b: cdist(a, b) / cdist(a, b).max(),
+        lambda a, b: (a - a.mean(0)) @ b.T,
+        lambda a, b: a @ b.T / len(b),
+        lambda a, b: a @ b.T + 0.01 * np.eye(len(a), len(b)),
+    ],
+)
+def test_an_entry_must_not_depend_on_other_points(function, dtype):
+    with pytest.raises(oc.OutcoreError, match="changes with the other points"):
+        oc.pairwise(function, POINTS, dtype=dtype)
+
+
+def test_what_takes_all_the_points_goes_in_params():
+    x = oc.asarray(POINTS)
+    k = oc.pairwise(lambda a, b, v: cdist(a, b, "seuclidean", V=v), x, params=[x.var(0, ddof=1)])
+    np.testing.assert_allclose(k.compute(max_tile=7), squareform(pdist(POINTS, "seuclidean")))
+
+
+def test_a_function_that_takes_only_real_points_needs_a_dtype():
+    def look_up(a, b):
+        return np.subtract.outer(*([{10: 1.0, 20: 5.0}[key] for key in x] for x in (a, b)))
+
+    with pytest.raises(oc.OutcoreError, match="pass dtype= if"):
+        oc.pairwise(look_up, [10, 20])
+    assert oc.pairwise(look_up, [10, 20], dtype=float).compute().tolist() == [[0, -4], [4, 0]]
+
+
+@pytest.mark.parametrize(
+    ("function", "axes"),
+    [(np.sort, 1), (lambda b: b - b.mean(0), 0), (lambda b: b / b.max(), (0, 1))],
+)
+def test_a_function_of_whole_axes_must_name_them(function, axes):
+    with pytest.raises(oc.OutcoreError, match="in whole_axes="):
+        oc.map_blocks(function, POINTS)
+    result = oc.map_blocks(function, POINTS, whole_axes=axes).compute(max_tile=7)
+    np.testing.assert_allclose(result, function(POINTS))
+
+
+def test_a_wrong_shape_is_not_blamed_on_the_dtype():
+    with pytest.raises(oc.OutcoreError, match=r"returned shape \(3,\).*outside the function$"):
+        oc.map_blocks(lambda b: b.sum(0), POINTS, dtype=float).compute()
+    with pytest.raises(oc.OutcoreError, match=r"pass dtype='float64'$"):
+        oc.map_blocks(np.sqrt, [4], dtype=int).compute()
+    assert oc.map_blocks(np.sqrt, [4], dtype="float64").item() == 2

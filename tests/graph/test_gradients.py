@@ -109,16 +109,27 @@ def test_relu_makes_the_upstream_gradient_sparse():
     np.testing.assert_array_equal(oc.compute(through_relu, through_maximum), [[[2]], [[np.nan]]])
 
 
-def test_an_unused_tensor_gets_zeros():
+def test_an_unused_tensor_gets_zeros_only_on_request():
     x, unused = oc.asarray([1.0]), oc.asarray([1.0, 2.0])
-    with pytest.warns(oc.OutcoreWarning, match=r"not computed from xs\[0\]"):
-        np.testing.assert_array_equal(oc.grad(x * 2, [unused])[0].compute(), [0, 0])
+    with pytest.raises(oc.OutcoreError, match=r"not computed from xs\[1\].*allow_unused=True"):
+        oc.grad(x * 2, [x, unused])
+    assert oc.grad(x * 2, [unused], allow_unused=True)[0].compute().tolist() == [0, 0]
 
 
-def test_an_index_that_is_written_twice_warns():
-    v = oc.asarray([1.0, 1.0])
-    with pytest.warns(oc.OutcoreWarning, match="very tensor"):
-        oc.grad(2 * v[0], [v[0]])
+def test_an_index_that_is_written_twice_is_refused():
+    v = oc.asarray([3.0, 1.0])
+    with pytest.raises(oc.OutcoreError, match="very tensor"):
+        oc.grad(v[0] ** 2, [v[0]])
+    first = v[0]
+    assert oc.grad(first**2, [first])[0].item() == 6
+
+
+def test_a_plan_takes_what_compute_takes():
+    x = oc.asarray([1.0, 2.0])
+    value = (x * x).sum()
+    (gradient,) = oc.grad(value, [x])
+    for nested in ([value, gradient], {"value": value, "gradients": [gradient]}):
+        assert oc.plan(nested).tasks == oc.plan(value, gradient).tasks
 
 
 @pytest.mark.filterwarnings("error")

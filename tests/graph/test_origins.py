@@ -8,6 +8,7 @@ import sys
 import types
 import weakref
 
+import dask.array as da
 import numpy as np
 import pytest
 
@@ -103,8 +104,7 @@ def test_a_gradient_reaches_the_tensors_in_a_list():
     t = oc.asarray(np.float32(3))
     listed = oc.asarray([[t, 1.0], (2, t * t)])
     assert slope((listed @ [t, 1]).sum(), t) == 14
-    plain = oc.asarray([[3.0, 1], [2, 9]])
-    assert identify([listed._node], None) == identify([plain._node], None)
+    np.testing.assert_array_equal(listed.compute(), [[3.0, 1], [2, 9]], strict=True)
     with pytest.raises(oc.OutcoreError, match="make them alike"):
         oc.asarray([t, [t]])
 
@@ -188,3 +188,29 @@ def test_copies(duplicate):
     assert slope(y, new_other) == 3
     with pytest.raises(oc.OutcoreError, match="only a copy"):
         oc.grad(y, [new_t])
+
+
+@pytest.mark.parametrize("export", [oc.Tensor.to_dask, da.from_array])
+@pytest.mark.filterwarnings("ignore:Passing an object to dask")
+def test_a_gradient_through_dask_is_refused(export):
+    x, other = oc.asarray([1.0, 2.0]), oc.asarray([3.0, 4.0])
+    square = x * x
+    y = oc.asarray(export(square) + 1) * x * other
+    with pytest.raises(oc.OutcoreError, match="through a Dask array"):
+        oc.grad(y, [x])
+    assert oc.grad(y, [other])[0].compute().tolist() == [2, 10]
+    assert oc.grad((square + 1) * x, [x])[0].compute().tolist() == [4, 13]
+    assert oc.grad(oc.asarray(square.compute()) * x, [x])[0].compute().tolist() == [1, 4]
+
+
+def test_an_array_that_changed_after_persist_is_refused():
+    array = np.array([1.0, 2.0])
+    x = oc.asarray(array)
+    square = (x * x).persist()
+    (earlier,) = oc.grad(square * square, [x])
+    assert earlier.compute().tolist() == [4, 32]
+    assert oc.grad(earlier, [x])[0].compute().tolist() == [12, 48]
+    array += 1
+    for gradient in (earlier, *oc.grad(square * square, [x])):
+        with pytest.raises(oc.InputChangedError, match="has changed since persist"):
+            gradient.compute()

@@ -130,12 +130,12 @@ def test_a_count_of_segments_from_the_graph(imported):
 
 
 def test_unsupported_ops_are_listed_together_and_only_if_needed(imported):
-    text = X + node("a", "Conv2D", "x", strides="list { i: 1 }") + node("b", "Softmax", "a")
+    text = X + node("a", "Conv2D", "x", strides="list { i: 1 }") + node("b", "MaxPool", "a")
     text += (
         node("y", "Neg", "b") + node("z", "Qr", "x") + const("s", "STRING", [], 'string_val: ""')
     )
     text += 'library { function { signature { name: "f" } } } versions { producer: 1 }'
-    with pytest.raises(oc.OutcoreError, match=r"Conv2D \(at 'a'\); Softmax \(at 'b'\)\. Feed"):
+    with pytest.raises(oc.OutcoreError, match=r"Conv2D \(at 'a'\); MaxPool \(at 'b'\)\. Feed"):
         imported(text)
     assert imported(text, {"b": np.float32(2)}).item() == -2
 

@@ -12,7 +12,7 @@ from outcore.api import linalg
 from outcore.api.arrays import map_blocks
 from outcore.api.conversion import as_operand
 from outcore.api.numpy_functions import contractions, matrices, shapes, statistics, values
-from outcore.api.numpy_functions.refusals import make_refusal
+from outcore.api.numpy_functions.refusals import make_refusal, refuse_call
 from outcore.api.tensor import NUMPY_HANDLERS, Tensor
 from outcore.graph.array import elementwise
 
@@ -53,7 +53,7 @@ def call_function(function: Any, arguments: Sequence[Any], keywords: Mapping[str
     """Answer NumPy's `__array_function__` protocol."""
     name = f"{function.__module__}.{function.__name__}"
     if function not in _FUNCTIONS:
-        raise make_refusal(name, function)
+        raise refuse_call(name, function, arguments, keywords)
     keywords = {key: value for key, value in keywords.items() if key != "out" or value is not None}
     try:
         inspect.signature(_FUNCTIONS[function]).bind(*arguments, **keywords)

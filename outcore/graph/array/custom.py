@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from outcore.base import buffers
-from outcore.base.dtypes import INEXACT
+from outcore.base.dtypes import INEXACT, SUPPORTED
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.regions import Region, Shape, boxes, extent, index, volume, whole
 from outcore.base.sparse_arrays import from_user, to_pydata
@@ -35,10 +35,21 @@ def _check_dense(op: str, block: Any, shape: Shape, dtype: np.dtype) -> np.ndarr
             ".filled(np.nan) on its result"
         )
     block = np.asarray(block.todense() if hasattr(block, "todense") else block)
-    if block.shape != shape or not np.can_cast(block.dtype, dtype, "same_kind"):
+    if block.shape != shape:
+        advice = (
+            "return a row for each of the first points and a column for each of the second"
+            if op == "pairwise"
+            else "keep the block's shape, and reduce or select outside the function"
+        )
         raise InvalidArgumentError(
-            f"{op}: the function returned shape {block.shape} of {block.dtype.name}, where shape "
-            f"{shape} of {dtype.name} was due; change it, or pass dtype="
+            f"{op}: the function returned shape {block.shape}, where {shape} was due; {advice}"
+        )
+    if not np.can_cast(block.dtype, dtype, "same_kind"):
+        advice = (
+            f"pass dtype='{block.dtype.name}'" if block.dtype in SUPPORTED else "return numbers"
+        )
+        raise InvalidArgumentError(
+            f"{op}: the function returned {block.dtype.name}, where {dtype.name} was due; {advice}"
         )
     return _cast_faithfully(op, block, dtype)
 

@@ -8,9 +8,11 @@ branches that they rule out.
 import inspect
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, wraps
 from pathlib import Path
+from pickle import UnpicklingError
 from types import FunctionType
 from typing import Annotated, Any
 
@@ -19,6 +21,7 @@ import numpy as np
 from filelock import FileLock
 from llvmlite.binding import get_host_cpu_features, get_host_cpu_name
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
 from xxhash import xxh64_hexdigest
 
@@ -98,19 +101,45 @@ def _compile(loop: Any, signature: tuple[types.Type, ...], sources: str) -> Loop
     machine = get_host_cpu_name(), get_host_cpu_features().flatten(), sys.version, numba.__version__
     digest = xxh64_hexdigest(repr((sources, constants, signature, machine)).encode())
     copy = FunctionType(loop.__code__, loop.__globals__, closure=loop.__closure__)
-    copy.__qualname__ = name = f"{loop.__name__}_{digest}"
-    try:
-        compiled = numba.njit(cache=True, **_OPTIONS)(copy)
-        folder = Path(compiled.stats.cache_path)
-        saved = f"*{name}*.nbc"
-        # One process compiles while the others wait. They then load the result side by side.
-        if not any(folder.glob(saved)):
-            with FileLock(folder / f"{name}.lock", timeout=_LONGEST_WAIT_SECONDS):
-                if not any(folder.glob(saved)):
-                    compiled.compile(signature)
-        compiled.compile(signature)
-    except (RuntimeError, OSError):  # The cache cannot be written, so this process does without.
-        compiled = numba.njit(**_OPTIONS)(copy)
-        compiled.compile(signature)
+    copy.__qualname__ = f"{loop.__name__}_{digest}"
+    with _enable_compiler():
+        try:
+            compiled = _load_or_compile(copy, signature)
+        except (
+            RuntimeError,
+            OSError,
+        ):  # The cache cannot be written, so we do without it.
+            compiled = numba.njit(**_OPTIONS)(copy)
+            compiled.compile(signature)
     compiled.disable_compile()
     return compiled
+
+
+def _load_or_compile(function: Any, signature: tuple[types.Type, ...]) -> Any:
+    compiled, name = numba.njit(cache=True, **_OPTIONS)(function), function.__qualname__
+    folder = Path(compiled.stats.cache_path)
+    lock = FileLock(folder / f"{name}.lock", timeout=_LONGEST_WAIT_SECONDS)
+    try:
+        # One process compiles while the others wait. They then load the result side by side.
+        if not any(folder.glob(f"*{name}*.nbc")):
+            with lock:
+                if not any(folder.glob(f"*{name}*.nbc")):
+                    compiled.compile(signature)
+        compiled.compile(signature)
+    except (EOFError, UnpicklingError):  # Numba does not flush, so a crash can leave a file short.
+        with lock:
+            for damaged in folder.glob(f"*{name}*.nb[ci]"):
+                damaged.unlink(missing_ok=True)
+            compiled.compile(signature)
+    return compiled
+
+
+@contextmanager
+def _enable_compiler() -> Iterator[None]:
+    """Set NUMBA_DISABLE_JIT aside. It is for the user's own code, as these loops are not Python."""
+    with global_compiler_lock:
+        was_disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
+        try:
+            yield
+        finally:
+            numba.config.DISABLE_JIT = was_disabled

@@ -90,7 +90,7 @@ def _merge_means(
     share = count / np.maximum(before + count, 1)
     distance = np.where(count == 0, 0, (pivot - state[_PIVOT]) + (offset - state[_OFFSET]))
     state[_OFFSET] += distance * share
-    weigh = partial(np.multiply, share * before)
+    distance, weigh = np.where(before == 0, 0, distance), partial(np.multiply, share * before)
     if (between := squares.square_and_add(distance.copy(), weigh)) is not None:
         state[_SQUARES][0] += between
     else:

@@ -86,3 +86,22 @@ def test_constants_and_dtypes_keep_their_own_code():
     for step in (1, 2):
         add = make_adder(step)
         assert [add(np.array([10])), add(np.array([0.5]))] == [10 + step, 0.5 + step]
+
+
+@pytest.mark.parametrize("suffix", ["nbc", "nbi"])
+def test_a_file_that_a_crash_left_empty_is_made_again(folder, suffix):
+    assert finish(start(folder)) == "11 True"
+    (cached,) = folder.rglob(f"*.{suffix}")
+    cached.write_bytes(b"")
+    assert finish(start(folder)) == "11 True"
+    assert cached.stat().st_size
+
+
+def test_loops_are_compiled_although_the_users_own_are_not(tmp_path):
+    script = (
+        "import numba, outcore as oc; print(oc.segment_sum([1.0, 2.0], [0, 0]).item(), "
+        "type(numba.njit(lambda: 1)).__name__)"
+    )
+    variables = os.environ | {"NUMBA_DISABLE_JIT": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
+    assert printed.split() == ["3.0", "function"]

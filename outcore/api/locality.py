@@ -1,0 +1,108 @@
+"""Trying a user's function on made-up blocks, to see that their cuts do not change its values.
+
+A function that raises on made-up values is not judged, as it may take only real ones.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from outcore.base.errors import InvalidArgumentError
+from outcore.base.regions import Shape
+from outcore.graph.array.custom import make_up_arguments, protect
+from outcore.graph.core.node import Node
+
+Function = Callable[..., Any]
+
+# A function may round in single precision inside, and differently for another shape.
+_LEAST_TOLERANCE = 1e-4
+_CUTS = slice(1, None), slice(None, -1)
+
+
+def check_pairwise(function: Function, operands: Sequence[Node]) -> None:
+    """Raise if an entry depends on any point but its own two."""
+    rng, params = np.random.default_rng(0), make_up_arguments(operands)[2:]
+    # Estimating a covariance, as some distances do, takes more points than features.
+    count = 6 + min(math.prod(operands[0].shape[1:]), 100)
+    a, b = (_draw(rng, (count, *x.shape[1:]), x.dtype) for x in operands[:2])
+    halves = slice(count // 2, None), slice(None, count // 2)
+    is_local = True
+    with suppress(Exception), np.errstate(all="ignore"):
+        matrix = _call(function, [a, b, *params])
+        is_local = all(
+            _agree(matrix[rows, columns], _call(function, [a[rows], b[columns], *params]), [a, b])
+            for rows, columns in (halves, halves[::-1])
+        )
+    if not is_local:
+        raise InvalidArgumentError(
+            "pairwise: an entry changes with the other points of its block, or from call to call, "
+            "so the matrix would depend on its tiles. Work out what takes all the points, such as "
+            "their variances, beforehand, and pass it in params="
+        )
+
+
+def check_blockwise(
+    function: Function, operands: Sequence[Node], whole_axes: Sequence[int]
+) -> None:
+    """Raise if a value depends on where a block is cut along an axis that is not whole."""
+    rng, ndim = np.random.default_rng(0), max(x.ndim for x in operands)
+    blocks = [_draw(rng, shape_sample(x, whole_axes, ndim, 3), x.dtype) for x in operands]
+
+    def cut(block: np.ndarray, part: slice) -> np.ndarray:
+        sizes = enumerate(block.shape, ndim - block.ndim)
+        return block[*(slice(None) if a in whole_axes or n < 2 else part for a, n in sizes), ...]
+
+    def call(arrays: Sequence[np.ndarray]) -> np.ndarray:
+        pairs = zip(arrays, operands, strict=True)
+        return _call(function, [sp.csr_array(array) if x.sparse else array for array, x in pairs])
+
+    is_local = True
+    with suppress(Exception), np.errstate(all="ignore"):
+        result = call(blocks)
+        is_local = all(
+            _agree(cut(result, part), call([cut(block, part) for block in blocks]), blocks)
+            for part in _CUTS
+        )
+    if not is_local:
+        raise InvalidArgumentError(
+            "map_blocks: a value changes with where its block is cut, or from call to call; name "
+            "the axes along which the function works in whole_axes="
+        )
+
+
+def shape_sample(x: Node, whole_axes: Sequence[int], ndim: int, edge: int) -> Shape:
+    """Return the shape of a small block of `x`, which keeps whole axes unless they are long."""
+    sizes = enumerate(x.shape, ndim - x.ndim)
+    return tuple(n if a in whole_axes and n <= 2**20 else min(n, edge) for a, n in sizes)
+
+
+def _draw(rng: np.random.Generator, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """Draw numbers from 0 to 1, or integers that are small enough to index almost anything."""
+    return np.asarray(rng.random(shape) * (2 if dtype.kind in "biu" else 1), dtype)
+
+
+def _call(function: Function, blocks: Sequence[Any]) -> np.ndarray:
+    result = function(*map(protect, blocks))
+    return np.array(result.todense() if hasattr(result, "todense") else result)
+
+
+def _agree(expected: np.ndarray, found: np.ndarray, inputs: Sequence[np.ndarray]) -> bool:
+    """Whether two results differ only by rounding. A wrong shape is reported by the run."""
+    if expected.shape != found.shape:
+        return True
+    # Halves, including bfloat16, which NumPy does not describe, have at least 8 bits.
+    roundings = [
+        2.0**-7 if x.itemsize == 2 else float(np.finfo(x.dtype).eps)
+        for x in (found, *inputs)
+        if x.dtype.kind not in "biu"
+    ]
+    tolerance = max(_LEAST_TOLERANCE, max(roundings, default=0) ** (1 / 3))
+    expected, found = expected.astype(complex), found.astype(complex)
+    largest = abs(expected[np.isfinite(expected)]).max(initial=0)
+    return np.allclose(found, expected, rtol=0, atol=tolerance * largest, equal_nan=True)
