@@ -62,6 +62,8 @@ def locate(rows: Vector, among: Vector, places: Vector) -> bool:
     place = np.int64(-1)
     for at in range(len(rows)):
         place = places[at] = bisect(among, rows[at], place + 1)
+        if place == len(among) or among[place] != rows[at]:
+            raise IndexError("a cell has a row that its ancestors lack")
     return place - places[0] == len(rows) - 1
 
 

@@ -32,6 +32,8 @@ def _subtract_gathered(
     first = np.int64(0)
     while first < len(columns):
         source = find_block(index, np.int64(columns[first]))
+        if not source.column <= columns[first] < source.column + source.width:
+            raise IndexError("a cell has a row that is no column of its ancestors")
         last = bisect(columns, np.int32(source.column + source.width), first + 1)
         count, start = last - first, first if is_symmetric else 0
         while start < len(rows):
@@ -84,6 +86,8 @@ def subtract_products(
         a = get_block(low_index, position)
         b = find_block(top_index, a.column)
         if a.column == b.column:
+            if a.width != b.width:
+                raise IndexError("the cells of a panel differ in width")
             low = (a.rows, l_low[a.start :], sums_low[a.start :])
             top = (b.rows, l_top[b.start :], sums_top[b.start :])
             tools, cell = (blas, work, places), (index, values)
@@ -105,6 +109,8 @@ def finish_cell(
     for position in range(index[0] - 1, -1, -1):
         column, width, rows, start = get_block(index, position)
         top = find_block(diagonal_index, column)
+        if top.column != column or top.width != width:
+            raise IndexError("the cells of a panel differ in width")
         square, b = diagonal[top.start :], diagonal[top.start + width * width :]
         if rows[0] != column:
             sides = (rows, nothing, sums[start:]), (top.rows[width:], b, nothing)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from outcore.base import buffers
+from outcore.base.errors import IntegrityError
 from outcore.base.regions import Coord, Region, ceil_div, index, round_up, shift, split
 from outcore.base.units import KiB
 from outcore.storage.files.location import Location
@@ -64,6 +65,12 @@ class PackedStore(TileStore):
     def tile_bytes(self, coord: Coord) -> int:
         slabs = ceil_div(self._packed_bytes(coord), self.slab_bytes)
         return shards.shard_size(slabs, self.slab_bytes, self.slots)
+
+    def _describe_nonsense(self, coord: Coord, what: str) -> IntegrityError:
+        return IntegrityError(
+            f"{self.label}: {self.name(coord)} has the right checksum, but holds {what} that is "
+            "out of range; restore the store, or save it again with overwrite=True"
+        )
 
     def _read_vector(
         self, shard: shards.Shard, start: int, items: range, dtype: np.dtype
@@ -150,6 +157,8 @@ class RecordStore(PackedStore):
         with self._shard((position,)) as shard:
             if position not in self._lengths:  # Reading them costs a whole slab.
                 header = self._read_vector(shard, 0, range(len(dtypes)), _LENGTH)
+                if ((header < 0) | (header > self.fields.bounds[position])).any():
+                    raise self._describe_nonsense((position,), "a length")
                 self._lengths[position] = header.tolist()
             lengths = self._lengths[position]
             before = sum(lengths[at] * dtypes[at].itemsize for at in range(field))

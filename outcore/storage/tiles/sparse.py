@@ -64,6 +64,7 @@ class SparseStore(PackedStore):
             raise InvalidArgumentError(f"{location}: a sparse tile holds at most 2**31 - 1 entries")
         largest = csr_bytes(layout.grid.tile, layout.pattern.most, layout.dtype)
         super().__init__(location, layout, job, largest, packing)
+        self._is_finished = packing is not None  # Any program may have written such a store.
 
     @property
     def grain(self) -> Shape:
@@ -98,8 +99,18 @@ class SparseStore(PackedStore):
         tile = self.layout.grid.region(coord)
         rows = shift(part[0], -tile[0].start)
         vectors = self._read_all(coord) if part[0] == tile[0] else self._read_rows(coord, rows)
+        if self._is_finished:  # Compiled loops follow the indices without looking.
+            self._check_indices(coord, *vectors[1:], len(tile[1]))
         block = view_as_csr(vectors, (len(rows), len(tile[1])))
         return block if part[1] == tile[1] else block[:, index(part, tile)[1]]
+
+    def _check_indices(
+        self, coord: Coord, columns: np.ndarray, offsets: np.ndarray, width: int
+    ) -> None:
+        if offsets[0] or (offsets[1:] < offsets[:-1]).any():
+            raise self._describe_nonsense(coord, "an offset")
+        if columns.size and columns.view(f"<u{columns.itemsize}").max() >= width:
+            raise self._describe_nonsense(coord, "a column")
 
     def _read_rows(self, coord: Coord, rows: range) -> Sequence[np.ndarray]:
         height, width = extent(self.layout.grid.region(coord))
@@ -112,6 +123,8 @@ class SparseStore(PackedStore):
                 if rows.stop == height
                 else self._read_vector(shard, 0, last, _OFFSET)[0]
             )
+            if not 0 <= offsets[0] <= offsets[-1] <= total <= self.pattern.count(coord):
+                raise self._describe_nonsense(coord, "an offset")
             taken, start = range(offsets[0], offsets[-1]), (height + 1) * _OFFSET.itemsize
             columns = self._read_vector(shard, start, taken, column_type)
             start += int(total) * column_type.itemsize
@@ -136,7 +149,7 @@ class SparseStore(PackedStore):
         offsets = packed[:start].view(_OFFSET)
         middle = start + int(offsets[-1]) * column_type.itemsize
         stop = middle + int(offsets[-1]) * self.dtype.itemsize
-        if stop > min(size, count * step):  # The tile is not the one that the pattern describes.
+        if not start <= stop <= min(size, count * step):  # It is not the tile of the pattern.
             return self._read_rows(coord, range(height))
         vectors = packed[middle:stop].view(self.dtype), packed[start:middle].view(column_type)
         return [np.require(vector, requirements="A") for vector in (*vectors, offsets)]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.linalg as la
 import scipy.sparse as sp
+from scipy.sparse.linalg import gmres
 from scipy.spatial.distance import cdist
 
 import outcore as oc
@@ -227,3 +228,15 @@ def test_check_finite(bad):
         assert np.isfinite(call(finite, check_finite=True).compute()).all()
     refused(oc.solve_triangular(np.diag(b), [1.0, 1], check_finite=True), "check_finite")
     refused(oc.cholesky(A + np.diag(b[1:], -1), check_finite=True), "NaN or an infinity")
+
+
+@pytest.mark.parametrize("convert", [np.asarray, sp.csr_array])
+def test_numpys_solve_points_to_gmres_for_a_large_general_matrix(convert, monkeypatch):
+    monkeypatch.setattr("outcore.api.numpy_functions.matrices._MOST_GENERAL", 50)
+    for a in changed(chain(90), (3, 85)), np.tril(chain(90)):
+        t, b = oc.asarray(convert(a)), a.sum(1)
+        for max_tile in None, 32:
+            refused(np.linalg.solve(t, b), r"not symmetric.*gmres\(a, b\)", max_tile=max_tile)
+        refused(np.linalg.slogdet(t).sign, "slogdet: .* not symmetric")
+        refused(np.linalg.solve(t, np.ones((2, 90, 1))), "not symmetric")
+        np.testing.assert_allclose(gmres(t, b)[0], 1, rtol=1e-3)

@@ -6,6 +6,8 @@ has the matrix's shape, so the ops that take one are told their own.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +19,7 @@ from outcore.base.regions import Coord, Grid
 from outcore.graph.array.views import dense
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Node, Stage, Work, node
+from outcore.graph.core.node import Leaf, Node, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import count_slab_bytes, declare_read
 from outcore.storage.source import Block
@@ -34,6 +36,27 @@ def check_metadata(store: Any, size: int, bounds: np.ndarray | None) -> None:
     noted = store.notes.get("factor", {}).get("size", size)
     if noted != size or bounds is None or not np.array_equal(bounds, store.fields.bounds):
         raise describe_damage(store, "the metadata does not describe the factor's records")
+
+
+def read_permutation(store: Any, positions: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Join the `users` of a store's records at `positions`, whose rows begin at `starts`."""
+    users = [store.read_field(at, "users") for at in positions.tolist()]
+    order = np.concatenate(users)
+    is_whole = np.array_equal(list(map(len, users)), np.diff(starts))
+    if not is_whole or not np.array_equal(np.sort(order), np.arange(len(order))):
+        raise describe_damage(store, "the factor's permutation does not have each row once")
+    return order
+
+
+@contextmanager
+def blame_store(factor: Node) -> Iterator[None]:
+    """Report an index that leads nowhere as damage, if the factor was read from a store."""
+    try:
+        yield
+    except IndexError as error:
+        if not isinstance(factor, Leaf):
+            raise
+        raise describe_damage(factor.source, f"the factor is damaged ({error})") from None
 
 
 class FactorOp(Node):
@@ -124,5 +147,8 @@ class LogDetSum(Stage):
         return count_slab_bytes(self.factor) + 256 * len(self.positions)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        out[...] = np.sum([reader.record(self.factor, at, "logdet") for at in self.positions])
+        with blame_store(self.factor):
+            out[...] = np.sum(
+                [reader.record(self.factor, at, "logdet")[0] for at in self.positions]
+            )
         return out

@@ -24,7 +24,7 @@ from outcore.base.regions import Grid, ceil_div, split
 from outcore.graph.core.node import Leaf, Node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import count_slab_bytes
-from outcore.graph.linalg.cholesky.parts import check_metadata
+from outcore.graph.linalg.cholesky.parts import check_metadata, describe_damage, read_permutation
 from outcore.graph.linalg.cholesky.shuffle import Groups
 from outcore.kernels.dense import blas, triangular
 from outcore.kernels.dense.kd_order import cut_evenly
@@ -138,8 +138,9 @@ def find_structure(factor: Node) -> tuple[Tiling, Groups]:
     store: Any = factor.source
     if store not in _of_stores:
         tiling = read_tiling(store)
-        users = [store.read_field(at, "users") for at in tiling.diagonal_records.tolist()]
-        _of_stores[store] = tiling, Groups(np.concatenate(users), np.array(tiling.starts))
+        starts = np.array(tiling.starts)
+        order = read_permutation(store, tiling.diagonal_records, starts)
+        _of_stores[store] = tiling, Groups(order, starts)
     return _of_stores[store]
 
 
@@ -160,6 +161,12 @@ class TileReader:
         """Return a field of tile (i, j), or a part of it."""
         return self.reader.record(self.factor, self.tiling.find_record(i, j), name, span)
 
+    def _shape(self, values: np.ndarray, *shape: int) -> np.ndarray:
+        """BLAS takes sizes on trust, and a stored record may be shorter than its tile."""
+        if isinstance(self.factor, Leaf) and values.size != math.prod(shape):
+            raise describe_damage(self.factor.source, "a record does not have its tile's size")
+        return values.reshape(shape)
+
     def read_users(self, j: int) -> np.ndarray:
         return self.read_field(j, j, "users")
 
@@ -171,13 +178,13 @@ class TileReader:
         height, width = self.tiling.get_height(i), self.tiling.get_height(j)
         rank = len(values) // (height + width)
         weights, rows = values[: width * rank], values[width * rank :]
-        return Thin(weights.reshape(width, rank), rows.reshape(rank, height))
+        return Thin(weights.reshape(width, rank), self._shape(rows, rank, height))
 
     def read_rows(self, i: int, j: int, span: range) -> np.ndarray:
         """Return some rows of the adjoint of a dense tile."""
         height = self.tiling.get_height(i)
         entries = range(span.start * height, span.stop * height)
-        return self.read_field(i, j, "dense", entries).reshape(-1, height)
+        return self._shape(self.read_field(i, j, "dense", entries), len(span), height)
 
     def stream_rows(self, i: int, j: int) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield the adjoint of a dense tile in slabs of rows, each with its place."""
@@ -188,7 +195,7 @@ class TileReader:
         """Yield the slabs of L(j, j), each with its columns."""
         for columns, entries in self.tiling.list_slabs(j)[:: -1 if backward else 1]:
             values = self.read_field(j, j, "dense", entries)
-            yield columns, values.reshape(-1, len(columns))
+            yield columns, self._shape(values, len(entries) // len(columns), len(columns))
             del values
 
     def add_product(

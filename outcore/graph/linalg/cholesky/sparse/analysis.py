@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import math
+from subprocess import CalledProcessError
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 
+from outcore.base.errors import JobStoppedError
 from outcore.base.extras import require
 from outcore.graph.core.lowering import Planner
 from outcore.graph.linalg.cholesky.sparse.matrix import invert_permutation
+from outcore.kernels.supernodal import metis
 from outcore.storage.formats.arrays import hash_arrays
 
 # The given order is kept unless dissection saves more than this share of the flops.
 _LEAST_SAVING = 0.05
 # A factor with at most this many entries for each of the matrix's cannot get much smaller.
 _SLIGHT_FILL = 1.5
+# METIS is done with so few entries in a millisecond or two, far sooner than a child starts.
+_MOST_ORDERED_HERE = 2**12
 
 
 class Analysis(NamedTuple):
@@ -51,11 +56,6 @@ def get_adjacency(graph: sp.csr_array) -> tuple[np.ndarray, np.ndarray]:
     return graph.indptr.astype(np.int64, copy=False), graph.indices.astype(np.int32, copy=False)
 
 
-def estimate_memory(graph: sp.csr_array, dtype: np.dtype) -> int:
-    """Return about how many bytes the calling process needs for the matrix and its analysis."""
-    return 200 * graph.shape[0] + (72 + 2 * dtype.itemsize) * graph.nnz
-
-
 def analyse(graph: sp.csr_array, ordering: str | np.ndarray) -> Analysis:
     """Analyse the graph in the order "auto", "natural" or a permutation."""
     if not isinstance(ordering, str):
@@ -83,6 +83,19 @@ def _analyse_order(graph: sp.csr_array, order: np.ndarray, may_reorder: bool = F
     return Analysis(order, parent, counts, symbolic.relaxed_supernodes(parent, counts))
 
 
+def _run_metis(offsets: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
+    if len(neighbours) <= _MOST_ORDERED_HERE:
+        return np.asarray(metis.dissect_here(offsets, neighbours))
+    try:
+        return np.asarray(metis.dissect_in_child(offsets, neighbours))
+    except CalledProcessError as error:
+        said = error.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise JobStoppedError(
+            f"cho_factor: the process that runs METIS ended with status {error.returncode} "
+            f"({said or 'it may have run out of memory'}); run it again, or give an `ordering`"
+        ) from None
+
+
 def dissect(graph: sp.csr_array) -> np.ndarray:
     """Return a nested dissection order. Lone vertices come first, and nearly dense rows last."""
     from scipy.sparse.csgraph import reverse_cuthill_mckee
@@ -97,10 +110,6 @@ def dissect(graph: sp.csr_array) -> np.ndarray:
         near = reverse_cuthill_mckee(graph, symmetric_mode=True)
         graph = graph[near][:, near]
         vectors = (each.astype(pymetis.zero_copy_dtype()) for each in (graph.indptr, graph.indices))
-        # On meshes, one pass of refinement saves a seventh of the time. Allowing uneven halves
-        # gives smaller separators, which more than makes up for it.
-        options = pymetis.Options(niter=1, ufactor=400)
-        order, _ = pymetis.nested_dissection(pymetis.CSRAdjacency(*vectors), options=options)
-        inner = inner[near[np.asarray(order)]]
+        inner = inner[near[_run_metis(*vectors)]]
     parts = np.flatnonzero(~is_dense & ~is_inner), inner, np.flatnonzero(is_dense)
     return np.concatenate(parts).astype(np.int32)

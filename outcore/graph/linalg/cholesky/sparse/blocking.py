@@ -15,6 +15,11 @@ from outcore.base.regions import Grid
 from outcore.graph.core.records import TreePlaces
 
 
+def _are_starts(starts: np.ndarray, count: int, least: int) -> bool:
+    is_whole = len(starts) == count + 1 > 1 and starts[0] == 0 and starts.min() >= 0
+    return bool(is_whole and np.diff(starts).min() >= least)
+
+
 @dataclass(frozen=True, eq=False)
 class Blocking:
     """Cells are numbered down each group in turn, and a record is a run of one group's cells.
@@ -49,7 +54,48 @@ class Blocking:
     def unpack(cls, packed: np.ndarray) -> Blocking:
         """Return the table that `pack` turned into a vector."""
         count = len(fields(cls))
+        if len(packed) < count or packed[:count].min() < 0 or packed[:count].max() > len(packed):
+            return cls(*[packed[:0]] * count)  # This one is not sound.
         return cls(*np.split(packed[count:], np.cumsum(packed[: count - 1])))
+
+    def is_sound(self) -> bool:
+        """Whether a table that was read from a store agrees with itself."""
+        groups, cells, tiles = len(self.parents), len(self.cell_rows), len(self.tile_rows)
+        # Each vector of starts comes with the number of its runs, and the least length of one.
+        runs = [
+            (self.group_columns, groups, 1),
+            (self.group_cells, groups, 1),
+            (self.front_starts, groups, 0),
+            (self.index_starts, cells, 1),
+            (self.value_starts, cells, 1),
+            (self.record_cells, len(self.record_cells) - 1, 1),
+            (self.band_columns, len(self.band_columns) - 1, 1),
+        ]
+        if not all(_are_starts(*each) for each in runs):
+            return False
+        sizes = map(len, (self.widths, self.cell_flops, self.tile_bands, self.tile_entries))
+        totals = self.group_cells[-1], self.record_cells[-1], self.band_columns[-1]
+        if (*sizes, *totals) != (groups, cells, tiles, tiles, cells, cells, self.size):
+            return False
+        is_first = np.diff(self.cell_groups, prepend=-1) > 0
+        previous, has_front = np.roll(self.cell_rows, 1), np.diff(self.front_starts) > 0
+        conditions = [
+            np.isin(self.group_cells, self.record_cells),
+            np.isin(self.group_columns, self.band_columns),
+            np.where(is_first, self.cell_rows == self.cell_groups, self.cell_rows > previous),
+            self.cell_rows < groups,
+            np.where(has_front, self.parents > self.groups, self.parents == -1),
+            self.parents < groups,
+            (self.widths > 0) & (self.widths <= np.diff(self.group_columns)),
+            self.widths.astype(float) ** 2 <= np.diff(self.value_starts)[is_first],
+            (self.tile_rows >= 0) & (self.tile_rows < groups) & (self.tile_entries > 0),
+            (self.tile_bands >= 0) & (self.tile_bands < len(self.band_columns) - 1),
+        ]
+        if not all(each.all() for each in conditions):
+            return False
+        owners = np.searchsorted(self.group_columns, self.band_columns, "right") - 1
+        of_tiles = owners[self.tile_bands] * groups + self.tile_rows
+        return np.array_equal(np.unique(of_tiles), self.cell_groups * groups + self.cell_rows)
 
     @property
     def size(self) -> int:

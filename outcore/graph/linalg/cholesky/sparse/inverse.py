@@ -16,6 +16,7 @@ from outcore.base.regions import Coord
 from outcore.graph.core.node import Node, Read, Waits, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import SLAB_BYTES, RecordStage, declare_read
+from outcore.graph.linalg.cholesky.parts import blame_store
 from outcore.graph.linalg.cholesky.sparse import records
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 from outcore.graph.linalg.cholesky.sparse.records import Cell, CellReader
@@ -106,6 +107,10 @@ class SelectedInverse(RecordStage):
         return max(0, record - self.tile_bytes) + cells + indexes + tools
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        with blame_store(self.factor):
+            return self._invert_record(coord, reader)
+
+    def _invert_record(self, coord: Coord, reader: Reader) -> Block:
         from outcore.kernels.supernodal.cells import find_diagonal
         from outcore.kernels.supernodal.inverse import finish_cell, subtract_products
 

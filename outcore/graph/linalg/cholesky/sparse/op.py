@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -17,7 +19,7 @@ from outcore.graph.linalg.cholesky import shuffle
 from outcore.graph.linalg.cholesky.checks import Checks
 from outcore.graph.linalg.cholesky.parts import FactorOp, FactorPart, FactorSweeps, LogDetSum
 from outcore.graph.linalg.cholesky.sparse import analysis as analyses
-from outcore.graph.linalg.cholesky.sparse import matrix
+from outcore.graph.linalg.cholesky.sparse import caller_memory, matrix
 from outcore.graph.linalg.cholesky.sparse.factorization import (
     Factorization,
     Inputs,
@@ -52,8 +54,13 @@ class SparseCholesky(FactorOp):
         self.shape, self.dtype = self.a.shape, self.a.dtype
 
     def lower(self, planner: Planner) -> Node:
+        assert self.a.pattern is not None
+        size, estimate = self.shape[0], partial(caller_memory.estimate_analysis, dtype=self.dtype)
+        # The pattern is only a bound, so this first check is lenient.
+        caller_memory.require_memory(self.checks.op, estimate(size, self.a.pattern.total // 4))
         lower = matrix.load_lower_triangle(planner, self.a, self.checks)
         graph = matrix.build_graph(lower)
+        caller_memory.require_memory(self.checks.op, estimate(size, graph.nnz))
         if not self.checks.allow_singular:
             matrix.refuse_laplacian(self.checks.op, lower, graph)
         analysis = analyses.find_analysis(planner, graph, self._read_ordering(planner))
@@ -62,10 +69,8 @@ class SparseCholesky(FactorOp):
         sizes = [
             largest >> at for at in range(4) if not at or largest >> at >= _LEAST_RECORD_ENTRIES
         ]
-        return planner.first_fitting(
-            _build_stage(planner, graph, analysis, permuted, entries, self.checks)
-            for entries in sizes
-        )
+        build = partial(_build_stage, planner, graph, analysis, permuted, self.checks)
+        return planner.first_fitting(_stop_when_larger(map(build, sizes)))
 
     def _read_ordering(self, planner: Planner) -> str | np.ndarray:
         if isinstance(self.ordering, str):
@@ -75,14 +80,28 @@ class SparseCholesky(FactorOp):
         return found[0]
 
 
+def _stop_when_larger(stages: Iterable[SupernodalFactor]) -> Iterator[SupernodalFactor]:
+    """Finer records have a longer table. Once that outweighs their saving, it only gets worse."""
+    least = math.inf
+    for stage in stages:
+        if stage.peak >= least:
+            return
+        least = stage.peak
+        yield stage
+
+
 def _build_stage(
     planner: Planner,
     graph: sp.csr_array,
     analysis: analyses.Analysis,
     permuted: sp.csc_array,
-    entries: int,
     checks: Checks,
+    entries: int,
 ) -> SupernodalFactor:
+    caller_memory.require_memory(
+        checks.op, held := caller_memory.estimate_partition(analysis, entries)
+    )
+    held += caller_memory.estimate_analysis(graph.shape[0], graph.nnz, permuted.dtype)
     blocking, index, fronts = partition(graph, analysis, entries)
     columns = np.repeat(np.arange(blocking.size, dtype=np.int32), np.diff(permuted.indptr))
     triplets = permuted.indices.astype(np.int32, copy=False), columns, permuted.data
@@ -93,7 +112,7 @@ def _build_stage(
     summary = (
         f"The factor has {analysis.nonzeros:,} non-zeros, which need {flops:.4g} flops, and is "
         f"stored as {blocking.value_starts[-1]:,} entries. Its analysis takes about "
-        f"{format_bytes(analyses.estimate_memory(graph, permuted.dtype))} in the calling process, "
+        f"{format_bytes(held)} in the calling process, "
         "outside the budget."
     )
     return SupernodalFactor(shared, analysis.permutation, planner.slots, summary)

@@ -37,8 +37,7 @@ def partition(graph: sp.csr_array, analysis: Analysis, entries: int) -> Partitio
     """Cut the factor into records of at most about `entries` entries."""
     from outcore.kernels.supernodal import grouping
 
-    # A record of a wide supernode is then four times as tall as wide, and so reads little.
-    panels = _cut_panels(graph, analysis, max(1, math.isqrt(entries // 4)))
+    panels = _cut_panels(graph, analysis, find_widest_panel(entries))
     widths, heights = np.diff(panels.columns), panels.stops - panels.starts
     first_below = panels.rows[np.minimum(panels.starts + widths, panels.stops - 1)]
     parent = np.where(heights > widths, _label(panels.columns)[first_below], -1)
@@ -64,7 +63,9 @@ def partition(graph: sp.csr_array, analysis: Analysis, entries: int) -> Partitio
     touched = sp.csr_array((stops - starts, (panel, keys % count)), shape=(len(widths), count))
     own = sp.csr_array((widths, (np.arange(len(widths)), _label(group_panels))), touched.shape)
     flops = _count_flops(touched - own, own, widths)[cell_rows, cell_groups]
-    band_columns = _cut_bands(group_columns, np.repeat(heights, widths), max(1, entries // 8))
+    # A tile of L has only the rows of one group, so the rows in other groups do not count.
+    tallest = np.repeat(np.maximum.reduceat(touched.data, touched.indptr[:-1]), widths)
+    band_columns = _cut_within(group_columns, _accumulate(tallest), max(1, entries // 8))
     tiles = sp.coo_array(touched.T @ _count_overlaps(panels.columns, band_columns))
     fronts, parents = _find_fronts(index, index_starts, group_cells, group_columns)
     table = Blocking(
@@ -84,6 +85,11 @@ def partition(graph: sp.csr_array, analysis: Analysis, entries: int) -> Partitio
         tile_entries=tiles.data,
     )
     return Partition(table, index, np.concatenate(fronts))
+
+
+def find_widest_panel(entries: int) -> int:
+    """A record of a wide supernode is then four times as tall as wide, and so reads little."""
+    return max(1, math.isqrt(entries // 4))
 
 
 def _accumulate(sizes: np.ndarray) -> np.ndarray:
@@ -125,12 +131,6 @@ def _count_overlaps(first: np.ndarray, second: np.ndarray) -> sp.csr_array:
     cuts = np.union1d(first, second)
     runs = [np.searchsorted(starts, cuts[:-1], side="right") - 1 for starts in (first, second)]
     return sp.csr_array((np.diff(cuts), runs), shape=(len(first) - 1, len(second) - 1))
-
-
-def _cut_bands(group_columns: np.ndarray, heights: np.ndarray, entries: int) -> np.ndarray:
-    # A tile is no taller than its group, so the rows in other groups do not count against it.
-    tallest = np.diff(group_columns).max()
-    return _cut_within(group_columns, _accumulate(np.minimum(heights, tallest)), entries)
 
 
 def _cut_within(outer: np.ndarray, cumulative: np.ndarray, most: int) -> np.ndarray:

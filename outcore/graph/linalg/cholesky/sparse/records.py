@@ -17,7 +17,7 @@ from outcore.base import buffers
 from outcore.base.regions import shift
 from outcore.graph.core.node import Node
 from outcore.graph.core.reader import Leaf, Reader
-from outcore.graph.linalg.cholesky.parts import check_metadata
+from outcore.graph.linalg.cholesky.parts import check_metadata, describe_damage, read_permutation
 from outcore.graph.linalg.cholesky.shuffle import Groups
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 
@@ -53,16 +53,28 @@ def find_structure(factor: Node) -> Structure:
     store: Any = factor.source
     if store not in _of_stores:
         blocking = read_blocking(store)
-        users = [store.read_field(at, "users") for at in blocking.first_records[:-1].tolist()]
-        _of_stores[store] = Structure(blocking, np.concatenate(users))
+        order = read_permutation(store, blocking.first_records[:-1], blocking.group_columns)
+        _of_stores[store] = Structure(blocking, order)
     return _of_stores[store]
 
 
 def read_blocking(store: Any) -> Blocking:
     """Read a stored factor's table. The kernels trust it, so it must agree with the metadata."""
     blocking = Blocking.unpack(store.read_field(0, "blocking"))
+    if not blocking.is_sound():
+        raise describe_damage(store, "the table of the factor's cells contradicts itself")
     check_metadata(store, blocking.size, describe_fields(blocking, store.dtype)[1])
     return blocking
+
+
+def read_front(reader: Reader, factor: Node, blocking: Blocking, group: int) -> np.ndarray:
+    """Return the later rows that a group or its descendants have."""
+    front = reader.record(factor, blocking.first_records[group], "front")
+    bounded = np.concatenate([[blocking.group_columns[group + 1] - 1], front, [blocking.size]])
+    size = blocking.front_starts[group + 1] - blocking.front_starts[group]
+    if len(front) != size or np.diff(bounded).min() < 1:
+        raise IndexError(f"the front of group {group} has a row out of range")
+    return front
 
 
 def describe_fields(blocking: Blocking, dtype: np.dtype) -> tuple[dict[str, Any], np.ndarray]:
@@ -136,14 +148,32 @@ class CellReader:
             self._indexed = range(cells.start, table.get_cells(record).stop)
             span = _find_span(table.index_starts, self._indexed, table.record_cells[record])
             self._index = self.reader.record(self.factor, record, "index", span)
+            if isinstance(self.factor, Leaf):
+                self._check_index()
         span = _find_span(table.index_starts, cells, self._indexed.start)
         return self._index[span.start : span.stop]
+
+    def _check_index(self) -> None:
+        """A checksum shows only that a stored index is as it was written, by whatever program."""
+        from outcore.kernels.supernodal.validation import are_cells_sound
+
+        table, first, last = self.blocking, self._indexed.start, self._indexed.stop
+        starts = table.index_starts[first : last + 1] - table.index_starts[first]
+        groups = table.cell_groups[first:last], table.cell_rows[first:last]
+        bounds = np.stack([table.group_columns[each + end] for each in groups for end in (0, 1)], 1)
+        entries, widest = np.diff(table.value_starts[first : last + 1]), table.widest
+        if len(self._index) != starts[-1] or not are_cells_sound(
+            self._index, starts, entries, bounds, widest
+        ):
+            raise IndexError(f"record {table.find_record(first)} has an index out of range")
 
     def _read_run(self, cells: range) -> list[Cell]:
         table = self.blocking
         record = table.find_record(cells.start)
         span = _find_span(table.value_starts, cells, table.record_cells[record])
         values = self.reader.record(self.other, record, "values", span)
+        if len(values) != len(span):
+            raise IndexError(f"record {record} is too short")
         return split_cells(table, cells, Cell(self.read_index(cells), values))
 
 

@@ -17,12 +17,20 @@ from outcore.graph.core.node import Node, Read, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import SLAB_BYTES, RecordStage, declare_read
 from outcore.graph.linalg.cholesky import shuffle
+from outcore.graph.linalg.cholesky.parts import blame_store
 from outcore.graph.linalg.cholesky.sparse import records
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 from outcore.graph.linalg.cholesky.sparse.records import CellReader
 from outcore.storage.source import Block
 
 _ROWS_AT_ONCE = 512
+
+
+def _locate(rows: np.ndarray, among: np.ndarray) -> np.ndarray:
+    places = np.searchsorted(among, rows)
+    if (among[places] != rows).any():
+        raise IndexError("a group's front is not among its parent's rows")
+    return places
 
 
 @node
@@ -87,11 +95,15 @@ class Sweep(RecordStage):
         return reading + slabs + self._most_rows * (4 * row + 32) + _ROWS_AT_ONCE * (row + 8)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        with blame_store(self.factor):
+            return self._sweep_group(coord, reader)
+
+    def _sweep_group(self, coord: Coord, reader: Reader) -> Block:
         table, (batch, group) = self.blocking, divmod(coord[0], len(self.blocking.groups))
         columns, width = table.get_columns(group), int(self.exchange.batch_widths[batch])
         first, own = table.first_records[group], len(columns)
         by_user = np.argsort(reader.record(self.factor, first, "users"))
-        front = reader.record(self.factor, first, "front")
+        front = records.read_front(reader, self.factor, table, group)
         rows = np.concatenate([np.arange(columns.start, columns.stop, dtype=np.int32), front])
         source = np.zeros((len(rows), width), self.value_dtype)
         target = source if self.solves else np.zeros_like(source)
@@ -103,9 +115,9 @@ class Sweep(RecordStage):
             theirs = reader.record(self, position, "rows")
             values = reader.record(self, position, "values").reshape(-1, width)
             if self.adjoint:
-                source[own:] = values[np.searchsorted(theirs, front)]
+                source[own:] = values[_locate(front, theirs)]
             else:
-                target[np.searchsorted(rows, theirs)] += values
+                target[_locate(theirs, rows)] += values
         self._apply_cells(reader, group, rows, source, target)
         result = target[by_user].reshape(-1)
         if not self.adjoint:

@@ -11,6 +11,7 @@ from outcore.base.regions import Coord
 from outcore.graph.core.node import Node, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import count_slab_bytes, declare_read
+from outcore.graph.linalg.cholesky.parts import blame_store
 from outcore.graph.linalg.cholesky.sparse import records
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 from outcore.graph.linalg.cholesky.sparse.records import CellReader
@@ -49,6 +50,9 @@ class LowerTiles(Stage):
         from outcore.kernels.supernodal.cells import compress
 
         rows, columns = self.layout.grid.region(coord)
-        cell = CellReader(reader, self.blocking, self.factor).read(self._find_cell(coord).start)
-        vectors = compress(*cell, rows.start, len(rows), columns.start, columns.stop)
+        with blame_store(self.factor):
+            cell = CellReader(reader, self.blocking, self.factor).read(self._find_cell(coord).start)
+            vectors = compress(*cell, rows.start, len(rows), columns.start, columns.stop)
+            if self.pattern and len(vectors[0]) > self.pattern.count(coord):
+                raise IndexError("a cell has more entries than the table says")
         return sp.csr_array(vectors, shape=(len(rows), len(columns)))
