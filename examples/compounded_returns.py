@@ -35,7 +35,7 @@ def parse_date(text: str) -> datetime:
 
 
 def report(path: Path) -> None:
-    price = oc.open(path, "price")
+    price = oc.open(path, "price", blank_rows="skip")
     (share, symbols), (day, dates) = oc.group_ids(path, "symbol"), oc.group_ids(path, "date")
     share, day, are_positive = oc.compute(share, day, (price > 0).all())
     if not len(price):

@@ -89,7 +89,7 @@ def series(path: Path | None, size: int) -> tuple[np.ndarray, np.ndarray]:
         return 1958 + age, 315 + 0.8 * age + 0.012 * age**2 + 3 * np.sin(2 * np.pi * age) + noise
     try:
         ids, dates = oc.group_ids(path, "date")
-        day, co2 = oc.compute(ids, oc.open(path, "co2", decode=True))
+        day, co2 = oc.compute(ids, oc.open(path, "co2", decode=True, blank_rows="skip"))
         years = np.array([year_of(str(each)) for each in dates])
     except (oc.OutcoreError, ValueError) as error:
         raise SystemExit(str(error)) from None

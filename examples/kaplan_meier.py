@@ -16,8 +16,9 @@ import outcore as oc
 
 
 def estimate_survival(path: Path, day: float) -> dict[str, float]:
-    event = oc.open(path, "cens")
-    (arm, names), (moment, times) = oc.group_ids(path, "horTh"), oc.group_ids(oc.open(path, "time"))
+    event = oc.open(path, "cens", blank_rows="skip")
+    arm, names = oc.group_ids(path, "horTh")
+    moment, times = oc.group_ids(oc.open(path, "time", blank_rows="skip"))
     if not ((arm >= 0) & (moment >= 0) & ((event == 0) | (event == 1))).all().item():
         raise ValueError("every row needs an arm, a time, and 0 or 1 for cens")
     if not len(times) or (times % 1).any() or times[0] < 0:

@@ -10,7 +10,8 @@ import numpy as np
 from outcore.api.conversion import as_node, new_session
 from outcore.api.label_arrays import choose_label_dtype, gather_labels, group_in_memory
 from outcore.api.lazy_inputs import is_dask_array
-from outcore.api.tables import as_source, open_labels
+from outcore.api.spellings import check_accents, check_spaces, check_whole_floats
+from outcore.api.tables import as_source, check_choice, open_labels
 from outcore.api.tensor import Tensor
 from outcore.base import buffers
 from outcore.base.dtypes import REAL, check_dtype
@@ -26,7 +27,8 @@ from outcore.scheduling import computing
 from outcore.scheduling.disks import name_io_errors
 from outcore.scheduling.planning.budget import free_memory
 from outcore.scheduling.session import Session
-from outcore.storage.formats.tables.labels import Labels, VectorLabels
+from outcore.storage.formats.tables.labels import Labels, TableLabels, VectorLabels
+from outcore.storage.formats.tables.text import Reading, TextTable
 from outcore.storage.tiles.packed import RecordStore
 
 _MOST_RANGES = 256
@@ -34,14 +36,26 @@ _MOST_CHUNK_ROWS = 2**20
 _LEAST_CHUNK_ROWS = 2**12
 _SAMPLED_ROWS = 2**12
 _SAMPLES = 4
+_OBJECT_BYTES = 160
+_HIGH_BITS = 0x8080808080808080
 
 
-def group_ids(source: Any, key: Any = None, **options: Any) -> tuple[Tensor, np.ndarray]:
+def group_ids(
+    source: Any,
+    key: Any = None,
+    *,
+    compare: str | None = None,
+    blank_rows: str | None = None,
+    **options: Any,
+) -> tuple[Tensor, np.ndarray]:
     """Return `(ids, labels)`: a segment id for each row, and the sorted distinct labels.
 
     `source` is a table as `open` takes it, with a column or a list of columns as `key`, or else a
     vector of labels. Row `i` has the label `labels[ids[i]]`, or the id -1 if its label is missing.
     A list of columns gives a structured array, with a field for each.
+
+    Labels that may be one or two, such as 1.1 and 1.10 in a CSV, are an error unless `compare` is
+    "text" or "value". A CSV's rows of blank cells are left out, unless `blank_rows` is "keep".
 
     It reads the labels at once, with the options of `compute`. Only the distinct ones come into
     memory, and the ids stay in scratch for as long as they are used.
@@ -52,15 +66,48 @@ def group_ids(source: Any, key: Any = None, **options: Any) -> tuple[Tensor, np.
     ([1, 0, 1], ['AAPL', 'IBM'])
     """
     session = new_session("group_ids", options)
+    check_choice("group_ids", "compare", compare, ("text", "value"))
+    check_choice("group_ids", "blank_rows", blank_rows, ("skip", "keep"))
     with name_io_errors():
         if key is not None or isinstance(source, str | bytes | os.PathLike):
-            labels: Labels = open_labels(source, key, session.options)
-        elif isinstance(source, Tensor | np.memmap) or is_dask_array(source):
-            labels = _open_vector(source, session)
-        else:
-            ids, distinct = group_in_memory(source)
-            return Tensor(constant(ids)), distinct
-        return _Grouping(session, labels).run(is_structured=not isinstance(key, str | None))
+            reading = Reading(are_labels=True, blank_rows=blank_rows, compare=compare)
+            return _group_table(source, key, reading, session)
+        if isinstance(source, Tensor | np.memmap) or is_dask_array(source):
+            return _Grouping(session, _open_vector(source, session)).run(is_structured=False)
+    ids, distinct = group_in_memory(source, keeps_order=compare != "text")
+    if distinct.dtype.kind == "T" and compare != "text":
+        check_accents(distinct, "the vector")
+    return Tensor(constant(ids)), distinct
+
+
+def _group_table(
+    path: Any, key: Any, reading: Reading, session: Session
+) -> tuple[Tensor, np.ndarray]:
+    labels = open_labels(path, key, reading, session.options)
+    grouping = _Grouping(session, labels)
+    ids, distinct = grouping.run(is_structured=not isinstance(key, str | None))
+    if labels.shape[0] and not len(distinct):
+        raise InvalidArgumentError(
+            f"group_ids: none of the {labels.shape[0]:,} rows of {labels.label} has a label in "
+            f"{' and '.join(map(repr, labels.names))}; choose another column"
+        )
+    if reading.compare != "text":
+        _check_spellings(labels, distinct, grouping.is_ascii)
+    return ids, distinct
+
+
+def _check_spellings(labels: TableLabels, distinct: np.ndarray, is_ascii: bool) -> None:
+    for name in labels.names:
+        column = distinct[name] if distinct.dtype.names else distinct
+        where = f"column {name!r} of {labels.label}"
+        if column.dtype.kind not in "TU":
+            continue
+        if not is_ascii:
+            check_accents(column, where)
+        if isinstance(labels.table, TextTable):
+            check_whole_floats(column, where)
+            if labels.table.has_padded_labels:
+                check_spaces(column, where)
 
 
 def _open_vector(source: Any, session: Session) -> Labels:
@@ -97,7 +144,7 @@ class _Grouping:
         session.executor.load_libraries(labels.libraries)
         # The planner rounds a task's share down by up to a sixth.
         self.memory = max(2**20, session.budget.room(True) * 5 // 6 // session.budget.threads)
-        self.widths = (1,) * len(labels.names)
+        self.widths, self.is_ascii = (1,) * len(labels.names), True
         self.ranges = min(_MOST_RANGES, 1 << (self.rows // 2**10).bit_length())
 
     def run(self, is_structured: bool) -> tuple[Tensor, np.ndarray]:
@@ -122,9 +169,14 @@ class _Grouping:
         firsts = np.cumsum([0, *counts[:-1]]).tolist()
         ids = self._persist(ChunkIds(Constant(keys), Constant(ranks), edges, firsts, self.grid))
         buffers.release()
-        parts = (ranks.read_field(at, "keys") for at in range(len(counts)))
+        parts = (self._read_keys(ranks, at) for at in range(len(counts)))
         labels = gather_labels(self.labels, self.widths, sum(counts), parts, is_structured)
         return Tensor(Constant(GroupIds(self.labels, self.grid, keys, ids, edges[:, -1]))), labels
+
+    def _read_keys(self, ranks: RecordStore, at: int) -> np.ndarray:
+        keys = ranks.read_field(at, "keys")
+        self.is_ascii &= not int(np.bitwise_or.reduce(keys)) & _HIGH_BITS
+        return keys
 
     def _persist(self, stage: RecordStage) -> RecordStore:
         return cast(RecordStore, computing.persist(self.session, [stage])[0])
@@ -193,6 +245,7 @@ class _Grouping:
         budget, width = self.session.budget, sum(self.widths)
         # NumPy keeps short text inside the array, and longer text beside it.
         size = count * (dtype.itemsize + (8 * width if dtype.kind == "T" and width > 2 else 0))
+        size += count * _OBJECT_BYTES * sum(x.dtype.kind == "O" for x in self.labels.types)
         room = free_memory() if budget.workers else budget.room(compiled=True)
         if count >= 2**31:
             raise InvalidArgumentError(f"group_ids: there are {count:,} labels; the limit is 2**31")

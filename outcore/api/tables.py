@@ -2,71 +2,113 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from outcore.base.errors import InvalidArgumentError
+from outcore.api.label_arrays import as_arrow, is_arrow
+from outcore.base.errors import BudgetError, InvalidArgumentError, UnsupportedError
+from outcore.base.units import MiB, format_bytes
 from outcore.graph.core.node import Leaf, Node
 from outcore.scheduling import computing
 from outcore.scheduling.analyses import shelf
 from outcore.scheduling.identity.identify import digest
 from outcore.scheduling.leases import Lease
 from outcore.scheduling.options import Options
+from outcore.scheduling.planning.budget import free_memory
 from outcore.scheduling.session import Session
 from outcore.scheduling.workspace import new_scratch, scratch_root
-from outcore.storage.files.locate import locate_all
+from outcore.storage.files.locate import locate, locate_all
 from outcore.storage.files.location import Location
 from outcore.storage.files.unchanged import OpenedFile
 from outcore.storage.formats.tables.columns import Columns
+from outcore.storage.formats.tables.files import is_parquet, list_files, list_matched
+from outcore.storage.formats.tables.header import explain_other_format
 from outcore.storage.formats.tables.labels import TableLabels
-from outcore.storage.formats.tables.names import is_parquet, list_files, list_wanted, sort_naturally
+from outcore.storage.formats.tables.names import import_arrow, is_zarr, list_wanted
 from outcore.storage.formats.tables.parquet import Table
-from outcore.storage.formats.tables.text import LABEL_TYPES, NUMBER_TYPES, import_text
-from outcore.storage.formats.tables.write import Headings, LabelColumn, protect_names
+from outcore.storage.formats.tables.text import Reading, import_text
+from outcore.storage.formats.tables.write import Headings, LabelColumn, convert_labels
 from outcore.storage.formats.writers import Destination
 from outcore.storage.source import Source
 
+# Loading Arrow and the parts of it that an import runs takes this much.
+_ARROW_BYTES = 64 * MiB
 
-def open_columns(path: Any, key: Any, decodes: bool, options: Options) -> Columns:
+
+def check_choice(op: str, name: str, value: Any, choices: Sequence[str]) -> None:
+    """Refuse an argument that is neither None nor one of `choices`."""
+    if value is not None and not (isinstance(value, str) and value in choices):
+        shown = " or ".join(map(repr, choices))
+        raise InvalidArgumentError(f"{op}: {name} is {value!r}; give {shown}")
+
+
+def open_columns(
+    path: Any,
+    key: Any,
+    decodes: bool,
+    options: Options,
+    blank_rows: str | None = None,
+    exact: bool = True,
+) -> Columns:
     """Open a column as a vector, or a list of columns as a matrix."""
-    table = _open_table(path, list_wanted(key, "open"), NUMBER_TYPES, options)
-    return Columns(table, isinstance(key, str | None), decodes)
+    check_choice("open", "blank_rows", blank_rows, ("skip", "keep"))
+    reading = Reading(blank_rows=blank_rows, exact=exact)
+    table = _open_table(path, list_wanted(key, "open"), reading, options)
+    return Columns(table, isinstance(key, str | None), decodes, exact)
 
 
-def open_labels(path: Any, key: Any, options: Options) -> TableLabels:
+def open_labels(path: Any, key: Any, reading: Reading, options: Options) -> TableLabels:
     """Open a column or a list of columns as labels."""
-    return TableLabels(_open_table(path, list_wanted(key, "group_ids"), LABEL_TYPES, options))
+    table = _open_table(path, list_wanted(key, "group_ids"), reading, options)
+    return TableLabels(table, keeps_order=reading.compare != "text")
 
 
-def _open_table(
-    path: Any, wanted: list[str] | None, types: Sequence[str], options: Options
-) -> Table:
+def _open_table(path: Any, wanted: list[str] | None, reading: Reading, options: Options) -> Table:
     places = locate_all(path, options.storage_options, "open")
-    places = places if isinstance(path, list | tuple) else sort_naturally(places)
-    files = [file for place in places for file in list_files(place)]
+    given = places[0] if isinstance(path, list | tuple) else locate(path, options.storage_options)
+    if given.path != places[0].path:
+        files = list_matched(given, places)
+    elif is_zarr(given):
+        raise explain_other_format(given)
+    else:
+        files = [file for place in places for file in list_files(place)]
     if len(kinds := set(map(is_parquet, files))) > 1:
         raise InvalidArgumentError(
-            f"{places[0]} has both Parquet and text files; choose with a pattern such as *.parquet"
+            f"{given} has both Parquet and text files; choose with a pattern such as *.parquet"
         )
     if kinds == {True}:
         return Table(places[0], files, wanted)
-    return _import_once(files, wanted, types, options)
+    return _import_once(files, wanted, reading, options)
+
+
+def _find_import_room(file: Location, options: Options) -> int:
+    """Return the bytes of the budget that are left for an import's buffers."""
+    memory = options.memory or free_memory()
+    room = memory - _ARROW_BYTES * ("pyarrow.csv" not in sys.modules)
+    if room < MiB:
+        raise BudgetError(
+            f"{file}: importing text takes {format_bytes(memory - room + 8 * MiB)}, and the "
+            f"memory budget is {format_bytes(memory)}; raise it"
+        )
+    return room
 
 
 def _import_once(
-    files: Sequence[Location], wanted: list[str] | None, types: Sequence[str], options: Options
+    files: Sequence[Location], wanted: list[str] | None, reading: Reading, options: Options
 ) -> Table:
     """Import columns of text files into scratch, unless this process has them there already."""
     opened, root = list(map(OpenedFile.record, files)), scratch_root(options)
-    name = digest("table", [(file.location.path, file) for file in opened], wanted, types, root)
+    name = digest("table", [(file.location.path, file) for file in opened], wanted, reading, root)
     if (kept := shelf.get(name)) is not None and kept.location.exists():
         return kept
+    room = _find_import_room(files[0], options)
     lease = Lease(scratch := new_scratch(options))
     scratch.claim()
     try:
-        table = import_text(opened, wanted, types, scratch.folder / "table")
+        table = import_text(opened, wanted, reading, scratch.folder / "table", room)
     except BaseException:
         scratch.remove()
         raise
@@ -115,15 +157,34 @@ def _check_labels(name: str, given: Any, rows: int, session: Session) -> LabelCo
     ids = None
     if isinstance(given, tuple) and len(given) == 2 and hasattr(given[0], "_node"):
         ids, given = as_source(given[0]._node, session), given[1]
-    labels = np.asarray(given)
-    shape = labels.shape if ids is None else ids.shape
+    is_column = is_arrow(given) or (hasattr(given, "isna") and given.ndim == 1)
+    labels = _convert_column(given) if is_column else _convert_sequence(given)
+    own = (len(labels),) if is_column else labels.shape
+    shape, kind = own if ids is None else ids.shape, labels.type if is_column else labels.dtype
+    is_compound = kind.num_fields if is_column else kind.kind in "Vc"
     is_coded = ids is None or ids.dtype.kind in "iu"
-    if shape != (rows,) or labels.ndim != 1 or labels.dtype.kind in "Vc" or not is_coded:
+    if shape != (rows,) or len(own) != 1 or is_compound or not is_coded:
         raise InvalidArgumentError(
-            f"save: coords[{name!r}] has shape {shape} and dtype {labels.dtype}; give a label for "
+            f"save: coords[{name!r}] has shape {shape} and dtype {kind}; give a label for "
             f"each of the {rows} rows, or the pair that group_ids returns for one column"
         )
-    return LabelColumn(labels, ids)
+    # The type of Python's objects must be chosen once, from all of them.
+    is_typed = is_column or (kind.kind != "O" and not np.ma.is_masked(labels))
+    return LabelColumn(labels if is_typed else convert_labels(labels), ids)
+
+
+def _convert_column(given: Any) -> Any:
+    try:
+        return as_arrow(given)
+    except (import_arrow().ArrowException, OverflowError) as error:
+        raise UnsupportedError(f"save: {error}; give labels of one kind") from None
+
+
+def _convert_sequence(given: Any) -> np.ndarray:
+    labels = given if np.ma.is_masked(given) else np.asarray(given)
+    # NumPy would turn a NaN among text into text, and round large integers beside a NaN.
+    is_coerced = isinstance(given, list | tuple) and labels.dtype.kind in "USf"
+    return np.array(given, object) if is_coerced else labels
 
 
 def reopen_table(saved: Destination, is_text: bool, options: Options) -> Columns:
@@ -131,7 +192,9 @@ def reopen_table(saved: Destination, is_text: bool, options: Options) -> Columns
     assert saved.headings is not None
     names = list(saved.headings.names)
     if is_text:
-        table = _import_once([saved.location], protect_names(names), [saved.dtype.name], options)
+        table = _import_once(
+            [saved.location], names, Reading(saved_dtype=saved.dtype.name), options
+        )
     else:
         table = Table(saved.location, [saved.location], names)
     return Columns(table, len(saved.shape) == 1)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from outcore.api.conversion import TensorLike, as_nodes, as_shape, new_session
 from outcore.api.tables import as_source
 from outcore.api.tensor import Tensor
-from outcore.base.dtypes import INTEGERS, check_dtype
+from outcore.base.dtypes import REAL, check_dtype
 from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array.reduce import reduce
 from outcore.graph.core.leaves import Constant
@@ -25,9 +27,9 @@ def from_triplets(
 ) -> Tensor:
     """The sparse matrix that has `values[i]`, or else 1.0, at `(rows[i], columns[i])`.
 
-    Positions count from 0, and repeated ones are summed. The entries are sorted on disk when the
-    matrix is first used. Without `shape` the positions are read at once, and a vector that is an
-    expression is computed at once, with the options of `compute`.
+    Positions are whole numbers from 0, and repeated ones are summed. The entries are sorted on disk
+    when the matrix is first used. Without `shape` the positions are read at once, and a vector that
+    is an expression is computed at once, with the options of `compute`.
 
     >>> oc.from_triplets([0, 1, 1], [2, 0, 0], [5, 3, 4]).todense().compute()
     array([[0, 0, 5],
@@ -40,11 +42,11 @@ def from_triplets(
         shapes = ", ".join(str(each.shape) for each in vectors)
         raise InvalidArgumentError(f"{op}: the shapes are {shapes}; give vectors of one length")
     for name, each in zip(("rows", "columns"), vectors, strict=False):
-        if each.size:  # An empty list arrives as floats.
-            check_dtype(op, f"the dtype of the {name}", each.dtype, INTEGERS)
+        check_dtype(op, f"the dtype of the {name}", each.dtype, REAL)
     first, second, *rest = (as_source(each, session) for each in vectors)
     if shape is None and vectors[0].size:
         largest = computing.compute(session, [reduce(Constant(x), MAX) for x in (first, second)])
-        shape = [max(0, int(each) + 1) for each in largest]
+        # A NaN is refused, with its place, when the entries are read.
+        shape = [max(0, int(each) + 1) if np.isfinite(each) else 1 for each in largest]
     sizes = (0, 0) if shape is None else as_shape(shape, op)
     return Tensor(Constant(TripletVectors(first, second, rest[0] if rest else None, sizes)))

@@ -90,6 +90,11 @@ def sparse_matmul(a: Input, b: Input, output: str, settings: Settings, **switche
     default="prod",
     help="Another reduction, or a scan that gives a result for each row.",
 )
+@click.option(
+    "--compare",
+    type=click.Choice(["text", "value"]),
+    help="Whether a table's labels such as 1.1 and 1.10 are two or one.",
+)
 @click.option("--skipna", is_flag=True, help="Leave out NaN and nulls.")
 @click.option("--dtype", metavar="DTYPE", help="Convert the numbers to this dtype first.")
 @input_argument("data")
@@ -106,12 +111,14 @@ def segment_prod(
     be in any order, and the output is a table with the labels beside the results.
     """
     values, by, op = how.pop("values"), how.pop("by"), how.pop("op")
+    compare = how.pop("compare")
     if values or by:
         if not (values and by) or any((*ids, *data[1:])) or num_segments is not None:
             raise click.UsageError(
                 "a table takes both --values and --by, and no IDS, --num-segments or --data-*"
             )
-        tables.save_grouped(settings, tables.Grouped(data.path, values, by, op, **how), output)
+        grouped = tables.Grouped(data.path, values, by, op, compare=compare, **how)
+        tables.save_grouped(settings, grouped, output)
         return
     if ids.path is None:
         raise click.UsageError("give IDS or, for a table, --values and --by")

@@ -12,6 +12,7 @@ from outcore.cli.settings import Settings
 
 if TYPE_CHECKING:
     from outcore.cli.jobs import Target
+    from outcore.storage.formats.tables.columns import Columns
 
 REDUCTIONS = "prod", "sum", "mean", "min", "max"
 SCANS = "cumprod", "cumsum", "cummin", "cummax"
@@ -26,6 +27,7 @@ class Grouped(NamedTuple):
     op: str
     skipna: bool
     dtype: str | None
+    compare: str | None
 
     def describe(
         self, settings: Settings, output: str, format: str, options: dict[str, Any]
@@ -33,8 +35,12 @@ class Grouped(NamedTuple):
         """Group the rows with the `options` of a run, and return the result with its labels."""
         from outcore.cli.jobs import Target
 
-        data = _open_column(settings, self.path, _as_key(self.values), self.skipna)
-        ids, labels = oc.group_ids(self.path, _as_key(self.by), **options)
+        source = _open_columns(settings, self.path, _as_key(self.values), self.skipna, self.dtype)
+        data, by = _as_tensor(source), _as_key(self.by)
+        ids, labels = oc.group_ids(
+            self.path, by, compare=self.compare, blank_rows="skip", **options
+        )
+        self._tell_left_out(int((ids < 0).sum().compute(**options | {"progress": False})), source)
         columns = {name: labels[name] for name in labels.dtype.names or ()} or {self.by[0]: labels}
         # Unlike TensorFlow's, the mean of a table's integers is not cut to an integer.
         dtype = self.dtype or ("float64" if self.op == "mean" and data.dtype.kind != "f" else None)
@@ -44,24 +50,39 @@ class Grouped(NamedTuple):
         names = [f"{name}_{self.op}" if name in coords else name for name in self.values]
         return Target(result, output, format, names, coords)
 
+    def _tell_left_out(self, unlabelled: int, source: Columns) -> None:
+        """Lost rows change the result, so this is printed even if the command is quiet."""
+        if count := unlabelled + getattr(source.table, "skipped", 0):
+            rows = source.shape[0] + count - unlabelled
+            click.echo(f"Left out {count:,} of {rows:,} rows, which have no label", err=True)
+
 
 def _as_key(names: Sequence[str]) -> Any:
     return names[0] if len(names) == 1 else list(names)
 
 
-def _open_column(settings: Settings, path: str, key: Any, takes_nulls: bool = False) -> oc.Tensor:
-    from outcore.api.tables import open_columns
+def _as_tensor(columns: Columns) -> oc.Tensor:
     from outcore.graph.core.leaves import Constant
+
+    return oc.Tensor(Constant(columns))
+
+
+def _open_columns(
+    settings: Settings, path: str, key: Any, takes_nulls: bool = False, dtype: str | None = None
+) -> Columns:
+    from outcore.api.tables import open_columns
+    from outcore.base.dtypes import as_dtype
     from outcore.scheduling.disks import name_io_errors
     from outcore.scheduling.options import resolve
 
-    given = {"scratch": settings.scratch, "storage_options": settings.storage_options}
+    given = {name: getattr(settings, name) for name in ("scratch", "storage_options", "memory")}
     options = resolve("outcore", given | {"client": False})
+    exact = dtype is None or as_dtype(dtype, "outcore").kind in "iub"
     with name_io_errors():
-        columns = open_columns(path, key, False, options)
+        columns = open_columns(path, key, False, options, "skip", exact)
         if takes_nulls and columns.dtype.kind != "f" and columns.table.has_nulls():
-            columns = open_columns(path, key, True, options)
-    return oc.Tensor(Constant(columns))
+            columns = open_columns(path, key, True, options, "skip", exact)
+    return columns
 
 
 def save_grouped(settings: Settings, grouped: Grouped, output: str) -> None:
@@ -86,6 +107,6 @@ def open_triplets(
     """Open the columns that hold a matrix's rows, columns and, if they are named, values."""
     if None in names[:2]:
         raise click.UsageError("a table of entries takes both --rows and --columns")
-    vectors = [_open_column(settings, path, name) for name in names if name is not None]
+    vectors = [_as_tensor(_open_columns(settings, path, x)) for x in names if x is not None]
     options = {"memory": settings.memory, "client": False, "progress": False, "report": False}
     return oc.from_triplets(*vectors, shape=shape, **options)  # type: ignore[misc]

@@ -100,7 +100,8 @@ def test_what_is_not_a_number_is_refused_with_the_remedy():
 def test_a_csv_as_people_save_it(name, text):
     ids, labels = oc.group_ids(write(name, text), "ticker")
     assert (ids.compute().tolist(), labels.tolist()) == ([2, 0, 2, 1], ["007", "7", "NA"])
-    np.testing.assert_array_equal(oc.open(name, "growth").compute(), [1.5, 2, np.nan, 4])
+    growth = oc.open(name, "growth", blank_rows="skip" if ";;" in text else None)
+    np.testing.assert_array_equal(growth.compute(), [1.5, 2, np.nan, 4])
 
 
 @pytest.mark.parametrize(
@@ -181,10 +182,10 @@ def test_a_saved_table_is_read_by_pandas(suffix):
         oc.save(matrix, path, key=["a", "b"], coords={"k": ["x,y", "other"]})
 
 
-def test_labels_in_a_csv_stay_text_in_a_spreadsheet():
-    labels = ["=1+1", "@x", "-x", "007", "1e5", "1/2", "IBM", "3M", "2024-01-31"]
+def test_only_the_labels_that_a_spreadsheet_would_run_are_marked():
+    labels = ["=1+1", "@x", "-x", "-5", "007", "1e5", "1/2", "SEPT2", "2024-01-31"]
     oc.save(np.arange(9), "out.csv", coords={"k": labels})
-    assert pd.read_csv("out.csv").k.tolist() == [f"'{each}" for each in labels[:6]] + labels[6:]
+    assert pd.read_csv("out.csv").k.tolist() == [f"'{each}" for each in labels[:3]] + labels[3:]
 
 
 @pytest.mark.parametrize("op", ["prod", "mean", "cummax"])
@@ -250,10 +251,9 @@ def test_triplets_become_a_sparse_matrix():
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.pq", "a.tsv"])
-def test_a_zarr_store_named_as_a_table_is_still_the_finished_job(name):
-    with pytest.warns(Warning, match="format zarr"):
-        oc.save(oc.asarray([1.0, 2.0]) * 2, name, format="zarr")
-    assert oc.save(oc.asarray([1.0, 2.0]) * 2, name).compute().tolist() == [2, 4]
+def test_a_zarr_store_named_as_a_table_still_opens(name):
+    oc.save(oc.asarray([1.0, 2.0]) * 2, "a.zarr")
+    Path("a.zarr").rename(name)
     assert oc.open(name).compute().tolist() == [2, 4]
 
 
@@ -265,7 +265,7 @@ def test_large_integers_in_text_are_exact(cells):
 
 @pytest.mark.parametrize(
     ("rows", "message"),
-    [("a,0xFFFFFFFFFFFFFFFF", "not a number"), ("a,true\nb,", "row 2 is missing")],
+    [("a,0xFFFFFFFFFFFFFFFF", "not a number"), ("a,true\nb,2", "row 1 is 'true'.*also has '2'")],
 )
 def test_a_cell_that_has_no_value_is_named(rows, message):
     Path("a.csv").write_text(f"k,v\n{rows}\n")
@@ -293,9 +293,3 @@ def test_dates_in_different_units_do_not_wrap_around():
 def test_large_integer_labels_in_a_list_stay_distinct():
     labels = [-1, 2**63 + 1, 2**63 + 2]
     assert oc.group_ids(labels)[1].tolist() == labels
-
-
-def test_labels_that_look_like_dates_stay_text():
-    labels = ["SEPT2", "1-Mar", "9 AM", "MAY", "MARS1"]
-    oc.save(oc.asarray(np.arange(5)), "a.csv", coords={"k": labels})
-    assert pd.read_csv("a.csv").k.tolist() == ["'SEPT2", "'1-Mar", "'9 AM", "MAY", "MARS1"]

@@ -17,7 +17,8 @@ from outcore.kernels.labels.keys import (
     find_used,
     translate,
 )
-from outcore.storage.formats.tables.labels import LabelPiece, Labels
+from outcore.storage.formats.tables.label_types import LabelPiece
+from outcore.storage.formats.tables.labels import Labels
 
 LONGEST_LABEL = 1024
 _PROBED_KEYS = 2**14

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 import uuid
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -22,24 +23,42 @@ from outcore.base.units import KiB, MiB
 from outcore.storage.files.location import Location
 from outcore.storage.files.ranged_file import open_ranged
 from outcore.storage.files.unchanged import OpenedFile
-from outcore.storage.formats.tables.names import find_columns, import_arrow, read_partition
+from outcore.storage.formats.tables.cell_types import infer_labels
+from outcore.storage.formats.tables.chunks import describe_chunks, measure_pages
+from outcore.storage.formats.tables.names import (
+    explain_absent,
+    find_columns,
+    import_arrow,
+    read_partition,
+)
 
 _MOST_CURSORS = 4
-_BUFFER_BYTES = 256 * KiB
 # A column that is being decoded holds its dictionary, and a page before and after decompression.
-_DECODING_BYTES = 4 * MiB
+# This is enough for the pages of most writers. DuckDB's may have 100 MB, and are measured.
+_USUAL_DECODING_BYTES = 4 * MiB
 # Text that takes fewer bytes a row than this is mostly stored as positions in a dictionary.
 _CODED_BYTES = 5
 _threads = threading.local()
+# These hold large pages between reads. Opening another cursor on the same columns closes one.
+_idle_cursors: weakref.WeakKeyDictionary[_Cursor, object] = weakref.WeakKeyDictionary()
+_idle_lock = threading.Lock()
+
+
+class Column(NamedTuple):
+    """A column of one file. If it is not stored there, it has no name, and one `given` value."""
+
+    name: str | None
+    type: Any
+    given: Any = None
+    is_ordered: bool = False  # Its dictionary lists categories in their order.
+    is_int96: bool = False
 
 
 class Part(NamedTuple):
-    """One file, and each column's name and type. A value that a folder gives has no name."""
+    """One file, and the wanted columns."""
 
     file: OpenedFile
-    names: tuple[str | None, ...]
-    types: tuple[Any, ...]
-    given: tuple[str | None, ...]
+    columns: list[Column]
 
 
 class _Cursor:
@@ -47,6 +66,9 @@ class _Cursor:
 
     def __init__(self, batches: Iterator[Any]) -> None:
         self.batches, self.start, self.batch = batches, 0, next(batches)
+
+    def close(self) -> None:
+        self.batches, self.batch = iter(()), None
 
     def read(self, rows: range) -> Iterator[Any]:
         while True:
@@ -79,7 +101,8 @@ def _name_damage(file: OpenedFile) -> Iterator[None]:
 def _open_bytes(file: OpenedFile) -> Any:
     if file.location.is_local:
         return import_arrow().OSFile(file.location.path)
-    return open_ranged(file.location, file.stat.size)
+    # Arrow's own buffer stops at the end of a column. One of ours would fetch the next columns.
+    return open_ranged(file.location, file.stat.size, buffer=1)
 
 
 class _Version:
@@ -101,47 +124,60 @@ def _read_footer(version: _Version) -> Any:
         return import_arrow(".parquet").read_metadata(stream)
 
 
-def _open_reader(version: _Version, coded: list[str]) -> Any:
+def _open_reader(version: _Version, coded: list[str], int96_unit: str) -> Any:
     return import_arrow(".parquet").ParquetFile(
         _open_bytes(version.file),
         metadata=_read_footer(version),
         read_dictionary=coded,
-        buffer_size=_BUFFER_BYTES,
+        buffer_size=256 * KiB if version.file.location.is_local else MiB,
         pre_buffer=False,
+        coerce_int96_timestamp_unit=int96_unit,
         page_checksum_verification=True,
     )
 
 
-@lru_cache(maxsize=16)
-def _list_coded(version: _Version, names: tuple[str, ...]) -> list[str]:
-    """List the columns of text that are best read with their dictionaries, going by one group."""
-    footer = _read_footer(version)
-    leaves = map(footer.schema.column, range(footer.num_columns))
-    texts = {
-        leaf.path: at
-        for at, leaf in enumerate(leaves)
-        if leaf.path in names and leaf.physical_type == "BYTE_ARRAY"
-    }
-    if not texts:
-        return []
-    group = next(at for at in range(footer.num_row_groups) if footer.row_group(at).num_rows)
-    # pyarrow aborts the process when asked for a damaged chunk's size. Reading a row raises first.
-    next(_open_reader(version, []).iter_batches(1, [group], list(texts), use_threads=False))
-    chunks = {name: footer.row_group(group).column(at) for name, at in texts.items()}
+def _list_coded(version: _Version, group: int, names: Sequence[str]) -> list[str]:
+    """List the columns of text in a row group that are best read with their dictionaries."""
+    chunks = describe_chunks(_read_footer(version), version.file.stat.size, group, names)
     return [
         name
         for name, chunk in chunks.items()
-        if chunk.total_uncompressed_size < _CODED_BYTES * chunk.num_values
+        if chunk.physical_type == "BYTE_ARRAY"
+        and chunk.total_uncompressed_size < _CODED_BYTES * chunk.num_values
+        and not any(encoding.startswith("DELTA") for encoding in chunk.encodings)
     ]
+
+
+def _describe_columns(file: Location, footer: Any, wanted: Sequence[str] | None) -> Any:
+    """Yield each wanted column's own name, which is None if the file lacks it, and the column."""
+    arrow, schema = import_arrow(), footer.schema.to_arrow_schema()
+    partition, stored = read_partition(file) if wanted else {}, schema.names
+    names = [*stored, *(name for name in partition if name not in stored)]
+    leaves = map(footer.schema.column, range(footer.num_columns))
+    logical = {leaf.path: leaf for leaf in leaves}
+    for at in find_columns(file, names, wanted):
+        if at is None:
+            yield None, Column(None, arrow.null())
+        elif at >= len(stored):
+            yield names[at], Column(None, arrow.null(), partition[names[at]])
+        else:
+            kind, leaf = schema.field(at).type, logical.get(names[at])
+            is_int96 = leaf is not None and leaf.physical_type == "INT96"
+            if leaf is not None and leaf.logical_type.type == "UUID":
+                kind = arrow.uuid()
+            if arrow.types.is_dictionary(kind):
+                yield names[at], Column(names[at], kind.value_type, None, kind.ordered)
+            else:
+                yield names[at], Column(names[at], kind, None, False, is_int96)
 
 
 class Table:
     """The `wanted` columns of `files`, whose rows follow one another.
 
-    A table that was imported has the text files as its `origins`, and a `lease` on its scratch.
+    A table that was imported has the text files as its `origins`.
     """
 
-    lease: object = None
+    int96_unit = "ns"
 
     def __init__(
         self,
@@ -153,15 +189,25 @@ class Table:
         self.location, self._opening = location, uuid.uuid4().hex
         self.parts: list[Part] = []
         groups: list[tuple[int, int, int]] = []
+        found: dict[int, str] = {}
+        self.page_bytes = 0
         for file in map(OpenedFile.record, files):
             with _name_damage(file):
                 footer = _read_footer(_Version(file, self._opening))
-                schema = footer.schema.to_arrow_schema()
+                names, columns = zip(*_describe_columns(file.location, footer, wanted), strict=True)
                 sizes = [footer.row_group(at).num_rows for at in range(footer.num_row_groups)]
             if min(sizes, default=0) < 0 or sum(sizes) != footer.num_rows:
                 raise FormatError(f"{file.location}: its counts of rows disagree; write it again")
             groups += [(len(self.parts), at, size) for at, size in enumerate(sizes) if size]
-            self._add_part(file, schema, wanted)
+            found = {at: name for at, name in enumerate(names) if name is not None} | found
+            self.parts.append(Part(file, list(columns)))
+            self._measure_pages(self.parts[-1], footer)
+        for at, name in enumerate(wanted or ()):
+            if at not in found:
+                known = [*footer.schema.to_arrow_schema().names, *read_partition(file.location)]
+                raise explain_absent(file.location, known, name)
+            self._type_partition(at)
+        self.names = [found[at] for at in range(len(found))]
         self.origins = list(origins) or [part.file for part in self.parts]
         first, more = self.origins[0].location, len(self.origins) - 1
         self.label = f"{first} and {more} more" if more else str(first)
@@ -169,21 +215,27 @@ class Table:
         self._edges = np.concatenate([[0], self._groups[:, 2].cumsum()])
         self.rows = int(self._edges[-1])
 
-    def _add_part(self, file: OpenedFile, schema: Any, wanted: Sequence[str] | None) -> None:
-        partition = read_partition(file.location) if wanted else {}
-        names = [*schema.names, *(name for name in partition if name not in schema.names)]
-        columns: list[tuple[str | None, Any, str | None]] = []
-        found = find_columns(file.location, names, wanted)
-        for at in found:
-            if at < len(schema):
-                kind = schema.types[at]
-                is_coded = import_arrow().types.is_dictionary(kind)
-                columns.append((names[at], kind.value_type if is_coded else kind, None))
-            else:
-                columns.append((None, import_arrow().string(), partition[names[at]]))
-        self.parts.append(Part(file, *zip(*columns, strict=True)))
-        if len(self.parts) == 1:
-            self.names = [names[at] for at in found]
+    def _measure_pages(self, part: Part, footer: Any) -> None:
+        """Note the largest pages, going by the first ones of the file's largest row group."""
+        sizes = [footer.row_group(at).total_byte_size for at in range(footer.num_row_groups)]
+        if 2 * max(sizes, default=0) <= _USUAL_DECODING_BYTES:
+            return
+        names = [each.name for each in part.columns if each.name is not None]
+        with _name_damage(part.file):
+            chunks = describe_chunks(footer, part.file.stat.size, sizes.index(max(sizes)), names)
+            for chunk in chunks.values():
+                if 2 * chunk.total_uncompressed_size > max(_USUAL_DECODING_BYTES, self.page_bytes):
+                    self.page_bytes = max(self.page_bytes, measure_pages(part.file.location, chunk))
+
+    def _type_partition(self, column: int) -> None:
+        """Turn the texts in the names of folders into values of one type."""
+        parts = [part for part in self.parts if part.columns[column].given is not None]
+        if parts:
+            values = infer_labels([part.columns[column].given for part in parts])
+            for at, part in enumerate(parts):
+                part.columns[column] = Column(
+                    None, values.type, import_arrow().repeat(values[at], 1)
+                )
 
     @property
     def doubt(self) -> str | None:
@@ -196,7 +248,7 @@ class Table:
 
     def list_types(self, column: int) -> set[Any]:
         """Return the types that a column has in the files. A file of nulls alone has none."""
-        return {part.types[column] for part in self.parts} - {import_arrow().null()}
+        return {part.columns[column].type for part in self.parts} - {import_arrow().null()}
 
     def has_nulls(self) -> bool:
         """Whether any column has a null. This reads them, as statistics may be absent."""
@@ -206,7 +258,13 @@ class Table:
     @property
     def decoding_bytes(self) -> int:
         """What decoding one column holds besides its batch."""
-        return min(_DECODING_BYTES, 32 * int(self._groups[:, 2].max(initial=0)))
+        usual = min(_USUAL_DECODING_BYTES, 32 * int(self._groups[:, 2].max(initial=0)))
+        return max(usual, self.page_bytes * 5 // 4)
+
+    def list_first_rows(self) -> list[range]:
+        """Return the first row of each file that has any."""
+        firsts = np.unique(self._groups[:, 0], return_index=True)[1]
+        return [range(start, start + 1) for start in self._edges[firsts].tolist()]
 
     def read(
         self, columns: range, rows: range, batch_rows: int, coded_rows: int = 0
@@ -219,14 +277,18 @@ class Table:
         for at in range(first, last + 1) if rows else ():
             (number, group, size), start = self._groups[at].tolist(), int(self._edges[at])
             part, own = self.parts[number], meet(rows, range(start, start + size))
-            names = tuple(
-                dict.fromkeys(part.names[n] for n in columns if part.names[n] is not None)
-            )
+            stored = (part.columns[n].name for n in columns)
+            names = tuple(dict.fromkeys(name for name in stored if name is not None))
             kept = vars(_threads).setdefault("cursors", {})
             # The cursor is taken out while it is in use, so one that fails is never used again.
-            cursor = kept.pop(key := (self._opening, at, names, batch_rows, coded_rows), None)
+            key = self._opening, at, names, batch_rows, coded_rows, self.int96_unit
+            cursor = kept.pop(key, None)
+            if cursor is not None:
+                with _idle_lock:
+                    _idle_cursors.pop(cursor, None)
             with _name_damage(part.file):
-                if cursor is None or cursor.start > own.start - start:
+                if cursor is None or cursor.batch is None or cursor.start > own.start - start:
+                    cursor = None  # Its pages must go before others are read.
                     cursor = self._open_cursor(part, group, names, batch_rows, coded_rows)
                 for batch in cursor.read(shift(own, -start)):
                     piece, own = own[: batch.num_rows], own[batch.num_rows :]
@@ -234,6 +296,9 @@ class Table:
                     del batch
             if rows.stop < start + size:
                 kept[key] = cursor
+                if self.page_bytes > _USUAL_DECODING_BYTES:
+                    with _idle_lock:
+                        _idle_cursors[cursor] = self._opening, names
                 if len(kept) > _MOST_CURSORS:
                     del kept[next(iter(kept))]
 
@@ -242,14 +307,27 @@ class Table:
     ) -> _Cursor:
         part.file.check()
         version = _Version(part.file, self._opening)
-        coded = _list_coded(version, tuple(names)) if coded_rows else []
+        if self.page_bytes > _USUAL_DECODING_BYTES:
+            _close_idle_cursor((self._opening, names))
+        coded = _list_coded(version, group, names) if coded_rows else []
         size = coded_rows if len(coded) == len(names) and coded else batch_rows
-        reader = _open_reader(version, coded)
+        reader = _open_reader(version, coded, self.int96_unit)
         return _Cursor(reader.iter_batches(size, [group], list(names), use_threads=False))
 
 
-def _pick_column(part: Part, batch: Any, column: int) -> Any:
-    if (name := part.names[column]) is not None:
-        return batch.column(name)
-    arrow = import_arrow()
-    return arrow.repeat(arrow.scalar(part.given[column], arrow.string()), batch.num_rows)
+def _close_idle_cursor(owner: object) -> None:
+    """Keep the large pages in memory to those of the reads that run at once."""
+    with _idle_lock:
+        if idle := next((each for each, its in _idle_cursors.items() if its == owner), None):
+            del _idle_cursors[idle]
+            idle.close()
+    import_arrow().default_memory_pool().release_unused()
+
+
+def _pick_column(part: Part, batch: Any, at: int) -> Any:
+    column, arrow = part.columns[at], import_arrow()
+    if column.name is not None:
+        return batch.column(column.name)
+    if column.given is None:
+        return arrow.nulls(batch.num_rows)
+    return arrow.repeat(column.given[0], batch.num_rows)

@@ -1,232 +1,256 @@
 """Importing columns of CSV or TSV files into Parquet, a block at a time.
 
-Every cell is first read as text. Each column then takes the first of a few types that all its
-cells fit, and the import starts again if a late cell rules out the type that it began with.
+If a late cell changes the type of its column, the rest is read only to settle every column's
+type, and the import then starts again.
 """
 
 from __future__ import annotations
 
 import re
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial, reduce
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
-from outcore.base.errors import FormatError
-from outcore.base.units import MiB
+import numpy as np
+
+from outcore.base.errors import FormatError, InvalidArgumentError
+from outcore.base.regions import split
+from outcore.base.units import KiB, MiB
 from outcore.storage.files.location import Location
 from outcore.storage.files.unchanged import OpenedFile
-from outcore.storage.formats.tables.header import DELIMITERS, Header, find_header, open_text
-from outcore.storage.formats.tables.names import find_columns, import_arrow
+from outcore.storage.formats.tables.arrays import make_texts
+from outcore.storage.formats.tables.cell_types import MISSING, LabelCells, NumberCells
+from outcore.storage.formats.tables.cells import CellReader, tidy_labels
+from outcore.storage.formats.tables.columns import Columns
+from outcore.storage.formats.tables.header import Header, find_header
+from outcore.storage.formats.tables.names import (
+    explain_absent,
+    find_columns,
+    import_arrow,
+    read_partition,
+)
 from outcore.storage.formats.tables.parquet import Table
+from outcore.storage.formats.tables.quoting import read_blocks
 
-NUMBER_TYPES = "int64", "uint64", "float64", "bool"
-LABEL_TYPES = "int64", "string"
-_MISSING_NUMBERS = "", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"
 _BLOCK_BYTES = MiB // 2
+_BLOCK_BYTES_PER_COLUMN = 8 * KiB
 _PART_BYTES = 4 * MiB
+# Parsing holds several copies of a block, and an offset for each of its cells.
+_BLOCK_COPIES = 16
+_TOTAL = re.compile(r'(?i)[\s",;|]*(grand |sub)?(totals?|sum):?"? *[,;\t|]')
 
 
-class _MisfitError(Exception):
-    """The first cell that does not fit the type which was tried for its column."""
+class Reading(NamedTuple):
+    """How the user asks for a table to be read. `oc.open` and `oc.group_ids` explain these."""
 
-    def __init__(self, column: int, place: str, cell: str) -> None:
-        self.column, self.place, self.cell = column, place, cell
+    are_labels: bool = False
+    blank_rows: str | None = None
+    exact: bool = True
+    compare: str | None = None
+    saved_dtype: str | None = None  # outcore wrote the file, from a tensor of this dtype.
+
+
+class TextTable(Table):
+    """The Parquet files that an import wrote, and what it noticed."""
+
+    lease: object = None  # This keeps their scratch.
+    skipped = 0  # This many blank rows were left out.
+    has_padded_labels = False  # Spaces stand around a label that has no quotes.
+    reading = Reading()
+
+    def fingerprint(self) -> str:
+        return f"{super().fingerprint()} {self.reading.blank_rows} {self.reading.compare}"
 
 
 def import_text(
-    files: Sequence[OpenedFile], wanted: Sequence[str] | None, types: Sequence[str], to: Location
-) -> Table:
-    """Copy columns into the folder `to`. `types` are those to try for each column, in order."""
-    headers = [find_header(file.location, wanted) for file in files]
-    first = headers[0].names
-    names = [first[at] for at in find_columns(files[0].location, first, wanted)]
-    distinct = list(dict.fromkeys(names))
-    tried, misfits = [0] * len(distinct), dict[tuple[int, str], _MisfitError]()
-    while True:
-        to.remove()
-        to.make_folder()
-        schema = import_arrow().schema(
-            list(zip(distinct, (types[at] for at in tried), strict=True))
+    files: Sequence[OpenedFile],
+    wanted: Sequence[str] | None,
+    reading: Reading,
+    to: Location,
+    memory: int,
+) -> TextTable:
+    """Copy columns into the folder `to`, with buffers that take up to `memory` bytes."""
+    return _Import(files, wanted, reading, memory).run(to)
+
+
+class _Import:
+    def __init__(
+        self,
+        files: Sequence[OpenedFile],
+        wanted: Sequence[str] | None,
+        reading: Reading,
+        memory: int,
+    ) -> None:
+        self.files, self.reading, self.is_named = files, reading, wanted is not None
+        self.most = max(memory // _BLOCK_COPIES, 64 * KiB)
+        headers = ((file, find_header(file.location, wanted, self.most)) for file in files)
+        self.headers = [(file, header) for file, header in headers if header]
+        if not self.headers:
+            raise FormatError(
+                f"{files[0].location} has no header; give a table whose first line names its "
+                "columns"
+            )
+        file, header = self.headers[0]
+        names = _list_names(file, header, self.is_named)
+        self.names = [names[at] for at in _find_all(file, names, wanted)]
+        self.distinct = list(dict.fromkeys(self.names))
+        if not self.is_named:
+            self._check_is_name(file, names[0])
+        self.columns: list[Any] = [
+            LabelCells(reading.compare == "text")
+            if reading.are_labels
+            else NumberCells(reading.exact, reading.saved_dtype)
+            for _ in self.distinct
+        ]
+        # Each column of a block has a fixed cost, which larger blocks spread over more rows.
+        self.block_bytes = min(
+            self.most, max(_BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN * len(self.distinct))
         )
-        batches = (
-            batch
-            for file, header in zip(files, headers, strict=True)
-            for batch in _convert_file(file, header, schema, "string" in types)
-        )
-        try:
-            parts = _write_parts(batches, schema, to)
-        except _MisfitError as misfit:
-            column = misfit.column
-            misfits[column, types[tried[column]]] = misfit
-            tried[column] += 1
-            # Only a large integer is worth a pass over the file as uint64.
-            if "uint64" in types[tried[column] :][:1] and not misfit.cell.lstrip("+").isdigit():
-                tried[column] += 1
-            if tried[column] == len(types):
-                raise _explain(misfits.get((column, "float64"), misfit), misfit) from None
-        else:
-            import_arrow().default_memory_pool().release_unused()
-            return Table(to, parts, names, files)
+
+    def _check_is_name(self, file: OpenedFile, name: str) -> None:
+        is_number = re.fullmatch(r"(?i)[-+]?([\d.][\d.,e+-]*|inf|nan|true|false)", name)
+        if is_number or name in MISSING:
+            raise _explain_unnamed(file, name)
+
+    def run(self, to: Location) -> TextTable:
+        while (parts := self._try_pass(to)) is None:
+            pass
+        import_arrow().default_memory_pool().release_unused()
+        table = TextTable(to, parts, self.names, self.files)
+        table.skipped, table.has_padded_labels = self.skipped, self.has_padded_labels
+        table.reading = self.reading
+        if self.reading.are_labels:
+            self._check_labels(table)
+        elif not self.reading.saved_dtype:
+            for file, rows in self.totals:
+                _check_total(file, table, rows)
+        return table
+
+    def _try_pass(self, to: Location) -> list[Location] | None:
+        """Write the parts and return them, unless a type changes after the first rows."""
+        self.skipped, self.has_padded_labels = 0, False
+        self.totals: list[tuple[OpenedFile, range]] = []
+        writer, steps = _PartWriter(to, min(_PART_BYTES, 2 * self.most)), None
+        for arrays in self._read_files():
+            steps = steps or self._list_steps()
+            if steps == self._list_steps():
+                writer.add(import_arrow().record_batch(arrays, names=self.distinct))
+        for column in self.columns if self.reading.are_labels else ():
+            column.settle()
+        if steps is None:
+            arrays = [column.convert(make_texts([]), str) for column in self.columns]
+            writer.add(import_arrow().record_batch(arrays, names=self.distinct))
+        return writer.finish() if steps in (None, self._list_steps()) else None
+
+    def _list_steps(self) -> list[int]:
+        return [column.step for column in self.columns]
+
+    def _read_files(self) -> Iterator[list[Any]]:
+        self.rows = 0
+        for file, header in self.headers:
+            with file.watch():
+                yield from self._read_file(file, header)
+
+    def _read_file(self, file: OpenedFile, header: Header) -> Iterator[list[Any]]:
+        reading, first, width, last = self.reading, self.rows, len(header.names), ""
+        names = _list_names(file, header, self.is_named)
+        positions = _find_all(file, names, self.distinct)
+        own = [at for at in positions if at < width]
+        # A blank row has no label, so grouping gives the same result whichever it is.
+        default = "skip" if reading.are_labels and width > 1 else None
+        reader = CellReader(file.location, header, own, reading.blank_rows or default)
+        for block in read_blocks(file.location, header, self.block_bytes, self.most):
+            cells, arrays = reader.read(block), []
+            self.skipped += cells.skipped
+            if not cells.rows:
+                continue
+            parsed = iter(cells.columns)
+            for name, at, column in zip(self.distinct, positions, self.columns, strict=True):
+                if at >= width:
+                    text = make_texts([read_partition(file.location)[names[at]]])
+                    texts = import_arrow().repeat(text[0], cells.rows)
+                elif reading.are_labels:
+                    trims = reading.compare == "value"
+                    texts, is_padded = tidy_labels(next(parsed), header, block, trims)
+                    self.has_padded_labels |= is_padded
+                else:
+                    texts = next(parsed)
+                place = partial(_name_cell, file, name, self.rows - first)
+                arrays.append(column.convert(texts, place))
+            self.rows, last = self.rows + cells.rows, block.text
+            yield arrays
+        last = last.rstrip(' \t\r\n,;|"')
+        if _TOTAL.match(last, max(last.rfind("\n"), last.rfind("\r")) + 1):
+            self.totals.append((file, range(first, self.rows)))
+
+    def _check_labels(self, table: Table) -> None:
+        if not self.is_named and import_arrow().string() in table.list_types(0):
+            raise _explain_unnamed(self.headers[0][0], self.names[0])
+        for column in self.columns:
+            if column.ambiguity and self.reading.compare is None:
+                raise FormatError(
+                    f"{column.ambiguity}, whose last zero matters only if the labels are not "
+                    "numbers; pass compare='value' or compare='text' (--compare)"
+                )
 
 
-def _explain(misfit: _MisfitError, last: _MisfitError) -> FormatError:
-    if misfit.cell.lower() in ("true", "false") and last.cell in _MISSING_NUMBERS:
-        return FormatError(
-            f"{last.place} is missing, and a column of true and false has no NaN; fill the cell, "
-            "or write the column as 1 and 0"
-        )
-    remedy = "mend the cell or, to use the column as labels, call oc.group_ids"
-    if re.fullmatch(r"[-+]?[\d.' \xa0]*,[\d,.]+([eE][-+]?\d+)?", misfit.cell):
-        remedy = (
-            "its comma may be a decimal comma or may separate thousands, so write numbers with a "
-            "decimal point and no other separator"
-        )
-    return FormatError(f"{misfit.place} is {misfit.cell[:80]!r}, which is not a number; {remedy}")
+def _list_names(file: OpenedFile, header: Header, has_partition: bool) -> list[str]:
+    given = read_partition(file.location) if has_partition else {}
+    return [*header.names, *(name for name in given if name not in header.names)]
 
 
-def _write_parts(batches: Iterator[Any], schema: Any, folder: Location) -> list[Location]:
-    arrow, parts, held = import_arrow(), list[Location](), list[Any]()
-
-    def flush() -> None:
-        stream = arrow.BufferOutputStream()
-        texts = [field.name for field in schema if field.type == "string"]
-        table = arrow.Table.from_batches(held, schema)
-        options = {"use_dictionary": texts, "compression": None, "write_page_checksum": True}
-        import_arrow(".parquet").write_table(table, stream, **options)
-        parts.append(folder / f"{len(parts)}.parquet")
-        folder.put(parts[-1].name, [memoryview(stream.getvalue())])
-        held.clear()
-
-    for batch in batches:
-        held.append(batch)
-        if sum(each.nbytes for each in held) >= _PART_BYTES:
-            flush()
-    flush()
-    return parts
+def _find_all(file: OpenedFile, names: Sequence[str], wanted: Sequence[str] | None) -> list[int]:
+    positions = find_columns(file.location, names, wanted)
+    if wanted and None in positions:
+        raise explain_absent(file.location, names, wanted[positions.index(None)])
+    return [at for at in positions if at is not None]
 
 
-def _convert_file(file: OpenedFile, header: Header, schema: Any, are_labels: bool) -> Iterator[Any]:
-    arrow, compute, done = import_arrow(), import_arrow(".compute"), 0
-    positions = find_columns(file.location, header.names, schema.names)
-    convert = _convert_labels if are_labels else _convert_numbers
-    with file.watch():
-        for batch in _read_cells(file.location, header):
-            arrays = []
-            for column, (at, field) in enumerate(zip(positions, schema, strict=True)):
-                try:
-                    cells = compute.utf8_trim_whitespace(batch.column(at).cast("string"))
-                except arrow.ArrowInvalid:
-                    raise FormatError(
-                        f"{file.location}: column {field.name!r} is not UTF-8; save it as CSV in "
-                        "UTF-8"
-                    ) from None
-                if (array := convert(cells, field.type)) is None:
-                    row = _find_misfit(cells, partial(convert, kind=field.type))
-                    place = f"{file.location}: {field.name!r} in data row {done + row + 1}"
-                    raise _MisfitError(column, place, cells[row].as_py())
-                arrays.append(array)
-            done += batch.num_rows
-            yield arrow.record_batch(arrays, schema=schema)
+def _name_cell(file: OpenedFile, column: str, before: int, row: int) -> str:
+    return f"{file.location}: {column!r} in data row {before + row + 1}"
 
 
-def _find_misfit(cells: Any, convert: Callable[[Any], Any]) -> int:
-    return bisect_left(range(len(cells)), True, key=lambda at: convert(cells[: at + 1]) is None)
-
-
-def _try_cast(cells: Any, kind: Any) -> Any:
-    try:
-        return cells.cast(kind)
-    except import_arrow().ArrowInvalid:
-        return None
-
-
-def _convert_numbers(cells: Any, kind: Any) -> Any:
-    arrow, compute = import_arrow(), import_arrow(".compute")
-    if arrow.types.is_floating(kind):
-        cells = compute.if_else(compute.is_in(cells, arrow.array(_MISSING_NUMBERS)), None, cells)
-    elif arrow.types.is_integer(kind):
-        # Arrow refuses a plus sign, and takes hexadecimal, in which large numbers turn negative.
-        if compute.starts_with(cells, "+").true_count:
-            cells = compute.replace_substring_regex(cells, r"^\+(\d)", r"\1")
-        if compute.ascii_is_decimal(compute.ascii_ltrim(cells, "-")).false_count:
-            return None
-    return _try_cast(cells, kind)
-
-
-def _convert_labels(cells: Any, kind: Any) -> Any:
-    """Labels are integers only if that loses nothing of how they were typed, unlike 007 or +1."""
-    compute = import_arrow(".compute")
-    cells = compute.if_else(compute.equal(cells, ""), None, cells)
-    array = _try_cast(cells, kind)
-    return array if array is not None and array.cast("string").equals(cells) else None
-
-
-def _read_cells(file: Location, header: Header) -> Iterator[Any]:
-    """Yield batches of every column as bytes, without the rows that are blank in all of them."""
-    arrow, csv, ragged = import_arrow(), import_arrow(".csv"), list[Any]()
-    names = [str(at) for at in range(len(header.names))]
-
-    def judge(row: Any) -> str:
-        if not row.text.strip(f'{DELIMITERS} "\r'):
-            return "skip"
-        ragged.append(row)
-        return "error"
-
-    options = {
-        "read_options": csv.ReadOptions(
-            use_threads=False, block_size=_BLOCK_BYTES, column_names=names
-        ),
-        "parse_options": csv.ParseOptions(
-            delimiter=header.delimiter, newlines_in_values=True, invalid_row_handler=judge
-        ),
-        "convert_options": csv.ConvertOptions(column_types=dict.fromkeys(names, arrow.binary())),
-    }
-    with open_text(file) as stream:
-        stream.read(header.size)
-        last = b""
-        try:
-            with csv.open_csv(stream, **options) as batches:
-                for batch in batches:
-                    last = batch.columns[-1][-1].as_py() if batch.num_rows else last
-                    _check_unnamed(file, header, batch)
-                    yield _drop_blank_rows(batch)
-        except arrow.ArrowInvalid as error:
-            if ragged:
-                raise _explain_ragged(file, ragged[0]) from None
-            if "Empty CSV file" not in str(error):
-                raise FormatError(f"{file}: {error}; check its quotes and line ends") from None
-    # Arrow lets the end of the file close a quote, which makes one cell of all the later rows.
-    if re.search(rb"[\r\n].*" + re.escape(header.delimiter.encode()) + rb"|[\r\n]\Z", last):
-        raise FormatError(f"{file}: the quote before {last[:40]!r} is never closed; close it")
-
-
-def _explain_ragged(file: Location, row: Any) -> FormatError:
-    remedy = "give every row a cell for each column"
-    if row.actual_columns > row.expected_columns:
-        remedy = "write numbers with a decimal point, not a decimal comma, and quote other commas"
-    return FormatError(
-        f"{file}: the row {row.text[:80]!r} has {row.actual_columns} cells, and the header has "
-        f"{row.expected_columns}; {remedy}"
+def _explain_unnamed(file: OpenedFile, name: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{file.location}: its first line, {name[:80]!r}, may be a header or a value; pass it as "
+        "key (--key) if it is the header, or else add a header"
     )
 
 
-def _find_blanks(cells: Any) -> Any:
-    compute = import_arrow(".compute")
-    return compute.equal(compute.ascii_trim_whitespace(cells.view("string")), "")
-
-
-def _check_unnamed(file: Location, header: Header, batch: Any) -> None:
-    """A header that ends in a delimiter has room for the cell that a decimal comma splits off."""
-    if not header.names[-1] and _find_blanks(batch.columns[-1]).false_count:
+def _check_total(file: OpenedFile, table: Table, rows: range) -> None:
+    """Refuse a last row that is called a total, if it is the sum of the rows above it."""
+    source = Columns(table, is_vector=False, exact=False)
+    columns = range(source.shape[1])
+    parts = split(rows[:-1], source.grain[0])
+    sums = sum(np.nansum(source.read((part, columns)), 0, np.float64) for part in parts)
+    total = source.read((rows[-1:], columns))[0]
+    # A spreadsheet adds its numbers before it rounds them for display.
+    if len(rows) > 2 and (np.isclose(total, sums, 1e-2, 0) & (total != 0)).any():
         raise FormatError(
-            f"{file}: a row has more cells than the header has names; name the last column, or "
-            "write numbers with a decimal point, not a decimal comma"
+            f"{file.location}: its last row is the total of the others, so they would be counted "
+            "twice; remove that row or, if it is data, give it another name"
         )
 
 
-def _drop_blank_rows(batch: Any) -> Any:
-    compute = import_arrow(".compute")
-    if not _find_blanks(batch.column(0)).true_count:
-        return batch
-    return batch.filter(compute.invert(reduce(compute.and_, map(_find_blanks, batch.columns))))
+class _PartWriter:
+    def __init__(self, folder: Location, size: int) -> None:
+        folder.remove()
+        folder.make_folder()
+        self.folder, self.size, self.parts, self.held = folder, size, list[Location](), list[Any]()
+
+    def add(self, batch: Any) -> None:
+        if sum(each.nbytes for each in self.held) >= self.size:
+            self.finish()
+        self.held.append(batch)
+
+    def finish(self) -> list[Location]:
+        """Write the rows that are held, and return all the parts."""
+        arrow = import_arrow()
+        table, stream = arrow.Table.from_batches(self.held), arrow.BufferOutputStream()
+        texts = [field.name for field in table.schema if field.type == "string"]
+        options = {"use_dictionary": texts, "compression": None, "write_page_checksum": True}
+        import_arrow(".parquet").write_table(table, stream, write_statistics=False, **options)
+        self.parts.append(self.folder / f"{len(self.parts)}.parquet")
+        self.folder.put(self.parts[-1].name, [memoryview(stream.getvalue())])
+        self.held.clear()
+        return self.parts

@@ -39,6 +39,12 @@ class TripletVectors(Entries):
             )
 
     def _check(self, positions: np.ndarray, axis: int, span: range) -> np.ndarray:
+        if positions.dtype.kind == "f" and (is_broken := positions != np.floor(positions)).any():
+            at = int(is_broken.argmax())
+            raise InvalidArgumentError(
+                f"from_triplets: entry {span[at]} has {('row', 'column')[axis]} {positions[at]}; "
+                "give whole numbers, or number the labels with oc.group_ids"
+            )
         is_outside = (positions < 0) | (positions >= self.shape[axis])
         if is_outside.any():
             at = int(is_outside.argmax())

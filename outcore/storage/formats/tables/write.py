@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import base64
+import io
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,29 +12,23 @@ import numpy as np
 import xxhash
 
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
-from outcore.base.regions import split, whole
+from outcore.base.regions import ceil_div, split, whole
 from outcore.storage.files.location import Location
+from outcore.storage.formats.tables.header import FORMULA
+from outcore.storage.formats.tables.label_types import ARROW_TYPE
 from outcore.storage.formats.tables.names import import_arrow
 from outcore.storage.source import Source
 
 _MOST_GROUP_ROWS = 2**20
 _LABEL_ROWS = 2**16
-# A spreadsheet would run the first kind of text, and turn the others into numbers or dates.
-_MONTH = (
-    "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|"
-    "oct(ober)?|nov(ember)?|dec(ember)?"
-)
-_NOT_TEXT = (
-    r"^([=+\-@\t\r']|(?i:true|false)$|[\s$(.]*\d[\d\s.,:/%)eE+\-]*$"
-    rf"|(?i:\d+[ /-]?({_MONTH})[\d ,/-]*|({_MONTH})[ /-]?\d[\d ,/-]*|\d[\d:]* ?[ap]m)$)"
-)
-_ISO_DATE = r"^\d{4}-\d\d-\d\d([ T][\d:.]+)?$"
+_TEXT_CELLS = 2**16
+_NEGATIVE_NUMBER = r"^-\d+(\.\d+)?$"
 
 
 class LabelColumn(NamedTuple):
     """A label for each row or, with `ids`, the labels that those stand for."""
 
-    labels: np.ndarray
+    labels: Any  # This is a NumPy or an Arrow array.
     ids: Source | None = None
 
 
@@ -47,20 +43,35 @@ class Headings:
         """A text that changes when any of this does."""
         digest = xxhash.xxh3_128(repr((self.names, list(self.labels))).encode())
         for labels, ids in self.labels.values():
-            digest.update(repr((labels.dtype, ids and ids.fingerprint())).encode())
+            digest.update(
+                repr((convert_labels(labels[:0]).type, ids and ids.fingerprint())).encode()
+            )
             for start in range(0, len(labels), _LABEL_ROWS):
                 column = convert_labels(labels[start : start + _LABEL_ROWS])
-                digest.update(str(column.type).encode())
-                digest.update(import_arrow().record_batch([column], ["labels"]).serialize())
+                for each in (column, *([column.dictionary] if _is_coded(column) else [])):
+                    digest.update(import_arrow().record_batch([each], ["labels"]).serialize())
         return digest.hexdigest()
 
 
-def convert_labels(labels: np.ndarray) -> Any:
-    """Return labels as an Arrow array."""
+def convert_labels(labels: Any) -> Any:
+    """Return labels as an Arrow array, of the type that their dtype records if it does."""
     arrow = import_arrow()
+    if isinstance(labels, arrow.Array):
+        return labels
     kind = arrow.string() if labels.dtype.kind in "STU" else None
+    recorded = (labels.dtype.metadata or {}).get(ARROW_TYPE)
     try:
-        column = arrow.array(labels, kind, from_pandas=True)
+        if recorded is not None and labels.dtype.kind in "Mm":
+            counts = arrow.array(labels.view(np.int64), mask=np.isnat(labels))
+            return counts.cast(f"int{recorded.bit_width}").view(recorded)
+        if isinstance(recorded, arrow.UuidType):
+            storage = [None if each is None else each.bytes for each in labels]
+            return recorded.wrap_array(arrow.array(storage, recorded.storage_type))
+        if labels.dtype.kind == "O" and not recorded:
+            # Arrow would cut pandas' timestamps to microseconds.
+            fine = (each for each in labels if getattr(each, "nanosecond", 0) > 0)
+            kind = next((arrow.timestamp("ns", each.tz) for each in fine), None)
+        column = arrow.array(labels, recorded or kind, from_pandas=True)
     except (arrow.ArrowException, OverflowError) as error:
         if labels.dtype.kind != "T":
             raise UnsupportedError(f"save: {error}; give labels of one kind") from None
@@ -68,19 +79,27 @@ def convert_labels(labels: np.ndarray) -> Any:
     return column.combine_chunks() if isinstance(column, arrow.ChunkedArray) else column
 
 
-def _protect_text(labels: Any) -> Any:
-    """Put an apostrophe before the text that a spreadsheet would not leave as it is."""
-    compute = import_arrow(".compute")
-    if labels.type != "string":
+def _is_coded(labels: Any) -> bool:
+    return import_arrow().types.is_dictionary(labels.type)
+
+
+def _convert_for_text(labels: Any) -> Any:
+    """Put an apostrophe before the text that a spreadsheet would run. Reading takes it off."""
+    arrow, compute = import_arrow(), import_arrow(".compute")
+    labels = labels.dictionary_decode() if _is_coded(labels) else labels
+    if isinstance(labels.type, arrow.UuidType):
+        return arrow.array([each and str(each) for each in labels.to_pylist()], arrow.string())
+    if "string" not in str(labels.type) and "binary" not in str(labels.type):
         return labels
-    is_date = compute.match_substring_regex(labels, _ISO_DATE)
-    is_at_risk = compute.and_not(compute.match_substring_regex(labels, _NOT_TEXT), is_date)
-    return compute.if_else(is_at_risk, compute.binary_join_element_wise("'", labels, ""), labels)
-
-
-def protect_names(names: Sequence[str]) -> list[str]:
-    """Return the names of columns as a text file's header has them."""
-    return _protect_text(import_arrow().array(names)).to_pylist()
+    try:
+        labels = labels.cast("string")
+    except arrow.ArrowException:
+        raise UnsupportedError(
+            "save: the labels are not all UTF-8 text; save to .parquet"
+        ) from None
+    is_number = compute.match_substring_regex(labels, _NEGATIVE_NUMBER)
+    is_formula = compute.and_not(compute.match_substring_regex(labels, f"^{FORMULA}"), is_number)
+    return compute.if_else(is_formula, compute.binary_join_element_wise("'", labels, ""), labels)
 
 
 def _list_batches(source: Source, headings: Headings, memory: int, is_text: bool) -> Iterator[Any]:
@@ -90,8 +109,8 @@ def _list_batches(source: Source, headings: Headings, memory: int, is_text: bool
     )
     step = min(_MOST_GROUP_ROWS, 1 << max(1, memory // row_bytes).bit_length() - 1)
 
-    def convert(labels: np.ndarray) -> Any:
-        return _protect_text(convert_labels(labels)) if is_text else convert_labels(labels)
+    def convert(labels: Any) -> Any:
+        return _convert_for_text(convert_labels(labels)) if is_text else convert_labels(labels)
 
     tables = {name: convert(labels) for name, (labels, ids) in headings.labels.items() if ids}
     for rows in split(range(source.shape[0]), step) or [range(0)]:
@@ -122,15 +141,22 @@ def write_parquet(source: Source, headings: Headings, file: Location, memory: in
     batches = _list_batches(source, headings, memory, is_text=False)
     batch, labels = next(batches), list(headings.labels)
     options = {
-        "use_dictionary": [name for name, each in headings.labels.items() if each.ids],
+        "use_dictionary": [
+            name for name, each in headings.labels.items() if each.ids or _is_coded(batch[name])
+        ],
         "compression": dict.fromkeys(labels, "snappy") | dict.fromkeys(headings.names, "none"),
         "write_statistics": False,
         "store_schema": False,
     }
-    with import_arrow(".parquet").ParquetWriter(file.path, batch.schema, **options) as writer:
+    schema = batch.schema
+    with import_arrow(".parquet").ParquetWriter(file.path, schema, **options) as writer:
         while batch is not None:
             writer.write_batch(batch)
             batch = next(batches, None)
+        # Only Arrow's schema holds zones. It must not show the dictionaries that merely save time.
+        for at, (labels, _) in enumerate(headings.labels.values()):
+            schema = schema.set(at, schema.field(at).with_type(convert_labels(labels[:0]).type))
+        writer.add_key_value_metadata({"ARROW:schema": base64.b64encode(schema.serialize())})
 
 
 def write_text(
@@ -139,7 +165,19 @@ def write_text(
     """Write delimited text in UTF-8."""
     csv = import_arrow(".csv")
     with open(file.path, "wb") as stream:
-        for at, batch in enumerate(_list_batches(source, headings, memory, is_text=True)):
-            names = protect_names(batch.schema.names)
-            options = csv.WriteOptions(include_header=not at, delimiter=delimiter)
-            csv.write_csv(batch.rename_columns(names), stream, options)
+        for batch in _list_batches(source, headings, memory, is_text=True):
+            names = _convert_for_text(import_arrow().array(batch.schema.names)).to_pylist()
+            for start in range(0, len(batch) or 1, step := ceil_div(_TEXT_CELLS, len(names))):
+                text, part = io.BytesIO(), batch.slice(start, step).rename_columns(names)
+                options = csv.WriteOptions(include_header=not stream.tell(), delimiter=delimiter)
+                csv.write_csv(part, text, options)
+                stream.write(_respell_nan(text.getvalue()))
+
+
+def _respell_nan(text: bytes) -> bytes:
+    """Polars takes Arrow's nan for text, and every program reads NaN. All text is in quotes."""
+    if b"nan" not in text:
+        return text
+    parts = text.split(b'"')
+    parts[::2] = [each.replace(b"nan", b"NaN") for each in parts[::2]]
+    return b'"'.join(parts)
