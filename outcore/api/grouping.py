@@ -10,6 +10,7 @@ import numpy as np
 from outcore.api.conversion import as_node, new_session
 from outcore.api.label_arrays import choose_label_dtype, gather_labels, group_in_memory
 from outcore.api.lazy_inputs import is_dask_array
+from outcore.api.segment_ids import SegmentIds
 from outcore.api.spellings import check_accents, check_spaces, check_whole_floats
 from outcore.api.tables import as_source, check_choice, open_labels
 from outcore.api.tensor import Tensor
@@ -77,7 +78,7 @@ def group_ids(
     ids, distinct = group_in_memory(source, keeps_order=compare != "text")
     if distinct.dtype.kind == "T" and compare != "text":
         check_accents(distinct, "the vector")
-    return Tensor(constant(ids)), distinct
+    return SegmentIds(constant(ids)), distinct
 
 
 def _group_table(
@@ -151,7 +152,7 @@ class _Grouping:
         """Make the three passes, and fetch the distinct labels."""
         if not self.rows:
             labels = gather_labels(self.labels, self.widths, 0, iter(()), is_structured)
-            return Tensor(constant(np.zeros(0, np.int32))), labels
+            return SegmentIds(constant(np.zeros(0, np.int32))), labels
         keys, edges = self._read_chunks(self._sample_rows())
         if (ranked := self._rank(keys, edges)) is None:
             # The rows that were sampled were not typical, and now every chunk has given a sample.
@@ -171,7 +172,9 @@ class _Grouping:
         buffers.release()
         parts = (self._read_keys(ranks, at) for at in range(len(counts)))
         labels = gather_labels(self.labels, self.widths, sum(counts), parts, is_structured)
-        return Tensor(Constant(GroupIds(self.labels, self.grid, keys, ids, edges[:, -1]))), labels
+        return SegmentIds(
+            Constant(GroupIds(self.labels, self.grid, keys, ids, edges[:, -1]))
+        ), labels
 
     def _read_keys(self, ranks: RecordStore, at: int) -> np.ndarray:
         keys = ranks.read_field(at, "keys")
