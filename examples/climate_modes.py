@@ -67,5 +67,5 @@ if __name__ == "__main__":
     if not arguments.files:
         write_made_up(files)
     with dask.config.set({"outcore.memory": arguments.memory}):
-        field = oc.open(files, arguments.key, decode=True).to_xarray()
+        field = oc.open(files, arguments.key).to_xarray()
         find_modes(field, arguments.modes, arguments.output)

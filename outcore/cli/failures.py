@@ -43,7 +43,7 @@ class PlainFailures(click.Group):
             raise
         except (Exception, Stopped) as error:
             if isinstance(error, click.ClickException):  # click quotes the arguments as typed.
-                error.message = without_secrets(error.message)
+                error.message = without_secrets(error.message)  # type: ignore[misc]
             if report_failure := ctx.meta.get("report_failure"):
                 report_failure(error)
             if ctx.params["traceback"] or isinstance(error, click.ClickException):

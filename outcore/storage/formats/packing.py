@@ -104,7 +104,7 @@ class Coding:
 
     def _read_numbers(self, name: str) -> list[Any]:
         """Some writers give numbers as texts, or a text such as "none" for no number."""
-        found, numbers = self.attributes.get(name), []
+        found, numbers = self.attributes.get(name, []), list[Any]()
         for each in found if isinstance(found, list) else np.ravel(found).flat:
             if isinstance(each, str):
                 with suppress(ValueError):

@@ -88,6 +88,7 @@ def test_an_older_mat_file_names_the_remedy():
 @pytest.mark.parametrize("name", ["cells.loom", "scan.nxs", "data"])
 @pytest.mark.parametrize("codec", [hdf5plugin.Zstd, hdf5plugin.Blosc])
 def test_hdf5_under_any_name_and_with_plugins(name, codec):
+    hdf5plugin.register()  # Importing netCDF4 offers a Blosc filter that h5py cannot write with.
     with h5py.File(name, "w") as file:
         file.create_dataset("matrix", data=np.tile(COUNTS, 50), **codec())
     np.testing.assert_array_equal(oc.open(name).compute(), np.tile(COUNTS, 50))
