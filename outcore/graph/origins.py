@@ -91,6 +91,8 @@ class Stored(Constant):
 
     def __init__(self, data: Data, origin: Node, lineage: Lineage | None = None) -> None:
         super().__init__(data)
+        # This spares the solves a look at the upper triangle.
+        self.is_lower_factor = getattr(origin, "is_lower_factor", False)
         order = list(ancestors([origin]))
         slots = {each: _Slot(position) for position, each in enumerate(order)}
         steps = [_record_step(each, slots) for each in order]

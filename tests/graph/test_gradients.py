@@ -28,7 +28,7 @@ SMOOTH = {
     "sparse_operand": lambda a, b: oc.matmul(SPARSE, a) + (oc.asarray(SPARSE) * b[0]) @ b,
     "cholesky": lambda a, b: oc.cholesky(hermitian(a.reshape(2, 3, 6))) * b[0, :3],
     "logdet": lambda a, b: oc.logdet(oc.cholesky(hermitian(a) + hermitian(b))),
-    "solve": lambda a, b: oc.solve_triangular(oc.add_diagonal(a, 5), b),
+    "solve": lambda a, b: oc.solve_triangular(oc.add_diagonal(a, 5), b, lower=True),
     "solve_upper": lambda a, b: oc.solve_triangular(a + 5 * oc.eye(6), b[0], False, adjoint=True),
     "cho_solve": lambda a, b: oc.cho_solve(oc.cholesky(hermitian(a)), b),
     "cho_inverse": lambda a, b: oc.cho_inverse(oc.cholesky(hermitian(a))) * b,

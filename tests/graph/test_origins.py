@@ -1,5 +1,6 @@
 """Gradients through stored tensors, and past functions that capture tensors."""
 
+import collections
 import copy
 import functools
 import gc
@@ -126,12 +127,14 @@ class Model:
         return v * float(self.doubled)
 
 
+Pair = collections.namedtuple("Pair", "first second")
 CAPTURES = {
     "closure": lambda t, other: lambda v: v * t,
     "derived": lambda t, other: lambda v, u=np.exp(t): v * u.item(),  # noqa: B008
     "global": lambda t, other: types.FunctionType((lambda v: v * Model).__code__, {"Model": t}),
     "partial": lambda t, other: functools.partial(lambda v, k: v * float(k), k=t),
     "dict": lambda t, other: lambda v, p={"t": t, "u": other}: v * float(p["t"]),
+    "named tuple": lambda t, other: lambda v, p=Pair(t, other): v * float(p.first),  # noqa: B008
     "object": Model,
     "vectorized": lambda t, other: np.vectorize(lambda v: v * float(t)),
     "static": lambda t, other: type("A", (), {"__call__": staticmethod(lambda v: v * float(t))})(),
@@ -161,11 +164,20 @@ def test_a_tensor_is_found_in_a_module_that_the_function_imports(monkeypatch):
         oc.grad(oc.map_blocks(scaled, [1.0], dtype=float) + module.scale, [module.scale])
 
 
-def test_libraries_are_not_searched_for_tensors(monkeypatch):
+def test_only_the_members_of_a_library_that_a_function_names_are_searched(monkeypatch):
     t = oc.asarray(3.0)
     monkeypatch.setattr(np, "planted", t, raising=False)
-    mapped = oc.map_blocks(lambda v: v * (np.planted is not None), [2.0], dtype=float)
-    assert slope(mapped * t, t) == 2
+    assert slope(oc.map_blocks(lambda v: np.abs(v), [2.0], dtype=float) * t, t) == 2
+    with pytest.raises(oc.OutcoreError, match="map_blocks uses a tensor"):
+        oc.grad(oc.map_blocks(lambda v: v * float(np.planted), [2.0], dtype=float) * t, [t])
+
+
+def test_a_function_that_goes_through_a_dict_uses_all_of_it():
+    t, p = oc.asarray(3.0), {"a": 1.0}
+    p["b"] = t
+    mapped = oc.map_blocks(lambda v: v * p["a"] * float(sum(p.values())), [2.0], dtype=float)
+    with pytest.raises(oc.OutcoreError, match="map_blocks uses a tensor"):
+        oc.grad(mapped * t, [t])
 
 
 def test_a_captured_tensor_is_found_behind_a_stored_one():
