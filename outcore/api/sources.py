@@ -23,7 +23,7 @@ from outcore.storage.files.locate import locate, locate_all
 from outcore.storage.formats import tensorflow_package
 from outcore.storage.formats.npy import open_flat
 from outcore.storage.formats.registry import open_data
-from outcore.storage.formats.tables.names import is_table
+from outcore.storage.formats.tables.files import is_table
 
 
 def asarray(x: TensorLike, dtype: Any = None) -> Tensor:
@@ -43,6 +43,8 @@ def open(
     key: Any = None,
     *,
     decode: bool | None = None,
+    blank_rows: str | None = None,
+    exact: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Tensor | Any:
     """Open Zarr, .npy, Matrix Market, .npz, HDF5, AnnData, NetCDF, MATLAB or safetensors data.
@@ -52,7 +54,9 @@ def open(
     saved `Factor` opens as a `Factor`.
 
     In a Parquet, CSV or TSV table, `key` is a column, or a list of columns for a matrix. A folder,
-    a list or a pattern gives the files' rows in turn. Text is imported at once, into scratch.
+    a list or a pattern gives the files' rows in turn. Text is imported at once, into scratch. A
+    row of blank cells is an error unless `blank_rows` is "skip" or "keep". So is an integer that
+    float64 would round, unless `exact` is False.
 
     Packed values are scaled and missing ones become NaN, as the CF conventions say, unless `decode`
     is False. Plain integers of NetCDF or of a table may have gaps only if it is True.
@@ -65,9 +69,10 @@ def open(
         raise InvalidArgumentError(f"open: decode is {decode!r}; give True or False")
     with name_io_errors():
         locations = locate_all(path, storage_options, "open")
-        if is_table(locations[0]):
+        if is_table(locations, key):
             options = resolve("open", {"storage_options": storage_options, "client": False})
-            return Tensor(Constant(open_columns(path, key, bool(decode), options)))
+            columns = open_columns(path, key, bool(decode), options, blank_rows, exact)
+            return Tensor(Constant(columns))
         data, *others = [open_data(each, key, decode) for each in locations]
         if others:
             parts = [Tensor(Constant(each)) for each in (data, *others)]
