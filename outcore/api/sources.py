@@ -19,7 +19,7 @@ from outcore.graph.core.leaves import Constant, Full
 from outcore.graph.linalg.matrices import DiagonalMatrix, diagonal_shape
 from outcore.scheduling.disks import name_io_errors
 from outcore.scheduling.options import resolve
-from outcore.storage.files.locate import locate, locate_all
+from outcore.storage.files.locate import locate, locate_all, locate_given
 from outcore.storage.formats import tensorflow_package
 from outcore.storage.formats.npy import open_flat
 from outcore.storage.formats.registry import open_data
@@ -74,6 +74,7 @@ def open(
             columns = open_columns(path, key, bool(decode), options, blank_rows, exact)
             return Tensor(Constant(columns))
         data, *others = [open_data(each, key, decode) for each in locations]
+        data.searched = locate_given(path, storage_options)
         if others:
             parts = [Tensor(Constant(each)) for each in (data, *others)]
             return combine_by_coordinates(parts, list(map(str, locations)))

@@ -31,6 +31,8 @@ class Data(ABC):
     dtype: np.dtype  # It is always in native byte order.
     label: str  # Messages show it. It is a path, or "memory".
     location: Location | None = None
+    # These are the paths and patterns that the user gave. New files there may join the data.
+    searched: tuple[Location, ...] = ()
     sparse = False
     notes: Mapping[str, Any] = {}  # outcore recorded these when it wrote the data.
     is_resident = False  # If true, the values are in this process's memory.

@@ -62,6 +62,12 @@ def _locate_url(url: str, options: dict[str, Any], op: str) -> RemoteLocation:
     return location
 
 
+def locate_given(paths: Any, storage_options: Mapping[str, Any] | None) -> tuple[Location, ...]:
+    """Locate a path or each of a list, and leave a pattern as it is."""
+    given = paths if isinstance(paths, list | tuple) else [paths]
+    return tuple(locate(each, storage_options) for each in given)
+
+
 def locate_all(
     paths: Any, storage_options: Mapping[str, Any] | None = None, op: str = "outcore"
 ) -> list[Location]:
