@@ -27,7 +27,8 @@ class Snapshot:
         functions = list(map(hash_function, self._functions))
         state: list[object] = [*functions, *(data.fingerprint() for data in self._inputs)]
         # A store that was replaced shows that when it is read, and a copy of it is read instead.
-        stores = (data.location for data in self._inputs if isinstance(data, TileStore))
+        stored = (getattr(data, "stored", data) for data in self._inputs)  # Some are decoded.
+        stores = (data.location for data in stored if isinstance(data, TileStore))
         state += [store.signature(ZARR_METADATA_NAMES) for store in stores]
         doubts = [*(data.doubt for data in self._inputs), *(doubt for *_, doubt in functions)]
         return state, next(filter(None, doubts), None)
