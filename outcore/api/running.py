@@ -127,9 +127,11 @@ def plan(*tensors: TensorLike, **options: Any) -> Plan:
     True
     """
     session = new_session("plan", options, also=("workers",))
-    if not tensors:
+    leaves: list[TensorLike] = []
+    _unpack(tensors, leaves, is_stacked=True)
+    if not leaves:
         raise InvalidArgumentError("plan: expected at least one tensor")
-    return Plan(**vars(computing.plan(session, nodes_of("plan", tensors))))
+    return Plan(**vars(computing.plan(session, nodes_of("plan", leaves))))
 
 
 def save(

@@ -132,7 +132,7 @@ def is_plain_name(name: Any) -> bool:
 
 
 def _check_coordinates(coordinates: Any, group: ZarrNode) -> None:
-    stored = open_zarr_dataset(FolderFiles(group.location))
+    stored = open_zarr_dataset(FolderFiles(group.location), known=list(coordinates.variables))
     for name in coordinates.variables.keys() & group.read_members().keys():
         if name not in stored.variables or not stored.variables[name].equals(
             coordinates.variables[name]

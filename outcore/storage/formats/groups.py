@@ -27,6 +27,7 @@ class Item(NamedTuple):
     is_array: bool
     attributes: Mapping[str, Any]
     dimensions: Sequence[str] = ()
+    is_scalar: bool = False  # xarray can read it, although it names no dimension.
 
     @property
     def compressed_axis(self) -> int | None:

@@ -113,6 +113,7 @@ def open_zarr_dataset(
     named = {name: item for name, item in items.items() if item and item.dimensions}
     # A coordinate that is one number has no dimensions, and is found by the arrays that name it.
     scalars = {name for item in named.values() for name in item.list_coordinates()}
+    scalars |= {name for name in known if (item := items[name]) and item.is_scalar}
     store = NamedArrays(files, [n for n, item in items.items() if item and n in {*named, *scalars}])
     return xarray.open_zarr(
         store, group or None, chunks=None, consolidated=False, decode_timedelta=False, **decoding

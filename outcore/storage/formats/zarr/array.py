@@ -128,12 +128,13 @@ class ZarrGroups(Hierarchy):
     def find(self, key: str) -> Item | None:
         if (document := self._read_document(key, "zarr.json")) is not None:
             is_array, names = document.get("node_type") == "array", document.get("dimension_names")
-            return Item(is_array, document.get("attributes") or {}, _list_texts(names))
+            attributes, is_scalar = document.get("attributes") or {}, document.get("shape") == []
+            return Item(is_array, attributes, _list_texts(names), is_scalar)
         for name in (".zarray", ".zgroup"):
             if (document := self._read_document(key, name)) is not None:
                 attributes = self._read_document(key, ".zattrs") or {}
-                names = _list_texts(attributes.get("_ARRAY_DIMENSIONS"))
-                return Item(name == ".zarray", attributes, names)
+                names = attributes.get("_ARRAY_DIMENSIONS")
+                return Item(name == ".zarray", attributes, _list_texts(names), names == [])
         return None
 
     def children(self, key: str) -> list[str]:
