@@ -7,8 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import dask.config
+
 from outcore.base.errors import BudgetError, JobStoppedError, OutcoreError
+from outcore.base.temporary import find_temporary_folder, is_in_memory
 from outcore.base.units import format_bytes
+from outcore.scheduling.options import Options
 from outcore.scheduling.planning.summary import PlanData
 from outcore.storage.tiles.layout import Tiles
 
@@ -24,6 +28,18 @@ def name_io_errors() -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise JobStoppedError(f"the disk is full ({error}); free some space") from error
         raise JobStoppedError(f"reading or writing failed ({error}); check the storage") from error
+
+
+def check_temporary_folder(plan: PlanData, options: Options) -> None:
+    """Refuse a run that would go over its budget by writing to a temporary folder in memory."""
+    if options.scratch or dask.config.get("temporary-directory", None):
+        return
+    size = plan.scratch_bytes + sum(each.bytes_written for each in plan.stages if each.is_result)
+    if size > plan.memory - plan.peak_memory and is_in_memory(folder := find_temporary_folder()):
+        raise BudgetError(
+            f"the run would keep {format_bytes(size)} of scratch in {folder}, which is in memory; "
+            "give scratch= (--scratch) a folder on a disk, or that folder to use it anyway"
+        )
 
 
 def check_disks(plan: PlanData, places: Iterable[Tiles]) -> None:

@@ -9,12 +9,17 @@ from functools import partial
 from outcore.base.errors import BudgetError
 from outcore.base.units import format_bytes
 from outcore.graph.core.fetching import find_wasteful_sources
-from outcore.graph.core.lowering import Planner, TaskLimits, TaskTooLargeError
+from outcore.graph.core.lowering import SMALL_GRAPH_BYTES, Planner, TaskLimits, TaskTooLargeError
 from outcore.graph.core.node import Node, Stage
 from outcore.scheduling.identity.identify import inputs_of
 from outcore.scheduling.planning.budget import Budget, count_unloaded_numba, free_memory
-from outcore.scheduling.planning.estimate import SMALL_GRAPH_BYTES
-from outcore.scheduling.planning.fit import Lowered, ProbeTooLargeError, fit_to_budget, refusal
+from outcore.scheduling.planning.fit import (
+    DriverTooSmallError,
+    Lowered,
+    ProbeTooLargeError,
+    fit_to_budget,
+    refusal,
+)
 from outcore.scheduling.planning.lower import GraphPlanner, own_stage, result_stage
 from outcore.scheduling.planning.placement import size_of
 from outcore.scheduling.planning.schedule import check_size
@@ -76,7 +81,7 @@ def lower_graph(
 def _check_driver(budget: Budget, what: str, size: int) -> None:
     """Raise unless this process can hold `size` bytes for `what`."""
     if not budget.workers and size > budget.room(compiled=False):
-        raise refusal(what, size, False, budget)
+        raise DriverTooSmallError(what, size)
     if budget.workers and size > SMALL_GRAPH_BYTES and size > (free := free_memory()):
         raise BudgetError(
             f"{what} takes {format_bytes(size)} in the calling process, which has room for "

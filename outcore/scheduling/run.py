@@ -16,7 +16,7 @@ from outcore.base.regions import Coord, whole
 from outcore.base.warning import warn
 from outcore.graph.core.node import Node, Stage
 from outcore.graph.core.reader import Reader
-from outcore.scheduling.disks import check_disks, name_io_errors
+from outcore.scheduling.disks import check_disks, check_temporary_folder, name_io_errors
 from outcore.scheduling.identity.identify import inputs_of
 from outcore.scheduling.planning.fit import Lowered
 from outcore.scheduling.planning.overlap import TaskMemory, share_memory
@@ -70,6 +70,8 @@ class PlannedRun:
         marks = []
         if stores := [place.location.path for place in used.values() if place.location]:
             check_disks(self.plan, schedule.places.values())
+            if not workspaces:
+                check_temporary_folder(self.plan, self.session.options)
             for workspace in workspaces or [self.session.scratch]:
                 if any(path.startswith(workspace.folder.path) for path in stores):
                     workspace.claim()

@@ -29,13 +29,16 @@ from outcore.base.regions import (
     whole,
 )
 from outcore.graph.core import cost
-from outcore.graph.core.lowering import Planner, check_tile_count
+from outcore.graph.core.lowering import Planner
 from outcore.graph.core.needs import expand
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.pieces import stream_lazily
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.traffic import sample_work
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
+
+_MANY_TILES = 256
 
 
 class Fold(Stage):
@@ -186,12 +189,18 @@ def spread(planner: Planner, fold: Fold) -> Node:
     grid = fold.layout.grid
     if math.prod(grid.counts) > 2**14:
         return fold
+    if fold.tile_count > _MANY_TILES:  # Costing them all would delay a refusal.
+        works, scale = sample_work(fold)
+        likely = sum(
+            _count_parts(planner, _estimate_seconds(w), math.inf, fold.state_bytes) for w in works
+        )
+        planner.check_tasks(fold.name, fold.inputs[0].shape, int(likely * scale) // 2)
     times = {coord: _estimate_seconds(fold.work(coord)) for coord in fold.tiles()}
     share = sum(times.values()) / planner.slots
     counts = {
         at: _count_parts(planner, time, share, fold.state_bytes) for at, time in times.items()
     }
-    check_tile_count(fold.name, fold.inputs[0].shape, sum(counts.values()))
+    planner.check_tasks(fold.name, fold.inputs[0].shape, sum(counts.values()))
     parts: list[tuple[Coord, Sequence[range]]] = []
     positions = {}
     for coord, wanted in counts.items():

@@ -13,6 +13,7 @@ import numpy as np
 
 from outcore.base.errors import BudgetError
 from outcore.base.regions import Region, Shape, align, band, ceil_div, round_up
+from outcore.base.units import KiB, MiB
 from outcore.graph.core.node import Node, Stage
 from outcore.kernels.sparse.products import KERNELS
 from outcore.storage.source import Block, Entries, Source
@@ -26,6 +27,8 @@ SPARSE_KERNELS = KERNELS
 SLAB_EDGE = 256
 # Planning and scheduling more tiles than this would take too much time and memory.
 MOST_TILES = 2_000_000
+# The driver holds this much for each task of a run. A budget's margin covers a small task graph.
+TASK_BYTES, SMALL_GRAPH_BYTES = 3 * KiB, 4 * MiB
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Planner(ABC):
     def __init__(self, limits: TaskLimits) -> None:
         self.limits = limits
         self.memory, self.slots, self.max_tile = limits.memory, limits.slots, limits.max_tile
-        # This raises a BudgetError if the driver cannot hold so many bytes for the named op.
+        # This raises if the driver cannot hold so many bytes for the named op.
         self.check_driver: Callable[[str, int], None] = lambda what, size: None
         self._held: dict[int, np.ndarray] = {}
 
@@ -69,6 +72,13 @@ class Planner(ABC):
     def check_room(self, what: str, size: int) -> None:
         """Refuse the op `what` unless the driver can hold `size` more bytes while it plans."""
         self.check_driver(what, self.held_bytes + size)
+
+    def check_tasks(self, name: str, shape: Shape, count: int) -> None:
+        """Refuse an op of too many tasks before they are listed, which would take long."""
+        check_tile_count(name, shape, count)
+        self.check_room(
+            f"{name} in a run of {count:,} tasks", count * TASK_BYTES - SMALL_GRAPH_BYTES
+        )
 
     @abstractmethod
     def probe(self, target: Node) -> Block:

@@ -11,7 +11,14 @@ from outcore.base.pattern import MAX_SPARSE_EDGE, subdivide
 from outcore.base.regions import Coord, Grid, Shape, band, boxes, round_up, volume, whole
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint, heaviest_region
-from outcore.graph.core.lowering import SLAB_EDGE, AnyStage, Planner, TaskTooLargeError, matrix_slab
+from outcore.graph.core.lowering import (
+    SLAB_EDGE,
+    AnyStage,
+    Planner,
+    TaskTooLargeError,
+    check_tile_count,
+    matrix_slab,
+)
 from outcore.graph.core.needs import choose_band
 from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage, Work, ancestors, node
 from outcore.graph.core.pieces import shorten_slab
@@ -154,6 +161,10 @@ def _propose_dense_layouts(planner: Planner, target: Node) -> Iterator[Layout]:
         tiles = iter([*squares, *tiles])
     for tile in tiles:
         grid = Grid.regular(target.shape, tile)
+        if target.pattern is not None:
+            check_tile_count(
+                target.name, target.shape, target.pattern.total // math.prod(tile[-2:])
+            )
         pattern = target.pattern and target.pattern.regrid(grid.select((-2, -1)))
         # A reader of whole rows fetches a slab of each tile across, so those should be short.
         is_strip = slab is None and chunk[:1] > (SLAB_EDGE,) and tile[1:] != target.shape[1:]
@@ -167,6 +178,7 @@ def _propose_sparse_layouts(planner: Planner, target: Node) -> Iterator[Layout]:
     if planner.max_tile:
         column_starts = subdivide(column_starts, columns, planner.max_tile)
     height = planner.cap(min(MAX_SPARSE_EDGE, target.pattern.grid.tile[0]))
+    planner.check_tasks(target.name, target.shape, rows // MAX_SPARSE_EDGE)
     while height:
         grid = Grid(target.shape, (subdivide(row_starts, rows, height), column_starts))
         yield Layout(grid, target.dtype, True, target.pattern.regrid(grid))

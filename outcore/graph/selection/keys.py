@@ -11,11 +11,14 @@ from outcore.graph.array.indexing import getitem
 from outcore.graph.array.rearrange import Reshape, reshape
 from outcore.graph.array.views import dense
 from outcore.graph.core.node import Node
+from outcore.graph.selection.gaps import IdsWithGaps, select_with_gaps
 from outcore.graph.selection.op import take, take_where
 
 
 def select(x: Node, items: list[Any]) -> Node:
     """Index `x` as NumPy does. An item that is an array must be a NumPy one, with an axis."""
+    if any(isinstance(item, IdsWithGaps) for item in items):
+        return select_with_gaps(x, items, select)
     arrays = [item for item in items if isinstance(item, np.ndarray)]
     if not arrays:
         return getitem(x, tuple(items))

@@ -8,18 +8,15 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from outcore.base.regions import volume, whole
-from outcore.base.units import KiB, MiB
 from outcore.graph.core import cost
-from outcore.graph.core.lowering import MOST_TILES
+from outcore.graph.core.lowering import MOST_TILES, SMALL_GRAPH_BYTES, TASK_BYTES
 from outcore.graph.core.materialize import Materialize
 from outcore.graph.core.needs import expand
 from outcore.graph.core.node import Leaf, Node, Read, Stage
 from outcore.graph.core.traffic import count_bytes, is_chunked, sample_work
 
-# The driver holds this much for each task of a run, and for each of its tiles.
-_TASK_BYTES, _TILE_BYTES = 3 * KiB, 256
-# The margin of a budget covers a task graph of this size.
-SMALL_GRAPH_BYTES = 4 * MiB
+# The driver holds this much for each tile of a run, besides what it holds for the tile's task.
+_TILE_BYTES = 256
 
 
 class Load(NamedTuple):
@@ -66,7 +63,7 @@ def _estimate_decoding_again(stored: Sequence[Read], scale: float) -> float:
 
 def count_graph_bytes(tasks: float, tiles: float) -> int:
     """Return what the driver holds to schedule and follow a run."""
-    return int(tasks * _TASK_BYTES + tiles * _TILE_BYTES)
+    return int(tasks * TASK_BYTES + tiles * _TILE_BYTES)
 
 
 def estimate_graph_bytes(stages: Sequence[Stage], results: Collection[Stage]) -> int:

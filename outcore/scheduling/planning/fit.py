@@ -10,12 +10,11 @@ from functools import cached_property
 from outcore.base.errors import BudgetError
 from outcore.base.regions import ceil_div, round_up, whole
 from outcore.base.units import MiB, format_bytes
-from outcore.graph.core.lowering import TaskLimits, TaskTooLargeError
+from outcore.graph.core.lowering import SMALL_GRAPH_BYTES, TaskLimits, TaskTooLargeError
 from outcore.graph.core.node import Fused, Leaf, Node, Stage, ancestors
 from outcore.scheduling.options import Options
 from outcore.scheduling.planning.budget import Budget
 from outcore.scheduling.planning.estimate import (
-    SMALL_GRAPH_BYTES,
     Load,
     estimate_graph_bytes,
     estimate_loads,
@@ -39,6 +38,10 @@ class ProbeTooLargeError(TaskTooLargeError):
     def __init__(self, what: str, task_bytes: int, compiled: bool) -> None:
         super().__init__(what, task_bytes)
         self.compiled = compiled
+
+
+class DriverTooSmallError(TaskTooLargeError):
+    """What the driver would hold for an op is more than all of this process's budget."""
 
 
 class _NoRoomForNumbaError(TaskTooLargeError):
@@ -212,6 +215,8 @@ class _Fitter:
         what, larger = error.what, budget
         if isinstance(error, _NoRoomForNumbaError):
             return _refuse_numba(what, self.reserved + error.task_bytes, budget)
+        if isinstance(error, DriverTooSmallError):
+            return refusal(what, self.reserved + error.task_bytes, self.compiled, budget)
         if self.last:
             check_size(self.last.stages)
             if self.last.count_beside(budget) - self.last.reserved > error.task_bytes:
