@@ -191,16 +191,16 @@ def spread(planner: Planner, fold: Fold) -> Node:
         return fold
     if fold.tile_count > _MANY_TILES:  # Costing them all would delay a refusal.
         works, scale = sample_work(fold)
-        likely = sum(
-            _count_parts(planner, _estimate_seconds(w), math.inf, fold.state_bytes) for w in works
-        )
+        sampled = map(_estimate_seconds, works)
+        wanted_parts = (_count_parts(planner, each, math.inf, fold.state_bytes) for each in sampled)
+        likely = sum(count for count in wanted_parts if count > 1)
         planner.check_tasks(fold.name, fold.inputs[0].shape, int(likely * scale) // 2)
     times = {coord: _estimate_seconds(fold.work(coord)) for coord in fold.tiles()}
     share = sum(times.values()) / planner.slots
     counts = {
         at: _count_parts(planner, time, share, fold.state_bytes) for at, time in times.items()
     }
-    planner.check_tasks(fold.name, fold.inputs[0].shape, sum(counts.values()))
+    planner.check_tasks(fold.name, fold.inputs[0].shape, sum(n for n in counts.values() if n > 1))
     parts: list[tuple[Coord, Sequence[range]]] = []
     positions = {}
     for coord, wanted in counts.items():

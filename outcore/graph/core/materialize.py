@@ -229,6 +229,8 @@ def choose_streaming_stage(
     try:
         stage = planner.first_fitting(candidates(*operands))
     except TaskTooLargeError as error:
+        if error.smallest is None:
+            raise
         # Reading a stored operand may take less memory, so the work can still fit.
         stage = cast(AnyStage, error.smallest)
     stored = [

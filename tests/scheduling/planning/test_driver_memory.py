@@ -98,13 +98,26 @@ def test_a_plan_for_a_cluster_states_the_drivers_memory(monkeypatch):
     options = {"memory": "1GiB", "workers": 2, "max_tile": 1}
     assert re.search(r"a worker, and 9.\d+ MiB in the driver", repr(oc.plan(tensor, **options)))
     monkeypatch.setattr(lowering, "free_memory", lambda: 5 * MiB)
-    with pytest.raises(oc.BudgetError, match="in the calling process.*in parts"):
+    with pytest.raises(oc.BudgetError, match=r"in the calling process.*in parts"):
         oc.plan(tensor, **options)
     assert oc.plan(tensor[:1000], **options).driver_memory < 5 * MiB
 
 
-def test_a_sum_into_very_many_segments_is_refused_at_once():
+HUGE = {
+    "segments": lambda: oc.unsorted_segment_sum(np.ones(3), [0, 1, 2**40], 2**40 + 1),
+    "elementwise": lambda: ones(2**46) + 1,
+    "function": lambda: oc.map_blocks(np.negative, ones(2**40), dtype=float),
+    "scan": lambda: np.cumsum(ones(2**23, 2**23), 1),
+    "product": lambda: ones(2**20, 2**20) @ (ones(2**20, 2**20) + 1),
+    "triangle": lambda: oc.tril(ones(2**23, 2**23)),
+    "cholesky": lambda: oc.cholesky(oc.eye(2**21) + 1),
+    "sparse": lambda: oc.eye(2**40, sparse=True) * 2,
+}
+
+
+@pytest.mark.parametrize("name", HUGE)
+def test_a_huge_run_is_refused_at_once(name):
     started = time.process_time()
     with pytest.raises(oc.BudgetError):
-        oc.plan(oc.unsorted_segment_sum(np.ones(3), [0, 1, 2**40], 2**40 + 1), memory="256MiB")
+        oc.plan(HUGE[name](), memory="256MiB", threads=2)
     assert time.process_time() - started < 2
