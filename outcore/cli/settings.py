@@ -114,7 +114,7 @@ _FLAGS = [
     _count_flag("--max-tile", "A cap on a tile's edge."),
     storage_flag,
     click.option("--dense", is_flag=True, help="Write a sparse result with its zeros."),
-    click.option("--overwrite", is_flag=True, help="Replace what is at the output."),
+    click.option("--overwrite", is_flag=True, help="Replace the output, even if it is finished."),
     click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing."),
     json_flag,
     click.option("--report", metavar="FILE", help="Write the run's figures as JSON, or as .html."),

@@ -35,7 +35,7 @@ class Report:
     def __init__(self, options: Options) -> None:
         self._options, self.location = options, locate(options.report, options.storage_options)
         self._is_page = self.location.name.lower().endswith((".html", ".htm"))
-        self._is_anothers = False
+        self._is_anothers, self._mode = False, 0
         try:
             self._remove_earlier()
         except OSError as error:
@@ -58,6 +58,7 @@ class Report:
                 start = file.read(len(standalone.START))
             if start[:1] not in (b"", b"{") and start != standalone.START.encode():
                 raise self._make_refusal("it holds something other than JSON or a report")
+            self._mode = os.stat(location.path).st_mode if location.is_local else 0
             self._is_anothers = self._tells_of_running_job()
             if not self._is_anothers:
                 location.remove()
@@ -106,6 +107,8 @@ class Report:
         text = self._format(progress)
         try:
             self.location.parent.put(self.location.name, [text.encode(), b"\n"])
+            if self._mode and self._mode != os.stat(self.location.path).st_mode:
+                os.chmod(self.location.path, self._mode)
         except Exception as error:  # Each object store has errors of its own.
             raise self._make_refusal(str(error)) from None
 

@@ -158,6 +158,14 @@ def test_a_file_keeps_its_mode(name, mode):
     assert mode_of(name) == mode
 
 
+def test_a_mended_tile_and_a_report_keep_their_modes():
+    oc.save(np.ones(2), "a.zarr", report="run.json")
+    subprocess.run(["chmod", "-R", "go-r", "a.zarr", "run.json"], check=True)
+    os.remove("a.zarr/c/0")
+    oc.save(np.ones(2), "a.zarr", report="run.json")
+    assert mode_of("a.zarr/c/0") == mode_of("run.json") == 0o600
+
+
 @pytest.mark.parametrize("change", ["go=", "g+w"])
 def test_a_store_and_its_group_keep_their_modes(change, tmp_path):
     def list_modes():

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from outcore.base.dtypes import BFLOAT16
@@ -59,6 +60,12 @@ class Output(Destination):
     def check_outside(self, inputs: Iterable[Data]) -> None:
         """Refuse to write inside an input. Replacing one, or joining its group, is allowed."""
         for data in inputs:
+            for place in data.searched:
+                if _would_find(place, self.location):
+                    raise InvalidArgumentError(
+                        f"save: {self.location} is inside the input {place}, and would be read as "
+                        "a part of it next time; use another path"
+                    )
             if data.location is None:
                 continue
             root, folder = data.location.resolve(), self.location.resolve()
@@ -70,6 +77,25 @@ class Output(Destination):
                         f"save: {self.location} is inside the input {data.label}, and inputs are "
                         "never written to; use another path"
                     )
+
+
+def _would_find(searched: Location, output: Location) -> bool:
+    """Whether `output` is in a folder of files that is read whole, or matches a pattern."""
+    for place, found in [(searched, output), (searched.resolve(), output.resolve())]:
+        if str(found).startswith(f"{place}/"):
+            return read_node(place) is None  # A Zarr group's members are opened by name.
+        if set(str(place)) & set("*?") and _matches(str(place).split("/"), str(found).split("/")):
+            return not searched.exists()
+    return False
+
+
+def _matches(pattern: Sequence[str], path: Sequence[str]) -> bool:
+    """Whether the levels of a pattern match those of a path, or of a folder above it."""
+    if not pattern or not path:
+        return not pattern
+    if pattern[0] == "**":
+        return _matches(pattern[1:], path) or _matches(pattern, path[1:])
+    return fnmatchcase(path[0], pattern[0]) and _matches(pattern[1:], path[1:])
 
 
 def check_report_outside(report: Location, output: Location) -> None:

@@ -45,7 +45,7 @@ from outcore.scheduling.session import Session
 from outcore.scheduling.workspace import scratch_root
 from outcore.storage.files.locate import locate
 from outcore.storage.tiles.layout import Tiles
-from outcore.storage.tiles.store import TileStore
+from outcore.storage.tiles.store import METADATA, TileStore
 
 
 class Notes(NamedTuple):
@@ -261,6 +261,8 @@ class Saving:
         for coord in damaged:
             store.discard(coord)
         with self.maker.make(lowered, store.job, store):
+            for coord in damaged:
+                (store.location / store.name(coord)).inherit_permissions(store.location / METADATA)
             try:
                 self._check_inputs()
             except InputChangedError:

@@ -31,7 +31,7 @@ def annotate_for_anndata(shape: Shape, obs: Any, var: Any) -> Annotations:
     try:
         if len(shape) != 2:
             raise ValueError("X must be a matrix")
-        anndata.io.write_elem(root, "/", anndata.AnnData())
+        anndata.io.write_elem(root, "/", anndata.AnnData(), dataset_kwargs={"shards": None})
         for (name, table), size in zip(given.items(), shape, strict=True):
             if table is None:
                 _write_numbered(root, name, size)
@@ -39,7 +39,9 @@ def annotate_for_anndata(shape: Shape, obs: Any, var: Any) -> Annotations:
             frame = getattr(anndata.AnnData(**{name: copy.copy(table)}), name)
             if len(frame) != size:
                 raise ValueError(f"{name} has {len(frame)} rows")
-            anndata.io.write_elem(root, name, frame)
+            anndata.io.write_elem(
+                root, name, frame, dataset_kwargs={"chunks": (_NAMES_AT_ONCE,), "shards": None}
+            )
     except (TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise InvalidArgumentError(
             f"save: obs and var do not describe the shape {shape} ({error}); give data frames "

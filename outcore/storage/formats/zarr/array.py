@@ -20,6 +20,7 @@ from outcore.base.errors import (
     UnsupportedError,
 )
 from outcore.base.units import MiB
+from outcore.storage.files.location import JOB_SUFFIX
 from outcore.storage.files.unchanged import make_change_error
 from outcore.storage.formats.chunked import ChunkedArray
 from outcore.storage.formats.groups import Hierarchy, Item, child_key, label_of
@@ -138,7 +139,8 @@ class ZarrGroups(Hierarchy):
         return None
 
     def children(self, key: str) -> list[str]:
-        return self.files.children(key) or self._list_consolidated(key)
+        names = [name for name in self.files.children(key) if not name.endswith(JOB_SUFFIX)]
+        return names or self._list_consolidated(key)
 
     def _list_consolidated(self, key: str) -> list[str]:
         """Find the names below `key` in the root's consolidated metadata, as a web server needs."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import dropwhile
 from typing import Any, Literal
 
-from outcore.storage.files.location import Location
+from outcore.storage.files.location import JOB_SUFFIX, Location
 from outcore.storage.tiles.metadata import find_record
 
 _V3 = "zarr.json"
@@ -57,6 +57,7 @@ class ZarrNode:
     def read_members(self) -> dict[str, ZarrNode]:
         """Read the nodes directly below a group."""
         names = self.location.children() if self.shape is None else []
+        names = [name for name in names if not name.endswith(JOB_SUFFIX)]  # These are private.
         return {name: node for name in names if (node := read_node(self.location / name))}
 
     def is_saved_around(self, key: str) -> bool:
