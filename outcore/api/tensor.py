@@ -155,7 +155,8 @@ class Tensor(NDArrayOperatorsMixin, ArrayMethods, DaskCollection):
         """
         if self.ndim != 2:
             raise InvalidArgumentError(f"to_scipy: the shape is {self.shape}; give a matrix")
-        return sp.csr_array(computing.compute(new_session("to_scipy", options), [self._node])[0])
+        session = new_session("to_scipy", options)
+        return sp.csr_array(computing.compute(session, [self._node], to_pydata=False)[0])
 
     def to_xarray(self) -> Any:
         """A lazy `xarray.DataArray`, with the dimensions and coordinates of the opened file.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import tempfile
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +14,7 @@ import dask.config
 
 from outcore.base.errors import FormatError, OutcoreError, OutputExistsError
 from outcore.base.hosts import is_alive, name_process_table
+from outcore.base.temporary import find_temporary_folder
 from outcore.base.warning import warn
 from outcore.scheduling.options import Options
 from outcore.storage.files.locate import locate
@@ -131,7 +131,8 @@ def scratch_root(options: Options) -> Location:
 
 
 def _name_root(options: Options) -> Any:
-    return options.scratch or dask.config.get("temporary-directory", None) or tempfile.gettempdir()
+    named = options.scratch or dask.config.get("temporary-directory", None)
+    return named or find_temporary_folder()
 
 
 def new_scratch(options: Options) -> Workspace:
