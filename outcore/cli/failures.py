@@ -28,7 +28,8 @@ _REMEDIES = {
     "pass a.conj().mT": "store its conjugate transpose instead",
     "pass oc.tril(a)": "the factor is right too",
     "convert the data with .astype to": "store the data as",
-    "; pass decode=": "; in Python, pass decode=",
+    "decode=True": "--decode",
+    "decode=False": "--no-decode",
 }
 
 

@@ -20,15 +20,20 @@ class Input(NamedTuple):
     key: str | None = None
     dtype: str | None = None
     shape: tuple[int, ...] | None = None
+    decode: bool | None = None
 
     def open(self, storage_options: Mapping[str, Any] | None) -> Tensor:
         """Open the input as a tensor."""
         from outcore.api import sources
 
         if self.dtype is None and self.shape is None:
-            return sources.open(self.path, self.key, storage_options=storage_options)
+            return sources.open(
+                self.path, self.key, decode=self.decode, storage_options=storage_options
+            )
         if self.dtype is None or self.shape is None or self.key is not None:
             raise click.UsageError("a headerless input takes both a dtype and a shape, and no key")
+        if self.decode:
+            raise click.UsageError("a headerless input has nothing to decode; leave that flag out")
         if self.path.lower().endswith(".npy"):
             raise click.UsageError("a .npy file has a header; leave out its dtype and shape")
         return sources.immutable_const(
@@ -49,7 +54,7 @@ def open_pair(
 
 
 def input_argument(name: str, shown: str | None = None, required: bool = True) -> Decorator:
-    """Add the argument `name`, with the flags `--name-key`, `--name-dtype` and `--name-shape`.
+    """Add the argument `name`, with the flags `--name-key`, `--name-dtype` and so on.
 
     A command's only input gives the name that help shows as `shown`, and gets `--key` and so on.
     """
@@ -68,5 +73,11 @@ def input_argument(name: str, shown: str | None = None, required: bool = True) -
         flag("key", f"The array inside {label}, such as layers/counts."),
         flag("dtype", f"The dtype of a headerless {label}."),
         flag("shape", "Its shape, such as 1000x64.", type=parse_shape),
+        click.option(
+            f"{prefix}decode/{prefix}no-decode",
+            fields["decode"],
+            default=None,
+            help="Make its missing integers NaN too, or read its packed numbers as stored.",
+        ),
     ]
     return gather_flags(name, Input, fields, flags)

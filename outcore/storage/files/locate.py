@@ -54,6 +54,10 @@ def _locate_url(url: str, options: dict[str, Any], op: str) -> RemoteLocation:
             f"{op}: the password of {location} holds /, ? or #; give it in storage_options"
         )
     inner = re.search(r"::(sftp|ssh)://", url)
+    if options.get("target_protocol") in ("sftp", "ssh"):
+        raise InvalidArgumentError(
+            f"{op}: through target_protocol, fsspec trusts any SSH host; give an sftp:// URL"
+        )
     if inner and "host_key_policy" not in options.get(inner[1], {}):
         raise InvalidArgumentError(
             f"{op}: in a chain such as {location}, fsspec trusts any host; give the {inner[1]} URL "
