@@ -62,6 +62,7 @@ def test_means_far_above_the_deviations_cost_no_digits(shape, mean, kind, rng):
     assert_triplets(oc.svd(kind(x), 2, center=True), centred, np.linalg.svdvals(centred))
 
 
+@pytest.mark.integration
 def test_a_sparse_matrix_with_one_large_mean_is_iterated_on(rng):
     x = sp.random_array((600, 300), density=0.02, rng=rng).toarray() * 0.9 ** np.arange(300)
     x[:, 7] = 1e9 + rng.random(600)
@@ -113,7 +114,10 @@ def test_a_value_just_above_a_cluster_is_not_missed():
     assert oc.eigh(a, 1)[0].item() == pytest.approx(1 + 3e-6, abs=1e-7)
 
 
-@pytest.mark.parametrize(("size", "large"), [(30, 1e9), (50_000, 9), (2000, 1e9)])
+@pytest.mark.parametrize(
+    ("size", "large"),
+    [(30, 1e9), (2000, 1e9), pytest.param(50_000, 9, marks=pytest.mark.integration)],
+)
 def test_one_entry_that_is_not_symmetric_is_refused(size, large):
     a = make_diagonal(large, size=size) + sp.csr_array(([0.001], ([3], [25])), shape=(size, size))
     with pytest.raises(oc.OutcoreError, match=r"not symmetric.*\(a \+ a.conj\(\).T\) / 2"):

@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -118,6 +119,15 @@ def test_a_folder_is_replaced_only_when_asked_and_if_nothing_else_is_lost(weight
         Path("copy", name).unlink()
     quantize("m", "-o", "copy", "--overwrite")
     assert read_files("copy") == read_files("q")
+
+
+def test_the_folder_may_be_on_a_server(weights, tmp_path):
+    url = f"memory://{tmp_path.name}/m"
+    for name, content in read_files("m").items():
+        fsspec.filesystem("memory").pipe_file(f"{url}/{name}", content)
+    quantize(url, "-o", "remote")
+    quantize("m", "-o", "local")
+    assert read_files("remote") == read_files("local")
 
 
 def test_the_input_is_never_replaced(weights):

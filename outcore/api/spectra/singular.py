@@ -186,5 +186,5 @@ def _find_unsquared(form: TallForm, problem: Problem, most_passes: int) -> Pairs
     passes.require(_SVD_COPIES * problem.size**2 * problem.dtype.itemsize)
     q, r = np.linalg.qr(form.todense())
     left, values, right = np.linalg.svd(check_finite("svd", passes.load(r)))
-    left, right = passes.store(q @ left[:, :count].copy()), right[:count].conj().T.copy()
-    return Pairs(values[:count], right, np.zeros(count), values[0], left=left)
+    long, short = passes.store(q @ left[:, :count].copy()), right[:count].conj().T.copy()
+    return Pairs(values[:count], short, np.zeros(count), values[0], left=long)
