@@ -24,16 +24,29 @@ from outcore.cli.settings import Settings, settings_flags
     type=float,
     help="Keep a dense matrix's factor in low-rank tiles, to this accuracy, such as 1e-8.",
 )
+@click.option(
+    "--triangle",
+    type=click.Choice(["lower", "upper"]),
+    help="Use only this triangle of the matrix, whatever the other one holds.",
+)
 @input_argument("matrix", "INPUT")
 @settings_flags
 def factor(
-    matrix: Input, output: str, ordering: str, tolerance: float | None, settings: Settings
+    matrix: Input,
+    output: str,
+    ordering: str,
+    tolerance: float | None,
+    triangle: str | None,
+    settings: Settings,
 ) -> None:
     """Reorder and factor a matrix, for `solve`.
 
     The matrix is positive definite, and sparse or dense. Prints the log-determinant.
     """
-    lazy = oc.cho_factor(matrix.open(settings.storage_options), ordering, tolerance)
+    a = matrix.open(settings.storage_options)
+    if triangle:
+        a = oc.tril(a) if triangle == "lower" else oc.triu(a)
+    lazy = oc.cho_factor(a, ordering, tolerance, lower=triangle != "upper")
     for saved in save_target(settings, lazy, output):
         click.echo(f"log-determinant: {compute_figures(settings, saved.logdet())[0]:.10g}")
 

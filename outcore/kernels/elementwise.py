@@ -152,13 +152,3 @@ def scramble(counters: np.ndarray, *, out: np.ndarray | None) -> np.ndarray:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
     return bits.view(np.int64) / 2.0**63
-
-
-def require_hermitian(x: np.ndarray, is_hermitian: np.ndarray, *, op: str, out: Any) -> np.ndarray:
-    """Return `x`, which was worked out from one triangle of a matrix, if that was right."""
-    if not is_hermitian.all():
-        raise SingularMatrixError(
-            f"{op}: a matrix of this size must be symmetric and positive definite, and this one is "
-            "not symmetric; use oc.solve_triangular, oc.lstsq, or scipy.sparse.linalg.gmres"
-        )
-    return x

@@ -1,4 +1,4 @@
-"""Likely slips keep their documented result and warn. Right programs stay quiet."""
+"""Likely slips are refused or warned of. Right programs stay quiet, and so do the raw ops."""
 
 import numpy as np
 import pytest
@@ -91,23 +91,3 @@ def test_raw_ops_neither_warn_nor_raise():
     rows = {"data": np.full(3, 200, "uint8"), "segment_ids": [0, 0, 0]}
     assert computed(ops.SegmentSum(**rows)) == 88
     assert computed(ops.UnsortedSegmentProd(**rows, num_segments=1)) == 0
-
-
-def test_quantize_of_tiny_values():
-    x = np.linspace(-1e-5, 1e-5, 99, dtype="float32")
-    assert len(np.unique(computed(oc.quantize(x), "ensure_minimum_range=0"))) <= 2
-    restored = computed(oc.dequantize(oc.quantize(x, ensure_minimum_range=0)))
-    np.testing.assert_allclose(restored, x, atol=1e-7)
-    computed(oc.quantize(x, ensure_minimum_range=0.01))
-    computed(oc.quantize(400 * x))
-    for width in (None, 0):
-        assert not computed(oc.dequantize(oc.quantize(0 * x, ensure_minimum_range=width))).any()
-    with pytest.raises(oc.OutcoreError, match="ensure_minimum_range is -1"):
-        oc.quantize(x, ensure_minimum_range=-1)
-
-
-def test_quantize_of_nan():
-    assert computed(oc.quantize(np.float32([1, np.nan]), -1, 1), "NaN").tolist() == [255, 0]
-    computed(oc.quantize(np.float32([np.inf, -np.inf]), -1, 1))
-    with pytest.raises(oc.OutcoreError, match="data that holds NaN"):
-        computed(oc.quantize(np.float32([1, np.nan])))

@@ -61,7 +61,6 @@ NAN_TO_NUM = Function("nan_to_num", kernels.nan_to_num, 4 * cost.SIMPLE, tempora
 ROUND = Function("round", kernels.round_to, 2 * cost.SIMPLE, temporary_bytes=16)
 ISCLOSE = Function("isclose", kernels.isclose, 8 * cost.SIMPLE, temporary_bytes=48)
 REQUIRE_FINITE = Function("check_finite", kernels.require_finite, temporary_bytes=1)
-REQUIRE_HERMITIAN = Function("check_symmetry", kernels.require_hermitian)
 
 
 @node
@@ -137,7 +136,7 @@ class Elementwise(Fused):
 
     def gradient(self, upstream: Node, position: int) -> Node | None:
         at = [i for i, each in enumerate(self.operands) if isinstance(each, Node)][position]
-        if self.function in (CAST, REAL, REQUIRE_FINITE, REQUIRE_HERMITIAN):
+        if self.function in (CAST, REAL, REQUIRE_FINITE):
             return upstream
         if self.function is ROUND:
             return None

@@ -78,6 +78,8 @@ class Solve(Node):
 
         def candidates(matrix: Node) -> Iterator[SolveTiles]:
             for grid, depth in self._list_tilings(planner):
+                if self.rhs.pattern is not None:  # The fill is worked out for every tile.
+                    planner.check_room(_NAME, 40 * grid.counts[-2] * grid.counts[-1])
                 yield SolveTiles(
                     matrix, self.rhs, self.lower_triangle, grid, depth, self.checked_as
                 )

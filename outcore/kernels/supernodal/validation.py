@@ -1,16 +1,9 @@
 """Checking the index of a stored cell, which the other loops follow without looking."""
 
+import numpy as np
 from numpy import ndarray as Vector
 
 from outcore.kernels.jit.compile import Input, jit, jit_helper
-
-
-@jit_helper
-def _is_rising(rows: Vector, low: int, high: int) -> bool:
-    faults = rows[0] < low or rows[-1] >= high
-    for at in range(1, len(rows)):
-        faults |= rows[at] <= rows[at - 1]
-    return not faults
 
 
 @jit_helper
@@ -25,14 +18,17 @@ def _is_sound(index: Vector, entries: int, bounds: Vector, widest: int) -> bool:
             return False
         if not 1 <= width <= widest or not free <= column <= right - width:
             return False
-        rows = index[row_at:stop]
-        if not _is_rising(rows, top, bottom):
+        is_wrong = index[row_at] < top or index[stop - 1] >= bottom
+        for row in range(np.uint64(row_at), np.uint64(stop - 1)):
+            is_wrong |= index[row] >= index[row + np.uint64(1)]
+        if is_wrong:
             return False
         # The panels of a diagonal cell leave no gap, and each begins with its square.
-        has_square = width <= len(rows) and rows[0] == column == rows[width - 1] - width + 1
+        last = row_at + width - 1
+        has_square = last < stop and index[row_at] == column == index[last] - width + 1
         if is_diagonal and (column != free or not has_square):
             return False
-        free, row_at, value_at = column + width, stop, value_at + width * len(rows)
+        free, row_at, value_at = column + width, stop, value_at + width * (stop - row_at)
     return row_at == len(index) and value_at == entries and (free == right or not is_diagonal)
 
 

@@ -22,12 +22,13 @@ from typing import Any
 import numpy as np
 
 from outcore.base.pattern import Pattern
-from outcore.base.regions import Coord, Grid, Region, shift, split, whole
+from outcore.base.regions import Coord, Grid, Region, split, whole
 from outcore.graph.array.views import undo_dense
 from outcore.graph.core.footprint import footprint
 from outcore.graph.core.lowering import SLAB_EDGE, matrix_slab
 from outcore.graph.core.node import Node, Read, Stage, Waits, Work, node
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.stream import cut_into_slabs
 from outcore.graph.linalg import triangles
 from outcore.graph.linalg.cholesky.batched import not_positive_definite
 from outcore.graph.linalg.cholesky.checks import Checks, find_bad_pivot, find_floors
@@ -126,11 +127,6 @@ class CholeskyTiles(Stage):
             [Read(factor, (*batch, s, span)) for s in sides] for span in self._spans(*coord[-2:])
         ]
 
-    def _cut_into_slabs(self, columns: range) -> list[range]:
-        """Cut at the slabs' edges, which count from the start of each tile."""
-        tiles = split(columns, self.shared.grid.tile[-1])
-        return [shift(s, t.start) for t in tiles for s in split(range(len(t)), self.shared.depth)]
-
     def _list_squares(self, region: Region) -> list[Read]:
         """The reads that give a diagonal tile the diagonal of A, if it starts from a partial."""
         *batch, rows, columns = region
@@ -152,7 +148,7 @@ class CholeskyTiles(Stage):
     def _solve_reads(self, region: Region) -> list[Read]:
         """The slabs of L[j, j], each from the diagonal down."""
         *batch, rows, columns = region
-        spans = self._cut_into_slabs(columns) if self.level is None and rows != columns else []
+        spans = split(columns, self.shared.depth) if self.level is None and rows != columns else []
         return [Read(self.shared.factor, (*batch, range(s.start, columns.stop), s)) for s in spans]
 
     def work(self, coord: Coord) -> Work:
@@ -206,12 +202,7 @@ class CholeskyTiles(Stage):
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region, (*batch, i, j) = self.shared.grid.region(coord), coord
         updates, tile = self._update_reads(coord), out[(0,) * len(batch)]
-        reads = [
-            Read(read.node, (*read.region[:-1], span))
-            for each in updates
-            for span in self._cut_into_slabs(each[0].region[-1])
-            for read in each
-        ]
+        reads = [r for each in updates for r in cut_into_slabs(each, (-1, -1), self.shared.depth)]
         solves = self._solve_reads(region)
         reader.read_into(self._link(j)[0], region, out)
         if i == j and self._link(j)[0] is self.shared.a:

@@ -20,6 +20,8 @@ from outcore.graph.linalg.cholesky.checks import Checks
 from outcore.graph.linalg.cholesky.symbolic import fine_pattern
 from outcore.graph.linalg.cholesky.tiled import CholeskyTiles, Factorization
 from outcore.graph.linalg.triangle_scan import TriangleScan, scan_triangles
+from outcore.storage.tiles.dense import slab_shape
+from outcore.storage.tiles.layout import Layout
 
 # With more tiles a side than this, planning and scheduling cost more than they gain.
 _MOST_TILES = 160
@@ -40,7 +42,13 @@ def tiled_cholesky(planner: Planner, a: Node, strict: bool, checks: Checks) -> C
     def factorization(operand: Node, pattern: Pattern, cuts: list[list[int]]) -> Factorization:
         edge = pattern.grid.tile[0]
         depth = SLAB_EDGE // 2 if zeros is not None and edge <= 512 else SLAB_EDGE
-        return Factorization(operand, pattern, min(edge, depth), cuts, strict, checks)
+        # A store's slabs divide its tiles, and a read that cut through them would fetch more.
+        depth = (
+            slab_shape(Layout(pattern.grid, a.dtype, slab=(depth, depth)))[-1]
+            if edge < size
+            else min(edge, depth)
+        )
+        return Factorization(operand, pattern, depth, cuts, strict, checks)
 
     def fits(operand: Node, edge: int) -> bool:
         one_tile = Pattern.filled(Grid.regular((size, size), (edge, edge)), _corner(size, edge))
@@ -56,6 +64,8 @@ def tiled_cholesky(planner: Planner, a: Node, strict: bool, checks: Checks) -> C
         planner.refuse(
             f"cholesky of size {size}", (size // 2**12 + SLAB_EDGE) ** 2 * 2 * a.dtype.itemsize
         )
+    if fill is None:
+        planner.check_tasks("cholesky", a.shape, count * (count + 1) // 2)
     grid = Grid.regular((size, size), (edge, edge))
     pattern = Pattern.filled(grid, np.tri(count, dtype=bool) if fill is None else fill)
     slots = planner.slots / math.prod(a.shape[:-2])

@@ -31,8 +31,8 @@ def estimate_partition(analysis: Analysis, entries: int) -> int:
     blocks = float(pieces @ np.minimum(groups, 1 + np.sqrt(heights)))
     rows = float(pieces @ heights) + groups * float((below + widths).max()) / 2
     cells, records = min(blocks, groups**2 / 2), groups + analysis.nonzeros / entries
-    # The planner may compare two partitions, and so hold both.
-    return 2 * int(8 * rows + 60 * blocks + 400 * cells + 4000 * records)
+    # The planner may compare two partitions, and so hold both, and try finer ones in between.
+    return int(2.5 * (8 * rows + 60 * blocks + 400 * cells + 4000 * records))
 
 
 def require_memory(op: str, size: int) -> None:

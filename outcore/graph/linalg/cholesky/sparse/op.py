@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import gc
 import math
-from collections.abc import Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -34,6 +34,7 @@ from outcore.storage.formats.arrays import MemoryArray
 
 # Smaller records would fit any budget, but be too many.
 _LEAST_RECORD_ENTRIES = 2**12
+_COLLECTED_BYTES = 2**25
 
 
 @node
@@ -69,8 +70,17 @@ class SparseCholesky(FactorOp):
         sizes = [
             largest >> at for at in range(4) if not at or largest >> at >= _LEAST_RECORD_ENTRIES
         ]
-        build = partial(_build_stage, planner, graph, analysis, permuted, self.checks)
-        return planner.first_fitting(_stop_when_larger(map(build, sizes)))
+        least = math.inf
+        for entries in sizes:
+            stage = _build_stage(planner, graph, analysis, permuted, self.checks, entries)
+            if stage.peak <= planner.memory:
+                return stage
+            # Finer records have a longer table. Once that outweighs their saving, it gets worse.
+            if stage.peak >= least:
+                break
+            least = stage.peak
+            del stage
+        planner.refuse(self.name, int(least))
 
     def _read_ordering(self, planner: Planner) -> str | np.ndarray:
         if isinstance(self.ordering, str):
@@ -78,16 +88,6 @@ class SparseCholesky(FactorOp):
         found = planner.peek(self.ordering, [(range(self.shape[0]),)])
         assert found is not None
         return found[0]
-
-
-def _stop_when_larger(stages: Iterable[SupernodalFactor]) -> Iterator[SupernodalFactor]:
-    """Finer records have a longer table. Once that outweighs their saving, it only gets worse."""
-    least = math.inf
-    for stage in stages:
-        if stage.peak >= least:
-            return
-        least = stage.peak
-        yield stage
 
 
 def _build_stage(
@@ -98,9 +98,10 @@ def _build_stage(
     checks: Checks,
     entries: int,
 ) -> SupernodalFactor:
-    caller_memory.require_memory(
-        checks.op, held := caller_memory.estimate_partition(analysis, entries)
-    )
+    held = caller_memory.estimate_partition(analysis, entries)
+    if held > _COLLECTED_BYTES:
+        gc.collect()  # Stages refer to themselves, so those of earlier tries are still there.
+    caller_memory.require_memory(checks.op, held)
     held += caller_memory.estimate_analysis(graph.shape[0], graph.nnz, permuted.dtype)
     blocking, index, fronts = partition(graph, analysis, entries)
     columns = np.repeat(np.arange(blocking.size, dtype=np.int32), np.diff(permuted.indptr))
@@ -112,8 +113,7 @@ def _build_stage(
     summary = (
         f"The factor has {analysis.nonzeros:,} non-zeros, which need {flops:.4g} flops, and is "
         f"stored as {blocking.value_starts[-1]:,} entries. Its analysis takes about "
-        f"{format_bytes(held)} in the calling process, "
-        "outside the budget."
+        f"{format_bytes(held)} in the calling process, outside the budget."
     )
     return SupernodalFactor(shared, analysis.permutation, planner.slots, summary)
 

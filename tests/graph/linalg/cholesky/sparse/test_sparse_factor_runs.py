@@ -8,12 +8,15 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from dask.utils import parse_bytes
+from scipy.sparse.linalg import cg
 
 import outcore as oc
 from outcore.api.conversion import new_session
 from outcore.api.running import compute_in
 from outcore.graph.linalg.cholesky.sparse import (
     analysis,
+    caller_memory,
     factorization,
     inverse,
     steps,
@@ -42,6 +45,33 @@ def test_the_plan_has_the_exact_nonzeros_and_does_no_numeric_work(monkeypatch):
     assert "in the calling process" in " ".join(plan.remarks)
     assert plan.stages[-1].bytes_written > 8 * nonzeros
     assert sorted(factor.permutation.compute()) == list(range(729))
+
+
+@pytest.mark.parametrize("max_tile", [None, 100])
+def test_the_plan_states_what_the_caller_holds_for_a_factor_with_heavy_fill(max_tile):
+    half = sp.random_array((10_000, 10_000), density=4e-4, rng=0)
+    factor = oc.cho_factor(half + half.T + 50 * sp.eye_array(10_000))
+    oc.plan(oc.cho_factor(shuffle(grid_laplacian(9, 9))))  # This loads the compiled loops.
+    tracemalloc.start()
+    try:
+        plan = oc.plan(factor, memory="256MiB", threads=2, max_tile=max_tile)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    stated = parse_bytes(re.search(r"takes about (.*) in the calling", " ".join(plan.remarks))[1])
+    assert stated / 5 < peak < stated
+
+
+def test_an_analysis_that_the_caller_cannot_hold_is_refused_before_it_starts(cube, monkeypatch):
+    monkeypatch.setattr(
+        caller_memory, "find_memory_limit", lambda: caller_memory.process_memory() + 2**22
+    )
+    monkeypatch.setattr(analysis, "find_analysis", None)
+    with pytest.raises(oc.BudgetError, match=r"MiB in the calling process.*\.cg\(a, b\)"):
+        oc.plan(oc.cho_factor(cube))
+    x, failure = cg(oc.asarray(cube), cube.sum(1))
+    assert not failure
+    np.testing.assert_allclose(x, 1, rtol=0.01)
 
 
 @pytest.mark.parametrize("max_tile", [None, 16])
