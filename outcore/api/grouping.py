@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -17,7 +19,8 @@ from outcore.api.tensor import Tensor
 from outcore.base import buffers
 from outcore.base.dtypes import REAL, check_dtype
 from outcore.base.errors import BudgetError, InvalidArgumentError
-from outcore.base.regions import Grid, ceil_div
+from outcore.base.process import process_memory
+from outcore.base.regions import Grid, ceil_div, split
 from outcore.base.units import format_bytes
 from outcore.graph.core.leaves import Constant, constant
 from outcore.graph.core.records import RecordStage
@@ -37,6 +40,7 @@ _MOST_CHUNK_ROWS = 2**20
 _LEAST_CHUNK_ROWS = 2**12
 _SAMPLED_ROWS = 2**12
 _SAMPLES = 4
+_PIECE_WORDS = 2**18
 _OBJECT_BYTES = 160
 _HIGH_BITS = 0x8080808080808080
 
@@ -84,7 +88,11 @@ def group_ids(
 def _group_table(
     path: Any, key: Any, reading: Reading, session: Session
 ) -> tuple[Tensor, np.ndarray]:
+    before = process_memory()
     labels = open_labels(path, key, reading, session.options)
+    if not session.budget.workers:  # Loading Arrow and importing text have used part of the budget.
+        grown = max(0, process_memory() - before)
+        session.executor.budget = replace(session.budget, baseline=session.budget.baseline + grown)
     grouping = _Grouping(session, labels)
     ids, distinct = grouping.run(is_structured=not isinstance(key, str | None))
     if labels.shape[0] and not len(distinct):
@@ -170,19 +178,24 @@ class _Grouping:
         firsts = np.cumsum([0, *counts[:-1]]).tolist()
         ids = self._persist(ChunkIds(Constant(keys), Constant(ranks), edges, firsts, self.grid))
         buffers.release()
-        parts = (self._read_keys(ranks, at) for at in range(len(counts)))
+        parts = self._read_keys(ranks, counts)
         labels = gather_labels(self.labels, self.widths, sum(counts), parts, is_structured)
         return SegmentIds(
             Constant(GroupIds(self.labels, self.grid, keys, ids, edges[:, -1]))
         ), labels
 
-    def _read_keys(self, ranks: RecordStore, at: int) -> np.ndarray:
-        keys = ranks.read_field(at, "keys")
-        self.is_ascii &= not int(np.bitwise_or.reduce(keys)) & _HIGH_BITS
-        return keys
+    def _read_keys(self, ranks: RecordStore, counts: list[int]) -> Iterator[np.ndarray]:
+        width = sum(self.widths)
+        for at, count in enumerate(counts):
+            for words in split(range(count * width), _PIECE_WORDS // width * width):
+                keys = ranks.read_field(at, "keys", words)
+                self.is_ascii &= not int(np.bitwise_or.reduce(keys)) & _HIGH_BITS
+                yield keys
 
     def _persist(self, stage: RecordStage) -> RecordStore:
-        return cast(RecordStore, computing.persist(self.session, [stage])[0])
+        store = cast(RecordStore, computing.persist(self.session, [stage])[0])
+        self.labels.release_memory()
+        return store
 
     def _sample_rows(self) -> np.ndarray:
         """Return the keys of a few stretches of rows, and widen the keys to fit them."""
@@ -247,7 +260,7 @@ class _Grouping:
     def _check_room(self, count: int, dtype: np.dtype) -> None:
         budget, width = self.session.budget, sum(self.widths)
         # NumPy keeps short text inside the array, and longer text beside it.
-        size = count * (dtype.itemsize + (8 * width if dtype.kind == "T" and width > 2 else 0))
+        size = count * (dtype.itemsize + (10 * width if dtype.kind == "T" and width > 2 else 0))
         size += count * _OBJECT_BYTES * sum(x.dtype.kind == "O" for x in self.labels.types)
         room = free_memory() if budget.workers else budget.room(compiled=True)
         if count >= 2**31:

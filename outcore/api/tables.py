@@ -35,7 +35,7 @@ from outcore.storage.formats.writers import Destination
 from outcore.storage.source import Source
 
 # Loading Arrow and the parts of it that an import runs takes this much.
-_ARROW_BYTES = 64 * MiB
+_ARROW_BYTES = 88 * MiB
 
 
 def check_choice(op: str, name: str, value: Any, choices: Sequence[str]) -> None:

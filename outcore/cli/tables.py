@@ -42,10 +42,8 @@ class Grouped(NamedTuple):
         )
         self._tell_left_out(int((ids < 0).sum().compute(**options | {"progress": False})), source)
         columns = {name: labels[name] for name in labels.dtype.names or ()} or {self.by[0]: labels}
-        # Unlike TensorFlow's, the mean of a table's integers is not cut to an integer.
-        dtype = self.dtype or ("float64" if self.op == "mean" and data.dtype.kind != "f" else None)
         op = getattr(oc, f"unsorted_segment_{self.op}")
-        result = op(data, ids, len(labels), skipna=self.skipna, dtype=dtype)
+        result = op(data, ids, len(labels), skipna=self.skipna, dtype=self.dtype)
         coords = {name: (ids, each) if self.op in SCANS else each for name, each in columns.items()}
         names = [f"{name}_{self.op}" if name in coords else name for name in self.values]
         return Target(result, output, format, names, coords)

@@ -43,7 +43,7 @@ def read_coded(labels: Labels, rows: range, widths: tuple[int, ...], most: int) 
     keys = buffers.empty((len(rows), sum(widths)), np.uint64)
     codes, count, done = buffers.empty((len(rows),), np.int32), 0, 0
     counter = np.zeros(0, np.int32)
-    for pieces in labels.read_pieces(rows, most):
+    for pieces in labels.read_pieces(rows, most, 8 * sum(widths)):
         needed = tuple(map(max, widths, (_measure(labels, *each) for each in enumerate(pieces))))
         if needed != widths:
             raise NarrowKeysError(needed)

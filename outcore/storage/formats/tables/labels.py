@@ -20,8 +20,10 @@ from outcore.storage.formats.tables.label_types import (
     choose_label_type,
 )
 from outcore.storage.formats.tables.names import import_arrow
-from outcore.storage.formats.tables.parquet import Table
+from outcore.storage.formats.tables.parquet import Table, count_batch_rows
 from outcore.storage.source import Block, Source
+
+_ROOMY_ROWS = 2**19
 
 
 class Labels(Source):
@@ -34,9 +36,15 @@ class Labels(Source):
     def read(self, region: Region, out: np.ndarray | None = None) -> Block:
         raise AssertionError("labels are read with read_pieces")
 
+    def release_memory(self) -> None:
+        """Give back what reading has freed, and its allocator still holds."""
+
     @abstractmethod
-    def read_pieces(self, rows: range, most: int) -> Iterator[list[LabelPiece]]:
-        """Yield `rows` in order, with a piece of at most `most` rows for each column."""
+    def read_pieces(self, rows: range, most: int, row_bytes: int) -> Iterator[list[LabelPiece]]:
+        """Yield `rows` in order, with a piece of at most `most` rows for each column.
+
+        Pieces are shorter if the labels of a row, which may take `row_bytes`, are long.
+        """
 
 
 class VectorLabels(Labels):
@@ -54,7 +62,7 @@ class VectorLabels(Labels):
     def overhead(self) -> int:
         return self.vector.overhead
 
-    def read_pieces(self, rows: range, most: int) -> Iterator[list[LabelPiece]]:
+    def read_pieces(self, rows: range, most: int, row_bytes: int) -> Iterator[list[LabelPiece]]:
         return ([LabelPiece(self.vector.read((part,)))] for part in split(rows, most))
 
 
@@ -114,11 +122,12 @@ class TableLabels(Labels):
     @property
     def overhead(self) -> int:
         # Arrow also builds a hash table of a column's dictionary.
-        return 2 * len(self.names) * self.table.decoding_bytes
+        return 2 * len(self.names) * self.table.decoding_bytes + self.table.batch_bytes
 
-    def read_pieces(self, rows: range, most: int) -> Iterator[list[LabelPiece]]:
+    def read_pieces(self, rows: range, most: int, row_bytes: int) -> Iterator[list[LabelPiece]]:
+        plain_rows = min(most, BATCH_ROWS, count_batch_rows(row_bytes))
         columns, is_plain = range(len(self.names)), False
-        for _, arrays in self.table.read(columns, rows, min(most, BATCH_ROWS), most):
+        for _, arrays in self.table.read(columns, rows, plain_rows, most):
             pieces = []
             for name, kind, array in zip(self.names, self.types, arrays, strict=True):
                 try:
@@ -127,5 +136,10 @@ class TableLabels(Labels):
                     raise UnsupportedError(f"{self.label}: column {name!r} {error}") from None
             yield pieces
             is_plain |= any(each.codes is None for each in pieces)
-        if is_plain:  # Arrow would keep its buffers while the keys, which are many, are ordered.
-            import_arrow().default_memory_pool().release_unused()
+        # Arrow would keep its buffers while the keys are ordered. That matters if those are many,
+        # or if the budget is so tight that the chunks are short.
+        if is_plain or most < _ROOMY_ROWS:
+            self.release_memory()
+
+    def release_memory(self) -> None:
+        import_arrow().default_memory_pool().release_unused()

@@ -85,10 +85,3 @@ def find_columns(
             raise FormatError(f"{where} has {len(found)} columns called {name!r}; rename them")
         positions.append(found[0] if found else None)
     return positions
-
-
-def is_table(location: Location) -> bool:
-    """Whether this holds a table."""
-    from outcore.storage.formats.tables import files
-
-    return files.is_table([location], None)

@@ -38,6 +38,7 @@ _MOST_CURSORS = 4
 _USUAL_DECODING_BYTES = 4 * MiB
 # Text that takes fewer bytes a row than this is mostly stored as positions in a dictionary.
 _CODED_BYTES = 5
+_TEXT_BATCH_BYTES = MiB
 _threads = threading.local()
 # These hold large pages between reads. Opening another cursor on the same columns closes one.
 _idle_cursors: weakref.WeakKeyDictionary[_Cursor, object] = weakref.WeakKeyDictionary()
@@ -136,16 +137,18 @@ def _open_reader(version: _Version, coded: list[str], int96_unit: str) -> Any:
     )
 
 
-def _list_coded(version: _Version, group: int, names: Sequence[str]) -> list[str]:
-    """List the columns of text in a row group that are best read with their dictionaries."""
-    chunks = describe_chunks(_read_footer(version), version.file.stat.size, group, names)
-    return [
-        name
-        for name, chunk in chunks.items()
-        if chunk.physical_type == "BYTE_ARRAY"
+def count_batch_rows(row_bytes: int) -> int:
+    """Return how many rows of text to decode at once. It is a power of two, as tiles are."""
+    return 1 << max(1, _TEXT_BATCH_BYTES // max(1, row_bytes)).bit_length() - 1
+
+
+def _is_coded(chunk: Any) -> bool:
+    """Whether a chunk is text that is best read with its dictionary."""
+    return (
+        chunk.physical_type == "BYTE_ARRAY"
         and chunk.total_uncompressed_size < _CODED_BYTES * chunk.num_values
         and not any(encoding.startswith("DELTA") for encoding in chunk.encodings)
-    ]
+    )
 
 
 def _describe_columns(file: Location, footer: Any, wanted: Sequence[str] | None) -> Any:
@@ -261,6 +264,11 @@ class Table:
         usual = min(_USUAL_DECODING_BYTES, 32 * int(self._groups[:, 2].max(initial=0)))
         return max(usual, self.page_bytes * 5 // 4)
 
+    @property
+    def batch_bytes(self) -> int:
+        """What a batch of labels holds, with what Arrow's allocator keeps for its thread."""
+        return min(16 * MiB, 128 * int(self._groups[:, 2].max(initial=0)))
+
     def list_first_rows(self) -> list[range]:
         """Return the first row of each file that has any."""
         firsts = np.unique(self._groups[:, 0], return_index=True)[1]
@@ -283,6 +291,8 @@ class Table:
             # The cursor is taken out while it is in use, so one that fails is never used again.
             key = self._opening, at, names, batch_rows, coded_rows, self.int96_unit
             cursor = kept.pop(key, None)
+            if coded_rows:  # Labels are read alone and in order, and their dictionaries are large.
+                kept.clear()
             if cursor is not None:
                 with _idle_lock:
                     _idle_cursors.pop(cursor, None)
@@ -309,8 +319,14 @@ class Table:
         version = _Version(part.file, self._opening)
         if self.page_bytes > _USUAL_DECODING_BYTES:
             _close_idle_cursor((self._opening, names))
-        coded = _list_coded(version, group, names) if coded_rows else []
-        size = coded_rows if len(coded) == len(names) and coded else batch_rows
+        size, coded = batch_rows, []
+        if coded_rows:
+            footer = _read_footer(version)
+            chunks = describe_chunks(footer, part.file.stat.size, group, names)
+            coded = [name for name, chunk in chunks.items() if _is_coded(chunk)]
+            stored = sum(chunk.total_uncompressed_size for chunk in chunks.values())
+            size = min(size, count_batch_rows(stored // footer.row_group(group).num_rows))
+            size = coded_rows if len(coded) == len(names) and coded else size
         reader = _open_reader(version, coded, self.int96_unit)
         return _Cursor(reader.iter_batches(size, [group], list(names), use_threads=False))
 
