@@ -14,7 +14,6 @@ from safetensors.numpy import load_file, save_file
 import outcore as oc
 from helpers import random
 from outcore.cli import main
-from outcore.scheduling.running import threads
 from outcore.storage.formats.compressed_tensors import MODEL_TYPES
 
 CONFIG = {"model_type": "llama", "tie_word_embeddings": True}
@@ -81,27 +80,19 @@ def test_the_configuration_names_just_the_layers_that_hold_codes(flags, coded, s
             np.testing.assert_array_equal(stored[name], weights[name], strict=True)
 
 
-def test_a_folder_appears_when_it_is_complete_and_resumes_until_then(weights, monkeypatch):
-    flags, made, make_tiles, limit = ("--threads", "1"), [], threads.make_tiles, None
-
-    def count(stage, coords, *rest):
-        if len(made) == limit:
-            raise oc.JobStoppedError("stopped")
-        made.append(coords)
-        return make_tiles(stage, coords, *rest)
-
-    monkeypatch.setattr(threads, "make_tiles", count)
+def test_a_folder_appears_when_it_is_complete_and_resumes_until_then(weights, tasks, monkeypatch):
+    flags = "--threads", "1"
     quantize("m", "-o", "whole", *flags)
-    total, limit = len(made), len(made) + 3
+    total, tasks.limit = tasks.made, tasks.made + 3
     quantize("m", "-o", "q", *flags, refusal="stopped")
     assert not Path("q").exists()
-    limit = None
+    tasks.limit = None
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "copyfileobj", lambda *_: open("missing"))  # noqa: SIM115
         quantize("m", "-o", "q", *flags, refusal="missing")
     assert not Path("q").exists()
     quantize("m", "-o", "q", *flags)
-    assert len(made) == 2 * total
+    assert tasks.made == 2 * total
     assert read_files("q") == read_files("whole")
     assert sorted(path.name for path in Path().iterdir()) == ["m", "q", "whole"]
 

@@ -12,7 +12,6 @@ from safetensors.numpy import load_file, save_file
 import outcore as oc
 from helpers import BFLOAT16, GOLDEN, random
 from outcore.cli import main
-from outcore.scheduling.running import threads
 
 WEIGHTS = "half", "brain", "conv", "double"
 
@@ -126,19 +125,10 @@ def test_the_library_reads_a_quantized_model(axis, block, tensors):
     assert quantize(*flags) == report
 
 
-def test_a_stopped_job_resumes_with_the_same_bytes(tensors, tmp_path, monkeypatch):
-    flags, made, make_tiles = ("--max-tile", "2", "--threads", "1"), [], threads.make_tiles
-
-    def count(stage, coords, *rest):
-        if len(made) == limit:
-            raise oc.JobStoppedError("stopped")
-        made.append(coords)
-        return make_tiles(stage, coords, *rest)
-
-    monkeypatch.setattr(threads, "make_tiles", count)
-    limit = None
+def test_a_stopped_job_resumes_with_the_same_bytes(tensors, tmp_path, tasks):
+    flags = "--max-tile", "2", "--threads", "1"
     quantize(*flags, output="whole.safetensors")
-    total, limit = len(made), len(made) + 8
+    total, tasks.limit = tasks.made, tasks.made + 8
     assert (
         CliRunner()
         .invoke(main, ["quantize", "m.safetensors", "-o", "q.safetensors", *flags])
@@ -146,9 +136,9 @@ def test_a_stopped_job_resumes_with_the_same_bytes(tensors, tmp_path, monkeypatc
     )
     assert not (tmp_path / "q.safetensors").exists()
     next(tmp_path.rglob("*.tally")).write_bytes(bytes(28))
-    limit = None
+    tasks.limit = None
     quantize(*flags)
-    assert len(made) == 2 * total + 1
+    assert tasks.made == 2 * total + 1
     assert (tmp_path / "q.safetensors").read_bytes() == (
         tmp_path / "whole.safetensors"
     ).read_bytes()
