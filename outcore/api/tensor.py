@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -291,7 +291,7 @@ class Tensor(NDArrayOperatorsMixin, ArrayMethods, DaskCollection):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         return NUMPY_HANDLERS["ufunc"](ufunc, method, inputs, keywords)
 
-    @NoticingXarray
+    @partial(NoticingXarray, DaskCollection)
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
         return NUMPY_HANDLERS["function"](function, arguments, keywords)
 

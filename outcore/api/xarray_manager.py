@@ -15,7 +15,6 @@ from typing import Any
 import dask
 
 from outcore.api.conversion import new_session, to_user
-from outcore.api.dask_collection import DaskCollection
 from outcore.api.xarray_guard import guard_writers, to_guarded_dask
 from outcore.base.regions import band, boxes, index, whole
 from outcore.base.units import MiB
@@ -50,12 +49,12 @@ class NoticingXarray:
     A DataArray may be written straight away, and must be guarded by then.
     """
 
-    def __init__(self, method: Callable[..., Any]) -> None:
-        self._method = method
+    def __init__(self, tensor_type: type, method: Callable[..., Any]) -> None:
+        self._tensor_type, self._method = tensor_type, method
 
     def __get__(self, tensor: Any, owner: type | None = None) -> Any:
         if tensor is not None and "xarray" in sys.modules:
-            extend_dask_manager(DaskCollection)
+            extend_dask_manager(self._tensor_type)
         return self._method.__get__(tensor, owner)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import socket
 import threading
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ SILENT_SECONDS = 60
 _NOTHING_KNOWN = dict.fromkeys(
     ("fraction", "seconds_left", "tasks", "tasks_done", "error", "host", "pid", "updated")
 )
+_running: list[Job] = []
 
 
 @contextmanager
@@ -47,12 +49,14 @@ def keep_status(job: Job, session: Session) -> Iterator[None]:
 
     thread, failure = threading.Thread(target=repeat, name="outcore-status", daemon=True), None
     thread.start()
+    _running.append(job)
     try:
         yield
     except BaseException as error:
         failure = error
         raise
     finally:
+        _running.remove(job)
         ended.set()
         thread.join()
         if failure is not None:
@@ -98,7 +102,10 @@ def read_status(output: Location, storage_options: Any) -> dict[str, Any]:
 
 def is_running(job: Job) -> bool:
     """Whether a run of the job shows signs of life. Where there are no locks, only this tells."""
-    note = _read_latest_note(job, job.read())
+    note = _read_latest_note(job, manifest := job.read())
+    # The storage may have failed before a run of this process could note that it had.
+    if (note.get("host"), note.get("pid")) == (socket.gethostname(), os.getpid()):
+        return any(each.manifest.get("owner") == manifest.get("owner") for each in _running[:])
     return note.get("status") in ("planning", "running") and _shows_life(note)
 
 

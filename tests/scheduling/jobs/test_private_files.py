@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import zarr
-from faults import TIMEOUT, Gate, interrupted_save, job_folder, matrix, output_of, script
+from faults import TIMEOUT, interrupted_save, job_folder, matrix, output_of, script
 
 import outcore as oc
 from outcore.scheduling import workspace
@@ -27,13 +27,6 @@ def _with_the_usual_umask(tmp_path, monkeypatch):
     before = os.umask(0o022)
     yield
     os.umask(before)
-
-
-@pytest.fixture
-def gate(tmp_path_factory):
-    gate = Gate(tmp_path_factory.mktemp("gate"))
-    yield gate
-    gate.open()
 
 
 @pytest.fixture
@@ -145,6 +138,17 @@ def test_without_locks_a_job_that_is_publishing_is_not_taken_over(without_locks,
         publish(*arguments)
 
     monkeypatch.setattr(local.LocalLocation, "publish", publish_after_another_save)
+    np.testing.assert_array_equal(oc.save(matrix(), "a.zarr").compute(), matrix())
+
+
+def test_a_job_that_could_not_record_its_failure_is_not_waited_for(monkeypatch):
+    def fail(*arguments):
+        patch.setattr(local.LocalLocation, "put", fail)
+        raise OSError(errno.EIO, "the storage is down")
+
+    with monkeypatch.context() as patch, pytest.raises(oc.JobStoppedError):  # noqa: PT012
+        patch.setattr(local.LocalLocation, "publish", fail)
+        oc.save(matrix(), "a.zarr")
     np.testing.assert_array_equal(oc.save(matrix(), "a.zarr").compute(), matrix())
 
 
