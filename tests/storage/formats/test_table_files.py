@@ -86,7 +86,7 @@ def test_links_are_followed_unless_they_repeat_rows_or_are_broken():
         Path("t/latest").unlink()
 
 
-@pytest.mark.parametrize("path", ["t", "t/*"])
+@pytest.mark.parametrize("path", ["t", "t/*", "t/*/*.parquet", "t/**/*.parquet"])
 def test_a_partition_that_cannot_be_listed_is_an_error(monkeypatch, path):
     write("t/k=1/a.parquet", 1)
     write("t/k=2/a.parquet", 2)

@@ -4,6 +4,7 @@ import unicodedata
 from pathlib import Path
 
 import anndata
+import dask
 import numpy as np
 import pandas as pd
 import pytest
@@ -59,6 +60,7 @@ def run(line):
         ('a, b\n"x, y" , "1"\n', "b", [1]),
         ("k,v\nBP,1\nShell,2\nTotal,7\n", "v", [1, 2, 7]),
         ("k,v\n", "v", []),
+        ("# of rooms,note\n3,padded\0\0\n", "# of rooms", [3]),
     ],
 )
 def test_the_rows_of_a_column(text, key, expected):
@@ -207,6 +209,21 @@ def test_late_changes_of_type_in_many_columns_cost_one_more_pass(monkeypatch):
     monkeypatch.setattr(importing, "read_blocks", lambda *a: passes.append(1) or read_blocks(*a))
     assert_column("a.csv", names, matrix)
     assert len(passes) == 2
+
+
+def test_the_command_takes_the_mean_of_integers_as_a_float():
+    write("k,v\na,1\na,2\n")
+    assert not run("segment-prod a.csv --values v --by k --op mean -o o.csv").exit_code
+    assert_column("o.csv", "v", [1.5])
+
+
+def test_a_row_that_outgrows_the_budget_is_refused():
+    oc.open(write("v\n1\n"), "v")  # This loads Arrow.
+    for name, cell in ("b.csv", "x" * 2**21), ("c.csv", '"' + "x\n" * 2**20 + '"'):
+        write(f"v,note\n1,a\n1,{cell}\n", name)
+        with dask.config.set({"outcore.memory": "8MiB"}), pytest.raises(oc.OutcoreError, match="budget"):
+            oc.open(name, "v")
+        assert_column(name, "v", [1, 1])
 
 
 def test_node_ids_that_are_typed_as_floats():

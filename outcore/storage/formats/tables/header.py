@@ -13,7 +13,7 @@ from typing import NamedTuple, TextIO
 
 from outcore.base.errors import FormatError
 from outcore.storage.files.location import Location
-from outcore.storage.formats.tables.names import explain_absent, fold_name, read_partition
+from outcore.storage.formats.tables.names import TEXT_SUFFIXES, explain_absent, fold_name, read_partition
 
 DELIMITERS = ",;\t|"
 # A spreadsheet would run such text, so it is written after an apostrophe.
@@ -106,7 +106,7 @@ def _read_lines(file: Location, stream: TextIO, most: int) -> Iterator[_Line]:
 def _check_is_text(file: Location, start: str) -> None:
     if start.startswith(("\xff\xfe", "\xfe\xff")) or start[1:4:2] == "\0\0":
         raise FormatError(f"{file} is UTF-16; save it as CSV in UTF-8")
-    if "\0" in start:
+    if "\0" in start and not file.name.lower().endswith(TEXT_SUFFIXES):
         raise explain_other_format(file)
 
 

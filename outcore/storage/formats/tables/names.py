@@ -48,7 +48,7 @@ def list_wanted(key: Any, op: str) -> list[str] | None:
 
 def fold_name(name: str) -> str:
     """Return the form in which a column's name is compared if no name matches exactly."""
-    return name.strip().casefold()
+    return name.strip().removeprefix("# ").casefold()
 
 
 def show_names(names: Sequence[str]) -> str:
