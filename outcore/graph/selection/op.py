@@ -77,7 +77,7 @@ def take(x: Node, indices: np.ndarray, axis: int) -> Node:
 
 def take_where(x: Node, mask: np.ndarray, axis: int) -> Node:
     """Take the slices along `axis` at which the vector `mask` is true."""
-    _check_count(count := np.count_nonzero(mask))
+    _check_count(count := int(np.count_nonzero(mask)))
     indices, filled = np.empty(count, index_dtype(len(mask))), 0
     for start in range(0, len(mask), CHUNK_LENGTH):
         found = np.flatnonzero(mask[start : start + CHUNK_LENGTH])
