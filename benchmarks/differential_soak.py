@@ -6,6 +6,7 @@ Seeds from 1000000000 on also draw sparse and low-rank factors, and traced funct
 Seeds from 2000000000 on also draw selections, missing values, fits and contractions.
 Seeds from 3000000000 on also draw tables and unsorted segment ops.
 Seeds from 4000000000 on also draw ranges by axis and by block, and quantized products.
+Seeds from 5000000000 on draw integer sums and products near the limits of their dtypes instead.
 """
 
 import sys

@@ -136,6 +136,19 @@ def signed_codes(*shapes):
     return lambda rng, n: [rng.integers(-127, 128, shape(n), "int8") for shape in shapes]
 
 
+def large_integers(*shapes):
+    """A bound on the sums of their products does not fit 64 bits, and the sums themselves do."""
+    return lambda rng, n: [rng.integers(-(2**27), 2**27, shape(n)) for shape in shapes]
+
+
+def count_to(largest, x):
+    return (x * largest).astype("int64")
+
+
+def sparse_counts(a, b):
+    return (sp.csr_array(count_to(2**28, a)) @ sp.csr_array(count_to(2**28, b)).T).toarray()
+
+
 def whole_numbers(codes, **grouping):
     return oc.QuantizedTensor(codes, -127, 127, "SCALED", True, **grouping)
 
@@ -216,6 +229,18 @@ CASES = {
         lambda rng, n: [scattered(rng, tall(n), 0.1), np.arange(n + 5) // 9],
         oc.segment_max,
         by_segment(np.maximum, 0),
+    ),
+    "norm": same(matrices(tall), lambda a: np.linalg.norm(a, axis=0)),
+    "scaled_std": Case(
+        matrices(tall), lambda a: (a * 2.0**600).std(1) / 2.0**600, lambda a: a.std(1)
+    ),
+    "sparse_norm": same(sparse_and(), lambda x: np.linalg.norm(x, axis=1)),
+    "integer_sum": same(large_integers(tall), lambda a: (a << 20).sum(0), 0),
+    "integer_cumsum": same(large_integers(tall), lambda a: np.cumsum(a, 0), 0),
+    "integer_matmul": same(large_integers(tall, lambda n: (n, 9)), np.matmul, 0),
+    "integer_gram": same(matrices(tall), lambda a: (x := a.astype("int16")).T @ x, 0),
+    "integer_sparse_sparse": Case(
+        two_sparse, lambda a, b: count_to(2**28, a) @ count_to(2**28, b).T, sparse_counts, 0
     ),
     "todense": Case(sparse_and(), lambda x: x.T.todense() + 1, lambda x: x.T + 1),
     "cholesky": Case(spd(), oc.cholesky, np.linalg.cholesky),
@@ -307,7 +332,7 @@ CASES = {
         lambda a, b: (a @ b > 0) @ b.T,
     ),
 }
-# These are newer than the pinned identities, and some of their inputs must be meshes.
+# Some of these need a mesh as their input.
 FACTOR_CASES = {
     "cho_factor_solve": Case(
         mesh_and(lambda size: (size, 3)), lambda a, b: oc.cho_factor(a).solve(b), np.linalg.solve

@@ -18,6 +18,7 @@ import scipy.io
 import scipy.linalg
 import scipy.sparse as sp
 import zarr
+from differential_integers import check_integer_case, pick
 
 import outcore as oc
 from differential_tables import draw_table, draw_unsorted
@@ -34,6 +35,8 @@ FIRST_ANALYSIS_SEED = 2 * 10**9
 FIRST_TABLE_SEED = 3 * 10**9
 # Seeds from here on draw ranges by axis and by block, and quantized products, instead.
 FIRST_WEIGHTS_SEED = 4 * 10**9
+# Seeds from here on draw one integer sum or product near the limits of its dtype.
+FIRST_INTEGER_SEED = 5 * 10**9
 
 
 class Value(NamedTuple):
@@ -51,10 +54,6 @@ class UnsuitableError(Exception):
 def require(condition):
     if not condition:
         raise UnsuitableError
-
-
-def pick(rng, items):
-    return items[rng.integers(len(items))]
 
 
 def log_uniform(rng, low, high):
@@ -675,6 +674,9 @@ def run_in_least_budget(run, tensors, options):
 
 def check_case(seed, folder, client=False):
     """Run the case that `seed` stands for, and compare its results with NumPy's."""
+    if seed >= FIRST_INTEGER_SEED:
+        check_integer_case(seed, client)
+        return
     case = Composition(seed, folder)
     rng = case.rng
     elements = log_uniform(rng, 2**9, MOST_ELEMENTS * 0.9)

@@ -5,6 +5,7 @@ import pytest
 from differential import (
     FIRST_ANALYSIS_SEED,
     FIRST_FACTOR_SEED,
+    FIRST_INTEGER_SEED,
     FIRST_TABLE_SEED,
     FIRST_WEIGHTS_SEED,
     check_case,
@@ -17,6 +18,7 @@ RARE_SEEDS = 1245, 1800, 4908
 FACTOR_SEEDS = range(FIRST_FACTOR_SEED, FIRST_FACTOR_SEED + 25)
 ANALYSIS_SEEDS = range(FIRST_ANALYSIS_SEED, FIRST_ANALYSIS_SEED + 30)
 TABLE_SEEDS = range(FIRST_TABLE_SEED, FIRST_TABLE_SEED + 12)
+INTEGER_SEEDS = range(FIRST_INTEGER_SEED, FIRST_INTEGER_SEED + 150)
 SEEDS = *range(150), *RARE_SEEDS, *FACTOR_SEEDS, *ANALYSIS_SEEDS, *TABLE_SEEDS
 QUICK_SEEDS = *range(50), *RARE_SEEDS, *FACTOR_SEEDS[:10], *ANALYSIS_SEEDS[:15], *TABLE_SEEDS
 
@@ -29,6 +31,12 @@ def test_a_random_composition_matches_numpy(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", range(FIRST_WEIGHTS_SEED, FIRST_WEIGHTS_SEED + 10))
 def test_a_random_composition_with_weights_matches_numpy(seed, tmp_path):
+    with run_strictly(seed):
+        check_case(seed, tmp_path)
+
+
+@pytest.mark.parametrize("seed", keep_quick(INTEGER_SEEDS, INTEGER_SEEDS[:15]))
+def test_integers_near_their_limits_are_exact_or_refused(seed, tmp_path):
     with run_strictly(seed):
         check_case(seed, tmp_path)
 

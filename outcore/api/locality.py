@@ -65,7 +65,8 @@ def check_blockwise(
     is_local = True
     with suppress(Exception), np.errstate(all="ignore"):
         result = call(blocks)
-        is_local = all(
+        is_misshapen = result.shape != np.broadcast_shapes(*(block.shape for block in blocks))
+        is_local = is_misshapen or all(
             _agree(cut(result, part), call([cut(block, part) for block in blocks]), blocks)
             for part in _CUTS
         )

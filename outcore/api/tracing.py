@@ -19,6 +19,7 @@ from outcore.base.regions import index, whole
 from outcore.graph.array.custom import protect
 from outcore.graph.array.elementwise import Elementwise, cast, ufunc, where
 from outcore.graph.array.reduce import Reduce
+from outcore.graph.array.statistics import SumOfSquares
 from outcore.graph.autodiff import gradients
 from outcore.graph.core.leaves import Parameter, constant
 from outcore.graph.core.node import Fused, Leaf, Node, ancestors
@@ -157,6 +158,12 @@ def _evaluate_node(each: Node, values: dict[Node, np.ndarray]) -> np.ndarray:
             return each.apply(region, [values[x][index(r)] for x, r in each.needs(region)], None)
         case Reduce() if each.reduction is SUM:
             return values[each.operand].sum(each.axes, each.dtype, keepdims=True)
+        case SumOfSquares():
+            rule, data = each.reduction, values[each.operand]
+            result = np.empty(each.shape, each.dtype).squeeze(each.axes)
+            rule.absorb_axes(state := rule.start(result.shape, data.dtype), data, each.axes)
+            rule.finish(state, result)
+            return result.reshape(each.shape)
         case MatMul():
             return values[each.a] @ values[each.b]
     alone = Tensor(each.rewire(lambda operand: constant(values[operand])))

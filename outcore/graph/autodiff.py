@@ -11,16 +11,17 @@ import numpy as np
 from outcore.base.dtypes import INEXACT, check_dtype
 from outcore.base.errors import InputChangedError, InvalidArgumentError, UnsupportedError
 from outcore.graph.array.captures import find_captured
+from outcore.graph.array.custom import Pairwise
 from outcore.graph.array.elementwise import cast, ufunc
 from outcore.graph.array.reduce import reduce
+from outcore.graph.array.snapshots import Check, Checked
 from outcore.graph.array.views import broadcast_to, dense, unit_axes, zeros_like
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.node import Node, ancestors
 from outcore.graph.linalg.cholesky.gradient import differentiate_matrix
 from outcore.graph.linalg.cholesky.op import Cholesky
-from outcore.graph.origins import Detached, Forgotten, Lineage, Stored, Unchanged
+from outcore.graph.origins import Detached, Forgotten, Lineage, Stored
 from outcore.kernels.reductions.declared import SUM
-from outcore.storage.source import Data
 
 _FORGOTTEN = (
     "grad: the gradient needs a tensor of shape {} that persist or save returned, and that is no "
@@ -130,13 +131,15 @@ class _Trace:
         """`results`, reading the files of forgotten tensors. Raises if a needed value has gone."""
         needed = set(ancestors(results))
         files: dict[Node, Node] = {}
-        arrays: dict[tuple[Data, str], None] = {}
+        checks: list[Check] = []
         for stored, origin in self.origins.items():
             assert isinstance(stored, Stored)
-            for each in needed.intersection(ancestors([origin])):
+            sources = list(ancestors([origin]))
+            # The gradient of `pairwise` calls its function, without reading its node.
+            used = (each for each in sources if each in needed or isinstance(each, Pairwise))
+            checks += filter(None, map(stored.snapshot.make_check, used))
+            for each in needed.intersection(sources):
                 data = getattr(each, "data", None)
-                if data is not None and data in stored.fingerprints:
-                    arrays[data, stored.fingerprints[data]] = None
                 if data is not None and data.location and data.label == stored.data.label:
                     raise InputChangedError(
                         f"grad: the gradient needs the values that {data.label} held before it "
@@ -147,7 +150,7 @@ class _Trace:
                         raise UnsupportedError(_FORGOTTEN.format(each.shape))
                     files[each] = reopened
         restored = _substitute(results, files)
-        return [Unchanged(each, tuple(arrays)) for each in restored] if arrays else restored
+        return [Checked(each, tuple(checks)) for each in restored] if checks else restored
 
 
 def _substitute(roots: Sequence[Node], replacements: dict[Node, Node]) -> list[Node]:

@@ -15,12 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outcore.base.dtypes import INEXACT
-from outcore.base.errors import InputChangedError
 from outcore.base.regions import Shape
 from outcore.graph.array.captures import find_captured
+from outcore.graph.array.snapshots import Snapshot
 from outcore.graph.core.leaves import Constant
-from outcore.graph.core.node import Node, ancestors, check_field, node
-from outcore.storage.formats.arrays import MemoryArray, MemorySparse
+from outcore.graph.core.node import Node, ancestors, node
 from outcore.storage.source import Data
 
 # A node and its pickled copies share a label, by which a copied lineage still recognises them.
@@ -101,9 +100,8 @@ class Stored(Constant):
         # them the arrays in memory that they hold.
         leaves = [each for each in ancestors([origin], _list_sources) if not each.inputs]
         self._steps = weakref.WeakKeyDictionary(dict.fromkeys(leaves, steps))
-        # A gradient mixes the stored value with these arrays, which the user may change later.
-        arrays = _list_arrays(order) if self.dtype in INEXACT and lineage is None else []
-        self.fingerprints = weakref.WeakKeyDictionary({each: each.fingerprint() for each in arrays})
+        needs_snapshot = self.dtype in INEXACT and lineage is None
+        self.snapshot = Snapshot(order if needs_snapshot else ())
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy leaves the steps behind. It keeps the lineage, so that grad can refuse it.
@@ -124,36 +122,6 @@ class Detached(Stored):
 
     def __init__(self, data: Data, lineages: Iterable[Lineage]) -> None:
         super().__init__(data, Constant(data), Lineage((), others=lineages))
-
-
-@node
-class Unchanged(Node):
-    """`operand`, which is refused unless some arrays in memory still have their fingerprints."""
-
-    operand: Node
-    fingerprints: tuple[tuple[Data, str], ...] = check_field(())
-    name = "gradient"
-
-    def __post_init__(self) -> None:
-        x = self.operand
-        self.shape, self.dtype, self.sparse = x.shape, x.dtype, x.sparse
-
-    def lower(self, planner: Any) -> Node:
-        for data, fingerprint in self.fingerprints:
-            if data.fingerprint() != fingerprint:
-                raise InputChangedError(
-                    f"grad: an array of shape {data.shape} has changed since persist or save used "
-                    "it, and the gradient needs both; compute the gradient before you change it"
-                )
-        return self.operand
-
-    def gradient(self, upstream: Node, position: int) -> Node:
-        return upstream
-
-
-def _list_arrays(nodes: Iterable[Node]) -> list[Data]:
-    constants = (each.data for each in nodes if type(each) is Constant)
-    return [data for data in constants if isinstance(data, MemoryArray | MemorySparse)]
 
 
 def _copy_stored(data: Data, lineage: Lineage) -> Stored:

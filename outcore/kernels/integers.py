@@ -32,7 +32,8 @@ def narrow(x: np.ndarray, *, dtype: np.dtype, op: str, out: np.ndarray | None) -
 
 def bound_terms(a: Any, b: Any) -> int:
     """Bound the product of any element of `a` and any of `b`. Each is dense or sparse."""
-    return find_magnitude(_view_values(a)) * find_magnitude(_view_values(b))
+    first = find_magnitude(_view_values(a))
+    return first * (first if b is a else find_magnitude(_view_values(b)))
 
 
 def may_wrap(term: int, inner: int) -> bool:
@@ -61,7 +62,7 @@ def check_estimates(op: str, dtype: np.dtype, results: Any, estimates: Any) -> N
 
 def multiply_exactly(a: Any, b: Any, *, out: np.ndarray | None = None) -> Any:
     """Multiply the elements of two dense or two sparse arrays of one 64-bit integer dtype."""
-    product = a * b
+    product = a * b if out is None else np.multiply(a, b, out=out)
     if may_wrap(bound_terms(a, b), 1):
         estimates = a.astype(np.float64) * b
         estimates = estimates if sp.issparse(estimates) else np.asarray(estimates)

@@ -27,6 +27,7 @@ SMOOTH = {
     "matmul": lambda a, b: a.reshape(3, 2, 6) @ b @ a[0],
     "sparse_operand": lambda a, b: oc.matmul(SPARSE, a) + (oc.asarray(SPARSE) * b[0]) @ b,
     "cholesky": lambda a, b: oc.cholesky(hermitian(a.reshape(2, 3, 6))) * b[0, :3],
+    "spread": lambda a, b: a.std(0, ddof=1) * b.var(1) + np.linalg.norm(a * b),
     "logdet": lambda a, b: oc.logdet(oc.cholesky(hermitian(a) + hermitian(b))),
     "solve": lambda a, b: oc.solve_triangular(oc.add_diagonal(a, 5), b, lower=True),
     "solve_upper": lambda a, b: oc.solve_triangular(a + 5 * oc.eye(6), b[0], False, adjoint=True),

@@ -226,3 +226,13 @@ def test_an_array_that_changed_after_persist_is_refused():
     for gradient in (earlier, *oc.grad(square * square, [x])):
         with pytest.raises(oc.InputChangedError, match="has changed since persist"):
             gradient.compute()
+
+
+def test_an_array_that_a_function_uses_must_not_change_either():
+    scale, x = np.array(2.0), oc.asarray([1.0, 2.0])
+    k = oc.pairwise(lambda a, b: scale * a[:, None] * b, x).persist()
+    (gradient,) = oc.grad(k.sum(), [x])
+    assert gradient.compute().tolist() == [12, 12]
+    scale += 1
+    with pytest.raises(oc.InputChangedError, match="the function given to pairwise uses"):
+        gradient.compute()

@@ -149,7 +149,7 @@ def _multiply_deviations(x: Tensor, freedom: float, is_relative: bool) -> Tensor
     is_double = x.dtype == widest(x.dtype)
     if is_double and is_relative:
         highest = abs(x).max(1, keepdims=True) if x.size else 1
-        centred = centred / highest
+        centred = centred * (1 / highest)
     elif is_double and x.shape[1] > _LONGEST_UNSCALED:
         scale = 2.0 ** -((x.shape[1] // _LONGEST_UNSCALED).bit_length() // 2)
         centred, freedom = centred * scale, freedom * scale**2

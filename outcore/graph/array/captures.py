@@ -1,9 +1,11 @@
-"""Finding the tensors that a user's function uses without being given them."""
+"""Finding the tensors and arrays that a user's function uses without being given them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from outcore.base.functions.reachability import REFLECTION
 from outcore.base.functions.walker import FunctionWalker
@@ -19,6 +21,16 @@ def find_captured(target: Node) -> list[Node]:
     The function is not called. An attribute or a key is followed only if the code names it, so
     that a method does not seem to use every tensor that its object holds.
     """
+    return [each for each in _list_reached(target) if isinstance(each, Node)]
+
+
+def find_captured_arrays(target: Node) -> list[np.ndarray]:
+    """Do as `find_captured` does, for NumPy arrays of numbers."""
+    arrays = (each for each in _list_reached(target) if type(each) is np.ndarray)
+    return [array for array in arrays if array.dtype.kind in "biufc"]
+
+
+def _list_reached(target: Node) -> list[Any]:
     if not isinstance(target, Pairwise | MapBlocks):
         return []
     walker = _CaptureWalker()
@@ -27,7 +39,7 @@ def find_captured(target: Node) -> list[Node]:
     for holder, items in walker.keyed if names.isdisjoint(_ITERATION) else ():
         if named := names.intersection(items):
             walker.graph.unlink(holder, [items[key] for key in named])
-    return [each for each in walker.graph.list_reached(target.function) if isinstance(each, Node)]
+    return walker.graph.list_reached(target.function)
 
 
 class _CaptureWalker(FunctionWalker):

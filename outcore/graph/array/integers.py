@@ -19,7 +19,9 @@ from outcore.kernels.reductions.wrapping import CheckedProduct, CheckedSum
 from outcore.storage.source import Block
 
 _NARROW = Function("narrow", kernels.narrow, 2 * cost.SIMPLE)
-_MULTIPLY = Function("multiply", kernels.multiply_exactly, 2 * cost.SIMPLE, temporary_bytes=17)
+_MULTIPLY = Function(
+    "multiply", kernels.multiply_exactly, 2 * cost.SIMPLE, temporary_bytes=17, uses_out=True
+)
 
 
 class _ExactProduct(Elementwise):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from outcore.base.dtypes import INEXACT, real_of
-from outcore.graph.array.elementwise import cast, ufunc
+from outcore.graph.array.elementwise import cast, ufunc, where
 from outcore.graph.array.reduce import FLOAT64, Reduce, reduce, widest
 from outcore.graph.array.views import dense, normal_axes, unit_axes
 from outcore.graph.core.node import Node, node
@@ -29,7 +29,9 @@ class SumOfSquares(Reduce):
         rule, x = self.reduction, cast(dense(self.operand), widest(self.operand.dtype))
         if isinstance(rule, Moments):
             x = ufunc(np.subtract, x, reduce(x, MEAN, self.axes, keepdims=True))
-        slope = ufunc(np.divide, x, self) if rule.is_root else ufunc(np.multiply, x, 2)
+        # Where a root is zero, so is `x`, and the slope is taken to be zero as that of `abs` is.
+        scale = where(ufunc(np.equal, self, 0), 1, self) if rule.is_root else 0.5
+        slope = ufunc(np.divide, x, scale)
         return ufunc(np.multiply, ufunc(np.divide, slope, rule.divisor), upstream)
 
 
