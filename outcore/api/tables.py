@@ -158,7 +158,7 @@ def _check_labels(name: str, given: Any, rows: int, session: Session) -> LabelCo
     if isinstance(given, tuple) and len(given) == 2 and hasattr(given[0], "_node"):
         ids, given = as_source(given[0]._node, session), given[1]
     is_column = is_arrow(given) or (hasattr(given, "isna") and given.ndim == 1)
-    labels = _convert_column(given) if is_column else _convert_sequence(given)
+    labels: Any = _convert_column(given) if is_column else _convert_sequence(given)
     own = (len(labels),) if is_column else labels.shape
     shape, kind = own if ids is None else ids.shape, labels.type if is_column else labels.dtype
     is_compound = kind.num_fields if is_column else kind.kind in "Vc"

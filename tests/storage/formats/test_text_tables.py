@@ -60,6 +60,8 @@ def run(line):
         ('a, b\n"x, y" , "1"\n', "b", [1]),
         ("k,v\nBP,1\nShell,2\nTotal,7\n", "v", [1, 2, 7]),
         ("k,v\n", "v", []),
+        ('"v"\t"t"\n1\t"Untitled\n2\tb\n3\t12"\n', "v", [1]),
+        ('v\tt\n1\t"""Untitled"\n2\tb\n3\t12" mix\n', "v", [1, 2, 3]),
         ("# of rooms,note\n3,padded\0\0\n", "# of rooms", [3]),
     ],
 )

@@ -98,8 +98,8 @@ class NumberCells:
                 self._misfit = place(row), cells[row].as_py()
             self.step += 1
         is_judged = self.exact and conversion is _convert_floats
-        if is_judged and (row := find_rounded_text(cells, array)) is not None:
-            raise explain_rounding(place(row), cells[row].as_py())
+        if is_judged and (rounded := find_rounded_text(cells, array)) is not None:
+            raise explain_rounding(place(rounded), cells[rounded].as_py())
         return array
 
 

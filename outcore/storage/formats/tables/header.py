@@ -13,7 +13,12 @@ from typing import NamedTuple, TextIO
 
 from outcore.base.errors import FormatError
 from outcore.storage.files.location import Location
-from outcore.storage.formats.tables.names import TEXT_SUFFIXES, explain_absent, fold_name, read_partition
+from outcore.storage.formats.tables.names import (
+    TEXT_SUFFIXES,
+    explain_absent,
+    fold_name,
+    read_partition,
+)
 
 DELIMITERS = ",;\t|"
 # A spreadsheet would run such text, so it is written after an apostrophe.
@@ -72,7 +77,7 @@ def open_text(file: Location) -> Iterator[TextIO]:
     with file.open() as stream:
         try:
             raw = gzip.GzipFile(fileobj=stream) if file.name.lower().endswith(".gz") else stream
-            yield io.TextIOWrapper(raw, "latin-1", newline="")  # type: ignore[type-var]
+            yield io.TextIOWrapper(raw, "latin-1", newline="")
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise FormatError(f"{file} is not sound gzip ({error}); fetch it again") from None
 

@@ -21,7 +21,7 @@ from outcore.storage.formats.tables.names import import_arrow
 
 TEXT = np.dtypes.StringDType()
 # Where a dtype says less than the Arrow type, such as no zone, its metadata holds that for `save`.
-ARROW_TYPE = "arrow_type"
+_ARROW_TYPE = "arrow_type"
 
 
 class LabelPiece(NamedTuple):
@@ -33,20 +33,26 @@ class LabelPiece(NamedTuple):
     nulls: np.ndarray | None = None  # This marks the rows that have no label.
 
 
+def get_recorded_type(dtype: np.dtype) -> Any:
+    """Return the Arrow type in a dtype's metadata, or None."""
+    return dtype.metadata.get(_ARROW_TYPE) if dtype.metadata else None
+
+
 def find_label_dtype(kind: Any) -> np.dtype | None:
     """Return the dtype for labels of an Arrow type, or None if it cannot be a label's."""
-    arrow, recorded = import_arrow(), {ARROW_TYPE: kind}
+    arrow, recorded = import_arrow(), {_ARROW_TYPE: kind}
     types, name = arrow.types, str(kind)
     if name in ("string", "large_string", "string_view"):
         return TEXT
     if name in ("binary", "large_binary", "binary_view") or types.is_fixed_size_binary(kind):
-        return np.dtype(object, metadata={ARROW_TYPE: arrow.binary()})
+        return np.dtype(object, metadata={_ARROW_TYPE: arrow.binary()})
     if types.is_decimal(kind) or isinstance(kind, arrow.UuidType):
         return np.dtype(object, metadata=recorded)
     if types.is_date(kind):
         return np.dtype("M8[D]" if types.is_date32(kind) else "M8[ms]")
     if types.is_timestamp(kind):
-        return np.dtype(f"M8[{kind.unit}]", **{"metadata": recorded} if kind.tz else {})
+        moments = f"M8[{kind.unit}]"
+        return np.dtype(moments, metadata=recorded) if kind.tz else np.dtype(moments)
     if types.is_time(kind) or types.is_duration(kind):
         return np.dtype(f"m8[{kind.unit}]", metadata=recorded)
     return find_dtype(kind)
@@ -57,7 +63,7 @@ def choose_label_type(kinds: Collection[Any], where: str) -> LabelType:
     found = list(map(find_label_dtype, kinds))
     dtypes = [each for each in found if each is not None] or [TEXT]
     letters = {each.kind for each in dtypes}
-    recorded = {(each.metadata or {}).get(ARROW_TYPE) for each in dtypes}
+    recorded = set(map(get_recorded_type, dtypes))
     if not any(each is None for each in found):
         if letters <= set("iuf") and (common := np.result_type(*dtypes)).kind in letters:
             return LabelType(common)
@@ -69,7 +75,7 @@ def choose_label_type(kinds: Collection[Any], where: str) -> LabelType:
         if letters == {"M"} and None not in recorded:
             zones, unit = {x.tz for x in kinds}, np.datetime_data(np.result_type(*dtypes))[0]
             zoned = import_arrow().timestamp(unit, zones.pop() if len(zones) == 1 else "UTC")
-            return LabelType(np.dtype(f"M8[{unit}]", metadata={ARROW_TYPE: zoned}))
+            return LabelType(np.dtype(f"M8[{unit}]", metadata={_ARROW_TYPE: zoned}))
     raise UnsupportedError(
         f"{where} holds {' and '.join(sorted(map(str, kinds)))}; give labels that are single "
         "values, of one type in all the files"
@@ -150,8 +156,7 @@ class _Bytes(LabelType):
     """Binary labels, UUIDs and decimals. They are compared in hexadecimal, which has no NUL."""
 
     def __init__(self, dtype: np.dtype) -> None:
-        assert dtype.metadata
-        self.dtype, self.stored, self._kind = dtype, TEXT, dtype.metadata[ARROW_TYPE]
+        self.dtype, self.stored, self._kind = dtype, TEXT, get_recorded_type(dtype)
 
     def _convert_plain(self, array: Any, nulls: np.ndarray | None) -> LabelPiece:
         array = getattr(array, "storage", array)
@@ -162,7 +167,7 @@ class _Bytes(LabelType):
             values[:, 0] ^= 0x80
             edges = size * np.arange(len(array) + 1)
         else:
-            values, edges = _view_text(array)[:2]  # type: ignore[assignment]
+            values, edges = _view_text(array)[:2]
         return LabelPiece(np.frombuffer(values.data.hex().encode(), np.uint8), 2 * edges)
 
     def restore(self, stored: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from outcore.storage.files.location import Location
 from outcore.storage.formats.tables.header import Header, open_text, read_line
 
 QUOTED = re.compile(r'(?:"[^"]*+")+')
+_REQUOTE = "put quotes around its whole cell and double those inside"
 _WITH_BACKSLASHES = re.compile(r'"(?:[^"\\]++|\\.)*"', re.DOTALL)
 
 
@@ -56,7 +57,7 @@ class _Quotes:
 
     def standardize(self, block: Block) -> Block:
         """Read on until no quote is open, and rewrite the cells that are not as in RFC 4180."""
-        pieces, done, at = [], 0, 0
+        pieces, done, at = list[str](), 0, 0
         while (at := block.text.find('"', _find_end(self.standard, block.text, at))) >= 0:
             start = at
             while start and block.text[start - 1] in self.spaces:
@@ -77,8 +78,11 @@ class _Quotes:
         if not is_open and (end := self.end.match(text, stop)):
             cell = text[at:stop]
             lines, tabs = cell.count("\n"), len(self.header.names) - 1
-            if self.header.delimiter == "\t" and lines and cell.count("\t") == lines * tabs > 0:
-                raise self._explain(block, at, "may open one cell, or stand in one of several rows")
+            # Many writers of TSV never quote, and these lines would be whole rows.
+            is_doubtful = self.header.delimiter == "\t" and not self.header.quotes_text
+            if is_doubtful and cell.count("\t") == lines * tabs > 0:
+                problem = "may open one cell, or stand in one of several rows"
+                raise self._explain(block, at, problem, "quote the header's names if it opens one")
             return cell, end.end()
         # R and Spark put a backslash before a quote inside a cell.
         escaped = text[at : _find_end(_WITH_BACKSLASHES, text, at)]
@@ -104,11 +108,11 @@ class _Quotes:
             size += len(line)
         return block._replace(text="".join(lines))
 
-    def _explain(self, block: Block, at: int, problem: str) -> FormatError:
+    def _explain(self, block: Block, at: int, problem: str, remedy: str = _REQUOTE) -> FormatError:
         shown = block.text[at : at + 40].encode("latin-1").decode(errors="replace")
         return FormatError(
             f"{self.file}: the quote in line {block.find_line(at)}, at {shown!r}, {problem}; "
-            "remove it, or put quotes around its whole cell and double those inside"
+            f"remove it, or {remedy}"
         )
 
 

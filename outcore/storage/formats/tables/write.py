@@ -15,7 +15,7 @@ from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import ceil_div, split, whole
 from outcore.storage.files.location import Location
 from outcore.storage.formats.tables.header import FORMULA
-from outcore.storage.formats.tables.label_types import ARROW_TYPE
+from outcore.storage.formats.tables.label_types import get_recorded_type
 from outcore.storage.formats.tables.names import import_arrow
 from outcore.storage.source import Source
 
@@ -59,7 +59,7 @@ def convert_labels(labels: Any) -> Any:
     if isinstance(labels, arrow.Array):
         return labels
     kind = arrow.string() if labels.dtype.kind in "STU" else None
-    recorded = (labels.dtype.metadata or {}).get(ARROW_TYPE)
+    recorded = get_recorded_type(labels.dtype)
     try:
         if recorded is not None and labels.dtype.kind in "Mm":
             counts = arrow.array(labels.view(np.int64), mask=np.isnat(labels))
