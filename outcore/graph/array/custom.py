@@ -163,6 +163,7 @@ class MapBlocks(Fused):
         first = self.operands[0]
         self.sparse = self.sparse_result and first.sparse and first.shape == self.shape
         self.pattern = first.pattern if self.sparse else None
+        self.compiled = any(self.sparse_blocks)  # Importing pydata/sparse loads Numba.
 
     @property
     def grain(self) -> Shape:

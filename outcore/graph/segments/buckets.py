@@ -46,7 +46,10 @@ def list_bucketings(planner: Planner, x: Node, segments: int) -> Iterator[tuple[
         wanted = min(cached, elements // 2 // width, ceil_div(segments, planner.slots))
         height = _round_down(planner.cap(wanted))
         buckets = Grid.regular((segments, *x.shape[1:]), (height, *strip))
-        yield Grid.regular(x.shape, (rows, *strip)), buckets
+        chunks = Grid.regular(x.shape, (rows, *strip))
+        if not x.sparse:
+            planner.check_tasks("dealing rows into buckets", x.shape, math.prod(chunks.counts))
+        yield chunks, buckets
         elements //= 2
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from outcore.base.dtypes import INTEGERS, NUMERIC, check_dtype
-from outcore.base.errors import InvalidArgumentError
+from outcore.base.errors import BudgetError, InvalidArgumentError
 from outcore.graph.array.elementwise import cast
 from outcore.graph.core.node import Node
 from outcore.kernels.reductions.declared import first_descent
 
 ID_DTYPES = (np.dtype("int32"), np.dtype("int64"))
+_HUGE_COUNT = 2**34
 
 
 def convert_ids(op: str, ids: Node) -> Node:
@@ -39,6 +40,15 @@ def check_range(op: str, lowest: int, highest: int, segments: int) -> None:
         raise InvalidArgumentError(
             f"{op}: id {highest} does not fit {segments} segments; the ids must be below "
             "num_segments and, without it, sorted"
+        )
+
+
+def check_segment_count(op: str, segments: int, rows: int) -> None:
+    """Refuse a huge number of segments for a few rows, as when labels are taken for ids."""
+    if segments > max(_HUGE_COUNT, 1000 * rows):
+        raise BudgetError(
+            f"{op}: nearly all of {segments:,} segments would be empty, since there are {rows:,} "
+            "rows; number the groups from 0 up with oc.group_ids"
         )
 
 

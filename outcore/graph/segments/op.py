@@ -28,7 +28,13 @@ from outcore.graph.core.pieces import takes_slow_pieces
 from outcore.graph.segments.borders import Borders
 from outcore.graph.segments.bucket_tiles import choose_fitting, list_bucket_stages
 from outcore.graph.segments.gather import GatherTiles
-from outcore.graph.segments.ids import check_order, check_range, check_row_ids, convert_ids
+from outcore.graph.segments.ids import (
+    check_order,
+    check_range,
+    check_row_ids,
+    check_segment_count,
+    convert_ids,
+)
 from outcore.graph.segments.tiles import SegmentTiles, SparseSegmentTiles
 from outcore.kernels.reductions.declared import MAX, MIN, SUM, Reduction
 from outcore.kernels.reductions.entries import Reducer
@@ -69,6 +75,7 @@ class SegmentReduce(Node):
         if not self.size:
             self._check_ids_alone(planner)
             return Full(self.shape, self.dtype, 0)
+        check_segment_count(self.name, self.segments, self.ids.size)
         borders = self._sample_borders(planner) if self.is_sorted and self.ids.size else None
 
         def passes(stage: SegmentTiles) -> list[tuple[float, Shape]]:

@@ -20,7 +20,7 @@ from outcore.graph.core.materialize import store_if_cheaper
 from outcore.graph.core.node import Node, Stage, node
 from outcore.graph.segments.bucket_scan import scan_in_buckets
 from outcore.graph.segments.bucket_tiles import choose_fitting
-from outcore.graph.segments.ids import check_row_ids
+from outcore.graph.segments.ids import check_row_ids, check_segment_count
 from outcore.graph.segments.op import SegmentReduce
 from outcore.graph.segments.scan_tiles import (
     Carries,
@@ -125,6 +125,7 @@ class UnsortedScan(Scan):
         arithmetic = check_wrapping(
             self.reduction, self.operand, self.shape[0], self.dtype, self.name
         )
+        check_segment_count(self.name, self.segments, self.ids.size)
         order = self.reverse, self.exclusive
         rule = UnsortedScanRule(self.name, arithmetic, self.dtype, self.segments, *order)
         if not self.segments:  # Every row is dropped, and the empty reduction checks that.

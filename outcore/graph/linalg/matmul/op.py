@@ -36,6 +36,7 @@ class MatMul(Node):
         batch = broadcast_shape(self.name, a.shape[:-2], b.shape[:-2])
         self.shape, self.dtype = (*batch, a.shape[-2], b.shape[-1]), a.dtype
         self.sparse = a.sparse and b.sparse if self.pinned_sparse is None else self.pinned_sparse
+        self.compiled = a.sparse or b.sparse  # So a refusal need not wait for an import.
 
     def lower(self, planner: Planner) -> Node:
         return dense_product(planner, self.a, self.b, self.rule)
