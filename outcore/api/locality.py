@@ -56,7 +56,8 @@ def check_blockwise(
 
     def cut(block: np.ndarray, part: slice) -> np.ndarray:
         sizes = enumerate(block.shape, ndim - block.ndim)
-        return block[*(slice(None) if a in whole_axes or n < 2 else part for a, n in sizes), ...]
+        key: list[Any] = [slice(None) if a in whole_axes or n < 2 else part for a, n in sizes]
+        return block[*key, ...]
 
     def call(arrays: Sequence[np.ndarray]) -> np.ndarray:
         pairs = zip(arrays, operands, strict=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from outcore.api.arrays import clip, where
+from outcore.api.sources import asarray
 from outcore.api.tensor import Tensor
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -32,7 +33,7 @@ def selu(x: Tensor) -> Tensor:
 
 def softplus(x: Tensor) -> Tensor:
     """Return `log(1 + exp(x))`."""
-    return np.logaddexp(x, 0)
+    return asarray(np.logaddexp(x, 0))
 
 
 def softsign(x: Tensor) -> Tensor:

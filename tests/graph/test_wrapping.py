@@ -19,10 +19,6 @@ def in_own_dtype(name):
     return lambda data: getattr(np, name)(oc.asarray(data), 0, data.dtype)
 
 
-def trace(data):
-    return oc.trace(np.diag(data))
-
-
 SUMS = {
     "sum": in_own_dtype("sum"),
     "shared pass": lambda data: (x := oc.asarray(data)).sum(0, data.dtype) + 0 * x.max(0),
@@ -127,7 +123,7 @@ def test_the_remedy_for_a_gram_matrix_works(wrap, wider):
 def test_other_ops_that_add_or_multiply():
     x = oc.asarray(np.int8([127, -128]))
     for tensor in [
-        trace(np.array([2**62, 2**62])),
+        oc.trace(np.diag([2**62, 2**62])),
         np.outer(x, x),
         np.dot(x, np.int8(2)),
         np.ptp(x),

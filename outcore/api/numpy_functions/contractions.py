@@ -66,7 +66,8 @@ def _make_size_error(label: Hashable, first: int, second: int) -> InvalidArgumen
 
 
 def _multiply(op: str, a: Tensor, b: Tensor) -> Tensor:
-    return Tensor(multiply_exactly(*as_nodes(op, a, b), op))
+    left, right = as_nodes(op, a, b)
+    return Tensor(multiply_exactly(left, right, op))
 
 
 def _contract(a: _Term, b: _Term, kept: Collection[Hashable]) -> _Term:

@@ -137,9 +137,10 @@ def _load_or_compile(function: Any, signature: tuple[types.Type, ...]) -> Any:
 @contextmanager
 def _enable_compiler() -> Iterator[None]:
     """Set NUMBA_DISABLE_JIT aside. It is for the user's own code, as these loops are not Python."""
+    config: Any = numba.config
     with global_compiler_lock:
-        was_disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
+        was_disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
         try:
             yield
         finally:
-            numba.config.DISABLE_JIT = was_disabled
+            config.DISABLE_JIT = was_disabled
