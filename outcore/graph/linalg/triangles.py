@@ -143,7 +143,9 @@ def find_mismatch(
 
 def has_complex_diagonal(diagonal: np.ndarray, tolerance: float) -> bool:
     """Whether a diagonal is not real, which storing only one triangle does not explain."""
-    return diagonal.dtype.kind == "c" and (2 * abs(diagonal.imag) > tolerance * abs(diagonal)).any()
+    if diagonal.dtype.kind != "c":
+        return False
+    return bool((2 * abs(diagonal.imag) > tolerance * abs(diagonal)).any())
 
 
 def check_hermitian(op: str, form: Form, block: np.ndarray, rows: Sequence[int], size: int) -> None:
@@ -151,7 +153,7 @@ def check_hermitian(op: str, form: Form, block: np.ndarray, rows: Sequence[int],
     tolerance, diagonal = choose_tolerance(form, block.dtype), block.diagonal(0, -2, -1)
     if not _is_asymmetric(block, tolerance / 4, True).any():
         return
-    above = has_entries_above(block).any() or has_complex_diagonal(diagonal, tolerance)
+    above = bool(has_entries_above(block).any()) or has_complex_diagonal(diagonal, tolerance)
     if not above and form != "hermitian":
         return
     # Conjugating the whole block would copy it.

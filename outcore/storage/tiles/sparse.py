@@ -100,7 +100,7 @@ class SparseStore(PackedStore):
         rows = shift(part[0], -tile[0].start)
         vectors = self._read_all(coord) if part[0] == tile[0] else self._read_rows(coord, rows)
         if self._is_finished:  # Compiled loops follow the indices without looking.
-            self._check_indices(coord, *vectors[1:], len(tile[1]))
+            self._check_indices(coord, vectors[1], vectors[2], len(tile[1]))
         block = view_as_csr(vectors, (len(rows), len(tile[1])))
         return block if part[1] == tile[1] else block[:, index(part, tile)[1]]
 

@@ -93,8 +93,8 @@ class BatchedCholesky(Stage):
         a = np.array(reader.read(self.a, region)[(0,) * len(batch)], order="C")
         diagonal, failed = a.diagonal().copy(), triangular.factor(a)
         # The compiled loop rounds differently, so a pivot on the very edge may pass this time.
-        bad = find_bad_pivot(a.diagonal(), diagonal, failed, self._floors) or (pivot - 1, 0)
-        return not_positive_definite(self.checks.op, batch, *bad, self.dtype)
+        row, share = find_bad_pivot(a.diagonal(), diagonal, failed, self._floors) or (pivot - 1, 0)
+        return not_positive_definite(self.checks.op, batch, row, share, self.dtype)
 
     def _factor_each(self, a: np.ndarray) -> np.ndarray:
         least = self._floors * a.diagonal(0, -2, -1).real
