@@ -119,6 +119,20 @@ def test_large_integers_are_rounded_only_if_asked():
     assert read("t", exact=False) == [-1, -(2**63), 2**63]
 
 
+def test_folders_and_patterns_on_a_server():
+    server = fsspec.filesystem("memory")
+    for name, value in {"k=1/a": 1, "k=2/a": 2, "_temporary/a": 9}.items():
+        server.pipe(f"/bucket/t/{name}.csv", f"v\n{value}\n".encode())
+    try:
+        for path in ("t", "t/**", "t/*/*.csv"):
+            assert read(f"memory://bucket/{path}", ["k", "v"]) == [[1, 1], [2, 2]]
+        server.pipe("/bucket/t/_delta_log/0.json", b"{}")
+        with pytest.raises(oc.OutcoreError, match="Delta"):
+            read("memory://bucket/t/k=1")
+    finally:
+        server.rm("/bucket", recursive=True)
+
+
 def test_one_column_of_a_remote_file_is_fetched_alone(monkeypatch):
     matrix, url, sizes = np.random.default_rng(0).random((20, 20_000)), "memory://a.parquet", []
     with fsspec.open(url, "wb") as file:

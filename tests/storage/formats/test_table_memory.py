@@ -66,4 +66,6 @@ def test_an_import_of_text():
     oc.group_ids("a.csv", "k")  # Compiling is not what is measured.
     assert evaluate_within(256, "len(oc.group_ids('a.csv', 'k')[1])") == 50_000
     command = [sys.executable, "-c", SCRIPT, "oc.open('a.csv', 'v')", "48"]
-    assert "importing text takes 96" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert (
+        "importing text takes 96" in subprocess.run(command, capture_output=True, text=True).stderr
+    )

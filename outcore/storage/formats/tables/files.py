@@ -42,8 +42,9 @@ def is_table(places: Sequence[Location], key: Any) -> bool:
     visible = (each for each in places if not _HIDDEN.search(each.name))
     place = next(named, None) or next(visible, places[0])
     if not place.is_folder():
-        is_candidate = place.name.lower().endswith(_SUFFIXES) or "." not in place.name
-        return is_candidate and place.exists() and not place.is_special() and _is_part(place)
+        if place.name.lower().endswith(_SUFFIXES):
+            return place.exists()
+        return "." not in place.name and _is_parquet_file(place)
     if is_zarr(place) or (isinstance(key, str) and is_zarr(place / key)):
         return False
     return any(islice(_probe(place), _MOST_PROBED))
@@ -55,9 +56,13 @@ def _probe(folder: Location) -> Iterator[bool]:
     yield any(name.lower().endswith(_SUFFIXES) or "=" in name for name in names)
     for child in (folder / name for name in names):
         if not child.is_folder():
-            yield child.exists() and not child.is_special() and is_parquet(child)
+            yield _is_parquet_file(child)
         elif not is_zarr(child):
             yield from _probe(child)
+
+
+def _is_parquet_file(place: Location) -> bool:
+    return place.resolve().exists() and not place.is_special() and is_parquet(place)
 
 
 def is_parquet(file: Location) -> bool:
