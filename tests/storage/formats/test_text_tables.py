@@ -223,7 +223,10 @@ def test_a_row_that_outgrows_the_budget_is_refused():
     oc.open(write("v\n1\n"), "v")  # This loads Arrow.
     for name, cell in ("b.csv", "x" * 2**21), ("c.csv", '"' + "x\n" * 2**20 + '"'):
         write(f"v,note\n1,a\n1,{cell}\n", name)
-        with dask.config.set({"outcore.memory": "8MiB"}), pytest.raises(oc.OutcoreError, match="budget"):
+        with (
+            dask.config.set({"outcore.memory": "8MiB"}),
+            pytest.raises(oc.OutcoreError, match="budget"),
+        ):
             oc.open(name, "v")
         assert_column(name, "v", [1, 1])
 

@@ -10,26 +10,30 @@ import threading
 import uuid
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from outcore.base.errors import FormatError, OutcoreError
+from outcore.base.errors import FormatError
 from outcore.base.regions import meet, shift
-from outcore.base.units import KiB, MiB
+from outcore.base.units import MiB
 from outcore.storage.files.location import Location
-from outcore.storage.files.ranged_file import open_ranged
 from outcore.storage.files.unchanged import OpenedFile
 from outcore.storage.formats.tables.cell_types import infer_labels
 from outcore.storage.formats.tables.chunks import describe_chunks, measure_pages
 from outcore.storage.formats.tables.names import (
     explain_absent,
-    find_columns,
     import_arrow,
     read_partition,
+)
+from outcore.storage.formats.tables.parquet_file import (
+    Column,
+    Version,
+    describe_columns,
+    name_damage,
+    open_reader,
+    read_footer,
 )
 
 _MOST_CURSORS = 4
@@ -43,16 +47,6 @@ _threads = threading.local()
 # These hold large pages between reads. Opening another cursor on the same columns closes one.
 _idle_cursors: weakref.WeakKeyDictionary[_Cursor, object] = weakref.WeakKeyDictionary()
 _idle_lock = threading.Lock()
-
-
-class Column(NamedTuple):
-    """A column of one file. If it is not stored there, it has no name, and one `given` value."""
-
-    name: str | None
-    type: Any
-    given: Any = None
-    is_ordered: bool = False  # Its dictionary lists categories in their order.
-    is_int96: bool = False
 
 
 class Part(NamedTuple):
@@ -82,61 +76,6 @@ class _Cursor:
             self.batch = next(self.batches)
 
 
-_NOT_DAMAGE = OutcoreError, MemoryError, ConnectionError, PermissionError
-
-
-@contextmanager
-def _name_damage(file: OpenedFile) -> Iterator[None]:
-    try:
-        yield
-    except (import_arrow().ArrowException, OSError, StopIteration, UnicodeError) as error:
-        file.check()
-        if isinstance(error, _NOT_DAMAGE) or getattr(error, "errno", None):
-            raise
-        cause = str(error).strip() or "rows are missing"
-        raise FormatError(
-            f"{file.location} is not sound Parquet ({cause}); write it again"
-        ) from None
-
-
-def _open_bytes(file: OpenedFile) -> Any:
-    if file.location.is_local:
-        return import_arrow().OSFile(file.location.path)
-    # Arrow's own buffer stops at the end of a column. One of ours would fetch the next columns.
-    return open_ranged(file.location, file.stat.size, buffer=1)
-
-
-class _Version:
-    """A file, as the key of what is kept about it. A remote location cannot be hashed."""
-
-    def __init__(self, file: OpenedFile, opening: str) -> None:
-        self.file, self._key = file, (file.location.path, opening)
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Version) and self._key == other._key
-
-
-@lru_cache(maxsize=2)
-def _read_footer(version: _Version) -> Any:
-    with _open_bytes(version.file) as stream:
-        return import_arrow(".parquet").read_metadata(stream)
-
-
-def _open_reader(version: _Version, coded: list[str], int96_unit: str) -> Any:
-    return import_arrow(".parquet").ParquetFile(
-        _open_bytes(version.file),
-        metadata=_read_footer(version),
-        read_dictionary=coded,
-        buffer_size=256 * KiB if version.file.location.is_local else MiB,
-        pre_buffer=False,
-        coerce_int96_timestamp_unit=int96_unit,
-        page_checksum_verification=True,
-    )
-
-
 def count_batch_rows(row_bytes: int) -> int:
     """Return how many rows of text to decode at once. It is a power of two, as tiles are."""
     return 1 << max(1, _TEXT_BATCH_BYTES // max(1, row_bytes)).bit_length() - 1
@@ -149,29 +88,6 @@ def _is_coded(chunk: Any) -> bool:
         and chunk.total_uncompressed_size < _CODED_BYTES * chunk.num_values
         and not any(encoding.startswith("DELTA") for encoding in chunk.encodings)
     )
-
-
-def _describe_columns(file: Location, footer: Any, wanted: Sequence[str] | None) -> Any:
-    """Yield each wanted column's own name, which is None if the file lacks it, and the column."""
-    arrow, schema = import_arrow(), footer.schema.to_arrow_schema()
-    partition, stored = read_partition(file) if wanted else {}, schema.names
-    names = [*stored, *(name for name in partition if name not in stored)]
-    leaves = map(footer.schema.column, range(footer.num_columns))
-    logical = {leaf.path: leaf for leaf in leaves}
-    for at in find_columns(file, names, wanted):
-        if at is None:
-            yield None, Column(None, arrow.null())
-        elif at >= len(stored):
-            yield names[at], Column(None, arrow.null(), partition[names[at]])
-        else:
-            kind, leaf = schema.field(at).type, logical.get(names[at])
-            is_int96 = leaf is not None and leaf.physical_type == "INT96"
-            if leaf is not None and leaf.logical_type.type == "UUID":
-                kind = arrow.uuid()
-            if arrow.types.is_dictionary(kind):
-                yield names[at], Column(names[at], kind.value_type, None, kind.ordered)
-            else:
-                yield names[at], Column(names[at], kind, None, False, is_int96)
 
 
 class Table:
@@ -195,9 +111,9 @@ class Table:
         found: dict[int, str] = {}
         self.page_bytes = 0
         for file in map(OpenedFile.record, files):
-            with _name_damage(file):
-                footer = _read_footer(_Version(file, self._opening))
-                names, columns = zip(*_describe_columns(file.location, footer, wanted), strict=True)
+            with name_damage(file):
+                footer = read_footer(Version(file, self._opening))
+                names, columns = zip(*describe_columns(file.location, footer, wanted), strict=True)
                 sizes = [footer.row_group(at).num_rows for at in range(footer.num_row_groups)]
             if min(sizes, default=0) < 0 or sum(sizes) != footer.num_rows:
                 raise FormatError(f"{file.location}: its counts of rows disagree; write it again")
@@ -224,7 +140,7 @@ class Table:
         if 2 * max(sizes, default=0) <= _USUAL_DECODING_BYTES:
             return
         names = [each.name for each in part.columns if each.name is not None]
-        with _name_damage(part.file):
+        with name_damage(part.file):
             chunks = describe_chunks(footer, part.file.stat.size, sizes.index(max(sizes)), names)
             for chunk in chunks.values():
                 if 2 * chunk.total_uncompressed_size > max(_USUAL_DECODING_BYTES, self.page_bytes):
@@ -296,7 +212,7 @@ class Table:
             if cursor is not None:
                 with _idle_lock:
                     _idle_cursors.pop(cursor, None)
-            with _name_damage(part.file):
+            with name_damage(part.file):
                 if cursor is None or cursor.batch is None or cursor.start > own.start - start:
                     cursor = None  # Its pages must go before others are read.
                     cursor = self._open_cursor(part, group, names, batch_rows, coded_rows)
@@ -316,18 +232,18 @@ class Table:
         self, part: Part, group: int, names: Sequence[Any], batch_rows: int, coded_rows: int
     ) -> _Cursor:
         part.file.check()
-        version = _Version(part.file, self._opening)
+        version = Version(part.file, self._opening)
         if self.page_bytes > _USUAL_DECODING_BYTES:
             _close_idle_cursor((self._opening, names))
         size, coded = batch_rows, []
         if coded_rows:
-            footer = _read_footer(version)
+            footer = read_footer(version)
             chunks = describe_chunks(footer, part.file.stat.size, group, names)
             coded = [name for name, chunk in chunks.items() if _is_coded(chunk)]
             stored = sum(chunk.total_uncompressed_size for chunk in chunks.values())
             size = min(size, count_batch_rows(stored // footer.row_group(group).num_rows))
             size = coded_rows if len(coded) == len(names) and coded else size
-        reader = _open_reader(version, coded, self.int96_unit)
+        reader = open_reader(version, coded, self.int96_unit)
         return _Cursor(reader.iter_batches(size, [group], list(names), use_threads=False))
 
 
