@@ -348,8 +348,9 @@ def test_the_demo_fails_on_a_wrong_factor(monkeypatch, client):
 
 @pytest.mark.filterwarnings("default::outcore.OutcoreWarning")
 def test_a_warning_is_one_plain_line():
-    (line,) = outcore("convert a.npy a.nc -q").stderr.splitlines()
-    assert re.fullmatch(r"Warning: save: \S+a\.nc is written in the format zarr, .*\.zarr", line)
+    np.save("uneven.npy", MATRIX + np.triu(MATRIX, 1))
+    (line,) = outcore("cholesky uneven.npy -o l.zarr -q").stderr.splitlines()
+    assert re.fullmatch(r"Warning: cholesky: .*triangle.*", line)
 
 
 def test_a_warning_from_workers_is_one_line_with_the_shells_remedy():
