@@ -65,8 +65,7 @@ def site(request, find_store, tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("outcore.scheduling.running.task.RETRY_PAUSES", ())
-    monkeypatch.setattr("outcore.storage.files.remote.REQUEST_PAUSES", (0,))
+    monkeypatch.setattr("outcore.base.retrying.PAUSES", (0,))
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
 
 
@@ -107,7 +106,7 @@ def test_large_tiles_outlive_faults_and_a_job_resumes(site, gate):
 
 @on(*WRITABLE)
 def test_a_request_gives_the_true_answer_or_an_error(site, monkeypatch):
-    monkeypatch.setattr("outcore.storage.files.remote.REQUEST_PAUSES", (0, 0))
+    monkeypatch.setattr("outcore.base.retrying.PAUSES", (0, 0))
     folder, data = site.locate(site.url), bytes(range(256)) * 9
     for name in ("a", "b/c", "b/d"):
         folder.put(name, [data])

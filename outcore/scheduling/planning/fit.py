@@ -25,7 +25,7 @@ from outcore.scheduling.planning.schedule import check_size
 
 # With less than this for each, fewer tasks at once are faster than more.
 _LEAST_TASK_BYTES = 8 * MiB
-# A smaller gain than this does not repay lowering the graph again.
+# Lowering the graph again is not worth a smaller gain than this.
 _NEGLIGIBLE_SECONDS = 0.02
 _MOST_ADVICE_TRIES = 16
 # Every op has tiles that fit into this, unless its input has larger ones.
@@ -153,7 +153,10 @@ def _is_small(lowered: Lowered) -> bool:
 
 @dataclass
 class _Fitter:
-    """Lowers one graph again and again, and learns from each try what its process must hold."""
+    """Lowers one graph with ever tighter limits, until its tasks fit the budget.
+
+    A try may show that Numba is needed (`compiled`), or more memory beside the tasks (`reserved`).
+    """
 
     lower: Callable[[TaskLimits], Lowered]
     options: Options
@@ -161,18 +164,18 @@ class _Fitter:
     compiled: bool
     reserved: int
     name: str
-    is_blind: bool = False  # The last try needed a probe for which the real budget has no room.
-    last: Lowered | None = None  # The last try gave this, which did not fit.
+    is_blind: bool = False  # The last try could not run a probe, so its needs are unknown.
+    last: Lowered | None = None  # This is the last lowering, if it succeeded and did not fit.
 
     def fit(self, budget: Budget, threads: int) -> Lowered:
-        """Lower for as many as fit of `threads`. Raise TaskTooLargeError if not even one does."""
+        """Lower for at most `threads` tasks at once. Raise TaskTooLargeError if none fits."""
         threads = max(1, min(threads, self._room(budget) // _LEAST_TASK_BYTES))
         failure, tried, slots = TaskTooLargeError("", 0), set(), budget.count_slots(threads)
         graph = 0
         while True:
             if not budget.workers and budget.room(self.compiled) < 0:
                 raise _NoRoomForNumbaError(self.name, _AMPLE_BYTES)
-            # Smaller tiles make more tasks, so giving way to a larger graph would never end.
+            # The task graph may take at most half of the room, since smaller tiles enlarge it.
             share = max(self._room(budget) - graph, self._room(budget) // 2) // threads
             memory = (
                 _round_down(share) if _round_down(share) >= failure.task_bytes else max(1, share)
@@ -180,7 +183,7 @@ class _Fitter:
             if (attempt := (threads, slots, memory, self.compiled, self.reserved)) in tried:
                 if slots == 1:
                     raise failure
-                # Ops offer their slowest pieces only to one slot, so a cluster tries that last.
+                # Ops propose their smallest tiles only when `slots == 1`. Try that before refusing.
                 fewer = max(1, min(threads - 1, self._room(budget) // failure.task_bytes))
                 threads, slots = fewer, budget.count_slots(fewer) if threads > 1 else 1
                 graph = 0
@@ -211,7 +214,7 @@ class _Fitter:
         return budget.room(self.compiled) - self.reserved
 
     def refuse(self, error: TaskTooLargeError, budget: Budget) -> BudgetError:
-        """Word `error` for the user, with a budget that has been tried."""
+        """Turn `error` into a BudgetError that advises a budget with which lowering succeeds."""
         what, larger = error.what, budget
         if isinstance(error, _NoRoomForNumbaError):
             return _refuse_numba(what, self.reserved + error.task_bytes, budget)

@@ -94,7 +94,7 @@ class ClusterExecutor(Executor):
                     graph = HighLevelGraph({end[0]: layer}, {end[0]: set()})
                     futures = client.get(graph, wanted, sync=False)
                 wait_for_futures(
-                    client, futures, self.patience, checkpoint, lambda: progress.last_news
+                    client, futures, self.patience, checkpoint, lambda: progress.last_event
                 )
                 for blocks in gather_results(client, futures[1:], self.patience):
                     for (position, coord), block in blocks.items():

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from outcore.base.regions import Coord
+from outcore.base.retrying import retry
 from outcore.scheduling.planning.budget import Budget
 from outcore.scheduling.planning.overlap import TaskMemory
 from outcore.scheduling.planning.schedule import Schedule
 from outcore.scheduling.running.progress import Progress
-from outcore.scheduling.running.task import retry
 from outcore.storage.files.location import Location
 from outcore.storage.tiles.layout import Tiles
 

@@ -18,9 +18,9 @@ from outcore.base import buffers
 from outcore.base.allocation import find_memory_limit, name_allocation
 from outcore.base.errors import ClusterError
 from outcore.base.process import process_memory
+from outcore.base.retrying import retry
 from outcore.base.version import __version__
 from outcore.scheduling.planning.budget import Worker, count_unloaded_numba, find_worker_limit
-from outcore.scheduling.running.task import retry
 from outcore.scheduling.running.waiting import name_lost_cluster, report_activity
 from outcore.storage.files.location import Location
 from outcore.storage.files.shared_disk import wait_to_see

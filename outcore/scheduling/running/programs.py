@@ -17,6 +17,7 @@ from dask.task_spec import DataNode, TaskRef
 from outcore.base.errors import ClusterError, InvalidArgumentError
 from outcore.base.process import find_worker
 from outcore.base.regions import Coord
+from outcore.base.retrying import retry
 from outcore.base.version import __version__
 from outcore.graph.core.node import Stage
 from outcore.scheduling.leases import Lease
@@ -27,7 +28,7 @@ from outcore.scheduling.planning.schedule import Schedule, Step
 from outcore.scheduling.running.blas_threads import serial_blas
 from outcore.scheduling.running.dask_graph import Key, dask_tasks, do_nothing
 from outcore.scheduling.running.gate import MemoryGate
-from outcore.scheduling.running.task import make_tiles, retry
+from outcore.scheduling.running.task import make_tiles
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout, Tiles
 from outcore.storage.tiles.memory import HeldTiles
@@ -184,9 +185,9 @@ def _check_worker(program: Program, size: int) -> tuple[Overlap, int]:
     return Overlap(), min(room, program.room)
 
 
-def _tell(topic: str, news: list[Any]) -> None:
+def _tell(topic: str, event: list[Any]) -> None:
     if (worker := find_worker()) is not None:
-        worker.log_event(topic, news)
+        worker.log_event(topic, event)
 
 
 def _free_thread() -> None:

@@ -48,7 +48,10 @@ class TileState(IntEnum):
 
 
 class Progress:
-    """Work is measured in estimated seconds. Any thread may read this while a run updates it."""
+    """The counts and times of one run. Any thread may read them while the run updates them.
+
+    Each task is weighted by its planned seconds. An event is the start or the end of a task.
+    """
 
     def __init__(
         self,
@@ -75,7 +78,7 @@ class Progress:
         self.is_short_of_memory = budget is not None and plan.threads < budget.threads
         self.room = budget.room(compiled=False) if budget else 0
         self.warnings: set[str] = set()
-        self.last_news = self._started = time.monotonic()
+        self.last_event = self._started = time.monotonic()
         self._ended: float | None = None
         self._schedule, self._lock = schedule, threading.Lock()
         self._states = bytearray([TileState.WAITING]) * len(schedule.steps)
@@ -125,9 +128,9 @@ class Progress:
     def record(self, position: int, receipt: Receipt | None) -> None:
         """Note that a step has started or, with a receipt, ended. Replays are counted once."""
         with self._lock:
-            self.last_news, step = time.monotonic(), self._schedule.steps[position]
+            self.last_event, step = time.monotonic(), self._schedule.steps[position]
             if step.stage is not None:
-                self._sheet.record(position, self._rows[step.stage], receipt, self.last_news)
+                self._sheet.record(position, self._rows[step.stage], receipt, self.last_event)
             if receipt is not None:
                 self.retries += receipt.retries
                 self.bytes_read += receipt.bytes_read
@@ -180,12 +183,12 @@ class Progress:
         # The plan's estimate gives way to the measured pace as work is done.
         done, weight = self._work_done, self._work / 50
         pace = self.plan.seconds / self._work if self._work else 0
-        pace = (self.last_news - self._started + pace * weight) / (done + weight) if weight else 0
-        return max(0.0, (self._work - done) * pace - (time.monotonic() - self.last_news))
+        pace = (self.last_event - self._started + pace * weight) / (done + weight) if weight else 0
+        return max(0.0, (self._work - done) * pace - (time.monotonic() - self.last_event))
 
     def find_stall(self) -> Stall | None:
-        """Say what the run waits for, if it has had no news for much longer than it should."""
-        quiet = time.monotonic() - self.last_news
+        """Say what the run waits for, if no task has started or ended for unusually long."""
+        quiet = time.monotonic() - self.last_event
         if self.status != "running" or self.tasks_done == self.tasks or quiet < STALL_SECONDS:
             return None
         positions = np.flatnonzero(
@@ -197,7 +200,7 @@ class Progress:
         return Stall(quiet, len(running), sorted({s.stage.name for s in running if s.stage}))
 
     def tile_states(self, position: int) -> tuple[tuple[int, ...], np.ndarray, np.ndarray]:
-        """A stage's tiles along each axis, its non-zero tiles' coordinates, and their states."""
+        """Return a stage's tile counts by axis, its non-zero tiles, and a `TileState` for each."""
         stage = list(self._schedule.places)[position]
         if stage not in self._tile_steps:
             steps, resumed = self._schedule.by_stage[stage], self._resumed.get(stage, ())

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from outcore.base import buffers
 from outcore.base.errors import OutcoreError
 from outcore.base.process import IS_INSIDE_TASK, process_memory
 from outcore.base.regions import Coord
-from outcore.base.retrying import call_patiently, collect_retries
+from outcore.base.retrying import retry
 from outcore.base.warning import collect_warnings
 from outcore.graph.core.node import Stage
 from outcore.graph.core.reader import Reader
@@ -24,8 +23,6 @@ from outcore.scheduling.running.write_behind import WriteBehind
 from outcore.storage.source import Block, Source
 from outcore.storage.tiles.layout import Tiles
 
-# These are the seconds to wait before each new attempt after an I/O error that may pass.
-RETRY_PAUSES = (0.1, 0.5, 2.0, 5.0)
 _SAMPLING_SECONDS = 0.05
 
 
@@ -37,8 +34,8 @@ class Receipt(NamedTuple):
     bytes_written: int
     memory: int  # This is the most that the process was seen to hold.
     warnings: tuple[str, ...] = ()
-    ranks: tuple[int, ...] = ()  # If a stage's tiles have ranks, those made have theirs, others -1.
-    # It spent these on computing, reading, committing, and committing after it had left its slot.
+    ranks: tuple[int, ...] = ()  # A low-rank stage gives each tile's rank, or -1 if it was there.
+    # These went on computing, reading, committing, and committing while the next task computed.
     seconds: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
     retries: int = 0
 
@@ -54,13 +51,8 @@ def make_tiles(
     """Compute and commit those of `coords` that are missing. `checkpoint` may raise to stop."""
     token = IS_INSIDE_TASK.set(True)
     try:
-        with (
-            collect_warnings() as messages,
-            collect_retries() as retried,
-            np.errstate(all="ignore"),
-        ):
-            receipt = _Task(stage, places, checkpoint, slot, gauge).run(coords)
-        return receipt._replace(warnings=tuple(messages), retries=len(retried))
+        with collect_warnings() as messages, np.errstate(all="ignore"):
+            return _Task(stage, places, checkpoint, slot, gauge).run(coords, messages)
     finally:
         IS_INSIDE_TASK.reset(token)
 
@@ -79,10 +71,10 @@ class _Task:
         self.behind: WriteBehind | None = None
         self.most_memory, self.sampled_at = 0, time.monotonic()
         self.ranks: dict[Coord, int] = {}
-        # These seconds went on computing and reading, and the rest on committing.
-        self.making = 0.0
+        self.retried: list[type] = []
+        self.making = 0.0  # These seconds went on computing and reading.
 
-    def run(self, coords: Sequence[Coord]) -> Receipt:
+    def run(self, coords: Sequence[Coord], warnings: Collection[str]) -> Receipt:
         is_stored, overlap = self.place.location is not None, self.slot.overlap
         ahead, started, left = ReadAhead(overlap.ahead), time.perf_counter(), 0.0
         reader = Reader(self._find_source, self._before_read, ahead)
@@ -90,7 +82,7 @@ class _Task:
             if is_stored and (count := self.stage.recent_tiles or int(overlap.behind > 0)):
                 self.behind = stack.enter_context(WriteBehind(self.place, count, self._commit))
             with buffers.reuse(id(self.stage), gives_away=not is_stored), ahead:
-                made = [coord for coord in coords if retry(self._make, coord, reader)]
+                made = [at for at in coords if retry(self._make, at, reader, retried=self.retried)]
             if made and overlap.behind:
                 self.slot.leave()
                 left = time.perf_counter()
@@ -99,7 +91,8 @@ class _Task:
         seconds = self.making - reading, reading, left - started - self.making, ended - left
         written = sum(map(self.place.tile_bytes, made))
         ranks = tuple(self.ranks.get(coord, -1) for coord in coords) if self.ranks else ()
-        return Receipt(len(made), reader.bytes_read, written, self.most_memory, (), ranks, seconds)
+        sizes = len(made), reader.bytes_read, written, self.most_memory
+        return Receipt(*sizes, tuple(warnings), ranks, seconds, len(self.retried))
 
     def _make(self, coord: Coord, reader: Reader) -> bool:
         if self._is_settled(coord):
@@ -118,7 +111,7 @@ class _Task:
 
     def _commit(self, coord: Coord, block: Block) -> None:
         with self._unless_overtaken(coord):
-            retry(self.place.write, coord, block)
+            retry(self.place.write, coord, block, retried=self.retried)
 
     def _is_settled(self, coord: Coord) -> bool:
         return self.place.has(coord) or self.place.is_retired()
@@ -144,8 +137,3 @@ class _Task:
     def _sample_memory(self) -> None:
         self.most_memory = max(self.most_memory, self.gauge())
         self.sampled_at = time.monotonic()
-
-
-def retry(action: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `action`, and call it again after an I/O error of a kind that may pass."""
-    return call_patiently(partial(action, *arguments), RETRY_PAUSES)

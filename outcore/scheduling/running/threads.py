@@ -1,32 +1,27 @@
-"""Running a schedule on Dask's local scheduler, with this process's threads."""
+"""Running a schedule on this process's threads."""
 
 from __future__ import annotations
 
 import queue
 import threading
-from collections import deque
-from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import ExitStack
-from functools import partial
-from typing import Any
-
-import dask.local
-from dask.callbacks import Callback
+from collections.abc import Callable, Collection
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from graphlib import TopologicalSorter
 
 from outcore.base import buffers
 from outcore.base.heap import MOST_KEPT_BYTES, lean_heap
 from outcore.base.process import process_memory
+from outcore.base.retrying import retry
 from outcore.base.units import MiB
 from outcore.graph.core import cost
 from outcore.scheduling.planning.overlap import TaskMemory
 from outcore.scheduling.planning.schedule import Schedule, Step
 from outcore.scheduling.running.blas_threads import limit_this_thread, serial_blas
-from outcore.scheduling.running.dask_graph import Key, dask_tasks, task_keys
 from outcore.scheduling.running.executor import Executor
 from outcore.scheduling.running.gate import MemoryGate
 from outcore.scheduling.running.progress import Progress
-from outcore.scheduling.running.task import make_tiles, retry
+from outcore.scheduling.running.task import make_tiles
 from outcore.storage.files.location import Location
 
 # Starting threads costs more than they gain on less work than this.
@@ -78,8 +73,7 @@ class ThreadedRun:
             raise CancelledError
 
     def perform(self, step: Step, free_thread: Callable[[], None]) -> None:
-        """Do one step on the calling thread."""
-        self.carry_on()
+        """Do one step on the calling thread. `free_thread` lets the next task start early."""
         stage, places = step.stage, self.schedule.places
         if stage is not None and step.kind == "release":
             retry(places[stage].retire)
@@ -93,21 +87,38 @@ class ThreadedRun:
             self.progress.record(step.position, receipt._replace(memory=growth))
 
     def perform_all(self, threads: int) -> None:
-        """Let Dask follow the dependencies, and run the most urgent of the tasks that are ready."""
-        steps, keys, end = self.schedule.steps, task_keys(self.schedule, self.progress.id), ("end",)
-        ranks = zip(keys, steps, self.schedule.priorities, strict=True)
-        priorities = {key: rank for key, step, rank in ranks if step.kind == "tiles"}
-        with _UrgentFirst(threads, priorities, self.stopping) as pool:
+        """Do every step, giving each free thread to the most urgent task that is ready."""
+        steps, priorities = self.schedule.steps, self.schedule.priorities
+        order = TopologicalSorter({step: step.after for step in steps})
+        order.prepare()
+        ready, slots = queue.PriorityQueue[tuple[int, int]](), threading.Semaphore(threads)
+        ended = queue.SimpleQueue[Step | BaseException]()
 
-            def perform(position: int, *_: Any) -> None:
-                self.perform(steps[position], pool.free_slot)
+        def perform_most_urgent() -> None:
+            with ExitStack() as slot:
+                slot.enter_context(slots)
+                try:
+                    self.perform(step := steps[ready.get()[1]], slot.close)
+                    ended.put(step)
+                except BaseException as error:
+                    ended.put(error)  # It must come before those of the tasks that it stops.
+                    self.stopping.set()
 
-            tasks = dask_tasks(self.schedule, keys, end, lambda step: (perform, step.position))
-            callbacks = [(None, None, pool.announce, None, None), *Callback.active]
+        # A task gives up its slot before its last commit, so each slot needs two threads.
+        with ThreadPoolExecutor(2 * threads, "outcore", limit_this_thread) as pool:
             try:
-                dask.local.get_async(
-                    pool.start, len(tasks), tasks, end, callbacks=callbacks, chunksize=1
-                )
+                while order.is_active():
+                    for step in sorted(order.get_ready(), key=lambda s: -priorities[s.position]):
+                        if step.kind == "tiles":
+                            ready.put((-priorities[step.position], step.position))
+                            pool.submit(perform_most_urgent)
+                        else:
+                            self.perform(step, lambda: None)
+                            ended.put(step)
+                    with suppress(queue.Empty):  # Windows cannot interrupt an endless wait.
+                        if isinstance(outcome := ended.get(timeout=0.2), BaseException):
+                            raise outcome
+                        order.done(outcome)
             finally:
                 self.stopping.set()
 
@@ -115,54 +126,3 @@ class ThreadedRun:
 def _busy_seconds(schedule: Schedule) -> float:
     tiles = (step for step in schedule.steps if step.kind == "tiles")
     return sum(step.seconds - cost.TASK_SECONDS for step in tiles)
-
-
-class _UrgentFirst(ThreadPoolExecutor):
-    """Takes every task as soon as it is ready, and gives each free slot to the most urgent.
-
-    Dask's local scheduler has no priorities. It announces each task to a callback and then submits
-    it, in the same order, which is how a task's priority is known here.
-    """
-
-    def __init__(self, slots: int, priorities: Mapping[Key, int], failed: threading.Event) -> None:
-        # Each slot has a second thread, for a task that has left the slot and is committing.
-        super().__init__(2 * slots, "outcore", limit_this_thread)
-        self._priorities, self._failed = priorities, failed
-        self._error: BaseException | None = None
-        self._announced: deque[Key] = deque()
-        self._ready: queue.PriorityQueue[tuple[int, Future[Any], Any]] = queue.PriorityQueue()
-        self._slots, self._thread = threading.Semaphore(slots), threading.local()
-
-    def announce(self, key: Key, *_: Any) -> None:
-        self._announced.append(key)
-
-    def start(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        future, call = Future[Any](), partial(function, *arguments)
-        priority = self._priorities.get(self._announced.popleft())
-        if priority is None:  # A step that makes no tile needs no slot.
-            self._settle(future, call)
-        else:
-            self._ready.put((-priority, future, call))
-            self.submit(self._run_most_urgent)
-        return future
-
-    def free_slot(self) -> None:
-        if self._thread.has_slot:
-            self._thread.has_slot = False
-            self._slots.release()
-
-    def _run_most_urgent(self) -> None:
-        self._thread.has_slot = self._slots.acquire()
-        try:
-            self._settle(*self._ready.get()[1:])
-        finally:
-            self.free_slot()
-
-    def _settle(self, future: Future[Any], call: Callable[[], Any]) -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            # Later tasks fail only because the run is stopping, and Dask may see them first.
-            self._error = self._error or error
-            self._failed.set()
-            future.set_exception(self._error)

@@ -19,9 +19,9 @@ class Times(NamedTuple):
 
 
 class Timesheet:
-    """Tasks measure their own time. What is left of the threads' time is idle.
+    """Adds up the times that tasks report. The rest of the threads' time counts as idle.
 
-    Idle time is shared among the stages by how long threads stood free before each one's news.
+    Idle time before a task starts or ends is charged to that task's stage.
     """
 
     def __init__(self, stages: int, threads: int, now: float) -> None:

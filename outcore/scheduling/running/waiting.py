@@ -65,7 +65,7 @@ def wait_for_futures(
     futures: list[Any],
     patience: float,
     checkpoint: Callable[[], None],
-    last_news: Callable[[], float] = lambda: 0,
+    last_event: Callable[[], float] = lambda: 0,
 ) -> None:
     """Raise if a future fails, or if no worker does any work for `patience` seconds."""
     last_busy = last_asked = time.monotonic()
@@ -79,12 +79,12 @@ def wait_for_futures(
                 raise CancelledError
             ended.wait(0.2)
             now = time.monotonic()
-            if now - max(last_news(), last_asked) < min(_QUIET_SECONDS, patience / 4):
+            if now - max(last_event(), last_asked) < min(_QUIET_SECONDS, patience / 4):
                 continue
             if _is_busy(client, patience):
                 last_busy = now
             last_asked = time.monotonic()
-            if now - max(last_news(), last_busy) > patience:
+            if now - max(last_event(), last_busy) > patience:
                 raise JobStoppedError(
                     f"no worker has run a task for {patience:g} seconds; check that the cluster "
                     "has workers that are not paused and a scheduler that answers, or raise the "

@@ -24,7 +24,7 @@ from outcore.base.errors import (
 )
 from outcore.base.extras import require
 from outcore.base.redaction import without_secrets
-from outcore.base.retrying import call_patiently
+from outcore.base.retrying import retry_request
 from outcore.storage.files.location import Location, RangeReader, Stat
 from outcore.storage.files.ranged_file import open_ranged
 from outcore.storage.files.remote_reader import RemoteReader, find_status
@@ -32,8 +32,6 @@ from outcore.storage.files.remote_reader import RemoteReader, find_status
 T = TypeVar("T")
 
 PART_BYTES = 5 * 2**20  # A larger object is not joined in memory to be sent.
-# These are the seconds to wait before each new attempt at a request. Tasks outwait longer faults.
-REQUEST_PAUSES = (0.02, 0.1, 0.3, 0.6, 1.0)
 # Backends name a file's version in these ways. The last three are HTTP's, FTP's and WebHDFS's.
 _VERSION_KEYS = (
     *("ETag", "etag", "mtime", "updated", "created"),
@@ -72,7 +70,7 @@ class RemoteLocation(Location):
             with self._translate_errors():
                 return action(*self._connect())
 
-        return call_patiently(attempt, REQUEST_PAUSES)
+        return retry_request(attempt)
 
     def _connect(self) -> tuple[Any, str]:
         try:
@@ -216,7 +214,7 @@ class RemoteLocation(Location):
         if self.request(lambda fs, _: _is_async(fs)):
             self.request(lambda fs, path: fs.pipe_file(path, data))
         else:
-            call_patiently(lambda: self._put_parts([data]), REQUEST_PAUSES)
+            retry_request(self._put_parts, [data])
 
     def _put_parts(self, parts: Iterable[Any]) -> None:
         file = self.request(
@@ -276,7 +274,7 @@ class RemoteLocation(Location):
         last = markers_among(sizes)
         chunks = {name: size for name, size in sizes.items() if name not in last}
         self.copy_to(target, chunks)
-        call_patiently(lambda: target._check_sizes(chunks), REQUEST_PAUSES)
+        retry_request(target._check_sizes, chunks)
         for name in reversed(last):
             self.copy_to(target, {name: sizes[name]})
 

@@ -12,8 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from outcore.base.extras import require
-from outcore.base.retrying import call_patiently
-from outcore.storage.files import remote
+from outcore.base.retrying import retry_request
 from outcore.storage.files.location import PARTIAL_SUFFIX, Stat
 from outcore.storage.files.remote import RemoteLocation, read_stat
 
@@ -102,7 +101,7 @@ class SftpLocation(RemoteLocation):
             self.request(lambda fs, path: fs.ftp.chmod(path, stat.S_IMODE(mode) | stat.S_IRWXU))
 
     def _put_whole(self, data: bytes) -> None:
-        call_patiently(lambda: self._put_parts([data]), remote.REQUEST_PAUSES)
+        retry_request(self._put_parts, [data])
 
     def _put_parts(self, parts: Iterable[Any]) -> None:
         temporary = self.with_suffix(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")

@@ -123,7 +123,7 @@ def test_a_store_that_a_function_made_is_mended_under_its_own_stamp(gate, out):
 
 @pytest.mark.parametrize("whole", [False, True], ids=["the job's folder", "the folder above"])
 def test_a_removed_folder_is_named_as_the_cause(whole, gate, tmp_path, monkeypatch):
-    monkeypatch.setattr("outcore.scheduling.running.task.RETRY_PAUSES", ())
+    monkeypatch.setattr("outcore.base.retrying.PAUSES", ())
     oc.save(np.ones(1), out := tmp_path / "results" / "out.zarr")
     gate.hold(after=1)
     run = oc.submit(gate.over(oc.asarray(matrix())), out, True, max_tile=16, threads=1)
