@@ -117,6 +117,9 @@ def test_they_read_what_outcore_writes(tmp_path, layout):
     coords = {name: oc.group_ids(table[name]) for name in ("text", "id", "big", "dose", "flag")}
     values = table["a, value"].to_numpy()
     oc.save(values, path, key="a, value", coords=coords)
+    expected = table.select(list(coords)).to_pydict()
+    if layout != "parquet":  # A spreadsheet would make this label a number.
+        expected["text"] = ["'007" if each == "007" else each for each in expected["text"]]
     for found in map(pa.table, read_with_each(path, layout)):
-        assert found.select(list(coords)).to_pydict() == table.select(list(coords)).to_pydict()
+        assert found.select(list(coords)).to_pydict() == expected
         np.testing.assert_array_equal(found["a, value"].to_numpy(), values)

@@ -182,10 +182,10 @@ def test_a_saved_table_is_read_by_pandas(suffix):
         oc.save(matrix, path, key=["a", "b"], coords={"k": ["x,y", "other"]})
 
 
-def test_only_the_labels_that_a_spreadsheet_would_run_are_marked():
-    labels = ["=1+1", "@x", "-x", "-5", "007", "1e5", "1/2", "SEPT2", "2024-01-31"]
-    oc.save(np.arange(9), "out.csv", coords={"k": labels})
-    assert pd.read_csv("out.csv").k.tolist() == [f"'{each}" for each in labels[:3]] + labels[3:]
+def test_only_the_labels_that_a_spreadsheet_would_change_are_marked():
+    labels = ["=1+1", "@x", "-x", "-5", "007", "1e5", "1/2", "SEPT2", "9 AM", "2024-01-31", "MAY"]
+    oc.save(np.arange(11), "out.csv", coords={"k": labels})
+    assert pd.read_csv("out.csv").k.tolist() == [f"'{each}" for each in labels[:9]] + labels[9:]
 
 
 @pytest.mark.parametrize("op", ["prod", "mean", "cummax"])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from outcore.base.errors import FormatError
 from outcore.storage.files.location import Location
 from outcore.storage.formats.tables.arrays import make_texts, set_null
-from outcore.storage.formats.tables.header import DELIMITERS, FORMULA, Header
+from outcore.storage.formats.tables.header import DELIMITERS, NOT_TEXT, Header
 from outcore.storage.formats.tables.names import import_arrow
 from outcore.storage.formats.tables.quoting import QUOTED, Block, quote
 
@@ -158,7 +158,7 @@ def tidy_labels(cells: Any, header: Header, block: Block, trims: bool) -> tuple[
     if trims or header.is_padded or header.quotes_all or len(header.names) == 1:
         cells = set_null(cells, compute.equal(cells, make_texts([""])[0]))
     if header.quotes_text and compute.starts_with(cells, "'").true_count:
-        cells = compute.replace_substring_regex(cells, f"^'({FORMULA})", r"\1")
+        cells = compute.replace_substring_regex(cells, f"^'({NOT_TEXT})", r"\1")
     return cells, is_padded
 
 

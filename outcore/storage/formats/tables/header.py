@@ -21,8 +21,16 @@ from outcore.storage.formats.tables.names import (
 )
 
 DELIMITERS = ",;\t|"
-# A spreadsheet would run such text, so it is written after an apostrophe.
-FORMULA = r"'*[=+\-@\t\r]"
+_MONTH = (
+    "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|"
+    "oct(ober)?|nov(ember)?|dec(ember)?"
+)
+# A spreadsheet would run such text, or make it a number or a date. It is written after an
+# apostrophe, which reading takes off.
+NOT_TEXT = (
+    r"'*([=+\-@\t\r]|(?i:true|false)$|[\s$(.]*\d[\d\s.,:/%)eE+\-]*$"
+    rf"|(?i:\d+[ /-]?({_MONTH})[\d ,/-]*|({_MONTH})[ /-]?\d[\d ,/-]*|\d[\d:]* ?[ap]m)$)"
+)
 _MOST_TITLE_LINES = 100
 _BYTE_ORDER_MARK = "\xef\xbb\xbf"
 _OPEN_QUOTE = re.compile(rf'(?:^|[{DELIMITERS}]) *"[^"]*+(?:""[^"]*+)*\Z')
@@ -68,7 +76,7 @@ def _is_quoted(cell: str) -> bool:
 def _read_name(cell: str) -> str:
     if not _is_quoted(cell := cell.strip()):
         return cell
-    return re.sub(f"^'(?={FORMULA})", "", cell[1:-1].replace('""', '"')).strip()
+    return re.sub(f"^'(?={NOT_TEXT})", "", cell[1:-1].replace('""', '"')).strip()
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import xxhash
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import ceil_div, split, whole
 from outcore.storage.files.location import Location
-from outcore.storage.formats.tables.header import FORMULA
+from outcore.storage.formats.tables.header import NOT_TEXT
 from outcore.storage.formats.tables.label_types import get_recorded_type
 from outcore.storage.formats.tables.names import import_arrow
 from outcore.storage.source import Source
@@ -22,7 +22,7 @@ from outcore.storage.source import Source
 _MOST_GROUP_ROWS = 2**20
 _LABEL_ROWS = 2**16
 _TEXT_CELLS = 2**16
-_NEGATIVE_NUMBER = r"^-\d+(\.\d+)?$"
+_ISO_DATE = r"^\d{4}-\d\d-\d\d([ T][\d:.]+)?$"
 
 
 class LabelColumn(NamedTuple):
@@ -84,7 +84,7 @@ def _is_coded(labels: Any) -> bool:
 
 
 def _convert_for_text(labels: Any) -> Any:
-    """Put an apostrophe before the text that a spreadsheet would run. Reading takes it off."""
+    """Put an apostrophe before the text that a spreadsheet would not leave as it is."""
     arrow, compute = import_arrow(), import_arrow(".compute")
     labels = labels.dictionary_decode() if _is_coded(labels) else labels
     if isinstance(labels.type, arrow.UuidType):
@@ -97,9 +97,9 @@ def _convert_for_text(labels: Any) -> Any:
         raise UnsupportedError(
             "save: the labels are not all UTF-8 text; save to .parquet"
         ) from None
-    is_number = compute.match_substring_regex(labels, _NEGATIVE_NUMBER)
-    is_formula = compute.and_not(compute.match_substring_regex(labels, f"^{FORMULA}"), is_number)
-    return compute.if_else(is_formula, compute.binary_join_element_wise("'", labels, ""), labels)
+    is_date = compute.match_substring_regex(labels, _ISO_DATE)
+    is_at_risk = compute.and_not(compute.match_substring_regex(labels, f"^{NOT_TEXT}"), is_date)
+    return compute.if_else(is_at_risk, compute.binary_join_element_wise("'", labels, ""), labels)
 
 
 def _list_batches(source: Source, headings: Headings, memory: int, is_text: bool) -> Iterator[Any]:
