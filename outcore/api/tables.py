@@ -20,7 +20,7 @@ from outcore.scheduling.options import Options
 from outcore.scheduling.planning.budget import free_memory
 from outcore.scheduling.session import Session
 from outcore.scheduling.workspace import new_scratch, scratch_root
-from outcore.storage.files.locate import locate, locate_all
+from outcore.storage.files.locate import locate, locate_all, locate_given
 from outcore.storage.files.location import Location
 from outcore.storage.files.unchanged import OpenedFile
 from outcore.storage.formats.tables.columns import Columns
@@ -57,13 +57,17 @@ def open_columns(
     check_choice("open", "blank_rows", blank_rows, ("skip", "keep"))
     reading = Reading(blank_rows=blank_rows, exact=exact)
     table = _open_table(path, list_wanted(key, "open"), reading, options)
-    return Columns(table, isinstance(key, str | None), decodes, exact)
+    columns = Columns(table, isinstance(key, str | None), decodes, exact)
+    columns.searched = locate_given(path, options.storage_options)
+    return columns
 
 
 def open_labels(path: Any, key: Any, reading: Reading, options: Options) -> TableLabels:
     """Open a column or a list of columns as labels."""
     table = _open_table(path, list_wanted(key, "group_ids"), reading, options)
-    return TableLabels(table, keeps_order=reading.compare != "text")
+    labels = TableLabels(table, keeps_order=reading.compare != "text")
+    labels.searched = locate_given(path, options.storage_options)
+    return labels
 
 
 def _open_table(path: Any, wanted: list[str] | None, reading: Reading, options: Options) -> Table:

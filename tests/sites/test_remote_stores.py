@@ -277,3 +277,27 @@ def test_the_plan_counts_the_requests_of_a_job_that_lives_in_the_store(site):
     # Claiming the folder and publishing take some more, however large the job is.
     assert 0.8 * plan.requests < len(site.faults.seen) < 1.2 * plan.requests + 120
     assert "requests" in repr(oc.plan(tensor))
+
+
+@on("s3", "sftp")
+def test_a_member_of_a_remote_group_is_replaced_and_listed(site):
+    for name, values in [("a", [1, 2]), ("b", [3, 4]), ("a", [5, 6])]:
+        oc.save(values, site.out, True, key=name, dims=["i"], coords={"i": [7, 8]}, **site.access)
+    group = json.loads((site.locate(site.out) / "zarr.json").read_bytes())
+    listed = group["consolidated_metadata"]["metadata"]
+    assert sorted(listed) == ["a", "b", "i"]
+    assert listed["a"] == json.loads((site.locate(site.out) / "a/zarr.json").read_bytes())
+
+
+@on("sftp")
+def test_on_sftp_scratch_is_private_and_a_store_keeps_its_mode(site):
+    def read_mode(location):
+        return location.request(lambda fs, path: fs.ftp.stat(path).st_mode) & 0o777
+
+    kept = oc.eye(2).persist(scratch=site.url, **site.access)
+    (scratch,) = site.locate(site.url).children()
+    assert read_mode(site.locate(site.url) / scratch) == 0o700
+    oc.save(kept, site.out, **site.access)
+    site.locate(site.out).request(lambda fs, path: fs.ftp.chmod(path, 0o750))
+    oc.save(kept + 1, site.out, overwrite=True, **site.access)
+    assert read_mode(site.locate(site.out)) == 0o750

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from outcore.base.errors import FormatError, IntegrityError, JobStoppedError, OutputExistsError
 from outcore.base.regions import Coord
+from outcore.base.retrying import retry
 from outcore.scheduling.jobs.job import Job
 from outcore.scheduling.jobs.status import is_running
-from outcore.scheduling.running.task import retry
 from outcore.scheduling.workspace import SCRATCH_PREFIX, Workspace, find_owner
 from outcore.storage.files.locate import locate
 from outcore.storage.files.location import JOB_SUFFIX, Location

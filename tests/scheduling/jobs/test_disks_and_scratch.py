@@ -22,8 +22,8 @@ from faults import (
 )
 
 import outcore as oc
+from outcore.base import retrying
 from outcore.scheduling.jobs.upkeep import clean
-from outcore.scheduling.running import task as tasks
 from outcore.storage.files.local import LocalLocation
 from outcore.storage.files.locate import locate
 
@@ -88,7 +88,7 @@ def fail_tiles(monkeypatch, method, pattern):
         return real(self, *arguments)
 
     monkeypatch.setattr(LocalLocation, method, flaky)
-    monkeypatch.setattr(tasks, "RETRY_PAUSES", (0,) * len(tasks.RETRY_PAUSES))
+    monkeypatch.setattr(retrying, "PAUSES", (0,) * len(retrying.PAUSES))
 
 
 @pytest.mark.parametrize("method", ["put", "ranges", "exists"])

@@ -166,6 +166,32 @@ def test_an_output_inside_an_input_is_refused_but_beside_it_in_a_group_is_not(tm
     np.testing.assert_array_equal(zarr.open_group(group, mode="r")["y"][:], matrix() + 1)
 
 
+@pytest.mark.parametrize(
+    ("source", "inside", "outside"),
+    [
+        ("in", "in/out.parquet", "in.parquet"),
+        (["in/a", "in/b"], "in/b/out.parquet", "in/out.parquet"),
+        ("in/*/*.parquet", "in/c/out.parquet", "in/a/out.csv"),
+        ("in/**/*.parquet", "link/out.parquet", "in/out.npy"),
+        ("in/*", "in/a/deep/out.parquet", "out.parquet"),
+        ("text/*.csv", "text/out.csv", "text/out.parquet"),
+    ],
+)
+def test_an_output_that_would_become_part_of_its_input_is_refused(
+    source, inside, outside, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    for name in ("in/a/0.parquet", "in/b/0.parquet", "text/0.csv", "text/1.csv"):
+        oc.save([1, 2], name, key="x")
+    os.symlink("in", "link")
+    ids, _ = oc.group_ids(source, "x")
+    for tensor in (oc.open(source, "x") * 1, ids):
+        with pytest.raises(oc.OutcoreError, match=r"inside the input.*use another path"):
+            oc.save(tensor, inside, overwrite=True)
+    for _ in range(2):
+        assert oc.save(oc.open(source, "x") * 1, outside, overwrite=True).shape == (4,)
+
+
 def test_saving_with_a_key_never_drops_the_other_arrays_of_a_group(out):
     oc.save(matrix(), out, key="x")
     with pytest.raises(oc.OutputExistsError, match="also holds x"):

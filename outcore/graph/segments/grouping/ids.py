@@ -32,7 +32,7 @@ class GroupIds(Source):
         )
         self._keys = keys if self._is_short.any() else None
         self.shape, self.label, self.doubt = labels.shape, labels.label, labels.doubt
-        self.location = ids.location
+        self.location, self.searched = ids.location, labels.searched
 
     def fingerprint(self) -> str:
         return f"ids of {self._labels.fingerprint()}"
