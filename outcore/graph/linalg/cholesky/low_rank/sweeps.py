@@ -18,10 +18,10 @@ from outcore.storage.source import Block
 
 @node
 class Sweep(RecordStage):
-    """L or Lᴴ, or its inverse if it `solves`, times the bands or the sweep that is `operand`.
+    """L or Lᴴ, or its inverse if it `solves`, times the chunks or the sweep that is `operand`.
 
     A record has one batch of a tile's rows: as `values` in the factor's order, and as `result` in
-    the user's. A product cannot go back to the bands for the rows of other tiles, so it follows a
+    the user's. A product cannot go back to the chunks for the rows of other tiles, so it follows a
     sweep that only reorders, for which `adjoint` is None.
     """
 
@@ -31,7 +31,7 @@ class Sweep(RecordStage):
     solves: bool
     adjoint: bool | None
     operand: Node
-    exchange: shuffle.Exchange
+    batches: shuffle.Batches
     estimated = True
 
     def __post_init__(self) -> None:
@@ -40,7 +40,7 @@ class Sweep(RecordStage):
             self.name = "reorder"
         # On a worker the operand is only a stand-in, whose type says nothing.
         self._follows_sweep = isinstance(self.operand, Sweep)
-        sizes = np.outer(self.exchange.batch_widths, np.diff(self.tiling.starts)).ravel()
+        sizes = np.outer(self.batches.widths, np.diff(self.tiling.starts)).ravel()
         dtypes = dict.fromkeys(("values", "result"), self.value_dtype)
         self.set_fields(dtypes, np.transpose([sizes, sizes]))
 
@@ -64,14 +64,13 @@ class Sweep(RecordStage):
         size = 0 if self.adjoint is None else get_fields(self.factor).likely_bytes[records].sum()
         reads = [declare_read(self.factor, range(self.factor.size), size)]
         if not self._follows_sweep:
-            size = self.block_bytes((range(position, position + 1),)) // 2
-            return [*reads, shuffle.declare_bands(self.operand, self.exchange, batch, size)]
+            return [*reads, *self.batches.declare(self.operand, batch, i)]
         read = [i] if self.solves else [i, *others]
         return [*reads, Read(self.operand, (range(first + min(read), first + max(read) + 1),), 0.5)]
 
     def work(self, coord: Coord) -> Work:
         batch, i = divmod(coord[0], self.tiling.count)
-        width, reads = int(self.exchange.batch_widths[batch]), self._declare_inputs(coord[0])
+        width, reads = int(self.batches.widths[batch]), self._declare_inputs(coord[0])
         size = reads[0].times * get_fields(self.factor).likely_bytes.sum()
         flops = 2 * width * float(size) / self.factor.dtype.itemsize
         if self.solves and (others := self._find_others(i)):
@@ -93,7 +92,7 @@ class Sweep(RecordStage):
             divmod(coord[0], self.tiling.count),
             TileReader(reader, self.tiling, self.factor),
         )
-        width, first = int(self.exchange.batch_widths[batch]), coord[0] - i
+        width, first = int(self.batches.widths[batch]), coord[0] - i
         by_user = np.argsort(source.read_users(i))
         values = np.zeros((len(by_user), width), self.value_dtype)
 
@@ -101,7 +100,7 @@ class Sweep(RecordStage):
             return reader.record(stage, first + k, "values").reshape(-1, width)
 
         if not self._follows_sweep:
-            rows = shuffle.collect_from_bands(reader, self.operand, self.exchange, batch, i)
+            rows = self.batches.collect(reader, self.operand, batch, i)
             values[by_user] = rows.reshape(-1, width)
             del rows
         elif self.solves:

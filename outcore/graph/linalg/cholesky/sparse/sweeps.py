@@ -35,7 +35,7 @@ def _locate(rows: np.ndarray, among: np.ndarray) -> np.ndarray:
 
 @node
 class Sweep(RecordStage):
-    """L or Lᴴ, or its inverse if it `solves`, times the bands or the sweep that is `operand`.
+    """L or Lᴴ, or its inverse if it `solves`, times the chunks or the sweep that is `operand`.
 
     A record has the group's rows of the `result`, and the `rows` and `values` that it passes on.
     """
@@ -46,11 +46,11 @@ class Sweep(RecordStage):
     solves: bool
     adjoint: bool
     operand: Node
-    exchange: shuffle.Exchange
+    batches: shuffle.Batches
     compiled = True
 
     def __post_init__(self) -> None:
-        table, widths = self.blocking, self.exchange.batch_widths[:, None]
+        table, widths = self.blocking, self.batches.widths[:, None]
         self.name = ("solve" if self.solves else "multiply") + ("_down" if self.adjoint else "_up")
         self._follows_sweep = isinstance(self.operand, Sweep)
         own, passed = np.diff(table.group_columns), np.diff(table.front_starts)
@@ -74,20 +74,20 @@ class Sweep(RecordStage):
 
     def work(self, coord: Coord) -> Work:
         table, (batch, group) = self.blocking, divmod(coord[0], len(self.blocking.groups))
-        width, own = int(self.exchange.batch_widths[batch]), range(coord[0], coord[0] + 1)
-        size = len(table.get_columns(group)) * width * self.value_dtype.itemsize
+        width, own = int(self.batches.widths[batch]), range(coord[0], coord[0] + 1)
         reads = [Read(self, (range(at, at + 1),)) for at in self._find_neighbours(coord[0])]
         reads.append(Read(self.factor, (table.get_records(group),)))
         if self._follows_sweep:
+            size = len(table.get_columns(group)) * width * self.value_dtype.itemsize
             reads.append(declare_read(self.operand, own, size))
         else:
-            reads.append(shuffle.declare_bands(self.operand, self.exchange, batch, size))
+            reads += self.batches.declare(self.operand, batch, group)
         flops = 2 * width * table.count_entries(table.find_cells(group))
         return Work(flops * (4 if self.value_dtype.kind == "c" else 1), reads, 1 + 16 / width)
 
     def working_bytes(self) -> int:
         table, stored = self.blocking, self.factor.dtype
-        row = self.exchange.grid.tile[1] * self.value_dtype.itemsize
+        row = self.batches.grid.tile[1] * self.value_dtype.itemsize
         entry = stored.itemsize + self.value_dtype.itemsize * (stored != self.value_dtype)
         largest = max(table.run_entries, int(np.diff(table.value_starts).max()))
         reading = (largest + table.run_entries) * entry + 2 * records.count_index_bytes(table)
@@ -100,7 +100,7 @@ class Sweep(RecordStage):
 
     def _sweep_group(self, coord: Coord, reader: Reader) -> Block:
         table, (batch, group) = self.blocking, divmod(coord[0], len(self.blocking.groups))
-        columns, width = table.get_columns(group), int(self.exchange.batch_widths[batch])
+        columns, width = table.get_columns(group), int(self.batches.widths[batch])
         first, own = table.first_records[group], len(columns)
         by_user = np.argsort(reader.record(self.factor, first, "users"))
         front = records.read_front(reader, self.factor, table, group)
@@ -129,7 +129,7 @@ class Sweep(RecordStage):
     def _read_operand(self, reader: Reader, batch: int, group: int) -> np.ndarray:
         if self._follows_sweep:
             return reader.record(self.operand, batch * len(self.blocking.groups) + group, "result")
-        return shuffle.collect_from_bands(reader, self.operand, self.exchange, batch, group)
+        return self.batches.collect(reader, self.operand, batch, group)
 
     def _apply_cells(
         self, reader: Reader, group: int, rows: np.ndarray, source: np.ndarray, target: np.ndarray
