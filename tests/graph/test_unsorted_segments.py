@@ -53,7 +53,7 @@ def test_scans_skip_nan_as_pandas_does(name, segments, step):
     expected = getattr(by_id(data[::step], ids[::step]), name)().to_numpy()[::step]
     options = {"skipna": True, "reverse": step < 0}
     result = getattr(oc, f"unsorted_segment_{name}")(data, ids, segments, **options)
-    way = "runs" if segments > 16 else "carries"
+    way = "parts" if segments > 16 else "carries"
     assert f"unsorted_segment_{name}_{way}" in stage_names(result, max_tile=16)
     np.testing.assert_allclose(result.compute(max_tile=16), expected)
     order = np.argsort(ids, kind="stable")[(ids < 0).sum() :]

@@ -15,13 +15,9 @@ from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import count_slab_bytes
-from outcore.graph.segments.buckets import (
-    Buckets,
-    EntryBuckets,
-    RowBuckets,
-    list_bucketings,
-    read_piece,
-)
+from outcore.graph.exchange.pieces import read_piece
+from outcore.graph.exchange.rows import find_strip, locate_strip
+from outcore.graph.segments.buckets import Buckets, EntryBuckets, RowBuckets, list_bucketings
 from outcore.kernels.reductions.entries import Reducer, absorb_zeros
 from outcore.storage.tiles.layout import Layout
 
@@ -44,12 +40,16 @@ class BucketTiles(ReductionFold):
 
     def __post_init__(self) -> None:
         self.name, self.operand = self.records.op, self.records.operand
-        self._dealing = self.records.dealing
         self.set_layout(Layout(self.records.buckets, self.dtype))
         self._piece = min(_PIECE_ELEMENTS, self.records.tile_bytes // self.dtype.itemsize)
 
     def _find_pieces(self, region: Region) -> tuple[range, int]:
-        return self._dealing.find_pieces(tuple(at[0] for at in self.layout.grid.touching(region)))
+        """Return the records that hold a region, and the number of its bucket."""
+        grid, records = self.layout.grid, self.records.size
+        tile = tuple(at[0] for at in grid.touching(region))
+        if self.operand.sparse:
+            return range(records), tile[0] * grid.counts[1] + tile[1]
+        return locate_strip(find_strip(grid, tile), records // math.prod(grid.counts[1:])), tile[0]
 
     def spans(self, region: Region) -> Sequence[range]:
         return [self._find_pieces(region)[0]]
@@ -73,14 +73,14 @@ class BucketTiles(ReductionFold):
 
     def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
         width = 1 if self.operand.sparse else volume(region) // len(region[0])
-        flat = state.reshape(self.planes, -1, width)
+        flat, widths = state.reshape(self.planes, -1, width), {"values": width, "places": 1}
         _, bucket = self._find_pieces(region)
         stored = np.zeros(volume(region) if self.sizes else 0, np.int64)
         for record in span:
             edges = reader.record(self.records, record, "edges", range(bucket, bucket + 2))
             for rows in split(range(*edges.tolist()), max(1, self._piece // width)):
-                values, places = read_piece(reader, self.records, record, rows, width)
-                self.arithmetic.absorb_rows(flat, values, places, 0)
+                values, places = read_piece(reader, self.records, record, rows, widths)
+                self.arithmetic.absorb_rows(flat, values.reshape(-1, width), places, 0)
                 if self.sizes:
                     np.add.at(stored, places, 1)
                 del values, places
@@ -94,8 +94,10 @@ def list_bucket_stages(
 ) -> Iterator[list[Stage]]:
     """Yield ever smaller pairs of stages that compute the op `reduction` by `rule`."""
     for chunks, buckets in list_bucketings(planner, operand, reduction.shape[0]):
-        shared = operand, ids, reduction.name, buckets
-        records = EntryBuckets(*shared) if operand.sparse else RowBuckets(*shared, chunks)
+        if operand.sparse:
+            records: Buckets = EntryBuckets(operand, ids, reduction.name, buckets)
+        else:
+            records = RowBuckets(operand, ids, chunks, reduction.name, buckets)
         yield [records, BucketTiles(records, sizes, rule, reduction.dtype)]
 
 

@@ -1,25 +1,21 @@
-"""Dealing unsorted rows into buckets of consecutive ids, so that each is read only once more.
-
-A record holds one chunk of rows, ordered by bucket. Whoever wants a bucket reads its piece of
-every record.
-"""
+"""Partitioning unsorted rows into buckets of consecutive ids, to read each only once more."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from outcore.base.regions import Coord, Grid, Region, Shape, band, ceil_div, volume, whole
+from outcore.base.regions import Coord, Grid, Shape, band, ceil_div, volume, whole
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint, joint_footprint, tile_footprint
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, Read, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import RecordStage
+from outcore.graph.exchange.rows import PartitionedRows
 from outcore.graph.segments.ids import check_range
 from outcore.kernels.reductions.buckets import sort_rows, take_rows
 from outcore.kernels.reductions.entries import locate_entries
@@ -69,45 +65,12 @@ def read_checked_ids(op: str, reader: Reader, ids: Node, rows: range, segments: 
     return block
 
 
-@dataclass(frozen=True)
-class Dealing:
-    """Where the pieces of each bucket are. Workers know this of the stage that they read.
-
-    Dense rows have `records` consecutive records for each strip of columns. Each record of a
-    sparse matrix has a piece for every tile of `buckets`.
-    """
-
-    buckets: Grid
-    records: int
-    is_sparse: bool
-
-    @property
-    def pieces(self) -> int:
-        """How many pieces each record has."""
-        return math.prod(self.buckets.counts) if self.is_sparse else self.buckets.counts[0]
-
-    def find_pieces(self, tile: Coord) -> tuple[range, int]:
-        """Return the records that hold a tile of `buckets`, and which of their pieces it is."""
-        counts = self.buckets.counts
-        if self.is_sparse:
-            return range(self.records), tile[0] * counts[1] + tile[1]
-        first = self.records * int(np.ravel_multi_index((0, *tile[1:]), counts))
-        return range(first, first + self.records), tile[0]
-
-
-def read_piece(
-    reader: Reader, records: Node, position: int, rows: range, width: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Read the values and the places of some `rows` of a record of `Buckets`."""
-    values = reader.record(
-        records, position, "values", range(rows.start * width, rows.stop * width)
-    )
-    return values.reshape(-1, width), reader.record(records, position, "places", rows)
-
-
 @node
 class Buckets(RecordStage):
-    """Each record has `values`, their `places` within their buckets, and the buckets' `edges`."""
+    """Each record has `values`, their `places` within their buckets, and the pieces' `edges`.
+
+    A bucket is a tile of `buckets` if the operand is sparse, and otherwise a row of those tiles.
+    """
 
     operand: Node
     ids: Node
@@ -119,10 +82,9 @@ class Buckets(RecordStage):
     def op_name(self) -> str:
         return self.op
 
-    def _set_sizes(self, rows: Any, values: Any, records: int) -> None:
-        self.name = f"{self.op}_buckets"
-        self.dealing = Dealing(self.buckets, records, self.operand.sparse)
-        self.pieces = self.dealing.pieces
+    def _set_sizes(self, rows: Any, values: Any) -> None:
+        self.name, counts = f"{self.op}_buckets", self.buckets.counts
+        self.pieces = math.prod(counts) if self.operand.sparse else counts[0]
         dtypes: dict[str, Any] = {"edges": "int64", "places": "int32", "values": self.operand.dtype}
         bounds = np.stack(np.broadcast_arrays(self.pieces + 1, rows, values), axis=1)
         # Pieces are read alone, and the small slabs that go with estimates suit that.
@@ -131,27 +93,14 @@ class Buckets(RecordStage):
 
 
 @node
-class RowBuckets(Buckets):
-    """The buckets of dense rows. The records of one strip of columns are consecutive."""
+class RowBuckets(Buckets, PartitionedRows):
+    """The buckets of dense rows."""
 
-    chunks: Grid
+    slowness = 4 * cost.SIMPLE
 
     def __post_init__(self) -> None:
-        regions = list(map(self.locate, range(math.prod(self.chunks.counts))))
-        self._set_sizes(
-            [len(each[0]) for each in regions], list(map(volume, regions)), self.chunks.counts[0]
-        )
-
-    def locate(self, record: int) -> Region:
-        """Return the region of the operand that a record holds."""
-        counts = self.chunks.counts
-        *strip, chunk = map(int, np.unravel_index(record, (*counts[1:], counts[0])))
-        return self.chunks.region((chunk, *strip))
-
-    def work(self, coord: Coord) -> Work:
-        region = self.locate(coord[0])
-        reads = [Read(self.ids, region[:1]), Read(self.operand, region)]
-        return Work(volume(region), reads, 4 * cost.SIMPLE)
+        regions = self.list_regions()
+        self._set_sizes([len(each[0]) for each in regions], list(map(volume, regions)))
 
     def working_bytes(self) -> int:
         tile: Shape = self.chunks.tile
@@ -182,7 +131,7 @@ class EntryBuckets(Buckets):
         tiles = [(row, int(at)) for row in rows for at in list(pattern.row(row)) or [0]]
         self._regions = list(map(pattern.grid.region, tiles))
         counts = list(map(pattern.count, tiles))
-        self._set_sizes(counts, counts, len(tiles))
+        self._set_sizes(counts, counts)
 
     def work(self, coord: Coord) -> Work:
         region = self._regions[coord[0]]

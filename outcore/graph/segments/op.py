@@ -43,7 +43,7 @@ from outcore.kernels.reductions.entries import Reducer
 _PIECE_ELEMENTS = 2**21
 # A smaller piece takes less time to reduce than to ask for.
 _LEAST_PIECE_ELEMENTS = 2**13
-# Dealing unsorted rows into buckets costs about as much as reading them this many times.
+# Partitioning unsorted rows costs about as much as reading them this many times.
 _MOST_PASSES = 4
 
 
@@ -84,13 +84,13 @@ class SegmentReduce(Node):
 
         candidates = partial(self._list_candidates, planner, borders=borders)
         operands = [undo_dense(self.operand), self.ids]
-        if not self.is_sorted and (dealt := self._deal_if_cheaper(planner, *operands)):
+        if not self.is_sorted and (fold := self._partition_if_cheaper(planner, *operands)):
             # The zeros of a sparse operand follow from all of a tile's entries, not from a part.
-            return dealt if operands[0].sparse else spread(planner, dealt)
+            return fold if operands[0].sparse else spread(planner, fold)
         stage = choose_streaming_stage(planner, candidates, operands, passes)
         return spread(planner, stage)
 
-    def _deal_if_cheaper(self, planner: Planner, x: Node, ids: Node) -> Fold | None:
+    def _partition_if_cheaper(self, planner: Planner, x: Node, ids: Node) -> Fold | None:
         """Return a stage that reads buckets, if its tiles would otherwise reread the rows often."""
         try:
             direct = planner.first_fitting(self._list_candidates(planner, x, ids, None))

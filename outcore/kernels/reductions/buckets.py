@@ -1,4 +1,4 @@
-"""Dealing rows into buckets of 2**shift consecutive ids. The caller has checked the ids' range."""
+"""Ordering rows into buckets of 2**shift consecutive ids. The caller has checked the ids' range."""
 
 import numpy as np
 
