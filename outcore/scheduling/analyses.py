@@ -17,6 +17,7 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,12 +25,13 @@ import numpy as np
 from outcore.base.units import KiB
 from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node
+from outcore.graph.importing.run import find_started, import_entries
 from outcore.scheduling.identity.identify import digest, fingerprints, identify, inputs_of
 from outcore.scheduling.leases import Lease
 from outcore.scheduling.options import Options
+from outcore.scheduling.planning.lower import Filling
 from outcore.scheduling.workspace import Workspace, new_scratch, scratch_root
 from outcore.storage.files.location import Location
-from outcore.storage.importing.run import import_entries
 from outcore.storage.source import Data, Entries
 from outcore.storage.tiles import metadata
 from outcore.storage.tiles.store import TileStore
@@ -136,15 +138,15 @@ class Analyses:
     def _measure_room(self) -> float:
         return _SHARE_OF_DISK * scratch_root(self.options).free_bytes()
 
-    def import_entries(self, planner: Planner, entries: Entries) -> TileStore:
+    def import_entries(self, planner: Planner, entries: Entries, fill: Filling) -> TileStore:
         """The file as a finished store, which is made only if no earlier one will do."""
         job = digest(self._mark([entries]), planner.max_tile)
         if job not in self._found:
-            self._found[job] = store = self._import(planner, entries, job)
+            self._found[job] = store = self._import(planner, entries, job, fill)
             self.imports[job] = store.notes["made_for"]
         return self._found[job]
 
-    def _import(self, planner: Planner, entries: Entries, job: str) -> TileStore:
+    def _import(self, planner: Planner, entries: Entries, job: str, fill: Filling) -> TileStore:
         name = f"import-{job}"
         if self.job is not None and (pinned := _open_sound(self.job.folder / name)) is not None:
             return pinned
@@ -157,11 +159,12 @@ class Analyses:
         home = self.job or new_scratch(self.options)
         lease, folder = None if self.job else Lease(home), home.folder / name
         home.claim()
-        folder.remove()
         if kept is not None and (clone := _clone(kept, folder)) is not None:
             return clone
-        memory, most = self.imports.get(job) or (planner.memory, planner.sparse_entries)
-        store = import_entries(entries, folder, job, memory, most, planner.max_tile)
+        started = find_started(folder, planner.memory)
+        memory, most = self.imports.get(job) or started or (planner.memory, planner.sparse_entries)
+        run = partial(fill, planner, home)
+        store = import_entries(entries, folder, job, memory, most, planner.max_tile, run)
         store.lease = lease
         if entries.location is not None and entries.doubt is None:
             self._keep_import(key, store)
@@ -199,6 +202,7 @@ def _clone(store: TileStore, folder: Location) -> TileStore | None:
     """Copy a store, or return None if that cannot be done, as on a disk without hard links."""
     if not (store.location.is_local and folder.is_local):
         return None
+    folder.remove()
     # Tiles are never changed, so on one disk the copy can share their files.
     copy = os.link if store.location.device() == folder.parent.device() else shutil.copy2
     with suppress(OSError):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -23,9 +24,11 @@ from outcore.scheduling.planning.fit import (
 from outcore.scheduling.planning.lower import GraphPlanner, own_stage, result_stage
 from outcore.scheduling.planning.placement import size_of
 from outcore.scheduling.planning.schedule import check_size
-from outcore.scheduling.run import plan_run
+from outcore.scheduling.run import Earlier, plan_run
 from outcore.scheduling.session import Session
+from outcore.scheduling.workspace import Workspace
 from outcore.storage.source import Block, Source
+from outcore.storage.tiles.store import TileStore
 
 # Given the lowered outputs, this chooses the stages that hold the run's results.
 Ending = Callable[[GraphPlanner, list[Node]], Lowered]
@@ -45,7 +48,8 @@ def lower_graph(
     def lower_fetching(
         limits: TaskLimits, fetched: Collection[Source]
     ) -> tuple[GraphPlanner, Lowered]:
-        planner = GraphPlanner(limits, partial(_probe, session), session.analyses, fetched)
+        probe, fill = partial(_probe, session), partial(_fill, session)
+        planner = GraphPlanner(limits, probe, fill, session.analyses, fetched)
         planner.check_driver = partial(_check_driver, session.budget)
         return planner, ending(planner, planner.lower(outputs))
 
@@ -150,17 +154,44 @@ def _check_gatherable(session: Session, size: int) -> None:
         )
 
 
-def _probe(session: Session, planner: Planner, target: Node) -> Block:
-    if session.options.workers:  # The cluster is only imagined, so this process does the work.
-        here = Session(replace(session.options, workers=None, threads=None, memory=None))
-        try:
-            return _probe(here, planner, target)
-        finally:
-            here.remove_scratch()
-    lowered = _end_in_memory(session, planner, [target])
+@contextmanager
+def _find_real_session(session: Session) -> Iterator[Session]:
+    """If the cluster is only imagined, this process does the work that planning needs."""
+    if not session.options.workers:
+        yield session
+        return
+    here = Session(replace(session.options, workers=None, threads=None, memory=None))
+    try:
+        yield here
+    finally:
+        here.remove_scratch()
+
+
+def _check_fits(session: Session, what: str, lowered: Lowered) -> None:
     if not lowered.concurrency(session.budget):
         size = lowered.task_bytes + lowered.count_beside(session.budget)
-        raise ProbeTooLargeError(f"planning {target.name}", size, lowered.compiled)
-    run = plan_run(session, lowered)
-    run.execute(is_probe=True)
-    return run.gather()[0]
+        raise ProbeTooLargeError(what, size, lowered.compiled)
+
+
+def _probe(session: Session, planner: Planner, target: Node) -> Block:
+    with _find_real_session(session) as real:
+        _check_fits(
+            real, f"planning {target.name}", lowered := _end_in_memory(real, planner, [target])
+        )
+        run = plan_run(real, lowered)
+        run.execute(is_probe=True)
+        return run.gather()[0]
+
+
+def _fill(
+    session: Session, planner: Planner, home: Workspace, stage: Stage, store: TileStore
+) -> None:
+    with _find_real_session(session) as real:
+        _check_fits(real, stage.name, lowered := Lowered(planner.limits, [stage], [stage], 0))
+        committed = store.committed()
+        earlier = Earlier({stage: real.executor.find_sound_tiles(store, committed)})
+        for coord in committed.difference(earlier.done[stage]):
+            store.discard(coord)
+        run = plan_run(real, lowered, [stage], lambda _: store, lambda _: earlier)
+        with run.execute_and_hold([home], is_probe=True):
+            pass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,17 +103,32 @@ class Triplets(NamedTuple):
 
 
 class Entries(Data):
-    """A matrix in a file that can only be read from start to end, and so has to be imported.
+    """A matrix in a file that cannot be read by region, and so has to be imported.
 
     `sparse` says whether it is imported as a sparse matrix.
     """
 
     count: int  # There are at most this many triplets.
     overhead = 0  # `batches` holds this many bytes of whole chunks besides its `memory`.
+    listed = 0  # In a sound file, `count_listed` adds up to this over all the parts.
 
     @abstractmethod
-    def batches(self, memory: int) -> Iterator[Triplets]:
-        """Every entry, in any order and within `memory` bytes. Duplicates are to be summed."""
+    def batches(self, memory: int, part: Any = None) -> Iterator[Triplets]:
+        """Every entry of the file or of one `part`, in any order and within `memory` bytes.
+
+        Duplicates are to be summed.
+        """
+
+    def split(self, most: int) -> Sequence[Any]:
+        """Cut the file into parts that tasks can read, or into none if it cannot be cut.
+
+        A part should have at most `most` triplets, but that may be a guess.
+        """
+        return ()
+
+    def count_listed(self, batch: Triplets) -> int:
+        """Count the entries of `batch`, if no single part can tell whether any are missing."""
+        return 0
 
 
 def check_shape(shape: Shape, dtype: np.dtype, where: str) -> None:

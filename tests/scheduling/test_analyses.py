@@ -11,10 +11,9 @@ import scipy.sparse as sp
 
 import outcore as oc
 from outcore.scheduling import analyses, lowering
+from outcore.scheduling.planning import lower
 from outcore.storage.files.local import LocalLocation
 from outcore.storage.formats import dask as lazy_arrays
-from outcore.storage.formats.compressed import Compressed
-from outcore.storage.formats.matrix_market.read import MatrixMarket
 
 MATRIX = sp.random_array((3000, 3000), density=0.008, format="csr", rng=0)
 WRITERS = {
@@ -36,7 +35,7 @@ def count_calls(monkeypatch):
 
 @pytest.fixture
 def imports(count_calls):
-    return count_calls(MatrixMarket, "batches", count_calls(Compressed, "batches", []))
+    return count_calls(analyses, "import_entries", count_calls(lower, "load_arrays", []))
 
 
 @pytest.mark.parametrize("memory", ["6MiB", "200MiB"], ids=["to a store", "to memory"])

@@ -23,12 +23,17 @@ from outcore.graph.core.records import RecordStage
 from outcore.graph.core.traffic import read_seconds
 from outcore.graph.rewrite import rewrite
 from outcore.graph.sparsity import settle_sparsity
+from outcore.scheduling.workspace import Workspace
 from outcore.storage.formats.arrays import MemoryArray, hold_arrays
 from outcore.storage.importing.run import load_arrays, loaded_bytes
 from outcore.storage.source import Block, Entries, Source
+from outcore.storage.tiles.store import TileStore
 
 # A longer chain is cut, which bounds each task's temporaries and its depth of recursion.
 _DEEPEST_FUSION = 48
+
+# This makes those tiles of a stage that are not yet in a store, which lies in the workspace.
+Filling = Callable[[Planner, Workspace, Stage, TileStore], None]
 
 
 class KeptAnalyses(Protocol):
@@ -38,7 +43,7 @@ class KeptAnalyses(Protocol):
 
     def find(self, op: Node | None, key: object, work: Callable[[], Arrays]) -> Arrays: ...
 
-    def import_entries(self, planner: Planner, entries: Entries) -> Source: ...
+    def import_entries(self, planner: Planner, entries: Entries, fill: Filling) -> Source: ...
 
 
 class GraphPlanner(Planner):
@@ -51,11 +56,12 @@ class GraphPlanner(Planner):
         self,
         limits: TaskLimits,
         run: Callable[[Planner, Node], Block],
+        fill: Filling,
         kept: KeptAnalyses,
         fetched: Collection[Source] = (),
     ) -> None:
         super().__init__(limits)
-        self._run, self._kept, self._fetched = run, kept, fetched
+        self._run, self._fill, self._kept, self._fetched = run, fill, kept, fetched
         self._op: Node | None = None  # This is the op that is being lowered.
         self._imported: dict[Entries, Source] = {}
         self.loaded = 0  # This counts the bytes of the files that were read into memory.
@@ -83,7 +89,7 @@ class GraphPlanner(Planner):
 
     def _import(self, entries: Entries) -> Source:
         if self.loaded + loaded_bytes(entries) > self.memory // 3:
-            return self._kept.import_entries(self, entries)
+            return self._kept.import_entries(self, entries, self._fill)
         arrays = self.analysis("entries", partial(load_arrays, entries))
         source = hold_arrays(arrays, entries.shape)
         self.loaded += source.nbytes

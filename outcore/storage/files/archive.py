@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
+from io import SEEK_CUR, BufferedIOBase
 
 from outcore.base.errors import FormatError
 from outcore.base.units import KiB, MiB
@@ -58,10 +59,17 @@ class Archive:
         return member.header_offset + _LOCAL_HEADER.size + sum(lengths)
 
     @contextmanager
-    def open(self, name: str, start: int = 0) -> Iterator[zipfile.ZipExtFile]:
-        """A stream from byte `start`, which checks the member's CRC on reaching its end."""
+    def open(self, name: str, start: int = 0, is_checked: bool = True) -> Iterator[BufferedIOBase]:
+        """A stream from byte `start`, which checks the member's CRC on reaching its end.
+
+        Without that check, the bytes of an uncompressed member before `start` are not read.
+        """
         with self._name_damage(), open_ranged(self.location, self.file.stat.size) as file:
             file.seek(self.offset(name))
+            if not is_checked and self.is_stored(name):
+                file.seek(start, SEEK_CUR)
+                yield file
+                return
             with zipfile.ZipExtFile(file, "r", self.members[name]) as stream:
                 for position in range(0, start, MiB):  # `seek` would hold 16 MiB at a time.
                     stream.read(min(MiB, start - position))

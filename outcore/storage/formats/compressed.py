@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
 from outcore.base.dtypes import as_dtype, widen
 from outcore.base.errors import FormatError
-from outcore.base.regions import Shape, round_up
+from outcore.base.regions import Shape, meet, round_up, split
 from outcore.storage.files.location import Location
 from outcore.storage.importing.sort import taken
 from outcore.storage.importing.spill import steps
@@ -21,11 +21,12 @@ Take = Callable[[int], np.ndarray]
 
 
 class Vector(ABC):
-    """One index or value array of a sparse matrix in a file. It is read from start to end."""
+    """One index or value array of a sparse matrix in a file. It is read in order."""
 
     label: str
     size: int
     dtype: np.dtype
+    grain: int  # To start reading at an element may mean decoding this many before it.
     overhead = 0  # Reading holds this many bytes besides the elements that were asked for.
     doubt: str | None = None
 
@@ -34,8 +35,11 @@ class Vector(ABC):
         """A text that changes when the elements do."""
 
     @abstractmethod
-    def reading(self) -> AbstractContextManager[Take]:
-        """Open the vector, and give a function that returns its next `count` elements."""
+    def reading(self, first: int = 0) -> AbstractContextManager[Take]:
+        """Open the vector at `first`, and give a function that returns the next `count` items."""
+
+    def verify(self) -> None:  # noqa: B027
+        """Make any check that reading the vector in parts leaves out."""
 
 
 class SourceVector(Vector):
@@ -46,14 +50,15 @@ class SourceVector(Vector):
             raise FormatError(f"{source.label} has shape {source.shape}, and must be a vector")
         self.source, self.label, self.doubt = source, source.label, source.doubt
         self.size, self.dtype = source.shape[0], source.dtype
-        self.overhead = 2 * min(source.grain[0], self.size) * self.dtype.itemsize
+        self.grain = min(source.grain[0], self.size)
+        self.overhead = 2 * self.grain * self.dtype.itemsize
 
     def fingerprint(self) -> str:
         return self.source.fingerprint()
 
     @contextmanager
-    def reading(self) -> Iterator[Take]:
-        held, position = np.empty(0, self.dtype), 0
+    def reading(self, first: int = 0) -> Iterator[Take]:
+        held, position = np.empty(0, self.dtype), first
 
         def take(count: int) -> np.ndarray:
             nonlocal held, position
@@ -108,6 +113,14 @@ class _Layout(Entries):
             )
         return found.astype(np.int64, copy=False)
 
+    def _can_split(self, most: int) -> bool:
+        return all(vector.grain <= most for vector in (self.values, *self.indices))
+
+    def _verify_if_last(self, part: range) -> None:
+        if part.start and part.stop == self.indices[0].size:
+            for vector in (self.values, *self.indices):
+                vector.verify()
+
     def _batch_size(self, memory: int) -> int:
         return min(max(memory // (96 + 4 * self.dtype.itemsize), 1024), 2**19)
 
@@ -115,17 +128,22 @@ class _Layout(Entries):
 class Coordinates(_Layout):
     """The COO layout. Its index vectors are the rows and the columns."""
 
-    def batches(self, memory: int) -> Iterator[Triplets]:
-        rows, columns = self.indices
+    def split(self, most: int) -> Sequence[range]:
+        return split(range(self.count), most) if self._can_split(most) else ()
+
+    def batches(self, memory: int, part: range | None = None) -> Iterator[Triplets]:
+        (rows, columns), part = self.indices, part or range(self.count)
         self._check_size(rows, self.count)
         self._check_size(columns, self.count)
-        with rows.reading() as i, columns.reading() as j, self.values.reading() as values:
-            for span in steps(range(self.count), self._batch_size(memory)):
+        at = part.start
+        with rows.reading(at) as i, columns.reading(at) as j, self.values.reading(at) as values:
+            for span in steps(part, self._batch_size(memory)):
                 yield Triplets(
                     self._check_indices(i(len(span)), self.shape[0], rows, span.start),
                     self._check_indices(j(len(span)), self.shape[1], columns, span.start),
                     values(len(span)).astype(self.dtype, copy=False),
                 )
+        self._verify_if_last(part)
 
 
 class Compressed(_Layout):
@@ -149,11 +167,27 @@ class Compressed(_Layout):
         self._check_size(offsets, shape[axis] // block[axis] + 1)
         self._check_size(values, indices.size * math.prod(block))
 
-    def batches(self, memory: int) -> Iterator[Triplets]:
+    def split(self, most: int) -> Sequence[tuple[range, range]]:
+        """A part is a span of the indices, and the rows (columns, if CSC) that hold those."""
+        if not self._can_split(most):
+            return ()
+        spans = split(range(self.indices[0].size), max(1, most // math.prod(self.block)))
+        ends = np.array([(span.start, span[-1]) for span in spans]).reshape(-1)
+        lines = np.zeros(len(ends), np.int64)
+        for _, edges in self._read_offsets(None, self._batch_size(32 * most)):
+            lines += edges[1:].searchsorted(ends, "right")
+        return list(zip(spans, map(range, lines[::2], lines[1::2] + 1), strict=True))
+
+    def batches(self, memory: int, part: tuple[range, range] | None = None) -> Iterator[Triplets]:
         indices, area = self.indices[0], math.prod(self.block)
         limit = self.shape[1 - self.axis] // self.block[1 - self.axis]
-        with indices.reading() as take_indices, self.values.reading() as take_values:
-            for span, major in self._expand_offsets(max(1, self._batch_size(memory) // area)):
+        own, lines = part or (range(indices.size), None)
+        step = max(1, self._batch_size(memory) // area)
+        with (
+            indices.reading(own.start) as take_indices,
+            self.values.reading(own.start * area) as take_values,
+        ):
+            for span, major in self._expand_offsets(own, lines, step):
                 minor = self._check_indices(take_indices(len(span)), limit, indices, span.start)
                 rows, columns = (minor, major) if self.axis else (major, minor)
                 if area > 1:
@@ -162,26 +196,34 @@ class Compressed(_Layout):
                     columns = (columns[:, None] * self.block[1] + across).ravel()
                 values = take_values(len(rows)).astype(self.dtype, copy=False)
                 yield Triplets(rows, columns, values)
+        self._verify_if_last(own)
 
-    def _expand_offsets(self, step: int) -> Iterator[tuple[range, np.ndarray]]:
-        """Consecutive runs of entries, each with its entries' rows (columns, if CSC)."""
+    def _expand_offsets(
+        self, own: range, lines: range | None, step: int
+    ) -> Iterator[tuple[range, np.ndarray]]:
+        """Consecutive runs of the `own` entries, each with its entries' rows (columns, if CSC)."""
+        for line, edges in self._read_offsets(lines, step):
+            for span in steps(meet(own, range(edges[0], edges[-1])), step):
+                first, last = edges.searchsorted([span.start, span[-1]], "right") - 1
+                counts = np.diff(edges[first : last + 2].clip(span.start, span.stop))
+                yield span, np.repeat(np.arange(first, last + 1) + line, counts)
+
+    def _read_offsets(self, lines: range | None, step: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield a line's number, and the checked edges of `step` lines from there. None is all."""
         total, offsets = self.indices[0].size, self.indices[1]
-        with offsets.reading() as take:
+        with offsets.reading(lines.start if lines else 0) as take:
             reached = int(take(1)[0])
-            if reached:
+            if reached and not lines:
                 raise self._make_error(f"{offsets.label} starts at {reached} and must start at 0")
-            for lines in steps(range(offsets.size - 1), step):
-                ends = self._check_indices(take(len(lines)), total + 1, offsets, lines.start + 1)
+            for some in steps(lines or range(offsets.size - 1), step):
+                ends = self._check_indices(take(len(some)), total + 1, offsets, some.start + 1)
                 edges = np.append(reached, ends)
                 if (falls := np.flatnonzero(edges[1:] < edges[:-1])).size:
-                    at = lines.start + 1 + falls[0]
+                    at = some.start + 1 + falls[0]
                     raise self._make_error(f"{offsets.label} decreases at element {at}")
-                for span in steps(range(reached, int(edges[-1])), step):
-                    first, last = edges.searchsorted([span.start, span[-1]], "right") - 1
-                    counts = np.diff(edges[first : last + 2].clip(span.start, span.stop))
-                    yield span, np.repeat(np.arange(first, last + 1) + lines.start, counts)
+                yield some.start, edges
                 reached = int(edges[-1])
-        if reached != total:
+        if reached != total and not lines:
             raise self._make_error(
                 f"{offsets.label} ends at {reached}, and there are {total} entries"
             )
@@ -192,7 +234,7 @@ class Diagonals(_Layout):
 
     fortran = False  # If true, the values are stored column after column.
 
-    def batches(self, memory: int) -> Iterator[Triplets]:
+    def batches(self, memory: int, part: None = None) -> Iterator[Triplets]:
         diagonals = self.indices[0].size
         with self.indices[0].reading() as take:
             offsets = take(diagonals).astype(np.int64)

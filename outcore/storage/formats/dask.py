@@ -156,17 +156,17 @@ class DaskEntries(_Lazy, Entries):
     def count(self) -> int:  # type: ignore[override]
         return int(_summarize_blocks(self._check_blocks(), _count_block).compute().sum())
 
-    def batches(self, memory: int) -> Iterator[Triplets]:
+    def batches(self, memory: int, part: None = None) -> Iterator[Triplets]:
         starts = [np.cumsum([0, *sizes[:-1]]) for sizes in self.array.chunks]
         step, blocks = max(1, memory // 64), self._check_blocks().blocks
         for i, j in itertools.product(*map(range, self.array.numblocks)):
             matrix = from_user(blocks[i, j].compute(), "asarray")
             assert matrix is not None
             block = matrix.tocoo()
-            for part in (slice(first, first + step) for first in range(0, block.nnz, step)):
-                rows = block.row[part].astype(np.int64) + starts[0][i]
-                columns = block.col[part].astype(np.int64) + starts[1][j]
-                yield Triplets(rows, columns, block.data[part].astype(self.dtype))
+            for some in (slice(first, first + step) for first in range(0, block.nnz, step)):
+                rows = block.row[some].astype(np.int64) + starts[0][i]
+                columns = block.col[some].astype(np.int64) + starts[1][j]
+                yield Triplets(rows, columns, block.data[some].astype(self.dtype))
 
 
 def _count_block(block: Any) -> np.ndarray:

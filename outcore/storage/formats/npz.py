@@ -44,6 +44,7 @@ class Member(Vector):
                 f"{self.label} holds pickled objects, which outcore never loads; save numbers"
             )
         self.size, self.overhead = math.prod(self.shape), 2 * read_ahead(archive.location)
+        self.grain = 1 if archive.is_stored(self.name) else self.size
         held = min(archive.members[self.name].file_size, DEFLATE_RATIO * archive.file.stat.size)
         if self.start + self.size * self.dtype.itemsize > held:
             raise FormatError(
@@ -55,10 +56,15 @@ class Member(Vector):
         checksum = self.archive.members[self.name].CRC
         return repr((self.archive.file.fingerprint(), self.name, checksum))
 
+    def verify(self) -> None:
+        self.archive.verify(self.name)
+
     @contextmanager
-    def reading(self, skipped: int = 0) -> Iterator[Take]:
+    def reading(self, first: int = 0, skipped: int = 0) -> Iterator[Take]:
+        """The elements are counted from the end of those that are `skipped`."""
         self.archive.file.check()
-        with self.archive.open(self.name, self.start + skipped * self.dtype.itemsize) as file:
+        start = self.start + (skipped + first) * self.dtype.itemsize
+        with self.archive.open(self.name, start, is_checked=not first) as file:
 
             def take(count: int) -> np.ndarray:
                 out = np.empty(count * self.dtype.itemsize, np.uint8)
@@ -93,17 +99,21 @@ class _CoordinateRow(Vector):
             )
         self.member, self.row, self.label = member, row, f"{member.label}[{row}]"
         self.size, self.dtype, self.overhead = member.shape[1], member.dtype, member.overhead
+        self.grain = member.grain
 
     def fingerprint(self) -> str:
         return self.member.fingerprint()
 
+    def verify(self) -> None:
+        self.member.verify()
+
     @contextmanager
-    def reading(self) -> Iterator[Take]:
+    def reading(self, first: int = 0) -> Iterator[Take]:
         if self.member.fortran:
-            with self.member.reading() as take:
+            with self.member.reading(2 * first) as take:
                 yield lambda count: take(2 * count)[self.row :: 2]
         else:
-            with self.member.reading(self.row * self.size) as take:
+            with self.member.reading(first, self.row * self.size) as take:
                 yield take
 
 

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from outcore.base.errors import FormatError
 from outcore.base.integers import find_wrapped
 from outcore.base.regions import Shape
 from outcore.storage.importing.spill import Spill
 from outcore.storage.source import Triplets
+from outcore.storage.tiles.sparse import index_dtype
 
 _MOST_RUNS_MERGED = 64
 
@@ -68,6 +70,41 @@ def _sum_duplicates(triplets: Triplets, label: str) -> Triplets:
     return Triplets(rows[firsts], columns[firsts], sums)
 
 
+def list_dtypes(shape: Shape, dtype: np.dtype) -> dict[str, np.dtype]:
+    """Return the narrowest dtypes for the triplets of a matrix."""
+    return dict(zip(Triplets._fields, (*map(index_dtype, shape), dtype), strict=True))
+
+
+def sort_batches(
+    batches: Iterable[Triplets], shape: Shape, dtype: np.dtype, label: str, capacity: int
+) -> Triplets | None:
+    """Join batches in `canonical` order. Return None if they exceed `capacity` even when summed."""
+    held, size = Triplets(*(np.empty(capacity, x) for x in list_dtypes(shape, dtype).values())), 0
+
+    def put(first: int, triplets: Triplets) -> int:
+        for array, items in zip(held, triplets, strict=True):
+            array[first : first + len(items)] = items
+        return first + len(triplets.rows)
+
+    for batch in batches:
+        if size + len(batch.rows) > capacity:
+            size = put(0, canonical(taken(held, slice(size)), shape, label))
+        if size + len(batch.rows) > capacity:
+            return None
+        size = put(size, batch)
+    return canonical(taken(held, slice(size)), shape, label)
+
+
+def as_csr(triplets: Triplets, shape: Shape) -> sp.csr_array:
+    """Return the matrix of canonical triplets."""
+    width = index_dtype(max(*shape, len(triplets.rows)))
+    offsets = np.zeros(shape[0] + 1, width)
+    np.add.at(offsets[1:], triplets.rows, width.type(1))
+    np.cumsum(offsets, out=offsets)
+    columns = triplets.columns.astype(width, copy=False)
+    return sp.csr_array((triplets.values, columns, offsets), shape=shape)
+
+
 @contextmanager
 def sort_on_disk(
     batches: Iterable[Triplets],
@@ -98,7 +135,7 @@ def _write_runs(
     batches: Iterable[Triplets], spill: Spill, capacity: int, label: str
 ) -> list[range]:
     runs: list[range] = []
-    for block in _regroup(batches, capacity):
+    for block in regroup(batches, capacity):
         block = canonical(block, spill.shape, label)
         start = spill.size
         # A file that is already in order stays one run, and needs no merge.
@@ -110,7 +147,8 @@ def _write_runs(
     return runs
 
 
-def _regroup(batches: Iterable[Triplets], capacity: int) -> Iterator[Triplets]:
+def regroup(batches: Iterable[Triplets], capacity: int) -> Iterator[Triplets]:
+    """Yield the same triplets, `capacity` at a time."""
     held: list[Triplets] = []
     room = capacity
     for batch in batches:

@@ -130,12 +130,16 @@ class RecordStore(PackedStore):
     def _reserved_bytes(self, coord: Coord) -> int:
         return self.tile_bytes(coord) if self.fields.estimates is None else 0
 
+    def measure_field(self, position: int, name: str) -> int:
+        """Return the length of one field of a committed record."""
+        if position not in self._lengths:
+            self.read_field(position, name, range(0))
+        return self._lengths[position][list(self.fields.dtypes).index(name)]
+
     def measure_record(self, position: int) -> int:
         """Return the bytes that a committed record's fields take."""
-        if position not in self._lengths:
-            self.read_field(position, next(iter(self.fields.dtypes)), range(0))
-        pairs = zip(self._lengths[position], self.fields.dtypes.values(), strict=True)
-        return sum(length * dtype.itemsize for length, dtype in pairs)
+        dtypes = self.fields.dtypes
+        return sum(self.measure_field(position, name) * dtypes[name].itemsize for name in dtypes)
 
     def _vectors(self, coord: Coord, block: Record) -> Sequence[np.ndarray]:
         vectors = [np.asarray(block[name], dtype) for name, dtype in self.fields.dtypes.items()]

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import zarr
+from direct_imports import import_to
 
 from helpers import BFLOAT16
 from outcore.base import errors
 from outcore.base.regions import Grid, boxes, index, whole
 from outcore.storage.files.locate import locate
 from outcore.storage.formats.registry import open_data
-from outcore.storage.importing.run import import_entries, load_entries
+from outcore.storage.importing.run import load_entries
 from outcore.storage.tiles import metadata
 from outcore.storage.tiles.layout import Layout
 
@@ -110,7 +111,7 @@ def test_anndata_groups(tmp_path, reach, layout):
         write_csr(file.create_group("X"), matrix)
     for name in ("a.zarr", "a.h5ad"):
         entries = open_data(reach(tmp_path / name))
-        store = import_entries(entries, locate(tmp_path / f"{name}.out"), "job", 1, 500, None)
+        store = import_to(tmp_path / f"{name}.out", entries, 1, 500)
         assert (store.read(whole(MATRIX.shape)) != MATRIX).nnz == 0
 
 
@@ -188,7 +189,7 @@ def test_a_rechunked_store_is_still_bfloat16(tmp_path):
 
 def test_a_zipped_sparse_store_is_not_read_as_bytes(tmp_path):
     sp.save_npz(tmp_path / "a.npz", MATRIX)
-    import_entries(open_data(locate(tmp_path / "a.npz")), locate(tmp_path / "a"), "j", 1, 999, None)
+    import_to(tmp_path / "a", open_data(locate(tmp_path / "a.npz")), 1, 999)
     shutil.make_archive(tmp_path / "a", "zip", tmp_path / "a")
     with pytest.raises(errors.FormatError, match="unzip"):
         open_data(locate(tmp_path / "a.zip"))

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import scipy.io
+from direct_imports import import_to
 
 from helpers import DATA
 from outcore.base.regions import whole
 from outcore.storage.files.locate import locate
 from outcore.storage.formats.registry import open_data
-from outcore.storage.importing.run import import_entries, load_entries
+from outcore.storage.importing.run import load_entries
 
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the public data files are absent")
 
@@ -29,7 +30,7 @@ pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the public data files
 def test_matrix_market_files(tmp_path, name, shape, stored, logdet):
     entries = open_data(locate(DATA / name))
     expected = scipy.io.mmread(DATA / name, spmatrix=False)
-    store = import_entries(entries, locate(tmp_path / "a"), "job", 2**20, 3000, 300)
+    store = import_to(tmp_path / "a", entries, 2**20, 3000, 300)
     for found in load_entries(entries), store.read(whole(shape)):
         assert (found.shape, found.nnz, found.dtype) == (shape, stored, expected.dtype)
         assert (found != expected).nnz == 0

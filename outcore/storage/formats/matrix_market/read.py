@@ -5,8 +5,9 @@ from __future__ import annotations
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, TextIO
 
 import numpy as np
@@ -28,6 +29,7 @@ from outcore.storage.source import DEFLATE_RATIO, Entries, Triplets
 
 # At worst a line of two characters becomes two triplets, with their temporaries.
 _BYTES_PER_CHARACTER = 80
+_SAMPLED_BYTES = 4 * KiB
 
 
 class MatrixMarket(Entries):
@@ -41,20 +43,64 @@ class MatrixMarket(Entries):
         self.overhead = 2 * read_ahead(location)
         self._gzipped = location.name.lower().endswith(".gz")
         self._most_characters = self.file.stat.size * (DEFLATE_RATIO if self._gzipped else 1)
-        with self._open_text() as file:
+        with self._open_text(range(self.file.stat.size)) as file:
             self.header = header = read_header(file, self.label, self._most_characters)
         self.shape, self.dtype, self.sparse = header.shape, header.dtype, header.coordinate
+        self.listed = header.listed
         self.count = header.listed * (1 if header.symmetry == "general" else 2)
 
     def fingerprint(self) -> str:
         return repr((self.file.fingerprint(), self.header))
 
-    def batches(self, memory: int) -> Iterator[Triplets]:
+    def split(self, most: int) -> Sequence[tuple[range, int]]:
+        """A part is the bytes of some whole lines, and the triangle that the file lists."""
+        if self._gzipped or not self.sparse or not self.count:
+            return ()
+        size, body, edges = self.file.stat.size, _Body(self.header), [0]
+        if self.header.symmetry != "general":
+            any(body.side for _ in self._read(body, range(size), 0))
+        with open_ranged(self.location, size, _SAMPLED_BYTES) as file:
+            lines = [file.readline(LONGEST_LINE)[-1:] for _ in range(self.header.size_line)]
+            while (start := file.tell()) < size:
+                # Lines are taken to be a little shorter than those here, or than the average.
+                length = _SAMPLED_BYTES / max(1, file.read(_SAMPLED_BYTES).count(b"\n"))
+                step = 0.85 * min(length, size / self.listed) * most * self.listed / self.count
+                file.seek(min(start + int(step), size))
+                lines.append(file.readline(LONGEST_LINE)[-1:])
+                edges.append(file.tell())
+        # Lines that are too long, or that end in a carriage return alone, are read in order.
+        is_cut = set(lines[:-1]) == {b"\n"}
+        return [(range(*pair), body.side) for pair in pairwise(edges)] if is_cut else ()
+
+    def count_listed(self, batch: Triplets) -> int:
+        is_general = self.header.symmetry == "general"
+        return len(batch.rows) if is_general else int(np.sum(batch.rows >= batch.columns))
+
+    def batches(self, memory: int, part: tuple[range, int] | None = None) -> Iterator[Triplets]:
+        span, side = part or (range(self.file.stat.size), 0)
+        body = _Body(self.header, side)
+        try:
+            yield from self._read(body, span, memory)
+        except FormatError:
+            if span.start:  # Only a reader that starts at the top knows the line's number.
+                for _ in self.batches(memory):
+                    pass
+            raise
+        if not part and body.seen < self.header.listed:
+            raise make_line_error(
+                self.label,
+                self.header.size_line,
+                f"the size line calls for {self.header.listed} entries, and the file ends after "
+                f"{body.seen}; correct the size line, or fetch the whole file",
+            )
+
+    def _read(self, body: _Body, span: range, memory: int) -> Iterator[Triplets]:
         self.file.check()
         size = min(max(memory // _BYTES_PER_CHARACTER, 4 * KiB), 512 * KiB)
-        body, number = _Body(self.header), self.header.size_line + 1
-        with self.file.watch(), self._open_text() as file:
-            read_header(file, self.label, self._most_characters)
+        number = self.header.size_line + 1
+        with self.file.watch(), self._open_text(span) as file:
+            if not span.start:
+                read_header(file, self.label, self._most_characters)
             while text := file.read(size):
                 rest = file.readline(LONGEST_LINE)
                 if len(rest) == LONGEST_LINE:
@@ -63,17 +109,11 @@ class MatrixMarket(Entries):
                 text += rest
                 yield body.convert(Lines(text, number, self.header, self.label))
                 number += text.count("\n")
-        if body.seen < self.header.listed:
-            raise make_line_error(
-                self.label,
-                self.header.size_line,
-                f"the size line calls for {self.header.listed} entries, and the file ends after "
-                f"{body.seen}; correct the size line, or fetch the whole file",
-            )
 
     @contextmanager
-    def _open_text(self) -> Iterator[TextIO]:
-        with open_ranged(self.location, self.file.stat.size) as raw:
+    def _open_text(self, span: range) -> Iterator[TextIO]:
+        with open_ranged(self.location, span.stop) as raw:
+            raw.seek(span.start)
             binary: Any = gzip.GzipFile(fileobj=raw, mode="rb") if self._gzipped else raw
             try:
                 # Comments come in any encoding; a replaced byte in a number is refused later.
@@ -89,9 +129,9 @@ class MatrixMarket(Entries):
 class _Body:
     """Turns lines into triplets, keeping what the checks need to know of earlier lines."""
 
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: Header, side: int = 0) -> None:
         self.header, self.seen = header, 0
-        self.side = 0  # It becomes 1 if the lower triangle is listed, and -1 if the upper is.
+        self.side = side  # It becomes 1 if the lower triangle is listed, and -1 if the upper is.
 
     def convert(self, lines: Lines) -> Triplets:
         header, records = self.header, lines.parse()

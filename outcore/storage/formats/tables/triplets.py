@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -24,13 +24,19 @@ class TripletVectors(Entries):
         self.dtype = widen(values.dtype) if values else np.dtype("float64")
         self.location = rows.location if all(each.location for each in self.vectors) else None
         self.doubt = next((each.doubt for each in self.vectors if each.doubt), None)
+        self.libraries = tuple({name for each in self.vectors for name in each.libraries})
         self.overhead = sum(each.overhead for each in self.vectors)
 
     def fingerprint(self) -> str:
         return repr((self.shape, [(v.label, v.dtype.name, v.fingerprint()) for v in self.vectors]))
 
-    def batches(self, memory: int) -> Iterator[Triplets]:
-        for span in split(range(self.count), max(1, memory // (48 + 2 * self.dtype.itemsize))):
+    def split(self, most: int) -> Sequence[range]:
+        is_cheap = all(each.grain[0] <= most for each in self.vectors)
+        return split(range(self.count), most) if is_cheap else ()
+
+    def batches(self, memory: int, part: range | None = None) -> Iterator[Triplets]:
+        step = max(1, memory // (48 + 2 * self.dtype.itemsize))
+        for span in split(part or range(self.count), step):
             rows, columns, *values = (each.read((span,)) for each in self.vectors)
             yield Triplets(
                 self._check(rows, 0, span),

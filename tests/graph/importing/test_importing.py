@@ -3,13 +3,13 @@ import tracemalloc
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from direct_imports import import_to
 
 from outcore.base.errors import BudgetError
 from outcore.base.pattern import MAX_SPARSE_EDGE
-from outcore.base.regions import whole
+from outcore.base.regions import split, whole
 from outcore.base.units import MiB
-from outcore.storage.files.locate import locate
-from outcore.storage.importing.run import import_entries, load_entries, loaded_bytes
+from outcore.storage.importing.run import load_entries, loaded_bytes
 from outcore.storage.source import Entries, Triplets
 
 
@@ -23,9 +23,12 @@ class Listed(Entries):
     def fingerprint(self):
         return "listed"
 
-    def batches(self, memory):
-        for first in range(0, self.count, 777):
-            yield Triplets(*(array[first : first + 777] for array in self.triplets))
+    def split(self, most):
+        return split(range(self.count), most)
+
+    def batches(self, memory, part=None):
+        for span in split(part or range(self.count), 777):
+            yield Triplets(*(array[span.start : span.stop] for array in self.triplets))
 
     def expected(self):
         return sp.coo_array((self.triplets[2], self.triplets[:2]), shape=self.shape).tocsr()
@@ -59,7 +62,7 @@ def assert_identical(found, expected):
 )
 def test_sparse_import(tmp_path, shape, count, power, most, max_tile):
     entries = skewed(shape, count, power)
-    store = import_entries(entries, locate(tmp_path / "a"), "job", 1, most, max_tile)
+    store = import_to(tmp_path / "a", entries, 1, most, max_tile)
     assert store.pattern.most <= most
     assert store.pattern.total == entries.expected().nnz
     assert max(store.layout.grid.tile) <= (max_tile or MAX_SPARSE_EDGE)
@@ -70,9 +73,7 @@ def test_sparse_import(tmp_path, shape, count, power, most, max_tile):
 
 def test_narrow_matrices_keep_whole_rows_and_wide_ones_get_square_tiles(tmp_path):
     grids = [
-        import_entries(
-            skewed((n, n), 32000, 1), locate(tmp_path / str(n)), "job", 8 * MiB, 2000, None
-        ).layout.grid
+        import_to(tmp_path / str(n), skewed((n, n), 32000, 1), 8 * MiB, 2000).layout.grid
         for n in (8000, 80000)
     ]
     assert grids[0].counts[1] == 1
@@ -82,7 +83,7 @@ def test_narrow_matrices_keep_whole_rows_and_wide_ones_get_square_tiles(tmp_path
 def test_huge_indices_and_empty_space(tmp_path):
     rows, columns = [2**33 + 5, 0, 2**31, 0], [3, 2**40 - 1, 2**33, 2**32]
     entries = Listed((2**34, 2**40), rows, columns, np.arange(1.0, 5))
-    store = import_entries(entries, locate(tmp_path / "a"), "job", 8 * MiB, 100, None)
+    store = import_to(tmp_path / "a", entries, 8 * MiB, 100)
     for row, column, value in zip(*entries.triplets, strict=True):
         block = store.read((range(row, row + 1), range(2**40)))
         assert value == block.data[block.indices == column].item()
@@ -94,7 +95,7 @@ def test_dense_import(tmp_path, max_tile):
     a = np.random.default_rng(0).normal(size=(70, 90))
     columns, rows = np.indices(a.T.shape).reshape(2, -1)
     entries = Listed(a.shape, rows, columns, a.ravel("F"), sparse=False)
-    store = import_entries(entries, locate(tmp_path / "a"), "job", 1, 100, max_tile)
+    store = import_to(tmp_path / "a", entries, 1, 100, max_tile)
     np.testing.assert_array_equal(store.read(whole(a.shape)), a)
 
 
@@ -102,7 +103,7 @@ def test_memory_stays_within_the_budget(tmp_path):
     entries = skewed((40000, 40000), 600000, 4)
     tracemalloc.start()
     try:
-        import_entries(entries, locate(tmp_path / "a"), "job", 4 * MiB, 2**18, None)
+        import_to(tmp_path / "a", entries, 4 * MiB, 2**18)
         assert tracemalloc.get_traced_memory()[1] < 4 * MiB
         load_entries(entries)
         assert tracemalloc.get_traced_memory()[1] < loaded_bytes(entries)
@@ -114,4 +115,4 @@ def test_chunks_beyond_the_budget_are_refused(tmp_path):
     entries = skewed((4, 4), 4, 1)
     entries.overhead = 100 * MiB
     with pytest.raises(BudgetError, match="smaller chunks"):
-        import_entries(entries, locate(tmp_path / "a"), "job", 64 * MiB, 100, None)
+        import_to(tmp_path / "a", entries, 64 * MiB, 100)

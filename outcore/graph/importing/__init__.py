@@ -1,0 +1,1 @@
+"""Importing a matrix whose file cannot be read by region: an exchange whose buckets are tiles."""

@@ -1,0 +1,81 @@
+"""Choosing the tiles of an import from samples of its entries."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern, subdivide
+from outcore.base.regions import Grid, Shape, ceil_div
+
+# Up to this width, whole rows in one tile make the products with a dense matrix cheapest.
+_NARROW = 8192
+# A tile stores an offset for each row, so an empty block of this many rows is left out of it.
+BLOCK_ROWS = 2**14
+
+
+def choose_dense_grid(shape: Shape, most: int, max_tile: int | None) -> Grid:
+    """Return a grid of square tiles that have at most `most` elements."""
+    height, width = shape
+    edge = 2 ** int(math.log2(most) / 2)
+    tile = edge * edge // min(width, edge), edge * edge // min(height, edge)
+    return Grid.regular(shape, [min(size, max_tile or size) for size in tile])
+
+
+def count_strips(shape: Shape, count: int, most: int) -> int:
+    """Return the number of strips of columns that makes tiles of `most` entries about square."""
+    tiles, (height, width) = ceil_div(count, most), shape
+    across = min(round(math.sqrt(tiles * width / height)), 2 * tiles)
+    return 1 if width <= _NARROW or tiles <= 1 else max(1, across)
+
+
+def choose_sparse_grid(
+    strips: Grid, sample: np.ndarray, step: int, blocks: np.ndarray, most: int, max_tile: int | None
+) -> Grid:
+    """Cut `strips` into tiles that are very likely to have at most `most` entries.
+
+    `sample` has the row and the column of one entry in `step`, and `blocks` the occupied blocks.
+    """
+    (height, width), (rows, columns), full = strips.shape, sample.T, most / step
+    limit = most if step == 1 else int(max(1, full / 4, full - 4 * math.sqrt(full)))
+    # Only a row that would overfill a tile by itself adds splitters to the columns.
+    across = _add_splitters(strips.starts[1], width, rows, columns, limit)
+    gaps = np.union1d([0], np.setxor1d(blocks, blocks + 1) * BLOCK_ROWS)
+    owners = np.array(across).searchsorted(sample[:, 1], "right")
+    down = _add_splitters(gaps, height, owners, rows, limit)
+    tallest = min(max_tile or height, MAX_SPARSE_EDGE)
+    return Grid(strips.shape, (subdivide(down, height, tallest), across))
+
+
+def _add_splitters(
+    starts: Sequence[int] | np.ndarray, size: int, groups: np.ndarray, keys: np.ndarray, limit: int
+) -> tuple[int, ...]:
+    """Cut an axis further, until each span has one key, or at most `limit` keys of any group."""
+    order = np.lexsort((keys, groups))
+    groups, keys = groups[order], keys[order]
+    # Two keys of one group that are `limit` places apart need a splitter between them.
+    is_pair = groups[:-limit] == groups[limit:]
+    low, high = keys[:-limit][is_pair], keys[limit:][is_pair]
+    starts = np.unique(np.concatenate([starts, low[low == high], low[low == high] + 1]))
+    is_uncut = (low < high) & (
+        np.searchsorted(starts, low, "right") == np.searchsorted(starts, high, "right")
+    )
+    order = np.argsort(high[is_uncut])
+    low, high = np.maximum.accumulate(low[is_uncut][order]), high[is_uncut][order]
+    added = [0]
+    while (pair := low.searchsorted(added[-1])) < len(low):
+        added.append(high[pair])
+    return tuple(np.union1d(starts[starts < size], added).tolist())
+
+
+def halve_full_tiles(pattern: Pattern, most: int) -> Grid:
+    """Halve each tile that has over `most` entries: by rows, or by columns if it has one row."""
+    grid, counts = pattern.grid, pattern.counts.tocoo()
+    starts = [set(each) for each in grid.starts]
+    for coord in np.transpose(counts.coords)[counts.data > most].tolist():
+        region = grid.region(tuple(coord))
+        axis = int(len(region[0]) == 1)
+        starts[axis].add(region[axis][len(region[axis]) // 2])
+    return Grid(grid.shape, tuple(tuple(sorted(each)) for each in starts))

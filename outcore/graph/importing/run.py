@@ -1,0 +1,261 @@
+"""Running an import. Each step leaves a store, from which an import that is interrupted resumes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from outcore.base.errors import BudgetError, InvalidArgumentError
+from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern, subdivide
+from outcore.base.regions import Grid, ceil_div
+from outcore.base.units import MiB, format_bytes
+from outcore.graph.core.leaves import Constant
+from outcore.graph.core.node import Stage
+from outcore.graph.exchange.pieces import Exchange, choose_splitters
+from outcore.graph.importing import grid as grids
+from outcore.graph.importing.stages import (
+    ChunkSource,
+    CollectedEntries,
+    EntryCounts,
+    PartitionedEntries,
+)
+from outcore.storage.files.location import Location
+from outcore.storage.importing.sort import capacity_of, list_dtypes, regroup
+from outcore.storage.importing.spill import steps
+from outcore.storage.source import Entries, Triplets
+from outcore.storage.tiles import metadata
+from outcore.storage.tiles.layout import Fields, Layout
+from outcore.storage.tiles.packed import RecordStore
+from outcore.storage.tiles.store import TileStore
+
+# This makes the tiles of a stage that its store does not have yet.
+Fill = Callable[[Stage, TileStore], None]
+
+_MOST_TILES_ALONG = 2**20
+# Chunks smaller than this are never refused, because no budget is that precise.
+_NEGLIGIBLE = 16 * MiB
+_SAMPLES_IN_A_TILE = 1024
+_STEPS = "steps"
+
+
+def import_entries(
+    entries: Entries,
+    folder: Location,
+    job: str,
+    memory: int,
+    most: int,
+    max_tile: int | None,
+    fill: Fill,
+) -> TileStore:
+    """Write `entries` as a finished store, with tasks that each hold at most `memory` bytes.
+
+    No sparse tile has more than `most` entries, and no tile an edge longer than `max_tile`. The
+    store's notes record `memory` and `most`, since the same two give the same tiles again.
+    """
+    _check_feasible(entries, memory, max_tile)
+    work = folder / f"{_STEPS}-{memory}-{most}"
+    if not work.exists():
+        folder.remove()
+    work.make_folder()
+    if math.prod(entries.shape):
+        stage = _Import(entries, work, job, memory, fill).plan_tiles(most, max_tile)
+        fill(stage, store := metadata.new_store(folder, stage.layout, job))
+    else:
+        list(entries.batches(memory))  # Any entry is out of range, which the reader reports.
+        grid = Grid.regular(entries.shape, [MAX_SPARSE_EDGE] * 2)
+        pattern = Pattern.of(grid, sp.coo_array(grid.counts)) if entries.sparse else None
+        store = metadata.new_store(
+            folder, Layout(grid, entries.dtype, entries.sparse, pattern), job
+        )
+    store.sweep()
+    store = metadata.finish(store, {"made_for": [memory, most]})
+    work.remove()
+    return store
+
+
+def find_started(folder: Location, memory: int) -> list[int] | None:
+    """Return the `memory` and `most` of the unfinished import in `folder`, if they still fit."""
+    names = (name.split("-") for name in folder.children())
+    started = (list(map(int, limits)) for kind, *limits in names if kind == _STEPS)
+    return next((limits for limits in started if limits[0] <= memory), None)
+
+
+def _check_feasible(entries: Entries, memory: int, max_tile: int | None) -> None:
+    if entries.overhead > max(memory * 3 // 4, _NEGLIGIBLE):
+        raise BudgetError(
+            f"{entries.label}: decoding its chunks takes {format_bytes(entries.overhead)}, and "
+            f"the import has {format_bytes(memory)}; raise the memory budget, or write the file "
+            "with smaller chunks"
+        )
+    if max_tile and ceil_div(max(entries.shape), max_tile) > _MOST_TILES_ALONG:
+        raise InvalidArgumentError(
+            f"{entries.label}: tiles of at most {max_tile} cut shape {entries.shape} into more "
+            f"than {_MOST_TILES_ALONG} along one axis; allow larger tiles"
+        )
+
+
+class _StoredEntries(Entries):
+    """The triplets of an earlier step's records, bucket after bucket."""
+
+    def __init__(self, like: Entries, records: RecordStore, exchange: Exchange) -> None:
+        self.shape, self.dtype, self.label = like.shape, like.dtype, like.label
+        self.location, self.records, self.exchange = records.location, records, exchange
+        self.count = int(exchange.sizes.sum())
+
+    def fingerprint(self) -> str:
+        return self.records.job
+
+    def split(self, most: int) -> Sequence[Any]:
+        parts, buckets = self.exchange.split(most)
+        return [(parts, at) for at in range(len(buckets))]
+
+    def batches(self, memory: int, part: Any = None) -> Iterator[Triplets]:
+        exchange, bucket = part
+        for position, items in exchange.list_pieces(bucket):
+            for some in steps(items, max(1024, memory // 64)):
+                yield Triplets(
+                    *(self.records.read_field(position, x, some) for x in Triplets._fields)
+                )
+
+
+class _Import:
+    """The steps before the last. They depend only on the file and the limits, so they replay."""
+
+    def __init__(self, entries: Entries, work: Location, job: str, memory: int, fill: Fill) -> None:
+        self.entries, self.work, self.job, self.fill, self.steps = entries, work, job, fill, 0
+        self.is_read_by_tasks = entries.location is not None and entries.overhead <= memory // 2
+        free = max(memory - entries.overhead, memory // 4)
+        self.capacity = capacity_of(free * 3 // 4, entries.dtype)  # A chunk has so many entries.
+        self.reading = min(free // 8, 16 * MiB)
+
+    def plan_tiles(self, most: int, max_tile: int | None) -> CollectedEntries:
+        """Partition and count the entries, and return the stage that collects them."""
+        source, most = self.entries, max(1, min(most, self.capacity * 3 // 4))
+        self.step = max(1, most // _SAMPLES_IN_A_TILE, ceil_div(source.count, self.capacity))
+        if not self.is_read_by_tasks or not source.split(self.capacity):
+            source = self._copy()
+        if self.entries.sparse:
+            grid = self._choose_strips(source, most, max_tile)
+            chunks = self._partition(source, grid)
+            grid = self._cut_strips(chunks, grid, most, max_tile)
+        else:
+            grid = grids.choose_dense_grid(source.shape, self.capacity // 2, max_tile)
+            chunks = self._partition(source, grid)
+        while True:
+            if grid.starts[1] != self.strips.starts[1]:  # A long row has added splitters.
+                chunks = self._partition(self._reread(chunks), grid)
+            chunks, exchange, numbers = self._count(chunks, grid)
+            coords = np.divmod(numbers, grid.counts[0])[::-1]
+            pattern = Pattern.of(grid, sp.coo_array((exchange.sizes, coords), shape=grid.counts))
+            if not self.entries.sparse or pattern.most <= most:
+                break
+            grid = grids.halve_full_tiles(pattern, most)
+        sparse = self.entries.sparse
+        layout = Layout(grid, source.dtype, sparse, pattern if sparse else None)
+        return CollectedEntries(
+            Constant(chunks), exchange, numbers, source.label, layout, self.capacity
+        )
+
+    def _new_store(self, name: str, layout: Layout) -> RecordStore:
+        self.steps += 1
+        return RecordStore(self.work / f"{self.steps}-{name}", layout, f"{self.job}/{self.steps}")
+
+    def _run(self, stage: Stage) -> RecordStore:
+        self.fill(stage, store := self._new_store(stage.name, stage.layout))
+        return store
+
+    def _copy(self) -> Entries:
+        """Read a file that tasks cannot share from start to end, into records that they can."""
+        entries, size = self.entries, self.capacity
+        # The last record is never full, so it is committed only after the file's last check.
+        count = entries.count // size + 1
+        dtypes = list_dtypes(entries.shape, entries.dtype)
+        fields = Fields(dtypes, np.full((count, 3), size), np.zeros(count, np.int64))
+        store = self._new_store(
+            "copy", Layout(Grid.regular((count,), (1,)), np.dtype("u1"), fields=fields)
+        )
+        store.prepare()
+        sound = set(filter(store.is_sound, store.committed()))
+        if len(sound) < count:
+            chunks = regroup(entries.batches(self.reading), size)
+            for coord in store.layout.tiles():
+                chunk = next(chunks, Triplets(*np.empty((3, 0))))
+                if coord not in sound:
+                    store.write(coord, chunk._asdict())
+                del chunk
+        return self._reread(store)
+
+    def _reread(self, chunks: RecordStore) -> Entries:
+        sizes = [[chunks.measure_field(at, "values")] for at in range(chunks.shape[0])]
+        return _StoredEntries(self.entries, chunks, Exchange(np.array(sizes)))
+
+    def _choose_strips(self, source: Entries, most: int, max_tile: int | None) -> Grid:
+        """Share the columns among strips, by a few entries from places all over the file."""
+        count, starts = grids.count_strips(source.shape, source.count, most), [0]
+        if count > 1:
+            sample = [np.zeros(0, np.int64)]
+            places = source.split(ceil_div(source.count, 4 * count)) or source.split(self.capacity)
+            for part in places:
+                for _, columns, _ in islice(source.batches(min(self.reading, MiB), part), 1):
+                    sample.append(columns[:: len(columns) // 256 + 1].copy())
+            splitters = choose_splitters(np.concatenate(sample)[:, None], count)
+            starts = np.union1d([0], splitters[1:]).tolist()
+        width = source.shape[1]
+        return Grid(source.shape, ((0,), subdivide(starts, width, max_tile or width)))
+
+    def _partition(self, source: Entries, strips: Grid) -> RecordStore:
+        self.strips, size = strips, self.capacity
+        # A text file can only guess how many entries its parts have.
+        while parts := source.split(size):
+            chunks = Constant(ChunkSource(source, parts, self.capacity, self.reading))
+            store = self._run(PartitionedEntries(chunks, strips, self.step))
+            listed = np.concatenate([store.read_field(at, "listed") for at in range(len(parts))])
+            if len(listed) < len(parts):
+                size = ceil_div(size, 2)
+            elif listed.sum() == source.listed:
+                return store
+            else:
+                break
+        # Reading from start to end finds the fault, and says where it is.
+        return self._partition(self._copy(), strips)
+
+    def _cut_strips(
+        self, chunks: RecordStore, strips: Grid, most: int, max_tile: int | None
+    ) -> Grid:
+        samples, blocks = [], np.zeros(0, np.int64)
+        for at in range(chunks.shape[0]):
+            samples.append(chunks.read_field(at, "sample").reshape(-1, 2))
+            blocks = np.union1d(blocks, chunks.read_field(at, "blocks"))
+        sample = np.concatenate(samples)
+        return grids.choose_sparse_grid(strips, sample, self.step, blocks, most, max_tile)
+
+    def _count(self, chunks: RecordStore, grid: Grid) -> tuple[RecordStore, Exchange, np.ndarray]:
+        """Return the chunks, their exchange, and the number of each bucket's tile.
+
+        If the pieces are too many to list, and so too small to read quickly, the entries first go
+        through an exchange whose buckets are groups of tiles.
+        """
+        counts = self._run(EntryCounts(Constant(chunks), grid, self.capacity))
+        pieces = sum(counts.measure_field(at, "tiles") for at in range(counts.shape[0]))
+        if pieces > max(self.capacity // 2, 4 * (tiles := math.prod(grid.counts))):
+            coarse, _ = _load_counts(counts, math.isqrt(tiles))
+            chunks = self._partition(_StoredEntries(self.entries, chunks, coarse), grid)
+            counts = self._run(EntryCounts(Constant(chunks), grid, self.capacity))
+        return chunks, *_load_counts(counts, 1)
+
+
+def _load_counts(store: RecordStore, group: int) -> tuple[Exchange, np.ndarray]:
+    """Return the exchange whose buckets are the occupied groups of tiles, and their numbers."""
+    numbers, counts = [], []
+    for at in range(store.shape[0]):
+        own, firsts = np.unique(store.read_field(at, "tiles") // group, return_index=True)
+        numbers.append(own)
+        counts.append(np.add.reduceat(store.read_field(at, "counts"), firsts))
+    occupied, buckets = np.unique(np.concatenate(numbers), return_inverse=True)
+    offsets, shape = np.cumsum([0, *map(len, counts)]), (len(counts), len(occupied))
+    return Exchange(sp.csr_array((np.concatenate(counts), buckets, offsets), shape)), occupied
