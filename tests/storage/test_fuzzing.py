@@ -31,8 +31,8 @@ from outcore.graphdef.reading import read_nodes
 from outcore.scheduling.disks import name_io_errors
 from outcore.storage.files.locate import locate
 from outcore.storage.formats.registry import open_data
-from outcore.storage.importing.run import load_entries, loaded_bytes
 from outcore.storage.source import Entries
+from outcore.storage.triplets.loading import load_entries, loaded_bytes
 
 TESTS = Path(__file__).parents[1]
 FILES, GRAPHS = TESTS / "scheduling/jobs/released", TESTS / "golden/graphs"

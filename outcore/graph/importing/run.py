@@ -25,13 +25,13 @@ from outcore.graph.importing.stages import (
     PartitionedEntries,
 )
 from outcore.storage.files.location import Location
-from outcore.storage.importing.sort import capacity_of, list_dtypes, regroup
-from outcore.storage.importing.spill import steps
 from outcore.storage.source import Entries, Triplets
 from outcore.storage.tiles import metadata
 from outcore.storage.tiles.layout import Fields, Layout
 from outcore.storage.tiles.packed import RecordStore
 from outcore.storage.tiles.store import TileStore
+from outcore.storage.triplets.sort import capacity_of, list_dtypes, regroup
+from outcore.storage.triplets.spill import steps
 
 # This makes the tiles of a stage that its store does not have yet.
 Fill = Callable[[Stage, TileStore], None]

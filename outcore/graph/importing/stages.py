@@ -19,9 +19,9 @@ from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import RecordStage, count_slab_bytes, declare_read, get_fields
 from outcore.graph.exchange.pieces import Exchange
 from outcore.graph.importing.grid import BLOCK_ROWS
-from outcore.storage.importing.sort import as_csr, list_dtypes, sort_batches, sorting_bytes, taken
 from outcore.storage.source import Block, Entries, Source, Triplets
 from outcore.storage.tiles.layout import Layout
+from outcore.storage.triplets.sort import as_csr, list_dtypes, sort_batches, sorting_bytes, taken
 
 # A piece is fetched in whole slabs, so those are small.
 _LEAST_SLAB_BYTES = 2**12

@@ -25,9 +25,9 @@ from outcore.graph.rewrite import rewrite
 from outcore.graph.sparsity import settle_sparsity
 from outcore.scheduling.workspace import Workspace
 from outcore.storage.formats.arrays import MemoryArray, hold_arrays
-from outcore.storage.importing.run import load_arrays, loaded_bytes
 from outcore.storage.source import Block, Entries, Source
 from outcore.storage.tiles.store import TileStore
+from outcore.storage.triplets.loading import load_arrays, loaded_bytes
 
 # A longer chain is cut, which bounds each task's temporaries and its depth of recursion.
 _DEEPEST_FUSION = 48

@@ -9,10 +9,10 @@ import numpy as np
 from outcore.base.dtypes import widen
 from outcore.storage.files.location import Location
 from outcore.storage.formats.exporting import entry_capacity, read_entries
-from outcore.storage.importing.sort import sort_on_disk
-from outcore.storage.importing.spill import Spill, steps
 from outcore.storage.source import Source
 from outcore.storage.tiles.sparse import index_dtype
+from outcore.storage.triplets.sort import sort_on_disk
+from outcore.storage.triplets.spill import Spill, steps
 
 _CHUNK = 2**18
 

@@ -13,9 +13,9 @@ from outcore.base.dtypes import as_dtype, widen
 from outcore.base.errors import FormatError
 from outcore.base.regions import Shape, meet, round_up, split
 from outcore.storage.files.location import Location
-from outcore.storage.importing.sort import taken
-from outcore.storage.importing.spill import steps
 from outcore.storage.source import Entries, Source, Triplets, check_matrix_shape
+from outcore.storage.triplets.sort import taken
+from outcore.storage.triplets.spill import steps
 
 Take = Callable[[int], np.ndarray]
 

@@ -9,9 +9,9 @@ import numpy as np
 from outcore.base.dtypes import widen
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.regions import Region, band, boxes, ceil_div, whole
-from outcore.storage.importing.sort import capacity_of
-from outcore.storage.importing.spill import steps
 from outcore.storage.source import Source, Triplets
+from outcore.storage.triplets.sort import capacity_of
+from outcore.storage.triplets.spill import steps
 
 
 def entry_capacity(source: Source, memory: int, target: str) -> int:

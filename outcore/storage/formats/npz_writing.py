@@ -13,10 +13,10 @@ from outcore.storage.files.location import Location
 from outcore.storage.formats.anndata import count_offsets
 from outcore.storage.formats.exporting import entry_capacity, read_entries
 from outcore.storage.formats.npy import npy_header
-from outcore.storage.importing.sort import sort_on_disk
-from outcore.storage.importing.spill import steps
 from outcore.storage.source import Source
 from outcore.storage.tiles.sparse import index_dtype
+from outcore.storage.triplets.sort import sort_on_disk
+from outcore.storage.triplets.spill import steps
 
 
 def write_sparse_npz(source: Source, path: Location, memory: int) -> None:

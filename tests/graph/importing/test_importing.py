@@ -9,8 +9,8 @@ from outcore.base.errors import BudgetError
 from outcore.base.pattern import MAX_SPARSE_EDGE
 from outcore.base.regions import split, whole
 from outcore.base.units import MiB
-from outcore.storage.importing.run import load_entries, loaded_bytes
 from outcore.storage.source import Entries, Triplets
+from outcore.storage.triplets.loading import load_entries, loaded_bytes
 
 
 class Listed(Entries):

@@ -11,7 +11,7 @@ from outcore.storage.formats.anndata import write_anndata_csr
 from outcore.storage.formats.arrays import MemoryArray, MemorySparse
 from outcore.storage.formats.matrix_market.write import write_matrix_market
 from outcore.storage.formats.registry import open_data
-from outcore.storage.importing.run import load_entries
+from outcore.storage.triplets.loading import load_entries
 
 
 def sample(dtype, shape=(60, 130)):

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from outcore.base.errors import FormatError, InputChangedError
 from outcore.storage.files.locate import locate
 from outcore.storage.formats.registry import open_data
-from outcore.storage.importing.run import load_entries
+from outcore.storage.triplets.loading import load_entries
 
 REAL = "%%MatrixMarket matrix coordinate real general\n"
 INTEGER = REAL.replace("real", "integer")

@@ -17,9 +17,9 @@ from outcore.base import errors
 from outcore.base.regions import Grid, boxes, index, whole
 from outcore.storage.files.locate import locate
 from outcore.storage.formats.registry import open_data
-from outcore.storage.importing.run import load_entries
 from outcore.storage.tiles import metadata
 from outcore.storage.tiles.layout import Layout
+from outcore.storage.triplets.loading import load_entries
 
 DENSE = np.random.default_rng(0).normal(size=(60, 46))
 MATRIX = sp.random_array((60, 46), density=0.6, rng=0, format="csr")

@@ -9,7 +9,7 @@ from helpers import DATA
 from outcore.base.regions import whole
 from outcore.storage.files.locate import locate
 from outcore.storage.formats.registry import open_data
-from outcore.storage.importing.run import load_entries
+from outcore.storage.triplets.loading import load_entries
 
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the public data files are absent")
 

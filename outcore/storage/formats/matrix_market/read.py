@@ -24,8 +24,8 @@ from outcore.storage.formats.matrix_market.header import (
     read_header,
 )
 from outcore.storage.formats.matrix_market.lines import Lines
-from outcore.storage.importing.sort import joined, taken
 from outcore.storage.source import DEFLATE_RATIO, Entries, Triplets
+from outcore.storage.triplets.sort import joined, taken
 
 # At worst a line of two characters becomes two triplets, with their temporaries.
 _BYTES_PER_CHARACTER = 80

@@ -17,9 +17,9 @@ from outcore.storage.formats.exporting import (
     read_dense_blocks,
     read_entries,
 )
-from outcore.storage.importing.sort import sort_on_disk
-from outcore.storage.importing.spill import steps
 from outcore.storage.source import Source, Triplets
+from outcore.storage.triplets.sort import sort_on_disk
+from outcore.storage.triplets.spill import steps
 
 _FIELDS = {"f": "real", "c": "complex"}
 _LINES_AT_ONCE = 8192

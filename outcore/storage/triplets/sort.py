@@ -1,4 +1,4 @@
-"""Putting triplets in row-major order with duplicates summed: in memory, or by merging on disk."""
+"""Putting triplets in row-major order with duplicates summed: in memory, or on disk to export."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import scipy.sparse as sp
 from outcore.base.errors import FormatError
 from outcore.base.integers import find_wrapped
 from outcore.base.regions import Shape
-from outcore.storage.importing.spill import Spill
 from outcore.storage.source import Triplets
 from outcore.storage.tiles.sparse import index_dtype
+from outcore.storage.triplets.spill import Spill
 
 _MOST_RUNS_MERGED = 64
 

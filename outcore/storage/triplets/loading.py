@@ -8,9 +8,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from outcore.base.units import KiB, MiB
-from outcore.storage.importing.sort import as_csr, sort_batches, sorting_bytes
 from outcore.storage.source import Entries
 from outcore.storage.tiles.sparse import index_dtype
+from outcore.storage.triplets.sort import as_csr, sort_batches, sorting_bytes
 
 
 def load_entries(entries: Entries) -> np.ndarray | sp.csr_array:

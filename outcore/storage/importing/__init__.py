@@ -1,1 +1,0 @@
-"""Turning files that cannot be read by region into tiles."""
