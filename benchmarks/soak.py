@@ -176,7 +176,8 @@ def drive(tensor, path, address):
     client = distributed.Client(address) if address else False
     if client:
         client.wait_for_workers(WORKERS)
-    oc.save(tensor, path, client=client, max_tile=64, threads=2, memory="1GiB", progress=False)
+    where = {"client": client, "threads": None if client else 2}
+    oc.save(tensor, path, max_tile=64, memory="1GiB", progress=False, **where)
 
 
 def value_at(path):

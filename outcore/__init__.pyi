@@ -18,6 +18,7 @@ from .api.linalg import (
     tril,
     triu,
 )
+from .api.options import RunOptions
 from .api.quantized import QuantizedTensor, dequantize, quantize, quantized_mul, requantize
 from .api.quantized_matmul import quantized_matmul
 from .api.running import Plan, compute, plan, save
@@ -74,6 +75,7 @@ __all__ = [
     "Plan",
     "QuantizedTensor",
     "Run",
+    "RunOptions",
     "Tensor",
     "__version__",
     "add_diagonal",

@@ -141,6 +141,8 @@ def SparseMatMul(
     array([[6.]], dtype=float32)
     """
     a, b = _convert_matrices("SparseMatMul", (FLOAT32, BFLOAT16), False, a=a, b=b)
+    if a.is_sparse or b.is_sparse:  # A graph's hints were written for dense operands.
+        a_is_sparse = b_is_sparse = False
     return linalg.sparse_matmul(a, b, transpose_a, transpose_b, a_is_sparse, b_is_sparse)
 
 

@@ -48,7 +48,7 @@ def without_checksums(trial):
 
 def counted(trial):
     """The first run on a fresh cluster, with its reads counted against the plan's."""
-    from outcore.api.conversion import new_session
+    from outcore.api.options import new_session
     from outcore.api.running import save_in, saving
 
     warm_cache(trial.folder)

@@ -35,7 +35,7 @@ def factor_on_s3(seconds, trial):
 
 
 def wait_for_first_task(trial):
-    from outcore.api.conversion import new_session
+    from outcore.api.options import new_session
     from outcore.api.running import save_in, saving
 
     def watch(progress):

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+_Self = TypeVar("_Self")
 
-def _delegate(function: Callable[..., Any], call: str, result: str) -> Callable[..., Any]:
+
+class _Method(Protocol):
+    """Tells type checkers that a method of a tensor gives a tensor."""
+
+    def __get__(self, tensor: _Self, owner: Any = None) -> Callable[..., _Self]: ...
+
+
+def _delegate(function: Callable[..., Any], call: str, result: str) -> _Method:
     def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
         return function(self, *arguments, **keywords)
 
@@ -20,7 +28,7 @@ def _delegate(function: Callable[..., Any], call: str, result: str) -> Callable[
 
 
 class ArrayMethods:
-    """A base of `Tensor`. The example of each method is given beside it."""
+    """A base of `Tensor`. Each method names NumPy's function, and an example with its result."""
 
     argmax = _delegate(np.argmax, "argmax(1)", "[1, 0]")
     argmin = _delegate(np.argmin, "argmin(1)", "[0, 1]")

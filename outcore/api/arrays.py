@@ -6,20 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
-from outcore.api.conversion import TensorLike, as_node, as_nodes, as_operand, to_user
-from outcore.api.locality import check_blockwise, check_pairwise, shape_sample
+from outcore.api.conversion import TensorLike, as_node, as_nodes
+from outcore.api.locality import check_pairwise, make_map_blocks, try_on
+from outcore.api.numpy_functions import values
 from outcore.api.tensor import Tensor
 from outcore.api.tracing import pull_back
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
-from outcore.base.sparse_arrays import from_user, is_sparse
 from outcore.graph.array import elementwise, rearrange
-from outcore.graph.array.custom import MapBlocks, Pairwise, make_up_arguments
-from outcore.graph.array.views import broadcast_shape, dense, normal_axes
+from outcore.graph.array.custom import Pairwise, make_up_arguments
+from outcore.graph.array.views import dense
 from outcore.graph.autodiff import gradients
-from outcore.graph.core.node import Node
 
 # Every block of `pairwise` reads all its parameters.
 _MOST_PARAMETERS = 2**20
@@ -31,8 +29,7 @@ def where(condition: TensorLike, x: TensorLike, y: TensorLike) -> Tensor:
     >>> oc.where([True, False], 1.0, [5.0, 6.0]).compute()
     array([1., 6.])
     """
-    branches = as_operand(x, "where"), as_operand(y, "where")
-    return Tensor(elementwise.where(as_node(condition, "where"), *branches))
+    return Tensor(values.where(condition, x, y)._node)
 
 
 def clip(x: TensorLike, min: TensorLike = None, max: TensorLike = None) -> Tensor:
@@ -41,18 +38,7 @@ def clip(x: TensorLike, min: TensorLike = None, max: TensorLike = None) -> Tenso
     >>> oc.clip([-2, 0, 2], -1, 1).compute()
     array([-1,  0,  1])
     """
-    result = as_node(x, "clip")
-    for limit, bound in ((np.maximum, min), (np.minimum, max)):
-        if type(bound) is int and result.dtype.kind in "iu":  # NumPy ignores one out of reach.
-            reach = np.iinfo(result.dtype)
-            bound = (
-                None
-                if (bound <= reach.min if limit is np.maximum else bound >= reach.max)
-                else bound
-            )
-        if bound is not None:
-            result = elementwise.ufunc(limit, result, as_operand(bound, "clip"))
-    return Tensor(result)
+    return Tensor(values.clip(x, min, max)._node)
 
 
 def relu(x: TensorLike) -> Tensor:
@@ -117,7 +103,7 @@ def pairwise(
             "what belongs to a point a column of the points"
         )
     if dtype is None:
-        dtype = np.asarray(_try_on(op, function, make_up_arguments(operands))).dtype
+        dtype = np.asarray(try_on(op, function, make_up_arguments(operands))).dtype
     dtype = as_dtype(dtype, op)
     check_pairwise(function, operands)
     return Tensor(Pairwise(function, left, right, dtype, tuple(given), derivative, pull_back))
@@ -140,40 +126,7 @@ def map_blocks(
     array([[1, 2],
            [3, 4]])
     """
-    if not tensors:
-        raise InvalidArgumentError("map_blocks: expected at least one tensor after the function")
-    operands = tuple(as_nodes("map_blocks", *tensors))
-    shape = broadcast_shape("map_blocks", *(each.shape for each in operands))
-    axes, sparse = normal_axes("map_blocks", whole_axes, len(shape)), False
-    if dtype is None or operands[0].sparse:
-        sample = _try_on(
-            "map_blocks", function, [_make_ones(each, axes, len(shape)) for each in operands]
-        )
-        sparse = from_user(sample, "map_blocks") is not None
-        dtype = dtype or (sample if sparse else np.asarray(sample)).dtype
-        check_blockwise(function, operands, axes)
-    kinds = tuple(each.sparse for each in operands)
-    return Tensor(MapBlocks(function, operands, as_dtype(dtype, "map_blocks"), axes, sparse, kinds))
-
-
-def _make_ones(x: Node, whole_axes: Sequence[int], ndim: int) -> Any:
-    block = np.ones(shape_sample(x, whole_axes, ndim, 2), x.dtype)
-    return to_user(sp.csr_array(block)) if x.sparse else block
-
-
-def _try_on(op: str, function: Callable[..., Any], samples: Sequence[Any]) -> Any:
-    if not callable(function):
-        raise UnsupportedError(f"{op}: the first argument is {function!r}; give a function")
-    try:
-        with np.errstate(all="ignore"):
-            return function(*samples)
-    except Exception as error:
-        advice = "or pass dtype= if it takes only real values"
-        if any(map(is_sparse, samples)):
-            advice = "or call .todense() on the input if it takes no sparse block"
-        raise InvalidArgumentError(
-            f"{op}: the function raised {error!r} on a small sample; mend it, {advice}"
-        ) from error
+    return Tensor(make_map_blocks(function, tensors, dtype, whole_axes))
 
 
 def grad(

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from itertools import product
+from typing import Any
 
-from outcore.api.tensor import Tensor
 from outcore.base.errors import FormatError
 from outcore.base.extras import require
+from outcore.graph.core.node import Node
 from outcore.storage.formats.labels import Labels
 from outcore.storage.formats.packing import CODING_NAMES
 
@@ -16,10 +17,9 @@ _MEANING = "units", "calendar"
 _ANGLE = re.compile(r"degrees?_?(north|east|N|E)?")  # CF allows all these spellings.
 
 
-def combine_by_coordinates(parts: Sequence[Tensor], names: Sequence[str]) -> Tensor:
-    """Order and join opened tensors as `xarray.open_mfdataset` does. `names` are their files."""
+def combine_by_coordinates(arrays: Sequence[Any], names: Sequence[str]) -> tuple[Node, Labels]:
+    """Order and join lazy DataArrays as `xarray.open_mfdataset` does. `names` are their files."""
     xarray = require("xarray", "netcdf", "Opening several files")
-    arrays = [each.to_xarray() for each in parts]
     try:
         for array, name in zip(arrays, names, strict=True):
             _check_alike(arrays[0], array, name)
@@ -34,18 +34,15 @@ def combine_by_coordinates(parts: Sequence[Tensor], names: Sequence[str]) -> Ten
         for dimension, labels in joined.indexes.items():
             if not labels.is_unique:
                 raise ValueError(f"{dimension} has {labels[labels.duplicated()][0]} twice")
-        if joined.size != sum(each.size for each in parts):
+        if joined.size != sum(each.size for each in arrays):
             raise ValueError("their coordinates do not tell them apart")
     except (ValueError, TypeError) as error:
         raise FormatError(
             f"open: {names[0]} and {len(names) - 1} more cannot be joined by their coordinates "
             f"({error}); open each, and join them with np.concatenate or np.stack"
         ) from None
-    tensor = Tensor(joined.data._node)
-    tensor._labels = Labels(
-        joined.coords.to_dataset().coords, joined.dims, arrays[0].name, joined.attrs
-    )
-    return tensor
+    coords = joined.coords.to_dataset().coords
+    return joined.data._node, Labels(coords, joined.dims, arrays[0].name, joined.attrs)
 
 
 def _check_alike(first: Labels, other: Labels, name: str) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from outcore.api.conversion import new_session, to_user
+from outcore.api.conversion import to_user
+from outcore.api.options import RunOptions, new_session
 from outcore.api.running import nodes_of
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import as_dtype
@@ -18,7 +19,9 @@ from outcore.scheduling.compiling import CompiledRun
 from outcore.storage.formats.arrays import Argument
 
 
-def compile(fn: Callable[..., Any], *examples: Any, **options: Any) -> Callable[..., Any]:
+def compile(
+    fn: Callable[..., Any], *examples: Any, **options: Unpack[RunOptions]
+) -> Callable[..., Any]:
     """Plan `fn` once, for small arguments with the shapes and dtypes of `examples`.
 
     `fn` is called once, with tensors, and returns a tensor or a tuple or list of them. Calling the

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -12,12 +12,12 @@ import numpy as np
 import scipy.sparse as sp
 
 from outcore.api.lazy_inputs import is_dask_array, unwrap_lazy
+from outcore.api.options import new_session  # noqa: F401
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, InvalidIndexError, UnsupportedError
 from outcore.base.redaction import without_secrets
 from outcore.base.regions import Shape
 from outcore.base.sparse_arrays import from_user, is_sparse, to_pydata
-from outcore.display.watching import start_session
 from outcore.graph.array.rearrange import concatenate
 from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Constant
@@ -25,8 +25,6 @@ from outcore.graph.core.node import Node
 from outcore.graph.origins import Detached
 from outcore.graph.selection.gaps import IdsWithGaps
 from outcore.scheduling.dask_export import find_exported
-from outcore.scheduling.options import resolve
-from outcore.scheduling.session import Session
 from outcore.storage.formats.arrays import MemoryArray, MemorySparse
 from outcore.storage.formats.dask import wrap_dask
 from outcore.storage.formats.flat import open_memmap
@@ -143,6 +141,11 @@ def as_integer(value: Any, op: str, what: str, least: int | None = None) -> int:
     return number
 
 
+def is_flag(value: object) -> bool:
+    """Whether this is a boolean. Newer versions of SciPy give one as an array with no axes."""
+    return isinstance(value[()] if isinstance(value, np.ndarray) else value, bool | np.bool_)
+
+
 def as_shape(sizes: Any, op: str, least: int = 0) -> Shape:
     """Check a shape, which may be given as one size."""
     sizes = sizes if np.iterable(sizes) else (sizes,)
@@ -152,8 +155,3 @@ def as_shape(sizes: Any, op: str, least: int = 0) -> Shape:
 def to_user(block: Block) -> Any:
     """A computed block as users get it: a NumPy array, or a pydata array if it is sparse."""
     return to_pydata(block) if sp.issparse(block) else block
-
-
-def new_session(op: str, given: Mapping[str, Any], also: tuple[str, ...] = ()) -> Session:
-    """Check the options `given` to `op`, which may `also` take others, and start a session."""
-    return start_session(resolve(op, given, also))

@@ -14,7 +14,7 @@ from outcore.scheduling.identity.snapshot import Snapshot
 
 
 class _LazyGraph(Mapping[Any, Any]):
-    """xarray asks for the graph at every step, only to see whether there is one."""
+    """A Dask graph that is built on first use, since xarray often only checks that one exists."""
 
     def __init__(self, owner: DaskCollection) -> None:
         self._owner = owner

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from outcore.api.conversion import TensorLike, as_integer, as_node, new_session
+from outcore.api.conversion import TensorLike, as_integer, as_node, is_flag
 from outcore.api.factor_error import estimate_error
 from outcore.api.factor_refinement import refine_solution
+from outcore.api.options import RunOptions, new_session
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import LINALG, check_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
@@ -32,7 +33,6 @@ from outcore.graph.linalg.cholesky.op import Cholesky, cho_inverse, logdet
 from outcore.graph.linalg.cholesky.sparse.op import SparseCholesky, SparsePart, SparseSweeps
 from outcore.graph.linalg.matrices import DiagonalMatrix
 from outcore.graph.linalg.solve import solve
-from outcore.graph.linalg.triangles import Form
 from outcore.graph.origins import Stored
 from outcore.scheduling import computing
 
@@ -81,19 +81,7 @@ def cho_factor(
     matrix = matrix if lower else elementwise.adjoint(matrix)
     check_dtype(op, "the matrix", matrix.dtype, LINALG)
     order = _check_ordering(ordering, matrix.shape[0])
-    return factor_matrix(op, matrix, "hermitian or lower", order, tolerance, bool(allow_singular))
-
-
-def factor_matrix(
-    op: str,
-    matrix: Node,
-    form: Form,
-    order: str | Node = "auto",
-    tolerance: float | None = None,
-    allow_singular: bool = False,
-) -> Factor:
-    """Return the right kind of factor for one square matrix, which must have that `form`."""
-    checks = choose_checks(op, matrix, form, allow_singular)
+    checks = choose_checks(op, matrix, "hermitian or lower", bool(allow_singular))
     if tolerance is not None:
         _check_tolerance(tolerance, matrix)
         if matrix.size and (isinstance(order, str) or find_points(matrix)):
@@ -126,6 +114,8 @@ def _check_tolerance(tolerance: Any, matrix: Node) -> None:
 def _check_ordering(ordering: Any, size: int) -> str | Node:
     if isinstance(ordering, str) and ordering in ("auto", "natural"):
         return ordering
+    if is_flag(ordering):  # SciPy has `lower` in this place.
+        raise InvalidArgumentError(f"cho_factor: ordering is {ordering}; write lower={ordering}")
     order = np.array(ordering)
     is_integral = order.shape == (size,) and (order.dtype.kind in "iu" or not size)
     if not is_integral or not np.array_equal(np.sort(order), np.arange(size)):
@@ -253,7 +243,7 @@ class Factor:
             )
         return self._matrix
 
-    def persist(self, **options: Any) -> Factor:
+    def persist(self, **options: Unpack[RunOptions]) -> Factor:
         """Factor into scratch, for use in several runs. The scratch goes when the result does.
 
         >>> f = oc.cho_factor(4 * np.eye(2)).persist()

@@ -66,5 +66,5 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
-    """Both are zero for a column that is solved exactly, which must then stay as it is."""
+    """Divide, taking 0 / 0 as 0, so that a column that is already solved stays as it is."""
     return a / np.where(b == 0, 1, b)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Unpack, cast
 
 import numpy as np
 
-from outcore.api.conversion import as_node, new_session
+from outcore.api.conversion import as_node
 from outcore.api.label_arrays import choose_label_dtype, gather_labels, group_in_memory
 from outcore.api.lazy_inputs import is_dask_array
+from outcore.api.options import RunOptions, new_session
 from outcore.api.segment_ids import SegmentIds
 from outcore.api.spellings import check_accents, check_spaces, check_whole_floats
 from outcore.api.tables import as_source, check_choice, open_labels
@@ -51,7 +52,7 @@ def group_ids(
     *,
     compare: str | None = None,
     blank_rows: str | None = None,
-    **options: Any,
+    **options: Unpack[RunOptions],
 ) -> tuple[Tensor, np.ndarray]:
     """Return `(ids, labels)`: a segment id for each row, and the sorted distinct labels.
 
@@ -77,9 +78,13 @@ def group_ids(
         if key is not None or isinstance(source, str | bytes | os.PathLike):
             reading = Reading(are_labels=True, blank_rows=blank_rows, compare=compare)
             return _group_table(source, key, reading, session)
+        if blank_rows is not None:
+            raise InvalidArgumentError("group_ids: a vector is no table; leave out blank_rows")
         if isinstance(source, Tensor | np.memmap) or is_dask_array(source):
             return _Grouping(session, _open_vector(source, session)).run(is_structured=False)
     ids, distinct = group_in_memory(source, keeps_order=compare != "text")
+    if distinct.dtype.kind == "T" and compare == "value":
+        raise InvalidArgumentError("group_ids: a vector's text is not parsed; leave out compare")
     if distinct.dtype.kind == "T" and compare != "text":
         check_accents(distinct, "the vector")
     return SegmentIds(constant(ids)), distinct
@@ -146,7 +151,7 @@ def _group_ranges(totals: np.ndarray, most: int) -> list[int]:
 
 
 class _Grouping:
-    """One call. Its sizes depend on what the labels turn out to be, so a pass may be repeated."""
+    """One call of `group_ids`. A pass is repeated with new sizes if the labels do not fit."""
 
     def __init__(self, session: Session, labels: Labels) -> None:
         self.session, self.labels, self.rows = session, labels, labels.shape[0]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from outcore.api.conversion import TensorLike, as_integer, as_node, as_nodes, as_operand
+from outcore.api.conversion import TensorLike, as_integer, as_node, as_nodes, as_operand, is_flag
 from outcore.api.factor import Factor
 from outcore.api.tensor import Tensor
 from outcore.base.errors import InvalidArgumentError
@@ -64,14 +64,21 @@ def sparse_matmul(
     """A product that skips zeros, of sparse operands or of dense ones that hold many.
 
     Each tile's density is measured, so the hints do not affect finite results. They say whose
-    zeros cancel a NaN or an infinity, as in TensorFlow, if both operands are dense. 16-bit floats
-    give float32. `sparse` fixes the kind of the result, as in `matmul`.
+    zeros cancel a NaN or an infinity, as in TensorFlow. A sparse operand's always do, so it is an
+    error to hint only a dense one beside it. 16-bit floats give float32. `sparse` fixes the kind of
+    the result, as in `matmul`.
 
     >>> a, b = np.array([[0.0, 2.0]]), np.array([[np.nan], [3.0]])
     >>> oc.sparse_matmul(a, b, a_is_sparse=True).compute()
     array([[6.]])
     """
     left, right = as_nodes("sparse_matmul", a, b)
+    if bool(a_is_sparse) == right.sparse != left.sparse == bool(b_is_sparse):
+        hinted, other = "ab" if a_is_sparse else "ba"
+        raise InvalidArgumentError(
+            f"sparse_matmul: only the zeros of {other} are skipped, since it is sparse and "
+            f"{hinted} is dense; leave out {hinted}_is_sparse (--{hinted}-is-sparse)"
+        )
     left, right = _transpose_if(left, transpose_a), _transpose_if(right, transpose_b)
     return Tensor(products.sparse_matmul(left, right, a_is_sparse, b_is_sparse, sparse))
 
@@ -102,17 +109,13 @@ def cholesky(
     """
     matrix = as_node(a, "cholesky")
     factor = factors.cholesky(
-        matrix if lower else _flip(matrix), allow_singular=bool(allow_singular)
+        matrix if lower else elementwise.adjoint(matrix), allow_singular=bool(allow_singular)
     )
-    return Tensor(factor if lower else _flip(factor))
+    return Tensor(factor if lower else elementwise.adjoint(factor))
 
 
 def _require_finite(op: str, x: Node, wanted: bool) -> Node:
     return elementwise.elementwise(elementwise.REQUIRE_FINITE, x, op=op) if wanted else x
-
-
-def _flip(x: Node) -> Node:
-    return elementwise.conjugate(matrix_transpose(x))
 
 
 def solve_triangular(
@@ -138,6 +141,10 @@ def solve_triangular(
     array([2., 1.])
     """
     matrix, rhs = as_nodes("solve_triangular", a, b)
+    if lower is not None and not is_flag(lower):  # SciPy has `trans` in this place.
+        raise InvalidArgumentError(
+            f"solve_triangular: lower is {lower!r}; give True or False, and give trans= by name"
+        )
     if trans not in _TRANS or (_TRANS[trans] != (False, False) and (transpose or adjoint)):
         raise InvalidArgumentError(
             f"solve_triangular: trans is {trans!r}; give 'N', 'T' or 'C', and then leave out "
@@ -182,16 +189,11 @@ def cho_solve(
 
 def _unpack_pair(op: str, factor: TensorLike) -> TensorLike:
     """Turn SciPy's `(factor, lower)` into a lower factor, and leave anything else as it is."""
-    if type(factor) is not tuple or len(factor) != 2 or not _is_flag(factor[1]):
+    if type(factor) is not tuple or len(factor) != 2 or not is_flag(factor[1]):
         return factor
     # SciPy leaves the matrix's own entries in the other triangle.
     stored = as_node(factor[0], op)
-    return Tensor(matrices.Tril(stored if factor[1] else _flip(stored)))
-
-
-def _is_flag(value: object) -> bool:
-    """Whether this is a boolean. Newer versions of SciPy give one as an array with no axes."""
-    return isinstance(value[()] if isinstance(value, np.ndarray) else value, bool | np.bool_)
+    return Tensor(matrices.Tril(stored if factor[1] else elementwise.adjoint(stored)))
 
 
 def cho_inverse(factor: TensorLike) -> Tensor:

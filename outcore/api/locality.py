@@ -13,9 +13,13 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from outcore.base.errors import InvalidArgumentError
+from outcore.api.conversion import TensorLike, as_nodes, to_user
+from outcore.base.dtypes import as_dtype
+from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import Shape
-from outcore.graph.array.custom import make_up_arguments, protect
+from outcore.base.sparse_arrays import from_user, is_sparse
+from outcore.graph.array.custom import MapBlocks, make_up_arguments, protect
+from outcore.graph.array.views import broadcast_shape, normal_axes
 from outcore.graph.core.node import Node
 
 Function = Callable[..., Any]
@@ -23,6 +27,47 @@ Function = Callable[..., Any]
 # A function may round in single precision inside, and differently for another shape.
 _LEAST_TOLERANCE = 1e-4
 _CUTS = slice(1, None), slice(None, -1)
+
+
+def make_map_blocks(
+    function: Function, tensors: Sequence[TensorLike], dtype: Any, whole_axes: int | Sequence[int]
+) -> Node:
+    """Return the node for `oc.map_blocks`. A trial finds its dtype, and whether it is sparse."""
+    if not tensors:
+        raise InvalidArgumentError("map_blocks: expected at least one tensor after the function")
+    operands = tuple(as_nodes("map_blocks", *tensors))
+    shape = broadcast_shape("map_blocks", *(each.shape for each in operands))
+    axes, sparse = normal_axes("map_blocks", whole_axes, len(shape)), False
+    if dtype is None or operands[0].sparse:
+        sample = try_on(
+            "map_blocks", function, [_make_ones(each, axes, len(shape)) for each in operands]
+        )
+        sparse = from_user(sample, "map_blocks") is not None
+        dtype = dtype or (sample if sparse else np.asarray(sample)).dtype
+        _check_blockwise(function, operands, axes)
+    kinds = tuple(each.sparse for each in operands)
+    return MapBlocks(function, operands, as_dtype(dtype, "map_blocks"), axes, sparse, kinds)
+
+
+def _make_ones(x: Node, whole_axes: Sequence[int], ndim: int) -> Any:
+    block = np.ones(_shape_sample(x, whole_axes, ndim, 2), x.dtype)
+    return to_user(sp.csr_array(block)) if x.sparse else block
+
+
+def try_on(op: str, function: Function, samples: Sequence[Any]) -> Any:
+    """Call `function` on made-up samples, and turn whatever it raises into advice."""
+    if not callable(function):
+        raise UnsupportedError(f"{op}: the first argument is {function!r}; give a function")
+    try:
+        with np.errstate(all="ignore"):
+            return function(*samples)
+    except Exception as error:
+        advice = "or pass dtype= if it takes only real values"
+        if any(map(is_sparse, samples)):
+            advice = "or call .todense() on the input if it takes no sparse block"
+        raise InvalidArgumentError(
+            f"{op}: the function raised {error!r} on a small sample; fix it, {advice}"
+        ) from error
 
 
 def check_pairwise(function: Function, operands: Sequence[Node]) -> None:
@@ -47,12 +92,12 @@ def check_pairwise(function: Function, operands: Sequence[Node]) -> None:
         )
 
 
-def check_blockwise(
+def _check_blockwise(
     function: Function, operands: Sequence[Node], whole_axes: Sequence[int]
 ) -> None:
     """Raise if a value depends on where a block is cut along an axis that is not whole."""
     rng, ndim = np.random.default_rng(0), max(x.ndim for x in operands)
-    blocks = [_draw(rng, shape_sample(x, whole_axes, ndim, 3), x.dtype) for x in operands]
+    blocks = [_draw(rng, _shape_sample(x, whole_axes, ndim, 3), x.dtype) for x in operands]
 
     def cut(block: np.ndarray, part: slice) -> np.ndarray:
         sizes = enumerate(block.shape, ndim - block.ndim)
@@ -78,7 +123,7 @@ def check_blockwise(
         )
 
 
-def shape_sample(x: Node, whole_axes: Sequence[int], ndim: int, edge: int) -> Shape:
+def _shape_sample(x: Node, whole_axes: Sequence[int], ndim: int, edge: int) -> Shape:
     """Return the shape of a small block of `x`, which keeps whole axes unless they are long."""
     sizes = enumerate(x.shape, ndim - x.ndim)
     return tuple(n if a in whole_axes and n <= 2**20 else min(n, edge) for a, n in sizes)

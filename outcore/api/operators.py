@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from outcore.api.conversion import new_session
+from outcore.api.options import new_session
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array.elementwise import adjoint
@@ -21,7 +21,7 @@ _MOST_PLANS = 8
 
 
 class Operator:
-    """Holds one settled copy of the matrix, and a plan for each kind of argument."""
+    """Computes the matrix once, and keeps a planned product for each shape and dtype of vector."""
 
     def __init__(self, matrix: Node) -> None:
         self._matrix = matrix

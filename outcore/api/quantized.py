@@ -5,12 +5,13 @@ from __future__ import annotations
 import base64
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 
 from outcore.api import ranges
-from outcore.api.conversion import TensorLike, as_key, as_node, new_session
+from outcore.api.conversion import TensorLike, as_key, as_node
+from outcore.api.options import RunOptions, new_session
 from outcore.api.ranges import Grouping, as_bound
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import QUANTIZED, REAL, as_dtype, check_dtype
@@ -122,7 +123,7 @@ class QuantizedTensor(Tensor):
     def __mul__(self, other: Any) -> Any:
         return quantized_mul(self, other)
 
-    def persist(self, **options: Any) -> Self:
+    def persist(self, **options: Unpack[RunOptions]) -> Self:
         """As `Tensor.persist`, range included.
 
         >>> float(oc.quantize([0.0, 2.0]).persist().max_range)
@@ -238,6 +239,10 @@ def quantize(
     is_symmetric = mode is None and axis is not None and codes.kind == "i"
     mode = ("SCALED" if is_symmetric else "MIN_FIRST") if mode is None else mode
     narrow_range = is_symmetric if narrow_range is None else bool(narrow_range)
+    if narrow_range and (mode != "SCALED" or codes.kind != "i"):
+        raise InvalidArgumentError(
+            'quantize: narrow_range needs mode="SCALED" and a signed dtype; give those, or omit it'
+        )
     options = {"mode": mode, "round_mode": round_mode, "narrow_range": narrow_range}
     width = 0 if ensure_minimum_range is None else ensure_minimum_range
     if not isinstance(width, numbers.Real) or not 0 <= float(width) < np.inf:

@@ -86,13 +86,13 @@ def make_refusal(what: str) -> UnsupportedError:
 
 
 def transpose_ranges(grouping: Grouping, bounds: Sequence[Node], order: Sequence[int]) -> Moved:
-    """Follow a transpose that puts the axes in `order`."""
+    """Return the ranges' axis, block size and bounds after the axes are put in `order`."""
     moved = [transpose(each, order) for each in bounds] if grouping.block_size else bounds
     return list(order).index(grouping.axis or 0), grouping.block_size, moved
 
 
 def reshape_ranges(grouping: Grouping, bounds: Sequence[Node], shape: Shape) -> Moved:
-    """Follow a reshape that leaves the axis of the ranges whole, or drops it if its size is 1."""
+    """As `transpose_ranges`, for a reshape that keeps the ranges' axis, or drops one of size 1."""
     old, axis, block_size = grouping
     assert axis is not None
     for at, size in enumerate(shape):
@@ -107,7 +107,7 @@ def reshape_ranges(grouping: Grouping, bounds: Sequence[Node], shape: Shape) -> 
 
 
 def select_ranges(grouping: Grouping, bounds: Sequence[Node], items: list[Any]) -> Moved:
-    """Follow an index expression that is known to suit the tensor."""
+    """As `transpose_ranges`, for an index expression that is known to be valid."""
     shape, axis, block_size = grouping
     assert axis is not None
     if any(isinstance(item, np.ndarray) and item.ndim > 1 for item in items):
@@ -130,7 +130,7 @@ def select_ranges(grouping: Grouping, bounds: Sequence[Node], items: list[Any]) 
 
 
 def _select_blocks(item: Any, size: int, block_size: int) -> tuple[Any, int]:
-    """Return the index into the blocks, and their new size. Elements of cut blocks stand alone."""
+    """Return the index into the blocks, and their new size. If it cuts a block, that size is 1."""
     if block_size == 1:
         return item, 1
     if isinstance(item, slice):

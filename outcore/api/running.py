@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar, Unpack, overload
 
-from outcore.api.conversion import TensorLike, as_node, new_session, to_user
+from outcore.api.conversion import TensorLike, as_node, to_user
 from outcore.api.data_arrays import as_labelled
 from outcore.api.destinations import describe_destination
 from outcore.api.factor import Factor
 from outcore.api.factor_stores import describe_output, open_factor
+from outcore.api.options import RunOptions, new_session
 from outcore.api.quantized import QuantizedTensor, with_stored_range
 from outcore.api.tables import reopen_table
 from outcore.api.tensor import Tensor
@@ -28,6 +29,8 @@ from outcore.scheduling.session import Session
 from outcore.storage.files.locate import locate
 from outcore.storage.files.location import Location
 from outcore.storage.source import Data
+
+_Kind = TypeVar("_Kind", bound=Factor | QuantizedTensor)
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,7 +57,7 @@ def nodes_of(op: str, tensors: Sequence[TensorLike]) -> list[Node]:
     return [each._node if isinstance(each, Tensor) else as_node(each, op) for each in tensors]
 
 
-def compute(*tensors: TensorLike, **options: Any) -> tuple[Any, ...]:
+def compute(*tensors: TensorLike, **options: Unpack[RunOptions]) -> tuple[Any, ...]:
     """Return the tensors' values, from one run in which shared work is done once.
 
     Every run takes these options, which can also be set under `outcore.*` in Dask's config:
@@ -65,52 +68,36 @@ def compute(*tensors: TensorLike, **options: Any) -> tuple[Any, ...]:
     - `scratch`: the folder or URL for intermediates, and `storage_options` for URLs.
     - `progress`: whether to show progress; by default, once a run has taken a moment.
     - `report`: a file to which planned and measured figures are written, as JSON or as .html.
-    - `threads`: how many tasks run at once without a cluster; by default one a core.
+    - `threads`: how many tasks run at once; by default one a core. It is an error on a cluster.
     - `patience`: how long to wait for a cluster that does no work; by default two minutes.
     - `max_tile`, a cap on a tile's edge, and `sparse_kernel`, "compiled" or "pydata".
 
-    Tensors in dicts, lists and tuples are computed in their places. A list of tensors that have
-    one shape stands for their stack, here as in every op, and so gives one array.
+    Tensors in dicts, lists and tuples are computed in their places, and other items stay as they
+    are. To get one array from several tensors, join them with `np.stack` first.
 
     >>> factor = oc.cholesky([[4.0]])
     >>> oc.compute(factor, factor + 1, memory="64MiB")
     (array([[2.]]), array([[3.]]))
     """
     leaves: list[TensorLike] = []
-    rebuild = _unpack(tuple(tensors), leaves, is_stacked=True)
-    return rebuild(compute_in(new_session("compute", options), leaves))
+    places = [_unpack(each, leaves, is_argument=True) for each in tensors]
+    values = compute_in(new_session("compute", options), leaves)
+    return tuple(rebuild(values) for rebuild in places)
 
 
-def _unpack(value: Any, leaves: list[Any], is_stacked: bool) -> Callable[[Sequence[Any]], Any]:
-    """Add the tensors in nested containers to `leaves`, and return what puts their values back."""
+def _unpack(value: Any, leaves: list[Any], is_argument: bool) -> Callable[[Sequence[Any]], Any]:
+    """Add the tensors in `value` to `leaves`, and return what puts their values in their places."""
     if isinstance(value, dict):
-        named = {name: _unpack_item(item, leaves, False) for name, item in value.items()}
+        named = {name: _unpack(item, leaves, False) for name, item in value.items()}
         return lambda values: {name: rebuild(values) for name, rebuild in named.items()}
-    items = [_unpack_item(item, leaves, is_stacked) for item in value]
-    kind = getattr(value, "_make", list if isinstance(value, list) else tuple)
-    return lambda values: kind(rebuild(values) for rebuild in items)
-
-
-def _unpack_item(item: Any, leaves: list[Any], is_stacked: bool) -> Callable[[Sequence[Any]], Any]:
-    """An argument that can be one array is computed as one. Nested items keep their form."""
-    is_container = isinstance(item, dict | list | tuple)
-    is_stacked = is_stacked and not hasattr(item, "_fields")  # A named tuple is a record.
-    if is_container and (not is_stacked or _find_stacked_shape(item) is None):
-        return _unpack(item, leaves, is_stacked=False)
-    if not is_stacked and not isinstance(item, Tensor):
-        return lambda values: item
-    leaves.append(item)
+    if isinstance(value, list | tuple):
+        items = [_unpack(item, leaves, False) for item in value]
+        kind = getattr(value, "_make", list if isinstance(value, list) else tuple)
+        return lambda values: kind(rebuild(values) for rebuild in items)
+    if not is_argument and not isinstance(value, Tensor | Factor):
+        return lambda values: value
+    leaves.append(value)
     return itemgetter(len(leaves) - 1)
-
-
-def _find_stacked_shape(value: Any) -> tuple[int, ...] | None:
-    """Return the shape of nested lists as one array, or None if they are not regular."""
-    if isinstance(value, dict | str) or value is None:
-        return None
-    if not isinstance(value, list | tuple):
-        return tuple(getattr(value, "shape", ()))
-    shapes = set(map(_find_stacked_shape, value)) or {()}
-    return None if len(shapes) > 1 or (shape := shapes.pop()) is None else (len(value), *shape)
 
 
 def compute_in(session: Session, tensors: Sequence[TensorLike]) -> tuple[Any, ...]:
@@ -118,22 +105,44 @@ def compute_in(session: Session, tensors: Sequence[TensorLike]) -> tuple[Any, ..
     return tuple(map(to_user, computing.compute(session, nodes_of("compute", tensors))))
 
 
-def plan(*tensors: TensorLike, **options: Any) -> Plan:
+def plan(*tensors: TensorLike, workers: int | None = None, **options: Unpack[RunOptions]) -> Plan:
     """Return the plan for saving the tensors. `compute` needs room for the results besides.
 
-    It takes the options of `compute`, and `workers` and `threads` for a cluster that is not there.
+    The arguments are those of `compute`, and describe the run, so not even its `report` is written.
+    With `workers`, it is for a cluster that is not there, of that many workers with `threads` each.
 
     >>> oc.plan(oc.eye(1000) + 1).bytes_written >= 8_000_000
     True
     """
-    session = new_session("plan", options, also=("workers",))
+    session = new_session("plan", {**options, "workers": workers}, also=("workers",))
     leaves: list[TensorLike] = []
-    _unpack(tensors, leaves, is_stacked=True)
+    for each in tensors:
+        _unpack(each, leaves, is_argument=True)
     if not leaves:
         raise InvalidArgumentError("plan: expected at least one tensor")
     return Plan(**vars(computing.plan(session, nodes_of("plan", leaves))))
 
 
+class SaveOptions(RunOptions, total=False):
+    """The keywords of `save`, which says what each means."""
+
+    format: str | None
+    key: str | Sequence[str] | None
+    dims: Sequence[str] | None
+    coords: Any
+    attrs: Mapping[str, Any] | None
+    obs: Any
+    var: Any
+
+
+@overload
+def save(
+    tensor: _Kind, path: Any, overwrite: bool = ..., **options: Unpack[SaveOptions]
+) -> _Kind: ...
+@overload
+def save(
+    tensor: TensorLike, path: Any, overwrite: bool = ..., **options: Unpack[SaveOptions]
+) -> Tensor: ...
 def save(
     tensor: TensorLike,
     path: Any,
@@ -146,8 +155,8 @@ def save(
     attrs: Mapping[str, Any] | None = None,
     obs: Any = None,
     var: Any = None,
-    **options: Any,
-) -> Tensor | Any:
+    **options: Unpack[RunOptions],
+) -> Tensor | Factor:
     """Compute `tensor` into a file, and return it opened. After a crash, the same call resumes.
 
     The name chooses the format: .npy, .bin (no header), .mtx, .mtx.gz, sparse .npz, or else Zarr.
@@ -163,8 +172,8 @@ def save(
     A name that ends in .parquet, .csv or .tsv gives a table. `key` then names the tensor's columns,
     and `coords` maps the names of other columns to their labels, or to what `group_ids` returned.
 
-    Nothing appears at `path` until it is complete. Repeating a finished job does nothing, or mends
-    the tiles that are damaged. `overwrite` makes it again, and is needed to replace anything else.
+    Nothing appears at `path` until it is complete. Repeating a finished job does nothing, or
+    repairs damaged tiles. `overwrite` makes it again, and is needed to replace anything else.
     A job that uses something whose changes cannot be seen runs again each time, with a warning. A
     save that would cost another program its data, or leave that unreadable, is refused.
 
@@ -226,7 +235,7 @@ def _describe_job(
     return Saving(session, root, output, overwrite, notes)
 
 
-def save_in(job: Saving) -> Tensor | Any:
+def save_in(job: Saving) -> Any:
     """Run a job, and return its result opened."""
     job.run()
     output = job.output

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 from outcore.api.tensor import Tensor
 
@@ -12,6 +12,6 @@ class SegmentIds(Tensor):
 
     _marks_missing = True
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
+    def astype(self, dtype: Any, *, copy: bool = True) -> Self:
         converted = super().astype(dtype)
         return self._over(converted._node) if converted.dtype.kind == "i" else converted

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
 
 from outcore.api.combining import combine_by_coordinates
 from outcore.api.conversion import TensorLike, as_integer, as_node, as_shape
+from outcore.api.factor import Factor
 from outcore.api.factor_stores import open_factor
-from outcore.api.quantized import with_stored_range
+from outcore.api.quantized import QuantizedTensor, with_stored_range
 from outcore.api.tables import open_columns
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import QUANTIZED, as_dtype
@@ -24,6 +25,9 @@ from outcore.storage.formats import tensorflow_package
 from outcore.storage.formats.npy import open_flat
 from outcore.storage.formats.registry import open_data
 from outcore.storage.formats.tables.files import is_table
+from outcore.storage.source import Data
+
+_Kind = TypeVar("_Kind", bound=Tensor | Factor)
 
 
 def asarray(x: TensorLike, dtype: Any = None) -> Tensor:
@@ -38,20 +42,35 @@ def asarray(x: TensorLike, dtype: Any = None) -> Tensor:
     return tensor if dtype is None else tensor.astype(dtype)
 
 
+class _OpenOptions(TypedDict, total=False):
+    decode: bool | None
+    blank_rows: str | None
+    exact: bool
+    storage_options: Mapping[str, Any] | None
+
+
+@overload
+def open(path: Any, key: Any = ..., **options: Unpack[_OpenOptions]) -> Tensor: ...
+@overload
+def open(
+    path: Any, key: Any = ..., *, kind: type[_Kind], **options: Unpack[_OpenOptions]
+) -> _Kind: ...
 def open(
     path: Any,
     key: Any = None,
     *,
+    kind: type | None = None,
     decode: bool | None = None,
     blank_rows: str | None = None,
     exact: bool = True,
     storage_options: Mapping[str, Any] | None = None,
-) -> Tensor | Any:
+) -> Tensor | Factor:
     """Open Zarr, .npy, Matrix Market, .npz, HDF5, AnnData, NetCDF, MATLAB or safetensors data.
 
     Only metadata is read. `key` names one array among several, and `path` may be an fsspec URL.
-    A list of paths, or a pattern such as "sst/*.nc", is joined along the files' coordinates. A
-    saved `Factor` opens as a `Factor`.
+    A list of paths, or a pattern such as "sst/*.nc", is joined along the files' coordinates.
+    A saved `Factor` or `QuantizedTensor` opens as one. Give its class as `kind` to tell an editor
+    so, and to make anything else an error.
 
     In a Parquet, CSV or TSV table, `key` is a column, or a list of columns for a matrix. A folder,
     a list or a pattern gives the files' rows in turn. Text is imported at once, into scratch. A
@@ -67,20 +86,36 @@ def open(
     """
     if decode not in (None, True, False):
         raise InvalidArgumentError(f"open: decode is {decode!r}; give True or False")
+    if kind not in (None, Tensor, QuantizedTensor, Factor):
+        raise InvalidArgumentError(f"open: kind is {kind!r}; give oc.Factor or a class of tensor")
     with name_io_errors():
         locations = locate_all(path, storage_options, "open")
         if is_table(locations, key):
             options = resolve("open", {"storage_options": storage_options, "client": False})
             columns = open_columns(path, key, bool(decode), options, blank_rows, exact)
-            return Tensor(Constant(columns))
-        data, *others = [open_data(each, key, decode) for each in locations]
-        data.searched = locate_given(path, storage_options)
-        if others:
-            parts = [Tensor(Constant(each)) for each in (data, *others)]
-            return combine_by_coordinates(parts, list(map(str, locations)))
-    if "factor" in data.notes:
-        return open_factor(Constant(data))
-    return with_stored_range(Constant(data), data.notes)
+            opened: Tensor | Factor = Tensor(Constant(columns))
+        elif blank_rows is not None:
+            raise InvalidArgumentError(f"open: {locations[0]} is no table; leave out blank_rows")
+        else:
+            arrays = [open_data(each, key, decode) for each in locations]
+            arrays[0].searched = locate_given(path, storage_options)
+            opened = _wrap_arrays(arrays, list(map(str, locations)))
+    if kind and not isinstance(opened, kind):
+        raise InvalidArgumentError(
+            f"open: {locations[0]} holds no {kind.__name__}; check the path, or leave out kind"
+        )
+    return opened
+
+
+def _wrap_arrays(arrays: Sequence[Data], names: Sequence[str]) -> Tensor | Factor:
+    if len(arrays) > 1:
+        parts = [Tensor(Constant(each)).to_xarray() for each in arrays]
+        node, labels = combine_by_coordinates(parts, names)
+        tensor = Tensor(node)
+        tensor._labels = labels
+        return tensor
+    stored, notes = Constant(arrays[0]), arrays[0].notes
+    return open_factor(stored) if "factor" in notes else with_stored_range(stored, notes)
 
 
 def immutable_const(

@@ -45,7 +45,7 @@ def _check(
     simplify: Callable[[str], str],
     remedy: str,
 ) -> None:
-    """Only the labels that `simplify` changes are held, and they are usually few."""
+    """Raise if two labels are equal after `simplify`. `select` finds those that it may change."""
     pieces = [labels[at : at + _PIECE_LABELS] for at in range(0, len(labels), _PIECE_LABELS)]
     changed: dict[str, str] = {}
     for is_first_pass in (True, False):

@@ -4,42 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 import scipy.sparse as sp
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from outcore.api.array_methods import ArrayMethods
-from outcore.api.conversion import as_key, as_shape, new_session, to_user
+from outcore.api.conversion import to_user
 from outcore.api.dask_collection import DaskCollection
+from outcore.api.expression import Expression
+from outcore.api.locality import make_map_blocks
+from outcore.api.numpy_functions.dispatch import call_function, call_ufunc
 from outcore.api.operators import Operator
+from outcore.api.options import RunOptions, new_session
 from outcore.api.xarray_manager import NoticingXarray
-from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.extras import require
 from outcore.base.units import MiB, format_bytes
 from outcore.display import tensor_view
-from outcore.graph.array import elementwise, rearrange, statistics, views
-from outcore.graph.array.reduce import reduce
 from outcore.graph.core.node import Leaf, Node, ancestors
 from outcore.graph.origins import Stored, label_node
-from outcore.graph.selection.keys import select
-from outcore.kernels.reductions import declared as reductions
 from outcore.scheduling import computing, dask_export
 from outcore.storage.formats.labels import Labels, read_attributes, read_labels
 from outcore.storage.source import Data
 
-Axis = int | Sequence[int] | None
-
 # Other libraries call `np.asarray` on whatever they are given, which must not load huge data.
 _LARGEST_IMPLICIT = 256 * MiB
-# numpy_functions fills this when the package is imported, as it needs Tensor and every op.
-NUMPY_HANDLERS: dict[str, Callable[..., Any]] = {}
 _CACHES = "_export", "_operator"
 
 
-class Tensor(NDArrayOperatorsMixin, ArrayMethods, DaskCollection):
+class Tensor(Expression, ArrayMethods, DaskCollection):
     """A lazy, immutable array. Nothing is read or computed before `compute` or `oc.save`.
 
     Tensors come from `oc.asarray`, `oc.open` and the ops. They take NumPy's operators, ufuncs and
@@ -57,13 +51,8 @@ class Tensor(NDArrayOperatorsMixin, ArrayMethods, DaskCollection):
             raise UnsupportedError("a Tensor is not made directly; use oc.asarray or oc.open")
         self._node = node
 
-    def _as_operand(self, op: str) -> Node:
-        """The node for `op` to compute with. A quantized tensor refuses."""
-        return self._node
-
-    def _over(self, node: Node) -> Self:
-        """A tensor of this kind over the same elements, or some of them."""
-        return type(self)(node)
+    def _plain(self, node: Node) -> Tensor:
+        return Tensor(node)
 
     def _stored_as(self, data: Data) -> Self:
         """A tensor that reads this one's value from `data`, and through which gradients flow."""
@@ -80,32 +69,6 @@ class Tensor(NDArrayOperatorsMixin, ArrayMethods, DaskCollection):
         label_node(self._node, label)
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self._node.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self._node.dtype
-
-    @property
-    def ndim(self) -> int:
-        return self._node.ndim
-
-    @property
-    def size(self) -> int:
-        return self._node.size
-
-    @property
-    def nbytes(self) -> int:
-        """The size as a dense array."""
-        return self.size * self.dtype.itemsize
-
-    @property
-    def is_sparse(self) -> bool:
-        """Whether zeros are left out. A product that `sparse=` does not pin may turn out dense."""
-        return self._node.sparse
-
-    @property
     def attrs(self) -> dict[str, Any]:
         """A copy of the attributes in the file that this was opened from. Ops do not keep them."""
         if self._labels is not None:
@@ -118,7 +81,7 @@ class Tensor(NDArrayOperatorsMixin, ArrayMethods, DaskCollection):
     def _repr_html_(self) -> str:
         return tensor_view.tensor_html(type(self).__name__, self._node)
 
-    def compute(self, **options: Any) -> Any:
+    def compute(self, **options: Unpack[RunOptions]) -> Any:
         """The value, as a NumPy array or a pydata/sparse one. See `oc.compute` for the options.
 
         >>> oc.eye(2).compute(memory="64MiB")
@@ -127,7 +90,7 @@ class Tensor(NDArrayOperatorsMixin, ArrayMethods, DaskCollection):
         """
         return to_user(computing.compute(new_session("compute", options), [self._node])[0])
 
-    def persist(self, **options: Any) -> Self:
+    def persist(self, **options: Unpack[RunOptions]) -> Self:
         """Compute into scratch, for use in several runs. The scratch goes when the tensor does.
 
         `oc.grad` flows through the result for as long as that is in use.
@@ -139,15 +102,17 @@ class Tensor(NDArrayOperatorsMixin, ArrayMethods, DaskCollection):
         (store,) = computing.persist(new_session("persist", options), [self._node])
         return self._stored_as(store)
 
-    def to_dask(self, **options: Any) -> Any:
+    def to_dask(self, **options: Unpack[RunOptions]) -> Any:
         """A lazy Dask array. Its graph holds this tensor's tasks, and no data is gathered.
 
         >>> float(oc.cholesky(4 * oc.eye(3)).to_dask().sum().compute())
         6.0
         """
+        if options.get("report"):
+            raise InvalidArgumentError("to_dask: Dask runs the tasks, so leave out report")
         return dask_export.to_dask(new_session("to_dask", options), self._node)
 
-    def to_scipy(self, **options: Any) -> Any:
+    def to_scipy(self, **options: Unpack[RunOptions]) -> Any:
         """Compute a matrix into SciPy's `csr_array`. The options are those of `compute`.
 
         >>> oc.eye(3, sparse=True).to_scipy().nnz
@@ -176,7 +141,7 @@ class Tensor(NDArrayOperatorsMixin, ArrayMethods, DaskCollection):
     def matvec(self, vector: Any) -> np.ndarray:
         """`self @ vector`, computed now. With this, `scipy.sparse.linalg` takes a tensor.
 
-        The first call settles the matrix and plans the product, as `oc.compile` does. The options
+        The first call computes the matrix and plans the product, as `oc.compile` does. The options
         come from Dask's config.
 
         >>> oc.asarray([[1, 2], [3, 4]]).matvec([1, 1])
@@ -208,15 +173,21 @@ class Tensor(NDArrayOperatorsMixin, ArrayMethods, DaskCollection):
         """
         return self._operator.multiply("rmatmat", columns, True)
 
-    def map_blocks(self, function: Callable[..., Any], **keywords: Any) -> Tensor:
+    def map_blocks(
+        self,
+        function: Callable[..., Any],
+        *,
+        dtype: Any = None,
+        whole_axes: int | Sequence[int] = (),
+    ) -> Tensor:
         """`oc.map_blocks` of this tensor.
 
         >>> oc.asarray([2, 1]).map_blocks(np.sort, whole_axes=0).compute()
         array([1, 2])
         """
-        return NUMPY_HANDLERS["map_blocks"](function, self, **keywords)
+        return Tensor(make_map_blocks(function, [self], dtype, whole_axes))
 
-    def plot(self, ax: Any = None, *, size: int = 400, **options: Any) -> Any:
+    def plot(self, ax: Any = None, *, size: int = 400, **options: Unpack[RunOptions]) -> Any:
         """Draw a matrix of any size as a heat map or, if sparse, its pattern. Returns the axes.
 
         Each of the picture's at most `size` by `size` cells stands for a block of elements.
@@ -229,6 +200,8 @@ class Tensor(NDArrayOperatorsMixin, ArrayMethods, DaskCollection):
         return plot(new_session("plot", options), self._node, ax, size)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise InvalidArgumentError("a tensor has no array to share; leave out copy=False")
         if self.is_sparse:
             raise UnsupportedError("a sparse tensor is not made dense silently; call .todense()")
         if self.nbytes > _LARGEST_IMPLICIT:
@@ -285,15 +258,12 @@ class Tensor(NDArrayOperatorsMixin, ArrayMethods, DaskCollection):
     def __iter__(self) -> Iterator[Self]:
         return (self[row] for row in range(len(self)))
 
-    def __getitem__(self, key: Any) -> Self:
-        return self._over(select(self._node, as_key(key)))
-
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        return NUMPY_HANDLERS["ufunc"](ufunc, method, inputs, keywords)
+        return _as_tensors(call_ufunc(ufunc, method, inputs, keywords))
 
     @partial(NoticingXarray, DaskCollection)
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        return NUMPY_HANDLERS["function"](function, arguments, keywords)
+        return _as_tensors(call_function(function, arguments, keywords))
 
     def _rebind(self, other: Any) -> Any:
         return NotImplemented  # Python then runs `t += x` as `t = t + x`.
@@ -301,148 +271,9 @@ class Tensor(NDArrayOperatorsMixin, ArrayMethods, DaskCollection):
     __iadd__ = __isub__ = __imul__ = __imatmul__ = __itruediv__ = __ifloordiv__ = _rebind
     __imod__ = __ipow__ = __ilshift__ = __irshift__ = __iand__ = __ixor__ = __ior__ = _rebind
 
-    @property
-    def T(self) -> Self:
-        return self.transpose()
 
-    @property
-    def mT(self) -> Self:
-        """Each matrix of a batch, transposed."""
-        return self._over(views.matrix_transpose(self._node))
-
-    def transpose(self, *axes: Any) -> Self:
-        """As in NumPy.
-
-        >>> oc.asarray(np.ones((2, 3, 4))).transpose(1, 0, 2).shape
-        (3, 2, 4)
-        """
-        order: Any = (
-            axes[0] if len(axes) == 1 and (axes[0] is None or np.iterable(axes[0])) else axes
-        )
-        return self._over(views.transpose(self._node, order if axes else None))
-
-    def reshape(self, *shape: Any) -> Self:
-        """As in NumPy, in C order. A reduction or a save reads it with no copy.
-
-        >>> oc.eye(2).reshape(-1).compute()
-        array([1., 0., 0., 1.])
-        """
-        sizes = as_shape(shape[0] if len(shape) == 1 else shape, "reshape", least=-1)
-        return self._over(rearrange.reshape(self._node, sizes))
-
-    def todense(self) -> Self:
-        """The same values with the zeros filled in, a tile at a time.
-
-        >>> oc.eye(2, sparse=True).todense().is_sparse
-        False
-        """
-        return self._over(views.dense(self._node))
-
-    def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
-        """As in NumPy; `"bfloat16"` is a dtype too.
-
-        >>> oc.eye(2).astype("bfloat16").dtype.name
-        'bfloat16'
-        """
-        return Tensor(elementwise.cast(self._as_operand("astype"), as_dtype(dtype, "astype")))
-
-    def conj(self) -> Tensor:
-        """As in NumPy.
-
-        >>> oc.asarray(1j).conj().item()
-        -1j
-        """
-        return Tensor(elementwise.conjugate(self._as_operand("conj")))
-
-    @property
-    def real(self) -> Tensor:
-        x = self._as_operand("real")
-        return Tensor(elementwise.elementwise(elementwise.REAL, x) if x.dtype.kind == "c" else x)
-
-    @property
-    def imag(self) -> Tensor:
-        return Tensor(elementwise.elementwise(elementwise.IMAG, self._as_operand("imag")))
-
-    def _reduce(
-        self, reduction: reductions.Reduction, axis: Axis, keepdims: bool, dtype: Any = None
-    ) -> Tensor:
-        dtype = None if dtype is None else as_dtype(dtype, reduction.name)
-        return Tensor(reduce(self._as_operand(reduction.name), reduction, axis, keepdims, dtype))
-
-    def sum(self, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-        """As in NumPy. Floats are added in double precision.
-
-        >>> oc.eye(2, 3).sum(axis=0).compute()
-        array([1., 1., 0.])
-        """
-        return self._reduce(reductions.SUM, axis, keepdims, dtype)
-
-    def prod(self, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-        """As in NumPy, but a partial product never overflows.
-
-        >>> oc.asarray([1e300, 1e300, 0.0]).prod().item()
-        0.0
-        """
-        return self._reduce(reductions.PROD, axis, keepdims, dtype)
-
-    def mean(self, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-        """As in NumPy.
-
-        >>> oc.eye(4).mean().item()
-        0.25
-        """
-        return self._reduce(reductions.MEAN, axis, keepdims, dtype)
-
-    def var(
-        self, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
-    ) -> Tensor:
-        """As in NumPy, in one pass.
-
-        >>> oc.asarray([1.0, 3.0]).var().item()
-        1.0
-        """
-        x = self if dtype is None else self.astype(dtype)
-        return Tensor(statistics.variance(x._as_operand("var"), axis, ddof, keepdims))
-
-    def std(
-        self, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
-    ) -> Tensor:
-        """As in NumPy.
-
-        >>> oc.asarray([1.0, 5.0]).std().item()
-        2.0
-        """
-        x = self if dtype is None else self.astype(dtype)
-        return Tensor(statistics.standard_deviation(x._as_operand("std"), axis, ddof, keepdims))
-
-    def min(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-        """As in NumPy.
-
-        >>> oc.asarray([2, 1]).min().item()
-        1
-        """
-        return self._reduce(reductions.MIN, axis, keepdims)
-
-    def max(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-        """As in NumPy.
-
-        >>> oc.asarray([2, 1]).max().item()
-        2
-        """
-        return self._reduce(reductions.MAX, axis, keepdims)
-
-    def any(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-        """As in NumPy.
-
-        >>> bool(oc.eye(2).any())
-        True
-        """
-        return self._reduce(reductions.ANY, axis, keepdims)
-
-    def all(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-        """As in NumPy.
-
-        >>> bool(oc.eye(2).all())
-        False
-        """
-        return self._reduce(reductions.ALL, axis, keepdims)
+def _as_tensors(result: Any) -> Any:
+    """Turn the expressions in what one of NumPy's functions returns into tensors."""
+    if isinstance(result, tuple):
+        return getattr(result, "_make", tuple)(map(_as_tensors, result))
+    return Tensor(result._node) if type(result) is Expression else result

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from outcore.api.conversion import TensorLike, as_nodes, as_shape, new_session
+from outcore.api.conversion import TensorLike, as_nodes, as_shape
+from outcore.api.options import RunOptions, new_session
 from outcore.api.tables import as_source
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import REAL, check_dtype
@@ -23,7 +24,7 @@ def from_triplets(
     columns: TensorLike,
     values: TensorLike = None,
     shape: Any = None,
-    **options: Any,
+    **options: Unpack[RunOptions],
 ) -> Tensor:
     """The sparse matrix that has `values[i]`, or else 1.0, at `(rows[i], columns[i])`.
 

@@ -14,7 +14,8 @@ from typing import Any
 
 import dask
 
-from outcore.api.conversion import new_session, to_user
+from outcore.api.conversion import to_user
+from outcore.api.options import new_session
 from outcore.api.xarray_guard import guard_writers, to_guarded_dask
 from outcore.base.regions import band, boxes, index, whole
 from outcore.base.units import MiB

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import click
 
-from outcore.api.conversion import new_session
 from outcore.api.factor import Factor
+from outcore.api.options import new_session
 from outcore.api.running import Plan, save_in, saving
 from outcore.api.tensor import Tensor
 from outcore.cli import clusters
@@ -48,7 +48,8 @@ def save(settings: Settings, *targets: Target) -> list[Tensor]:
 def save_described(settings: Settings, describe: Callable[[dict[str, Any]], Target]) -> None:
     """Save a target whose description takes a run of its own, with the options that it is given."""
     with connect(settings) as options:
-        target = describe(_list_options(settings) | {"client": options["client"]})
+        real = {name: options[name] for name in ("client", "threads") if name in options}
+        target = describe(_list_options(settings) | real)
         _save_or_plan(settings, [target], options)
 
 
@@ -122,6 +123,7 @@ def connect(settings: Settings) -> Iterator[dict[str, Any]]:
                 options["workers"] = workers
             else:
                 options["client"] = stack.enter_context(clusters.local_cluster(*size))
+                options["threads"] = None  # The workers have them now.
         if options["client"] and not settings.dry_run:
             settings.say(clusters.open_dashboard(options["client"]))
         yield options

@@ -46,6 +46,8 @@ def quantize(
     from outcore.cli import jobs
     from outcore.storage.formats.model_folder import WEIGHTS
 
+    if settings.dense:
+        raise click.UsageError("a model has no sparse tensor; leave out --dense")
     scheme = Scheme((-1 if block_size else 0) if axis is None else axis, block_size, keep)
 
     def make_job(options: dict[str, Any]) -> Any:

@@ -31,10 +31,8 @@ def save_target(settings: Settings, *target: Any) -> list[Any]:
 
 def compute_figures(settings: Settings, *scalars: oc.Tensor) -> list[float]:
     """Compute figures about a saved result in this process, outside the job's report."""
-    options = {"memory": settings.memory, "scratch": settings.scratch, "report": False}
-    values = oc.compute(
-        *scalars, client=False, progress=False, storage_options=settings.storage_options, **options
-    )
+    given = {name: getattr(settings, name) for name in ("memory", "scratch", "storage_options")}
+    values = oc.compute(*scalars, client=False, progress=False, report=False, **given)
     return [float(each) for each in values]
 
 
@@ -122,6 +120,8 @@ def segment_prod(
         return
     if ids.path is None:
         raise click.UsageError("give IDS or, for a table, --values and --by")
+    if compare:
+        raise click.UsageError("IDS are integers, which have one spelling; leave out --compare")
     if num_segments is not None:
         if op in tables.SCANS:
             raise click.UsageError(f"{op} gives a result for each row; leave out --num-segments")
@@ -203,8 +203,8 @@ def convert(
     names = [entries[name] for name in ("rows", "columns", "values")]
     if not any(names):
         tensor = source.open(settings.storage_options)
-    elif source.key or source.dtype:
-        raise click.UsageError("a table of entries takes no --key or --dtype")
+    elif source.key or source.dtype or source.decode:
+        raise click.UsageError("a table of entries takes no --key, --dtype or --decode")
     else:
         tensor = tables.open_triplets(settings, source.path, names, source.shape)
     save_target(settings, tensor, output, format, output_key)

@@ -40,7 +40,8 @@ class Grouped(NamedTuple):
         ids, labels = oc.group_ids(
             self.path, by, compare=self.compare, blank_rows="skip", **options
         )
-        self._tell_left_out(int((ids < 0).sum().compute(**options | {"progress": False})), source)
+        quiet: dict[str, Any] = options | {"progress": False}
+        self._tell_left_out(int((ids < 0).sum().compute(**quiet)), source)
         columns = {name: labels[name] for name in labels.dtype.names or ()} or {self.by[0]: labels}
         op = getattr(oc, f"unsorted_segment_{self.op}")
         result = op(data, ids, len(labels), skipna=self.skipna, dtype=self.dtype)
@@ -106,5 +107,5 @@ def open_triplets(
     if None in names[:2]:
         raise click.UsageError("a table of entries takes both --rows and --columns")
     vectors = [_as_tensor(_open_columns(settings, path, x)) for x in names if x is not None]
-    options = {"memory": settings.memory, "client": False, "progress": False, "report": False}
+    options = oc.RunOptions(memory=settings.memory, client=False, progress=False, report=False)
     return oc.from_triplets(*vectors, shape=shape, **options)  # type: ignore[misc]

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 import outcore as oc
 from helpers import dense, drawing
-from outcore.api.conversion import new_session
+from outcore.api.options import new_session
 from outcore.api.running import save_in, saving
 from outcore.cli import main
 from outcore.display.tile_maps import TileMaps

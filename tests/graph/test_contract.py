@@ -13,7 +13,7 @@ import cases
 import outcore as oc
 from cases import assert_right, stored
 from helpers import dense
-from outcore.api.conversion import new_session
+from outcore.api.options import new_session
 from outcore.api.running import save_in, saving
 from outcore.kernels.jit import compile as compiling
 from outcore.scheduling.planning import overlap

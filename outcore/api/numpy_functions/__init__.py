@@ -1,1 +1,1 @@
-"""NumPy's functions on tensors. Each module lists its own in `FUNCTIONS`."""
+"""NumPy's functions, composed from expressions. Each module lists its own in `FUNCTIONS`."""

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from outcore.api import linalg
 from outcore.api.conversion import as_nodes
+from outcore.api.expression import Expression, as_expression
+from outcore.api.numpy_functions import matrices
 from outcore.api.numpy_functions.refusals import make_refusal
-from outcore.api.sources import asarray
-from outcore.api.tensor import Tensor
 from outcore.base.dtypes import promote
 from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array.integers import convert_exactly, multiply_exactly
@@ -24,28 +23,28 @@ _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 _SUBSCRIPTS = re.compile(rf"{_TERM}(,{_TERM})*(->{_TERM})?")
 
 
-class _Term(NamedTuple):
+class _Operand(NamedTuple):
     """A tensor with a label for each axis."""
 
-    tensor: Tensor
+    tensor: Expression
     labels: Sequence[Hashable]
 
     @property
     def sizes(self) -> dict[Hashable, int]:
         return dict(zip(self.labels, self.tensor.shape, strict=True))
 
-    def arrange(self, *groups: Sequence[Hashable]) -> Tensor:
+    def arrange(self, *groups: Sequence[Hashable]) -> Expression:
         """Return the tensor with one axis for each group of labels. Absent labels have size 1."""
         order = [self.labels.index(x) for group in groups for x in group if x in self.labels]
         shape = [math.prod(self.sizes.get(x, 1) for x in group) for group in groups]
         return self.tensor.transpose(order).reshape(shape)
 
-    def sum_except(self, kept: Collection[Hashable]) -> _Term:
+    def sum_except(self, kept: Collection[Hashable]) -> _Operand:
         axes = [at for at, label in enumerate(self.labels) if label not in kept]
         total = self.tensor.sum(axes, self.tensor.dtype) if axes else self.tensor
-        return _Term(total, [label for label in self.labels if label in kept])
+        return _Operand(total, [label for label in self.labels if label in kept])
 
-    def take_diagonals(self) -> _Term:
+    def take_diagonals(self) -> _Operand:
         """Return the term in which no label occurs twice."""
         for second, label in enumerate(self.labels):
             if (first := self.labels.index(label)) != second:
@@ -54,8 +53,8 @@ class _Term(NamedTuple):
                         label, self.tensor.shape[first], self.tensor.shape[second]
                     )
                 others = [x for at, x in enumerate(self.labels) if at not in (first, second)]
-                diagonal = self.tensor.diagonal(0, first, second)
-                return _Term(diagonal, [*others, label]).take_diagonals()
+                diagonal = matrices.diagonal(self.tensor, 0, first, second)
+                return _Operand(diagonal, [*others, label]).take_diagonals()
         return self
 
 
@@ -65,12 +64,12 @@ def _make_size_error(label: Hashable, first: int, second: int) -> InvalidArgumen
     )
 
 
-def _multiply(op: str, a: Tensor, b: Tensor) -> Tensor:
+def _multiply(op: str, a: Expression, b: Expression) -> Expression:
     left, right = as_nodes(op, a, b)
-    return Tensor(multiply_exactly(left, right, op))
+    return Expression(multiply_exactly(left, right, op))
 
 
-def _contract(a: _Term, b: _Term, kept: Collection[Hashable]) -> _Term:
+def _contract(a: _Operand, b: _Operand, kept: Collection[Hashable]) -> _Operand:
     """Multiply two terms, and sum over the labels that are not `kept`."""
     differing = [x for x in a.labels if b.sizes.get(x, a.sizes[x]) != a.sizes[x]]
     for label in differing:
@@ -89,26 +88,28 @@ def _contract(a: _Term, b: _Term, kept: Collection[Hashable]) -> _Term:
     ):
         stack, labels, sizes = [[x] for x in batch], batch + rows + columns, a.sizes | b.sizes
         product = a.arrange(*stack, rows, inner) @ b.arrange(*stack, inner, columns)
-        return _Term(product.reshape([sizes[x] for x in labels]), labels)
+        return _Operand(product.reshape([sizes[x] for x in labels]), labels)
     labels = [*a.labels, *columns] if rows or not columns else list(b.labels)
     left, right = (t.arrange(*([x] for x in labels)) for t in (a, b))
     if len(labels) != 2:
         left, right = left.todense(), right.todense()
-    return _Term(_multiply("einsum", left, right), labels).sum_except(kept)
+    return _Operand(_multiply("einsum", left, right), labels).sum_except(kept)
 
 
-def _contract_all(operands: Sequence[Any], inputs: Sequence[Any], output: Sequence[Any]) -> Tensor:
-    made = {id(each): asarray(each) for each in operands}
+def _contract_all(
+    operands: Sequence[Any], inputs: Sequence[Any], output: Sequence[Any]
+) -> Expression:
+    made = {id(each): as_expression(each) for each in operands}
     dtype = promote(*(each.dtype for each in made.values()))
     # Only the result must fit an integer dtype, and not each step on the way.
     wide = widen_integer(dtype) if dtype.kind in "iu" else dtype
     cast = {key: x if x.dtype == wide else x.astype(wide) for key, x in made.items()}
     tensors = [cast[id(each)] for each in operands]
-    total, *rest = (_Term(*pair).take_diagonals() for pair in zip(tensors, inputs, strict=True))
+    total, *rest = (_Operand(*pair).take_diagonals() for pair in zip(tensors, inputs, strict=True))
     for at, term in enumerate(rest):
         total = _contract(total, term, [*output, *(x for t in rest[at + 1 :] for x in t.labels)])
     result = total.sum_except(output).arrange(*([label] for label in output))
-    return result if wide == dtype else Tensor(convert_exactly(result._node, dtype, "einsum"))
+    return result if wide == dtype else Expression(convert_exactly(result._node, dtype, "einsum"))
 
 
 def _expand_ellipsis(term: str, count: int) -> list[Hashable]:
@@ -116,9 +117,11 @@ def _expand_ellipsis(term: str, count: int) -> list[Hashable]:
     return [*before, *(range(-count, 0) if dots else ()), *after]
 
 
-def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Tensor:
+def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Expression:
     if not isinstance(subscripts, str):
         raise make_refusal("numpy.einsum without a string of subscripts")
+    if isinstance(optimize, list):  # Other values only permit another order.
+        raise make_refusal("numpy.einsum with a path of its own")
     text = subscripts.replace(" ", "")
     given, arrow, wanted = text.partition("->")
     terms, ranks = given.split(","), [np.ndim(each) for each in operands]
@@ -141,7 +144,7 @@ def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Tensor:
     return _contract_all(operands, inputs, output)
 
 
-def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
+def _tensordot(a: Any, b: Any, axes: Any = 2) -> Expression:
     shapes = np.shape(a), np.shape(b)
     pairs = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     left, right = (normal_axes("tensordot", p, len(s)) for p, s in zip(pairs, shapes, strict=True))
@@ -155,24 +158,24 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     return _contract_all((a, b), (first, second), [x for x in (*first, *second) if x not in left])
 
 
-def _dot(a: Any, b: Any) -> Tensor:
-    a, b = asarray(a), asarray(b)
+def _dot(a: Any, b: Any) -> Expression:
+    a, b = as_expression(a), as_expression(b)
     if not a.ndim or not b.ndim:
         return _multiply("dot", a, b)
     return _tensordot(a, b, (-1, -2)) if b.ndim > 2 else a @ b
 
 
-def _inner(a: Any, b: Any) -> Tensor:
+def _inner(a: Any, b: Any) -> Expression:
     return _tensordot(a, b, (-1, -1) if np.ndim(a) and np.ndim(b) else 0)
 
 
-def vecdot(a: Any, b: Any) -> Tensor:
+def vecdot(a: Any, b: Any) -> Expression:
     """As NumPy's, along the last axis."""
     if not np.ndim(a) or np.shape(a)[-1:] != np.shape(b)[-1:]:
         raise InvalidArgumentError(
             f"vecdot: the shapes {np.shape(a)} and {np.shape(b)} must end in the same size"
         )
-    return _einsum("...i,...i", asarray(a).conj(), b)
+    return _einsum("...i,...i", as_expression(a).conj(), b)
 
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
@@ -182,6 +185,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.dot: _dot,
     np.inner: _inner,
     np.linalg.vecdot: vecdot,
-    np.outer: lambda a, b: _multiply("outer", asarray(a).reshape(-1, 1), asarray(b).reshape(-1)),
-    np.linalg.matmul: lambda x1, x2: linalg.matmul(x1, x2),
+    np.outer: lambda a, b: _multiply(
+        "outer", as_expression(a).reshape(-1, 1), as_expression(b).reshape(-1)
+    ),
+    np.linalg.matmul: lambda x1, x2: np.matmul(x1, x2),
 }

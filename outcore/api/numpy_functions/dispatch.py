@@ -8,13 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from outcore.api import linalg
-from outcore.api.arrays import map_blocks
-from outcore.api.conversion import as_operand
+from outcore.api.expression import Expression, apply_ufunc
 from outcore.api.numpy_functions import contractions, matrices, shapes, statistics, values
 from outcore.api.numpy_functions.refusals import make_refusal, refuse_call
-from outcore.api.tensor import NUMPY_HANDLERS, Tensor
-from outcore.graph.array import elementwise
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     function: answer
@@ -38,15 +34,13 @@ def call_ufunc(
         raise make_refusal(f"{name}.{method}", (ufunc, method))
     if keywords:
         raise make_refusal(f"{name} with {next(iter(keywords))}=")
-    if ufunc is np.matmul:
-        return linalg.matmul(*inputs)
     if ufunc is np.vecdot:
         return contractions.vecdot(*inputs)
     if ufunc is np.divmod:
         return np.floor_divide(*inputs), np.remainder(*inputs)
-    if ufunc.signature or ufunc.nout != 1:
+    if (ufunc.signature and ufunc is not np.matmul) or ufunc.nout != 1:
         raise make_refusal(name)
-    return Tensor(elementwise.ufunc(ufunc, *(as_operand(each, name) for each in inputs)))
+    return Expression(apply_ufunc(ufunc, inputs))
 
 
 def call_function(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
@@ -60,6 +54,3 @@ def call_function(function: Any, arguments: Sequence[Any], keywords: Mapping[str
     except TypeError as error:
         raise make_refusal(f"{name} with these arguments ({error})") from None
     return _FUNCTIONS[function](*arguments, **keywords)
-
-
-NUMPY_HANDLERS.update(ufunc=call_ufunc, function=call_function, map_blocks=map_blocks)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from numbers import Real
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from outcore.api.conversion import TensorLike, as_integer, as_node
+from outcore.api.options import RunOptions
 from outcore.api.spectra.hermitian import find_phases, solve_hermitian
 from outcore.api.spectra.pairs import ROUNDING, TINY, Pairs, Problem
 from outcore.api.spectra.passes import Array, Passes
 from outcore.api.spectra.singular import TallForm, find_triplets
-from outcore.api.tall import as_float_matrix
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import real_of
 from outcore.base.errors import ConvergenceError, InvalidArgumentError
@@ -20,6 +20,7 @@ from outcore.graph.array.reduce import widest
 from outcore.graph.core.node import Node
 from outcore.graph.linalg.matrices import check_matrices
 from outcore.graph.linalg.spectrum import Values, Vectors
+from outcore.graph.linalg.tall.operands import as_float_matrix
 from outcore.graph.origins import Stored
 from outcore.storage.formats.arrays import MemoryArray
 
@@ -35,7 +36,7 @@ def svd(
     tolerance: float = 1e-7,
     max_passes: int = 300,
     checkpoint: Any = None,
-    **options: Any,
+    **options: Unpack[RunOptions],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The `k` largest singular values `s`, largest first, and their vectors, as `(u, s, vh)`.
 
@@ -72,7 +73,7 @@ def eigh(
     tolerance: float = 1e-7,
     max_passes: int = 300,
     checkpoint: Any = None,
-    **options: Any,
+    **options: Unpack[RunOptions],
 ) -> tuple[Tensor, Tensor]:
     """The `k` highest eigenvalues of a Hermitian matrix, highest first, and their vectors.
 

@@ -45,8 +45,8 @@ def solve_hermitian(
 
     is_worth_loading = problem.size <= _SMALL_SIZE or not matrix.is_sparse
     if problem.can_iterate and not (is_loadable(problem) and is_worth_loading):
-        settled = passes.settle(matrix)
-        return Lanczos(problem, settled.__matmul__, partial(check, settled)).run(most_passes)
+        prepared = passes.prepare(matrix)
+        return Lanczos(problem, prepared.__matmul__, partial(check, prepared)).run(most_passes)
     passes.require(problem.size * (problem.size + 2 * problem.count) * problem.dtype.itemsize)
     loaded = check_finite(passes.op, passes.load(matrix.todense().astype(problem.dtype)))
     passes.reserve(loaded.nbytes)
@@ -80,7 +80,7 @@ def _solve_in_memory(problem: Problem, matrix: np.ndarray) -> Pairs:
     if size > _SMALL_SIZE and (lanczos := Lanczos(problem, matrix.__matmul__)).is_in_memory:
         # After this many passes, LAPACK would have finished.
         pairs = lanczos.run(max(1, size // (2 * problem.block)))
-        if problem.is_settled(pairs):
+        if problem.is_finished(pairs):
             return pairs
     # The values that are not asked for may be the largest in size, and no entry exceeds those.
     largest = max(abs(matrix[at : at + 128]).max() for at in range(0, size, 128))

@@ -59,7 +59,7 @@ class Lanczos:
         return bool(self._bytes)
 
     def run(self, most_passes: int) -> Pairs:
-        """Return the pairs once they are settled, can get no better, or have had enough passes."""
+        """Return the pairs once they are accurate, can get no better, or have had enough passes."""
         self._passes.reserve(self._bytes)
         try:
             return self._iterate(most_passes)
@@ -83,10 +83,10 @@ class Lanczos:
         residuals = np.hypot.reduce(abs(errors[:, : problem.count]), axis=0)
         pairs = Pairs(values[: problem.count], None, residuals, norm)
         # A random block barely touches a value that stands just above a cluster. Its product does.
-        is_settled = len(values) > problem.block and problem.is_settled(
+        is_finished = len(values) > problem.block and problem.is_finished(
             pairs := pairs._replace(beyond=abs(values[problem.block - 1]))
         )
-        return pairs, is_settled or residuals.max() <= ROUNDING * norm
+        return pairs, is_finished or residuals.max() <= ROUNDING * norm
 
     def _iterate(self, most_passes: int) -> Pairs:
         problem, block = self._problem, self._problem.block

@@ -48,7 +48,7 @@ class Problem:
     size: int
     dtype: np.dtype
     count: int
-    is_settled: Callable[[Pairs], bool]
+    is_finished: Callable[[Pairs], bool]
     passes: Passes
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from outcore.api.conversion import new_session
+from outcore.api.options import new_session
 from outcore.api.running import plan, save
 from outcore.api.tensor import Tensor
 from outcore.base.errors import BudgetError, InputChangedError, OutputExistsError
@@ -26,7 +26,10 @@ _NEGLIGIBLE_BYTES = 2**20
 
 
 class Passes:
-    """With a `checkpoint` folder, each step is a job there, which a later call finds finished."""
+    """Runs an iteration's steps, and counts the memory that this process holds between them.
+
+    With a `checkpoint` folder, each step is saved there, so a later call skips it.
+    """
 
     def __init__(self, op: str, options: Mapping[str, Any], checkpoint: Any) -> None:
         session = new_session(op, options)
@@ -84,7 +87,7 @@ class Passes:
             saved = save(tensor, path, overwrite=True, **self._options)
         return Tensor(Constant(saved._node.data))
 
-    def settle(self, tensor: Tensor) -> Tensor:
+    def prepare(self, tensor: Tensor) -> Tensor:
         """Return `tensor` in a form that is cheap to read in every step."""
         nodes = list(ancestors([tensor._node]))
         if any(isinstance(each, Pairwise) for each in nodes):

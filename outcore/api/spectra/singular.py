@@ -45,7 +45,7 @@ class TallForm:
     def __init__(self, x: Tensor, center: bool, passes: Passes) -> None:
         self.passes, self.is_flipped = passes, x.shape[0] < x.shape[1]
         self.dtype, self._is_shifted = widest(x.dtype), center and x.is_sparse
-        self.uncentred = x = passes.settle(x).astype(self.dtype)
+        self.uncentred = x = passes.prepare(x).astype(self.dtype)
         self._means = means = passes.store(x.mean(0, keepdims=True)) if center else None
         x = x - means if center and not x.is_sparse else x
         self.matrix, self._mean_squares = x.conj().T if self.is_flipped else x, 0.0
@@ -59,7 +59,7 @@ class TallForm:
 
     @cached_property
     def _half(self) -> Tensor:
-        """With this, Aᴴ A = matrixᴴ matrix - right halfᴴ - half rightᴴ."""
+        """The `half` in Aᴴ A = matrixᴴ matrix - right halfᴴ - half rightᴴ."""
         if self.is_flipped:
             return self.passes.store(self.uncentred @ self._left - self._mean_squares / 2)
         return self._right * (len(self.uncentred) / 2)
@@ -137,16 +137,16 @@ def find_triplets(form: TallForm, count: int, tolerance: float, most_passes: int
     def is_hopeless(squared: Pairs) -> bool:
         return not is_accurate(form.take_roots(squared._replace(residuals=np.zeros(count))))
 
-    def is_settled(squared: Pairs) -> bool:
+    def is_finished(squared: Pairs) -> bool:
         return is_accurate(form.take_roots(squared)) or is_hopeless(squared)
 
-    problem = Problem(form.matrix.shape[1], form.dtype, count, is_settled, form.passes)
+    problem = Problem(form.matrix.shape[1], form.dtype, count, is_finished, form.passes)
     with suppress(SingularMatrixError):  # If it is not the squares that overflow, it comes again.
         if not is_hopeless(squared := _find_pairs(form, problem, most_passes)):
             return _add_left_vectors(form, form.take_roots(squared))
         del squared
     return _find_unsquared(
-        form.centre_again(), replace(problem, is_settled=is_accurate), most_passes
+        form.centre_again(), replace(problem, is_finished=is_accurate), most_passes
     )
 
 
@@ -172,7 +172,7 @@ def _find_pairs(form: TallForm, problem: Problem, most_passes: int) -> Pairs:
         affordable = passes.estimate_seconds(form.form_gram()) / one_pass
     if affordable >= _FEW_PASSES or affordable >= most_passes:
         pairs = Lanczos(problem, form.multiply_gram).run(min(most_passes, int(affordable)))
-        if affordable >= most_passes or problem.is_settled(pairs):
+        if affordable >= most_passes or problem.is_finished(pairs):
             return pairs
         del pairs
     return solve_hermitian(problem, form.form_gram(), most_passes)

@@ -224,7 +224,7 @@ def test_a_cancelled_run_resumes(where, source, gate, out, request):
     client = request.getfixturevalue("client") if where == "cluster" else False
     tensor = pipeline(oc.open(source), gate)
     gate.hold(after=3)
-    run = oc.submit(tensor, out, client=client, max_tile=16, threads=1)
+    run = oc.submit(tensor, out, client=client, max_tile=16, threads=None if client else 1)
     gate.held(2 if client else 1)
     if not client:  # a thread cannot be stopped inside a user's function
         run._session.cancelled.set()

@@ -16,7 +16,7 @@ import zarr
 
 import outcore as oc
 from cases import CASES, assert_right
-from outcore.api.conversion import new_session
+from outcore.api.options import new_session
 from outcore.api.running import save_in, saving
 from outcore.scheduling.planning import budget
 

@@ -6,18 +6,21 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from outcore.base.errors import InvalidArgumentError, SingularMatrixError
 from outcore.graph.array.elementwise import adjoint, cast, ufunc
 from outcore.graph.array.indexing import Slice
 from outcore.graph.array.reduce import widest
-from outcore.graph.array.views import dense
+from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, node
 from outcore.graph.linalg.matmul.op import matmul
+from outcore.graph.linalg.tall.operands import as_float_matrix, find_float_dtype
 from outcore.graph.linalg.tall.qr import qr
 from outcore.graph.linalg.tall.triangle import Triangle
 from outcore.graph.linalg.whole import Whole
 from outcore.kernels.dense.small_solves import solve_normal, solve_projected
 
+EPSILON = float(np.finfo(np.float64).eps)
 # Up to this many targets, or as many as there are columns, are factored along with the matrix.
 _FEW_TARGETS = 64
 
@@ -64,7 +67,7 @@ class LeastSquares(Node):
         return ufunc(np.subtract, matmul(residual, adjoint(weights)), matmul(for_y, adjoint(self)))
 
 
-def fit_least_squares(
+def _fit_least_squares(
     x: Node, y: Node, ridge: float, cutoff: float, scales: bool, shortest: bool
 ) -> LeastSquares:
     """Return the coefficients for the columns of `y`, in double precision. `x` is not empty."""
@@ -78,3 +81,33 @@ def fit_least_squares(
         return LeastSquares(x, y, triangle, projected, ridge, cutoff, scales, shortest)
     q, r = qr(cast(dense(x), widest(x.dtype)))
     return LeastSquares(x, y, r, matmul(adjoint(q), y), ridge, cutoff, scales, shortest)
+
+
+def fit_coefficients(
+    x: Node, y: Node, ridge: float, cutoff: float | None, shortest: bool = True
+) -> tuple[Node, LeastSquares]:
+    """Return the coefficients as users get them, and their op.
+
+    A `cutoff` is NumPy's, which applies to the columns as they are.
+    """
+    matrix = as_float_matrix(x, "lstsq")
+    if y.ndim not in (1, 2) or y.shape[0] != x.shape[0] or not x.size:
+        raise InvalidArgumentError(
+            f"lstsq: x has shape {x.shape} and y {y.shape}; give a matrix that is not empty, and "
+            "a vector or a matrix with as many rows"
+        )
+    if x.shape[0] < x.shape[1] and not (ridge or shortest):
+        raise SingularMatrixError(
+            f"lstsq: x has shape {x.shape}, with fewer rows than columns, so there are many "
+            "solutions; give a ridge, or pass shortest=True"
+        )
+    scales = cutoff is None
+    if cutoff is None:
+        # NumPy's cutoff grows with the rows, and would drop real information from millions of them.
+        # Rounding errors grow only as their square root.
+        cutoff = EPSILON * max(x.shape[1], 4 * x.shape[0] ** 0.5)
+        # Columns of single precision are dependent if only their own rounding tells them apart.
+        cutoff = cutoff if ridge else max(cutoff, float(np.finfo(matrix.dtype).eps) / 2)
+    targets = unit_axes(y, (*y.shape, 1)[:2])
+    fit = _fit_least_squares(matrix, targets, ridge, cutoff, scales, shortest)
+    return unit_axes(cast(fit, find_float_dtype(x, y)), x.shape[1:] + y.shape[1:]), fit

@@ -12,7 +12,7 @@ from dask.utils import parse_bytes
 from scipy.sparse.linalg import cg
 
 import outcore as oc
-from outcore.api.conversion import new_session
+from outcore.api.options import new_session
 from outcore.api.running import compute_in
 from outcore.graph.linalg.cholesky.sparse import (
     analysis,
