@@ -1,12 +1,16 @@
-"""Reductions and scans over segments of rows."""
+"""Reductions and scans over segments of rows: four templates, each bound to several reductions."""
 
 from __future__ import annotations
 
-from typing import Any
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
 from outcore.api.conversion import TensorLike, as_integer, as_nodes
+from outcore.api.options import RunOptions
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError
@@ -28,6 +32,19 @@ from outcore.kernels.reductions.declared import (
 )
 from outcore.storage.source import Source
 
+_Arguments = ParamSpec("_Arguments")
+
+_SHARED_TEXT = """\
+The data is converted to `dtype`, which by default is its own. But booleans give int64 sums and
+products, and integers a float64 mean. An integer result that does not fit is an error. Partial
+products never overflow, so the tiling does not matter.
+
+A reduction gives 1 as the product for an id that does not occur, and otherwise 0. `skipna` leaves
+out NaN, and the mean, minimum or maximum of no number is then NaN.
+
+A scan starts from the last row if `reverse`. With `exclusive`, a running sum or product leaves out
+the row itself. With `skipna`, a NaN stays in its own row and reaches no other, as in pandas."""
+
 
 def _read_last_id(ids: Node) -> int:
     """Read the last id at once, because the result's shape depends on it."""
@@ -35,7 +52,7 @@ def _read_last_id(ids: Node) -> int:
         isinstance(each, Fused) or (isinstance(each, Leaf) and isinstance(each.data, Source))
         for each in fused_behind(ids)
     )
-    options = {"client": False, "progress": False, "report": False} if readable else {}
+    options: RunOptions = {"client": False, "progress": False, "report": False} if readable else {}
     return int(Tensor(getitem(ids, -1)).compute(**options))
 
 
@@ -65,272 +82,86 @@ def _check_options(op: str, skipna: Any, dtype: Any) -> tuple[bool, np.dtype | N
     return skipna, None if dtype is None else as_dtype(dtype, op)
 
 
-def _reduce(
-    reduction: Reduction, data: TensorLike, ids: TensorLike, count: Any, *options: Any
+def _check_exclusive(op: str, reduction: Reduction, exclusive: bool) -> None:
+    if exclusive and reduction not in (SUM, PROD):
+        raise InvalidArgumentError(f"{op}: the first row would have no value; leave out exclusive")
+
+
+def segment_reduce(
+    reduction: Reduction,
+    data: TensorLike,
+    ids: TensorLike,
+    num_segments: int | None = None,
+    *,
+    skipna: bool = False,
+    dtype: Any = None,
 ) -> Tensor:
-    op = f"segment_{reduction.name}"
-    rows, labels = as_nodes(op, data, ids)
+    """Reduce the rows that share an id. `ids` are sorted, one for each row.
+
+    Without `num_segments` the last id is read at once, since the shape depends on it.
+
+    >>> oc.segment_sum([2, 3, 4], [0, 0, 2]).compute().tolist()
+    [5, 0, 4]
+    """
+    rows, labels = as_nodes(op := f"segment_{reduction.name}", data, ids)
 
     def apply(each: Reduction, x: Node) -> Node:
-        return sorted_segments(each, x, labels, count, _read_last_id, wraps=False)
+        return sorted_segments(each, x, labels, num_segments, _read_last_id, wraps=False)
 
-    return Tensor(reduce_with_options(op, apply, reduction, rows, *_check_options(op, *options)))
+    options = _check_options(op, skipna, dtype)
+    return Tensor(reduce_with_options(op, apply, reduction, rows, *options))
 
 
-def _reduce_unsorted(
-    reduction: Reduction, data: TensorLike, ids: TensorLike, count: Any, *options: Any
+def unsorted_segment_reduce(
+    reduction: Reduction,
+    data: TensorLike,
+    ids: TensorLike,
+    num_segments: int,
+    *,
+    skipna: bool = False,
+    dtype: Any = None,
 ) -> Tensor:
-    op = f"unsorted_segment_{reduction.name}"
-    count = _as_count(count, op)
+    """Reduce the rows that share an id. `ids` are in any order, and a negative one drops its row.
+
+    >>> oc.unsorted_segment_sum([2, 3, 4], [1, -1, 1], 2).compute().tolist()
+    [0, 6]
+    """
+    count = _as_count(num_segments, op := f"unsorted_segment_{reduction.name}")
     rows, labels = as_nodes(op, data, ids)
 
     def apply(each: Reduction, x: Node) -> Node:
         return unsorted_segments(each, x, labels, count, wraps=False)
 
-    return Tensor(reduce_with_options(op, apply, reduction, rows, *_check_options(op, *options)))
+    options = _check_options(op, skipna, dtype)
+    return Tensor(reduce_with_options(op, apply, reduction, rows, *options))
 
 
-def _scan(
-    reduction: Reduction, data: TensorLike, ids: TensorLike, order: tuple[bool, bool], *options: Any
-) -> Tensor:
-    op = f"segment_cum{reduction.name}"
-    rows, labels = as_nodes(op, data, ids)
-
-    def apply(each: Reduction, x: Node) -> Node:
-        return scan(each, x, labels, *order)
-
-    return Tensor(scan_with_options(op, apply, reduction, rows, *_check_options(op, *options)))
-
-
-def _scan_unsorted(
+def segment_scan(
     reduction: Reduction,
     data: TensorLike,
     ids: TensorLike,
-    count: Any,
-    order: tuple[bool, bool],
-    *options: Any,
+    *,
+    reverse: bool = False,
+    exclusive: bool = False,
+    skipna: bool = False,
+    dtype: Any = None,
 ) -> Tensor:
-    op = f"unsorted_segment_cum{reduction.name}"
-    count = _as_count(count, op)
-    rows, labels = as_nodes(op, data, ids)
+    """Give each row the result so far over the rows that share its id. `ids` are sorted.
+
+    >>> oc.segment_cumsum([3, 2, 4, 5], [0, 0, 1, 1]).compute().tolist()
+    [3, 5, 4, 9]
+    """
+    rows, labels = as_nodes(op := f"segment_cum{reduction.name}", data, ids)
+    _check_exclusive(op, reduction, exclusive)
 
     def apply(each: Reduction, x: Node) -> Node:
-        return unsorted_scan(each, x, labels, count, *order)
+        return scan(each, x, labels, reverse, exclusive)
 
-    return Tensor(scan_with_options(op, apply, reduction, rows, *_check_options(op, *options)))
-
-
-def segment_prod(
-    data: TensorLike,
-    ids: TensorLike,
-    num_segments: int | None = None,
-    *,
-    skipna: bool = False,
-    dtype: Any = None,
-) -> Tensor:
-    """The product of the rows that share an id, and 1 for an id that does not occur.
-
-    `ids` are sorted, one for each row. Without `num_segments` the last id is read at once, since
-    the shape depends on it. Partial products never overflow, so the tiling does not matter.
-    The data is converted to `dtype`, which by default is its own, or int64 for booleans. An integer
-    that does not fit it is an error. `skipna` leaves out NaN.
-
-    >>> oc.segment_prod([2, 3, 4], [0, 0, 2]).compute()
-    array([6, 1, 4])
-    """
-    return _reduce(PROD, data, ids, num_segments, skipna, dtype)
+    return Tensor(scan_with_options(op, apply, reduction, rows, *_check_options(op, skipna, dtype)))
 
 
-def segment_sum(
-    data: TensorLike,
-    ids: TensorLike,
-    num_segments: int | None = None,
-    *,
-    skipna: bool = False,
-    dtype: Any = None,
-) -> Tensor:
-    """As `segment_prod`, with sums, and 0 for an id that does not occur.
-
-    >>> oc.segment_sum([2, 3, 4], [0, 0, 2]).compute()
-    array([5, 0, 4])
-    """
-    return _reduce(SUM, data, ids, num_segments, skipna, dtype)
-
-
-def segment_mean(
-    data: TensorLike,
-    ids: TensorLike,
-    num_segments: int | None = None,
-    *,
-    skipna: bool = False,
-    dtype: Any = None,
-) -> Tensor:
-    """As `segment_sum`, with means. That of integers is a float64.
-
-    With `skipna`, the mean, minimum or maximum of a segment that has no number is NaN.
-
-    >>> oc.segment_mean([2, 3, 4], [0, 0, 2]).compute()
-    array([2.5, 0. , 4. ])
-    """
-    return _reduce(MEAN, data, ids, num_segments, skipna, dtype)
-
-
-def segment_min(
-    data: TensorLike,
-    ids: TensorLike,
-    num_segments: int | None = None,
-    *,
-    skipna: bool = False,
-    dtype: Any = None,
-) -> Tensor:
-    """As `segment_sum`, with minima.
-
-    >>> oc.segment_min([2, 3, 4], [0, 0, 2]).compute()
-    array([2, 0, 4])
-    """
-    return _reduce(MIN, data, ids, num_segments, skipna, dtype)
-
-
-def segment_max(
-    data: TensorLike,
-    ids: TensorLike,
-    num_segments: int | None = None,
-    *,
-    skipna: bool = False,
-    dtype: Any = None,
-) -> Tensor:
-    """As `segment_sum`, with maxima.
-
-    >>> oc.segment_max([2, 3, 4], [0, 0, 2]).compute()
-    array([3, 0, 4])
-    """
-    return _reduce(MAX, data, ids, num_segments, skipna, dtype)
-
-
-def unsorted_segment_prod(
-    data: TensorLike, ids: TensorLike, num_segments: int, *, skipna: bool = False, dtype: Any = None
-) -> Tensor:
-    """As `segment_prod`, with ids in any order. A negative id drops its row.
-
-    >>> oc.unsorted_segment_prod([2, 3, 4], [1, -1, 1], 2).compute()
-    array([1, 8])
-    """
-    return _reduce_unsorted(PROD, data, ids, num_segments, skipna, dtype)
-
-
-def unsorted_segment_sum(
-    data: TensorLike, ids: TensorLike, num_segments: int, *, skipna: bool = False, dtype: Any = None
-) -> Tensor:
-    """As `unsorted_segment_prod`, with sums.
-
-    >>> oc.unsorted_segment_sum([2, 3, 4], [1, -1, 1], 2).compute()
-    array([0, 6])
-    """
-    return _reduce_unsorted(SUM, data, ids, num_segments, skipna, dtype)
-
-
-def unsorted_segment_mean(
-    data: TensorLike, ids: TensorLike, num_segments: int, *, skipna: bool = False, dtype: Any = None
-) -> Tensor:
-    """As `segment_mean`, with ids in any order. A negative id drops its row.
-
-    >>> oc.unsorted_segment_mean([2.0, 3.0, 4.0], [1, -1, 1], 2).compute()
-    array([0., 3.])
-    """
-    return _reduce_unsorted(MEAN, data, ids, num_segments, skipna, dtype)
-
-
-def unsorted_segment_min(
-    data: TensorLike, ids: TensorLike, num_segments: int, *, skipna: bool = False, dtype: Any = None
-) -> Tensor:
-    """As `segment_min`, with ids in any order. A negative id drops its row.
-
-    >>> oc.unsorted_segment_min([2.0, 3.0, 4.0], [1, -1, 1], 2).compute()
-    array([0., 2.])
-    """
-    return _reduce_unsorted(MIN, data, ids, num_segments, skipna, dtype)
-
-
-def unsorted_segment_max(
-    data: TensorLike, ids: TensorLike, num_segments: int, *, skipna: bool = False, dtype: Any = None
-) -> Tensor:
-    """As `segment_max`, with ids in any order. A negative id drops its row.
-
-    >>> oc.unsorted_segment_max([2.0, 3.0, 4.0], [1, -1, 1], 2).compute()
-    array([0., 4.])
-    """
-    return _reduce_unsorted(MAX, data, ids, num_segments, skipna, dtype)
-
-
-def segment_cumprod(
-    data: TensorLike,
-    ids: TensorLike,
-    *,
-    reverse: bool = False,
-    exclusive: bool = False,
-    skipna: bool = False,
-    dtype: Any = None,
-) -> Tensor:
-    """The running product within each segment of sorted `ids`, from its first row or its last.
-
-    With `skipna`, a NaN stays in its own row and reaches no other, as in pandas.
-
-    >>> oc.segment_cumprod([2, 3, 4, 5], [0, 0, 1, 1]).compute()
-    array([ 2,  6,  4, 20])
-    """
-    return _scan(PROD, data, ids, (reverse, exclusive), skipna, dtype)
-
-
-def segment_cumsum(
-    data: TensorLike,
-    ids: TensorLike,
-    *,
-    reverse: bool = False,
-    exclusive: bool = False,
-    skipna: bool = False,
-    dtype: Any = None,
-) -> Tensor:
-    """As `segment_cumprod`, with sums. With `exclusive`, each row leaves itself out.
-
-    >>> oc.segment_cumsum([2, 3, 4, 5], [0, 0, 1, 1], reverse=True).compute()
-    array([5, 3, 9, 5])
-    """
-    return _scan(SUM, data, ids, (reverse, exclusive), skipna, dtype)
-
-
-def segment_cummin(
-    data: TensorLike,
-    ids: TensorLike,
-    *,
-    reverse: bool = False,
-    skipna: bool = False,
-    dtype: Any = None,
-) -> Tensor:
-    """As `segment_cumprod`, with the smallest value so far.
-
-    >>> oc.segment_cummin([2, 1, 4, 5], [0, 0, 1, 1]).compute()
-    array([2, 1, 4, 4])
-    """
-    return _scan(RUNNING_MIN, data, ids, (reverse, False), skipna, dtype)
-
-
-def segment_cummax(
-    data: TensorLike,
-    ids: TensorLike,
-    *,
-    reverse: bool = False,
-    skipna: bool = False,
-    dtype: Any = None,
-) -> Tensor:
-    """As `segment_cumprod`, with the largest value so far.
-
-    >>> oc.segment_cummax([2, 1, 4, 5], [0, 0, 1, 1]).compute()
-    array([2, 2, 4, 5])
-    """
-    return _scan(RUNNING_MAX, data, ids, (reverse, False), skipna, dtype)
-
-
-def unsorted_segment_cumprod(
+def unsorted_segment_scan(
+    reduction: Reduction,
     data: TensorLike,
     ids: TensorLike,
     num_segments: int,
@@ -340,63 +171,61 @@ def unsorted_segment_cumprod(
     skipna: bool = False,
     dtype: Any = None,
 ) -> Tensor:
-    """As `segment_cumprod`, with ids in any order. Each segment is scanned in row order.
+    """Give each row the result so far over the rows that share its id. `ids` are in any order.
 
     A row with a negative id belongs to no segment. Its result is NaN, or 0 for integers.
 
-    >>> oc.unsorted_segment_cumprod([2, 3, 4, 5], [1, 0, 1, 0], 2).compute()
-    array([ 2,  3,  8, 15])
+    >>> oc.unsorted_segment_cumsum([2, 3, 4, 1], [1, 0, 1, 0], 2).compute().tolist()
+    [2, 3, 6, 4]
     """
-    return _scan_unsorted(PROD, data, ids, num_segments, (reverse, exclusive), skipna, dtype)
+    count = _as_count(num_segments, op := f"unsorted_segment_cum{reduction.name}")
+    rows, labels = as_nodes(op, data, ids)
+    _check_exclusive(op, reduction, exclusive)
+
+    def apply(each: Reduction, x: Node) -> Node:
+        return unsorted_scan(each, x, labels, count, reverse, exclusive)
+
+    return Tensor(scan_with_options(op, apply, reduction, rows, *_check_options(op, skipna, dtype)))
 
 
-def unsorted_segment_cumsum(
-    data: TensorLike,
-    ids: TensorLike,
-    num_segments: int,
-    *,
-    reverse: bool = False,
-    exclusive: bool = False,
-    skipna: bool = False,
-    dtype: Any = None,
-) -> Tensor:
-    """As `unsorted_segment_cumprod`, with sums.
+def _bind(
+    template: Callable[Concatenate[Reduction, _Arguments], Tensor],
+    reduction: Reduction,
+    result: str,
+) -> Callable[_Arguments, Tensor]:
+    """Return the public function for one reduction. `result` is what the example gives with it."""
 
-    >>> oc.unsorted_segment_cumsum([2, 3, 4, 1], [1, 0, 1, 0], 2).compute()
-    array([2, 3, 6, 4])
-    """
-    return _scan_unsorted(SUM, data, ids, num_segments, (reverse, exclusive), skipna, dtype)
+    def function(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> Tensor:
+        return template(reduction, *arguments, **keywords)
 
-
-def unsorted_segment_cummin(
-    data: TensorLike,
-    ids: TensorLike,
-    num_segments: int,
-    *,
-    reverse: bool = False,
-    skipna: bool = False,
-    dtype: Any = None,
-) -> Tensor:
-    """As `unsorted_segment_cumprod`, with the smallest value so far.
-
-    >>> oc.unsorted_segment_cummin([2, 3, 4, 1], [1, 0, 1, 0], 2).compute()
-    array([2, 3, 2, 1])
-    """
-    return _scan_unsorted(RUNNING_MIN, data, ids, num_segments, (reverse, False), skipna, dtype)
+    name = template.__name__.replace("reduce", reduction.name)
+    function.__name__ = function.__qualname__ = name.replace("scan", f"cum{reduction.name}")
+    function.__signature__ = inspect.signature(partial(template, reduction))  # type: ignore[attr-defined]
+    if text := inspect.getdoc(template):  # `python -OO` drops docstrings.
+        summary, example = text.split(">>> ")
+        call = example.splitlines()[0].replace("sum", reduction.name)
+        function.__doc__ = f"{summary}{_SHARED_TEXT}\n\n>>> {call}\n{result}\n"
+    return function
 
 
-def unsorted_segment_cummax(
-    data: TensorLike,
-    ids: TensorLike,
-    num_segments: int,
-    *,
-    reverse: bool = False,
-    skipna: bool = False,
-    dtype: Any = None,
-) -> Tensor:
-    """As `unsorted_segment_cumprod`, with the largest value so far.
+segment_prod = _bind(segment_reduce, PROD, "[6, 1, 4]")
+segment_sum = _bind(segment_reduce, SUM, "[5, 0, 4]")
+segment_mean = _bind(segment_reduce, MEAN, "[2.5, 0.0, 4.0]")
+segment_min = _bind(segment_reduce, MIN, "[2, 0, 4]")
+segment_max = _bind(segment_reduce, MAX, "[3, 0, 4]")
 
-    >>> oc.unsorted_segment_cummax([2, 3, 4, 1], [1, 0, 1, 0], 2).compute()
-    array([2, 3, 4, 3])
-    """
-    return _scan_unsorted(RUNNING_MAX, data, ids, num_segments, (reverse, False), skipna, dtype)
+unsorted_segment_prod = _bind(unsorted_segment_reduce, PROD, "[1, 8]")
+unsorted_segment_sum = _bind(unsorted_segment_reduce, SUM, "[0, 6]")
+unsorted_segment_mean = _bind(unsorted_segment_reduce, MEAN, "[0.0, 3.0]")
+unsorted_segment_min = _bind(unsorted_segment_reduce, MIN, "[0, 2]")
+unsorted_segment_max = _bind(unsorted_segment_reduce, MAX, "[0, 4]")
+
+segment_cumprod = _bind(segment_scan, PROD, "[3, 6, 4, 20]")
+segment_cumsum = _bind(segment_scan, SUM, "[3, 5, 4, 9]")
+segment_cummin = _bind(segment_scan, RUNNING_MIN, "[3, 2, 4, 4]")
+segment_cummax = _bind(segment_scan, RUNNING_MAX, "[3, 3, 4, 5]")
+
+unsorted_segment_cumprod = _bind(unsorted_segment_scan, PROD, "[2, 3, 8, 3]")
+unsorted_segment_cumsum = _bind(unsorted_segment_scan, SUM, "[2, 3, 6, 4]")
+unsorted_segment_cummin = _bind(unsorted_segment_scan, RUNNING_MIN, "[2, 3, 2, 1]")
+unsorted_segment_cummax = _bind(unsorted_segment_scan, RUNNING_MAX, "[2, 3, 4, 3]")
