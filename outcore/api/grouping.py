@@ -20,14 +20,16 @@ from outcore.api.tensor import Tensor
 from outcore.base import buffers
 from outcore.base.dtypes import REAL, check_dtype
 from outcore.base.errors import BudgetError, InvalidArgumentError
+from outcore.base.pattern import balanced_starts
 from outcore.base.process import process_memory
 from outcore.base.regions import Grid, ceil_div, split
 from outcore.base.units import format_bytes
 from outcore.graph.core.leaves import Constant, constant
 from outcore.graph.core.records import RecordStage
+from outcore.graph.exchange.pieces import Exchange, choose_splitters
 from outcore.graph.segments.grouping.ids import GroupIds
 from outcore.graph.segments.grouping.reading import NarrowKeysError, read_coded
-from outcore.graph.segments.grouping.stages import ChunkIds, ChunkKeys, RangeRanks
+from outcore.graph.segments.grouping.stages import BucketRanks, ChunkIds, ChunkKeys
 from outcore.scheduling import computing
 from outcore.scheduling.disks import name_io_errors
 from outcore.scheduling.planning.budget import free_memory
@@ -36,7 +38,7 @@ from outcore.storage.formats.tables.labels import Labels, TableLabels, VectorLab
 from outcore.storage.formats.tables.text import Reading, TextTable
 from outcore.storage.tiles.packed import RecordStore
 
-_MOST_RANGES = 256
+_MOST_BUCKETS = 256
 _MOST_CHUNK_ROWS = 2**20
 _LEAST_CHUNK_ROWS = 2**12
 _SAMPLED_ROWS = 2**12
@@ -134,22 +136,6 @@ def _open_vector(source: Any, session: Session) -> Labels:
     return VectorLabels(as_source(vector, session, needs_file=True))
 
 
-def _choose_borders(sample: np.ndarray, count: int) -> np.ndarray:
-    """Return the first keys of `count` ranges that share a sample of keys evenly."""
-    if not len(sample):
-        return np.zeros((count, sample.shape[1]), np.uint64)
-    return sample[np.lexsort(sample.T[::-1])[np.arange(count) * len(sample) // count]]
-
-
-def _group_ranges(totals: np.ndarray, most: int) -> list[int]:
-    """Return the edges of groups of ranges that have at most `most` keys, or are one range."""
-    before, edges = np.concatenate([[0], totals.cumsum()]), [0]
-    while edges[-1] < len(totals):
-        stop = int(before.searchsorted(before[edges[-1]] + most, "right")) - 1
-        edges.append(max(stop, edges[-1] + 1))
-    return edges
-
-
 class _Grouping:
     """One call of `group_ids`. A pass is repeated with new sizes if the labels do not fit."""
 
@@ -159,7 +145,7 @@ class _Grouping:
         # The planner rounds a task's share down by up to a sixth.
         self.memory = max(2**20, session.budget.room(True) * 5 // 6 // session.budget.threads)
         self.widths, self.is_ascii = (1,) * len(labels.names), True
-        self.ranges = min(_MOST_RANGES, 1 << (self.rows // 2**10).bit_length())
+        self.buckets = min(_MOST_BUCKETS, 1 << (self.rows // 2**10).bit_length())
 
     def run(self, is_structured: bool) -> tuple[Tensor, np.ndarray]:
         """Make the three passes, and fetch the distinct labels."""
@@ -178,15 +164,15 @@ class _Grouping:
                 f"group_ids: {self.labels.label} has too many labels for the memory budget of "
                 f"{format_bytes(self.session.budget.memory)}; raise it"
             )
-        ranks, edges, counts = ranked
+        ranks, way_back, counts = ranked
         self._check_room(sum(counts), choose_label_dtype(self.labels, self.widths, is_structured))
         firsts = np.cumsum([0, *counts[:-1]]).tolist()
-        ids = self._persist(ChunkIds(Constant(keys), Constant(ranks), edges, firsts, self.grid))
+        ids = self._persist(ChunkIds(Constant(keys), Constant(ranks), way_back, firsts, self.grid))
         buffers.release()
         parts = self._read_keys(ranks, counts)
         labels = gather_labels(self.labels, self.widths, sum(counts), parts, is_structured)
         return SegmentIds(
-            Constant(GroupIds(self.labels, self.grid, keys, ids, edges[:, -1]))
+            Constant(GroupIds(self.labels, self.grid, keys, ids, way_back.sizes))
         ), labels
 
     def _read_keys(self, ranks: RecordStore, counts: list[int]) -> Iterator[np.ndarray]:
@@ -214,9 +200,9 @@ class _Grouping:
                 self.widths = error.widths
 
     def _read_chunks(self, sample: np.ndarray) -> tuple[RecordStore, np.ndarray]:
-        """Make the first pass, and return it with the edges of each chunk's ranges."""
+        """Make the first pass, and return it with the edges of each chunk's pieces."""
         while True:
-            store = self._persist(self._fit_chunks(_choose_borders(sample, self.ranges)))
+            store = self._persist(self._fit_chunks(choose_splitters(sample, self.buckets)))
             chunks = range(self.grid.counts[0])
             needed = np.max([store.read_field(at, "widths") for at in chunks], axis=0).tolist()
             if tuple(needed) == self.widths:
@@ -224,12 +210,12 @@ class _Grouping:
             ends = np.cumsum(self.widths).repeat(np.subtract(needed, self.widths))
             sample, self.widths = np.insert(sample, ends, 0, axis=1), tuple(needed)
 
-    def _fit_chunks(self, borders: np.ndarray) -> ChunkKeys:
+    def _fit_chunks(self, splitters: np.ndarray) -> ChunkKeys:
         cap = max(self.session.options.max_tile or self.rows, ceil_div(self.rows, 16))
         size = min(_MOST_CHUNK_ROWS, 1 << cap.bit_length())
         while True:
             self.grid = Grid.regular((self.rows,), (size,))
-            stage = ChunkKeys(Constant(self.labels), self.grid, self.widths, borders)
+            stage = ChunkKeys(Constant(self.labels), self.grid, self.widths, splitters)
             # Below this, it is quicker to run fewer tasks at once than to make chunks smaller.
             is_mostly_fixed = stage.peak < 1.25 * self.labels.overhead
             if stage.peak <= self.memory or size <= _LEAST_CHUNK_ROWS or is_mostly_fixed:
@@ -238,26 +224,26 @@ class _Grouping:
 
     def _rank(
         self, keys: RecordStore, edges: np.ndarray, is_last_try: bool = False
-    ) -> tuple[RecordStore, np.ndarray, list[int]] | None:
-        """Make the second pass. Return it with its edges and counts, or None if that fails."""
+    ) -> tuple[RecordStore, Exchange, list[int]] | None:
+        """Make the second pass. Return it, the way back and its counts, or None if it fails."""
         totals, width = np.diff(edges).sum(axis=0), sum(self.widths)
         capacity, most = (
-            self.memory * 3 // 5 // RangeRanks.count_key_bytes(width),
+            self.memory * 3 // 5 // BucketRanks.count_key_bytes(width),
             self.memory // 16,
         )
         if totals.max() > most and not is_last_try:
             return None
         most = min(most, max(2**16, ceil_div(int(totals.sum()), 2 * self.session.budget.slots)))
         while True:
-            groups = _group_ranges(totals, most)
-            store = self._persist(RangeRanks(Constant(keys), edges[:, groups], width, capacity))
-            sizes = np.add.reduceat(totals, groups[:-1]).tolist()
-            counts = [
-                max(0, store.measure_record(at) - 4 * n) // 8 // width for at, n in enumerate(sizes)
-            ]
+            # Neighbouring buckets are joined, so that a task has up to `most` keys.
+            groups = [*balanced_starts(edges.sum(axis=0), most, len(totals)), len(totals)]
+            exchange = Exchange(np.diff(edges[:, groups]))
+            store = self._persist(BucketRanks(Constant(keys), exchange, width, capacity))
+            sizes = exchange.sizes.tolist()
+            counts = [store.measure_field(at, "keys") // width for at in range(len(sizes))]
             full = [at for at, size in enumerate(sizes) if size and not counts[at]]
             if not full:
-                return store, edges[:, groups], counts
+                return store, exchange.reverse(), counts
             if any(groups[at + 1] - groups[at] == 1 for at in full):
                 return None
             most = min(sizes[at] for at in full) // 4

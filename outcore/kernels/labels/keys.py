@@ -93,16 +93,18 @@ def sort_keys(keys: np.ndarray) -> np.ndarray:
     return np.lexsort(keys.T[first:][::-1]) if (leading[1:] == leading[:-1]).any() else order
 
 
-def deal_keys(keys: np.ndarray, borders: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the keys in the order of their ranges, where each has gone, and the ranges' edges.
+def partition_keys(
+    keys: np.ndarray, splitters: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the keys in the order of their buckets, where each has gone, and the pieces' edges.
 
     The places have one more element, for a missing label, which is the number of keys.
     """
     from outcore.kernels.labels import loops
 
     out, places = buffers.empty(keys.shape, np.uint64), buffers.empty((len(keys) + 1,), np.int32)
-    edges, places[-1] = np.zeros(len(borders) + 1, np.int64), len(keys)
-    loops.make_dealer(loops.choose_width(keys))(keys, borders, out, places, edges)
+    edges, places[-1] = np.zeros(len(splitters) + 1, np.int64), len(keys)
+    loops.make_partitioner(loops.choose_width(keys))(keys, splitters, out, places, edges)
     return out, places, edges
 
 

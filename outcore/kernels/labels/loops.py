@@ -77,29 +77,31 @@ def make_inserter(fixed: int) -> Loop:
 
 
 @cache
-def make_dealer(fixed: int) -> Loop:
-    """Return the loop that orders keys by range, and notes in `places` where each has gone.
+def make_partitioner(fixed: int) -> Loop:
+    """Return the loop that orders keys by bucket, and notes in `places` where each has gone.
 
-    There are 2**n sorted `borders`, each the first key of its range. `edges` starts as zeros.
+    There are 2**n sorted `splitters`, each the first key of its bucket. `edges` starts as zeros.
     """
 
-    def deal(keys: Input, borders: Input, out: Output, places: Output, edges: Output) -> None:
+    def partition(
+        keys: Input, splitters: Input, out: Output, places: Output, edges: Output
+    ) -> None:
         width = np.uint64(fixed or keys.shape[1])
         for top in range(0, len(keys), _BLOCK):
             first, stop = np.uint64(top), np.uint64(min(top + _BLOCK, len(keys)))
             places[first:stop] = 0
-            step = len(borders) // 2
+            step = len(splitters) // 2
             while step:  # A block's binary searches advance together, without branches.
                 for row in range(first, stop):
-                    border, is_less, is_equal = np.uint64(places[row] + step), False, True
+                    splitter, is_less, is_equal = np.uint64(places[row] + step), False, True
                     for word in range(width):
-                        is_less |= is_equal & (keys[row, word] < borders[border, word])
-                        is_equal &= keys[row, word] == borders[border, word]
+                        is_less |= is_equal & (keys[row, word] < splitters[splitter, word])
+                        is_equal &= keys[row, word] == splitters[splitter, word]
                     places[row] += step & (np.int64(is_less) - 1)
                 step //= 2
             for row in range(first, stop):
                 edges[np.uint64(places[row] + 1)] += 1
-        for at in range(len(borders)):
+        for at in range(len(splitters)):
             edges[at + 1] += edges[at]
         cursors = edges.copy()
         for row in range(np.uint64(len(keys))):
@@ -110,7 +112,7 @@ def make_dealer(fixed: int) -> Loop:
             for word in range(width):
                 out[place, word] = keys[row, word]
 
-    return jit(deal)
+    return jit(partition)
 
 
 @jit

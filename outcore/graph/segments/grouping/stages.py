@@ -1,14 +1,13 @@
-"""The three passes that turn labels into ids. Only the first reads the labels.
+"""The three passes of the exchange that turns labels into ids. Only the first reads the labels.
 
-1. `ChunkKeys` finds the keys of each chunk of rows, and orders them by *range* of keys.
-2. `RangeRanks` takes a few ranges from every chunk, and ranks their distinct keys.
+1. `ChunkKeys` finds the keys of each chunk of rows, and partitions them by splitters.
+2. `BucketRanks` collects each bucket, and ranks its distinct keys.
 3. `ChunkIds` collects, for each chunk, the ids of its keys.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,8 +19,9 @@ from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Leaf, Node, Read, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import RecordStage, count_slab_bytes, declare_read
+from outcore.graph.exchange.pieces import Exchange
 from outcore.graph.segments.grouping.reading import NarrowKeysError, read_coded
-from outcore.kernels.labels.keys import Numbering, deal_keys, sort_keys, translate
+from outcore.kernels.labels.keys import Numbering, partition_keys, sort_keys, translate
 from outcore.storage.formats.tables.labels import Labels
 from outcore.storage.source import Block
 
@@ -50,7 +50,7 @@ class _GroupingStage(RecordStage):
 
 @node
 class ChunkKeys(_GroupingStage):
-    """A chunk's `keys`, the `edges` of their ranges, a `sample` of them, and its rows' `codes`.
+    """A chunk's `keys`, the `edges` of their pieces, a `sample` of them, and its rows' `codes`.
 
     A row without a label has the code that follows the last key. If the keys are too narrow for a
     label, the record has only the `widths` that it needs.
@@ -59,12 +59,12 @@ class ChunkKeys(_GroupingStage):
     labels: Leaf
     chunks: Grid
     widths: tuple[int, ...]
-    borders: np.ndarray
+    splitters: np.ndarray
     name = "read_labels"
 
     def __post_init__(self) -> None:
         width, sizes = sum(self.widths), np.diff(self.chunks.edges(0))
-        small = [len(self.widths), len(self.borders) + 1, _SAMPLED_KEYS * width]
+        small = [len(self.widths), len(self.splitters) + 1, _SAMPLED_KEYS * width]
         dtypes = {"widths": "i8", "edges": "i8", "sample": "u8", "keys": "u8", "codes": "u2"}
         self._set_sizes(dtypes, [[*small, size * width, 2 * size] for size in sizes], 5)
 
@@ -89,7 +89,7 @@ class ChunkKeys(_GroupingStage):
             return dict.fromkeys(("edges", "sample", "keys", "codes"), ()) | {
                 "widths": error.widths
             }
-        keys, places, edges = deal_keys(keys, self.borders)
+        keys, places, edges = partition_keys(keys, self.splitters)
         short = buffers.empty(codes.shape, np.uint16 if len(keys) < SHORT_CODES else np.int32)
         return {
             "widths": self.widths,
@@ -101,21 +101,20 @@ class ChunkKeys(_GroupingStage):
 
 
 @node
-class RangeRanks(_GroupingStage):
-    """The sorted distinct `keys` of some ranges, and the `ranks` among them of each chunk's keys.
+class BucketRanks(_GroupingStage):
+    """The sorted distinct `keys` of a bucket, and the `ranks` among them of each chunk's keys.
 
-    `edges[chunk]` says where each record's keys lie in that chunk. A record that meets more than
-    `capacity` distinct keys is left empty.
+    A record that meets more than `capacity` distinct keys is left empty.
     """
 
     chunks: Leaf
-    edges: np.ndarray
+    exchange: Exchange
     width: int
     capacity: int
     name = "rank_labels"
 
     def __post_init__(self) -> None:
-        self._totals = np.diff(self.edges).sum(axis=0).tolist()
+        self._totals = self.exchange.sizes.tolist()
         bounds = [(min(total, self.capacity) * self.width, total) for total in self._totals]
         self._set_sizes({"keys": "u8", "ranks": "i4"}, bounds)
 
@@ -125,27 +124,25 @@ class RangeRanks(_GroupingStage):
         return Numbering.count_bytes(1, width) + 8 * width + 32
 
     def work(self, coord: Coord) -> Work:
-        total = self._totals[coord[0]]
-        read = declare_read(self.chunks, range(len(self.edges)), 8 * self.width * total)
-        return Work(total, [read], 20 * cost.SIMPLE)
+        reads = self.exchange.declare(self.chunks, coord[0], 8 * self.width)
+        return Work(self._totals[coord[0]], reads, 20 * cost.SIMPLE)
 
     def working_bytes(self) -> int:
         keys = min(self.capacity, max(self._totals))
-        piece = 8 * self.width * min(_PIECE_KEYS, int(np.diff(self.edges).max()))
+        piece = 8 * self.width * min(_PIECE_KEYS, int(self.exchange.counts.max()))
         held = (self.count_key_bytes(self.width) - 8 * self.width) * keys
         return held + piece + count_slab_bytes(self.chunks)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        total, width, done = self._totals[coord[0]], self.width, 0
+        total, width = self._totals[coord[0]], self.width
         numbering = Numbering(min(total, self.capacity), width)
         codes = buffers.empty((total,), np.int32)
-        for chunk, (first, stop) in enumerate(self.edges[:, coord[0] : coord[0] + 2].tolist()):
-            for start in range(first, stop, _PIECE_KEYS):
-                words = range(start * width, min(stop, start + _PIECE_KEYS) * width)
-                keys = reader.record(self.chunks, chunk, "keys", words).reshape(-1, width)
-                if not numbering.add(keys, codes[done : done + len(keys)]):
-                    return {"keys": (), "ranks": ()}
-                done += len(keys)
+        pieces = self.exchange.collect(
+            reader, self.chunks, coord[0], {"keys": width}, most=_PIECE_KEYS
+        )
+        for place, (keys,) in pieces:
+            if not numbering.add(keys.reshape(-1, width), codes[place]):
+                return {"keys": (), "ranks": ()}
         order = sort_keys(numbering.keys)
         ranks = np.empty(len(order), np.int32)
         ranks[order] = np.arange(len(order), dtype=np.int32)
@@ -158,38 +155,35 @@ class ChunkIds(_GroupingStage):
     """The `ids` of a chunk's rows or, if its codes are short, the id for each code."""
 
     chunks: Leaf
-    ranges: Leaf
-    edges: np.ndarray
-    firsts: Sequence[int]  # These are the ids of the first keys of the records of `ranges`.
+    ranks: Leaf
+    way_back: Exchange
+    firsts: Sequence[int]  # These are the ids of the first keys of the buckets.
     grid: Grid
     name = "group_ids"
 
     def __post_init__(self) -> None:
-        sizes = np.diff(self.edges)
-        self._before, keys = sizes.cumsum(axis=0) - sizes, self.edges[:, -1]
-        rows = np.diff(self.grid.edges(0))
+        keys, rows = self.way_back.sizes, np.diff(self.grid.edges(0))
         self._set_sizes({"ids": "i4"}, np.where(keys < SHORT_CODES, keys + 1, rows)[:, None], 16)
 
     def work(self, coord: Coord) -> Work:
-        keys, own = int(self.edges[coord[0], -1]), range(coord[0], coord[0] + 1)
-        reads = [declare_read(self.ranges, range(len(self.firsts)), 4 * keys)]
+        keys, own = int(self.way_back.sizes[coord[0]]), range(coord[0], coord[0] + 1)
+        reads = self.way_back.declare(self.ranks, coord[0], 4)
         if keys >= SHORT_CODES:
             reads.append(declare_read(self.chunks, own, 4 * self.grid.tile[0]))
         return Work(keys, reads, 4 * cost.SIMPLE)
 
     def working_bytes(self) -> int:
-        slabs = count_slab_bytes(self.ranges) + count_slab_bytes(self.chunks)
+        slabs = count_slab_bytes(self.ranks) + count_slab_bytes(self.chunks)
         return 2 * self.tile_bytes + slabs
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        edges = self.edges[coord[0]].tolist()
-        table = buffers.empty((edges[-1] + 1,), np.int32)
+        keys, pieces = int(self.way_back.sizes[coord[0]]), self.way_back.list_pieces(coord[0])
+        table = buffers.empty((keys + 1,), np.int32)
         table[-1] = -1
-        for at, (start, stop) in enumerate(pairwise(edges)):
-            if span := range(before := int(self._before[coord[0], at]), before + stop - start):
-                ranks = reader.record(self.ranges, at, "ranks", span)
-                np.add(ranks, self.firsts[at], out=table[start:stop])
-        if edges[-1] < SHORT_CODES:
+        collected = self.way_back.collect(reader, self.ranks, coord[0], {"ranks": 1})
+        for (bucket, _), (place, (ranks,)) in zip(pieces, collected, strict=True):
+            np.add(ranks, self.firsts[bucket], out=table[place])
+        if keys < SHORT_CODES:
             return {"ids": table}
         codes = reader.record(self.chunks, coord[0], "codes").view(np.int32)
         return {"ids": translate(codes, table, buffers.empty(codes.shape, np.int32))}
