@@ -13,7 +13,7 @@ import numpy as np
 
 from outcore.api import linalg, segments, sources
 from outcore.api.conversion import TensorLike, as_node
-from outcore.api.ranges import Grouping, as_bound
+from outcore.api.ranges import RangeGroups, as_bound
 from outcore.api.tensor import Tensor
 from outcore.base import dtypes
 from outcore.base.dtypes import BFLOAT16, INEXACT, LINALG, NUMERIC, as_dtype, check_dtype
@@ -319,15 +319,15 @@ def _convert_quantized(
 
 def _convert_along_axis(
     op: str, x: TensorLike, allowed: Collection[np.dtype], *bounds: TensorLike, axis: int, mode: str
-) -> tuple[Quantized, Grouping]:
+) -> tuple[Quantized, RangeGroups]:
     """Convert an input and its bounds. An axis of size 1 counts as none, as in TensorFlow."""
     node = _convert_input(op, "the quantized input", x, allowed)._node
     if axis < -1:
         raise InvalidArgumentError(f"{op}: axis is {axis}; give one from 0 up, or -1 for none")
-    grouping = Grouping.parse(op, node.shape, None if axis == -1 else axis, None)
+    grouping = RangeGroups.parse(op, node.shape, None if axis == -1 else axis, None)
     low, high = (as_bound(each, op, grouping.bounds_shape) for each in bounds)
     if low.size == 1:
-        return Quantized(node, unit_axes(low, ()), unit_axes(high, ())), Grouping(node.shape)
+        return Quantized(node, unit_axes(low, ()), unit_axes(high, ())), RangeGroups(node.shape)
     if mode == "MIN_FIRST":
         raise UnsupportedError(f"{op}: MIN_FIRST takes no axis; use SCALED, or oc.quantize")
     return Quantized(node, grouping.align(low), grouping.align(high)), grouping

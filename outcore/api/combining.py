@@ -10,14 +10,16 @@ from typing import Any
 from outcore.base.errors import FormatError
 from outcore.base.extras import require
 from outcore.graph.core.node import Node
-from outcore.storage.formats.labels import Labels
+from outcore.storage.formats.labels import XarrayLabels
 from outcore.storage.formats.packing import CODING_NAMES
 
 _MEANING = "units", "calendar"
 _ANGLE = re.compile(r"degrees?_?(north|east|N|E)?")  # CF allows all these spellings.
 
 
-def combine_by_coordinates(arrays: Sequence[Any], names: Sequence[str]) -> tuple[Node, Labels]:
+def combine_by_coordinates(
+    arrays: Sequence[Any], names: Sequence[str]
+) -> tuple[Node, XarrayLabels]:
     """Order and join lazy DataArrays as `xarray.open_mfdataset` does. `names` are their files."""
     xarray = require("xarray", "netcdf", "Opening several files")
     try:
@@ -42,11 +44,11 @@ def combine_by_coordinates(arrays: Sequence[Any], names: Sequence[str]) -> tuple
             f"({error}); open each, and join them with np.concatenate or np.stack"
         ) from None
     coords = joined.coords.to_dataset().coords
-    return joined.data._node, Labels(coords, joined.dims, arrays[0].name, joined.attrs)
+    return joined.data._node, XarrayLabels(coords, joined.dims, arrays[0].name, joined.attrs)
 
 
-def _check_alike(first: Labels, other: Labels, name: str) -> None:
-    def describe(each: Labels) -> dict[str, object]:
+def _check_alike(first: Any, other: Any, name: str) -> None:
+    def describe(each: Any) -> dict[str, object]:
         # Raw numbers that are packed differently do not mean the same, any more than other units.
         found = {key: str(each.attrs.get(key)) for key in (*_MEANING, *CODING_NAMES)}
         # Times that could be decoded have no such attributes left.

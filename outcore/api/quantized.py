@@ -12,7 +12,7 @@ import numpy as np
 from outcore.api import ranges
 from outcore.api.conversion import TensorLike, as_key, as_node
 from outcore.api.options import RunOptions, new_session
-from outcore.api.ranges import Grouping, as_bound
+from outcore.api.ranges import RangeGroups, as_bound
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import QUANTIZED, REAL, as_dtype, check_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
@@ -63,7 +63,7 @@ class QuantizedTensor(Tensor):
         if mode not in MODES:
             raise InvalidArgumentError(f"{op}: mode is {mode!r}; use {' or '.join(MODES)}")
         self.codes, self.mode, self.narrow_range = Tensor(self._node), mode, bool(narrow_range)
-        grouping = Grouping.parse(op, self.shape, axis, block_size)
+        grouping = RangeGroups.parse(op, self.shape, axis, block_size)
         self.min_range, self.max_range = (
             Tensor(grouping.convert(each, op)) for each in (min_range, max_range)
         )
@@ -108,8 +108,8 @@ class QuantizedTensor(Tensor):
         return self._with_ranges(codes, *moved)
 
     @property
-    def _grouping(self) -> Grouping:
-        return Grouping(self.shape, self.axis, self.block_size)
+    def _grouping(self) -> RangeGroups:
+        return RangeGroups(self.shape, self.axis, self.block_size)
 
     @property
     def _aligned(self) -> Quantized:
@@ -161,7 +161,7 @@ def with_stored_range(codes: Node, notes: Mapping[str, Any]) -> Tensor:
     """The tensor for stored data: a quantized one if the data's `notes` hold ranges."""
     if (scale := notes.get("quantized")) is None:
         return Tensor(codes)
-    grouping = Grouping(codes.shape, scale.get("axis"), scale.get("block_size"))
+    grouping = RangeGroups(codes.shape, scale.get("axis"), scale.get("block_size"))
     low: Any
     high: Any
     if "steps" in scale:  # A model file holds the value of one step, in a tensor of its own.
@@ -235,7 +235,7 @@ def quantize(
     check_dtype("quantize", "the input", values.dtype, REAL)
     values = cast(values, FLOAT32)
     codes = as_dtype(dtype, "quantize")
-    grouping = Grouping.parse("quantize", values.shape, axis, block_size)
+    grouping = RangeGroups.parse("quantize", values.shape, axis, block_size)
     is_symmetric = mode is None and axis is not None and codes.kind == "i"
     mode = ("SCALED" if is_symmetric else "MIN_FIRST") if mode is None else mode
     narrow_range = is_symmetric if narrow_range is None else bool(narrow_range)

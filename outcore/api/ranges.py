@@ -34,7 +34,7 @@ def as_bound(value: TensorLike, op: str, shape: Shape = ()) -> Node:
         return cast(dense(bound), FLOAT32) if known is None else constant(known, FLOAT32)
 
 
-class Grouping(NamedTuple):
+class RangeGroups(NamedTuple):
     """Which elements of a tensor of `shape` share a range. With no axis, all of them do."""
 
     shape: Shape
@@ -42,7 +42,7 @@ class Grouping(NamedTuple):
     block_size: int | None = None
 
     @classmethod
-    def parse(cls, op: str, shape: Shape, axis: Any, block_size: Any) -> Grouping:
+    def parse(cls, op: str, shape: Shape, axis: Any, block_size: Any) -> RangeGroups:
         """Check a user's arguments."""
         if axis is None:
             if block_size is not None:
@@ -85,19 +85,19 @@ def make_refusal(what: str) -> UnsupportedError:
     )
 
 
-def transpose_ranges(grouping: Grouping, bounds: Sequence[Node], order: Sequence[int]) -> Moved:
+def transpose_ranges(grouping: RangeGroups, bounds: Sequence[Node], order: Sequence[int]) -> Moved:
     """Return the ranges' axis, block size and bounds after the axes are put in `order`."""
     moved = [transpose(each, order) for each in bounds] if grouping.block_size else bounds
     return list(order).index(grouping.axis or 0), grouping.block_size, moved
 
 
-def reshape_ranges(grouping: Grouping, bounds: Sequence[Node], shape: Shape) -> Moved:
+def reshape_ranges(grouping: RangeGroups, bounds: Sequence[Node], shape: Shape) -> Moved:
     """As `transpose_ranges`, for a reshape that keeps the ranges' axis, or drops one of size 1."""
     old, axis, block_size = grouping
     assert axis is not None
     for at, size in enumerate(shape):
         if size == old[axis] and math.prod(shape[:at]) == math.prod(old[:axis]):
-            counts = Grouping(shape, at, block_size).bounds_shape
+            counts = RangeGroups(shape, at, block_size).bounds_shape
             return at, block_size, [reshape(each, counts) for each in bounds]
     if old[axis] == 1 and block_size and shape:
         return 0, 1, [reshape(each, shape) for each in bounds]
@@ -106,7 +106,7 @@ def reshape_ranges(grouping: Grouping, bounds: Sequence[Node], shape: Shape) -> 
     raise make_refusal(f"reshape: merging or splitting axis {axis}")
 
 
-def select_ranges(grouping: Grouping, bounds: Sequence[Node], items: list[Any]) -> Moved:
+def select_ranges(grouping: RangeGroups, bounds: Sequence[Node], items: list[Any]) -> Moved:
     """As `transpose_ranges`, for an index expression that is known to be valid."""
     shape, axis, block_size = grouping
     assert axis is not None

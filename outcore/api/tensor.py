@@ -25,7 +25,7 @@ from outcore.display import tensor_view
 from outcore.graph.core.node import Leaf, Node, ancestors
 from outcore.graph.origins import Stored, label_node
 from outcore.scheduling import computing, dask_export
-from outcore.storage.formats.labels import Labels, read_attributes, read_labels
+from outcore.storage.formats.labels import XarrayLabels, read_attributes, read_labels
 from outcore.storage.source import Data
 
 # Other libraries call `np.asarray` on whatever they are given, which must not load huge data.
@@ -44,7 +44,7 @@ class Tensor(Expression, ArrayMethods, DaskCollection):
     array([ 5., 14.])
     """
 
-    _labels: Labels | None = None  # A tensor that was joined from several files has these.
+    _labels: XarrayLabels | None = None  # A tensor that was joined from several files has these.
 
     def __init__(self, node: Node) -> None:
         if not isinstance(node, Node):
@@ -131,7 +131,9 @@ class Tensor(Expression, ArrayMethods, DaskCollection):
         """
         labels, xarray = self._labels, require("xarray", "netcdf", "to_xarray")
         if labels is None:
-            labels = read_labels(self._node.data) if isinstance(self._node, Leaf) else Labels()
+            labels = (
+                read_labels(self._node.data) if isinstance(self._node, Leaf) else XarrayLabels()
+            )
         return xarray.DataArray(self, *labels)
 
     @cached_property

@@ -23,7 +23,7 @@ _STATIC = str(Path(__file__).with_name("static"))  # The scheduler's site map ne
 _POLICY = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'"
 
 
-class _Run(NamedTuple):
+class _ShownRun(NamedTuple):
     client: str
     snapshot: dict[str, Any]
     received: float
@@ -46,7 +46,7 @@ class DashboardPage(SchedulerPlugin):
 
     def start(self, scheduler: Any) -> None:  # type: ignore[override]
         self._scheduler = scheduler
-        self._runs: dict[str, _Run] = {}  # The one that started first is first.
+        self._runs: dict[str, _ShownRun] = {}  # The one that started first is first.
         self._has_dashboard, self._last_viewed = False, -math.inf
         scheduler.handlers.update(outcore_snapshot=self._receive, outcore_is_viewed=self._is_viewed)
         application = scheduler.http_application
@@ -67,7 +67,7 @@ class DashboardPage(SchedulerPlugin):
 
     def _receive(self, client: str, text: str) -> None:
         run = json.loads(text)
-        self._runs[run["id"]] = _Run(client, run, time.monotonic())
+        self._runs[run["id"]] = _ShownRun(client, run, time.monotonic())
         ended = [each["id"] for each in self._newest_first() if each["status"] != "running"]
         # A long run that has only just ended must outlast the short ones that began after it.
         ended.sort(key=lambda name: self._runs[name].received, reverse=True)

@@ -53,10 +53,10 @@ def read_strided(
     if medium.in_place and is_alike and out.nbytes <= _LONGEST_REQUEST:
         _fill(file, [(first, [out.reshape(-1).view(np.uint8)])])
     else:
-        _Plan(out, dtype, first, strides, medium).run(file)
+        _ReadPlan(out, dtype, first, strides, medium).run(file)
 
 
-class _Plan:
+class _ReadPlan:
     """The requests that fill `out`, whose axes are put in the file's order.
 
     There is one request for each position along the `outer` axes, and it spans all the others.

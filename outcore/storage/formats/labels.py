@@ -26,7 +26,7 @@ _INTERNAL = {
 }
 
 
-class Labels(NamedTuple):
+class XarrayLabels(NamedTuple):
     """The arguments of an `xarray.DataArray`, besides its values."""
 
     coords: Any = None
@@ -72,7 +72,7 @@ def decode(data: Data, as_floats: bool = False) -> Data:
     return Decoded(data, coding)
 
 
-def read_labels(data: Data) -> Labels:
+def read_labels(data: Data) -> XarrayLabels:
     """Read all that xarray would know of an array. The coordinates are loaded."""
     attrs, stored = read_attributes(data), data.stored if isinstance(data, Decoded) else data
     is_netcdf = isinstance(stored, Hdf5Dataset) and "DIMENSION_LIST" in stored.read_attributes()
@@ -87,17 +87,21 @@ def read_labels(data: Data) -> Labels:
         node, parent = read_node(stored.location), stored.location.parent
         if node and read_node(parent):
             return _read_zarr_labels(FolderFiles(parent), stored.location.name, attrs)
-        return Labels(dims=(node and node.dimensions) or None, attrs=attrs)
-    return Labels(attrs=attrs)
+        return XarrayLabels(dims=(node and node.dimensions) or None, attrs=attrs)
+    return XarrayLabels(attrs=attrs)
 
 
-def _read_zarr_labels(files: ZarrFiles, key: str, attrs: Mapping[str, Any]) -> Labels:
+def _read_zarr_labels(files: ZarrFiles, key: str, attrs: Mapping[str, Any]) -> XarrayLabels:
     group, _, name = key.rpartition("/")
     # A server that cannot list the group still gives the coordinates that the array names.
     item = ZarrGroups(files).find(key)
     names = [name, *(item.list_coordinates() if item else ())]
     dataset = open_zarr_dataset(files, group, names, decode_times=False)
-    return _load_labels(dataset[name], attrs) if name in dataset.variables else Labels(attrs=attrs)
+    return (
+        _load_labels(dataset[name], attrs)
+        if name in dataset.variables
+        else XarrayLabels(attrs=attrs)
+    )
 
 
 def open_zarr_dataset(
@@ -120,7 +124,7 @@ def open_zarr_dataset(
     )
 
 
-def _load_labels(variable: Any, attrs: Mapping[str, Any]) -> Labels:
+def _load_labels(variable: Any, attrs: Mapping[str, Any]) -> XarrayLabels:
     import xarray
 
     coordinates = variable.coords.to_dataset().load()
@@ -131,4 +135,4 @@ def _load_labels(variable: Any, attrs: Mapping[str, Any]) -> Labels:
             f"to_xarray: xarray cannot decode the times of {variable.name}, so they stay numbers; "
             "give it dates with assign_coords"
         )
-    return Labels(coordinates.coords, variable.dims, variable.name, attrs)
+    return XarrayLabels(coordinates.coords, variable.dims, variable.name, attrs)
