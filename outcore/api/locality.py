@@ -117,9 +117,10 @@ def _check_blockwise(
             for part in _CUTS
         )
     if not is_local:
+        advice = "" if operands[0].sparse else "; or, if it draws random numbers, pass dtype="
         raise InvalidArgumentError(
             "map_blocks: a value changes with where its block is cut, or from call to call; name "
-            "the axes along which the function works in whole_axes="
+            "the axes along which the function works in whole_axes=" + advice
         )
 
 

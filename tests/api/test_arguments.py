@@ -60,6 +60,15 @@ def test_an_argument_that_cannot_be_honoured_is_refused(refused, message, remedy
     assert remedy() is not None
 
 
+def test_a_function_that_draws_random_numbers_needs_a_dtype():
+    def jitter(block):
+        return block + np.random.default_rng().random(block.shape)
+
+    with pytest.raises(oc.OutcoreError, match="random numbers, pass dtype="):
+        T.map_blocks(jitter)
+    np.testing.assert_array_equal(np.floor(T.map_blocks(jitter, dtype=float).compute()), A)
+
+
 def test_a_cluster_takes_neither_threads_nor_imagined_workers(client):
     with pytest.raises(oc.OutcoreError, match="client=False"):
         T.compute(client=client, threads=2)
