@@ -36,7 +36,10 @@ def node(kind: type[T]) -> type[T]:
 
 
 def check_field(default: T) -> T:
-    """A field that switches an error or a warning. It changes no value, and so no identity."""
+    """A field that a job's identity leaves out, such as a hook for gradients.
+
+    A field that switches an error is a plain one, or an unchecked result would pass as checked.
+    """
     return dataclasses.field(default=default, metadata={"is_check": True})
 
 

@@ -41,7 +41,7 @@ from outcore.graph.core.footprint import footprint
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import SLAB_EDGE, Planner, matrix_slab
 from outcore.graph.core.materialize import choose_streaming_stage
-from outcore.graph.core.node import Node, Read, Stage, Waits, Work, check_field, node
+from outcore.graph.core.node import Node, Read, Stage, Waits, Work, node
 from outcore.graph.core.pieces import PieceCosts
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.stream import cut_into_slabs
@@ -65,8 +65,8 @@ class Solve(Node):
     matrix: Node
     rhs: Node
     lower_triangle: bool
-    checked_as: str | None = check_field(None)
-    checks_triangle: bool = check_field(False)
+    checked_as: str | None = None
+    checks_triangle: bool = False
     name = _NAME
 
     def __post_init__(self) -> None:
@@ -131,7 +131,7 @@ class SolveTiles(Stage):
     lower_triangle: bool
     grid: Grid
     depth: int
-    checked_as: str | None = check_field(None)
+    checked_as: str | None = None
     scan: Node | None = None  # No tile waits for it, but the run fails if it does.
     name = _NAME
 

@@ -140,7 +140,7 @@ class LogDet(Node):
 class _FactorDiagonal(Diagonal):
     """The diagonal of a factor. If it `checks_triangle`, a full matrix is an error."""
 
-    checks_triangle: bool = check_field(False)
+    checks_triangle: bool = False
 
     def lower(self, planner: Planner) -> Node:
         diagonal = super().lower(planner)
