@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -41,6 +42,29 @@ def test_a_large_page_is_counted_beforehand():
     with pytest.raises(oc.BudgetError):
         oc.plan(total, memory="24MiB")
     assert total.compute(memory="256MiB", max_tile=2**19, threads=2) == 3 * 10**6 - 1
+
+
+def test_a_large_page_is_counted_in_a_row_group_that_is_not_the_largest():
+    rows = "select if(range < 2**21, 1, range) v, if(range < 2**21, md5(range::text), '') t"
+    duckdb.sql(f"copy ({rows} from range(4194304)) to 'a.parquet' (row_group_size 2097152)")
+    with pytest.raises(oc.BudgetError):
+        oc.plan(oc.open("a.parquet", "v").max(), memory="24MiB")
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+def test_a_large_page_is_counted_after_a_small_one(version):
+    rows = 2**21
+    values = np.concatenate([np.arange(rows), np.random.default_rng(0).integers(2**62, size=rows)])
+    layout = {"row_group_size": 2 * rows, "max_rows_per_page": rows, "data_page_size": 2**30}
+    encoding = {"use_dictionary": False, "column_encoding": "DELTA_BINARY_PACKED"}
+    table = pa.table({"v": values})
+    pq.write_table(table, "a.parquet", data_page_version=version, **layout, **encoding)
+    total = oc.open("a.parquet", "v").max()
+    with pytest.raises(oc.BudgetError):
+        oc.plan(total, memory="24MiB")
+    assert total.compute(memory="256MiB") == values.max()
+    pq.write_table(table, "b.parquet", row_group_size=2 * rows, data_page_version=version)
+    assert oc.open("b.parquet", "v").max().compute(memory="24MiB") == values.max()
 
 
 @pytest.mark.integration

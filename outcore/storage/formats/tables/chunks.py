@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Sequence
 from typing import Any
 
+from outcore.base.units import KiB
 from outcore.storage.files.location import Location
 from outcore.storage.formats.tables.names import import_arrow
 
-_PAGE_HEADER_BYTES = 32
-_NEXT_INTEGER_FIELD = 0x15  # In Thrift's compact protocol, this byte stands before such a field.
+FEW_ROWS = 2**18  # So many 64-bit numbers make a page of the usual size.
+_PAGE_HEADER_BYTES = 16 * KiB  # A header may hold the page's least and greatest text.
+_DICTIONARY_PAGE = 2
+_BOOLEANS, _BINARY, _STRUCTURE = (1, 2), 8, 12  # These are Thrift's codes for types.
 
 
 class _Unreadable(io.RawIOBase):
@@ -53,23 +55,52 @@ def describe_chunks(footer: Any, size: int, group: int, names: Sequence[str]) ->
 
 
 def measure_pages(file: Location, chunk: Any) -> int:
-    """Return the bytes of a chunk's dictionary and first page, both packed and unpacked."""
-    starts = {chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset}
+    """Return the bytes of a chunk's dictionary and largest page, both packed and unpacked."""
     whole = chunk.total_uncompressed_size + chunk.total_compressed_size
+    start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
+    at, dictionary, largest = start, 0, 0
     with file.ranges() as stream:
-        headers = stream.read_many([(start, _PAGE_HEADER_BYTES) for start in sorted(starts)])
-        # A page's header begins with its kind and its two sizes.
-        fields = [list(islice(_read_integers(bytes(each)), 3)) for each in headers]
-    return min(whole, sum(sum(each[1:]) if len(each) == 3 else whole for each in fields))
+        while at < start + chunk.total_compressed_size:
+            data = io.BytesIO(stream.read(at, _PAGE_HEADER_BYTES))
+            try:
+                kind, unpacked, packed, rows = _read_page_header(data)
+            except (LookupError, TypeError, RecursionError):
+                return whole
+            if kind == _DICTIONARY_PAGE:
+                dictionary = unpacked + packed
+            else:
+                largest = max(largest, unpacked + packed)
+                # The usual writers have many small pages, which are not worth a request each.
+                if rows <= FEW_ROWS:
+                    break
+            at += data.tell() + max(0, packed)
+    return min(whole, dictionary + largest)
 
 
-def _read_integers(data: bytes) -> Iterator[int]:
-    """Yield the natural numbers in the first fields of a Thrift structure."""
-    rest = iter(data)
-    while next(rest, None) == _NEXT_INTEGER_FIELD:
-        value = 0
-        for at, byte in enumerate(rest):
-            value |= (byte & 0x7F) << 7 * at
-            if byte < 0x80:
-                break
-        yield value >> 1
+def _read_page_header(data: io.BytesIO) -> tuple[int, int, int, int]:
+    """Return a page's kind, its unpacked and packed sizes, and its number of values."""
+    fields = _read_structure(data)
+    details = fields.get(5) or fields.get(7) or fields[8]
+    return fields[1], fields[2], fields[3], details[1]
+
+
+def _read_structure(data: io.BytesIO) -> dict[int, Any]:
+    """Read the integers and inner structures of one in Thrift's compact protocol, by number."""
+    fields: dict[int, Any] = {}
+    number = 0
+    while head := data.read(1)[0]:
+        number, kind = number + (head >> 4), head & 0x0F
+        if kind == _STRUCTURE:
+            fields[number] = _read_structure(data)
+        elif kind == _BINARY:
+            data.read(min(_read_varint(data), _PAGE_HEADER_BYTES))
+        elif kind not in _BOOLEANS:
+            fields[number] = _read_varint(data) >> 1
+    return fields
+
+
+def _read_varint(data: io.BytesIO) -> int:
+    value = shift = 0
+    while (byte := data.read(1)[0]) & 0x80:
+        value, shift = value | (byte & 0x7F) << shift, shift + 7
+    return value | byte << shift

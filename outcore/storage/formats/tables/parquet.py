@@ -21,7 +21,7 @@ from outcore.base.units import MiB
 from outcore.storage.files.location import Location
 from outcore.storage.files.unchanged import OpenedFile
 from outcore.storage.formats.tables.cell_types import infer_labels
-from outcore.storage.formats.tables.chunks import describe_chunks, measure_pages
+from outcore.storage.formats.tables.chunks import FEW_ROWS, describe_chunks, measure_pages
 from outcore.storage.formats.tables.names import (
     explain_absent,
     import_arrow,
@@ -135,14 +135,22 @@ class Table:
         self.rows = int(self._edges[-1])
 
     def _measure_pages(self, part: Part, footer: Any) -> None:
-        """Note the largest pages, going by the first ones of the file's largest row group."""
-        sizes = [footer.row_group(at).total_byte_size for at in range(footer.num_row_groups)]
-        if 2 * max(sizes, default=0) <= _USUAL_DECODING_BYTES:
+        """Note the largest pages, going by each column's largest chunk."""
+        groups = [footer.row_group(at) for at in range(footer.num_row_groups)]
+        most = max((each.total_byte_size for each in groups), default=0)
+        if 2 * most <= _USUAL_DECODING_BYTES:
             return
+        fullest = [each.total_byte_size for each in groups].index(most)
         names = [each.name for each in part.columns if each.name is not None]
         with name_damage(part.file):
-            chunks = describe_chunks(footer, part.file.stat.size, sizes.index(max(sizes)), names)
-            for chunk in chunks.values():
+            described = [
+                describe_chunks(footer, part.file.stat.size, at, names)
+                for at, group in enumerate(groups)
+                if at == fullest or group.num_rows > FEW_ROWS
+            ]
+            for name in described[0]:
+                chunks = (each[name] for each in described)
+                chunk = max(chunks, key=lambda each: each.total_uncompressed_size)
                 if 2 * chunk.total_uncompressed_size > max(_USUAL_DECODING_BYTES, self.page_bytes):
                     self.page_bytes = max(self.page_bytes, measure_pages(part.file.location, chunk))
 
