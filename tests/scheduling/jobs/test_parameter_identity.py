@@ -54,6 +54,8 @@ def vary(value):
         yield np.dtype("i2" if value != "i2" else "i4")
     elif isinstance(value, range):
         yield range(value.start, value.stop, value.step * 2)
+    elif isinstance(value, float) and value:
+        yield -value  # Adding one to a huge number would not change it.
     else:
         yield "other" if value is None or isinstance(value, str) else value + 1 if value else True
 
