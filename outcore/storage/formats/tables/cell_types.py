@@ -18,7 +18,9 @@ from outcore.storage.formats.tables.names import import_arrow
 MISSING = "", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", r"\N"
 AS_LABELS = "to use it as labels, give it to oc.group_ids or, in a shell, to --by"
 # Labels such as 007, +1 and 12e3 are more likely codes than numbers.
-_NUMBER = r"^-?(inf|(0|[1-9]\d*)(\.\d+([eE][-+]?\d+)?|[eE][-+]\d+)?)$"
+# Stata writes .5, Fortran 2., R Inf and Java Infinity.
+_WHOLE = r"(0|[1-9]\d*)"
+_NUMBER = rf"^-?(inf|Inf(inity)?|({_WHOLE}\.\d*|\.\d+)([eE][-+]?\d+)?|{_WHOLE}([eE][-+]\d+)?)$"
 
 # A conversion gives None if a cell does not fit.
 Conversion = Callable[[Any], Any]
