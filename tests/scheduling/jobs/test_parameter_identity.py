@@ -106,6 +106,8 @@ REQUIRED = {
     **{"tensors": [A, B], "condition": A > 1, "T": "quint8", "out_type": "quint8"},
 }
 SPECIAL = {
+    **{name: {"factor": np.tril(A)} for name in ("cho_solve", "cho_inverse", "logdet")},
+    "solve_triangular": {"a": np.tril(A)},
     "dequantize": {"x": QUANTIZED},
     "quantized_mul": {"x": QUANTIZED, "y": QUANTIZED},
     "requantize": {"x": QUANTIZED * QUANTIZED, "min_range": -1.0, "max_range": 1.0},
