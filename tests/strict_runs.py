@@ -3,7 +3,6 @@
 import copy
 import random
 from contextlib import contextmanager
-from types import SimpleNamespace
 from unittest.mock import patch
 
 from outcore.graph.core import cost
@@ -60,14 +59,14 @@ class CheckedPlace:
 
 
 class CheckedPlaces:
-    def __init__(self, dependencies, position):
-        self._dependencies, self._position = dependencies, position
+    def __init__(self, dependencies, places, position):
+        self._dependencies, self._places, self._position = dependencies, places, position
 
     def __getitem__(self, stage):
         def check(region):
             self._dependencies.check(self._position, stage, region)
 
-        return CheckedPlace(self._dependencies.schedule.places[stage], check)
+        return CheckedPlace(self._places[stage], check)
 
 
 @contextmanager
@@ -81,7 +80,7 @@ def check_reads():
 
     def perform_checked(run, step, *rest):
         checked = copy.copy(run)
-        checked.schedule = SimpleNamespace(places=CheckedPlaces(run.dependencies, step.position))
+        checked.places = CheckedPlaces(run.dependencies, run.places, step.position)
         perform(checked, step, *rest)
 
     with patch.multiple(threads.ThreadedRun, __init__=start_checked, perform=perform_checked):

@@ -15,11 +15,18 @@ from outcore.graph.core.materialize import is_light
 from outcore.graph.core.node import Fused, Leaf, Node, ancestors
 from outcore.graph.sparsity import rebuild
 from outcore.scheduling.computing import compute, guard_call, persist
-from outcore.scheduling.identity.identify import inputs_of
+from outcore.scheduling.identity.identify import (
+    check_unchanged,
+    fingerprints,
+    hash_function,
+    inputs_of,
+    list_functions,
+)
 from outcore.scheduling.identity.snapshot import Snapshot
 from outcore.scheduling.lowering import lower_for_gathering
 from outcore.scheduling.run import plan_run
 from outcore.scheduling.session import Session
+from outcore.storage.formats.arrays import Argument
 from outcore.storage.source import Block
 
 # Operands that stay in memory may take this share of the budget. The rest is for the tasks.
@@ -27,7 +34,10 @@ _RESIDENT_SHARE = 0.6
 
 
 class Operands:
-    """Operands that many calls share, each in the form that is quickest to read often."""
+    """The operands that no argument affects. Those that are slow to evaluate are computed once.
+
+    `settled` maps an operand to its copy in memory or in scratch, or to itself if it has none.
+    """
 
     def __init__(self, session: Session, operands: Sequence[Node]) -> None:
         self.settled: dict[Node, Node] = {}
@@ -37,14 +47,14 @@ class Operands:
         for operand in may_change:
             self.settled[operand] = self._settle(session, operand)
         if all(self.settled[each] is each for each in may_change):
-            self._snapshot = Snapshot([])
+            self._snapshot, may_change = Snapshot([]), []
+        self.watched = {*inputs_of(may_change)}  # `are_stale` checks these inputs.
 
     def _settle(self, session: Session, operand: Node) -> Node:
         rest = replace(session.options, memory=max(1, session.budget.memory - self.held))
         within = replace(session, options=rest) if self.held else session
         room = int(_RESIDENT_SHARE * session.budget.room(compiled=True)) - self.held
-        may_load = not session.budget.workers and not _is_at_hand(operand)
-        if may_load and (constant := _load(within, operand, room)):
+        if not session.budget.workers and (constant := _load(within, operand, room)):
             self.held += constant.source.nbytes
             return constant
         if _would_be_stored(session, operand):
@@ -57,7 +67,7 @@ class Operands:
 
 
 class PlannedCall:
-    """One plan for a graph whose fixed operands are among `operands`."""
+    """One plan, to be called only while neither it nor its `operands` are stale."""
 
     def __init__(
         self,
@@ -72,27 +82,46 @@ class PlannedCall:
             if each not in replaced:
                 replaced[each] = rebuild(each, replaced.__getitem__)
         settled = [replaced[each] for each in outputs]
-        self._inputs = inputs_of(settled)
-        with guard_call(session, self._inputs):
+        inputs = inputs_of(settled)
+        with guard_call(session, inputs):
             self._run = plan_run(session, lower_for_gathering(session, settled, operands.held))
-            copies = {*self._inputs} - {*inputs_of(outputs)}
-            self._snapshot = Snapshot(_list_examined(session, parameters), private=copies)
+            examined, copies = (
+                _list_examined(session, parameters),
+                {*inputs} - {*inputs_of(outputs)},
+            )
+            self._snapshot = Snapshot(examined, private=copies | operands.watched)
+            # A call need not fingerprint an input that a snapshot has just found unchanged.
+            watched = [*operands.watched.union(inputs_of(examined), copies).intersection(inputs)]
+            self._marks = dict(zip(watched, fingerprints(watched), strict=True))
+        self._files = [data for data in inputs if data.location]
+        # For workers, the stages are pickled together with the arrays and functions that they use.
+        is_sent = bool(session.budget.workers)
+        arrays = [x for x in inputs if is_sent and x.is_resident and not isinstance(x, Argument)]
+        self._unwatched = [data for data in (*self._files, *arrays) if data not in self._marks]
+        self._functions = list_functions(settled) if is_sent else []
+        self._bound_to: object = None
 
     def is_stale(self) -> bool:
         """Whether the data from which the plan was worked out may have changed."""
         return _is_stale(self._snapshot)
 
     def __call__(self, values: Sequence[np.ndarray]) -> list[Block]:
-        with self._lock, guard_call(self._session, self._inputs):
+        with self._lock, guard_call(self._session):
+            marks = fingerprints(self._unwatched)
+            functions = list(map(hash_function, self._functions))
+            if (marks, functions) != self._bound_to or any(doubt for *_, doubt in functions):
+                self._run.unbind()
+                self._bound_to = marks, functions
+                self._marks.update(zip(self._unwatched, marks, strict=True))
             try:
                 for parameter, value in zip(self._parameters, values, strict=True):
                     parameter.data.value = value
-                run = self._run.again()
-                run.execute()
-                return run.gather()
+                results = self._run.repeat()
             finally:
                 for parameter in self._parameters:
                     parameter.data.value = None
+            check_unchanged(self._files, [self._marks[data] for data in self._files])
+            return results
 
 
 class CompiledRun:
@@ -150,12 +179,13 @@ def _list_examined(session: Session, parameters: Sequence[Parameter]) -> list[No
 
 
 def _may_be_copied(session: Session, operand: Node) -> bool:
-    is_local = not session.budget.workers
-    return (is_local and not _is_at_hand(operand)) or _would_be_stored(session, operand)
+    return _would_be_stored(session, operand) or not (
+        session.budget.workers or _is_at_hand(operand)
+    )
 
 
 def _is_at_hand(operand: Node) -> bool:
-    """Whether the operand is as quick to evaluate as a copy of it would be to read."""
+    """Whether a fused expression is as quick to evaluate as a copy of it would be to read."""
     return is_light(operand) and all(data.is_resident for data in inputs_of([operand]))
 
 

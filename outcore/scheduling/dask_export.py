@@ -22,8 +22,8 @@ from outcore.scheduling.leases import GraphLease
 from outcore.scheduling.lowering import lower_graph
 from outcore.scheduling.planning.fit import Lowered
 from outcore.scheduling.run import plan_run
-from outcore.scheduling.running.dask_graph import task_keys
-from outcore.scheduling.running.programs import pickle_stage, portable_tasks
+from outcore.scheduling.running.dask_graph import DaskGraph
+from outcore.scheduling.running.programs import pickle_stage
 from outcore.scheduling.session import Session
 
 
@@ -71,13 +71,13 @@ def to_dask(session: Session, output: Node) -> Any:
     try:
         lowered = lower_graph(session, [output], end_in_blocks, portable=True)
         planned = plan_run(session, lowered, stored=lowered.stages)
-        planned.set_up()
+        planned.set_up(planned.schedule.places)
     finally:
         lease = session.hand_over_scratch()
     schedule = planned.schedule
     (root,), grid, run = lowered.roots, grids[-1], uuid.uuid4().hex[:12]
-    end = f"outcore-0x{run}", 0
-    finished = Delayed(end, portable_tasks(schedule, task_keys(schedule, run), end, planned.memory))
+    tasks, keys = DaskGraph(schedule, planned.memory).make_tasks(run, schedule.places)
+    finished = Delayed(keys[-1], tasks)
     read = {stage: schedule.places[stage] for stage in lowered.results}
     code = pickle_stage((root, read), None, schedule.places)
     blocks = _Blocks(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,13 +15,14 @@ from outcore.base.regions import Coord, whole
 from outcore.base.warning import warn
 from outcore.graph.core.node import Node, Stage
 from outcore.graph.core.reader import Reader
-from outcore.scheduling.disks import check_disks, check_temporary_folder, name_io_errors
+from outcore.scheduling.disks import check_disks, check_temporary_folder
 from outcore.scheduling.identity.identify import inputs_of
 from outcore.scheduling.planning.fit import Lowered
 from outcore.scheduling.planning.overlap import TaskMemory, share_memory
-from outcore.scheduling.planning.placement import choose_in_memory, place_stages
+from outcore.scheduling.planning.placement import choose_in_memory, place_stages, renew_place
 from outcore.scheduling.planning.schedule import Schedule
 from outcore.scheduling.planning.summary import PlanData, summarize
+from outcore.scheduling.running.executor import Runner
 from outcore.scheduling.running.progress import Progress
 from outcore.scheduling.running.task import make_tiles
 from outcore.scheduling.session import Session
@@ -41,7 +41,10 @@ class Earlier(NamedTuple):
 
 @dataclass
 class PlannedRun:
-    """A run that has not started. Nothing of it is on the disk yet."""
+    """All that the runs of one plan share. Each run adds its own progress, and its places.
+
+    `execute` runs the plan once, into `schedule.places`. `repeat` makes new places each time.
+    """
 
     session: Session
     lowered: Lowered
@@ -49,27 +52,31 @@ class PlannedRun:
     memory: TaskMemory
     plan: PlanData
     earlier: Earlier
-    in_memory: Collection[Stage]
 
     def __post_init__(self) -> None:
-        pairs = zip(self.plan.stages, self.schedule.places, strict=True)
+        schedule = self.schedule
+        pairs = zip(self.plan.stages, schedule.places, strict=True)
         # A run goes by the name of its costliest op.
         costliest = max(pairs, key=lambda pair: pair[0].seconds, default=None)
         self.title = costliest[1].op_name if costliest else ""
         inputs = inputs_of(self.lowered.roots)
         self._input_files = {data.location for data in inputs if data.location}
+        busy = [s for s, steps in schedule.by_stage.items() if steps or s in schedule.supplied]
+        self._used = dict.fromkeys([*busy, *schedule.results])
+        self._runner: Runner | None = None
 
-    def set_up(self, workspaces: Sequence[Workspace] = ()) -> None:
-        """Check the disks and the workers, make the stores, and fill those that tasks cannot.
+    def unbind(self) -> None:
+        """Have the next run pickle the stages again, since something that they hold has changed."""
+        self._runner = None
+
+    def set_up(self, places: Mapping[Stage, Tiles], workspaces: Sequence[Workspace] = ()) -> None:
+        """Check the disks and the workers, make the stores, and upload what tasks cannot reach.
 
         `workspaces` hold the stores, and are by default the session's scratch.
         """
-        schedule, executor = self.schedule, self.session.executor
-        busy = [s for s, steps in schedule.by_stage.items() if steps or s in schedule.supplied]
-        used = {stage: schedule.places[stage] for stage in (*busy, *schedule.results)}
-        marks = []
-        if stores := [place.location.path for place in used.values() if place.location]:
-            check_disks(self.plan, schedule.places.values())
+        executor, marks = self.session.executor, []
+        if stores := [at.path for stage in self._used if (at := places[stage].location)]:
+            check_disks(self.plan, places.values())
             if not workspaces:
                 check_temporary_folder(self.plan, self.session.options)
             for workspace in workspaces or [self.session.scratch]:
@@ -77,8 +84,8 @@ class PlannedRun:
                     workspace.claim()
                     marks.append(workspace.folder / MANIFEST)
         executor.check_visible(self._input_files, marks)
-        for stage, place in used.items():
-            place.prepare()
+        for stage in self._used:
+            (place := places[stage]).prepare()
             if stage.supplied is None:
                 continue
             if not stage.supplied.is_resident:
@@ -88,33 +95,52 @@ class PlannedRun:
 
     def execute(self, is_probe: bool = False) -> None:
         """Make every tile that is missing."""
-        with self.execute_and_hold(is_probe=is_probe):
-            pass
+        with self.session.watch(progress := self._start_progress(is_probe=is_probe)):
+            self._make_tiles(self.schedule.places, progress)
 
     @contextmanager
-    def execute_and_hold(
-        self, workspaces: Sequence[Workspace] = (), output: str = "", is_probe: bool = False
-    ) -> Iterator[None]:
+    def execute_and_hold(self, workspaces: Sequence[Workspace], output: str) -> Iterator[None]:
         """Make every tile that is missing. To its watchers, the run ends when the block does."""
+        with self.session.watch(progress := self._start_progress(output)):
+            self._make_tiles(self.schedule.places, progress, workspaces)
+            yield
+
+    def repeat(self) -> list[Block]:
+        """Run the plan in new places, and return the value of each root."""
+        progress = self._start_progress()
+        places = {s: renew_place(place, progress.id) for s, place in self.schedule.places.items()}
+        with self.session.watch(progress):
+            self._make_tiles(places, progress)
+        return self.gather(places)
+
+    def _start_progress(self, output: str | None = None, is_probe: bool = False) -> Progress:
         session, retired = self.session, self.earlier.retired
         title = f"{self.title} to {output.rpartition('/')[2]}" if output else self.title
         progress = Progress(
             title, self.plan, self.schedule, retired, session.options.client, session.budget
         )
         progress.is_probe, progress.is_watched = is_probe, bool(session.watchers)
-        progress.output = output or None
-        with session.watch(progress), name_io_errors():
-            self.set_up(workspaces)
-            progress.begin_tasks()
-            session.executor.run(self.schedule, self.memory, progress)
-            for message in sorted(progress.warnings):
-                progress.free_terminal()
-                warn(message)
-            yield
+        progress.output = output
+        return progress
 
-    def gather(self) -> list[Block]:
-        """The value of each root, once the run has been executed."""
-        reader = Reader(self.schedule.places.__getitem__)
+    def _make_tiles(
+        self,
+        places: Mapping[Stage, Tiles],
+        progress: Progress,
+        workspaces: Sequence[Workspace] = (),
+    ) -> None:
+        self.set_up(places, workspaces)
+        if self._runner is None:
+            self._runner = self.session.executor.bind(self.schedule, self.memory, self.plan)
+        progress.begin_tasks()
+        self._runner(places, progress)
+        for message in sorted(progress.warnings):
+            progress.free_terminal()
+            warn(message)
+
+    def gather(self, places: Mapping[Stage, Tiles] | None = None) -> list[Block]:
+        """Read the value of each root from `places`, by default those that `execute` filled."""
+        reader = Reader((places or self.schedule.places).__getitem__)
 
         def read(root: Node, stage: Stage) -> Block:
             if root.sparse and not root.size:
@@ -124,15 +150,6 @@ class PlannedRun:
             return block.copy() if root.sparse and stage.tile_count == 1 else block
 
         return list(map(read, self.lowered.roots, self.lowered.results))
-
-    def again(self) -> PlannedRun:
-        """The same steps with empty places, for a run on temporary stores."""
-        schedule, session = copy.copy(self.schedule), self.session
-        make_store = partial(_make_temporary_store, session)
-        schedule.places = place_stages(self.lowered, session.budget, self.in_memory, make_store)
-        run = copy.copy(self)
-        run.schedule = schedule
-        return run
 
 
 def plan_run(
@@ -155,7 +172,7 @@ def plan_run(
     held = sum(in_memory.values())
     memory = share_memory(schedule, lowered, budget, held)
     plan = summarize(schedule, lowered, budget, held, memory)
-    return PlannedRun(session, lowered, schedule, memory, plan, earlier, in_memory)
+    return PlannedRun(session, lowered, schedule, memory, plan, earlier)
 
 
 def _make_temporary_store(session: Session, stage: Stage) -> Tiles:

@@ -11,6 +11,7 @@ from typing import Literal
 
 from outcore.base.errors import JobStoppedError
 from outcore.scheduling.analyses import Analyses
+from outcore.scheduling.disks import name_io_errors
 from outcore.scheduling.leases import Lease
 from outcore.scheduling.options import Options
 from outcore.scheduling.planning import budget as budgets
@@ -29,7 +30,7 @@ class Session:
     report_failure: Callable[[Progress], None] | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
     progress: Progress | None = field(default=None, init=False)  # This is the call's own run.
-    # This says whether the same call would carry on from what a failure leaves, if that is known.
+    # This says whether repeating a failed call would resume it. None means that it is not known.
     is_resumable: bool | None = field(default=False, init=False)
     _scratch: Workspace | None = field(default=None, init=False)
 
@@ -76,7 +77,8 @@ class Session:
             for watcher in self.watchers:
                 stack.enter_context(watcher(progress))
             try:
-                yield
+                with name_io_errors():
+                    yield
             except BaseException as error:
                 progress.end(*self.describe_failure(error))
                 raise

@@ -10,16 +10,13 @@ import scipy.sparse as sp
 
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Region, Shape, extent
-from outcore.base.units import KiB
+from outcore.base.units import KiB, MiB
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import Materialize, materialize
 from outcore.graph.core.node import Fused, Leaf, Node, node
 from outcore.storage.formats.arrays import Argument, MemoryArray, MemorySparse
 from outcore.storage.source import Block, Data, Entries, Source
-
-# Data up to this size travels inside tasks. Anything larger goes through scratch.
-_INLINE_BYTES = 64 * KiB
 
 
 @node
@@ -28,6 +25,8 @@ class Constant(Leaf):
 
     data: Data
     name = "constant"
+    # Data in memory of up to this size is sent to workers with the tasks, and more through scratch.
+    _most_sent_bytes = 64 * KiB
 
     def __post_init__(self) -> None:
         self.shape, self.dtype, self.sparse = self.data.shape, self.data.dtype, self.data.sparse
@@ -43,7 +42,7 @@ class Constant(Leaf):
             data = MemorySparse(data.matrix, planner.sparse_entries)
         lowered = Constant(data)
         is_at_hand = data.is_resident and (
-            not planner.limits.portable or data.nbytes <= _INLINE_BYTES
+            not planner.limits.portable or data.nbytes <= self._most_sent_bytes
         )
         if data.location is not None or not self.size or is_at_hand:
             return lowered
@@ -56,6 +55,7 @@ class Parameter(Constant):
 
     data: Argument
     name = "argument"
+    _most_sent_bytes = MiB  # It is sent once to each worker, however many stages read it.
 
 
 @node

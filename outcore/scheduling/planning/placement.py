@@ -6,13 +6,16 @@ from collections.abc import Callable, Collection
 
 from outcore.base.regions import whole
 from outcore.graph.core.node import Stage
+from outcore.scheduling.identity.identify import digest
 from outcore.scheduling.planning.budget import Budget
 from outcore.scheduling.planning.fit import Lowered
 from outcore.scheduling.planning.lower import stages_read_by
+from outcore.storage.tiles import metadata
 from outcore.storage.tiles.layout import Tiles
 from outcore.storage.tiles.memory import AlreadyThere, HeldTiles, SharedArray
+from outcore.storage.tiles.store import TileStore
 
-# Dask moves held tiles between workers whole, so only little is worth holding there.
+# Dask copies whole tiles between workers, so only small stages are kept in workers' memory.
 _MOST_HELD_BYTES = 2**24
 _MOST_HELD_TILES = 256
 
@@ -25,7 +28,7 @@ def size_of(stage: Stage) -> int:
 def choose_in_memory(
     lowered: Lowered, budget: Budget, stored: Collection[Stage]
 ) -> dict[Stage, int]:
-    """The stages to keep in memory, those in `stored` aside, and the bytes that each adds."""
+    """Choose the stages to keep in memory, and give the bytes of each. `stored` are ruled out."""
     spare = lowered.room(budget) - lowered.concurrency(budget) * lowered.task_bytes
     excluded, chosen = set(stored), dict[Stage, int]()
     candidates = [stage for stage in lowered.stages if stage not in excluded]
@@ -78,3 +81,15 @@ def place_stages(
         return (HeldTiles if apart else SharedArray)(stage.layout)
 
     return {stage: place(stage) for stage in lowered.stages}
+
+
+def renew_place(place: Tiles, call: str) -> Tiles:
+    """Return an empty place like `place`, for the call of this name. Any process gets the same."""
+    if not isinstance(place, TileStore):
+        return place if isinstance(place, AlreadyThere) else type(place)(place.layout)
+    # A new path and new stamps keep out the tiles of a task that has outlived its call.
+    job = digest(place.job, call)
+    location = place.location.parent / place.location.name.replace(place.job, job)
+    store = metadata.new_store(location, place.layout, job)
+    store.is_result = place.is_result
+    return store

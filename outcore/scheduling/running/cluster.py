@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import distributed
@@ -12,14 +13,16 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from outcore.base.errors import JobStoppedError
 from outcore.base.regions import Coord
+from outcore.graph.core.node import Stage
 from outcore.scheduling.options import Options
 from outcore.scheduling.planning.budget import Budget, for_workers
 from outcore.scheduling.planning.overlap import TaskMemory
 from outcore.scheduling.planning.schedule import Schedule
+from outcore.scheduling.planning.summary import PlanData
 from outcore.scheduling.running import preflight
-from outcore.scheduling.running.dask_graph import Key, task_keys
-from outcore.scheduling.running.executor import Executor, select_sound
-from outcore.scheduling.running.programs import Fit, portable_tasks
+from outcore.scheduling.running.dask_graph import DaskGraph, Key
+from outcore.scheduling.running.executor import Executor, Runner, select_sound
+from outcore.scheduling.running.programs import Fit
 from outcore.scheduling.running.progress import Progress
 from outcore.scheduling.running.roster import Roster
 from outcore.scheduling.running.task import Receipt
@@ -51,8 +54,9 @@ class ClusterExecutor(Executor):
             self.budget = self._survey()
 
     def check_visible(self, inputs: Collection[Location], marks: Collection[Location]) -> None:
+        # Inputs are looked for once. `Roster` checks the workers that join later.
+        preflight.check_visible(self.client, {*inputs} - {*self._visible[0]}, marks)
         self._visible = inputs, marks
-        preflight.check_visible(self.client, inputs, marks)
 
     def _follow_workers(
         self, schedule: Schedule, keys: list[Key], fit: Fit, progress: Progress
@@ -67,38 +71,45 @@ class ClusterExecutor(Executor):
         limits = {address: worker.limit for address, worker in self._workers.items()}
         return Roster(progress, limits, check, fit, list_sizes)
 
-    def run(self, schedule: Schedule, memory: TaskMemory, progress: Progress) -> None:
+    def bind(self, schedule: Schedule, memory: TaskMemory, plan: PlanData) -> Runner:
+        limits = (each.limit or self.budget.memory for each in self._workers.values())
+        fit = Fit(min(limits), plan.peak_memory - memory.room)
+        return partial(self._run, schedule, DaskGraph(schedule, memory, fit), fit)
+
+    def _run(
+        self,
+        schedule: Schedule,
+        graph: DaskGraph,
+        fit: Fit,
+        places: Mapping[Stage, Tiles],
+        progress: Progress,
+    ) -> None:
         if not schedule.steps:
             return
-        client, places = self.client, list(schedule.places.values())
-        keys, end = task_keys(schedule, progress.id), (f"outcore-0x{progress.id}", 0)
+        client, stages = self.client, list(places)
+        tasks, (*keys, end) = graph.make_tasks(progress.id, places)
         priorities, highest = dict(zip(keys, schedule.priorities, strict=True)), len(keys)
-        limits = (each.limit or self.budget.memory for each in self._workers.values())
-        fit = Fit(min(limits), progress.plan.peak_memory - memory.room)
         roster = self._follow_workers(schedule, keys, fit, progress)
 
         def checkpoint() -> None:
             self.checkpoint()
             roster.poll()
 
-        layer = MaterializedLayer(
-            portable_tasks(schedule, keys, end, memory, fit),
-            annotations={"priority": lambda key: priorities.get(key, highest)},
-        )
-        held = [s for s in schedule.results if schedule.places[s].location is None]
+        layer = MaterializedLayer(tasks, {"priority": lambda key: priorities.get(key, highest)})
+        held = [s for s in schedule.results if places[s].location is None]
         wanted = [end, *(keys[s.position] for stage in held for s in schedule.by_stage[stage])]
         futures: list[Any] = []
         with name_lost_cluster(), _listen_for_receipts(progress, end[0]):
             try:
                 with distributed.span(f"outcore {progress.title}"):
-                    graph = HighLevelGraph({end[0]: layer}, {end[0]: set()})
-                    futures = client.get(graph, wanted, sync=False)
+                    layers = HighLevelGraph({end[0]: layer}, {end[0]: set()})
+                    futures = client.get(layers, wanted, sync=False)
                 wait_for_futures(
                     client, futures, self.patience, checkpoint, lambda: progress.last_event
                 )
                 for blocks in gather_results(client, futures[1:], self.patience):
                     for (position, coord), block in blocks.items():
-                        places[position].write(coord, block)
+                        places[stages[position]].write(coord, block)
                 if progress.tasks_restarted:
                     roster.refresh()
             except Exception as error:

@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from outcore.base.regions import Coord
 from outcore.base.retrying import retry
+from outcore.graph.core.node import Stage
 from outcore.scheduling.planning.budget import Budget
 from outcore.scheduling.planning.overlap import TaskMemory
 from outcore.scheduling.planning.schedule import Schedule
+from outcore.scheduling.planning.summary import PlanData
 from outcore.scheduling.running.progress import Progress
 from outcore.storage.files.location import Location
 from outcore.storage.tiles.layout import Tiles
 
+# This runs every step, and leaves results that are kept in memory in this process. It takes the
+# plan's own places, or those that `renew_place` gives for the id of the run's progress.
+Runner = Callable[[Mapping[Stage, Tiles], Progress], None]
+
 
 class Executor(ABC):
-    """`checkpoint` is called now and then, and raises if the run is to stop."""
+    """Runs plans. It calls `checkpoint` now and then, which raises if the run is to stop."""
 
     def __init__(self, budget: Budget, checkpoint: Callable[[], None]) -> None:
         self.budget, self.checkpoint = budget, checkpoint
 
     @abstractmethod
-    def run(self, schedule: Schedule, memory: TaskMemory, progress: Progress) -> None:
-        """Run every step. Results that are kept in memory end up in this process."""
+    def bind(self, schedule: Schedule, memory: TaskMemory, plan: PlanData) -> Runner:
+        """Do the work that all runs of one plan share, and return the function that runs it."""
 
     @abstractmethod
     def check_visible(self, inputs: Collection[Location], marks: Collection[Location]) -> None:

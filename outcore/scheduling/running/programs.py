@@ -1,4 +1,4 @@
-"""Steps in a form that other processes can run."""
+"""A stage in a form that other processes can run, and the function that runs it there."""
 
 from __future__ import annotations
 
@@ -6,39 +6,39 @@ import io
 import pickle
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import cloudpickle
-from dask.task_spec import DataNode, TaskRef
+import numpy as np
 
 from outcore.base.errors import ClusterError, InvalidArgumentError
 from outcore.base.process import find_worker
-from outcore.base.regions import Coord
-from outcore.base.retrying import retry
+from outcore.base.regions import Coord, Shape
 from outcore.base.version import __version__
 from outcore.graph.core.node import Stage
 from outcore.scheduling.leases import Lease
 from outcore.scheduling.planning.budget import WORKER_SHARE, find_worker_limit
-from outcore.scheduling.planning.lower import stages_read_by
-from outcore.scheduling.planning.overlap import Overlap, TaskMemory
-from outcore.scheduling.planning.schedule import Schedule, Step
+from outcore.scheduling.planning.overlap import Overlap
+from outcore.scheduling.planning.placement import renew_place
 from outcore.scheduling.running.blas_threads import serial_blas
-from outcore.scheduling.running.dask_graph import Key, dask_tasks, do_nothing
 from outcore.scheduling.running.gate import MemoryGate
 from outcore.scheduling.running.task import make_tiles
+from outcore.storage.formats.arrays import Argument
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout, Tiles
 from outcore.storage.tiles.memory import HeldTiles
 
-# A larger program is sent to each worker once, rather than with each task.
-_INLINE_BYTES = 2**14
-# A worker waits this long before it hands a task back, while the driver steers tasks away from it.
+# A worker that is too small for a task hands it back after this long, so as not to spin.
 _DECLINING_SECONDS = 0.3
 
-Held = dict[tuple[int, Coord], Block]  # The number is the stage's position in the plan.
+Held = dict[tuple[int, Coord], Block]  # These are tiles in memory, by stage position and coord.
+Places = list[tuple[Stage, int, Tiles]]  # Each stage comes with its position in the plan.
+
+_arguments: ContextVar[Sequence[np.ndarray]] = ContextVar("arguments")
 
 
 class Fit(NamedTuple):
@@ -54,15 +54,35 @@ class Fit(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """One stage, and where the tiles that it reads and writes are."""
+    """One stage, pickled with the places that it reads and writes. All runs of a plan share it."""
 
-    topic: str
     position: int
     room: int  # These are the bytes that all tasks in one process may hold together.
     overlap: Overlap
     code: bytes = field(repr=False)  # It may hold credentials.
     fit: Fit
     version: str = field(default_factory=lambda: __version__)
+
+
+@dataclass(frozen=True)
+class Call:
+    """What differs from one run of a plan to the next."""
+
+    topic: str  # Tasks log their events under this name.
+    name: str | None  # If given, tasks use the places that `renew_place` makes for this name.
+    arguments: Sequence[np.ndarray] = field(repr=False)
+
+
+class _SentArgument(Argument):
+    """Takes its value from the running task's `Call`, since calls share the unpickled stage."""
+
+    def __init__(self, position: int, shape: Shape, dtype: np.dtype) -> None:
+        super().__init__(shape, dtype)
+        self._position = position
+
+    @property
+    def value(self) -> np.ndarray:  # type: ignore[override]
+        return _arguments.get()[self._position]
 
 
 class _Elsewhere(Stage):
@@ -74,23 +94,36 @@ class _Elsewhere(Stage):
 
 
 class _StagePickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, stage: Stage | None, planned: Mapping[Stage, Any]) -> None:
-        super().__init__(file)
-        self.stage, self.planned = stage, planned
+    stage: Stage | None
+    planned: Collection[Stage]
+    arguments: list[Argument] | None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Stage) and value is not self.stage and value in self.planned:
             return _Elsewhere, (value.name, value.layout)
+        if isinstance(value, Argument) and self.arguments is not None and value.value is not None:
+            if value not in self.arguments:
+                self.arguments.append(value)
+            return _SentArgument, (self.arguments.index(value), value.shape, value.dtype)
         if isinstance(value, Lease):  # A cached program must not keep scratch alive.
             return str, (value.path,)
         return super().reducer_override(value)
 
 
-def pickle_stage(value: Any, stage: Stage | None, planned: Mapping[Stage, Any]) -> bytes:
-    """`value`, with every planned stage but `stage` reduced to its layout."""
-    file = io.BytesIO()
+def pickle_stage(
+    value: Any,
+    stage: Stage | None,
+    planned: Collection[Stage],
+    arguments: list[Argument] | None = None,
+) -> bytes:
+    """Pickle `value`, with every planned stage but `stage` reduced to its layout.
+
+    Given a list of `arguments`, it adds those that it meets, and leaves their values out.
+    """
+    pickler = _StagePickler(file := io.BytesIO())
+    pickler.stage, pickler.planned, pickler.arguments = stage, planned, arguments
     try:
-        _StagePickler(file, stage, planned).dump(value)
+        pickler.dump(value)
     except (TypeError, pickle.PicklingError) as error:
         raise InvalidArgumentError(
             f"a function cannot be sent to the workers ({error}); make it use no "
@@ -99,58 +132,26 @@ def pickle_stage(value: Any, stage: Stage | None, planned: Mapping[Stage, Any]) 
     return file.getvalue()
 
 
-def portable_tasks(
-    schedule: Schedule,
-    keys: list[Key],
-    end: Key,
-    memory: TaskMemory,
-    fit: Fit = Fit(),  # noqa: B008
-) -> dict[Key, Any]:
-    """Tasks that report to the topic `end[0]`, if they run on a worker."""
-    positions = {stage: position for position, stage in enumerate(schedule.places)}
-    programs: dict[Stage, Any] = {}
-    shared = {}
-    for stage, position in positions.items():
-        if schedule.by_stage[stage]:
-            used = [(s, positions[s], schedule.places[s]) for s in {stage, *stages_read_by(stage)}]
-            code = pickle_stage((stage, used), stage, positions)
-            overlap = memory.overlap_of(stage)
-            programs[stage] = Program(end[0], position, memory.room, overlap, code, fit)
-            if len(code) > _INLINE_BYTES:
-                key = f"program-0x{end[0]}", position
-                shared[key], programs[stage] = DataNode(key, programs[stage]), TaskRef(key)
-
-    def call(step: Step) -> tuple[Any, ...]:
-        assert step.stage is not None
-        place = schedule.places[step.stage]
-        if step.kind == "tiles":
-            return (
-                run_program,
-                programs[step.stage],
-                step.position,
-                step.memory,
-                tuple(step.coords),
-            )
-        return (do_nothing,) if place.location is None else (_release, place)
-
-    return dask_tasks(schedule, keys, end, call) | shared
-
-
-def _release(place: Tiles, *_: Any) -> None:
-    retry(place.retire)
+_unpickle = lru_cache(maxsize=8)(pickle.loads)
 
 
 @lru_cache(maxsize=8)
-def _load_program(code: bytes) -> tuple[Stage, list[tuple[Stage, int, Tiles]]]:
-    return pickle.loads(code)
+def _load_program(code: bytes, call: str | None) -> tuple[Stage, Places]:
+    stage, used = _unpickle(code)
+    return stage, [(s, at, renew_place(place, call) if call else place) for s, at, place in used]
 
 
 def run_program(
-    program: Program, position: int, size: int, coords: Sequence[Coord], *inputs: Held | None
+    program: Program,
+    call: Call,
+    position: int,
+    size: int,
+    coords: Sequence[Coord],
+    *inputs: Held | None,
 ) -> Held | None:
-    """Do the step at `position`, which needs `size` bytes. Returns tiles that are not stored."""
+    """Do the step at `position`, which needs `size` bytes. Return the tiles that are not stored."""
     overlap, room = _check_worker(program, size)
-    stage, used = _load_program(program.code)
+    stage, used = _load_program(program.code, call.name)
     places, held = {}, {}
     for each, at, place in used:
         if place.location is None:
@@ -160,9 +161,10 @@ def run_program(
         for (at, coord), block in blocks.items():
             held[at].write(coord, block)
     with _gate.admit(size, overlap, room, _free_thread) as slot, serial_blas():
-        _tell(program.topic, [position])
-        receipt = make_tiles(stage, coords, places, slot=slot)
-    _tell(program.topic, [position, *map(int, receipt[:4]), *receipt[4:]])
+        _tell(call.topic, [position])
+        (context := copy_context()).run(_arguments.set, call.arguments)
+        receipt = context.run(make_tiles, stage, coords, places, slot=slot)
+    _tell(call.topic, [position, *map(int, receipt[:4]), *receipt[4:]])
     if program.position not in held:
         return None
     return {(program.position, coord): held[program.position].blocks[coord] for coord in coords}

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 from graphlib import TopologicalSorter
 
 from outcore.base import buffers
@@ -15,14 +16,17 @@ from outcore.base.process import process_memory
 from outcore.base.retrying import retry
 from outcore.base.units import MiB
 from outcore.graph.core import cost
+from outcore.graph.core.node import Stage
 from outcore.scheduling.planning.overlap import TaskMemory
 from outcore.scheduling.planning.schedule import Schedule, Step
+from outcore.scheduling.planning.summary import PlanData
 from outcore.scheduling.running.blas_threads import limit_this_thread, serial_blas
-from outcore.scheduling.running.executor import Executor
+from outcore.scheduling.running.executor import Executor, Runner
 from outcore.scheduling.running.gate import MemoryGate
 from outcore.scheduling.running.progress import Progress
 from outcore.scheduling.running.task import make_tiles
 from outcore.storage.files.location import Location
+from outcore.storage.tiles.layout import Tiles
 
 # Starting threads costs more than they gain on less work than this.
 _THREADS_FROM_SECONDS = 0.002
@@ -34,20 +38,27 @@ class ThreadExecutor(Executor):
     def check_visible(self, inputs: Collection[Location], marks: Collection[Location]) -> None:
         """Threads see whatever this process sees."""
 
-    def run(self, schedule: Schedule, memory: TaskMemory, progress: Progress) -> None:
-        run = ThreadedRun(schedule, memory, progress, self.checkpoint)
-        with serial_blas(), ExitStack() as stack:
-            # Each slot has two threads, and what the allocator keeps for them must fit the budget.
-            kept = 2 * min(memory.room, self.budget.threads * MOST_KEPT_BYTES)
-            slack = progress.plan.memory - progress.plan.peak_memory
-            if kept > max(slack, 16 * MiB):
-                stack.enter_context(lean_heap(slack // 2))
-            stack.callback(buffers.release)
-            if progress.tasks < 2 or _busy_seconds(schedule) < _THREADS_FROM_SECONDS:
-                for step in schedule.steps:
-                    run.perform(step, lambda: None)
-            else:
-                run.perform_all(self.budget.threads)
+    def bind(self, schedule: Schedule, memory: TaskMemory, plan: PlanData) -> Runner:
+        # Each slot has two threads, and what the allocator keeps for them must fit the budget.
+        kept = 2 * min(memory.room, self.budget.threads * MOST_KEPT_BYTES)
+        slack = plan.memory - plan.peak_memory
+        heap = partial(lean_heap, slack // 2) if kept > max(slack, 16 * MiB) else nullcontext
+        work = [s.seconds - cost.TASK_SECONDS for s in schedule.steps if s.kind == "tiles"]
+        uses_threads = len(work) > 1 and sum(work) >= _THREADS_FROM_SECONDS
+
+        def run(places: Mapping[Stage, Tiles], progress: Progress) -> None:
+            threaded = ThreadedRun(schedule, places, memory, progress, self.checkpoint)
+            with serial_blas(), heap():
+                try:
+                    if uses_threads:
+                        threaded.perform_all(self.budget.threads)
+                    else:
+                        for step in schedule.steps:
+                            threaded.perform(step, lambda: None)
+                finally:
+                    buffers.release()
+
+        return run
 
 
 class ThreadedRun:
@@ -56,11 +67,12 @@ class ThreadedRun:
     def __init__(
         self,
         schedule: Schedule,
+        places: Mapping[Stage, Tiles],
         memory: TaskMemory,
         progress: Progress,
         checkpoint: Callable[[], None],
     ) -> None:
-        self.schedule, self.memory, self.progress = schedule, memory, progress
+        self.schedule, self.places, self.memory, self.progress = schedule, places, memory, progress
         self.checkpoint, self.stopping = checkpoint, threading.Event()
         # Asking for the process's size takes a tenth of a tiny run, so it is done only for views.
         self.gauge: Callable[[], int] = process_memory if progress.is_watched else int
@@ -74,7 +86,7 @@ class ThreadedRun:
 
     def perform(self, step: Step, free_thread: Callable[[], None]) -> None:
         """Do one step on the calling thread. `free_thread` lets the next task start early."""
-        stage, places = step.stage, self.schedule.places
+        stage, places = step.stage, self.places
         if stage is not None and step.kind == "release":
             retry(places[stage].retire)
         elif stage is not None:
@@ -121,8 +133,3 @@ class ThreadedRun:
                         order.done(outcome)
             finally:
                 self.stopping.set()
-
-
-def _busy_seconds(schedule: Schedule) -> float:
-    tiles = (step for step in schedule.steps if step.kind == "tiles")
-    return sum(step.seconds - cost.TASK_SECONDS for step in tiles)

@@ -58,10 +58,10 @@ class Argument(Source):
 
     label = "an argument"
     is_resident = True
+    value: np.ndarray | None = None
 
     def __init__(self, shape: Shape, dtype: np.dtype) -> None:
         self.shape, self.dtype, self.nbytes = shape, dtype, math.prod(shape) * dtype.itemsize
-        self.value: np.ndarray | None = None
 
     def _require_value(self) -> MemoryArray:
         if self.value is None:
