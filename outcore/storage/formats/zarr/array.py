@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from outcore.storage.formats.chunked import ChunkedArray
 from outcore.storage.formats.groups import Hierarchy, Item, child_key, label_of
 from outcore.storage.formats.packing import decode_fill_value
 from outcore.storage.formats.zarr.files import ZarrFiles
+from outcore.storage.formats.zarr.nodes import ZarrNode, parse_node
 from outcore.storage.source import Data, check_shape
 from outcore.storage.tiles.metadata import find_record, parse_document
 
@@ -112,10 +113,6 @@ class ZarrArray(ChunkedArray):
             raise kind(f"{self.label} {problem} ({error}); restore it or write it again") from None
 
 
-def _list_texts(names: Any) -> list[str]:
-    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
-
-
 def _list_keys(mapping: Any) -> list[str]:
     return list(mapping) if isinstance(mapping, dict) else []
 
@@ -127,16 +124,10 @@ class ZarrGroups(Hierarchy):
         self.files, self.location = files, files.location
 
     def find(self, key: str) -> Item | None:
-        if (document := self._read_document(key, "zarr.json")) is not None:
-            is_array, names = document.get("node_type") == "array", document.get("dimension_names")
-            attributes, is_scalar = document.get("attributes") or {}, document.get("shape") == []
-            return Item(is_array, attributes, _list_texts(names), is_scalar)
-        for name in (".zarray", ".zgroup"):
-            if (document := self._read_document(key, name)) is not None:
-                attributes = self._read_document(key, ".zattrs") or {}
-                names = attributes.get("_ARRAY_DIMENSIONS")
-                return Item(name == ".zarray", attributes, _list_texts(names), names == [])
-        return None
+        if (node := self._read_node(key)) is None:
+            return None
+        names = [name for name in node.dimensions if isinstance(name, str)]
+        return Item(node.is_array, node.attributes, names, node.is_named_scalar)
 
     def children(self, key: str) -> list[str]:
         names = [name for name in self.files.children(key) if not name.endswith(JOB_SUFFIX)]
@@ -160,15 +151,15 @@ class ZarrGroups(Hierarchy):
             )
 
     def open_array(self, key: str) -> ZarrArray:
-        document = (
-            self._read_document(key, "zarr.json") or self._read_document(key, ".zarray") or {}
-        )
-        if document.get("data_type", document.get("dtype")) == "bfloat16":
+        if (node := self._read_node(key)) and node.dtype == "bfloat16":
             raise UnsupportedError(
                 f"{label_of(self.location, key)} has the dtype bfloat16, which the zarr library "
                 "cannot read; convert it to float32 with the program that wrote it"
             )
         return ZarrArray(self.files, key)
+
+    def _read_node(self, key: str) -> ZarrNode | None:
+        return parse_node(self.location, partial(self._read_document, key))
 
     def _read_document(self, key: str, name: str) -> dict[str, Any] | None:
         data = self.files.read(child_key(key, name))

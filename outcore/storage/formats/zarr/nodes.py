@@ -1,8 +1,9 @@
-"""The metadata of the Zarr arrays and groups around an output."""
+"""The metadata of Zarr arrays and groups, for those that are opened and those around an output."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import dropwhile
@@ -26,6 +27,14 @@ class ZarrNode:
         return 3 if _V3 in self.documents else 2
 
     @property
+    def is_array(self) -> bool:
+        return ".zarray" in self.documents or self._field(_V3, "node_type", str) == "array"
+
+    @property
+    def dtype(self) -> str | None:
+        return self._field(_V3, "data_type", str) or self._field(".zarray", "dtype", str)
+
+    @property
     def shape(self) -> tuple[int, ...] | None:
         """An array's shape. A group has none."""
         shape = self._field(_V3 if self.version == 3 else ".zarray", "shape", list)
@@ -40,6 +49,12 @@ class ZarrNode:
         """The names by which xarray matches an array's axes with its neighbours' axes."""
         names = self._field(_V3, "dimension_names", list)
         return names or self._field(".zattrs", "_ARRAY_DIMENSIONS", list) or []
+
+    @property
+    def is_named_scalar(self) -> bool:
+        """Whether xarray takes this for a variable with no axes."""
+        names = self._field(".zattrs", "_ARRAY_DIMENSIONS", list)
+        return (self.shape == ()) if self.version == 3 else names == []
 
     @property
     def encoding(self) -> str | None:
@@ -72,14 +87,19 @@ class ZarrNode:
         return value if isinstance(value, kind) else None
 
 
-def read_node(folder: Location) -> ZarrNode | None:
-    """Read the node in `folder`. The result is None if it has no metadata that can be read."""
-    if document := read_json(folder / _V3):
+def parse_node(folder: Location, read: Callable[[str], dict[str, Any] | None]) -> ZarrNode | None:
+    """Return the node in `folder`, if any. `read` gives a metadata file there by name, or None."""
+    if (document := read(_V3)) is not None:
         return ZarrNode(folder, {_V3: document})
     for name in (".zarray", ".zgroup"):
-        if document := read_json(folder / name):
-            return ZarrNode(folder, {name: document, ".zattrs": read_json(folder / ".zattrs")})
+        if (document := read(name)) is not None:
+            return ZarrNode(folder, {name: document, ".zattrs": read(".zattrs") or {}})
     return None
+
+
+def read_node(folder: Location) -> ZarrNode | None:
+    """Read the node in `folder`. The result is None if it has no metadata that can be read."""
+    return parse_node(folder, lambda name: read_json(folder / name) or None)
 
 
 def read_enclosing(location: Location) -> list[ZarrNode]:
