@@ -122,7 +122,7 @@ def measure_overlap(folder, size=6144):
 def measure_machine(folder):
     """One core's rates on a tile's update, and on reading a slab, and on saving."""
     tile, slab = np.zeros((2048, 2048)), np.random.default_rng(0).random((2048, 256))
-    with serial_blas():
+    with serial_blas:
         flops = 2 * tile.size * 256 / median_time(lambda: blas.gemm(tile, slab, slab.T), 200)
     matrix, paths = np.ones((8192, 4096)), (folder / f"{n}.zarr" for n in range(9))
     write = matrix.nbytes / median_time(

@@ -12,6 +12,7 @@ from outcore.api.conversion import TensorLike, new_session
 from outcore.api.destinations import LABEL_NAMES
 from outcore.api.running import compute_in, nodes_of, save_in, saving
 from outcore.base.errors import InvalidArgumentError
+from outcore.base.process import lend_thread
 from outcore.display import run_view
 from outcore.scheduling.running.progress import Progress
 from outcore.scheduling.session import Session
@@ -78,7 +79,8 @@ class Run:
         >>> oc.submit(oc.eye(1)).result(timeout=60)
         array([[1.]])
         """
-        return self._future.result(timeout)
+        with lend_thread() if self._session.options.client else nullcontext():
+            return self._future.result(timeout)
 
     def cancel(self) -> bool:
         """Stop the run, wait until it has stopped, and say whether it was cut short.

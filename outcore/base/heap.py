@@ -6,13 +6,10 @@ thread's arena. That saves page faults, but a few threads then hold more than a 
 
 import ctypes
 import platform
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from outcore.base.process import process_memory
+from outcore.base.process import SharedSetting, process_memory
 from outcore.base.units import MiB
 
 MOST_KEPT_BYTES = 64 * MiB
@@ -30,38 +27,25 @@ def _find_glibc() -> ctypes.CDLL | None:
     return None if is_tuned else ctypes.CDLL(None)
 
 
-def _keep_at_most(libc: ctypes.CDLL, size: int) -> None:
-    libc.mallopt(_M_TRIM_THRESHOLD, size)
-    libc.mallopt(_M_MMAP_THRESHOLD, size // 2)
+def _keep_at_most(size: int) -> None:
+    if (libc := _find_glibc()) is not None:
+        libc.mallopt(_M_TRIM_THRESHOLD, size)
+        libc.mallopt(_M_MMAP_THRESHOLD, size // 2)
 
 
-class _LeanHeap:
-    """The setting is the whole process's, so the last of overlapping users lifts it."""
-
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-        self._least = 0  # This is the process's smallest size since the last trim.
-
-    @contextmanager
-    def __call__(self, slack: int) -> Iterator[None]:
-        """Hand freed memory back at once, and first what is kept, if that may be over `slack`."""
-        if (libc := _find_glibc()) is None:
-            yield
-            return
-        with self._lock:
-            self._users += 1
-            _keep_at_most(libc, _LEAN_KEPT_BYTES)
-            self._least = min(self._least, size := process_memory())
-            if size - self._least > slack:
-                libc.malloc_trim(ctypes.c_size_t(0))
-                self._least = process_memory()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    _keep_at_most(libc, MOST_KEPT_BYTES)
+_kept_bytes = SharedSetting(lambda: MOST_KEPT_BYTES, _keep_at_most, _LEAN_KEPT_BYTES)
+_least_size = 0  # This is the process's smallest size since the last trim.
 
 
-lean_heap = _LeanHeap()
+def lean_heap(slack: int) -> SharedSetting[int]:
+    """Return a context in which freed memory goes back to the system at once.
+
+    What the allocator already holds goes back first, if that may be more than `slack` bytes.
+    """
+    global _least_size
+    if (libc := _find_glibc()) is not None:
+        _least_size = min(_least_size, size := process_memory())
+        if size - _least_size > slack:
+            libc.malloc_trim(ctypes.c_size_t(0))
+            _least_size = process_memory()
+    return _kept_bytes

@@ -2,18 +2,43 @@
 
 import os
 import sys
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import psutil
+
+T = TypeVar("T")
 
 # This is true for code that runs as part of a task, such as a user's function.
 IS_INSIDE_TASK = ContextVar("is_inside_task", default=False)
 
 _find_process = cache(psutil.Process)
+
+
+class SharedSetting(Generic[T]):
+    """A context that gives a setting of the process a `value`. The last to leave restores it."""
+
+    def __init__(self, read: Callable[[], T], write: Callable[[T], None], value: T) -> None:
+        self._read, self._write, self._value = read, write, value
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._original = self._read()
+            self._write(self._value)  # Each user writes, since OpenMP keeps a value per thread.
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._write(self._original)
 
 
 def find_worker() -> Any:
@@ -22,6 +47,17 @@ def find_worker() -> Any:
         with suppress(ValueError):
             return distributed.get_worker()
     return None
+
+
+@contextmanager
+def lend_thread() -> Iterator[None]:
+    """While a worker's task waits, let other tasks have its thread, which may be the only one."""
+    with ExitStack() as stack:
+        if find_worker() is not None:
+            with suppress(KeyError):  # The task has given up its thread already.
+                sys.modules["distributed"].secede()
+                stack.callback(sys.modules["distributed"].rejoin)
+        yield
 
 
 def process_memory() -> int:

@@ -4,9 +4,10 @@ import sys
 from typing import Any
 
 import numpy as np
+import psutil
 import scipy.sparse as sp
 
-from outcore.base.errors import InvalidArgumentError, UnsupportedError
+from outcore.base.errors import BudgetError, InvalidArgumentError, UnsupportedError
 from outcore.base.integers import find_wrapped
 
 
@@ -34,6 +35,11 @@ def from_user(array: Any, op: str) -> sp.csr_array | None:
         array = array.reshape((1, array.shape[0]))
     if is_pydata:
         array = (array if hasattr(array, "to_scipy_sparse") else array.to_coo()).to_scipy_sparse()
+    if array.shape[0] > 2**24 and 4 * array.shape[0] > psutil.virtual_memory().total:
+        raise BudgetError(
+            f"{op}: a sparse array of shape {array.shape} needs an offset for each row, which is "
+            "more memory than this machine has; leave out the empty rows"
+        )
     matrix = sp.csr_array(array)
     if not matrix.has_canonical_format:
         matrix = matrix.copy()

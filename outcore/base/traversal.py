@@ -17,10 +17,11 @@ def ancestors(
     stack: list[tuple[T | None, Iterator[T]]] = [(None, iter(roots))]
     while stack:
         current, remaining = stack[-1]
-        following = next((each for each in remaining if each not in seen), None)
-        if following is not None:
-            seen.add(following)
-            stack.append((following, iter(parents(following))))
+        for following in remaining:
+            if following not in seen:
+                seen.add(following)
+                stack.append((following, iter(parents(following))))
+                break
         else:
             stack.pop()
             if current is not None:

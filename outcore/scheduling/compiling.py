@@ -85,19 +85,17 @@ class PlannedCall:
         inputs = inputs_of(settled)
         with guard_call(session, inputs):
             self._run = plan_run(session, lower_for_gathering(session, settled, operands.held))
-            examined, copies = (
-                _list_examined(session, parameters),
-                {*inputs} - {*inputs_of(outputs)},
-            )
-            self._snapshot = Snapshot(examined, private=copies | operands.watched)
+            examined = _list_examined(session, parameters)
+            checked = operands.watched | ({*inputs} - {*inputs_of(outputs)})  # Copies are private.
+            self._snapshot = Snapshot(examined, private=checked)
             # A call need not fingerprint an input that a snapshot has just found unchanged.
-            watched = [*operands.watched.union(inputs_of(examined), copies).intersection(inputs)]
-            self._marks = dict(zip(watched, fingerprints(watched), strict=True))
-        self._files = [data for data in inputs if data.location]
+            checked.update(inputs_of(examined))
+            self._files = [data for data in inputs if data.location]
+            self._marks = dict(zip(self._files, fingerprints(self._files), strict=True))
         # For workers, the stages are pickled together with the arrays and functions that they use.
         is_sent = bool(session.budget.workers)
         arrays = [x for x in inputs if is_sent and x.is_resident and not isinstance(x, Argument)]
-        self._unwatched = [data for data in (*self._files, *arrays) if data not in self._marks]
+        self._unwatched = [data for data in (*self._files, *arrays) if data not in checked]
         self._functions = list_functions(settled) if is_sent else []
         self._bound_to: object = None
 
@@ -179,9 +177,8 @@ def _list_examined(session: Session, parameters: Sequence[Parameter]) -> list[No
 
 
 def _may_be_copied(session: Session, operand: Node) -> bool:
-    return _would_be_stored(session, operand) or not (
-        session.budget.workers or _is_at_hand(operand)
-    )
+    is_local = not session.budget.workers
+    return _would_be_stored(session, operand) or (is_local and not _is_at_hand(operand))
 
 
 def _is_at_hand(operand: Node) -> bool:

@@ -70,7 +70,7 @@ def to_dask(session: Session, output: Node) -> Any:
         return da.zeros(output.shape, dtype=output.dtype)
     try:
         lowered = lower_graph(session, [output], end_in_blocks, portable=True)
-        planned = plan_run(session, lowered, stored=lowered.stages)
+        planned = plan_run(session, lowered, stored=lowered.stages, is_exported=True)
         planned.set_up(planned.schedule.places)
     finally:
         lease = session.hand_over_scratch()

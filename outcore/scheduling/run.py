@@ -158,15 +158,17 @@ def plan_run(
     stored: Collection[Stage] = (),
     make_store: Callable[[Stage], Tiles] | None = None,
     find_earlier: Callable[[Mapping[Stage, Tiles]], Earlier] = lambda places: Earlier(),
+    is_exported: bool = False,
 ) -> PlannedRun:
     """Plan a run. The `stored` stages go to the disk, and the others if memory is short.
 
     By default stores are made in the session's scratch, and nothing has been done before.
+    An exported run is left to any of Dask's schedulers, so its arrays in memory are uploaded.
     """
     budget = session.budget
     in_memory = choose_in_memory(lowered, budget, stored)
     make_store = make_store or partial(_make_temporary_store, session)
-    places = place_stages(lowered, budget, in_memory, make_store)
+    places = place_stages(lowered, is_exported or bool(budget.workers), in_memory, make_store)
     earlier = find_earlier(places)
     schedule = Schedule(places, lowered.results, *earlier)
     held = sum(in_memory.values())

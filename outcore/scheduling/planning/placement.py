@@ -61,14 +61,14 @@ def _can_travel(stage: Stage, held: Collection[Stage]) -> bool:
 
 def place_stages(
     lowered: Lowered,
-    budget: Budget,
+    is_sent: bool,
     in_memory: Collection[Stage],
     make_store: Callable[[Stage], Tiles],
 ) -> dict[Stage, Tiles]:
-    """An empty place for each stage's tiles."""
+    """Make an empty place for each stage's tiles. With `is_sent`, other processes run the tasks."""
 
     def place(stage: Stage) -> Tiles:
-        if stage.resident is not None and not budget.workers:
+        if stage.resident is not None and not is_sent:
             return AlreadyThere(stage.layout, stage.resident)
         if stage not in in_memory:
             store = make_store(stage)
@@ -77,7 +77,7 @@ def place_stages(
         # A few tiles strewn over one array would touch most of its huge pages.
         is_thin = 4 * stage.tile_count * stage.tile_bytes < size_of(stage)
         is_scattered = is_thin and stage not in lowered.results
-        apart = stage.sparse or stage.layout.fields or budget.workers or is_scattered
+        apart = stage.sparse or stage.layout.fields or is_sent or is_scattered
         return (HeldTiles if apart else SharedArray)(stage.layout)
 
     return {stage: place(stage) for stage in lowered.stages}

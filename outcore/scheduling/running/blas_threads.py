@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 from threadpoolctl import OpenBLASController, ThreadpoolController
+
+from outcore.base.process import SharedSetting
 
 
 @cache
@@ -29,33 +29,14 @@ def _set_threads(counts: Iterable[int]) -> None:
     hand_over()
 
 
-class _SerialBlas:
-    """The limit is usually the whole process's, so the last of overlapping users lifts it."""
-
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._original = [library.get_num_threads() for library in _find_libraries()]
-            # Every user sets it, because under OpenMP a limit holds only for its own thread.
-            _set_threads(itertools.repeat(1))
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    _set_threads(self._original)
+def _get_threads() -> Iterable[int]:
+    return [library.get_num_threads() for library in _find_libraries()]
 
 
-serial_blas = _SerialBlas()
+serial_blas = SharedSetting(_get_threads, _set_threads, itertools.repeat(1))
 
 
 def limit_this_thread() -> None:
     """Set the limit for a thread that starts and ends within another's `serial_blas`."""
-    with serial_blas():
+    with serial_blas:
         pass

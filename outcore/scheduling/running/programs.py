@@ -160,7 +160,7 @@ def run_program(
     for blocks in filter(None, inputs):
         for (at, coord), block in blocks.items():
             held[at].write(coord, block)
-    with _gate.admit(size, overlap, room, _free_thread) as slot, serial_blas():
+    with _gate.admit(size, overlap, room, _free_thread) as slot, serial_blas:
         _tell(call.topic, [position])
         (context := copy_context()).run(_arguments.set, call.arguments)
         receipt = context.run(make_tiles, stage, coords, places, slot=slot)

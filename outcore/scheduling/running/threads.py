@@ -48,7 +48,7 @@ class ThreadExecutor(Executor):
 
         def run(places: Mapping[Stage, Tiles], progress: Progress) -> None:
             threaded = ThreadedRun(schedule, places, memory, progress, self.checkpoint)
-            with serial_blas(), heap():
+            with serial_blas, heap():
                 try:
                     if uses_threads:
                         threaded.perform_all(self.budget.threads)

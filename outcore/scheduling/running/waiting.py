@@ -6,13 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import distributed
 
 from outcore.base.errors import JobStoppedError
-from outcore.base.process import find_worker
+from outcore.base.process import lend_thread
 
 _QUIET_SECONDS = 2.0
 # Heartbeats are at most five seconds apart, up to a thousand workers.
@@ -48,18 +48,7 @@ def name_lost_cluster() -> Iterator[None]:
         raise JobStoppedError("the scheduler was lost, or the run was cancelled on it") from None
 
 
-@contextmanager
-def _lend_thread() -> Iterator[None]:
-    """Inside a worker's task, let other tasks have its place, which may be the only one."""
-    with ExitStack() as stack:
-        if find_worker() is not None:
-            with suppress(KeyError):  # The task has given up its place already.
-                distributed.secede()
-                stack.callback(distributed.rejoin)
-        yield
-
-
-@_lend_thread()
+@lend_thread()
 def wait_for_futures(
     client: Any,
     futures: list[Any],

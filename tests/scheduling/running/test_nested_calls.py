@@ -38,6 +38,13 @@ def test_a_users_task_that_names_the_client_lends_its_thread(default_client):
     assert default_client.submit(total, 8).result(TIMEOUT) == (16, 16)
 
 
+def test_a_users_task_that_waits_for_a_submitted_run_lends_its_thread(default_client):
+    def total(size):
+        return oc.submit(oc.eye(size).sum(), client=distributed.get_client()).result(TIMEOUT / 2)
+
+    assert default_client.submit(total, 8).result(TIMEOUT) == 8
+
+
 def test_a_task_takes_its_share_of_the_worker_by_default(client):
     def plan():
         return oc.plan(oc.eye(30_000) + 1).memory

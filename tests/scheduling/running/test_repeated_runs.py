@@ -103,6 +103,11 @@ def test_a_call_looks_at_a_file_once_or_if_it_reads_it_twice(memory, most, count
     assert counts["fingerprint"] == most
 
 
+def test_an_exported_run_reads_a_large_array_in_memory_each_time():
+    exported = oc.asarray(np.eye(700) * 700 + 1).sum(0).to_dask()
+    assert exported.compute().tolist() == exported.compute().tolist() == [1400] * 700
+
+
 def test_a_small_factor_of_an_array_is_kept_in_memory(count):
     factor = oc.cholesky(4 * np.eye(5))
     counts = count(LocalLocation, "put")
