@@ -42,7 +42,9 @@ def as_node(value: TensorLike, op: str) -> Node:
         raise UnsupportedError(f"{op}: {shown} is not a tensor; open its file with oc.open")
     if isinstance(value, list | tuple) and _holds_tensor(value):
         return _stack(value, op)
-    if is_dask_array(value := unwrap_lazy(value, op)):
+    if hasattr(value := unwrap_lazy(value, op), "_as_operand"):  # A DataArray held this tensor.
+        return value._as_operand(op)
+    if is_dask_array(value):
         data, lineages = wrap_dask(value), find_exported(value)
         return Detached(data, lineages) if lineages else Constant(data)
     if (matrix := from_user(value, op)) is not None:

@@ -14,6 +14,7 @@ from outcore.api.factor import Factor
 from outcore.api.factor_stores import describe_output, open_factor
 from outcore.api.options import RunOptions, new_session
 from outcore.api.quantized import QuantizedTensor, with_stored_range
+from outcore.api.segment_ids import SegmentIds
 from outcore.api.tables import reopen_table
 from outcore.api.tensor import Tensor
 from outcore.base.errors import InvalidArgumentError
@@ -217,7 +218,9 @@ def _describe_job(
     if not isinstance(tensor, Factor | QuantizedTensor):
         array = as_labelled(tensor)
         output = describe_destination(session, root, location, format, key, labels, array)
-        return Saving(session, root, output, overwrite)
+        are_ids = isinstance(tensor, SegmentIds)
+        notes = Notes((), ("segment_ids",), lambda: {"segment_ids": True}) if are_ids else Notes()
+        return Saving(session, root, output, overwrite, notes)
     if given := [name for name, value in labels.items() if value is not None]:
         raise InvalidArgumentError(
             f"save: a {type(tensor).__name__} is saved with no {given[0]}; leave that out"
@@ -247,6 +250,6 @@ def save_in(job: Saving) -> Any:
         return open_factor(Stored(data, job.root), job.root)
     if data.notes.get("quantized"):
         return with_stored_range(Stored(data, job.root), data.notes)
-    made = Tensor(job.root)
+    made = SegmentIds(job.root) if data.notes.get("segment_ids") else Tensor(job.root)
     # Some formats widen the dtype, and a gradient must pass back through that cast.
     return (made if made.dtype == data.dtype else made.astype(data.dtype))._stored_as(data)

@@ -12,6 +12,7 @@ from outcore.api.conversion import TensorLike, as_integer, as_node, as_shape
 from outcore.api.factor import Factor
 from outcore.api.factor_stores import open_factor
 from outcore.api.quantized import QuantizedTensor, with_stored_range
+from outcore.api.segment_ids import SegmentIds
 from outcore.api.tables import open_columns
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import QUANTIZED, as_dtype
@@ -115,6 +116,8 @@ def _wrap_arrays(arrays: Sequence[Data], names: Sequence[str]) -> Tensor | Facto
         tensor._labels = labels
         return tensor
     stored, notes = Constant(arrays[0]), arrays[0].notes
+    if notes.get("segment_ids"):
+        return SegmentIds(stored)
     return open_factor(stored) if "factor" in notes else with_stored_range(stored, notes)
 
 

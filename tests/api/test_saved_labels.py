@@ -175,3 +175,10 @@ def test_rows_without_a_table_are_named_in_little_memory():
     finally:
         tracemalloc.stop()
     assert anndata.read_zarr("c.zarr").obs_names[-1] == str(rows - 1)
+
+
+def test_a_large_data_array_over_a_tensor_stays_lazy(tmp_path):
+    array = xr.DataArray(oc.eye(1000), {"x": np.arange(1000)}, ["x", "y"], name="v") * 2
+    assert oc.asarray(array)._node is array.data._node
+    oc.save(array, tmp_path / "lazy.zarr", memory="32MiB")
+    assert xr.open_zarr(tmp_path / "lazy.zarr").v.sel(x=7).sum() == 2

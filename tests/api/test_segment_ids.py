@@ -44,3 +44,9 @@ def test_a_tensor_that_has_no_nan_is_refused(ids):
         counts[ids]
     assert counts[ids[ids >= 0]].compute().tolist() == [2, 1, 2]
     np.testing.assert_array_equal(counts.todense().astype(float)[ids].compute(), [2, NAN, 1, 2])
+
+
+def test_ids_that_are_saved_as_zarr_still_give_nan(ids, tmp_path):
+    means, path = oc.asarray([1.0, 2]), tmp_path / "ids.zarr"
+    for stored in (oc.save(ids, path), oc.save(ids, path), oc.open(path)):
+        np.testing.assert_array_equal(means[stored].compute(), [2, NAN, 1, 2])
