@@ -130,13 +130,14 @@ class _Import:
         self.entries, self.work, self.job, self.fill, self.steps = entries, work, job, fill, 0
         self.is_read_by_tasks = entries.location is not None and entries.overhead <= memory // 2
         free = max(memory - entries.overhead, memory // 4)
-        self.capacity = capacity_of(free * 3 // 4, entries.dtype)  # A chunk has so many entries.
-        self.reading = min(free // 8, 16 * MiB)
+        # An eighth is for the sample, as the allocator may not hand back what tasks have freed.
+        self.capacity = capacity_of(free * 5 // 8, entries.dtype)  # A chunk has so many entries.
+        self.reading = min(free // 4, 16 * MiB)
 
     def plan_tiles(self, most: int, max_tile: int | None) -> CollectedEntries:
         """Partition and count the entries, and return the stage that collects them."""
-        source, most = self.entries, max(1, min(most, self.capacity * 3 // 4))
-        self.step = max(1, most // _SAMPLES_IN_A_TILE, ceil_div(source.count, self.capacity))
+        source, most = self.entries, max(1, min(most, self.capacity * 7 // 8))
+        self.step = max(1, most // _SAMPLES_IN_A_TILE, ceil_div(2 * source.count, self.capacity))
         if not self.is_read_by_tasks or not source.split(self.capacity):
             source = self._copy()
         if self.entries.sparse:

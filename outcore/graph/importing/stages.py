@@ -25,6 +25,7 @@ from outcore.storage.triplets.sort import as_csr, list_dtypes, sort_batches, sor
 
 # A piece is fetched in whole slabs, so those are small.
 _LEAST_SLAB_BYTES = 2**12
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @dataclass(eq=False)
@@ -115,7 +116,7 @@ class PartitionedEntries(RecordStage):
             found, strips = taken(found, order), strips[order]
         strips, sizes = _count_equal(strips)
         # With one first place for all, similar chunks would all give the same rows.
-        some = slice(np.random.default_rng(coord[0]).integers(self.step), None, self.step)
+        some = slice(int(coord[0] * _GOLDEN_RATIO % 1 * self.step), None, self.step)
         sample = np.stack([found.rows[some], found.columns[some]], 1).reshape(-1)
         notes = {"listed": [listed], "sample": sample, "blocks": blocks}
         return found._asdict() | notes | {"strips": strips, "sizes": sizes}
@@ -195,7 +196,8 @@ class CollectedEntries(Stage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region, buckets = self.layout.grid.region(coord), self._find_buckets(coord)
-        widths, most = dict.fromkeys(Triplets._fields, 1), self.capacity // 4
+        # A tile has at most 7/8 of the capacity once duplicates are summed.
+        widths, most = dict.fromkeys(Triplets._fields, 1), self.capacity // 8
         batches = (
             Triplets(*fields)
             for at in buckets

@@ -44,13 +44,27 @@ def canonical(triplets: Triplets, shape: Shape, label: str) -> Triplets:
     rows, columns = triplets.rows, triplets.columns
     if np.all((rows[1:] > rows[:-1]) | ((rows[1:] == rows[:-1]) & (columns[1:] > columns[:-1]))):
         return triplets
-    if shape[0] * shape[1] < 2**63:
-        order = np.argsort(rows.astype(np.int64, copy=False) * shape[1] + columns, kind="stable")
+    first, bits = int(rows.min()), len(rows).bit_length()
+    keys = (int(rows.max()) + 1 - first) * shape[1]
+    if keys < 2**63:
+        order = np.subtract(rows, first, dtype=np.int64)
+        order *= shape[1]
+        order += columns
+        order = _order_stably(order, bits) if keys << bits < 2**63 else order.argsort(kind="stable")
     else:
         order = np.lexsort((columns, rows))
     ordered = taken(triplets, order)
     del order
     return _sum_duplicates(ordered, label)
+
+
+def _order_stably(keys: np.ndarray, bits: int) -> np.ndarray:
+    """Sort with each position in its key's low `bits`, which is far faster than argsort."""
+    keys <<= bits
+    keys |= np.arange(len(keys))
+    keys.sort()
+    keys &= (1 << bits) - 1
+    return keys
 
 
 def _sum_duplicates(triplets: Triplets, label: str) -> Triplets:
