@@ -175,9 +175,8 @@ def _check_fits(session: Session, what: str, lowered: Lowered) -> None:
 
 def _probe(session: Session, planner: Planner, target: Node) -> Block:
     with _find_real_session(session) as real:
-        _check_fits(
-            real, f"planning {target.name}", lowered := _end_in_memory(real, planner, [target])
-        )
+        lowered = _end_in_memory(real, planner, [target])
+        _check_fits(real, f"planning {target.name}", lowered)
         run = plan_run(real, lowered)
         run.execute(is_probe=True)
         return run.gather()[0]
@@ -193,5 +192,5 @@ def _fill(
         for coord in committed.difference(earlier.done[stage]):
             store.discard(coord)
         run = plan_run(real, lowered, [stage], lambda _: store, lambda _: earlier)
-        with run.execute_and_hold([home], is_probe=True):
-            pass
+        run.set_up(run.schedule.places, [home])  # This checks that the workers see that folder.
+        run.execute(is_probe=True)
