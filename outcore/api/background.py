@@ -6,11 +6,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Unpack
 
-from outcore.api.conversion import TensorLike, new_session
+from outcore.api.conversion import TensorLike
 from outcore.api.destinations import LABEL_NAMES
-from outcore.api.running import compute_in, nodes_of, save_in, saving
+from outcore.api.options import new_session
+from outcore.api.running import SaveOptions, compute_in, nodes_of, save_in, saving
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.process import lend_thread
 from outcore.display import run_view
@@ -104,14 +105,17 @@ class Run:
         return run_view.run_html(self.status, self._progress)
 
 
-def submit(tensor: TensorLike, path: Any = None, overwrite: bool = False, **options: Any) -> Run:
+def submit(
+    tensor: TensorLike, path: Any = None, overwrite: bool = False, **options: Unpack[SaveOptions]
+) -> Run:
     """Start `tensor.compute()` or, given a path, `oc.save`, and return at once.
 
     >>> oc.submit(oc.cholesky(4 * oc.eye(2)), "factor.zarr").result().shape
     (2, 2)
     """
-    output = {name: options.pop(name, None) for name in ("format", "key", *LABEL_NAMES)}
-    session = new_session("submit", {"progress": False, **options})
+    given: dict[str, Any] = {"progress": False, **options}
+    output = {name: given.pop(name, None) for name in ("format", "key", *LABEL_NAMES)}
+    session = new_session("submit", given)
     if path is not None:
         job = saving(session, tensor, path, overwrite, **output)
         return Run(session, lambda: save_in(job))
