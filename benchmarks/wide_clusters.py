@@ -23,7 +23,7 @@ import numpy as np
 
 import outcore as oc
 from harness import in_new_process, peak_memory, workers
-from outcore.api.options import new_session
+from outcore.api.core.options import new_session
 from outcore.kernels.dense import blas
 from outcore.scheduling.computing import plan_saving
 from outcore.scheduling.running.blas_threads import serial_blas

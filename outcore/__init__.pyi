@@ -1,10 +1,8 @@
 from . import raw_ops
-from .api.arrays import clip, concatenate, grad, map_blocks, pairwise, relu, where
-from .api.background import Run, submit
-from .api.compiling import compile
-from .api.factor import Factor, cho_factor
-from .api.grouping import group_ids
-from .api.linalg import (
+from .api.core.options import RunOptions
+from .api.factor.factor import Factor, cho_factor
+from .api.ops.arrays import clip, concatenate, grad, map_blocks, pairwise, relu, where
+from .api.ops.linalg import (
     add_diagonal,
     cho_inverse,
     cho_solve,
@@ -18,11 +16,7 @@ from .api.linalg import (
     tril,
     triu,
 )
-from .api.options import RunOptions
-from .api.quantized import QuantizedTensor, dequantize, quantize, quantized_mul, requantize
-from .api.quantized_matmul import quantized_matmul
-from .api.running import Plan, compute, plan, save
-from .api.segments import (
+from .api.ops.segments import (
     segment_cummax,
     segment_cummin,
     segment_cumprod,
@@ -42,11 +36,17 @@ from .api.segments import (
     unsorted_segment_prod,
     unsorted_segment_sum,
 )
+from .api.ops.tall import lstsq, qr
+from .api.quantized.matmul import quantized_matmul
+from .api.quantized.tensor import QuantizedTensor, dequantize, quantize, quantized_mul, requantize
+from .api.running.background import Run, submit
+from .api.running.calls import Plan, compute, plan, save
+from .api.running.compiling import compile
 from .api.sources import asarray, eye, immutable_const, open
 from .api.spectra.functions import eigh, svd
-from .api.tall import lstsq, qr
+from .api.tables.grouping import group_ids
+from .api.tables.triplets import from_triplets
 from .api.tensor import Tensor
-from .api.triplets import from_triplets
 from .base.errors import (
     BudgetError,
     ClusterError,

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from outcore.api import linalg, segments, sources
-from outcore.api.conversion import TensorLike, as_node
-from outcore.api.ranges import RangeGroups, as_bound
+from outcore.api import sources
+from outcore.api.core.conversion import TensorLike, as_node
+from outcore.api.ops import linalg, segments
+from outcore.api.quantized.ranges import RangeGroups, as_bound
 from outcore.api.tensor import Tensor
 from outcore.base import dtypes
 from outcore.base.dtypes import BFLOAT16, INEXACT, LINALG, NUMERIC, as_dtype, check_dtype

@@ -48,8 +48,8 @@ def without_checksums(trial):
 
 def counted(trial):
     """The first run on a fresh cluster, with its reads counted against the plan's."""
-    from outcore.api.options import new_session
-    from outcore.api.running import save_in, saving
+    from outcore.api.core.options import new_session
+    from outcore.api.running.calls import save_in, saving
 
     warm_cache(trial.folder)
     with workers():

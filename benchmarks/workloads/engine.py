@@ -35,8 +35,8 @@ def factor_on_s3(seconds, trial):
 
 
 def wait_for_first_task(trial):
-    from outcore.api.options import new_session
-    from outcore.api.running import save_in, saving
+    from outcore.api.core.options import new_session
+    from outcore.api.running.calls import save_in, saving
 
     def watch(progress):
         record = progress.record

@@ -11,8 +11,8 @@ import numpy as np
 
 import outcore as oc
 from harness import Target, Workload, workers
-from outcore.api.models import Scheme, quantizing
-from outcore.api.options import new_session
+from outcore.api.core.options import new_session
+from outcore.api.quantized.models import Scheme, quantizing
 from workloads.common import nothing_to_prepare, warm_cache
 
 LAYER = (8192, 4096)

@@ -49,7 +49,7 @@ class DaskCollection:
 
     def __dask_graph__(self) -> Any:
         if "xarray" in sys.modules:
-            from outcore.api.xarray_manager import extend_dask_manager
+            from outcore.api.xarray.manager import extend_dask_manager
 
             extend_dask_manager(DaskCollection)
         return _LazyGraph(self)

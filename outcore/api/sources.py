@@ -7,14 +7,14 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
 
-from outcore.api.combining import combine_by_coordinates
-from outcore.api.conversion import TensorLike, as_integer, as_node, as_shape
-from outcore.api.factor import Factor
-from outcore.api.factor_stores import open_factor
-from outcore.api.quantized import QuantizedTensor, with_stored_range
-from outcore.api.segment_ids import SegmentIds
-from outcore.api.tables import open_columns
+from outcore.api.core.conversion import TensorLike, as_integer, as_node, as_shape
+from outcore.api.factor.factor import Factor
+from outcore.api.factor.stores import open_factor
+from outcore.api.quantized.tensor import QuantizedTensor, with_stored_range
+from outcore.api.tables.files import open_columns
+from outcore.api.tables.segment_ids import SegmentIds
 from outcore.api.tensor import Tensor
+from outcore.api.xarray.combining import combine_by_coordinates
 from outcore.base.dtypes import QUANTIZED, as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.graph.core.leaves import Constant, Full

@@ -9,15 +9,15 @@ from typing import Any, Self, Unpack
 import numpy as np
 import scipy.sparse as sp
 
-from outcore.api.array_methods import ArrayMethods
-from outcore.api.conversion import to_user
+from outcore.api.core.conversion import to_user
+from outcore.api.core.expression import Expression
+from outcore.api.core.function_trials import make_map_blocks
+from outcore.api.core.options import RunOptions, new_session
 from outcore.api.dask_collection import DaskCollection
-from outcore.api.expression import Expression
-from outcore.api.locality import make_map_blocks
+from outcore.api.linear_operator import Operator
 from outcore.api.numpy_functions.dispatch import call_function, call_ufunc
-from outcore.api.operators import Operator
-from outcore.api.options import RunOptions, new_session
-from outcore.api.xarray_manager import NoticingXarray
+from outcore.api.numpy_functions.methods import ArrayMethods
+from outcore.api.xarray.manager import NoticingXarray
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.extras import require
 from outcore.base.units import MiB, format_bytes

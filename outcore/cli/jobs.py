@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import click
 
-from outcore.api.factor import Factor
-from outcore.api.options import new_session
-from outcore.api.running import Plan, save_in, saving
+from outcore.api.core.options import new_session
+from outcore.api.factor.factor import Factor
+from outcore.api.running.calls import Plan, save_in, saving
 from outcore.api.tensor import Tensor
 from outcore.cli import clusters
 from outcore.cli.flags import print_json

@@ -42,7 +42,7 @@ def quantize(
     with its linear layers quantized. From a safetensors file or index, it writes one file for
     oc.open, in which every float tensor with two axes or more is codes beside a NAME_scale.
     """
-    from outcore.api.models import Scheme, quantizing
+    from outcore.api.quantized.models import Scheme, quantizing
     from outcore.cli import jobs
     from outcore.storage.formats.model_folder import WEIGHTS
 

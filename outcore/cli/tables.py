@@ -69,7 +69,7 @@ def _as_tensor(columns: Columns) -> oc.Tensor:
 def _open_columns(
     settings: Settings, path: str, key: Any, takes_nulls: bool = False, dtype: str | None = None
 ) -> Columns:
-    from outcore.api.tables import open_columns
+    from outcore.api.tables.files import open_columns
     from outcore.base.dtypes import as_dtype
     from outcore.scheduling.disks import name_io_errors
     from outcore.scheduling.options import resolve

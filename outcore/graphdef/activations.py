@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from outcore.api.arrays import clip, where
+from outcore.api.ops.arrays import clip, where
 from outcore.api.sources import asarray
 from outcore.api.tensor import Tensor
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from outcore.api.arrays import concatenate
+from outcore.api.ops.arrays import concatenate
 from outcore.api.sources import asarray
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import HALVES, as_dtype

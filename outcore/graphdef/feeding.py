@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from outcore.api.conversion import TensorLike, as_node
+from outcore.api.core.conversion import TensorLike, as_node
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import INEXACT, as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError

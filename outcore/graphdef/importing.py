@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from outcore.api.conversion import TensorLike
+from outcore.api.core.conversion import TensorLike
 from outcore.api.tensor import Tensor
 from outcore.base.errors import InvalidArgumentError, OutcoreError, UnsupportedError
 from outcore.graphdef.attributes import Attributes

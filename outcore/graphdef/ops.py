@@ -12,8 +12,8 @@ import numpy as np
 from scipy import special
 
 from outcore import raw_ops
-from outcore.api.arrays import relu
-from outcore.api.conversion import as_shape
+from outcore.api.core.conversion import as_shape
+from outcore.api.ops.arrays import relu
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import INEXACT, NUMERIC, REAL, as_dtype, check_dtype, widen
 from outcore.base.errors import FormatError, InvalidArgumentError, UnsupportedError

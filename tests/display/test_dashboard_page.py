@@ -15,7 +15,7 @@ from held_runs import eventually, held_factor, interrupted_save
 
 import outcore as oc
 from helpers import local_cluster
-from outcore.api.options import new_session
+from outcore.api.core.options import new_session
 from outcore.display import tile_maps
 from outcore.display.dashboard import feed, plugin
 from outcore.scheduling.computing import plan_saving

@@ -13,8 +13,8 @@ import cases
 import outcore as oc
 from cases import assert_right, stored
 from helpers import dense
-from outcore.api.options import new_session
-from outcore.api.running import save_in, saving
+from outcore.api.core.options import new_session
+from outcore.api.running.calls import save_in, saving
 from outcore.kernels.jit import compile as compiling
 from outcore.scheduling.planning import overlap
 from outcore.scheduling.running import task as tasks

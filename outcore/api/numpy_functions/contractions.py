@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from outcore.api.conversion import as_nodes
-from outcore.api.expression import Expression, as_expression
+from outcore.api.core.conversion import as_nodes
+from outcore.api.core.expression import Expression, as_expression
 from outcore.api.numpy_functions import matrices
 from outcore.api.numpy_functions.refusals import make_refusal
 from outcore.base.dtypes import promote

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from outcore.api.expression import Expression, apply_ufunc
+from outcore.api.core.expression import Expression, apply_ufunc
 from outcore.api.numpy_functions import contractions, matrices, shapes, statistics, values
 from outcore.api.numpy_functions.refusals import make_refusal, refuse_call
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from outcore.api.conversion import as_integer, as_node, as_nodes
-from outcore.api.expression import Axis, Expression
+from outcore.api.core.conversion import as_integer, as_node, as_nodes
+from outcore.api.core.expression import Axis, Expression
 from outcore.api.numpy_functions.refusals import make_refusal
 from outcore.api.numpy_functions.shapes import broadcast_to, concatenate
 from outcore.api.numpy_functions.values import where

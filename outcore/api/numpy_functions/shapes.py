@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from outcore.api.conversion import as_index_array, as_integer, as_nodes, as_shape
-from outcore.api.expression import Axis, Expression, as_expression
+from outcore.api.core.conversion import as_index_array, as_integer, as_nodes, as_shape
+from outcore.api.core.expression import Axis, Expression, as_expression
 from outcore.api.numpy_functions.refusals import make_refusal
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from outcore.api.conversion import as_node
-from outcore.api.expression import Axis, Expression, as_expression
+from outcore.api.core.conversion import as_node
+from outcore.api.core.expression import Axis, Expression, as_expression
 from outcore.api.numpy_functions import shapes
 from outcore.api.numpy_functions.matrices import diagonal
 from outcore.api.numpy_functions.values import clip, where

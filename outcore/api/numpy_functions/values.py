@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from outcore.api.conversion import as_integer, as_node, as_operand
-from outcore.api.expression import Expression
+from outcore.api.core.conversion import as_integer, as_node, as_operand
+from outcore.api.core.expression import Expression
 from outcore.api.numpy_functions.refusals import make_refusal
 from outcore.graph.array import elementwise
 from outcore.graph.array.elementwise import ISCLOSE, NAN_TO_NUM, ROUND

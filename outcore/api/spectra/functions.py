@@ -7,8 +7,8 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from outcore.api.conversion import TensorLike, as_integer, as_node
-from outcore.api.options import RunOptions
+from outcore.api.core.conversion import TensorLike, as_integer, as_node
+from outcore.api.core.options import RunOptions
 from outcore.api.spectra.hermitian import find_phases, solve_hermitian
 from outcore.api.spectra.pairs import ROUNDING, TINY, Pairs, Problem
 from outcore.api.spectra.passes import Array, Passes

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from outcore.api.options import new_session
-from outcore.api.running import plan, save
+from outcore.api.core.options import new_session
+from outcore.api.running.calls import plan, save
 from outcore.api.tensor import Tensor
 from outcore.base.errors import BudgetError, InputChangedError, OutputExistsError
 from outcore.base.units import format_bytes

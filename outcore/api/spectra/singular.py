@@ -12,8 +12,8 @@ from functools import cached_property
 
 import numpy as np
 
-from outcore.api.conversion import as_node
-from outcore.api.linalg import matmul
+from outcore.api.core.conversion import as_node
+from outcore.api.ops.linalg import matmul
 from outcore.api.spectra.hermitian import is_loadable, solve_hermitian
 from outcore.api.spectra.lanczos import Bidiagonalization, Lanczos
 from outcore.api.spectra.pairs import ROUNDING, TINY, Pairs, Problem, check_finite

@@ -89,7 +89,7 @@ class Pairwise(Fused):
     dtype: np.dtype
     params: tuple[Node, ...] = ()
     derivative: Callable[..., Any] | None = check_field(None)
-    # Tracing needs the user's tensors, which are a layer above. So this is `api/tracing.py`'s.
+    # Tracing needs the user's tensors, which are a layer above. So this is `api/ops/tracing.py`'s.
     pull_back: Any = check_field(None)
     name = "pairwise"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import outcore as oc
-from outcore.api.running import save_in, saving
+from outcore.api.running.calls import save_in, saving
 from outcore.scheduling.options import resolve
 from outcore.scheduling.session import Session
 

@@ -16,8 +16,8 @@ import zarr
 
 import outcore as oc
 from cases import CASES, assert_right
-from outcore.api.options import new_session
-from outcore.api.running import save_in, saving
+from outcore.api.core.options import new_session
+from outcore.api.running.calls import save_in, saving
 from outcore.scheduling.planning import budget
 
 IS_FULL = bool(os.environ.get("OUTCORE_FULL_SWEEP"))

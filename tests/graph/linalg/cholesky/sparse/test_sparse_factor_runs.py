@@ -12,8 +12,8 @@ from dask.utils import parse_bytes
 from scipy.sparse.linalg import cg
 
 import outcore as oc
-from outcore.api.options import new_session
-from outcore.api.running import compute_in
+from outcore.api.core.options import new_session
+from outcore.api.running.calls import compute_in
 from outcore.graph.linalg.cholesky.sparse import (
     analysis,
     caller_memory,

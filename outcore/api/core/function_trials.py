@@ -1,0 +1,156 @@
+"""Trying a user's function on made-up blocks, to see that their cuts do not change its values.
+
+A function that raises on made-up values is not judged, as it may take only real ones.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from outcore.api.core.conversion import TensorLike, as_nodes, to_user
+from outcore.base.dtypes import as_dtype
+from outcore.base.errors import InvalidArgumentError, UnsupportedError
+from outcore.base.regions import Shape
+from outcore.base.sparse_arrays import from_user, is_sparse
+from outcore.graph.array.custom import MapBlocks, make_up_arguments, protect
+from outcore.graph.array.views import broadcast_shape, normal_axes
+from outcore.graph.core.node import Node
+
+Function = Callable[..., Any]
+
+# A function may round in single precision inside, and differently for another shape.
+_LEAST_TOLERANCE = 1e-4
+_CUTS = slice(1, None), slice(None, -1)
+
+
+def make_map_blocks(
+    function: Function, tensors: Sequence[TensorLike], dtype: Any, whole_axes: int | Sequence[int]
+) -> Node:
+    """Return the node for `oc.map_blocks`. A trial finds its dtype, and whether it is sparse."""
+    if not tensors:
+        raise InvalidArgumentError("map_blocks: expected at least one tensor after the function")
+    operands = tuple(as_nodes("map_blocks", *tensors))
+    shape = broadcast_shape("map_blocks", *(each.shape for each in operands))
+    axes, sparse = normal_axes("map_blocks", whole_axes, len(shape)), False
+    if dtype is None or operands[0].sparse:
+        sample = try_on(
+            "map_blocks", function, [_make_ones(each, axes, len(shape)) for each in operands]
+        )
+        sparse = from_user(sample, "map_blocks") is not None
+        dtype = dtype or (sample if sparse else np.asarray(sample)).dtype
+        _check_blockwise(function, operands, axes)
+    kinds = tuple(each.sparse for each in operands)
+    return MapBlocks(function, operands, as_dtype(dtype, "map_blocks"), axes, sparse, kinds)
+
+
+def _make_ones(x: Node, whole_axes: Sequence[int], ndim: int) -> Any:
+    block = np.ones(_shape_sample(x, whole_axes, ndim, 2), x.dtype)
+    return to_user(sp.csr_array(block)) if x.sparse else block
+
+
+def try_on(op: str, function: Function, samples: Sequence[Any]) -> Any:
+    """Call `function` on made-up samples, and turn whatever it raises into advice."""
+    if not callable(function):
+        raise UnsupportedError(f"{op}: the first argument is {function!r}; give a function")
+    try:
+        with np.errstate(all="ignore"):
+            return function(*samples)
+    except Exception as error:
+        advice = "or pass dtype= if it takes only real values"
+        if any(map(is_sparse, samples)):
+            advice = "or call .todense() on the input if it takes no sparse block"
+        raise InvalidArgumentError(
+            f"{op}: the function raised {error!r} on a small sample; fix it, {advice}"
+        ) from error
+
+
+def check_pairwise(function: Function, operands: Sequence[Node]) -> None:
+    """Raise if an entry depends on any point but its own two."""
+    rng, params = np.random.default_rng(0), make_up_arguments(operands)[2:]
+    # Estimating a covariance, as some distances do, takes more points than features.
+    count = 6 + min(math.prod(operands[0].shape[1:]), 100)
+    a, b = (_draw(rng, (count, *x.shape[1:]), x.dtype) for x in operands[:2])
+    halves = slice(count // 2, None), slice(None, count // 2)
+    is_local = True
+    with suppress(Exception), np.errstate(all="ignore"):
+        matrix = _call(function, [a, b, *params])
+        is_local = all(
+            _agree(matrix[rows, columns], _call(function, [a[rows], b[columns], *params]), [a, b])
+            for rows, columns in (halves, halves[::-1])
+        )
+    if not is_local:
+        raise InvalidArgumentError(
+            "pairwise: an entry changes with the other points of its block, or from call to call, "
+            "so the matrix would depend on its tiles. Work out what takes all the points, such as "
+            "their variances, beforehand, and pass it in params="
+        )
+
+
+def _check_blockwise(
+    function: Function, operands: Sequence[Node], whole_axes: Sequence[int]
+) -> None:
+    """Raise if a value depends on where a block is cut along an axis that is not whole."""
+    rng, ndim = np.random.default_rng(0), max(x.ndim for x in operands)
+    blocks = [_draw(rng, _shape_sample(x, whole_axes, ndim, 3), x.dtype) for x in operands]
+
+    def cut(block: np.ndarray, part: slice) -> np.ndarray:
+        sizes = enumerate(block.shape, ndim - block.ndim)
+        key: list[Any] = [slice(None) if a in whole_axes or n < 2 else part for a, n in sizes]
+        return block[*key, ...]
+
+    def call(arrays: Sequence[np.ndarray]) -> np.ndarray:
+        pairs = zip(arrays, operands, strict=True)
+        return _call(function, [sp.csr_array(array) if x.sparse else array for array, x in pairs])
+
+    is_local = True
+    with suppress(Exception), np.errstate(all="ignore"):
+        result = call(blocks)
+        is_misshapen = result.shape != np.broadcast_shapes(*(block.shape for block in blocks))
+        is_local = is_misshapen or all(
+            _agree(cut(result, part), call([cut(block, part) for block in blocks]), blocks)
+            for part in _CUTS
+        )
+    if not is_local:
+        advice = "" if operands[0].sparse else "; or, if it draws random numbers, pass dtype="
+        raise InvalidArgumentError(
+            "map_blocks: a value changes with where its block is cut, or from call to call; name "
+            "the axes along which the function works in whole_axes=" + advice
+        )
+
+
+def _shape_sample(x: Node, whole_axes: Sequence[int], ndim: int, edge: int) -> Shape:
+    """Return the shape of a small block of `x`, which keeps whole axes unless they are long."""
+    sizes = enumerate(x.shape, ndim - x.ndim)
+    return tuple(n if a in whole_axes and n <= 2**20 else min(n, edge) for a, n in sizes)
+
+
+def _draw(rng: np.random.Generator, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """Draw numbers from 0 to 1, or integers that are small enough to index almost anything."""
+    return np.asarray(rng.random(shape) * (2 if dtype.kind in "biu" else 1), dtype)
+
+
+def _call(function: Function, blocks: Sequence[Any]) -> np.ndarray:
+    result = function(*map(protect, blocks))
+    return np.array(result.todense() if hasattr(result, "todense") else result)
+
+
+def _agree(expected: np.ndarray, found: np.ndarray, inputs: Sequence[np.ndarray]) -> bool:
+    """Whether two results differ only by rounding. A wrong shape is reported by the run."""
+    if expected.shape != found.shape:
+        return True
+    # Halves, including bfloat16, which NumPy does not describe, have at least 8 bits.
+    roundings = [
+        2.0**-7 if x.itemsize == 2 else float(np.finfo(x.dtype).eps)
+        for x in (found, *inputs)
+        if x.dtype.kind not in "biu"
+    ]
+    tolerance = max(_LEAST_TOLERANCE, max(roundings, default=0) ** (1 / 3))
+    expected, found = expected.astype(complex), found.astype(complex)
+    largest = abs(expected[np.isfinite(expected)]).max(initial=0)
+    return np.allclose(found, expected, rtol=0, atol=tolerance * largest, equal_nan=True)

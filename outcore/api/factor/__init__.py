@@ -1,0 +1,1 @@
+"""`cho_factor` and `Factor`: solving, checking the accuracy, saving and opening."""

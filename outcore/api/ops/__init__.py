@@ -1,0 +1,1 @@
+"""The lazy functions that take tensors and give tensors."""

@@ -1,0 +1,1 @@
+"""`QuantizedTensor`, its ops, and the job that quantizes a whole model."""

@@ -1,0 +1,1 @@
+"""`compute`, `plan`, `save`, `submit` and `compile`."""

@@ -1,0 +1,1 @@
+"""Tables as tensors: their columns, ids from their labels, and sparse matrices from entries."""
