@@ -53,9 +53,9 @@ class CheckedPlace:
         self._check(region)
         return self._place.read(region, out)
 
-    def read_field(self, position, *rest):
+    def read_fields(self, position, *rest):
         self._check((range(position, position + 1),))
-        return self._place.read_field(position, *rest)
+        return self._place.read_fields(position, *rest)
 
 
 class CheckedPlaces:

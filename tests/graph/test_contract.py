@@ -7,6 +7,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from declared_reads import check_declarations
 from partial_runs import split_every_tile
 
 import cases
@@ -49,6 +50,7 @@ def save_watched(tensor, path, **options):
     return save_in(saving(session, tensor, path, overwrite=False)), runs[-1]
 
 
+@check_declarations()
 def test_matches_the_reference_at_random_tilings(name, rng):
     case = CASES[name]
     for seed, max_tile in enumerate((None, *rng.integers(4, 24, 2).tolist())):

@@ -17,8 +17,8 @@ from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, node
-from outcore.graph.core.pieces import stream_lazily
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import Bound, Reads
 from outcore.storage.formats.safetensors_writing import TALLY, Part, PartsLayout
 from outcore.storage.source import Block
 
@@ -102,12 +102,17 @@ class ModelParts(Stage):
             return groups[0]
         return self._count_rows(at, min(_PIECE_BYTES, self.part_bytes) // x.dtype.itemsize)
 
-    def work(self, coord: Coord) -> Work:
+    def reads(self, coord: Coord) -> Reads:
         part = self._parts[coord[0]]
-        reads = [Read(self.tensors[part.tensor], self._find_region(part))]
+        x, region = self.tensors[part.tensor], self._find_region(part)
         if (at := self.recipes[part.tensor].peaks) is not None:
-            reads.append(Read(self.peaks[at], whole(self.peaks[at].shape)))
-        return Work(cost.SIMPLE * len(part.elements), reads)
+            yield Read(self.peaks[at], whole(self.peaks[at].shape))
+        height = len(region[0]) if part.scales is None else self._count_piece_rows(part.tensor)
+        rows = (region[0][at : at + height] for at in range(0, len(region[0]), max(1, height)))
+        yield Bound(x, region, listed=(Read(x, (each, *region[1:])) for each in rows))
+
+    def work(self, coord: Coord) -> Work:
+        return Work(cost.SIMPLE * len(self._parts[coord[0]].elements))
 
     def working_bytes(self) -> int:
         def measure(at: int, x: Node) -> int:
@@ -122,9 +127,8 @@ class ModelParts(Stage):
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         part = self._parts[coord[0]]
         x, recipe = self.tensors[part.tensor], self.recipes[part.tensor]
-        region = self._find_region(part)
         if part.scales is None:
-            return reader.read_into(x, region, out)
+            return reader.fill(out) if out.size else out
         assert recipe.groups is not None
         tally, start = out[:TALLY].view(np.float64), TALLY + len(part.scales)
         tally[:] = 0
@@ -133,15 +137,12 @@ class ModelParts(Stage):
         )
         codes, peaks = out[start:].view(np.int8).reshape(-1, x.shape[1]), None
         if recipe.peaks is not None:
-            peaks = reader.read(self.peaks[recipe.peaks], whole(x.shape[1:]))
+            peaks = next(reader)
             steps = steps if len(steps) else np.empty((1, x.shape[1]), np.float32)
         height = self._count_piece_rows(part.tensor)
-        firsts = range(0, len(codes), height)
-        reads = (Read(x, (region[0][at : at + height], region[1])) for at in firsts)
-        blocks = stream_lazily(reader, reads)
-        for at in firsts:
+        for at in range(0, len(codes), height):
             own_steps = steps[at // recipe.groups[0] :] if peaks is None else steps
-            _quantize(recipe, next(blocks), peaks, codes[at : at + height], own_steps, tally)
+            _quantize(recipe, next(reader), peaks, codes[at : at + height], own_steps, tally)
         return out
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from outcore.graph.core.footprint import footprint
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, check_field, node
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import Bound, Reads
 from outcore.kernels.reductions.declared import SUM
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
@@ -79,18 +80,22 @@ class _ShareTiles(Stage):
             *(Read(each, whole(each.shape)) for each in self.op.operands[2:]),
         ]
 
-    def _list_blocks(self, square: Region) -> list[Region]:
-        local = boxes(tuple(range(len(span)) for span in square), (self.step, self.step))
-        return [(shift(r, square[0].start), shift(c, square[1].start)) for r, c in local]
+    def _list_blocks(self, square: Region) -> Iterator[Region]:
+        for r, c in boxes(tuple(range(len(span)) for span in square), (self.step, self.step)):
+            yield shift(r, square[0].start), shift(c, square[1].start)
 
-    def work(self, coord: Coord) -> Work:
+    def reads(self, coord: Coord) -> Reads:
         square = self.op.squares.region(coord[:2])
         upstream, *small = self._list_reads(square)
         times = [ceil_div(len(span), self.step) for span in square[::-1]]
         times += [math.prod(times)] * (len(small) - 2)
-        reads = [upstream, *(read._replace(times=n) for read, n in zip(small, times, strict=True))]
-        slowness = 3 * (cost.TRANSCENDENTAL + 2 * self._features)
-        return Work(len(square[0]) * len(square[1]), reads, slowness)
+        yield from (Bound(*read[:2], n) for read, n in zip(small, times, strict=True))
+        listed = (read for block in self._list_blocks(square) for read in self._list_reads(block))
+        yield Bound(*upstream, listed=listed)
+
+    def work(self, coord: Coord) -> Work:
+        rows, columns = self.op.squares.region(coord[:2])
+        return Work(len(rows) * len(columns), 3 * (cost.TRANSCENDENTAL + 2 * self._features))
 
     def working_bytes(self) -> int:
         block = tuple(range(min(self.step, size)) for size in self.op.squares.tile)
@@ -105,8 +110,8 @@ class _ShareTiles(Stage):
         totals = np.zeros(op.starts[-1], self.dtype)
         parts = map(np.reshape, np.split(totals, op.starts[1:-1]), op.shapes)
         sums = dict(zip(op.positions, parts, strict=True))
-        for block in self._list_blocks(square):
-            upstream, *operands = (reader.read(x, part) for x, part, _ in self._list_reads(block))
+        for block in reader.regions():
+            upstream, operands = next(reader), [next(reader) for _ in op.operands]
             shares = op.pull_back(op.function, op.derivative, operands, upstream, op.positions)
             for at, share in zip(op.positions, shares, strict=True):
                 place = index((block[at],), (square[at],)) if at < 2 else ...

@@ -29,8 +29,9 @@ from outcore.graph.core.footprint import footprint, tile_footprint
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import fit_or_copy_chunks
 from outcore.graph.core.node import Node, Read, Work, node
-from outcore.graph.core.pieces import PieceCosts, stream_lazily, takes_slow_pieces
+from outcore.graph.core.pieces import takes_slow_pieces
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import Pieces, Reads
 from outcore.kernels.reductions.declared import Reduction, is_sum
 from outcore.kernels.reductions.entries import Reducer, absorb_zeros, locate_entries
 from outcore.kernels.reductions.state import WideSum
@@ -55,7 +56,6 @@ class ReductionFold(Fold):
     def set_layout(self, layout: Layout) -> None:
         super().set_layout(layout)
         self.planes, self.state_dtype = self.arithmetic.state_type(self.operand.dtype)
-        self.costs = PieceCosts()
 
     def start(self, shape: Shape, out: np.ndarray | None) -> np.ndarray:
         return self.arithmetic.start(shape, self.operand.dtype)
@@ -110,13 +110,14 @@ class ReduceTiles(ReductionFold):
             return self.arithmetic.split(state, data)
         return [(self.arithmetic, state, data)]
 
-    def spans(self, region: Region) -> Sequence[range]:
-        return [range(self.operand.shape[self._inner])] if self.operand.size else []
+    def enclose(self, region: Region) -> range:
+        return range(self.operand.shape[self._inner] if self.operand.size else 0)
+
+    def span_reads(self, region: Region, span: range) -> Reads:
+        return [Pieces(self.operand, self._find_inputs(region, span), self.piece)]
 
     def span_work(self, region: Region, span: range) -> Work:
-        behind = self._find_inputs(region, span)
-        read = self.costs.declare(self.operand, behind, self.piece)
-        return Work(volume(behind), [read], self._slowness)
+        return Work(volume(self._find_inputs(region, span)), self._slowness)
 
     def working_bytes(self) -> int:
         temporaries = math.prod(self.batch) * _count_temporary_bytes(self.arithmetic, self.operand)
@@ -124,16 +125,9 @@ class ReduceTiles(ReductionFold):
         merging = 3 * self.state_bytes * results // math.prod(self.tile) + self.state_bytes // 4
         return self.state_bytes + merging + temporaries + footprint(self.operand, whole(self.piece))
 
-    def _list_pieces(self, region: Region, span: range) -> Iterable[Region]:
-        return boxes(self._find_inputs(region, span), self.piece)
-
-    def _list_reads(self, region: Region, span: range) -> Iterator[Read]:
-        return (Read(self.operand, piece) for piece in self._list_pieces(region, span))
-
     def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
-        blocks = stream_lazily(reader, self._list_reads(region, span))
-        for piece in self._list_pieces(region, span):
-            self._absorb_block(self._view_place(state, region, piece), next(blocks))
+        for piece in reader.regions():
+            self._absorb_block(self._view_place(state, region, piece), next(reader))
 
     def _absorb_block(self, state: np.ndarray, block: Block) -> None:
         for batch in map(index, boxes(whole(block.shape), self.batch)):
@@ -153,18 +147,14 @@ class SparseSumTiles(ReduceTiles):
         return [overlap(behind, pattern.grid.region(tile)) for tile in pattern.occupied(behind)]
 
     def spans(self, region: Region) -> Sequence[range]:
-        pieces = self._list_pieces(region, range(self.operand.shape[self._inner]))
+        pieces = self._list_pieces(region, self.enclose(region))
         return sorted({piece[self._inner] for piece in pieces}, key=lambda span: span.start)
 
-    def state_over(
-        self, region: Region, spans: Sequence[range], reader: Reader, out: np.ndarray | None
-    ) -> np.ndarray:
-        # The gaps between the spans hold no tiles, so one stream can read ahead across them.
-        joined = [range(spans[0].start, spans[-1].stop)] if spans else []
-        return super().state_over(region, joined, reader, out)
+    def span_reads(self, region: Region, span: range) -> Reads:
+        return [Read(self.operand, piece) for piece in self._list_pieces(region, span)]
 
     def span_work(self, region: Region, span: range) -> Work:
-        return Work(0, list(self._list_reads(region, span)))
+        return Work(0)
 
     def working_bytes(self) -> int:
         return 4 * self.state_bytes + tile_footprint(self.operand, 4)
@@ -194,7 +184,7 @@ class SparseReduceTiles(SparseSumTiles):
         self.compiled |= len(self.axes) == 1
 
     def spans(self, region: Region) -> Sequence[range]:
-        return ReduceTiles.spans(self, region)
+        return [self.enclose(region)]
 
     def working_bytes(self) -> int:
         assert self.operand.pattern is not None
@@ -206,9 +196,8 @@ class SparseReduceTiles(SparseSumTiles):
         behind = self._find_inputs(region, span)
         depth = math.prod(len(behind[axis]) for axis in self.axes)
         zeros = np.full((1, *extent(region[:2])), depth, np.int64)
-        blocks = stream_lazily(reader, self._list_reads(region, span))
-        for piece in self._list_pieces(region, span):
-            block = next(blocks)
+        for piece in reader.regions():
+            block = next(reader)
             place, remaining = (self._view_place(each, region, piece) for each in (state, zeros))
             if len(self.axes) == 2:
                 remaining -= block.nnz

@@ -13,6 +13,7 @@ from outcore.base.errors import InputChangedError
 from outcore.graph.array.captures import find_captured_arrays
 from outcore.graph.array.custom import Pairwise
 from outcore.graph.core.leaves import Constant
+from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, check_field, node
 from outcore.storage.formats.arrays import MemoryArray, MemorySparse, hash_arrays
 
@@ -44,7 +45,7 @@ class Checked(Node):
         x = self.operand
         self.shape, self.dtype, self.sparse = x.shape, x.dtype, x.sparse
 
-    def lower(self, planner: Any) -> Node:
+    def lower(self, planner: Planner) -> Node:
         for check in self.checks:
             check()
         return self.operand

@@ -29,8 +29,9 @@ from outcore.base.regions import (
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint, heaviest_region
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Node, Read, Stage, Work, node
+from outcore.graph.core.node import Node, Stage, Work, node
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import FieldRead, Pieces, Reads
 from outcore.graph.core.records import RecordStage
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
@@ -95,10 +96,12 @@ class CellSums(RecordStage):
         self.windows = [self.cells.touching(_enclose(regions)) for regions in self.shares]
         self.set_fields({"sums": _FLOAT}, list(map(volume, self.windows)))
 
+    def reads(self, coord: Coord) -> Reads:
+        return [Pieces(self.operand, region, self.piece) for region in self.shares[coord[0]]]
+
     def work(self, coord: Coord) -> Work:
-        reads = [Read(self.operand, region) for region in self.shares[coord[0]]]
-        size = sum(self.operand.block_bytes(read.region) for read in reads)
-        return Work(size / self.operand.dtype.itemsize, reads, cost.SIMPLE)
+        size = sum(map(self.operand.block_bytes, self.shares[coord[0]]))
+        return Work(size / self.operand.dtype.itemsize, cost.SIMPLE)
 
     def working_bytes(self) -> int:
         sums = 6 * _FLOAT.itemsize * max(map(volume, self.windows), default=0)
@@ -111,10 +114,9 @@ class CellSums(RecordStage):
         window = self.windows[coord[0]]
         sums = np.zeros(extent(window))
         add_up = self._count_entries if self.operand.sparse else self._add_values
-        for region in self.shares[coord[0]]:
-            for part in boxes(region, self.piece):
-                met = self.cells.touching(part)
-                sums[index(met, window)] += add_up(reader.read(self.operand, part), part, met)
+        for part in reader.regions():
+            met = self.cells.touching(part)
+            sums[index(met, window)] += add_up(next(reader), part, met)
         return {"sums": sums.reshape(-1)}
 
     def _add_values(self, block: np.ndarray, part: Region, met: Region) -> np.ndarray:
@@ -153,9 +155,9 @@ class CellMeans(Stage):
         windows = enumerate(self.windows)
         return {at: window for at, window in windows if volume(overlap(window, region))}
 
-    def work(self, coord: Coord) -> Work:
+    def reads(self, coord: Coord) -> Reads:
         windows = self._find_windows(self.layout.grid.region(coord))
-        return Work(0, [Read(self.sums, (range(at, at + 1),)) for at in windows])
+        return [FieldRead(self.sums, at, {"sums": None}) for at in windows]
 
     def working_bytes(self) -> int:
         return 3 * self.sums.tile_bytes + self.tile_bytes
@@ -163,9 +165,9 @@ class CellMeans(Stage):
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region = self.layout.grid.region(coord)
         out[...] = 0
-        for at, window in self._find_windows(region).items():
-            (record,), part = reader.read(self.sums, (range(at, at + 1),)), overlap(window, region)
-            out[index(part, region)] += record["sums"].reshape(extent(window))[index(part, window)]
+        for window in self._find_windows(region).values():
+            (sums,), part = next(reader), overlap(window, region)
+            out[index(part, region)] += sums.reshape(extent(window))[index(part, window)]
         edges = (np.diff(self.cells.edges(axis)).astype(_FLOAT) for axis in (0, 1))
         out /= np.outer(*(each[index((span,))] for each, span in zip(edges, region, strict=True)))
         return out

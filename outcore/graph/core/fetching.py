@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from outcore.base.regions import Grid, Region, Shape, band, round_up, sample_boxes, volume, whole
+from outcore.base.traversal import ancestors
 from outcore.base.units import MiB
 from outcore.graph.core.lowering import SLAB_EDGE, Planner
 from outcore.graph.core.materialize import Materialize
 from outcore.graph.core.needs import choose_band, expand, is_banded
-from outcore.graph.core.node import Leaf, Node, Read, Stage, ancestors, node
-from outcore.graph.core.traffic import sample_work
+from outcore.graph.core.node import Leaf, Node, Read, Stage, node
+from outcore.graph.core.traffic import sample_reads
 from outcore.storage.source import Source
 from outcore.storage.tiles.layout import Layout
 
@@ -40,8 +41,8 @@ def find_wasteful_sources(stages: Sequence[Stage]) -> set[Source]:
     leaves: set[Node] = set(filter(_is_plain_remote, ancestors(stages)))
     fetched: dict[Source, float] = Counter()  # type: ignore[assignment]
     used: dict[Source, float] = Counter()  # type: ignore[assignment]
-    for works, scale in map(sample_work, stages if leaves else ()):
-        for read in (read for work in works for read in work.reads):
+    for reads, scale in map(sample_reads, stages if leaves else ()):
+        for read in reads:
             for source, region, times in _list_reads_of(leaves, [read]):
                 used[source] += scale * min(1, times) * volume(region) * source.dtype.itemsize
             for source, region, times in _list_reads_of(leaves, _sample_bands(read)):

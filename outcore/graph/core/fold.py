@@ -14,27 +14,26 @@ from typing import Any
 
 import numpy as np
 
+from outcore.base import buffers
 from outcore.base.regions import (
     Coord,
     Grid,
     Region,
     Shape,
     band,
-    boxes,
     count_pieces,
     extent,
     index,
-    meet,
     pick_piece,
     whole,
 )
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.needs import expand
-from outcore.graph.core.node import Node, Read, Stage, Work, node
-from outcore.graph.core.pieces import stream_lazily
+from outcore.graph.core.node import Node, Stage, Work, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.traffic import sample_work
+from outcore.graph.core.reads import Pieces, Reads
+from outcore.graph.core.traffic import plan_reads, sample_tiles
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
@@ -42,23 +41,34 @@ _MANY_TILES = 256
 
 
 class Fold(Stage):
-    """A stage whose tiles are accumulated in a state of shape (planes, *tile)."""
+    """A stage whose tiles accumulate in a state of shape (planes, *tile), by default a sum."""
 
     step: int  # The inner dimension is cut only at multiples of this.
-    planes: int
+    planes = 1
     state_dtype: np.dtype
 
+    def enclose(self, region: Region) -> range:
+        """Return the range of the inner dimension that contributes to a tile."""
+        raise NotImplementedError
+
     def spans(self, region: Region) -> Sequence[range]:
-        """List the parts of the inner dimension that contribute to a tile, in order."""
+        """List the parts of that range that are worth sharing out, which leaves out known zeros."""
+        return [self.enclose(region)]
+
+    def span_reads(self, region: Region, span: range) -> Reads:
+        """List what absorbing `span` into the tile at `region` reads."""
         raise NotImplementedError
 
     def span_work(self, region: Region, span: range) -> Work:
-        """Return the work of absorbing `span` into the tile at `region`."""
+        """Return the arithmetic of absorbing `span` into the tile at `region`."""
         raise NotImplementedError
 
     def start(self, shape: Shape, out: np.ndarray | None) -> np.ndarray:
         """Return an empty state, which may live in `out`."""
-        raise NotImplementedError
+        if out is None or out.dtype != self.state_dtype:
+            out = buffers.empty(shape, self.state_dtype)
+        out[...] = 0
+        return out[None]
 
     def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
         """Add the contribution of `span` to a tile's state."""
@@ -66,38 +76,37 @@ class Fold(Stage):
 
     def merge(self, state: np.ndarray, other: np.ndarray) -> None:
         """Add the state of a later part to `state`."""
-        raise NotImplementedError
+        state += other
 
     def finish(self, state: np.ndarray, region: Region, out: np.ndarray) -> None:
         """Turn a complete state into the tile's values in `out`."""
-        raise NotImplementedError
+        if not np.may_share_memory(state, out):
+            out[...] = state[0]
 
     @property
     def state_bytes(self) -> int:
         return self.planes * math.prod(self.layout.grid.tile) * self.state_dtype.itemsize
 
+    def reads(self, coord: Coord) -> Reads:
+        region = self.layout.grid.region(coord)
+        return self.span_reads(region, span) if (span := self.enclose(region)) else ()
+
     def work(self, coord: Coord) -> Work:
         region = self.layout.grid.region(coord)
-        return self.work_over(region, self.spans(region))
-
-    def work_over(self, region: Region, spans: Sequence[range]) -> Work:
-        """Return the work of absorbing all of `spans`."""
-        works = [self.span_work(region, span) for span in spans]
-        reads = [read for work in works for read in work.reads]
-        return Work(sum(work.flops for work in works), reads, works[0].slowness if works else 1)
+        return self.span_work(region, span) if (span := self.enclose(region)) else Work(0)
 
     def state_over(
-        self, region: Region, spans: Sequence[range], reader: Reader, out: np.ndarray | None
+        self, region: Region, span: range, reader: Reader, out: np.ndarray | None
     ) -> np.ndarray:
-        """Return a new state that has absorbed all of `spans`."""
+        """Return a new state that has absorbed `span`."""
         state = self.start(extent(region), out)
-        for span in spans:
+        if span:
             self.absorb(state, region, span, reader)
         return state
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region = self.layout.grid.region(coord)
-        self.finish(self.state_over(region, self.spans(region), reader, out), region, out)
+        self.finish(self.state_over(region, self.enclose(region), reader, out), region, out)
         return out
 
 
@@ -111,7 +120,7 @@ class Partials(Stage):
     """The states of the parts of split tiles, stacked along a new first axis."""
 
     fold: Fold
-    parts: list[tuple[Coord, Sequence[range]]]
+    parts: list[tuple[Region, range]]
 
     def __post_init__(self) -> None:
         state = (self.fold.planes, *self.fold.layout.grid.tile)
@@ -119,26 +128,24 @@ class Partials(Stage):
         self.set_layout(Layout(grid, self.fold.state_dtype))
         self.name, self.inputs = f"{self.fold.name}_partial", self.fold.inputs
         _copy_traits(self, self.fold)
+        self.op_name = self.fold.name
         self.exhaustive = False  # An exhaustive `Combine` already reads every partial.
 
-    @property
-    def op_name(self) -> str:
-        return self.fold.name
+    def reads(self, coord: Coord) -> Reads:
+        return self.fold.span_reads(*self.parts[coord[0]])
 
     def work(self, coord: Coord) -> Work:
-        tile, spans = self.parts[coord[0]]
-        return self.fold.work_over(self.fold.layout.grid.region(tile), spans)
+        return self.fold.span_work(*self.parts[coord[0]])
 
     def working_bytes(self) -> int:
         return self.fold.working_bytes()
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        tile, spans = self.parts[coord[0]]
-        region = self.fold.layout.grid.region(tile)
+        region, span = self.parts[coord[0]]
         used = out[0][index(whole((self.fold.planes, *extent(region))))]
         if used.size < out.size:
             out[...] = 0
-        state = self.fold.state_over(region, spans, reader, used[0, ...])
+        state = self.fold.state_over(region, span, reader, used[0, ...])
         if not np.may_share_memory(state, used):
             used[...] = state
         return out
@@ -158,11 +165,15 @@ class Combine(Stage):
         _copy_traits(self, self.fold)
         self._piece = band(self.layout.grid.tile, math.prod(self.layout.grid.tile) // 8 + 2**12)
 
-    def work(self, coord: Coord) -> Work:
+    def reads(self, coord: Coord) -> Reads:
         if coord not in self.positions:
-            return self.fold.work(coord)
+            return self.fold.reads(coord)
         state = whole((self.fold.planes, *extent(self.layout.grid.region(coord))))
-        return Work(0, [Read(self.partials, (self.positions[coord], *state))])
+        box = (1, self.fold.planes, *self._piece)
+        return [Pieces(self.partials, (self.positions[coord], *state), box)]
+
+    def work(self, coord: Coord) -> Work:
+        return Work(0) if coord in self.positions else self.fold.work(coord)
 
     def working_bytes(self) -> int:
         return self.fold.working_bytes() + self.fold.state_bytes // 8
@@ -170,16 +181,10 @@ class Combine(Stage):
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         if coord not in self.positions:
             return self.fold.compute(coord, reader, out)
-        region, planes = self.layout.grid.region(coord), range(self.fold.planes)
+        region = self.layout.grid.region(coord)
         state = self.fold.start(extent(region), out)
-        parts = [
-            (range(position, position + 1), planes, *box)
-            for box in boxes(whole(extent(region)), self._piece)
-            for position in self.positions[coord]
-        ]
-        blocks = stream_lazily(reader, (Read(self.partials, part) for part in parts))
-        for part in parts:
-            self.fold.merge(state[index(part[1:])], next(blocks)[0])
+        for part in reader.regions():
+            self.fold.merge(state[index(part[1:])], next(reader)[0])
         self.fold.finish(state, region, out)
         return out
 
@@ -190,24 +195,24 @@ def spread(planner: Planner, fold: Fold) -> Node:
     if math.prod(grid.counts) > 2**14:
         return fold
     if fold.tile_count > _MANY_TILES:  # Costing them all would delay a refusal.
-        works, scale = sample_work(fold)
-        sampled = map(_estimate_seconds, works)
+        coords, scale = sample_tiles(fold)
+        sampled = (_estimate_seconds(fold, coord) for coord in coords)
         wanted_parts = (_count_parts(planner, each, math.inf, fold.state_bytes) for each in sampled)
         likely = sum(count for count in wanted_parts if count > 1)
         planner.check_tasks(fold.name, fold.inputs[0].shape, int(likely * scale) // 2)
-    times = {coord: _estimate_seconds(fold.work(coord)) for coord in fold.tiles()}
+    times = {coord: _estimate_seconds(fold, coord) for coord in fold.tiles()}
     share = sum(times.values()) / planner.slots
     counts = {
         at: _count_parts(planner, time, share, fold.state_bytes) for at, time in times.items()
     }
     planner.check_tasks(fold.name, fold.inputs[0].shape, sum(n for n in counts.values() if n > 1))
-    parts: list[tuple[Coord, Sequence[range]]] = []
+    parts: list[tuple[Region, range]] = []
     positions = {}
     for coord, wanted in counts.items():
         groups = _divide(fold.spans(grid.region(coord)), fold.step, wanted) if wanted > 1 else []
         if len(groups) > 1:
             positions[coord] = range(len(parts), len(parts) + len(groups))
-            parts += [(coord, spans) for spans in groups]
+            parts += [(grid.region(coord), span) for span in groups]
     if not parts:
         return fold
     partials = Partials(fold, parts)
@@ -226,23 +231,20 @@ def _count_parts(planner: Planner, time: float, share: float, state_bytes: int) 
     return min(count, int(time / (2 * overhead)))
 
 
-def _divide(spans: Sequence[range], step: int, wanted: int) -> list[list[range]]:
+def _divide(spans: Sequence[range], step: int, wanted: int) -> list[range]:
     """Cut `spans` at multiples of `step` into up to `wanted` equal runs of two pieces or more."""
     before = list(accumulate((count_pieces(span, step) for span in spans), initial=0))
     count = max(1, min(wanted, before[-1] // 2))
 
-    def locate(piece: int) -> tuple[int, range]:
+    def locate(piece: int) -> range:
         at = bisect_right(before, piece) - 1
-        return at, pick_piece(spans[at], step, piece - before[at])
+        return pick_piece(spans[at], step, piece - before[at])
 
-    groups = []
-    for start, stop in pairwise(sorted({before[-1] * part // count for part in range(count + 1)})):
-        (i, first), (j, last) = locate(start), locate(stop - 1)
-        groups.append([meet(span, range(first.start, last.stop)) for span in spans[i : j + 1]])
-    return groups
+    cuts = sorted({before[-1] * part // count for part in range(count + 1)})
+    return [range(locate(start).start, locate(stop - 1).stop) for start, stop in pairwise(cuts)]
 
 
-def _estimate_seconds(work: Work) -> float:
-    flops, stored = expand(work.reads)
+def _estimate_seconds(fold: Fold, coord: Coord) -> float:
+    work, (flops, stored) = fold.work(coord), expand(plan_reads(fold, coord))
     size = sum(read.node.block_bytes(read.region) * read.times for read in stored)
     return cost.seconds(work.flops * work.slowness + flops, size)

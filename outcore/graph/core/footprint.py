@@ -5,8 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from outcore.base.regions import Region, Shape, extent, volume, whole
+from outcore.base.units import KiB
 from outcore.graph.core.needs import Need, choose_band, is_banded, list_needs
 from outcore.graph.core.node import Fused, Leaf, Node, Stage
+from outcore.graph.core.reads import get_fields
+
+# A read of records holds the slabs at its two ends besides its result.
+SLAB_BYTES = 256 * KiB
 
 
 class Selective(Fused):
@@ -89,3 +94,8 @@ def tile_footprint(target: Node, copies: int) -> int:
     """Return the bytes to read a sparse node's heaviest tile and to hold `copies` more of it."""
     region = heaviest_region(target)
     return footprint(target, region) + copies * target.block_bytes(region)
+
+
+def count_slab_bytes(records: Node) -> int:
+    """Return the most that a read of some records holds besides its result."""
+    return 2 * min(SLAB_BYTES, int(get_fields(records).record_bytes.max()) // 16 + 512)

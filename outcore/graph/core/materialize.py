@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any, cast
 
 from outcore.base.pattern import MAX_SPARSE_EDGE, subdivide
-from outcore.base.regions import Coord, Grid, Shape, band, boxes, round_up, volume, whole
+from outcore.base.regions import Coord, Grid, Shape, band, boxes, index, round_up, volume, whole
+from outcore.base.traversal import ancestors
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint, heaviest_region
 from outcore.graph.core.lowering import (
@@ -20,15 +21,16 @@ from outcore.graph.core.lowering import (
     matrix_slab,
 )
 from outcore.graph.core.needs import choose_band
-from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage, Work, ancestors, node
+from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage, node
 from outcore.graph.core.pieces import shorten_slab
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import Reads
 from outcore.graph.core.traffic import (
     count_banded,
     find_chunk,
     is_chunked,
     read_seconds,
-    sample_work,
+    sample_reads,
     sum_over_boxes,
 )
 from outcore.storage.source import Block
@@ -54,14 +56,15 @@ class Materialize(Stage):
         self.name = next((each.name for each in reversed(fused) if each.cost), "copy")
         self._is_irregular = not self.sparse and any(each.levels > 1 for each in fused)
 
-    def work(self, coord: Coord) -> Work:
+    def reads(self, coord: Coord) -> Reads:
         x, region = self.operand, self.layout.grid.region(coord)
-        # Behind a reshape or a join, bands of one grain cut the chunks differently in each tile.
+        # After a reshape or a concatenation, chunk borders differ between tiles, so no tile's cost
+        # stands for another's. Each band is then costed as a read of its own.
         if self._is_irregular and volume(region):
             box = choose_band(x, region)
             if math.prod(map(min, box, map(len, region))) < 2 * math.prod(x.grain):
-                return Work(0, [Read(x, part) for part in boxes(region, box)])
-        return Work(0, [Read(x, region)])
+                return [Read(x, part) for part in boxes(region, box)]
+        return [Read(x, region)]
 
     def working_bytes(self) -> int:
         if self.sparse:
@@ -69,10 +72,13 @@ class Materialize(Stage):
         return footprint(self.operand, whole(self.layout.grid.tile), into=True)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        region = self.layout.grid.region(coord)
         if self.sparse:
-            return reader.read(self.operand, region).tocsr()
-        return reader.read_into(self.operand, region, out)
+            return next(reader).tocsr()
+        if not self._is_irregular:
+            return reader.fill(out)
+        for part in reader.regions():
+            reader.fill(out[index(part, self.layout.grid.region(coord))])
+        return out
 
 
 def materialize(planner: Planner, target: Node) -> Stage:
@@ -106,8 +112,7 @@ def fit_or_copy_chunks(planner: Planner, target: Node, fit: Callable[[Node], Any
 
 
 def _estimate_reading(stage: Stage) -> float:
-    works, scale = sample_work(stage, 4)
-    reads = (read for work in works for read in work.reads)
+    reads, scale = sample_reads(stage, 4)
     return cost.seconds(read=scale * sum(count_banded(x, part) * times for x, part, times in reads))
 
 
@@ -246,6 +251,6 @@ def _count_passes(stage: Stage, operand: Node) -> float:
     """Return how often the tiles read a chunked operand, which is more if their reads overlap."""
     if isinstance(operand, Stage) or not is_chunked(operand):
         return 0
-    works, scale = sample_work(stage)
-    reads = [read for work in works for read in work.reads if read.node is operand]
-    return scale * sum(volume(read.region) * min(1, read.times) for read in reads) / operand.size
+    reads, scale = sample_reads(stage)
+    sizes = (volume(part) * min(1, times) for x, part, times in reads if x is operand)
+    return scale * sum(sizes) / operand.size

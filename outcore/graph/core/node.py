@@ -26,6 +26,11 @@ from outcore.storage.tiles.dense import slab_shape
 from outcore.storage.tiles.layout import Layout
 from outcore.storage.tiles.sparse import csr_bytes
 
+if TYPE_CHECKING:  # These take nodes, and nodes take them.
+    from outcore.graph.core.lowering import Planner
+    from outcore.graph.core.reader import Reader
+    from outcore.graph.core.reads import Reads
+
 T = TypeVar("T")
 
 
@@ -124,7 +129,7 @@ class Node(metaclass=_SealedOnceMade):
             return csr_bytes(extent(region), self.pattern.bound(region), self.dtype)
         return volume(region) * self.dtype.itemsize
 
-    def lower(self, planner: Any) -> Node:
+    def lower(self, planner: Planner) -> Node:
         """The fused nodes and stages that compute this node. Its inputs are already lowered."""
         return self
 
@@ -164,7 +169,7 @@ class Read(NamedTuple):
 
     node: Node
     region: Region
-    times: float = 1  # It is below 1 if only a part is read, which is known only at run time.
+    times: float = 1  # The planner costs it this many times.
 
 
 class Fused(Node):
@@ -187,19 +192,19 @@ class Fused(Node):
 
 
 class Work(NamedTuple):
-    """What making one tile takes. A task may read nothing that is not among its `reads`."""
+    """What making one tile takes, besides its reads."""
 
     flops: float
-    reads: Sequence[Read]
     slowness: float = 1  # This is the time that a flop takes, relative to one in BLAS.
     bytes: int | None = None  # This is the task's memory, if it is less than the stage's `peak`.
 
 
 class Waits(NamedTuple):
-    """What a task waits for: all the tiles behind some reads, and some single tiles."""
+    """A few `tiles` of a `stage` that are made after all the others of it that a task reads."""
 
-    reads: Sequence[Read]
-    tiles: Sequence[tuple[Stage, Coord]]
+    stage: Stage
+    tiles: Sequence[Coord]
+    others: Sequence[Read] | None = None  # If given, they stand for the reads of other nodes.
 
 
 class Stage(Node):
@@ -209,6 +214,7 @@ class Stage(Node):
     exhaustive = False  # If it is true, even unwanted tiles are made, because they check the input.
     estimated = False  # If it is true, the work depends on values, and is only a bound.
     is_packed = False  # If it is true, the shape counts bytes, and differs from that of the op.
+    slowness = 0.0  # By default, a tile's work is its elements, each as slow as this many flops.
     tiles_per_task = 1
     recent_tiles = 0  # A task of many tiles keeps this many in memory while they are committed.
 
@@ -224,10 +230,10 @@ class Stage(Node):
 
     @property
     def peers(self) -> Sequence[Stage]:
-        """The stages that this one reads although they are made from it, or together with it."""
+        """The other stages that this one reads although they are not its inputs."""
         return ()
 
-    @property
+    @cached_property
     def op_name(self) -> str:
         """The name of the op that this stage is a part of."""
         return self.name
@@ -269,12 +275,25 @@ class Stage(Node):
         """The tiles to make, each after those of this stage that it reads."""
         return self.layout.tiles()
 
+    def reads(self, coord: Coord) -> Reads:
+        """All that `compute` reads, in its order. The task graph's edges follow from this."""
+        return ()
+
     def work(self, coord: Coord) -> Work:
-        """What making a tile takes. The task graph's edges follow from its reads."""
-        raise NotImplementedError
+        """The arithmetic of making a tile."""
+        return (
+            Work(volume(self.layout.grid.region(coord)), self.slowness)
+            if self.slowness
+            else Work(0)
+        )
+
+    @cached_property
+    def refetches(self) -> dict[tuple[Node, Shape, Shape], float]:
+        """The planner's cache of what reading in pieces costs, by node, extent and box."""
+        return {}
 
     def waits_for(self, coord: Coord) -> Waits | None:
-        """Fewer things to wait for than all that a tile reads, if those imply the rest.
+        """Fewer tiles to wait for than all that a task reads, if those imply the rest.
 
         A stage that reads its own tiles gives these, or its edges would outnumber its tasks.
         """
@@ -290,8 +309,11 @@ class Stage(Node):
         tiles = (1 + self.recent_tiles) * self.tile_bytes
         return tiles + min(self.tile_bytes, 2**20) + self.working_bytes()
 
-    def compute(self, coord: Coord, reader: Any, out: Any) -> Block:
-        """Fill and return `out`, which holds garbage. A sparse stage gets None and returns CSR."""
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        """Fill and return `out`, which holds garbage. A sparse stage gets None and returns CSR.
+
+        Each `next(reader)` is the next block of `reads(coord)`.
+        """
         raise NotImplementedError
 
     def find_rank(self, coord: Coord, block: Block) -> int | None:

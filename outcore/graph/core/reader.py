@@ -1,22 +1,26 @@
-"""Evaluating regions of fused expressions, inside a task."""
+"""Reading blocks and records inside a task, and evaluating fused expressions."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from outcore.base import buffers
 from outcore.base.regions import Region, boxes, extent, index, volume
-from outcore.graph.core.footprint import footprint
+from outcore.graph.core.footprint import count_slab_bytes, footprint
 from outcore.graph.core.needs import BAND_ELEMENTS, Need, choose_band, is_banded, list_needs
 from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage
+from outcore.graph.core.reads import FieldRead, Reads, list_streamed
 from outcore.graph.core.stream import ReadAhead
 from outcore.storage.source import Block, Source
 
-Fetched = dict[Need, Block] | None  # These are the stored blocks that were read ahead.
+# What was read ahead for one piece: its stored blocks by `Need`, a record's vectors, or None.
+Fetched = Any
+# A read, with its bands if it is evaluated in bands.
+Cut = tuple[Read | FieldRead, list[Read] | None]
 
 # A remote block is also held as a reply, and as the pieces in which that arrived.
 _REMOTE_COPIES = 3
@@ -43,12 +47,23 @@ def _is_assembled(target: Node, region: Region) -> bool:
     return not target.sparse and (not volume(region) or is_banded(target, region))
 
 
-class Reader:
-    """A task's way to its operands. `checkpoint` is called before each read and may raise.
+def _cut(read: Read | FieldRead) -> Cut:
+    if isinstance(read, Read) and _is_assembled(read.node, read.region):
+        return read, _cut_into_bands(read.node, read.region)
+    return read, None
 
+
+class Reader:
+    """A stream of blocks, which the caller must not modify. `checkpoint` may raise before each.
+
+    Take them with `next`, since a loop variable or a `zip` would hold one while the next is read.
     Only stored blocks are read ahead. Fused nodes, users' functions among them, are always
     evaluated on the task's own thread.
     """
+
+    _cuts: Iterator[Cut] = iter(())
+    _fetched: Iterator[Fetched] = iter(())
+    _upcoming: Cut | None = None
 
     def __init__(
         self,
@@ -56,11 +71,48 @@ class Reader:
         checkpoint: Callable[[], None] = lambda: None,
         ahead: ReadAhead | None = None,
     ) -> None:
-        self._stored, self._checkpoint, self._ahead = stored, checkpoint, ahead or ReadAhead()
-        self.bytes_read = 0
+        self._stored, self._checkpoint, self.ahead = stored, checkpoint, ahead or ReadAhead()
+
+    def stream(self, reads: Reads) -> Reader:
+        """Return a reader for any number of `reads`. A task narrows a `Bound` with this."""
+        other = Reader(self._stored, self._checkpoint, self.ahead)
+        other._cuts, cuts = itertools.tee(map(_cut, list_streamed(reads)))
+        other._fetched = self._follow(
+            p for r, bands in cuts for p in ([r] if bands is None else bands)
+        )
+        return other
+
+    def __iter__(self) -> Reader:
+        return self
+
+    def __next__(self, out: np.ndarray | None = None) -> Block:
+        (read, bands), self._upcoming = self._upcoming or next(self._cuts), None
+        if isinstance(read, FieldRead):
+            self._checkpoint()
+            return next(self._fetched) or self.ahead.wait_for(self._fetch, read)
+        target, region, _ = read
+        if bands is not None:
+            out = buffers.empty(extent(region), target.dtype) if out is None else out
+            return self._assemble(region, bands, self._fetched, out)
+        fetched = next(self._fetched)
+        if out is None:
+            return self._evaluate(target, region, None, fetched)
+        if fetched or volume(region) <= BAND_ELEMENTS:
+            return self._assemble(region, [read], iter([fetched]), out)
+        return self.read_into(target, region, out)  # A large view is copied band by band.
+
+    def fill(self, out: np.ndarray) -> np.ndarray:
+        """Take the next block, which is dense, into `out`."""
+        return self.__next__(out)
+
+    def regions(self) -> Iterator[Region]:
+        """Yield the region of the next block until none is left. Take blocks after each."""
+        while upcoming := self._upcoming or next(self._cuts, None):
+            self._upcoming = upcoming
+            yield upcoming[0][1]  # type: ignore[misc]
 
     def read(self, target: Node, region: Region) -> Block:
-        """A block that the caller must not modify."""
+        """One block. In a task, it must lie within a `Bound`."""
         if _is_assembled(target, region):
             return self.read_into(target, region, buffers.empty(extent(region), target.dtype))
         return self._evaluate(target, region, None, None)
@@ -68,35 +120,7 @@ class Reader:
     def read_into(self, target: Node, region: Region, out: np.ndarray) -> np.ndarray:
         """Fill `out` with a region of a dense node."""
         bands = _cut_into_bands(target, region)
-        return self._assemble(region, bands, self._follow(bands), out)
-
-    def stream(self, reads: Iterable[Read]) -> Iterator[Block]:
-        """Yield what `read` would for each of `reads`, while the next ones are being fetched."""
-        cut = [
-            (read, _cut_into_bands(*read[:2]) if _is_assembled(*read[:2]) else None)
-            for read in reads
-        ]
-        fetched = self._follow(
-            p for read, bands in cut for p in ([read] if bands is None else bands)
-        )
-        # No block is bound to a name here, or it would be held while the next one is read.
-        for (target, region, _), bands in cut:
-            if bands is None:
-                yield self._evaluate(target, region, None, next(fetched))
-            else:
-                yield self._assemble(
-                    region, bands, fetched, buffers.empty(extent(region), target.dtype)
-                )
-
-    def record(
-        self, records: Node, position: int, field: str, span: range | None = None
-    ) -> np.ndarray:
-        """One field of a record, or the part `span` of it. The caller must not modify it."""
-        self._checkpoint()
-        place: Any = self._source(records)
-        vector = self._ahead.wait_for(place.read_field, int(position), field, span)
-        self.bytes_read += vector.nbytes if place.location is not None else 0
-        return vector
+        return self._assemble(region, bands, self._follow(iter(bands)), out)
 
     def _assemble(
         self, region: Region, bands: list[Read], fetched: Iterator[Fetched], out: np.ndarray
@@ -120,7 +144,7 @@ class Reader:
             if isinstance(each, Fused):
                 blocks[request] = each.apply(part, [blocks[need] for need in needs], into)
             elif request not in blocks:
-                blocks[request] = self._ahead.wait_for(self._read_stored, each, part, into)
+                blocks[request] = self.ahead.wait_for(self._read_stored, each, part, into)
         return blocks[target, region]
 
     def _read_stored(self, target: Node, region: Region, out: np.ndarray | None) -> Block:
@@ -130,8 +154,8 @@ class Reader:
             return zeros
         source = self._source(target)
         size = source.fetched_bytes(region)
-        self.bytes_read += size
-        return self._ahead.time_read(source.read, region, out) if size else source.read(region, out)
+        self.ahead.bytes_read += size
+        return self.ahead.time_read(source.read, region, out) if size else source.read(region, out)
 
     def _source(self, target: Node) -> Source:
         if isinstance(target, Leaf):
@@ -139,21 +163,33 @@ class Reader:
         assert isinstance(target, Stage), f"{target} was not lowered"
         return self._stored(target)
 
-    def _follow(self, pieces: Iterable[Read]) -> Iterator[Fetched]:
-        if not self._ahead.free:
+    def _follow(self, pieces: Iterator[Read | FieldRead]) -> Iterator[Fetched]:
+        if not self.ahead.free:
             return itertools.repeat(None)
-        return self._ahead.follow(pieces, self._fetch, self._measure_fetch)
+        return self.ahead.follow(pieces, self._fetch, self._measure_fetch)
 
     def _list_fetchable(self, piece: Read) -> list[Need]:
         stored = (need for need in list_needs(*piece[:2]) if not isinstance(need[0], Fused))
         return [(each, part) for each, part in stored if self._source(each).location is not None]
 
-    def _fetch(self, piece: Read) -> dict[Need, Block]:
-        return {need: self._read_stored(*need, None) for need in self._list_fetchable(piece)}
+    def _fetch(self, piece: Read | FieldRead) -> Fetched:
+        if isinstance(piece, Read):
+            return {need: self._read_stored(*need, None) for need in self._list_fetchable(piece)}
+        place: Any = self._source(piece.node)
+        if place.location is None:
+            return place.read_fields(piece.position, piece.spans)
+        vectors = self.ahead.time_read(place.read_fields, int(piece.position), piece.spans)
+        size = sum(vector.nbytes for vector in vectors)
+        self.ahead.bytes_read += size
+        return vectors
 
-    def _measure_fetch(self, piece: Read) -> int:
-        def measure(each: Node, part: Region) -> int:
+    def _measure_fetch(self, piece: Read | FieldRead) -> int:
+        def count_copies(each: Node) -> int:
             location = self._source(each).location
-            return footprint(each, part) * (1 if location and location.is_local else _REMOTE_COPIES)
+            return 0 if location is None else 1 if location.is_local else _REMOTE_COPIES
 
-        return sum(measure(*need) for need in self._list_fetchable(piece))
+        if isinstance(piece, Read):
+            return sum(footprint(x, at) * count_copies(x) for x, at in self._list_fetchable(piece))
+        # A finished store has measured its records.
+        size = piece.count_bytes(is_likely=isinstance(piece.node, Leaf))
+        return (size + count_slab_bytes(piece.node)) * count_copies(piece.node)

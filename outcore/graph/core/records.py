@@ -8,17 +8,14 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from outcore.base.regions import Coord, Grid, Region, index, meet, shift
-from outcore.base.units import KiB
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage, Work, node
+from outcore.graph.core.node import Fused, Leaf, Node, Stage, node
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import FieldRead, Reads
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Fields, Layout
 from outcore.storage.tiles.packed import RecordStore
-
-# A read holds the slabs at its two ends besides its result.
-SLAB_BYTES = 256 * KiB
 
 
 class TreePlaces(NamedTuple):
@@ -30,10 +27,7 @@ class TreePlaces(NamedTuple):
 
 
 class RecordStage(Stage):
-    """Its shape is the number of records, and `compute` returns a dict of vectors.
-
-    A task reads a field with `Reader.record`, and declares that as a read of the record's position.
-    """
+    """Its shape is the number of records, and `compute` returns a dict of vectors."""
 
     # This names a choice that the contents depend on and the layout does not show, such as an
     # ordering. A job never mixes tiles that were made under different choices.
@@ -65,23 +59,6 @@ class RecordStage(Stage):
         return None
 
 
-def get_fields(records: Node) -> Fields:
-    """Return the fields of a stage of records, or of a constant that holds records."""
-    holder: Any = records.source if isinstance(records, Leaf) else records
-    return holder.layout.fields
-
-
-def count_slab_bytes(records: Node) -> int:
-    """Return the most that a read of some records holds besides its result."""
-    return 2 * min(SLAB_BYTES, int(get_fields(records).record_bytes.max()) // 16 + 512)
-
-
-def declare_read(records: Node, positions: range, size: float) -> Read:
-    """Declare that a task reads about `size` bytes from some of the records at `positions`."""
-    total = get_fields(records).likely_bytes[positions.start : positions.stop].sum()
-    return Read(records, (positions,), size / max(1, int(total)))
-
-
 @node
 class RecordCopy(RecordStage):
     """The same records as a finished store has."""
@@ -96,15 +73,14 @@ class RecordCopy(RecordStage):
     def lower(self, planner: Planner) -> Node:
         return planner.first_fitting([self])
 
-    def work(self, coord: Coord) -> Work:
-        return Work(0, [Read(self.records, self.layout.grid.region(coord))])
+    def reads(self, coord: Coord) -> Reads:
+        return [FieldRead(self.records, coord[0], dict.fromkeys(self._store.fields.dtypes))]
 
     def working_bytes(self) -> int:
         return 2 * self._store.slab_bytes
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        names = self._store.fields.dtypes
-        return {name: reader.record(self.records, coord[0], name) for name in names}
+        return dict(zip(self._store.fields.dtypes, next(reader), strict=True))
 
 
 @node

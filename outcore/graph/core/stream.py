@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextvars
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
 from outcore.base.process import read_blocked_clock
-from outcore.base.regions import split
-from outcore.graph.core.node import Read
 
 T = TypeVar("T")
+P = TypeVar("P")
 
 _THREADS = 6
+_MOST_STARTED = 256
 # A read that is blocked for longer than this is taken to have waited for storage.
 _WAIT_SECONDS = 0.002
 
@@ -28,7 +28,7 @@ class ReadAhead:
     """
 
     def __init__(self, size: int = 0) -> None:
-        self.free, self.has_waited = size, False
+        self.free, self.has_waited, self.bytes_read = size, False, 0
         # The task's own thread has spent this long on reads, or waiting for them.
         self.seconds = 0.0
         self._pool: ThreadPoolExecutor | None = None
@@ -57,37 +57,28 @@ class ReadAhead:
         return result
 
     def follow(
-        self, pieces: Iterable[Read], fetch: Callable[[Read], T], size_of: Callable[[Read], int]
+        self, pieces: Iterator[P], fetch: Callable[[P], T], size_of: Callable[[P], int]
     ) -> Iterator[T | None]:
         """Yield for each piece what was fetched for it ahead of time, or None if nothing was.
 
         `size_of` gives the bytes that fetching a piece holds until its turn comes.
         """
-        unstarted, started = deque(pieces), deque[tuple[Future[T] | None, int]]()
+        started, upcoming = deque[tuple[Future[T] | None, int]](), next(pieces, None)
+        while started or upcoming is not None:
+            if started:
+                future, size = started.popleft()
+                self.free += size
+            else:
+                future, upcoming = None, next(pieces, None)
+            while self.has_waited and upcoming is not None and len(started) < _MOST_STARTED:
+                if (size := size_of(upcoming)) > self.free:
+                    break
+                started.append((self._start(fetch, upcoming) if size else None, size))
+                self.free, upcoming = self.free - size, next(pieces, None)
+            # The list leaves no name here that would hold a block while the next one is read.
+            result, future = [self.wait_for(future.result) if future else None], None
+            yield result.pop()
 
-        def start_more() -> None:
-            while self.has_waited and unstarted and (size := size_of(unstarted[0])) <= self.free:
-                self._pool = self._pool or ThreadPoolExecutor(_THREADS, "outcore-reader")
-                run, piece = contextvars.copy_context().run, unstarted.popleft()
-                started.append((self._pool.submit(run, fetch, piece) if size else None, size))
-                self.free -= size
-
-        def take(future: Future[T] | None, size: int) -> T | None:
-            self.free += size
-            start_more()
-            return self.wait_for(future.result) if future else None
-
-        while started or unstarted:
-            if not started:
-                unstarted.popleft()
-                started.append((None, 0))
-            yield take(*started.popleft())
-
-
-def cut_into_slabs(reads: Sequence[Read], axes: Sequence[int], depth: int) -> Iterator[Read]:
-    """Cut reads that cover one span, each along its axis, and yield a slab of each in turn."""
-    for span in split(reads[0].region[axes[0]], depth):
-        for read, axis in zip(reads, axes, strict=False):
-            region = list(read.region)
-            region[axis] = span
-            yield Read(read.node, tuple(region))
+    def _start(self, fetch: Callable[[P], T], piece: P) -> Future[T]:
+        self._pool = self._pool or ThreadPoolExecutor(_THREADS, "outcore-reader")
+        return self._pool.submit(contextvars.copy_context().run, fetch, piece)

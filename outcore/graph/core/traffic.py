@@ -7,17 +7,21 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from outcore.base.regions import (
+    Coord,
     Region,
     Shape,
+    count_pieces,
     extent,
     round_up,
     sample_boxes,
     sample_positions,
+    volume,
     whole,
 )
 from outcore.graph.core import cost
 from outcore.graph.core.needs import BAND_ELEMENTS, choose_band, expand, is_banded, list_needs
-from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage, Work
+from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage
+from outcore.graph.core.reads import Bound, FieldRead, Pieces, Slabs, bound_records
 
 
 def count_bytes(stored: Iterable[Read]) -> float:
@@ -67,8 +71,45 @@ def sum_over_boxes(
     return sum(map(measure, sample)) * count / max(1, len(sample))
 
 
-def sample_work(stage: Stage, most: int = 8) -> tuple[list[Work], float]:
-    """Return the work of a few of a stage's tiles, and how many tiles each stands for."""
+def plan_reads(stage: Stage, coord: Coord) -> list[Read]:
+    """Return a tile's reads as the planner costs them: regions, and how often each is fetched."""
+    reads = []
+    for declared in stage.reads(coord):
+        for each in (
+            declared.list_reads(declared.span) if isinstance(declared, Slabs) else [declared]
+        ):
+            if isinstance(each, Read):
+                reads.append(each)
+            elif isinstance(each, FieldRead):
+                record, size = range(each.position, each.position + 1), each.count_bytes(True)
+                reads.append(Read(*bound_records(each.node, record, size)[:3]))
+            elif isinstance(each, Pieces):
+                reads.append(_plan_pieces(stage, Bound(each.node, each.region, box=each.box)))
+            else:
+                reads.append(_plan_pieces(stage, each))
+    return reads
+
+
+def _plan_pieces(stage: Stage, bound: Bound) -> Read:
+    target, region, times, box, used, _ = bound
+    if (used := used or region) != region:
+        total = count_fetched(target, region)
+        times *= count_fetched(target, used) / total if total else volume(used) / volume(region)
+    if box and not target.sparse and math.prod(map(count_pieces, used, box)) > 1:
+        if (key := (target, extent(used), box)) not in stage.refetches:
+            stage.refetches[key] = count_refetches(target, used, box)
+        times *= stage.refetches[key]
+    return Read(target, region, times)
+
+
+def sample_reads(stage: Stage, most: int = 8) -> tuple[list[Read], float]:
+    """Return the reads of a few of a stage's tiles, and how many tiles each stands for."""
+    coords, scale = sample_tiles(stage, most)
+    return [read for coord in coords for read in plan_reads(stage, coord)], scale
+
+
+def sample_tiles(stage: Stage, most: int = 8) -> tuple[list[Coord], float]:
+    """Return a few of a stage's tiles, and how many tiles each stands for."""
     counts = stage.layout.grid.counts
     if stage.pattern is None:
         coords = sample_positions(counts, most)
@@ -76,7 +117,7 @@ def sample_work(stage: Stage, most: int = 8) -> tuple[list[Work], float]:
         tiles = stage.pattern.counts.tocoo()
         positions = sample_positions((*counts[:-2], tiles.nnz), most)
         coords = [(*batch, int(tiles.row[at]), int(tiles.col[at])) for *batch, at in positions]
-    return list(map(stage.work, coords)), stage.tile_count / max(1, len(coords))
+    return coords, stage.tile_count / max(1, len(coords))
 
 
 def find_chunk(target: Node) -> Shape:

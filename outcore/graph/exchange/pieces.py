@@ -9,9 +9,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from outcore.base.pattern import balanced_starts
-from outcore.graph.core.node import Node, Read
-from outcore.graph.core.reader import Reader
-from outcore.graph.core.records import declare_read
+from outcore.graph.core.node import Node
+from outcore.graph.core.reads import Bound, FieldRead, bound_records, get_fields
 
 
 def choose_splitters(sample: np.ndarray, buckets: int) -> np.ndarray:
@@ -21,14 +20,12 @@ def choose_splitters(sample: np.ndarray, buckets: int) -> np.ndarray:
     return sample[np.lexsort(sample.T[::-1])[np.arange(buckets) * len(sample) // buckets]]
 
 
-def read_piece(
-    reader: Reader, records: Node, position: int, items: range, widths: Mapping[str, int]
-) -> list[np.ndarray]:
-    """Read some `items` of a record. `widths` has the elements for each item, field by field."""
-    return [
-        reader.record(records, position, field, range(items.start * width, items.stop * width))
-        for field, width in widths.items()
-    ]
+def locate_piece(
+    records: Node, position: int, items: range, widths: Mapping[str, int]
+) -> FieldRead:
+    """Return the read of some `items` of a record. `widths` has each field's elements per item."""
+    spans = {field: range(items.start * n, items.stop * n) for field, n in widths.items()}
+    return FieldRead(records, position, spans)
 
 
 class Exchange:
@@ -64,43 +61,48 @@ class Exchange:
         parts = Exchange(sp.csc_array((table.data, table.indices, offsets), shape=shape))
         return parts, np.arange(len(cuts)).repeat(list(map(len, cuts)))
 
-    def list_pieces(self, bucket: int, positions: Any = None) -> list[tuple[int, range]]:
-        """List the record and the items of each of a bucket's pieces, in the chunks' order.
+    def list_pieces(self, bucket: int, most: int | None = None) -> list[tuple[slice, int, range]]:
+        """List a bucket's pieces in the chunks' order, cut to at most `most` items.
 
-        Chunk `i` is in the record `positions[i]`, which is `i` by default.
+        Each is its place in the bucket, its chunk, and its items in that chunk's record.
         """
-        own = slice(*self.counts.indptr[bucket : bucket + 2])
-        chunks, starts = self.counts.indices[own].tolist(), self._starts[own]
-        spans = map(range, starts.tolist(), (starts + self.counts.data[own]).tolist())
-        records = chunks if positions is None else (int(positions[at]) for at in chunks)
-        return list(zip(records, spans, strict=True))
+        own, pieces, done = slice(*self.counts.indptr[bucket : bucket + 2]), [], 0
+        columns = self.counts.indices[own], self._starts[own], self.counts.data[own]
+        for chunk, start, size in zip(*(each.tolist() for each in columns), strict=True):
+            for first in range(0, size, most or size):
+                items = range(start, start + size)[first : first + (most or size)]
+                pieces.append((slice(done, done + len(items)), chunk, items))
+                done += len(items)
+        return pieces
 
     def declare(
-        self, records: Node, bucket: int, item_bytes: int, positions: Any = None
-    ) -> list[Read]:
-        """Declare what `collect` reads. The `positions` must be in order."""
-        chunks = self.counts.indices[slice(*self.counts.indptr[bucket : bucket + 2])]
-        if not len(chunks):
-            return []
-        first, last = (int(at if positions is None else positions[at]) for at in chunks[[0, -1]])
-        return [declare_read(records, range(first, last + 1), int(self.sizes[bucket]) * item_bytes)]
-
-    def collect(
         self,
-        reader: Reader,
         records: Node,
         bucket: int,
         widths: Mapping[str, int],
         positions: Any = None,
         most: int | None = None,
-        backwards: bool = False,
-    ) -> Iterator[tuple[slice, list[np.ndarray]]]:
-        """Yield where each piece lies in the bucket, and its fields, `most` items at a time."""
-        pieces, done = [], 0
-        for position, items in self.list_pieces(bucket, positions):
-            for first in range(0, len(items), most or len(items)):
-                some = items[first : first + (most or len(items))]
-                pieces.append((slice(done, done + len(some)), position, some))
-                done += len(some)
-        for place, position, some in reversed(pieces) if backwards else pieces:
-            yield place, read_piece(reader, records, position, some, widths)
+        order: slice = slice(None),
+    ) -> list[Bound]:
+        """Declare a read for each of `list_pieces(bucket, most)[order]`.
+
+        Chunk `i` is in the record `positions[i]`, which is `i` by default. Those must ascend.
+        """
+
+        def list_reads() -> Iterator[FieldRead]:
+            for _, chunk, items in self.list_pieces(bucket, most)[order]:
+                yield locate_piece(records, int(at[chunk]), items, widths)
+
+        chunks = self.counts.indices[slice(*self.counts.indptr[bucket : bucket + 2])]
+        if not len(chunks):
+            return []
+        at, dtypes = (
+            range(records.size) if positions is None else positions,
+            get_fields(records).dtypes,
+        )
+        size = int(self.sizes[bucket]) * sum(
+            n * dtypes[field].itemsize for field, n in widths.items()
+        )
+        return [
+            bound_records(records, range(at[chunks[0]], at[chunks[-1]] + 1), size, list_reads())
+        ]

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from outcore.base.regions import Coord, Grid, Region, volume, whole
-from outcore.graph.core.footprint import footprint, joint_footprint
+from outcore.graph.core.footprint import count_slab_bytes, footprint, joint_footprint
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.records import RecordStage, count_slab_bytes, get_fields
+from outcore.graph.core.reads import Reads, get_fields
+from outcore.graph.core.records import RecordStage
 from outcore.graph.exchange.pieces import Exchange
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
@@ -41,7 +42,6 @@ class PartitionedRows(RecordStage):
     ids: Node
     chunks: Grid
     name = "reorder"
-    slowness = 0.0
 
     def __post_init__(self) -> None:
         self.set_fields({"values": self.operand.dtype}, list(map(volume, self.list_regions())))
@@ -56,10 +56,11 @@ class PartitionedRows(RecordStage):
         *strip, chunk = map(int, np.unravel_index(position, (*counts[1:], counts[0])))
         return self.chunks.region((chunk, *strip))
 
+    def reads(self, coord: Coord) -> Reads:
+        return Read(self.ids, (region := self.locate(coord[0]))[:1]), Read(self.operand, region)
+
     def work(self, coord: Coord) -> Work:
-        region = self.locate(coord[0])
-        reads = [Read(self.ids, region[:1]), Read(self.operand, region)]
-        return Work(volume(region) if self.slowness else 0, reads, self.slowness)
+        return Work(volume(self.locate(coord[0])) if self.slowness else 0, self.slowness)
 
     def working_bytes(self) -> int:
         tile = whole(self.chunks.tile)
@@ -67,9 +68,8 @@ class PartitionedRows(RecordStage):
         return reading + self.operand.block_bytes(tile) + ROW_BYTES * len(tile[0])
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        region = self.locate(coord[0])
-        order = np.argsort(reader.read(self.ids, region[:1]), kind="stable")
-        return {"values": reader.read(self.operand, region).take(order, axis=0).reshape(-1)}
+        order = np.argsort(next(reader), kind="stable")
+        return {"values": next(reader).take(order, axis=0).reshape(-1)}
 
 
 def count_restoring_bytes(ids: Node, chunks: Grid, dtype: np.dtype) -> int:
@@ -92,30 +92,27 @@ class RestoredRows(Stage):
     chunks: Grid
     way_back: Exchange
     name = "reorder"
-    slowness = 0.0
 
     def __post_init__(self) -> None:
         self.set_layout(Layout(self.chunks, get_fields(self.records).dtypes["result"]))
 
-    def work(self, coord: Coord) -> Work:
+    def reads(self, coord: Coord) -> Reads:
         region, own = self.chunks.region(coord), self.positions[find_strip(self.chunks, coord)]
-        row_bytes = volume(region[1:]) * self.dtype.itemsize
-        reads = [Read(self.ids, region[:1])]
-        reads += self.way_back.declare(self.records, coord[0], row_bytes, own)
-        return Work(volume(region) if self.slowness else 0, reads, self.slowness)
+        yield Read(self.ids, region[:1])
+        yield from self.way_back.declare(
+            self.records, coord[0], {"result": volume(region[1:])}, own
+        )
 
     def working_bytes(self) -> int:
         restoring = count_restoring_bytes(self.ids, self.chunks, self.dtype)
         return restoring + count_slab_bytes(self.records)
 
-    def order_rows(self, reader: Reader, rows: range, out: np.ndarray) -> np.ndarray:
-        """Return the order in which `rows` were partitioned, and fill in any that were left out."""
-        return np.argsort(reader.read(self.ids, (rows,)), kind="stable")
+    def order_rows(self, ids: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """Return the order in which rows were partitioned, and fill in any that were left out."""
+        return np.argsort(ids, kind="stable")
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        order = self.order_rows(reader, self.chunks.span(0, coord[0]), out)
-        widths, own = {"result": out[0].size}, self.positions[find_strip(self.chunks, coord)]
-        for place, (rows,) in self.way_back.collect(reader, self.records, coord[0], widths, own):
-            out[order[place]] = rows.reshape(-1, *out.shape[1:])
-            del rows
+        order = self.order_rows(next(reader), out)
+        for place, _, _ in self.way_back.list_pieces(coord[0]):
+            out[order[place]] = next(reader)[0].reshape(-1, *out.shape[1:])
         return out

@@ -116,7 +116,7 @@ class _StoredEntries(Entries):
 
     def batches(self, memory: int, part: Any = None) -> Iterator[Triplets]:
         exchange, bucket = part
-        for position, items in exchange.list_pieces(bucket):
+        for _, position, items in exchange.list_pieces(bucket):
             for some in steps(items, max(1024, memory // 64)):
                 yield Triplets(
                     *(self.records.read_field(position, x, some) for x in Triplets._fields)

@@ -14,9 +14,11 @@ import numpy as np
 
 from outcore.base.regions import Coord, Grid, Region, ceil_div, extent
 from outcore.graph.core import cost
+from outcore.graph.core.footprint import count_slab_bytes
 from outcore.graph.core.node import Leaf, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.records import RecordStage, count_slab_bytes, declare_read, get_fields
+from outcore.graph.core.reads import FieldRead, Reads, get_fields
+from outcore.graph.core.records import RecordStage
 from outcore.graph.exchange.pieces import Exchange
 from outcore.graph.importing.grid import BLOCK_ROWS
 from outcore.storage.source import Block, Entries, Source, Triplets
@@ -95,17 +97,18 @@ class PartitionedEntries(RecordStage):
             replace(self.layout, slab=(max(_LEAST_SLAB_BYTES, self.tile_bytes // 256),))
         )
 
+    def reads(self, coord: Coord) -> Reads:
+        return [Read(self.chunks, self.layout.grid.region(coord))]
+
     def work(self, coord: Coord) -> Work:
-        return Work(
-            self._size, [Read(self.chunks, self.layout.grid.region(coord))], 100 * cost.SIMPLE
-        )
+        return Work(self._size, 100 * cost.SIMPLE)
 
     def working_bytes(self) -> int:
         # The record and the buffers that write it take the place of the sort's temporaries.
         return max(0, self._most_bytes - self.tile_bytes - min(self.tile_bytes, 2**20))
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        found, listed = reader.read(self.chunks, self.layout.grid.region(coord))
+        found, listed = next(reader)
         if found is None:
             return dict.fromkeys(get_fields(self).dtypes, ())
         blocks, _ = _count_equal(found.rows // BLOCK_ROWS)
@@ -147,17 +150,17 @@ class EntryCounts(RecordStage):
         most = min(self.capacity, self.grid.counts[0] * self.grid.counts[1])
         self.set_fields({"tiles": "i8", "counts": "i8"}, [[most, most]] * self.chunks.size)
 
+    def reads(self, coord: Coord) -> Reads:
+        return [FieldRead(self.chunks, coord[0], dict.fromkeys(("strips", "sizes", "rows")))]
+
     def work(self, coord: Coord) -> Work:
-        read = declare_read(self.chunks, range(coord[0], coord[0] + 1), 4 * self.capacity)
-        return Work(self.capacity, [read], 4 * cost.SIMPLE)
+        return Work(self.capacity, 4 * cost.SIMPLE)
 
     def working_bytes(self) -> int:
         return 48 * self.capacity + count_slab_bytes(self.chunks)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        strips, sizes, rows = (
-            reader.record(self.chunks, coord[0], field) for field in ("strips", "sizes", "rows")
-        )
+        strips, sizes, rows = next(reader)
         tiles = _find_spans(self.grid, 0, rows)
         tiles += np.repeat(strips * self.grid.counts[0], sizes)
         return dict(zip(("tiles", "counts"), _count_equal(tiles), strict=True))
@@ -184,11 +187,14 @@ class CollectedEntries(Stage):
         number = coord[1] * self.layout.grid.counts[0] + coord[0]
         return range(*self.numbers.searchsorted([number, number + 1]))
 
+    def reads(self, coord: Coord) -> Reads:
+        # A tile has at most 7/8 of the capacity once duplicates are summed.
+        widths = dict.fromkeys(Triplets._fields, 1)
+        for at in self._find_buckets(coord):
+            yield from self.exchange.declare(self.chunks, at, widths, most=self.capacity // 8)
+
     def work(self, coord: Coord) -> Work:
-        size = sum(each.itemsize for each in list_dtypes(self.shape, self.dtype).values())
-        buckets = self._find_buckets(coord)
-        reads = [each for at in buckets for each in self.exchange.declare(self.chunks, at, size)]
-        return Work(int(self.exchange.sizes[buckets].sum()), reads, 20 * cost.SIMPLE)
+        return Work(int(self.exchange.sizes[self._find_buckets(coord)].sum()), 20 * cost.SIMPLE)
 
     def working_bytes(self) -> int:
         size = min(self.capacity, int(self.exchange.sizes.max(initial=0)))
@@ -196,15 +202,8 @@ class CollectedEntries(Stage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region, buckets = self.layout.grid.region(coord), self._find_buckets(coord)
-        # A tile has at most 7/8 of the capacity once duplicates are summed.
-        widths, most = dict.fromkeys(Triplets._fields, 1), self.capacity // 8
-        batches = (
-            Triplets(*fields)
-            for at in buckets
-            for _, fields in self.exchange.collect(reader, self.chunks, at, widths, most=most)
-        )
         size = min(self.capacity, int(self.exchange.sizes[buckets].sum()))
-        found = sort_batches(batches, self.shape, self.dtype, self.label, size)
+        found = sort_batches(map(Triplets._make, reader), self.shape, self.dtype, self.label, size)
         assert found is not None, "the tile was counted"
         found.rows[...] -= region[0].start
         found.columns[...] -= region[1].start

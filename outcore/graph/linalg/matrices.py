@@ -38,8 +38,8 @@ from outcore.graph.array.views import (
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import Selective, footprint, tile_footprint
 from outcore.graph.core.lowering import SLAB_EDGE, Planner
-from outcore.graph.core.node import Fused, Node, Read, Stage, Work, node
-from outcore.graph.core.pieces import stream_lazily, takes_slow_pieces
+from outcore.graph.core.node import Fused, Node, Read, Stage, node
+from outcore.graph.core.pieces import takes_slow_pieces
 from outcore.graph.core.reader import Reader
 from outcore.graph.linalg.diagonal_pattern import DiagonalPattern
 from outcore.storage.source import Block
@@ -264,23 +264,20 @@ class DiagonalTiles(Stage):
     def _find_square(self, region: Region, span: range) -> Region:
         return (*region[:-1], shift(span, max(0, -self.k)), shift(span, max(0, self.k)))
 
-    def work(self, coord: Coord) -> Work:
+    def reads(self, coord: Coord) -> list[Read]:
         region = self.layout.grid.region(coord)
         squares = (self._find_square(region, span) for span in self._list_spans(region[-1]))
-        return Work(0, [Read(self.operand, square) for square in squares])
+        return [Read(self.operand, square) for square in squares]
 
     def working_bytes(self) -> int:
         tile = whole(self.layout.grid.tile)
         return footprint(self.operand, self._find_square(tile, tile[-1][: self.step]))
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        region, blocks = (
-            self.layout.grid.region(coord),
-            stream_lazily(reader, self.work(coord).reads),
-        )
+        region = self.layout.grid.region(coord)
         out[...] = 0
         for span in self._list_spans(region[-1]):
-            block = next(blocks)
+            block = next(reader)
             values = block.diagonal() if sp.issparse(block) else block.diagonal(0, -2, -1)
             out[index((*region[:-1], span), region)] = values
             del block, values

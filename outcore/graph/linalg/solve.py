@@ -20,7 +20,6 @@ from outcore.base.regions import (
     Shape,
     ceil_div,
     index,
-    meet,
     round_up,
     split,
     volume,
@@ -42,9 +41,8 @@ from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import SLAB_EDGE, Planner, matrix_slab
 from outcore.graph.core.materialize import choose_streaming_stage
 from outcore.graph.core.node import Node, Read, Stage, Waits, Work, node
-from outcore.graph.core.pieces import PieceCosts
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.stream import cut_into_slabs
+from outcore.graph.core.reads import Pieces, Reads, Slabs
 from outcore.graph.linalg.matmul.op import matmul
 from outcore.graph.linalg.matmul.terms import inner_runs
 from outcore.graph.linalg.matrices import Tril, check_matrices, triu
@@ -139,7 +137,7 @@ class SolveTiles(Stage):
         square = min(self.grid.tile[-2:]) >= SLAB_EDGE
         slab = matrix_slab(self.rhs.ndim) if square else None
         self.set_layout(Layout(self.grid, self.rhs.dtype, pattern=self._find_fill(), slab=slab))
-        self.exhaustive, self._costs = self.grid.counts[-2] > 1, PieceCosts()
+        self.exhaustive = self.grid.counts[-2] > 1
 
     def _find_fill(self) -> Pattern | None:
         """Return the pattern, which is zero up to the first non-zero of the right-hand side."""
@@ -163,38 +161,27 @@ class SolveTiles(Stage):
 
     def _list_spans(self, region: Region) -> list[range]:
         before = self._find_earlier(region[-2], range(self.shape[-2]))
-        spans = inner_runs(self.matrix.pattern, self.pattern, region, self.shape[-2])
-        return [s for span in spans if (s := meet(span, before))]
+        return inner_runs(self.matrix.pattern, self.pattern, region, before)
 
-    def _list_update_reads(self, region: Region) -> list[tuple[Read, Read]]:
-        """List the reads of T[i, k] and X[k] for each span k that is solved before."""
-        *batch, rows, columns = region
-        return [
-            (
-                Read(self.matrix, self._locate_in_matrix(region, rows, span)),
-                Read(self, (*batch, span, columns)),
-            )
-            for span in self._list_spans(region)
-        ]
+    def reads(self, coord: Coord) -> Reads:
+        *batch, rows, columns = region = self.grid.region(coord)
+        box, is_lower = (*self.matrix.shape[:-1], self.depth), self.lower_triangle
 
-    def _list_diagonal_reads(self, region: Region) -> list[Read]:
-        """List the slabs of T[i, i] in the order of solving, each from the diagonal outward."""
-        rows, spans = region[-2], split(region[-2], self.depth)
-        if self.lower_triangle:
-            parts = [(range(span.start, rows.stop), span) for span in spans]
-        else:
-            parts = [(range(rows.start, span.stop), span) for span in reversed(spans)]
-        return [Read(self.matrix, self._locate_in_matrix(region, *part)) for part in parts]
+        def list_pair(span: range) -> list[Read | Pieces]:
+            left = Pieces(self.matrix, self._locate_in_matrix(region, rows, span), box)
+            return [left, Read(self, (*batch, span, columns))]
+
+        yield Read(self.rhs, region)
+        yield from (Slabs(list_pair, span, self.depth) for span in self._list_spans(region))
+        # The slabs of T[i, i] come in the order of solving, each from the diagonal outward.
+        for span in split(rows, self.depth)[:: 1 if is_lower else -1]:
+            reach = range(span.start, rows.stop) if is_lower else range(rows.start, span.stop)
+            yield Read(self.matrix, self._locate_in_matrix(region, reach, span))
 
     def work(self, coord: Coord) -> Work:
         region = self.grid.region(coord)
-        reads, inner = [Read(self.rhs, region), *self._list_diagonal_reads(region)], 0
-        slab = (*self.matrix.shape[:-1], self.depth)
-        for left, right in self._list_update_reads(region):
-            reads += self._costs.declare(self.matrix, left.region, slab), right
-            inner += len(left.region[-1])
-        flops = volume(region) * (len(region[-2]) + 2 * inner)
-        return Work(flops * (4 if self.dtype.kind == "c" else 1), reads)
+        flops = volume(region) * (len(region[-2]) + 2 * sum(map(len, self._list_spans(region))))
+        return Work(flops * (4 if self.dtype.kind == "c" else 1))
 
     def waits_for(self, coord: Coord) -> Waits:
         *batch, i, j = coord
@@ -208,7 +195,7 @@ class SolveTiles(Stage):
             Read(self.rhs, region),
             Read(self.matrix, self._locate_in_matrix(region, rows, reach)),
         ]
-        return Waits(others, [(self, (*batch, i, j))] if exists else [])
+        return Waits(self, [(*batch, i, j)] if exists else [], others)
 
     def working_bytes(self) -> int:
         *batch, rows, columns = tile = whole(self.grid.tile)
@@ -221,14 +208,12 @@ class SolveTiles(Stage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region = self.grid.region(coord)
-        pairs, diagonal = self._list_update_reads(region), self._list_diagonal_reads(region)
-        updates = [read for pair in pairs for read in cut_into_slabs(pair, (-1, -2), self.depth)]
-        reader.read_into(self.rhs, region, out)
-        slabs = reader.stream([*updates, *diagonal])
-        for _ in range(len(updates) // 2):
-            dense_products.add_product(out, next(slabs), -next(slabs), None)
-        for read in diagonal:
-            self._solve_rows(out, region, read.region, next(slabs))
+        reader.fill(out)
+        for part in reader.regions():
+            if part[-1].start in region[-2]:
+                self._solve_rows(out, region, part, next(reader))
+            else:
+                dense_products.add_product(out, next(reader), -next(reader), None)
         return out
 
     def _solve_rows(self, out: np.ndarray, region: Region, part: Region, slab: np.ndarray) -> None:

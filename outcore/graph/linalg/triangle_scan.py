@@ -15,8 +15,9 @@ from outcore.graph.array.views import Needs, undo_dense
 from outcore.graph.core.footprint import footprint, tile_footprint
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import choose_streaming_stage
-from outcore.graph.core.node import Fused, Node, Read, Stage, Work, node
+from outcore.graph.core.node import Fused, Node, Stage, node
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import Bound
 from outcore.graph.linalg import triangles
 from outcore.graph.linalg.triangles import Findings, Form, has_entries_above
 from outcore.graph.linalg.whole import Whole
@@ -79,20 +80,20 @@ class TriangleScan(Stage):
     def _list_below(self, i: int) -> list[range]:
         return [columns for columns in self._list_columns(i) if columns.start < self.strips[i].stop]
 
-    def work(self, coord: Coord) -> Work:
+    def reads(self, coord: Coord) -> list[Bound]:
         batch, i, x = self.layout.grid.region(coord)[:-2], coord[-2], self.matrix
         rows, everything = self.strips[i], range(x.shape[-1])
         is_full = self._pattern is None and not self.is_sampled
         spans = [everything[rows.start :]] if is_full else self._list_above(i)
-        reads = [Read(x, (*batch, rows, columns)) for columns in spans]
-        # The rest is read only if what was found calls for it.
+        # The search ends at the first finding, and the rest is read only if that calls for it.
+        reads = [Bound(x, (*batch, rows, columns)) for columns in spans]
         if self._compares:
-            reads += [Read(x, (*batch, columns, rows)) for columns in spans]
-            reads += [Read(x, (*batch, columns, columns), 0) for columns in (rows, *spans)]
+            reads += [Bound(x, (*batch, columns, rows)) for columns in spans]
+            reads += [Bound(x, (*batch, columns, columns), 0) for columns in (rows, *spans)]
         elif self.form == "triangular":
             spans = [everything[: rows.stop]] if is_full else self._list_below(i)
-            reads += [Read(x, (*batch, rows, columns), 0) for columns in spans]
-        return Work(0, reads)
+            reads += [Bound(x, (*batch, rows, columns), 0) for columns in spans]
+        return reads
 
     def working_bytes(self) -> int:
         if self.matrix.sparse:

@@ -46,9 +46,12 @@ class WholeTile(Whole, Stage):
     def __post_init__(self) -> None:
         self.set_layout(Layout(Grid.regular(self.shape, self.shape), self.dtype))
 
+    def reads(self, coord: Coord) -> list[Read]:
+        return [Read(each, whole(each.shape)) for each in self.operands]
+
     def work(self, coord: Coord) -> Work:
         flops = 2.0 * self.operands[0].shape[-1] * sum(each.size for each in self.operands)
-        return Work(flops, [Read(each, whole(each.shape)) for each in self.operands], 4)
+        return Work(flops, 4)
 
     def working_bytes(self) -> int:
         first, *others = (each.size * max(8, each.dtype.itemsize) for each in self.operands)
@@ -56,6 +59,5 @@ class WholeTile(Whole, Stage):
         return reading + self.copies * first + 3 * sum(others) + packing_bytes(first)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        blocks = [reader.read(each, whole(each.shape)) for each in self.operands]
-        out[...] = self.kernel(*blocks, **dict(self.options))
+        out[...] = self.kernel(*reader, **dict(self.options))
         return out

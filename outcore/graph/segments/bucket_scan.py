@@ -16,14 +16,16 @@ from outcore.base import buffers
 from outcore.base.regions import Coord, Grid, extent, whole
 from outcore.graph.array.reduce import INT64
 from outcore.graph.core import cost
-from outcore.graph.core.footprint import footprint
+from outcore.graph.core.footprint import SLAB_BYTES, count_slab_bytes, footprint
 from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.records import SLAB_BYTES, RecordStage, count_slab_bytes
+from outcore.graph.core.reads import FieldRead, Reads
+from outcore.graph.core.records import RecordStage
 from outcore.graph.exchange.pieces import Exchange
 from outcore.graph.exchange.rows import RestoredRows, count_restoring_bytes, locate_strip
-from outcore.graph.segments.buckets import RowBuckets, find_shift, list_bucketings, read_checked_ids
+from outcore.graph.segments.buckets import RowBuckets, find_shift, list_bucketings
+from outcore.graph.segments.ids import check_unsorted
 from outcore.graph.segments.table_scan import UnsortedScanRule
 from outcore.kernels.reductions.buckets import count_rows, sort_rows
 from outcore.storage.source import Block
@@ -45,17 +47,18 @@ class BucketCounts(Stage):
         shape = self.chunks.counts[0], self.buckets.counts[0]
         self.set_layout(Layout(Grid.regular(shape, (1, shape[1])), INT64))
 
+    def reads(self, coord: Coord) -> Reads:
+        return [Read(self.ids, (self.chunks.span(0, coord[0]),))]
+
     def work(self, coord: Coord) -> Work:
-        rows = self.chunks.span(0, coord[0])
-        return Work(len(rows), [Read(self.ids, (rows,))], cost.SIMPLE)
+        return Work(len(self.chunks.span(0, coord[0])), cost.SIMPLE)
 
     def working_bytes(self) -> int:
         rows = whole(self.chunks.tile[:1])
         return footprint(self.ids, rows) + self.ids.block_bytes(rows) + self.tile_bytes
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        rows = self.chunks.span(0, coord[0])
-        ids = read_checked_ids(self.op, reader, self.ids, rows, self.buckets.shape[0])
+        ids = check_unsorted(self.op, next(reader), self.buckets.shape[0])
         out[0] = count_rows(ids, find_shift(self.buckets), self.shape[1])
         return out
 
@@ -72,7 +75,7 @@ class PartScans(RecordStage):
 
     def __post_init__(self) -> None:
         self.name, self._grid = f"{self.rule.op}_parts", self.records.buckets
-        self._step = -1 if self.rule.reverse else 1
+        self.op_name, self._step = self.rule.op, -1 if self.rule.reverse else 1
         planes, dtype = self.rule.arithmetic.state_type(self.rule.dtype)
         bounds = []
         for position in range(math.prod(self._grid.counts[1:]) * len(self.buckets)):
@@ -94,38 +97,31 @@ class PartScans(RecordStage):
         buckets = self.buckets
         return 0 <= part + step < len(buckets) and buckets[part + step] == buckets[part]
 
-    @property
-    def op_name(self) -> str:
-        return self.rule.op
-
-    @property
-    def peers(self) -> list[Stage]:
-        return [self]
-
     def tiles(self) -> Iterable[Coord]:
         return [(at,) for at in range(self.size)[self.rule.order]]
 
-    def work(self, coord: Coord) -> Work:
-        (part, _, width, chunks), before = self._locate(coord[0]), coord[0] - self._step
-        row_bytes = width * self.rule.dtype.itemsize + 4
-        reads = self.parts.declare(self.records, part, row_bytes, chunks)
+    def reads(self, coord: Coord) -> Reads:
+        part, _, width, chunks = self._locate(coord[0])
         if self._has_neighbour(part, -self._step):
-            reads.append(Read(self, (range(before, before + 1),)))
-        return Work(int(self.parts.sizes[part]) * width, reads, 4 * cost.SIMPLE)
+            yield FieldRead(self, coord[0] - self._step, {"states": None})
+        widths = {"values": width, "places": 1}
+        yield from self.parts.declare(self.records, part, widths, chunks, order=self.rule.order)
+
+    def work(self, coord: Coord) -> Work:
+        part, _, width, _ = self._locate(coord[0])
+        return Work(int(self.parts.sizes[part]) * width, 4 * cost.SIMPLE)
 
     def working_bytes(self) -> int:
         return _count_scanning_bytes(self.rule, self.records)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        rule, (part, height, width, chunks) = self.rule, self._locate(coord[0])
+        rule, (part, height, width, _) = self.rule, self._locate(coord[0])
         table = rule.arithmetic.start((height, width), rule.dtype)
         if self._has_neighbour(part, -self._step):
-            table[...] = reader.record(self, coord[0] - self._step, "states").reshape(table.shape)
+            table[...] = next(reader)[0].reshape(table.shape)
         result = buffers.empty((int(self.parts.sizes[part]), width), rule.dtype)
-        widths = {"values": width, "places": 1}
-        for place, (values, places) in self.parts.collect(
-            reader, self.records, part, widths, chunks, backwards=rule.reverse
-        ):
+        for place, _, _ in self.parts.list_pieces(part)[rule.order]:
+            values, places = next(reader)
             rule.advance(table, values.reshape(-1, width), places, result[place])
             del values, places
         passed = table.size * self._has_neighbour(part, self._step)
@@ -152,8 +148,8 @@ class ScannedRows(RestoredRows):
         super().__post_init__()
         self.name = self.rule.op
 
-    def order_rows(self, reader: Reader, rows: range, out: np.ndarray) -> np.ndarray:
-        ids = read_checked_ids(self.rule.op, reader, self.ids, rows, self.rule.segments)
+    def order_rows(self, ids: np.ndarray, out: np.ndarray) -> np.ndarray:
+        check_unsorted(self.rule.op, ids, self.rule.segments)
         order, _ = sort_rows(ids, find_shift(self.buckets), self.buckets.counts[0])
         if len(order) < len(out):
             out[...] = self.rule.dropped

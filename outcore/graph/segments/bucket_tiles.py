@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from outcore.base.regions import Region, Shape, extent, split, volume, whole
 from outcore.graph.array.reduce_tiles import ReductionFold
 from outcore.graph.core import cost
-from outcore.graph.core.footprint import footprint
+from outcore.graph.core.footprint import count_slab_bytes, footprint
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.records import count_slab_bytes
-from outcore.graph.exchange.pieces import read_piece
+from outcore.graph.core.reads import Bound, FieldRead, Reads
+from outcore.graph.exchange.pieces import locate_piece
 from outcore.graph.exchange.rows import find_strip, locate_strip
 from outcore.graph.segments.buckets import Buckets, EntryBuckets, RowBuckets, list_bucketings
 from outcore.kernels.reductions.entries import Reducer, absorb_zeros
@@ -51,16 +51,20 @@ class BucketTiles(ReductionFold):
             return range(records), tile[0] * grid.counts[1] + tile[1]
         return locate_strip(find_strip(grid, tile), records // math.prod(grid.counts[1:])), tile[0]
 
-    def spans(self, region: Region) -> Sequence[range]:
-        return [self._find_pieces(region)[0]]
+    def enclose(self, region: Region) -> range:
+        return self._find_pieces(region)[0]
+
+    def span_reads(self, region: Region, span: range) -> Reads:
+        size, bucket = max(1, self.records.block_bytes((span,))), self._find_pieces(region)[1]
+        fetched = size / self.records.pieces + len(span) * count_slab_bytes(self.records) / 2
+        # Each record's edges say where its piece of the bucket is.
+        edges = (FieldRead(self.records, at, {"edges": range(bucket, bucket + 2)}) for at in span)
+        yield Bound(self.records, (span,), min(1, fetched / size), listed=edges)
+        yield from [Read(self.sizes, region[:1])] if self.sizes else []
 
     def span_work(self, region: Region, span: range) -> Work:
-        size = max(1, self.records.block_bytes((span,)))
-        useful = size / self.records.pieces
-        fetched = useful + len(span) * count_slab_bytes(self.records) / 2
-        reads = [Read(self.records, (span,), min(1, fetched / size))]
-        reads += [Read(self.sizes, region[:1])] if self.sizes else []
-        return Work(useful / self.dtype.itemsize, reads, cost.SIMPLE)
+        useful = max(1, self.records.block_bytes((span,))) / self.records.pieces
+        return Work(useful / self.dtype.itemsize, cost.SIMPLE)
 
     def working_bytes(self) -> int:
         tile: Shape = self.layout.grid.tile
@@ -74,18 +78,19 @@ class BucketTiles(ReductionFold):
     def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
         width = 1 if self.operand.sparse else volume(region) // len(region[0])
         flat, widths = state.reshape(self.planes, -1, width), {"values": width, "places": 1}
-        _, bucket = self._find_pieces(region)
-        stored = np.zeros(volume(region) if self.sizes else 0, np.int64)
-        for record in span:
-            edges = reader.record(self.records, record, "edges", range(bucket, bucket + 2))
-            for rows in split(range(*edges.tolist()), max(1, self._piece // width)):
-                values, places = read_piece(reader, self.records, record, rows, widths)
-                self.arithmetic.absorb_rows(flat, values.reshape(-1, width), places, 0)
-                if self.sizes:
-                    np.add.at(stored, places, 1)
-                del values, places
+        stored, step = np.zeros(volume(region) if self.sizes else 0, np.int64), self._piece // width
+        pieces = (
+            locate_piece(self.records, record, rows, widths)
+            for record in span
+            for rows in split(range(*next(reader)[0].tolist()), max(1, step))
+        )
+        for values, places in reader.stream(pieces):
+            self.arithmetic.absorb_rows(flat, values.reshape(-1, width), places, 0)
+            if self.sizes:
+                np.add.at(stored, places, 1)
+            del values, places
         if self.sizes:
-            zeros = reader.read(self.sizes, region[:1])[:, None] - stored.reshape(extent(region))
+            zeros = next(reader)[:, None] - stored.reshape(extent(region))
             absorb_zeros(self.arithmetic, state, zeros, self.operand.dtype)
 
 

@@ -14,9 +14,10 @@ from outcore.graph.core.footprint import footprint, joint_footprint, tile_footpr
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, Read, Work, node
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import Reads
 from outcore.graph.core.records import RecordStage
 from outcore.graph.exchange.rows import PartitionedRows
-from outcore.graph.segments.ids import check_range
+from outcore.graph.segments.ids import check_unsorted
 from outcore.kernels.reductions.buckets import sort_rows, take_rows
 from outcore.kernels.reductions.entries import locate_entries
 from outcore.storage.source import Block
@@ -58,13 +59,6 @@ def find_shift(buckets: Grid) -> int:
     return (buckets.tile[0] - 1).bit_length()
 
 
-def read_checked_ids(op: str, reader: Reader, ids: Node, rows: range, segments: int) -> np.ndarray:
-    """Read unsorted ids, and refuse any that is too large. Compiled loops rely on that."""
-    block = reader.read(ids, (rows,))
-    check_range(op, 0, max(-1, int(block.max())), segments)
-    return block
-
-
 @node
 class Buckets(RecordStage):
     """Each record has `values`, their `places` within their buckets, and the pieces' `edges`.
@@ -78,12 +72,8 @@ class Buckets(RecordStage):
     buckets: Grid
     exhaustive = compiled = estimated = True
 
-    @property
-    def op_name(self) -> str:
-        return self.op
-
     def _set_sizes(self, rows: Any, values: Any) -> None:
-        self.name, counts = f"{self.op}_buckets", self.buckets.counts
+        self.name, self.op_name, counts = f"{self.op}_buckets", self.op, self.buckets.counts
         self.pieces = math.prod(counts) if self.operand.sparse else counts[0]
         dtypes: dict[str, Any] = {"edges": "int64", "places": "int32", "values": self.operand.dtype}
         bounds = np.stack(np.broadcast_arrays(self.pieces + 1, rows, values), axis=1)
@@ -109,13 +99,13 @@ class RowBuckets(Buckets, PartitionedRows):
         return reading + copying + 16 * tile[0] + 24 * self.pieces
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        region, shift = self.locate(coord[0]), find_shift(self.buckets)
-        ids = read_checked_ids(self.op, reader, self.ids, region[0], self.buckets.shape[0])
+        shift = find_shift(self.buckets)
+        ids = check_unsorted(self.op, next(reader), self.buckets.shape[0])
         order, edges = sort_rows(ids, shift, self.pieces)
         places = take_rows(ids, order)
         places &= (1 << shift) - 1
         places = places.astype(np.int32, copy=False)
-        values = take_rows(reader.read(self.operand, region), order)
+        values = take_rows(next(reader), order)
         return {"edges": edges, "places": places, "values": values.reshape(-1)}
 
 
@@ -133,10 +123,11 @@ class EntryBuckets(Buckets):
         counts = list(map(pattern.count, tiles))
         self._set_sizes(counts, counts)
 
+    def reads(self, coord: Coord) -> Reads:
+        return Read(self.ids, (region := self._regions[coord[0]])[:1]), Read(self.operand, region)
+
     def work(self, coord: Coord) -> Work:
-        region = self._regions[coord[0]]
-        reads = [Read(self.ids, region[:1]), Read(self.operand, region)]
-        return Work(self.block_bytes((range(coord[0], coord[0] + 1),)), reads, cost.SIMPLE)
+        return Work(self.block_bytes((range(coord[0], coord[0] + 1),)), cost.SIMPLE)
 
     def working_bytes(self) -> int:
         assert self.operand.pattern is not None
@@ -145,9 +136,8 @@ class EntryBuckets(Buckets):
         return footprint(self.ids, rows) + 8 * len(rows[0]) + entries + 24 * self.pieces
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        (rows, columns), (height, width) = self._regions[coord[0]], self.buckets.tile
-        ids = read_checked_ids(self.op, reader, self.ids, rows, self.buckets.shape[0])
-        block = reader.read(self.operand, (rows, columns))
+        (_, columns), (height, width) = self._regions[coord[0]], self.buckets.tile
+        ids, block = check_unsorted(self.op, next(reader), self.buckets.shape[0]), next(reader)
         tiles, places = np.divmod(ids[locate_entries(block, 0)].astype(np.int64), height)
         strips, across = np.divmod(locate_entries(block, 1) + np.int64(columns.start), width)
         # A negative id gives a negative tile, and so its entries are dropped.

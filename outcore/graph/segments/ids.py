@@ -64,3 +64,9 @@ def check_order(op: str, ids: np.ndarray, rows: range | list[int]) -> None:
 def add_next_row(ids: Node, rows: range) -> range:
     """Extend `rows` by one, so that the order is checked across their end too."""
     return range(rows.start, min(rows.stop + 1, ids.size))
+
+
+def check_unsorted(op: str, ids: np.ndarray, segments: int) -> np.ndarray:
+    """Return unsorted `ids`, unless one is too large. Compiled loops rely on that."""
+    check_range(op, 0, max(-1, int(ids.max())), segments)
+    return ids

@@ -6,7 +6,6 @@ into the state that flows into each chunk, and the last one scans every chunk fr
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,22 +49,28 @@ class _ScanStage(Stage):
 
 
 @node
-class _ChunkPass(_ScanStage):
+class _SortedPass(_ScanStage):
     """A stage whose tasks each read one chunk of the data."""
 
     operand: Node
     ids: Node
 
-    def _describe_work(self, region: Region) -> Work:
-        reads = [Read(self.ids, (add_next_row(self.ids, region[0]),)), Read(self.operand, region)]
-        return Work(volume(region), reads, cost.SIMPLE)
+    def _find_chunk(self, coord: Coord) -> Region:
+        return self.scan.chunks.region(coord)
 
-    def _take_chunk(self, coord: Coord, blocks: Iterator[Block]) -> tuple[np.ndarray, np.ndarray]:
+    def reads(self, coord: Coord) -> list[Read]:
+        region = self._find_chunk(coord)
+        return [Read(self.ids, (add_next_row(self.ids, region[0]),)), Read(self.operand, region)]
+
+    def work(self, coord: Coord) -> Work:
+        return Work(volume(self._find_chunk(coord)), cost.SIMPLE)
+
+    def _take_chunk(self, coord: Coord, reader: Reader) -> tuple[np.ndarray, np.ndarray]:
         """Take the data and the checked ids from the start of a tile's stream."""
-        rows, ids = self.scan.chunks.span(0, coord[0]), next(blocks)
+        rows, ids = self.scan.chunks.span(0, coord[0]), next(reader)
         check_order(self.scan.op, ids, add_next_row(self.ids, rows))
         check_range(self.scan.op, int(ids[0]), 0, 1)
-        return next(blocks).reshape(len(rows), -1), ids[: len(rows)]
+        return next(reader).reshape(len(rows), -1), ids[: len(rows)]
 
     def working_bytes(self) -> int:
         tile, arithmetic = whole(self.scan.chunks.tile), self.scan.arithmetic
@@ -86,33 +91,32 @@ class ChunkEnds(_ScanStage):
         self.name = f"{self.scan.op}_ends"
         self.set_layout(Layout(Grid.regular((self.scan.chunks.counts[0], 2), (256, 2)), INT64))
 
-    def work(self, coord: Coord) -> Work:
+    def reads(self, coord: Coord) -> list[Read]:
         spans = [self.scan.chunks.span(0, chunk) for chunk in self.layout.grid.span(0, coord[0])]
-        return Work(0, [Read(self.ids, (end,)) for span in spans for end in (span[:1], span[-1:])])
+        return [Read(self.ids, (end,)) for span in spans for end in (span[:1], span[-1:])]
 
     def working_bytes(self) -> int:
         return footprint(self.ids, whole(self.scan.chunks.tile[:1])) + self.tile_bytes
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        blocks = reader.stream(self.work(coord).reads)
-        out[...] = np.reshape([int(next(blocks)[0]) for _ in range(out.size)], out.shape)
+        out[...] = np.reshape([int(end[0]) for end in reader], out.shape)
         return out
 
 
 @node
-class ChunkTails(_ChunkPass):
+class ChunkTails(_SortedPass):
     """The state of the last segment that the scan visits in each chunk."""
 
     def __post_init__(self) -> None:
         self.name = f"{self.scan.op}_tails"
         self.set_layout(self.scan.lay_out_states(1))
 
-    def work(self, coord: Coord) -> Work:
-        return self._describe_work(self.scan.chunks.region((coord[0], *coord[2:])))
+    def _find_chunk(self, coord: Coord) -> Region:
+        return self.scan.chunks.region((coord[0], *coord[2:]))
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         scan = self.scan
-        data, ids = self._take_chunk(coord, reader.stream(self.work(coord).reads))
+        data, ids = self._take_chunk(coord, reader)
         state = scan.arithmetic.start((1, data.shape[1]), data.dtype)
         scan.arithmetic.absorb_rows(state, data, ids, int(ids[0 if scan.reverse else -1]))
         out[...] = state.reshape(out.shape)
@@ -130,17 +134,18 @@ class Carries(_ScanStage):
         self.name = f"{self.scan.op}_carries"
         self.set_layout(self.scan.lay_out_states(self.scan.chunks.counts[0]))
 
-    def work(self, coord: Coord) -> Work:
-        tails = Read(self.tails, self.layout.grid.region(coord))
-        return Work(0, [Read(self.ends, whole(self.ends.shape)), tails])
+    def reads(self, coord: Coord) -> list[Read]:
+        return [
+            Read(self.ends, whole(self.ends.shape)),
+            Read(self.tails, self.layout.grid.region(coord)),
+        ]
 
     def working_bytes(self) -> int:
         return 2 * self.tile_bytes + 8 * self.ends.size * INT64.itemsize
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         order, arithmetic = slice(None, None, -1 if self.scan.reverse else 1), self.scan.arithmetic
-        blocks = reader.stream(self.work(coord).reads)
-        ends, tails = next(blocks)[order, order].tolist(), next(blocks)[order]
+        ends, tails = next(reader)[order, order].tolist(), next(reader)[order]
         empty = arithmetic.start(out.shape[2:], self.scan.dtype)
         running, open_id = empty, None
         for carry, tail, (first, last) in zip(out[order], tails, ends, strict=True):
@@ -151,7 +156,7 @@ class Carries(_ScanStage):
 
 
 @node
-class ScanTiles(_ChunkPass):
+class ScanTiles(_SortedPass):
     """The result. There are no `carries` if one chunk holds all the rows."""
 
     carries: Carries | None
@@ -161,19 +166,15 @@ class ScanTiles(_ChunkPass):
         self.name = self.scan.op
         self.set_layout(Layout(self.scan.chunks, self.scan.dtype))
 
-    def _locate_carry(self, coord: Coord) -> Region:
-        planes, _ = self.scan.arithmetic.state_type(self.dtype)
-        return (range(coord[0], coord[0] + 1), range(planes), *self.scan.chunks.region(coord)[1:])
-
-    def work(self, coord: Coord) -> Work:
-        work = self._describe_work(self.scan.chunks.region(coord))
-        carried = [Read(self.carries, self._locate_carry(coord))] if self.carries else []
-        return work._replace(reads=[*work.reads, *carried])
+    def reads(self, coord: Coord) -> list[Read]:
+        if self.carries is None:
+            return super().reads(coord)
+        _, *rest = self.carries.layout.grid.region((0, 0, *coord[1:]))
+        return [*super().reads(coord), Read(self.carries, (range(coord[0], coord[0] + 1), *rest))]
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        scan, blocks = self.scan, reader.stream(self.work(coord).reads)
-        data, ids = self._take_chunk(coord, blocks)
-        carry = next(blocks).reshape(-1, data.shape[1]) if self.carries else None
+        scan, (data, ids) = self.scan, self._take_chunk(coord, reader)
+        carry = next(reader).reshape(-1, data.shape[1]) if self.carries else None
         states = scan.arithmetic.scan(
             data, ids, carry, reverse=scan.reverse, exclusive=self.exclusive
         )

@@ -19,7 +19,8 @@ from outcore.graph.core import cost
 from outcore.graph.core.footprint import joint_footprint
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.segments.buckets import read_checked_ids
+from outcore.graph.core.reads import Reads, Slabs
+from outcore.graph.segments.ids import check_unsorted
 from outcore.kernels.reductions.declared import Reduction
 from outcore.kernels.reductions.wrapping import CheckedProduct
 from outcore.storage.source import Block
@@ -73,7 +74,7 @@ class UnsortedScanRule:
 
 
 @node
-class _ChunkPass(Stage):
+class _UnsortedPass(Stage):
     """A stage whose tasks each stream one chunk of the data past a table of states."""
 
     rule: UnsortedScanRule
@@ -83,23 +84,29 @@ class _ChunkPass(Stage):
     exhaustive = compiled = True
 
     @property
-    def op_name(self) -> str:
-        return self.rule.op
-
-    @property
     def _step(self) -> int:
         rows = self.chunks.tile[0]
         wanted = min(_PIECE_ELEMENTS // math.prod(self.chunks.tile[1:]), rows // 4)
         return min(rows, max(1 << max(1, wanted).bit_length() - 1, self.operand.grain[0]))
 
-    def _describe_work(self, region: Region, *others: Read) -> Work:
-        reads = [Read(self.ids, region[:1]), Read(self.operand, region), *others]
-        return Work(volume(region), reads, 4 * cost.SIMPLE)
+    def _find_chunk(self, coord: Coord) -> Region:
+        return self.chunks.region(coord)
 
-    def _stream(self, region: Region, reader: Reader, order: slice) -> Iterator[tuple[Any, ...]]:
-        for rows in list(split(region[0], self._step))[order]:
-            ids = read_checked_ids(self.rule.op, reader, self.ids, rows, self.rule.segments)
-            yield rows, ids, reader.read(self.operand, (rows, *region[1:])).reshape(len(rows), -1)
+    def _declare_chunk(self, coord: Coord, order: slice) -> Slabs:
+        rows, *rest = self._find_chunk(coord)
+
+        def list_reads(span: range) -> list[Read]:
+            return [Read(self.ids, (span,)), Read(self.operand, (span, *rest))]
+
+        return Slabs(list_reads, rows, lambda span: split(span, self._step)[order])
+
+    def work(self, coord: Coord) -> Work:
+        return Work(volume(self._find_chunk(coord)), 4 * cost.SIMPLE)
+
+    def _stream(self, reader: Reader) -> Iterator[tuple[Any, ...]]:
+        for (rows,) in reader.regions():
+            ids = check_unsorted(self.rule.op, next(reader), self.rule.segments)
+            yield rows, ids, next(reader).reshape(len(rows), -1)
 
     def working_bytes(self) -> int:
         piece: Shape = (self._step, *self.chunks.tile[1:])
@@ -111,23 +118,26 @@ class _ChunkPass(Stage):
 
 
 @node
-class ChunkTables(_ChunkPass):
+class ChunkTables(_UnsortedPass):
     """The state of each segment's rows in each chunk, as (chunk, plane, segment, *columns)."""
 
     def __post_init__(self) -> None:
-        self.name = f"{self.rule.op}_totals"
+        self.name, self.op_name = f"{self.rule.op}_totals", self.rule.op
         planes, dtype = self.rule.arithmetic.state_type(self.rule.dtype)
         table = planes, self.rule.segments
         shape = (self.chunks.counts[0], *table, *self.chunks.shape[1:])
         self.set_layout(Layout(Grid.regular(shape, (1, *table, *self.chunks.tile[1:])), dtype))
 
-    def work(self, coord: Coord) -> Work:
-        return self._describe_work(self.chunks.region((coord[0], *coord[3:])))
+    def _find_chunk(self, coord: Coord) -> Region:
+        return self.chunks.region((coord[0], *coord[3:]))
+
+    def reads(self, coord: Coord) -> Reads:
+        return [self._declare_chunk(coord, slice(None))]
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        region, arithmetic = self.chunks.region((coord[0], *coord[3:])), self.rule.arithmetic
+        region, arithmetic = self._find_chunk(coord), self.rule.arithmetic
         table = arithmetic.start((self.rule.segments, volume(region[1:])), self.rule.dtype)
-        for _, ids, data in self._stream(region, reader, slice(None)):
+        for _, ids, data in self._stream(reader):
             arithmetic.absorb_rows(table, data, ids, 0)
         out[...] = table.reshape(out.shape)
         return out
@@ -139,43 +149,34 @@ class CarriedTables(Stage):
 
     rule: UnsortedScanRule
     totals: ChunkTables
+    slowness = cost.SIMPLE
     exhaustive = compiled = True
 
     def __post_init__(self) -> None:
-        self.name = f"{self.rule.op}_carries"
+        self.name, self.op_name = f"{self.rule.op}_carries", self.rule.op
         self.set_layout(self.totals.layout)
         self.tiles_per_task = max(1, min(16, self.shape[0] // 8))
-
-    @property
-    def op_name(self) -> str:
-        return self.rule.op
-
-    @property
-    def peers(self) -> list[Stage]:
-        return [self]
 
     def tiles(self) -> list[Coord]:
         return list(self.layout.tiles())[self.rule.order]
 
-    def work(self, coord: Coord) -> Work:
-        before = coord[0] + (1 if self.rule.reverse else -1)
-        if before not in range(self.shape[0]):
-            return Work(0, [])
-        region = self.layout.grid.region((before, *coord[1:]))
-        return Work(volume(region), [Read(self, region), Read(self.totals, region)], cost.SIMPLE)
+    def reads(self, coord: Coord) -> Reads:
+        if (before := coord[0] + (1 if self.rule.reverse else -1)) in range(self.shape[0]):
+            region = self.layout.grid.region((before, *coord[1:]))
+            yield from (Read(self, region), Read(self.totals, region))
 
     def working_bytes(self) -> int:
         return 2 * self.tile_bytes + min(2**22, 8 * self.tile_bytes)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         out[0] = self.rule.arithmetic.start(out.shape[2:], self.rule.dtype)
-        for target, region, _ in self.work(coord).reads:
-            self.rule.arithmetic.merge(out[0], reader.read(target, region)[0])
+        for _ in reader.regions():
+            self.rule.arithmetic.merge(out[0], next(reader)[0])
         return out
 
 
 @node
-class TableScanTiles(_ChunkPass):
+class TableScanTiles(_UnsortedPass):
     """The result. There are no `carries` if one chunk holds all the rows."""
 
     carries: CarriedTables | None
@@ -184,20 +185,17 @@ class TableScanTiles(_ChunkPass):
         self.name = self.rule.op
         self.set_layout(Layout(self.chunks, self.rule.dtype))
 
-    def _list_carried(self, coord: Coord) -> list[Read]:
-        if self.carries is None:
-            return []
-        return [Read(self.carries, self.carries.layout.grid.region((coord[0], 0, 0, *coord[1:])))]
-
-    def work(self, coord: Coord) -> Work:
-        return self._describe_work(self.chunks.region(coord), *self._list_carried(coord))
+    def reads(self, coord: Coord) -> Reads:
+        if self.carries:
+            yield Read(self.carries, self.carries.layout.grid.region((coord[0], 0, 0, *coord[1:])))
+        yield self._declare_chunk(coord, self.rule.order)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         rule, region = self.rule, self.chunks.region(coord)
         table = rule.arithmetic.start((rule.segments, volume(region[1:])), rule.dtype)
-        for target, carried, _ in self._list_carried(coord):
-            table[...] = reader.read(target, carried).reshape(table.shape)
-        for rows, ids, data in self._stream(region, reader, rule.order):
+        if self.carries:
+            table[...] = next(reader).reshape(table.shape)
+        for rows, ids, data in self._stream(reader):
             part = out[index((rows,), region[:1])]
             rule.advance(table, data, ids, part)
             if ids.min() < 0:

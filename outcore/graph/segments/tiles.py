@@ -4,30 +4,21 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NoReturn
 
 import numpy as np
 
 from outcore.base.errors import InputChangedError
-from outcore.base.regions import (
-    Coord,
-    Grid,
-    Region,
-    extent,
-    meet,
-    overlap,
-    split,
-    volume,
-    whole,
-)
+from outcore.base.regions import Coord, Grid, Region, extent, meet, overlap, split, volume, whole
 from outcore.graph.array.reduce_tiles import ReductionFold
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint, joint_footprint, tile_footprint
 from outcore.graph.core.node import Node, Read, Work, node
-from outcore.graph.core.pieces import shorten_slab, stream_lazily
+from outcore.graph.core.pieces import shorten_slab
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import Bound, Reads
 from outcore.graph.segments.borders import Borders
 from outcore.graph.segments.ids import add_next_row, check_order, check_range
 from outcore.kernels.reductions.column_products import ColumnProducts
@@ -60,9 +51,8 @@ class SegmentTiles(ReductionFold):
             slab = shorten_slab(self.tile)
         self.set_layout(Layout(self.grid, self.dtype, slab=slab))
 
-    def spans(self, region: Region) -> Sequence[range]:
-        rows = self.borders.find_possible(region[0]) if self.borders else range(self.ids.size)
-        return [rows] if rows else []
+    def enclose(self, region: Region) -> range:
+        return self.borders.find_possible(region[0]) if self.borders else range(self.ids.size)
 
     def _guess_rows(self, segments: range, span: range) -> range:
         """Estimate which rows of `span` are read for `segments`."""
@@ -70,11 +60,14 @@ class SegmentTiles(ReductionFold):
             (meet(span, self.borders.find_likely(segments)) or span[:1]) if self.borders else span
         )
 
-    def span_work(self, region: Region, span: range) -> Work:
+    def span_reads(self, region: Region, span: range) -> Reads:
+        # The borders are known only from a sample, so the ids decide which rows are read.
         used, piece = (self._guess_rows(region[0], span), *region[1:]), (self.step, *self.tile[1:])
-        data = self.costs.declare(self.operand, (span, *region[1:]), piece, used)
-        ids = self.costs.declare(self.ids, (add_next_row(self.ids, span),), piece[:1], (span,))
-        return Work(volume(used), [data, ids], cost.SIMPLE / 2)
+        yield Bound(self.operand, (span, *region[1:]), 1, piece, used)
+        yield Bound(self.ids, (add_next_row(self.ids, span),), 1, piece[:1], (span,))
+
+    def span_work(self, region: Region, span: range) -> Work:
+        return Work(volume((self._guess_rows(region[0], span), *region[1:])), cost.SIMPLE / 2)
 
     def working_bytes(self) -> int:
         rows = range(min(self.step + 1, self.ids.size))
@@ -96,12 +89,11 @@ class SegmentTiles(ReductionFold):
         if not (is_column and self.arithmetic == PROD and ColumnProducts.takes(self.dtype)):
             return super().compute(coord, reader, out)
         region = self.layout.grid.region(coord)
-        products = ColumnProducts(out.reshape(-1), region[0].start)
-        for span in self.spans(region):
-            for _, ids, data in self._stream_rows(region, span, reader, checks_own=False):
-                if not products.add(data.reshape(-1), ids):
-                    self._refuse_order(region, span, reader)
-                del data
+        products, span = ColumnProducts(out.reshape(-1), region[0].start), self.enclose(region)
+        for _, ids, data in self._stream_rows(region, span, reader, checks_own=False):
+            if not products.add(data.reshape(-1), ids):
+                self._refuse_order(region, span, reader)
+            del data
         products.close()
         return out
 
@@ -123,7 +115,7 @@ class SegmentTiles(ReductionFold):
             is_ahead = meet(rows, certain) == rows and not self.operand.sparse
             return [ids, Read(self.operand, (rows, *rest))] if is_ahead else [ids]
 
-        blocks = stream_lazily(reader, chain.from_iterable(map(list_reads, pieces)))
+        blocks = reader.stream(chain.from_iterable(map(list_reads, pieces)))
         for rows in pieces:
             ids, own = next(blocks), slice(len(rows))
             if self.is_sorted:
@@ -161,10 +153,9 @@ class SparseSegmentTiles(SegmentTiles):
     """Reduces the stored entries of a sparse matrix, and then the zeros that remain."""
 
     def span_work(self, region: Region, span: range) -> Work:
-        data, ids = super().span_work(region, span).reads
         assert self.operand.pattern is not None
         entries = self.operand.pattern.bound((self._guess_rows(region[0], span), region[1]))
-        return Work(entries, [data, ids], 10 * cost.SIMPLE)
+        return Work(entries, 10 * cost.SIMPLE)
 
     def working_bytes(self) -> int:
         assert self.operand.pattern is not None
@@ -188,7 +179,7 @@ class SparseSegmentTiles(SegmentTiles):
             if stored is not None:
                 np.add.at(sizes, places[is_own], 1)
             pieces = [overlap(behind, pattern.grid.region(at)) for at in pattern.occupied(behind)]
-            blocks = stream_lazily(reader, (Read(self.operand, piece) for piece in pieces))
+            blocks = reader.stream(Read(self.operand, piece) for piece in pieces)
             for piece in pieces:
                 block = next(blocks)
                 # An entry of another tile's segment gets a negative cell, and so is dropped.

@@ -15,9 +15,9 @@ from outcore.base.units import KiB, MiB
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import joint_footprint
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Node, Read, Stage, Work, node
-from outcore.graph.core.pieces import PieceCosts, stream_lazily
+from outcore.graph.core.node import Node, Read, Stage, node
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import Bound, Reads
 from outcore.graph.selection.shuffle import split_in_tasks
 from outcore.graph.selection.vectors import (
     SPLITTING_BYTES,
@@ -50,13 +50,12 @@ class PickTiles(Stage):
     piece: Shape
     # For each band of tiles, this has the lowest index, the highest, and the share that is read.
     reaches: tuple[tuple[int, int, float], ...] = ()
-    name = "take"
+    name, slowness = "take", cost.SIMPLE
 
     def __post_init__(self) -> None:
         self.set_layout(self.layout)
         self._line_bytes = math.prod(self.piece[self.axis + 1 :]) * self.dtype.itemsize
         self._gap = max(self.operand.grain[self.axis], _GAP_BYTES // self._line_bytes)
-        self._costs = PieceCosts()
 
     def _cut_spans(self, ordered: np.ndarray) -> np.ndarray:
         """Return the positions at which each read of sorted indices starts, and their number."""
@@ -64,7 +63,10 @@ class PickTiles(Stage):
         return np.concatenate([[0], np.flatnonzero(is_apart) + 1, [len(ordered)]])
 
     def with_reaches(self, indices: np.ndarray) -> tuple[PickTiles, float]:
-        """Return the stage that knows what it reads, and that in slices, with each read's cost."""
+        """Return this stage with `reaches` filled in, and its cost.
+
+        That is the slices which it reads along the axis, plus a charge for each read.
+        """
         grain, size = self.operand.grain[self.axis], self.operand.shape[self.axis]
         reaches, total = [], 0.0
         for part in np.split(indices, self.layout.grid.edges(self.axis)[1:-1]):
@@ -78,20 +80,21 @@ class PickTiles(Stage):
         return replace(self, reaches=tuple(reaches)), total
 
     def with_even_reaches(self) -> PickTiles:
-        """Return the stage that expects each tile to read a piece of each tile of its operand."""
+        """Return this stage with `reaches` for indices that are spread evenly over the operand."""
         grid, count = self.layout.grid, self.indices.size
         length, tiles = grid.tile[self.axis], grid.counts[self.axis]
         fetched = length + min(length, tiles) * self.operand.grain[self.axis]
         share = min(1, fetched / count) if length > self._gap else 1
         return replace(self, reaches=((0, count - 1, share),) * tiles)
 
-    def work(self, coord: Coord) -> Work:
+    def reads(self, coord: Coord) -> Reads:
         axis, region = self.axis, self.layout.grid.region(coord)
         low, high, share = self.reaches[coord[axis]]
-        behind = replace_at(region, axis, range(low, high + 1))
-        read = self._costs.declare(self.operand, behind, replace_at(self.piece, axis, high + 1))
-        reads = [Read(self.indices, (region[axis],)), read._replace(times=read.times * share)]
-        return Work(math.prod(map(len, region)), reads, cost.SIMPLE)
+        behind, box = (
+            replace_at(region, axis, range(low, high + 1)),
+            replace_at(self.piece, axis, high + 1),
+        )
+        return Read(self.indices, (region[axis],)), Bound(self.operand, behind, share, box)
 
     def working_bytes(self) -> int:
         count = self.layout.grid.tile[self.axis]
@@ -102,8 +105,7 @@ class PickTiles(Stage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         axis, region = self.axis, self.layout.grid.region(coord)
-        indices = reader.read(self.indices, (region[axis],))
-        order = np.argsort(indices)
+        order = np.argsort(indices := next(reader))
         ordered = indices[order]
         cuts = self._cut_spans(ordered)
 
@@ -113,7 +115,7 @@ class PickTiles(Stage):
                     span = range(ordered[start], ordered[stop - 1] + 1)
                     yield replace_at(box, axis, span), start, stop
 
-        blocks = stream_lazily(reader, (Read(self.operand, part) for part, _, _ in list_parts()))
+        blocks = reader.stream(Read(self.operand, part) for part, _, _ in list_parts())
         before, step = (slice(None),) * axis, self.piece[axis]
         for part, start, stop in list_parts():
             target, block = out[replace_at(index(part, region), axis, slice(None))], next(blocks)

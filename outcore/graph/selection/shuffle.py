@@ -15,9 +15,9 @@ from outcore.graph.array.indexing import getitem
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Node, Read, Stage, Work, node
-from outcore.graph.core.pieces import stream_lazily
+from outcore.graph.core.node import Node, Read, Stage, node
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import Bound, Reads
 from outcore.graph.selection.vectors import INDICES_IN_A_SLAB, SPLITTING_BYTES, split_shuffle
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
@@ -33,15 +33,14 @@ class SplitChunks(Stage):
     indices: Node
     chunk: int
     cuts: np.ndarray
-    name = "split_indices"
+    name, slowness = "split_indices", 10 * cost.SIMPLE
 
     def __post_init__(self) -> None:
         grid = Grid.regular((2, self.indices.size), (2, self.chunk))
         self.set_layout(Layout(grid, self.indices.dtype, slab=(1, INDICES_IN_A_SLAB)))
 
-    def work(self, coord: Coord) -> Work:
-        span = self.layout.grid.span(1, coord[1])
-        return Work(len(span), [Read(self.indices, (span,))], 20 * cost.SIMPLE)
+    def reads(self, coord: Coord) -> Reads:
+        return [Read(self.indices, (self.layout.grid.span(1, coord[1]),))]
 
     def working_bytes(self) -> int:
         reading = footprint(self.indices, (range(self.chunk),))
@@ -49,8 +48,7 @@ class SplitChunks(Stage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         at, cuts = coord[1], self.cuts
-        indices = reader.read(self.indices, (self.layout.grid.span(1, at),))
-        out[0], out[1] = split_shuffle(indices, cuts[at, :-1])
+        out[0], out[1] = split_shuffle(next(reader), cuts[at, :-1])
         # Before a piece come the earlier chunks' pieces of its band, and all of the earlier bands.
         shifts = cuts[:at, 1:].sum(0) + cuts[at + 1 :, :-1].sum(0)
         out[1] += np.repeat(shifts.astype(self.dtype), np.diff(cuts[at]))[out[1]]
@@ -65,28 +63,27 @@ class BandIndices(Stage):
     chunk: int
     cuts: np.ndarray
     band: int
-    name = "join_indices"
+    name, slowness = "join_indices", 1
 
     def __post_init__(self) -> None:
         grid = Grid.regular(self.chunks.shape[1:], (self.band,))
         self.set_layout(Layout(grid, self.chunks.dtype, slab=(INDICES_IN_A_SLAB,)))
 
-    def work(self, coord: Coord) -> Work:
+    def reads(self, coord: Coord) -> Reads:
         count = len(self.layout.grid.span(0, coord[0]))
         share = min(1, (count + len(self.cuts) * self.chunks.grain[1]) / self.size)
-        return Work(count, [Read(self.chunks, (range(1), range(self.size)), share)])
+        bounds = self.cuts[:, coord[0] : coord[0] + 2] + self.chunk * np.c_[: len(self.cuts)]
+        listed = (Read(self.chunks, (range(1), range(a, b))) for a, b in bounds if a < b)
+        return [Bound(self.chunks, (range(1), range(self.size)), share, listed=listed)]
 
     def working_bytes(self) -> int:
         piece = range(min(self.chunk, self.band))
         return footprint(self.chunks, (range(1), piece)) + self.cuts.nbytes + 512 * len(self.cuts)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        bounds = self.cuts[:, coord[0] : coord[0] + 2] + self.chunk * np.c_[: len(self.cuts)]
-        pieces = [range(start, stop) for start, stop in bounds.tolist() if start < stop]
-        blocks = stream_lazily(reader, (Read(self.chunks, (range(1), each)) for each in pieces))
         filled = 0
-        for piece in pieces:
-            out[filled : filled + len(piece)] = next(blocks)[0]
+        for _, piece in reader.regions():
+            out[filled : filled + len(piece)] = next(reader)[0]
             filled += len(piece)
         return out
 

@@ -17,8 +17,8 @@ from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint, tile_footprint
 from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, node
-from outcore.graph.core.pieces import stream_lazily
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import Bound, Reads
 from outcore.graph.selection.vectors import SPLITTING_BYTES, is_sorted, split_shuffle, supply
 from outcore.kernels.reductions.declared import SUM
 from outcore.kernels.selection import take_sparse
@@ -42,14 +42,14 @@ class PickSparseTiles(Stage):
     def __post_init__(self) -> None:
         self.set_layout(self.layout)
 
+    def reads(self, coord: Coord) -> Reads:
+        (rows, columns), (low, high, share) = self.layout.grid.region(coord), self.reaches[coord[0]]
+        yield Read(self.indices, (rows,))
+        yield Bound(self.operand, (range(low, high + 1), columns), share)
+
     def work(self, coord: Coord) -> Work:
         assert self.pattern is not None
-        (rows, columns), (low, high, share) = self.layout.grid.region(coord), self.reaches[coord[0]]
-        reads = [
-            Read(self.indices, (rows,)),
-            Read(self.operand, (range(low, high + 1), columns), share),
-        ]
-        return Work(self.pattern.count(coord), reads, 10 * cost.SIMPLE)
+        return Work(self.pattern.count(coord), 10 * cost.SIMPLE)
 
     def working_bytes(self) -> int:
         assert self.operand.pattern is not None
@@ -70,11 +70,9 @@ class PickSparseTiles(Stage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         rows, columns = self.layout.grid.region(coord)
-        indices = reader.read(self.indices, (rows,))
-        order = np.argsort(indices)
+        order = np.argsort(indices := next(reader))
         ordered, parts = indices[order], []
-        reads = (Read(self.operand, region) for _, region in self._list_parts(ordered))
-        blocks = stream_lazily(reader, reads)
+        blocks = reader.stream(Read(self.operand, at) for _, at in self._list_parts(ordered))
         for positions, region in self._list_parts(ordered):
             wanted = ordered[positions.start : positions.stop] - region[0].start
             parts.append(((positions, region[1]), take_sparse(next(blocks).tocsr(), wanted, 0)))

@@ -13,7 +13,7 @@ from outcore.graph.core.lowering import MOST_TILES, SMALL_GRAPH_BYTES, TASK_BYTE
 from outcore.graph.core.materialize import Materialize
 from outcore.graph.core.needs import expand
 from outcore.graph.core.node import Leaf, Node, Read, Stage
-from outcore.graph.core.traffic import count_bytes, is_chunked, sample_work
+from outcore.graph.core.traffic import count_bytes, is_chunked, sample_reads, sample_tiles
 
 # The driver holds this much for each tile of a run, besides what it holds for the tile's task.
 _TILE_BYTES = 256
@@ -33,8 +33,9 @@ def estimate_loads(
     """Return the loads of `stages` as they are tiled, and the loads that no tiling can avoid."""
     planned, least = [], []
     for stage in stages:
-        (works, scale), tasks = sample_work(stage), stage.tile_count / stage.tiles_per_task
-        fused, stored = expand(read for work in works for read in work.reads)
+        (coords, scale), tasks = sample_tiles(stage), stage.tile_count / stage.tiles_per_task
+        fused, stored = expand(sample_reads(stage)[0])
+        works = map(stage.work, coords)
         written = min(stage.tile_count * stage.tile_bytes, stage.block_bytes(whole(stage.shape)))
         own = cost.seconds(scale * sum(work.flops * work.slowness for work in works), 0, written)
         reading, evaluating = (
@@ -78,15 +79,15 @@ def estimate_graph_bytes(stages: Sequence[Stage], results: Collection[Stage]) ->
     # Only the tiles that something reads are made.
     wanted: dict[Node, float] = defaultdict(float)
     for stage in reversed(stages):
-        works = sample_work(stage)[0]
-        reads = expand(read for work in works for read in work.reads)[1]
+        sampled, scale = sample_reads(stage)
+        reads = expand(sampled)[1]
         is_chained = stage.peers or any(read.node is stage for read in reads)
         is_whole = stage in results or stage.exhaustive or is_chained
         wanted[stage] = stage.tile_count if is_whole else min(stage.tile_count, wanted[stage])
         for source, region, _ in reads:
             if isinstance(source, Stage):
                 touched = volume(source.layout.grid.touching(region))
-                wanted[source] += touched * wanted[stage] / len(works)
+                wanted[source] += touched * scale * wanted[stage] / stage.tile_count
     return sum(count(stage, min(stage.tile_count, wanted[stage])) for stage in stages)
 
 

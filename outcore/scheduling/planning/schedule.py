@@ -13,7 +13,7 @@ from outcore.graph.core import cost
 from outcore.graph.core.lowering import check_tile_count
 from outcore.graph.core.needs import BAND_ELEMENTS, expand
 from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage, ancestors
-from outcore.graph.core.traffic import count_banded, count_fetched
+from outcore.graph.core.traffic import count_banded, count_fetched, plan_reads
 from outcore.scheduling.planning.lower import stages_read_by
 from outcore.storage.source import Source
 from outcore.storage.tiles.layout import Tiles
@@ -94,17 +94,16 @@ class Schedule:
             return step.after
         after: list[Step] = []
         for coord in step.coords:
-            awaited_reads, awaited_tiles = stage.waits_for(coord) or (None, ())
+            chained, tiles, others = stage.waits_for(coord) or (None, (), None)
             if step.kind == "gate":
                 # A finished tile keeps its edges, because readers wait only on it, and an
                 # earlier tile may need computing again.
-                after += self._steps_for(stage, [at for each, at in awaited_tiles if each is stage])
+                after += self._steps_for(stage, tiles if chained is stage else ())
                 continue
             reads = self._add_cost(step, stage, coord)
-            for other, tile in awaited_tiles:
-                after += self._steps_for(other, [tile])
-            for read in reads if awaited_reads is None else expand(awaited_reads)[1]:
-                after += self._behind(read)
+            after += self._steps_for(chained, tiles) if chained else []
+            for read in reads if others is None else expand(others)[1]:
+                after += self._behind(read) if read.node is not chained else []
         if step.kind == "gate":
             step.stage, step.coords = None, ()
         step.after = [each for each in dict.fromkeys(after) if each is not step]
@@ -113,7 +112,7 @@ class Schedule:
     def _add_cost(self, step: Step, stage: Stage, coord: Coord) -> list[Read]:
         work = stage.work(coord)
         fused, fetched, reads = 0.0, 0.0, []
-        for read in work.reads:
+        for read in plan_reads(stage, coord):
             flops, stored = expand([read])
             size = sum(
                 self._source(node).fetched_bytes(part) * times for node, part, times in stored

@@ -18,6 +18,7 @@ import numpy as np
 from outcore.base.regions import whole
 from outcore.graph.core import cost
 from outcore.graph.core.node import Leaf, Stage, ancestors
+from outcore.graph.core.traffic import plan_reads
 from outcore.scheduling.planning.budget import Budget
 from outcore.scheduling.planning.schedule import Schedule
 from outcore.scheduling.planning.summary import NOTHING_TO_DO, PlanData
@@ -160,8 +161,9 @@ class Progress:
     def _work_resumed(self) -> float:
         total = 0.0
         for stage, coords in self._resumed.items():
-            for work in map(stage.work, coords):
-                size = sum(read.node.block_bytes(read.region) * read.times for read in work.reads)
+            for coord in coords:
+                work, reads = stage.work(coord), plan_reads(stage, coord)
+                size = sum(read.node.block_bytes(read.region) * read.times for read in reads)
                 total += cost.seconds(work.flops * work.slowness, size, stage.tile_bytes, 1)
         return total
 

@@ -91,7 +91,7 @@ class _Task:
         seconds = self.making - reading, reading, left - started - self.making, ended - left
         written = sum(map(self.place.tile_bytes, made))
         ranks = tuple(self.ranks.get(coord, -1) for coord in coords) if self.ranks else ()
-        sizes = len(made), reader.bytes_read, written, self.most_memory
+        sizes = len(made), ahead.bytes_read, written, self.most_memory
         return Receipt(*sizes, tuple(warnings), ranks, seconds, len(self.retried))
 
     def _make(self, coord: Coord, reader: Reader) -> bool:
@@ -100,6 +100,7 @@ class _Task:
         with self._unless_overtaken(coord):
             started = time.perf_counter()
             try:
+                reader = reader.stream(self.stage.reads(coord))
                 block = self.stage.compute(coord, reader, self.place.buffer(coord))
             finally:
                 self.making += time.perf_counter() - started

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
@@ -56,9 +56,9 @@ class WriteBehind(Source):
         self._flush()
         return self._place.read(region, out)
 
-    def read_field(self, position: int, name: str, span: range | None = None) -> np.ndarray:
+    def read_fields(self, position: int, spans: Mapping[str, range | None]) -> list[np.ndarray]:
         self._flush()
-        return self._place.read_field(position, name, span)
+        return self._place.read_fields(position, spans)
 
     def fetched_bytes(self, region: Region) -> int:
         return self._place.fetched_bytes(region) if self._holding(region) is None else 0

@@ -87,8 +87,12 @@ class Tiles(Source):
 
     def read_field(self, position: int, name: str, span: range | None = None) -> np.ndarray:
         """One field of a record, or a part of it."""
+        return self.read_fields(position, {name: span})[0]
+
+    def read_fields(self, position: int, spans: Mapping[str, range | None]) -> list[np.ndarray]:
+        """Some fields of a record, each whole or the given span of it."""
         (record,) = self.read((range(position, position + 1),))
-        return record[name] if span is None else record[name][span.start : span.stop]
+        return [record[n] if s is None else record[n][s.start : s.stop] for n, s in spans.items()]
 
     @abstractmethod
     def write(self, coord: Coord, block: Block) -> None: ...

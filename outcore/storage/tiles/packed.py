@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -76,6 +76,8 @@ class PackedStore(TileStore):
         self, shard: shards.Shard, start: int, items: range, dtype: np.dtype
     ) -> np.ndarray:
         """Read the `items` of the vector that begins at byte `start`."""
+        if not items:
+            return np.empty(0, dtype)
         wanted = shift(range(items.start * dtype.itemsize, items.stop * dtype.itemsize), start)
         vector = buffers.empty((len(items),), dtype)  # SciPy would copy a view of a byte array.
         out = vector.view(np.uint8)
@@ -153,20 +155,21 @@ class RecordStore(PackedStore):
         return int(self.fields.likely_bytes[index(region)].sum())
 
     def read(self, region: Region, out: np.ndarray | None = None) -> list[Record]:
-        names = self.fields.dtypes
-        return [{name: self.read_field(at, name) for name in names} for at in region[0]]
+        spans = dict.fromkeys(self.fields.dtypes)
+        return [dict(zip(spans, self.read_fields(at, spans), strict=True)) for at in region[0]]
 
-    def read_field(self, position: int, name: str, span: range | None = None) -> np.ndarray:
-        dtypes, field = list(self.fields.dtypes.values()), list(self.fields.dtypes).index(name)
+    def read_fields(self, position: int, spans: Mapping[str, range | None]) -> list[np.ndarray]:
+        dtypes, vectors, start = self.fields.dtypes, {}, self._header_bytes
         with self._shard((position,)) as shard:
             if position not in self._lengths:  # Reading them costs a whole slab.
                 header = self._read_vector(shard, 0, range(len(dtypes)), _LENGTH)
                 if ((header < 0) | (header > self.fields.bounds[position])).any():
                     raise self._describe_nonsense((position,), "a length")
                 self._lengths[position] = header.tolist()
-            lengths = self._lengths[position]
-            before = sum(lengths[at] * dtypes[at].itemsize for at in range(field))
-            items = range(lengths[field])[
-                slice(None) if span is None else slice(span.start, span.stop)
-            ]
-            return self._read_vector(shard, self._header_bytes + before, items, dtypes[field])
+            for (name, dtype), length in zip(dtypes.items(), self._lengths[position], strict=True):
+                if name in spans:
+                    span = spans[name]
+                    items = range(length) if span is None else range(length)[span.start : span.stop]
+                    vectors[name] = self._read_vector(shard, start, items, dtype)
+                start += length * dtype.itemsize
+        return [vectors[name] for name in spans]

@@ -1,27 +1,30 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from outcore.graph.core.reads import list_streamed
 from outcore.graph.exchange.pieces import Exchange, choose_splitters
+from outcore.storage.tiles.layout import Fields
 
 
-class Records:
-    """Stands in for a reader. Each record is a vector."""
+def collect(exchange, records, most=None, order=slice(None)):
+    fields = Fields({"x": np.dtype(int)}, np.c_[list(map(len, records))])
+    stage = SimpleNamespace(size=len(records), layout=SimpleNamespace(fields=fields))
 
-    def record(self, records, position, field, span):
-        return records[position][span.start : span.stop]
-
-
-def collect(exchange, records, **options):
     def gather(bucket):
         out = np.full(exchange.sizes[bucket], -1)
-        for place, (items,) in exchange.collect(Records(), records, bucket, {"x": 1}, **options):
-            out[place] = items
+        reads = list_streamed(exchange.declare(stage, bucket, {"x": 1}, most=most, order=order))
+        for (place, _, _), read in zip(
+            exchange.list_pieces(bucket, most)[order], reads, strict=True
+        ):
+            out[place] = records[read.position][read.spans["x"]]
         return out
 
     return list(map(gather, range(len(exchange.sizes))))
 
 
-@pytest.mark.parametrize("options", [{}, {"most": 3, "backwards": True}])
+@pytest.mark.parametrize("options", [{}, {"most": 3, "order": slice(None, None, -1)}])
 @pytest.mark.parametrize("heavy", [0, 0.97, 1])
 def test_items_go_there_and_back_in_parts_that_skew_cannot_overfill(heavy, options):
     random = np.random.default_rng(0)

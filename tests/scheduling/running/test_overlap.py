@@ -6,6 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 
 import outcore as oc
 from cases import CASES, assert_right, stored
@@ -14,6 +15,7 @@ from outcore.scheduling.planning.overlap import Overlap
 from outcore.scheduling.running.gate import MemoryGate
 from outcore.storage.formats.flat import FlatFile
 from outcore.storage.tiles.dense import DenseStore
+from outcore.storage.tiles.packed import RecordStore
 from outcore.storage.tiles.sparse import SparseStore
 
 STREAMING = [
@@ -62,6 +64,24 @@ def test_a_slow_store_is_read_ahead_within_the_plan(name, slow_down, tmp_path):
     assert any(each.startswith("outcore-reader") for each in readers)
     assert dense(result.compute()).tobytes() == expected.tobytes()
     assert_right(case, arrays, expected)
+
+
+@pytest.mark.parametrize(("side", "given"), [(100, {}), (24, {"tolerance": 1e-10})])
+def test_a_factors_records_are_read_ahead_from_a_slow_store(side, given, tmp_path, monkeypatch):
+    def read_slowly(store, *arguments):
+        readers.append(threading.current_thread().name)
+        time.sleep(0.003)
+        return read_fields(store, *arguments)
+
+    line = sp.diags_array([-1, 2.1, -1], offsets=[-1, 0, 1], shape=(side, side))
+    matrix, rhs = sp.csr_array(sp.kronsum(line, line)), np.linspace(0, 1, side**2)
+    factor = oc.cho_factor(oc.asarray(matrix.toarray() if given else matrix), **given)
+    solution = oc.save(factor, tmp_path / "factor", max_tile=96).solve(rhs)
+    expected, readers, read_fields = solution.compute(threads=1), [], RecordStore.read_fields
+    monkeypatch.setattr(RecordStore, "read_fields", read_slowly)
+    assert solution.compute(threads=1).tobytes() == expected.tobytes()
+    assert sum(each.startswith("outcore-reader") for each in readers) > len(readers) / 3
+    np.testing.assert_allclose(matrix @ expected, rhs, atol=1e-6)
 
 
 def test_a_users_function_stays_on_its_tasks_thread(slow_down, tmp_path):

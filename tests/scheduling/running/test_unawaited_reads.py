@@ -5,7 +5,7 @@ import pytest
 
 import outcore as oc
 from outcore.base.regions import Grid, whole
-from outcore.graph.core.node import Node, Read, Stage, Work, node
+from outcore.graph.core.node import Node, Read, Stage, node
 from outcore.storage.tiles.layout import Layout
 from outcore.storage.tiles.memory import HeldTiles, SharedArray
 from strict_runs import shuffle_tasks
@@ -21,8 +21,8 @@ class Careless(Stage):
     def __post_init__(self):
         self.set_layout(Layout(Grid.regular(self.operand.shape[1:], [99]), self.operand.dtype))
 
-    def work(self, coord):
-        return Work(0, [Read(self.operand, (range(1), range(self.size)))])
+    def reads(self, coord):
+        return [Read(self.operand, (range(1), range(self.size)))]
 
     def working_bytes(self):
         return 2**16

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import outcore as oc
-from outcore.graph.core.node import Work, node
+from outcore.graph.core.node import node
 from outcore.graph.core.records import Field, RecordStage
 from outcore.storage.files.locate import locate
 from outcore.storage.tiles.memory import HeldTiles
@@ -19,9 +19,6 @@ class Counting(RecordStage):
 
     def __post_init__(self):
         self.set_fields({"odd": "int8", "values": "float64"}, [(3, n + 2) for n in LENGTHS])
-
-    def work(self, coord):
-        return Work(0, [])
 
     def working_bytes(self):
         return 0

@@ -12,6 +12,7 @@ from outcore.base.regions import Coord, Grid, Shape, volume, whole
 from outcore.graph.core.footprint import footprint
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import Bound, Reads
 from outcore.graph.linalg import triangles
 from outcore.graph.linalg.cholesky.checks import (
     Checks,
@@ -55,10 +56,13 @@ class BatchedCholesky(Stage):
         many = math.prod(shape[:-2]) >= _COMPILED_FROM
         self.compiled = many and shape[-1] <= small_cholesky.LARGEST
 
-    def work(self, coord: Coord) -> Work:
+    def reads(self, coord: Coord) -> Reads:
         region = self.layout.grid.region(coord)
-        flops = volume(region) * self.shape[-1] / 3 * (4 if self.dtype.kind == "c" else 1)
-        return Work(flops, [Read(self.a, region)], max(1, 200 / self.shape[-1]))
+        return Read(self.a, region), Bound(self.a, region, 0)  # A failed matrix is read again.
+
+    def work(self, coord: Coord) -> Work:
+        flops = volume(self.layout.grid.region(coord)) * self.shape[-1] / 3
+        return Work(flops * (4 if self.dtype.kind == "c" else 1), max(1, 200 / self.shape[-1]))
 
     def working_bytes(self) -> int:
         tile = whole(self.layout.grid.tile)
@@ -68,7 +72,7 @@ class BatchedCholesky(Stage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region = self.layout.grid.region(coord)
-        a = reader.read(self.a, region) if self.compiled else reader.read_into(self.a, region, out)
+        a = next(reader) if self.compiled else reader.fill(out)
         self._check_triangles(a)
         pivots = self._factor_compiled(a, out) if self.compiled else self._factor_each(a)
         if self.strict and pivots.any():

@@ -17,11 +17,12 @@ from outcore.base.dtypes import real_of
 from outcore.base.errors import IntegrityError, UnsupportedError
 from outcore.base.regions import Coord, Grid
 from outcore.graph.array.views import dense
+from outcore.graph.core.footprint import count_slab_bytes
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Leaf, Node, Stage, Work, node
+from outcore.graph.core.node import Leaf, Node, Stage, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.records import count_slab_bytes, declare_read
+from outcore.graph.core.reads import FieldRead, Reads, bound_records
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
@@ -139,16 +140,14 @@ class LogDetSum(Stage):
     def __post_init__(self) -> None:
         self.set_layout(Layout(Grid.regular((), ()), real_of(self.factor.dtype)))
 
-    def work(self, coord: Coord) -> Work:
-        size = 8 * len(self.positions)
-        return Work(0, [declare_read(self.factor, range(self.factor.size), size)])
+    def reads(self, coord: Coord) -> Reads:
+        terms = (FieldRead(self.factor, at, {"logdet": range(1)}) for at in self.positions)
+        return [bound_records(self.factor, range(self.factor.size), 8 * len(self.positions), terms)]
 
     def working_bytes(self) -> int:
         return count_slab_bytes(self.factor) + 256 * len(self.positions)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         with blame_store(self.factor):
-            out[...] = np.sum(
-                [reader.record(self.factor, at, "logdet")[0] for at in self.positions]
-            )
+            out[...] = np.sum([term[0] for (term,) in reader])
         return out

@@ -15,9 +15,10 @@ from outcore.base.regions import Grid, ceil_div
 from outcore.graph.array.views import unit_axes
 from outcore.graph.core.leaves import constant
 from outcore.graph.core.lowering import Planner, TaskTooLargeError
-from outcore.graph.core.node import Node, Read
+from outcore.graph.core.node import Node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.records import RecordStage, get_fields
+from outcore.graph.core.reads import Bound
+from outcore.graph.core.records import RecordStage
 from outcore.graph.exchange.pieces import Exchange
 from outcore.graph.exchange.rows import ROW_BYTES, PartitionedRows, RestoredRows, locate_strip
 
@@ -43,17 +44,14 @@ class Batches:
     def widths(self) -> np.ndarray:
         return np.diff(self.grid.edges(1))
 
-    def declare(self, chunks: Node, batch: int, group: int) -> list[Read]:
-        """Declare what `collect` reads."""
-        row_bytes = int(self.widths[batch]) * get_fields(chunks).dtypes["values"].itemsize
-        own = locate_strip(batch, self.grid.counts[0])
-        return self.exchange.declare(chunks, group, row_bytes, own)
-
-    def collect(self, reader: Reader, chunks: Node, batch: int, group: int) -> np.ndarray:
-        """Return a group's rows of one batch, in the user's order."""
+    def declare(self, chunks: Node, batch: int, group: int) -> list[Bound]:
+        """Declare the reads of a group's rows of one batch."""
         widths, own = {"values": int(self.widths[batch])}, locate_strip(batch, self.grid.counts[0])
-        pieces = self.exchange.collect(reader, chunks, group, widths, own)
-        return np.concatenate([values for _, (values,) in pieces])
+        return self.exchange.declare(chunks, group, widths, own)
+
+    def collect(self, reader: Reader, group: int) -> np.ndarray:
+        """Take those rows, in the user's order."""
+        return np.concatenate([next(reader)[0] for _ in self.exchange.list_pieces(group)])
 
 
 def _plan_batches(

@@ -11,7 +11,7 @@ from outcore.base.pattern import Pattern
 from outcore.base.regions import Coord, Grid, ceil_div, volume
 from outcore.graph.core.footprint import tile_footprint
 from outcore.graph.core.lowering import Arrays, Planner
-from outcore.graph.core.node import Node, Read, Work, node
+from outcore.graph.core.node import Node, Read, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import Field, RecordStage
 from outcore.graph.linalg.triangles import SUMMARY_LENGTH, judge_summaries, summarize_triangles
@@ -69,15 +69,15 @@ class Occupancy(RecordStage):
         self.lengths = np.add(bounds, SUMMARY_LENGTH)
         self.set_fields({"numbers": np.float64}, self.lengths)
 
-    def work(self, coord: Coord) -> Work:
-        return Work(0, [Read(self.operand, self._regions[coord[0]])])
+    def reads(self, coord: Coord) -> list[Read]:
+        return [Read(self.operand, self._regions[coord[0]])]
 
     def working_bytes(self) -> int:
         return tile_footprint(self.operand, 6)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         rows, columns = region = self._regions[coord[0]]
-        entries, (height, width) = reader.read(self.operand, region).tocoo(), self.blocks.tile
+        entries, (height, width) = next(reader).tocoo(), self.blocks.tile
         blocks = (entries.row.astype(np.int64) + rows.start) // height * self.blocks.counts[1]
         blocks = np.unique(blocks + (entries.col.astype(np.int64) + columns.start) // width)
         return {"numbers": np.concatenate([summarize_triangles(entries, region), blocks + 1])}

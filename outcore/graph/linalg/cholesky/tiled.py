@@ -4,9 +4,7 @@
     L[j, j] = chol(C)                             (on the diagonal)
     L[i, j] = C L[j, j]⁻ᴴ                         (below it)
 
-A long update would keep other workers waiting, so `cuts` can divide it into a chain of tasks. Each
-task but the last stores a *partial*, which is C with some of the columns subtracted. Most of the
-update can then run early, and only its last step lies on the critical path.
+A long update is cut into a chain of partials, each of which is C with some columns subtracted.
 """
 
 from __future__ import annotations
@@ -24,11 +22,12 @@ import numpy as np
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Coord, Grid, Region, split, whole
 from outcore.graph.array.views import undo_dense
+from outcore.graph.core.chain import Link, make_chain
 from outcore.graph.core.footprint import footprint
 from outcore.graph.core.lowering import SLAB_EDGE, matrix_slab
 from outcore.graph.core.node import Node, Read, Stage, Waits, Work, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.stream import cut_into_slabs
+from outcore.graph.core.reads import Bound, Reads, Slabs
 from outcore.graph.linalg import triangles
 from outcore.graph.linalg.cholesky.batched import not_positive_definite
 from outcore.graph.linalg.cholesky.checks import Checks, find_bad_pivot, find_floors
@@ -40,7 +39,7 @@ from outcore.storage.tiles.layout import Layout
 
 
 @dataclass(eq=False, frozen=True)
-class Factorization:
+class TiledFactorization:
     """What the stages of one factorization share."""
 
     a: Node
@@ -65,6 +64,12 @@ class Factorization:
         return self.pattern.counts.nnz == count * (count + 1) // 2
 
     @cached_property
+    def chains(self) -> list[list[Link]]:
+        """For each tile column, the links that subtract the tile columns to its left."""
+        ends = (itertools.pairwise([0, *cuts, j]) for j, cuts in enumerate(self.cuts))
+        return [make_chain(itertools.starmap(range, each)) for each in ends]
+
+    @cached_property
     def partials(self) -> list[CholeskyTiles]:
         return [CholeskyTiles(self, level) for level in range(max(map(len, self.cuts)))]
 
@@ -77,7 +82,7 @@ class Factorization:
 class CholeskyTiles(Stage):
     """The tiles of the factor or, given a `level`, the partial of that number for each tile."""
 
-    shared: Factorization
+    shared: TiledFactorization
     level: int | None
     op_name = "cholesky"
 
@@ -106,9 +111,8 @@ class CholeskyTiles(Stage):
 
     def _link(self, j: int) -> tuple[Node, range]:
         """What a tile in column `j` starts from, and the tile columns that it subtracts."""
-        ends = [0, *self.shared.cuts[j], j]
-        at = len(ends) - 2 if self.level is None else self.level
-        return self.shared.partials[at - 1] if at else self.shared.a, range(ends[at], ends[at + 1])
+        terms, start = self.shared.chains[j][-1 if self.level is None else self.level]
+        return self.shared.a if start is None else self.shared.partials[start], terms
 
     def _spans(self, i: int, j: int) -> list[range]:
         """The columns, in elements, where both L[i] and L[j] have tiles to subtract."""
@@ -119,61 +123,43 @@ class CholeskyTiles(Stage):
         common = sorted(set(pattern.row(i, columns)).intersection(pattern.row(j, columns)))
         return [range(k * edge, (k + 1) * edge) for k in common]
 
-    def _update_reads(self, coord: Coord) -> list[list[Read]]:
-        """For each span of columns to subtract, the reads of L[i] and, off the diagonal, L[j]."""
-        *batch, rows, columns = self.shared.grid.region(coord)
-        sides, factor = dict.fromkeys([rows, columns]), self.shared.factor
-        return [
-            [Read(factor, (*batch, s, span)) for s in sides] for span in self._spans(*coord[-2:])
-        ]
+    def reads(self, coord: Coord) -> Reads:
+        shared, region, (i, j) = self.shared, self.shared.grid.region(coord), coord[-2:]
+        (*batch, rows, columns), start, factor = region, self._link(j)[0], shared.factor
+        sides = dict.fromkeys([rows, columns])
 
-    def _list_squares(self, region: Region) -> list[Read]:
-        """The reads that give a diagonal tile the diagonal of A, if it starts from a partial."""
-        *batch, rows, columns = region
-        a, j = self.shared.a, rows.start // self.shared.grid.tile[-1]
-        if rows != columns or self.level is not None or self._link(j)[0] is a:
-            return []
-        edge = min(self.shared.depth, max(64, min(a.grain[-2:])))
-        return [Read(a, (*batch, span, span)) for span in split(rows, edge) if self.shared.strict]
+        def list_sides(span: range) -> list[Read]:
+            return [Read(factor, (*batch, side, span)) for side in sides]
 
-    def _list_check_reads(self, coord: Coord) -> list[Read]:
-        """What the checks of a diagonal tile read."""
-        region, scan, search = self.shared.grid.region(coord), self.shared.scan, self.shared.search
-        if coord[-1] == 0 and scan:
-            return [Read(scan, whole(scan.shape), 0)]
-        if coord[-1] == 0 and search:
-            return [Read(search.matrix, (*region[:-2], *whole(self.shape[-2:])), 0)]
-        return self._list_squares(region)
+        def list_lower(span: range) -> list[Read]:
+            share = 0.5 + min(0.5, SLAB_EDGE / len(columns) / 2)
+            return [Read(factor, (*batch, range(span.start, columns.stop), span), share)]
 
-    def _solve_reads(self, region: Region) -> list[Read]:
-        """The slabs of L[j, j], each from the diagonal down."""
-        *batch, rows, columns = region
-        spans = split(columns, self.shared.depth) if self.level is None and rows != columns else []
-        return [Read(self.shared.factor, (*batch, range(s.start, columns.stop), s)) for s in spans]
+        yield Read(start, region)
+        yield from (Slabs(list_sides, span, shared.depth) for span in self._spans(i, j))
+        if i == 0 and shared.scan:
+            yield Bound(shared.scan, whole(shared.scan.shape), 0)
+        elif i == 0 and shared.search:
+            yield Bound(shared.search.matrix, (*batch, *whole(self.shape[-2:])), 0)
+        elif self.level is None and i != j:
+            yield Slabs(list_lower, columns, shared.depth)
+        elif self.level is None and start is not shared.a and shared.strict:
+            # The pivots are checked against the diagonal of A, which a partial no longer has.
+            edge = min(shared.depth, max(64, min(shared.a.grain[-2:])))
+            yield from (Read(shared.a, (*batch, span, span)) for span in split(rows, edge))
 
     def work(self, coord: Coord) -> Work:
-        *batch, rows, columns = region = self.shared.grid.region(coord)
-        diagonal, updates = rows == columns, self._update_reads(coord)
-        reads = [Read(self._link(coord[-1])[0], region), *itertools.chain(*updates)]
-        reads += self._list_check_reads(coord) if diagonal else []
-        flops = (
-            len(rows)
-            * len(columns)
-            * sum(len(each[0].region[-1]) for each in updates)
-            * (1 if diagonal else 2)
-        )
+        (*_, rows, columns), (i, j) = self.shared.grid.region(coord), coord[-2:]
+        flops = len(rows) * len(columns) * sum(map(len, self._spans(i, j))) * (1 if i == j else 2)
         if self.level is None:
-            flops += len(rows) * len(columns) ** 2 // (3 if diagonal else 1)
-            if not diagonal:
-                share = 0.5 + min(0.5, SLAB_EDGE / len(columns) / 2)
-                reads.append(Read(self.shared.factor, (*batch, columns, columns), share))
-        return Work(flops * (4 if self.dtype.kind == "c" else 1), reads)
+            flops += len(rows) * len(columns) ** 2 // (3 if i == j else 1)
+        return Work(flops * (4 if self.dtype.kind == "c" else 1))
 
     def waits_for(self, coord: Coord) -> Waits:
         # Each tile of the factor waits for the one to its left. So waiting for the last tile that
         # is read in a row is enough to wait for all of them.
         *batch, i, j = coord
-        start, columns = self._link(j)
+        columns = self._link(j)[1]
         pattern, earlier = self.shared.pattern, range(columns.stop)
         if self.shared.is_full:
             tiles = [(row, columns.stop - 1) for row in {i, j}] if columns.stop else []
@@ -181,12 +167,7 @@ class CholeskyTiles(Stage):
             tiles = [(row, k) for row in {i, j} for k in pattern.row(row, earlier)[-1:]]
         if self.level is None and i != j:
             tiles = [*(tile for tile in tiles if tile[0] == i), (j, j)]
-        waits = [(self.shared.factor, (*batch, *tile)) for tile in tiles]
-        checked = self._list_check_reads(coord) if i == j else []
-        if start is self.shared.a:
-            return Waits([Read(start, self.shared.grid.region(coord)), *checked], waits)
-        assert isinstance(start, Stage)
-        return Waits(checked, [*waits, (start, coord)])
+        return Waits(self.shared.factor, [(*batch, *tile) for tile in tiles])
 
     def working_bytes(self) -> int:
         tile = self.shared.grid.tile
@@ -201,22 +182,18 @@ class CholeskyTiles(Stage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region, (*batch, i, j) = self.shared.grid.region(coord), coord
-        updates, tile = self._update_reads(coord), out[(0,) * len(batch)]
-        reads = [r for each in updates for r in cut_into_slabs(each, (-1, -1), self.shared.depth)]
-        solves = self._solve_reads(region)
-        reader.read_into(self._link(j)[0], region, out)
+        tile, first = reader.fill(out)[(0,) * len(batch)], region[-1].start
         if i == j and self._link(j)[0] is self.shared.a:
             self._check_triangles(reader, region, tile)
-        diagonal = self._read_diagonal(reader, region, tile) if i == j else tile[0]
-        slabs = map(itemgetter((0,) * len(batch)), reader.stream([*reads, *solves]))
-        for _ in range(len(reads) if i == j else len(reads) // 2):
-            _subtract(tile, next(slabs), None if i == j else next(slabs))
-        if self.level is not None:
-            return out
-        if i != j:
-            for read in solves:
-                _divide(tile, read.region[-1].start - region[-1].start, next(slabs))
-        else:
+        slabs, diagonal = map(itemgetter((0,) * len(batch)), reader), tile.diagonal().copy()
+        for *_, span in reader.regions():
+            if span.start < first:
+                _subtract(tile, next(slabs), None if i == j else next(slabs))
+            elif i != j:
+                _divide(tile, span.start - first, next(slabs))
+            else:
+                diagonal[span.start - first : span.stop - first] = next(slabs).diagonal()
+        if i == j and self.level is None:
             self._factor_diagonal(tile, diagonal, tuple(batch), region[-1])
         return out
 
@@ -231,11 +208,6 @@ class CholeskyTiles(Stage):
         elif not rows.start and not search and not undo_dense(self.shared.a).sparse:
             triangles.refuse_upper_only(tile)
         triangles.warn_if_asymmetric(tile)
-
-    def _read_diagonal(self, reader: Reader, region: Region, tile: np.ndarray) -> np.ndarray:
-        squares = [read[:2] for read in self._list_squares(region)]
-        parts = [reader.read(*square).diagonal(0, -2, -1).flatten() for square in squares]
-        return np.concatenate(parts or [tile.diagonal()])
 
     def _factor_diagonal(
         self, tile: np.ndarray, diagonal: np.ndarray, batch: Coord, rows: range

@@ -18,7 +18,7 @@ from outcore.graph.core.materialize import fused_behind, store_if_cheaper
 from outcore.graph.core.node import Node, Stage
 from outcore.graph.linalg.cholesky.checks import Checks
 from outcore.graph.linalg.cholesky.symbolic import fine_pattern
-from outcore.graph.linalg.cholesky.tiled import CholeskyTiles, Factorization
+from outcore.graph.linalg.cholesky.tiled import CholeskyTiles, TiledFactorization
 from outcore.graph.linalg.triangle_scan import TriangleScan, scan_triangles
 from outcore.storage.tiles.dense import slab_shape
 from outcore.storage.tiles.layout import Layout
@@ -39,7 +39,7 @@ def tiled_cholesky(planner: Planner, a: Node, strict: bool, checks: Checks) -> C
     )
     ranked = sorted(tilings, key=lambda tiling: tiling[0])
 
-    def factorization(operand: Node, pattern: Pattern, cuts: list[list[int]]) -> Factorization:
+    def factorization(operand: Node, pattern: Pattern, cuts: list[list[int]]) -> TiledFactorization:
         edge = pattern.grid.tile[0]
         depth = SLAB_EDGE // 2 if zeros is not None and edge <= 512 else SLAB_EDGE
         # A store's slabs divide its tiles, and a read that cut through them would fetch more.
@@ -48,7 +48,7 @@ def tiled_cholesky(planner: Planner, a: Node, strict: bool, checks: Checks) -> C
             if edge < size
             else min(edge, depth)
         )
-        return Factorization(operand, pattern, depth, cuts, strict, checks)
+        return TiledFactorization(operand, pattern, depth, cuts, strict, checks)
 
     def fits(operand: Node, edge: int) -> bool:
         one_tile = Pattern.filled(Grid.regular((size, size), (edge, edge)), _corner(size, edge))
@@ -77,7 +77,7 @@ def tiled_cholesky(planner: Planner, a: Node, strict: bool, checks: Checks) -> C
     return (_group_tiles(planner, shared) if is_narrow_band else shared).factor
 
 
-def _add_scan(planner: Planner, shared: Factorization, a: Node) -> Factorization:
+def _add_scan(planner: Planner, shared: TiledFactorization, a: Node) -> TiledFactorization:
     """Add what looks beyond the diagonal tiles of `a`, where the checks call for that."""
     checks = shared.checks
     if checks.form and checks.extent != "nothing":
@@ -96,7 +96,7 @@ def _add_scan(planner: Planner, shared: Factorization, a: Node) -> Factorization
     return searching if searching.factor.peak <= planner.memory else shared
 
 
-def _group_tiles(planner: Planner, shared: Factorization) -> Factorization:
+def _group_tiles(planner: Planner, shared: TiledFactorization) -> TiledFactorization:
     """A narrow band is one chain of small tiles, which a task for each would only slow down."""
     factor, edge = shared.factor, shared.grid.tile[-1]
     quick = cost.tiles_per_task(cost.seconds(edge**3, 0, factor.tile_bytes))

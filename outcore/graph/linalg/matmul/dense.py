@@ -2,26 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import scipy.sparse as sp
 
 from outcore.base.dtypes import widen
 from outcore.base.pattern import Pattern
-from outcore.base.regions import (
-    Coord,
-    Grid,
-    Region,
-    Shape,
-    count_pieces,
-    extent,
-    index,
-    split,
-    volume,
-    whole,
-)
+from outcore.base.regions import Grid, Region, count_pieces, extent, index, split, volume, whole
 from outcore.graph.array.views import unbroadcast
 from outcore.graph.core import cost
 from outcore.graph.core.fold import Fold
@@ -29,10 +18,9 @@ from outcore.graph.core.footprint import heaviest_region, split_footprint
 from outcore.graph.core.lowering import SLAB_EDGE, matrix_slab
 from outcore.graph.core.node import Leaf, Node, Read, Work, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.traffic import count_refetches
+from outcore.graph.core.reads import Bound, Pieces, Reads, Slabs
 from outcore.graph.linalg.matmul.rule import ProductRule, Symmetry, unwrap
 from outcore.graph.linalg.matmul.terms import (
-    Terms,
     estimate_density,
     inner_runs,
     inner_spans,
@@ -43,8 +31,8 @@ from outcore.kernels.sparse import products as sparse_products
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
-# A task lists the reads of this many slabs at a time, as a list of all could outgrow the budget.
-_LISTED_SLABS = 64
+# The columns of a block of `b`, and the rows of blocks of `a`. None is the transpose of that block.
+Term = tuple[range, list[range | None]]
 
 
 @node
@@ -62,7 +50,6 @@ class ProductTiles(Fold):
     step: int
     symmetry: Symmetry | None
     kernel: str
-    planes = 1
 
     def __post_init__(self) -> None:
         a, b, self.name = self.a, self.b, self.rule.name
@@ -70,7 +57,7 @@ class ProductTiles(Fold):
             assert unwrap(a)[0] is unwrap(b)[0], "a diagonal tile reads b alone"
             assert self.grid.tile[-2] == self.grid.tile[-1], "the diagonal must not cut tiles"
         self.state_dtype = widen(a.dtype)
-        self._passes: dict[tuple[int, Shape], float] = {}  # Tiles of one shape read alike.
+        self._boxes = (*a.shape[:-1], self.step), (*b.shape[:-2], self.step, b.shape[-1])
         self.compiled = self.estimated = self.rule.measured or a.sparse or b.sparse
         self._a_zeros = a.pattern if self.rule.ignores_zero_tiles(a, "a") else None
         self._b_zeros = b.pattern if self.rule.ignores_zero_tiles(b, "b") else None
@@ -106,38 +93,73 @@ class ProductTiles(Fold):
         return self.symmetry is not None and region[-2] == region[-1]
 
     def spans(self, region: Region) -> Sequence[range]:
-        return inner_spans(self._a_zeros, self._b_zeros, region, self.a.shape[-1])
+        return inner_spans(self._a_zeros, self._b_zeros, region, self.enclose(region))
 
-    def work(self, coord: Coord) -> Work:
-        if self.a.sparse or self.b.sparse:
-            return super().work(coord)
-        region = self.grid.region(coord)
-        runs = inner_runs(self._a_zeros, self._b_zeros, region, self.a.shape[-1])
-        return self.work_over(region, runs)
+    def enclose(self, region: Region) -> range:
+        return range(self.a.shape[-1])
 
-    def _list_terms(self, region: Region, inner: range) -> list[Terms]:
-        """List what a tile reads for `inner`, which is a whole span or one slab of it."""
-        all_rows, is_diagonal = (
+    def _list_runs(self, region: Region, span: range) -> list[range]:
+        """List the parts of `span` that the planner costs. A triangle has far more spans."""
+        list_parts = inner_spans if self.a.sparse or self.b.sparse else inner_runs
+        return list_parts(self._a_zeros, self._b_zeros, region, span)
+
+    def _list_slabs(self, region: Region, span: range) -> Iterator[range]:
+        spans = inner_spans(self._a_zeros, self._b_zeros, region, span)
+        return (inner for each in spans for inner in split(each, self.step))
+
+    def _list_terms(self, region: Region, inner: range) -> Iterator[Term]:
+        """Yield each block of `b` in `inner`, with the blocks of `a` that it meets."""
+        lefts, is_diagonal = (
             list_occupied_rows(self.a, region[-2], inner),
             self._is_diagonal(region),
         )
-        terms = []
         for columns in list_occupied_rows(self.b, region[-1], inner, transposed=True):
-            lefts = [
-                None
-                if is_diagonal and rows == columns
-                else Read(self.a, self._locate_left(region, rows, inner))
-                for rows in all_rows
-                if not is_diagonal or rows.stop > columns.start
-            ]
-            terms.append(Terms(Read(self.b, self._locate_right(region, inner, columns)), lefts))
-        return terms
+            lower = (None if r == columns else r for r in lefts if r.stop > columns.start)
+            yield columns, [*(lower if is_diagonal else lefts)]
+
+    def _list_reads(self, region: Region, inner: range) -> Iterator[Read | Pieces]:
+        """Yield what a tile reads for `inner`, which is a whole run or one slab of it."""
+        for columns, lefts in self._list_terms(region, inner):
+            yield self._declare(self.b, self._locate_right(region, inner, columns), -2)
+            for rows in filter(None, lefts):
+                yield self._declare(self.a, self._locate_left(region, rows, inner), -1)
+
+    def _declare(self, operand: Node, part: Region, axis: int) -> Read | Pieces:
+        if not operand.sparse:
+            return Pieces(operand, part, self._boxes[axis == -2])
+        # Stored rows are read whole, for each slab that cuts across them.
+        slabs = count_pieces(part[axis], self.step)
+        return Read(operand, part, slabs if operand.grain[axis] > 1 else 1)
+
+    def _find_partner_of_zeros(self, region: Region, inner: range) -> Read | None:
+        """If one dense slab is known to be zero, return the other, which counts unless finite."""
+        if self.a.sparse or self.b.sparse or not (self.a.pattern or self.b.pattern):
+            return None
+        reads = [Read(*read[:2]) for read in self._list_reads(region, inner)]
+        for (operand, part, _), partner in zip(reads[::-1], reads, strict=True):
+            if operand.pattern is not None and operand.pattern.misses(part):
+                return partner
+        return None
+
+    def span_reads(self, region: Region, span: range) -> Reads:
+        def list_reads(inner: range) -> Iterable[Read | Pieces | Bound]:
+            reads = self._list_reads(region, inner)
+            if (partner := self._find_partner_of_zeros(region, inner)) is None:
+                return reads
+            return [partner._replace(times=0), *(Bound(*read[:2]) for read in reads)]
+
+        if not (self._a_zeros or self._b_zeros):
+            return [Slabs(list_reads, span, self.step)]
+        cut = partial(self._list_slabs, region)
+        return [Slabs(list_reads, run, cut) for run in self._list_runs(region, span)]
 
     def span_work(self, region: Region, span: range) -> Work:
-        left, right = (
-            self._locate_left(region, region[-2], span),
-            self._locate_right(region, span, region[-1]),
-        )
+        works = [self._estimate_run(region, run) for run in self._list_runs(region, span)]
+        return Work(sum(work.flops for work in works), works[0].slowness if works else 1)
+
+    def _estimate_run(self, region: Region, span: range) -> Work:
+        left = self._locate_left(region, region[-2], span)
+        right = self._locate_right(region, span, region[-1])
         flops = 2.0 * volume(region) * len(span) * (4 if self.dtype.kind == "c" else 1)
         density = estimate_density(self.a, left) * estimate_density(self.b, right)
         slowness: float = (1, 2, cost.SPARSE_TERM)[self.a.sparse + self.b.sparse]
@@ -146,25 +168,7 @@ class ProductTiles(Fold):
             slowness = max(slowness, cost.SPARSE_TERM / vectors)
         if self.dtype.kind in "fc":  # The kernel turns to BLAS where that is quicker.
             slowness = min(slowness, 1.25 / density)
-        reads = [
-            read._replace(times=self._count_passes(*read[:2], -2 if read is terms.right else -1))
-            for terms in self._list_terms(region, span)
-            for read in terms.reads
-        ]
-        return Work(flops * density / (2 if self._is_diagonal(region) else 1), reads, slowness)
-
-    def _count_passes(self, operand: Node, part: Region, axis: int) -> float:
-        """Return the factor by which reading `part` slab by slab raises what is fetched."""
-        slabs = count_pieces(part[axis], self.step)
-        if operand.sparse:  # Stored rows are read whole, for each slab that cuts across them.
-            return slabs if operand.grain[axis] > 1 else 1
-        if slabs < 2:
-            return 1
-        if (key := (axis, extent(part))) not in self._passes:
-            box = [*operand.shape]
-            box[axis] = self.step
-            self._passes[key] = count_refetches(operand, part, tuple(box))
-        return self._passes[key]
+        return Work(flops * density / (2 if self._is_diagonal(region) else 1), slowness)
 
     def _list_largest_slabs(self) -> list[tuple[Node, Region]]:
         # No slab reaches across two tiles of a sparse operand.
@@ -202,14 +206,8 @@ class ProductTiles(Fold):
             held += self.state_bytes + sum(blocks)
         return held + (blocks[0] if self.symmetry == "hermitian" else 0)
 
-    def start(self, shape: Shape, out: np.ndarray | None) -> np.ndarray:
-        if out is None or out.dtype != self.state_dtype:
-            return np.zeros((1, *shape), self.state_dtype)
-        out[...] = 0
-        return out[None]
-
     def state_over(
-        self, region: Region, spans: Sequence[range], reader: Reader, out: np.ndarray | None
+        self, region: Region, span: range, reader: Reader, out: np.ndarray | None
     ) -> np.ndarray:
         # The kernel for sparse times dense can overwrite rows, which saves zeroing them first.
         is_unset = np.zeros(len(region[-2]), bool)
@@ -217,62 +215,31 @@ class ProductTiles(Fold):
             state, is_unset = out[None], ~is_unset
         else:
             state = self.start(extent(region), out)
-        for terms, blocks in self._stream_terms(region, spans, reader):
-            self._add_terms(state, region, terms, blocks, is_unset)
+        for inner in self._list_slabs(region, span):
+            if self._find_partner_of_zeros(region, inner) is None:
+                blocks = reader
+            elif np.isfinite(next(reader)).all():
+                continue
+            else:
+                blocks = reader.stream(Read(*read[:2]) for read in self._list_reads(region, inner))
+            for term in self._list_terms(region, inner):
+                self._add_term(state, region, term, blocks, is_unset)
         state[..., is_unset, :] = 0
         return state
 
-    def _stream_terms(
-        self, region: Region, spans: Sequence[range], reader: Reader
-    ) -> Iterator[tuple[Terms, Iterator[Block]]]:
-        """Yield a tile's terms in order, each with the stream whose next blocks are its own."""
-        slabs = (inner for span in spans for inner in split(span, self.step))
-        while some := list(islice(slabs, _LISTED_SLABS)):
-            listed = [
-                (terms, self._find_partner_of_zeros(terms))
-                for inner in some
-                for terms in self._list_terms(region, inner)
-            ]
-            blocks = reader.stream(
-                read
-                for terms, partner in listed
-                for read in ([partner] if partner else terms.reads)
-            )
-            for terms, partner in listed:
-                if partner is None:
-                    yield terms, blocks
-                elif not np.isfinite(next(blocks)).all():
-                    yield terms, reader.stream(terms.reads)
-
-    def _find_partner_of_zeros(self, terms: Terms) -> Read | None:
-        """If one dense slab is known to be zero, return the other, which counts unless finite."""
-        if self.a.sparse or self.b.sparse:
-            return None
-        left, right = terms.lefts[0] or terms.right, terms.right
-        for (operand, part, _), partner in ((left, right), (right, left)):
-            if operand.pattern is not None and operand.pattern.misses(part):
-                return partner
-        return None
-
-    def _add_terms(
-        self,
-        state: np.ndarray,
-        region: Region,
-        terms: Terms,
-        blocks: Iterator[Block],
-        is_unset: np.ndarray,
+    def _add_term(
+        self, state: np.ndarray, region: Region, term: Term, reader: Reader, is_unset: np.ndarray
     ) -> None:
-        right, columns = next(blocks).astype(self.state_dtype, copy=False), terms.right.region[-1]
-        for read in terms.lefts:
-            rows = read.region[-2] if read else columns
-            if read:
-                left = next(blocks).astype(self.state_dtype, copy=False)
+        (columns, lefts), right = term, next(reader).astype(self.state_dtype, copy=False)
+        for rows in lefts:
+            if rows:
+                left = next(reader).astype(self.state_dtype, copy=False)
             else:
                 left = right.T if self.b.sparse else right.mT
                 left = left.conj() if self.symmetry == "hermitian" else left
-            unset = is_unset[index((rows,), region[-2:-1])]
-            target = state[:, *index((*region[:-2], rows, columns), region)]
-            self._add(target, left, right, lower=not read, overwrite=bool(unset[0]))
+            unset = is_unset[index((rows or columns,), region[-2:-1])]
+            target = state[:, *index((*region[:-2], rows or columns, columns), region)]
+            self._add(target, left, right, lower=not rows, overwrite=bool(unset[0]))
             unset[...] = False
             del left  # Otherwise two slabs would be held while the next is read.
 
@@ -299,11 +266,7 @@ class ProductTiles(Fold):
         else:
             dense_products.add_product(total, a, b, self.symmetry if lower else None)
 
-    def merge(self, state: np.ndarray, other: np.ndarray) -> None:
-        state += other
-
     def finish(self, state: np.ndarray, region: Region, out: np.ndarray) -> None:
-        if not np.may_share_memory(state, out):
-            out[...] = state[0]
+        super().finish(state, region, out)
         if self._is_diagonal(region):
             dense_products.mirror_lower(out, self.symmetry == "hermitian")

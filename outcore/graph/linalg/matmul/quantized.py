@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from outcore.base import buffers
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.regions import Grid, Region, Shape, band, ceil_div, index, round_up, split, whole
 from outcore.graph.array.grouped import RANGE_BYTES, find_groups
@@ -21,7 +20,6 @@ from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import choose_streaming_stage, fused_behind
 from outcore.graph.core.node import Fused, Leaf, Node, Read, Work, node
-from outcore.graph.core.pieces import stream_lazily
 from outcore.graph.core.reader import Reader
 from outcore.kernels.dense import products as dense_products
 from outcore.kernels.quantized import products as kernels
@@ -150,38 +148,27 @@ class _Tiles(Fold):
     b: Node
     tile: Shape
     box: Shape  # `b` is read in pieces of this shape.
-    name, compiled, planes = "quantized_matmul", True, 1
+    name, compiled = "quantized_matmul", True
 
     def _lay_out(self, dtype: np.dtype) -> None:
         self.set_layout(Layout(Grid.regular((self.a.shape[0], self.b.shape[1]), self.tile), dtype))
         self.step = self.box[0]
 
-    def spans(self, region: Region) -> Sequence[range]:
-        return [range(self.a.shape[1])]
-
-    def _list_reads(self, region: Region, span: range) -> Iterator[Read]:
-        raise NotImplementedError
+    def enclose(self, region: Region) -> range:
+        return range(self.a.shape[1])
 
     def span_work(self, region: Region, span: range) -> Work:
         # Widening a code takes as long as a few rows of products.
         flops = 2 * (len(region[0]) + 2) * len(region[1]) * len(span)
-        return Work(flops, list(self._list_reads(region, span)))
+        return Work(flops)
 
     def start(self, shape: Shape, out: np.ndarray | None) -> np.ndarray:
-        state = buffers.empty((1, *shape), self.state_dtype)
-        state[...] = 0
-        return state
-
-    def merge(self, state: np.ndarray, other: np.ndarray) -> None:
-        state += other
-
-    def finish(self, state: np.ndarray, region: Region, out: np.ndarray) -> None:
-        out[...] = state[0]
+        return super().start(shape, None)  # The kernels need a contiguous state.
 
     def _measure_reads(self) -> int:
         """Return the bytes of the blocks that one step holds."""
-        reads = self._list_reads(whole((self.tile[0], self.box[1])), range(self.step))
-        return joint_footprint(*(read[:2] for read in reads))
+        reads = self.span_reads(whole((self.tile[0], self.box[1])), range(self.step))
+        return joint_footprint(*(read[:2] for read in reads if isinstance(read, Read)))
 
 
 @node
@@ -196,7 +183,7 @@ class CodeTiles(_Tiles):
     def __post_init__(self) -> None:
         self._lay_out(QINT32)
 
-    def _list_reads(self, region: Region, span: range) -> Iterator[Read]:
+    def span_reads(self, region: Region, span: range) -> Iterator[Read]:
         for zeros in self.a_zeros, self.b_zeros:
             yield Read(zeros, unbroadcast(region, zeros.shape))
         for part in split(span, self.step):
@@ -209,10 +196,9 @@ class CodeTiles(_Tiles):
         return 2 * self.state_bytes + packed + self._measure_reads()
 
     def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
-        blocks = stream_lazily(reader, self._list_reads(region, span))
-        zeros = next(blocks), next(blocks)
+        zeros = next(reader), next(reader)
         for _ in split(span, self.step):
-            kernels.add_code_product(state[0], next(blocks), next(blocks), *zeros)
+            kernels.add_code_product(state[0], next(reader), next(reader), *zeros)
 
     def finish(self, state: np.ndarray, region: Region, out: np.ndarray) -> None:
         if not self.wraps and not _INT32.min <= state.min() <= state.max() <= _INT32.max:
@@ -240,7 +226,7 @@ class WeightTiles(_Tiles):
     def _cut_columns(self, columns: range) -> list[range]:
         return [columns[at : at + self.box[1]] for at in range(0, len(columns), self.box[1])]
 
-    def _list_reads(self, region: Region, span: range) -> Iterator[Read]:
+    def span_reads(self, region: Region, span: range) -> Iterator[Read]:
         for part in split(span, self.step):
             yield Read(self.a, (region[0], part))
             for columns in self._cut_columns(region[1]):
@@ -261,14 +247,11 @@ class WeightTiles(_Tiles):
         return self.state_bytes + piece + widened + RANGE_BYTES * ranges + self._measure_reads()
 
     def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
-        blocks = stream_lazily(reader, self._list_reads(region, span))
         for part in split(span, self.step):
-            self._absorb_step(state[0], region, part, blocks)
+            self._absorb_step(state[0], region, part, reader)
 
-    def _absorb_step(
-        self, state: np.ndarray, region: Region, part: range, blocks: Iterator[Any]
-    ) -> None:
-        take = partial(next, blocks)
+    def _absorb_step(self, state: np.ndarray, region: Region, part: range, reader: Reader) -> None:
+        take = partial(next, reader)
         rows = take() if self._uses_blas else kernels.pack_rows(take())
         for columns in self._cut_columns(region[1]):
             offsets = part.start % self.groups[0], columns.start % self.groups[1]

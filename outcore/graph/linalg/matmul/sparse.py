@@ -23,6 +23,7 @@ from outcore.graph.core.footprint import heaviest_region, tile_footprint
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, check_field, node
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import Bound, Reads
 from outcore.graph.linalg.matmul.terms import inner_spans
 from outcore.kernels import integers
 from outcore.kernels.sparse import products as sparse_products
@@ -121,20 +122,23 @@ class SparseProductTiles(Stage):
         """Yield each block of `a`, with the blocks of `b` that it meets, by their columns."""
         (rows, columns), pattern = region, self.b.pattern
         assert pattern is not None
-        for span in inner_spans(self.a.pattern, None, region, self.a.shape[1]):
+        for span in inner_spans(self.a.pattern, None, region, range(self.a.shape[1])):
             rights = defaultdict(list)
             for inner, stored in map(pattern.grid.region, pattern.occupied((span, columns))):
                 rights[stored].append(Read(self.b, (meet(inner, span), stored)))
             if rights:
                 yield Read(self.a, (rows, span)), rights
 
+    def reads(self, coord: Coord) -> Reads:
+        for left, rights in self._list_reads(self.layout.grid.region(coord)):
+            yield left
+            # Only the rows of `b` that meet an entry of `a` are read.
+            yield from (Bound(*read[:2]) for column in rights.values() for read in column)
+
     def work(self, coord: Coord) -> Work:
         assert self.pattern is not None
-        reads = []
-        for left, rights in self._list_reads(self.layout.grid.region(coord)):
-            reads += [left, *(read for column in rights.values() for read in column)]
         size = min(self.peak, int(self._task_bytes[coord[0]]))
-        return Work(2.0 * self.pattern.count(coord), reads, 10 * cost.SPARSE_TERM, size)
+        return Work(2.0 * self.pattern.count(coord), 10 * cost.SPARSE_TERM, size)
 
     def working_bytes(self) -> int:
         # `peak` adds the tile and the buffer for writing it, which the bound has counted already.
@@ -149,7 +153,7 @@ class SparseProductTiles(Stage):
         multiply = partial(sparse_products.sparse_product, room=room, kernel=self.kernel)
         dtype = integers.widen_integer(self.dtype) if is_integer else self.dtype
         for read, rights in self._list_reads(region):
-            left, used = _drop_empty_columns(reader.read(*read[:2]))
+            left, used = _drop_empty_columns(next(reader))
             left = left.astype(dtype, copy=False)
             used += read.region[1].start
             for stored, reads in rights.items():

@@ -2,40 +2,24 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Region, meet, volume
-from outcore.graph.core.node import Node, Read
+from outcore.graph.core.node import Node
 
 
-class Terms(NamedTuple):
-    """A block of the right operand, and the blocks of the left one that multiply it."""
-
-    right: Read
-    lefts: list[Read | None]  # None stands for the transpose of `right`, which needs no read.
-
-    @property
-    def reads(self) -> list[Read]:
-        return [self.right, *filter(None, self.lefts)]
-
-
-def inner_spans(a: Pattern | None, b: Pattern | None, region: Region, size: int) -> list[range]:
+def inner_spans(a: Pattern | None, b: Pattern | None, region: Region, inner: range) -> list[range]:
     """List the inner ranges where neither operand is empty. None crosses the edge of a tile."""
-    sides = []
+    spans = [inner] if inner else []
     for pattern, outer in ((a, region[-2]), (b and b.T, region[-1])):
         if pattern is not None:
-            positions = sorted({k for _, k in pattern.occupied((outer, range(size)))})
-            sides.append([pattern.grid.span(1, k) for k in positions])
-    spans = [range(size)] if size else []
-    for side in sides:
-        spans = _intersect(spans, side)
+            positions = sorted({k for _, k in pattern.occupied((outer, inner))})
+            spans = _intersect(spans, [pattern.grid.span(1, k) for k in positions])
     return spans
 
 
-def inner_runs(a: Pattern | None, b: Pattern | None, region: Region, size: int) -> list[range]:
+def inner_runs(a: Pattern | None, b: Pattern | None, region: Region, inner: range) -> list[range]:
     """Return `inner_spans` with those that touch joined, which is far fewer for a triangle."""
-    runs = [range(size)] if size else []
+    runs = [inner] if inner else []
     for pattern, outer in ((a, region[-2]), (b and b.T, region[-1])):
         if pattern is not None:
             runs = _intersect(runs, pattern.list_runs(outer))

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from outcore.base.regions import Coord, Grid, ceil_div, round_up, split, whole
+from outcore.base.regions import Coord, Grid, ceil_div, round_up, whole
 from outcore.graph.array.reduce import reduce
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, node
-from outcore.graph.core.pieces import PieceCosts, stream_lazily
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import Pieces, Reads
 from outcore.kernels.dense.products import add_product, packing_bytes
 from outcore.kernels.reductions.declared import SUM
 from outcore.storage.source import Block
@@ -67,28 +67,24 @@ class GramParts(Node):
 
 
 @node
-class GramTiles(Stage):
+class GramTiles(GramParts, Stage):
     """Each tile takes `height` rows, which it reads `step` at a time."""
 
-    matrix: Node
-    block: Node
-    height: int
-    step: int
-    name = "gram_product"
-
     def __post_init__(self) -> None:
-        shape, count = self.block.shape, ceil_div(self.matrix.shape[0], self.height)
-        self.set_layout(Layout(Grid.regular((count, *shape), (1, *shape)), self.matrix.dtype))
-        self._costs, self._columns = PieceCosts(), range(shape[0])
+        super().__post_init__()
+        self.set_layout(Layout(Grid.regular(self.shape, (1, *self.block.shape)), self.dtype))
+        self._columns = range(self.block.shape[0])
 
     def _find_rows(self, coord: Coord) -> range:
         return range(self.matrix.shape[0])[coord[0] * self.height :][: self.height]
 
+    def reads(self, coord: Coord) -> Reads:
+        region, slab = (self._find_rows(coord), self._columns), (self.step, len(self._columns))
+        return Read(self.block, whole(self.block.shape)), Pieces(self.matrix, region, slab)
+
     def work(self, coord: Coord) -> Work:
-        rows, slab = self._find_rows(coord), (self.step, len(self._columns))
-        read = self._costs.declare(self.matrix, (rows, self._columns), slab)
-        flops = 4.0 * len(rows) * self.block.size * (4 if self.dtype.kind == "c" else 1)
-        return Work(flops, [read, Read(self.block, whole(self.block.shape))])
+        flops = 4.0 * len(self._find_rows(coord)) * self.block.size
+        return Work(flops * (4 if self.dtype.kind == "c" else 1))
 
     def working_bytes(self) -> int:
         slab = range(self.step), self._columns
@@ -98,11 +94,10 @@ class GramTiles(Stage):
         return reading + images + packing + self.tile_bytes
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        block = reader.read(self.block, whole(self.block.shape))
+        block = next(reader)
         # The adjoint is accumulated, so that only the small factor needs conjugating.
         total = np.zeros(block.shape[::-1], self.dtype)
-        pieces = split(self._find_rows(coord), self.step)
-        for slab in stream_lazily(reader, (Read(self.matrix, (r, self._columns)) for r in pieces)):
+        for slab in reader:
             add_product(total, (slab @ block).conj().T, slab, None)
             del slab
         return np.conjugate(total.T[np.newaxis], out=out)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from outcore.base.errors import InputChangedError, UnsupportedError
-from outcore.base.regions import Coord, Grid, Region, ceil_div, split
+from outcore.base.regions import Coord, Grid, ceil_div, split
 from outcore.graph.array.elementwise import REAL, adjoint, cast, elementwise, ufunc
 from outcore.graph.array.reduce import widest
 from outcore.graph.core.footprint import joint_footprint
@@ -78,28 +78,27 @@ class LeafTiles(Leaves, Stage):
         height = self.count * (self.leaf if self.weights else self.operand.shape[1])
         self.set_layout(Layout(Grid.regular(self.shape, (height, self.shape[1])), self.dtype))
 
-    def _list_needs(self, position: int) -> list[tuple[Node, Region]]:
-        def cut(x: Node, height: int) -> tuple[Node, Region]:
-            rows = range(x.shape[0])[position * self.count * height :][: self.count * height]
-            return x, (rows, range(x.shape[1]))
+    def reads(self, coord: Coord) -> list[Read]:
+        def cut(x: Node, height: int) -> Read:
+            rows = range(x.shape[0])[coord[0] * self.count * height :][: self.count * height]
+            return Read(x, (rows, range(x.shape[1])))
 
         stacks = filter(None, (self.triangles, self.weights))
         return [cut(self.operand, self.leaf), *(cut(x, self.operand.shape[1]) for x in stacks)]
 
     def work(self, coord: Coord) -> Work:
-        reads = [Read(*need) for need in self._list_needs(coord[0])]
-        flops = count_flops(len(reads[0].region[0]), self.operand.shape[1], self.dtype)
-        return Work(flops * (3 if self.weights else 1), reads, SLOWNESS)
+        flops = count_flops(len(self.reads(coord)[0].region[0]), self.operand.shape[1], self.dtype)
+        return Work(flops * (3 if self.weights else 1), SLOWNESS)
 
     def working_bytes(self) -> int:
         (rows, columns), size = self.operand.shape, widest(self.dtype).itemsize
         leaf, square = (min(rows, height) * columns * size for height in (self.leaf, columns))
         panels = 3 * min(rows, householder.PANEL) * columns * size
         kernel = leaf * (2 if self.weights else 1) + 3 * square + panels + packing_bytes(leaf)
-        return joint_footprint(*self._list_needs(0)) + kernel
+        return joint_footprint(*(read[:2] for read in self.reads((0, 0)))) + kernel
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        block, *stacks = (reader.read(*need) for need in self._list_needs(coord[0]))
+        block, *stacks = reader
         size, wide = block.shape[1], widest(self.dtype)
         for at, span in enumerate(split(range(len(block)), self.leaf)):
             rows, own = slice(span.start, span.stop), slice(at * size, (at + 1) * size)

@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from outcore.base.regions import Coord, Grid, Shape, ceil_div, round_up, split
+from outcore.base.regions import Coord, Grid, Shape, ceil_div, round_up
 from outcore.graph.array.reduce import widest
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import joint_footprint
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import choose_streaming_stage
-from outcore.graph.core.node import Node, Read, Stage, Work, node
-from outcore.graph.core.pieces import PieceCosts, stream_lazily
+from outcore.graph.core.node import Node, Stage, Work, node
 from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import Pieces, Reads, Slabs
 from outcore.kernels.dense import householder
 from outcore.kernels.dense.products import packing_bytes
 from outcore.storage.source import Block
@@ -96,18 +96,20 @@ class TriangleTiles(Stage):
         count = ceil_div(self.operands[0].shape[0], self.height)
         self.set_layout(Layout(Grid.regular((count * size, size), (size, size)), self.dtype))
         self._batch = min(self.step, max(_LEAST_BATCH_ROWS, _BATCH_ELEMENTS // size))
-        self._costs = PieceCosts()
 
     def _find_rows(self, coord: Coord) -> range:
         return range(self.operands[0].shape[0])[coord[0] * self.height :][: self.height]
 
+    def reads(self, coord: Coord) -> Reads:
+        def list_reads(rows: range) -> list[Pieces]:
+            return [
+                Pieces(x, (rows, range(x.shape[1])), (self.step, x.shape[1])) for x in self.operands
+            ]
+
+        return [Slabs(list_reads, self._find_rows(coord), self.step)]
+
     def work(self, coord: Coord) -> Work:
-        rows = self._find_rows(coord)
-        reads = [
-            self._costs.declare(x, (rows, range(x.shape[1])), (self.step, x.shape[1]))
-            for x in self.operands
-        ]
-        return Work(count_flops(len(rows), self._size, self.dtype), reads, SLOWNESS)
+        return Work(count_flops(len(self._find_rows(coord)), self._size, self.dtype), SLOWNESS)
 
     def working_bytes(self) -> int:
         reading = joint_footprint(
@@ -118,11 +120,8 @@ class TriangleTiles(Stage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         triangle = np.zeros(out.shape, self.dtype, order="F")
-        pieces = split(self._find_rows(coord), self.step)
-        reads = (Read(x, (rows, range(x.shape[1]))) for rows in pieces for x in self.operands)
-        stream = stream_lazily(reader, reads)
-        for rows in pieces:
-            blocks = [next(stream) for _ in self.operands]
+        for rows, _ in reader.regions():
+            blocks = [next(reader) for _ in self.operands]
             batch = ceil_div(len(rows), ceil_div(len(rows), self._batch))
             for first in range(0, len(rows), batch):
                 parts = [block[first : first + batch] for block in blocks]

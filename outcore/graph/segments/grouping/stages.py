@@ -15,10 +15,12 @@ import numpy as np
 from outcore.base import buffers
 from outcore.base.regions import Coord, Grid
 from outcore.graph.core import cost
+from outcore.graph.core.footprint import count_slab_bytes
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Leaf, Node, Read, Work, node
+from outcore.graph.core.node import Leaf, Node, Work, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.records import RecordStage, count_slab_bytes, declare_read
+from outcore.graph.core.reads import Bound, FieldRead, Reads
+from outcore.graph.core.records import RecordStage
 from outcore.graph.exchange.pieces import Exchange
 from outcore.graph.segments.grouping.reading import NarrowKeysError, read_coded
 from outcore.kernels.labels.keys import Numbering, partition_keys, sort_keys, translate
@@ -32,11 +34,8 @@ _PIECE_KEYS = 2**16
 
 
 class _GroupingStage(RecordStage):
+    op_name = "group_ids"
     compiled = estimated = True
-
-    @property
-    def op_name(self) -> str:
-        return "group_ids"
 
     def lower(self, planner: Planner) -> Node:
         return planner.first_fitting([self])
@@ -68,9 +67,11 @@ class ChunkKeys(_GroupingStage):
         dtypes = {"widths": "i8", "edges": "i8", "sample": "u8", "keys": "u8", "codes": "u2"}
         self._set_sizes(dtypes, [[*small, size * width, 2 * size] for size in sizes], 5)
 
+    def reads(self, coord: Coord) -> Reads:
+        return [Bound(self.labels, self.chunks.region(coord))]  # Labels are read from their source.
+
     def work(self, coord: Coord) -> Work:
-        region = self.chunks.region(coord)
-        return Work(len(region[0]), [Read(self.labels, region)], 20 * cost.SIMPLE)
+        return Work(len(self.chunks.span(0, coord[0])), 20 * cost.SIMPLE)
 
     def working_bytes(self) -> int:
         rows, width = self.chunks.tile[0], sum(self.widths)
@@ -123,9 +124,11 @@ class BucketRanks(_GroupingStage):
         """Return the memory that each distinct key takes, in the task and in its record."""
         return Numbering.count_bytes(1, width) + 8 * width + 32
 
+    def reads(self, coord: Coord) -> Reads:
+        return self.exchange.declare(self.chunks, coord[0], {"keys": self.width}, most=_PIECE_KEYS)
+
     def work(self, coord: Coord) -> Work:
-        reads = self.exchange.declare(self.chunks, coord[0], 8 * self.width)
-        return Work(self._totals[coord[0]], reads, 20 * cost.SIMPLE)
+        return Work(self._totals[coord[0]], 20 * cost.SIMPLE)
 
     def working_bytes(self) -> int:
         keys = min(self.capacity, max(self._totals))
@@ -137,11 +140,8 @@ class BucketRanks(_GroupingStage):
         total, width = self._totals[coord[0]], self.width
         numbering = Numbering(min(total, self.capacity), width)
         codes = buffers.empty((total,), np.int32)
-        pieces = self.exchange.collect(
-            reader, self.chunks, coord[0], {"keys": width}, most=_PIECE_KEYS
-        )
-        for place, (keys,) in pieces:
-            if not numbering.add(keys.reshape(-1, width), codes[place]):
+        for place, _, _ in self.exchange.list_pieces(coord[0], _PIECE_KEYS):
+            if not numbering.add(next(reader)[0].reshape(-1, width), codes[place]):
                 return {"keys": (), "ranks": ()}
         order = sort_keys(numbering.keys)
         ranks = np.empty(len(order), np.int32)
@@ -165,25 +165,25 @@ class ChunkIds(_GroupingStage):
         keys, rows = self.way_back.sizes, np.diff(self.grid.edges(0))
         self._set_sizes({"ids": "i4"}, np.where(keys < SHORT_CODES, keys + 1, rows)[:, None], 16)
 
+    def reads(self, coord: Coord) -> Reads:
+        yield from self.way_back.declare(self.ranks, coord[0], {"ranks": 1})
+        if self.way_back.sizes[coord[0]] >= SHORT_CODES:
+            yield FieldRead(self.chunks, coord[0], {"codes": None})
+
     def work(self, coord: Coord) -> Work:
-        keys, own = int(self.way_back.sizes[coord[0]]), range(coord[0], coord[0] + 1)
-        reads = self.way_back.declare(self.ranks, coord[0], 4)
-        if keys >= SHORT_CODES:
-            reads.append(declare_read(self.chunks, own, 4 * self.grid.tile[0]))
-        return Work(keys, reads, 4 * cost.SIMPLE)
+        return Work(int(self.way_back.sizes[coord[0]]), 4 * cost.SIMPLE)
 
     def working_bytes(self) -> int:
         slabs = count_slab_bytes(self.ranks) + count_slab_bytes(self.chunks)
         return 2 * self.tile_bytes + slabs
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        keys, pieces = int(self.way_back.sizes[coord[0]]), self.way_back.list_pieces(coord[0])
+        keys = int(self.way_back.sizes[coord[0]])
         table = buffers.empty((keys + 1,), np.int32)
         table[-1] = -1
-        collected = self.way_back.collect(reader, self.ranks, coord[0], {"ranks": 1})
-        for (bucket, _), (place, (ranks,)) in zip(pieces, collected, strict=True):
-            np.add(ranks, self.firsts[bucket], out=table[place])
+        for place, bucket, _ in self.way_back.list_pieces(coord[0]):
+            np.add(next(reader)[0], self.firsts[bucket], out=table[place])
         if keys < SHORT_CODES:
             return {"ids": table}
-        codes = reader.record(self.chunks, coord[0], "codes").view(np.int32)
+        codes = next(reader)[0].view(np.int32)
         return {"ids": translate(codes, table, buffers.empty(codes.shape, np.int32))}

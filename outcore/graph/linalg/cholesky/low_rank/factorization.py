@@ -16,12 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outcore.base import buffers
-from outcore.base.regions import Coord, Region, boxes, extent, index
+from outcore.base.regions import Coord, extent, index, split
 from outcore.base.units import format_bytes
-from outcore.graph.core.footprint import footprint
-from outcore.graph.core.node import Node, Read, Stage, Waits, Work
+from outcore.graph.core.footprint import count_slab_bytes, footprint
+from outcore.graph.core.node import Node, Read, Waits, Work
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.records import RecordStage, count_slab_bytes, get_fields
+from outcore.graph.core.reads import Bound, Pieces, Reads, get_fields
+from outcore.graph.core.records import RecordStage
+from outcore.graph.core.stream import ReadAhead
 from outcore.graph.linalg.cholesky.checks import (
     Checks,
     describe_bad_row,
@@ -31,9 +33,9 @@ from outcore.graph.linalg.cholesky.checks import (
 from outcore.graph.linalg.cholesky.low_rank import accuracy, updates
 from outcore.graph.linalg.cholesky.low_rank.records import (
     KeptRow,
-    ScalingReader,
     TileReader,
     Tiling,
+    list_tile_reads,
     pack_diagonal,
 )
 from outcore.graph.linalg.cholesky.shuffle import Groups
@@ -49,7 +51,7 @@ _PART_ELEMENTS = 2**21
 _HEAP_ROWS = 512
 
 
-class Inputs(NamedTuple):
+class LowRankInputs(NamedTuple):
     """Lowered nodes, all in the factor's order."""
 
     matrix: Node
@@ -74,7 +76,8 @@ class Sharing(NamedTuple):
     kept_bytes: int = 0
 
 
-_kept_rows: weakref.WeakKeyDictionary[Reader, KeptRow] = weakref.WeakKeyDictionary()
+# The tiles of one task share a `ReadAhead`, and with it a row.
+_kept_rows: weakref.WeakKeyDictionary[ReadAhead, KeptRow] = weakref.WeakKeyDictionary()
 
 
 class LowRankTiles(RecordStage):
@@ -85,7 +88,7 @@ class LowRankTiles(RecordStage):
 
     def __init__(
         self,
-        given: Inputs,
+        given: LowRankInputs,
         tiling: Tiling,
         order: np.ndarray,
         tolerance: float,
@@ -109,32 +112,33 @@ class LowRankTiles(RecordStage):
         # Only planning needs the permutation, which is too long to be sent with a task.
         return {name: value for name, value in vars(self).items() if name != "groups"}
 
-    @property
-    def peers(self) -> tuple[Stage]:
-        return (self,)
-
     def tiles(self) -> list[Coord]:
         return [(at,) for at in np.argsort(self.tiling.places[:, 1], kind="stable").tolist()]
 
     def place_in_grid(self) -> np.ndarray:
         return self.tiling.places
 
-    def _declare_inputs(self, i: int, j: int) -> list[Read]:
-        given, spans = self.given, (self.tiling.get_span(j), self.tiling.get_span(i))
-        reads = [Read(given.matrix if i == j else given.above, spans)]
-        reads += [Read(given.largest, ()), Read(given.nugget, ())]
-        return reads + [Read(each, (s,)) for each in given[2:4] for s in dict.fromkeys(spans)]
+    def reads(self, coord: Coord) -> Reads:
+        (i, j), given, tiling = self.tiling.places[coord[0]].tolist(), self.given, self.tiling
+        spans = tiling.get_span(j), tiling.get_span(i)
+        yield Pieces(given.matrix if i == j else given.above, spans, (self._part_rows, tiling.size))
+        yield from (Read(given.largest, ()), Read(given.nugget, ()))
+        yield from (Read(each, (span,)) for each in given[2:4] for span in spans)
+        if i == tiling.count - 1:  # The last pivot's check may need the diagonal again.
+            yield Bound(given.diagonal, spans[:1], 0)
+        # Ranks decide which tiles of row j are needed, and some of those are cached.
+        pivots = range(tiling.find_record(j, 0), tiling.find_record(j, j) + (i != j))
+        kept = min(
+            1, self.kept_bytes / max(1, get_fields(self).likely_bytes[index((pivots,))].sum())
+        )
+        yield Bound(self, (pivots,), 1 - kept + kept / self.tiles_per_task)
+        if i != j:
+            listed = (read for k in range(j) for read in list_tile_reads(self, tiling, i, k))
+            yield Bound(self, (range(coord[0] - j, coord[0]),), listed=listed)
 
     def work(self, coord: Coord) -> Work:
         (i, j), edge = self.tiling.places[coord[0]].tolist(), self.tiling.edge
-        ranks, reads = self.ranks.by_distance, self._declare_inputs(i, j)
-        for row, count in {j: j + 1, i: j}.items():
-            if count:
-                first = self.tiling.find_record(row, 0)
-                read = Read(self, (range(first, first + count),))
-                size = get_fields(self).likely_bytes[first : first + count].sum()
-                kept = min(1, self.kept_bytes / max(1, size)) if row == j else 0
-                reads.append(read._replace(times=1 - kept + kept / self.tiles_per_task))
+        ranks = self.ranks.by_distance
         own, pivot = ranks[i : i - j : -1], ranks[j:0:-1]
         if i == j:
             flops = edge**2 * (own.sum() + edge / 3)
@@ -145,14 +149,13 @@ class LowRankTiles(RecordStage):
             flops += 4 * edge * samples * (edge + pending)
         # Thin products run at about half the speed of square ones.
         slowness = 1 if ranks[i - j] >= edge else 2
-        return Work(float(flops) * (4 if self.dtype.kind == "c" else 1), reads, slowness)
+        return Work(float(flops) * (4 if self.dtype.kind == "c" else 1), slowness)
 
     def waits_for(self, coord: Coord) -> Waits:
         # Each tile waits for the one to its left, and so for its whole row.
         i, j = self.tiling.places[coord[0]].tolist()
         awaited = [(i, j - 1)] * (j > 0) + [(j, j)] * (i > j)
-        tiles = [(self, (self.tiling.find_record(*place),)) for place in awaited]
-        return Waits(self._declare_inputs(i, j), tiles)
+        return Waits(self, [(self.tiling.find_record(*place),) for place in awaited])
 
     def working_bytes(self) -> int:
         tiling, edge, given = self.tiling, self.tiling.edge, self.given
@@ -173,21 +176,16 @@ class LowRankTiles(RecordStage):
     def _part_rows(self) -> int:
         return max(1, _PART_ELEMENTS // self.tiling.edge)
 
-    def _read_tile(self, reader: Reader, target: Node, region: Region) -> np.ndarray:
-        tile = buffers.empty(extent(region), self.dtype)
-        for part in boxes(region, (self._part_rows, self.tiling.size)):
-            reader.read_into(target, part, tile[index(part, region)])
-        return tile
-
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        (i, j), given = self.tiling.places[coord[0]].tolist(), self.given
-        largest = reader.read(given.largest, ())
-        tolerance = self.tolerance * float(largest)
-        nugget = float(reader.read(given.nugget, ()))
-        error, shift = accuracy.choose_accuracy(tolerance, nugget, self.tiling.count)
+        i, j = self.tiling.places[coord[0]].tolist()
         spans = self.tiling.get_span(j), self.tiling.get_span(i)
-        tile = self._read_tile(reader, given.matrix if i == j else given.above, spans)
-        diagonals, users = ([reader.read(each, (span,)) for span in spans] for each in given[2:4])
+        tile = buffers.empty(extent(spans), self.dtype)
+        for rows in split(spans[0], self._part_rows):
+            reader.fill(tile[index((rows,), spans[:1])])
+        largest, nugget = next(reader), float(next(reader))
+        tolerance = self.tolerance * float(largest)
+        error, shift = accuracy.choose_accuracy(tolerance, nugget, self.tiling.count)
+        diagonals, users = ([next(reader), next(reader)] for _ in range(2))
         if not nugget > 0 and not self.checks.allow_singular:
             accuracy.refuse_duplicates(tile, diagonals, users)
         found = {
@@ -198,9 +196,9 @@ class LowRankTiles(RecordStage):
             tile *= found[j][:, None]
             tile *= found[i]
         buffers.keep_heap(_HEAP_ROWS * self.tiling.edge * self.dtype.itemsize)
-        if reader not in _kept_rows or _kept_rows[reader].row != j:
-            _kept_rows[reader] = KeptRow(j, self.kept_bytes)
-        source = ScalingReader(reader, self.tiling, self, _kept_rows[reader], scales)
+        if reader.ahead not in _kept_rows or _kept_rows[reader.ahead].row != j:
+            _kept_rows[reader.ahead] = KeptRow(j, self.kept_bytes)
+        source = TileReader(reader, self.tiling, self, _kept_rows[reader.ahead], scales)
         if i != j:
             return self._make_record(**self._compress(tile, source, i, j, error, scales.get(i)))
         self._factor_diagonal(tile, source, j, users[0], shift, tolerance)

@@ -20,10 +20,14 @@ from outcore.graph.core.node import Node, node
 from outcore.graph.linalg.cholesky import shuffle
 from outcore.graph.linalg.cholesky.checks import Checks
 from outcore.graph.linalg.cholesky.low_rank import accuracy, kernel_matrices
-from outcore.graph.linalg.cholesky.low_rank.factorization import Inputs, LowRankTiles, Sharing
+from outcore.graph.linalg.cholesky.low_rank.factorization import (
+    LowRankInputs,
+    LowRankTiles,
+    Sharing,
+)
 from outcore.graph.linalg.cholesky.low_rank.ranks import assume_ranks, estimate_ranks
 from outcore.graph.linalg.cholesky.low_rank.records import Tiling, find_structure
-from outcore.graph.linalg.cholesky.low_rank.sweeps import Sweep
+from outcore.graph.linalg.cholesky.low_rank.sweeps import LowRankSweep
 from outcore.graph.linalg.cholesky.low_rank.views import ExpandedTiles, InverseDiagonal
 from outcore.graph.linalg.cholesky.parts import FactorOp, FactorPart, FactorSweeps, LogDetSum
 from outcore.graph.linalg.matrices import Diagonal
@@ -101,7 +105,7 @@ class LowRankCholesky(FactorOp):
             nugget = Checked(
                 nugget, scan_triangles(planner, self.a, checks.op, checks.form, is_sampled)
             )
-        given = Inputs(self.matrix, self.above, diagonal, users, largest, nugget)
+        given = LowRankInputs(self.matrix, self.above, diagonal, users, largest, nugget)
         smallest = planner.first_fitting(
             LowRankTiles(given, each, order, self.tolerance, checks, assume_ranks(each))
             for each in self._propose_tilings(planner)
@@ -135,7 +139,7 @@ class LowRankSweeps(FactorSweeps):
 
     def chain(self, planner: Planner, operand: Node) -> Node:
         tiling, groups = find_structure(self.factor)
-        make = partial(Sweep, self.factor, tiling, self.dtype, self.solves)
+        make = partial(LowRankSweep, self.factor, tiling, self.dtype, self.solves)
         adjoints = self.adjoints if self.solves else (None, *self.adjoints)
         return shuffle.chain_sweeps(planner, groups, operand, [partial(make, a) for a in adjoints])
 

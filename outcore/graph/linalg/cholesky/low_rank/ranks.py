@@ -8,7 +8,7 @@ from outcore.base.regions import split
 from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node
 from outcore.graph.linalg.cholesky.low_rank import accuracy
-from outcore.graph.linalg.cholesky.low_rank.factorization import Inputs, Ranks
+from outcore.graph.linalg.cholesky.low_rank.factorization import LowRankInputs, Ranks
 from outcore.graph.linalg.cholesky.low_rank.kernel_matrices import uses_arguments
 from outcore.graph.linalg.cholesky.low_rank.records import Tiling
 from outcore.kernels.dense import low_rank
@@ -22,7 +22,9 @@ def assume_ranks(tiling: Tiling) -> Ranks:
     return Ranks(np.full(tiling.count, tiling.edge / 8), "a guess, as the matrix is not made yet")
 
 
-def estimate_ranks(planner: Planner, given: Inputs, tiling: Tiling, tolerance: float) -> Ranks:
+def estimate_ranks(
+    planner: Planner, given: LowRankInputs, tiling: Tiling, tolerance: float
+) -> Ranks:
     """Compress a few tiles of the matrix, at each power of two of the distance from the diagonal.
 
     The factor's tiles tend to have about the same ranks as the matrix's.
@@ -62,7 +64,7 @@ def _peek_roots(planner: Planner, matrix: Node, span: range) -> np.ndarray:
 
 
 def _find_rank(
-    planner: Planner, given: Inputs, tiling: Tiling, i: int, j: int, error: float
+    planner: Planner, given: LowRankInputs, tiling: Tiling, i: int, j: int, error: float
 ) -> int:
     rows, columns = tiling.get_span(j), tiling.get_span(i)
     found = planner.peek(given.above, [(rows, columns)])

@@ -12,8 +12,8 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -21,9 +21,10 @@ import numpy as np
 
 from outcore.base import buffers
 from outcore.base.regions import Grid, ceil_div, split
+from outcore.graph.core.footprint import count_slab_bytes
 from outcore.graph.core.node import Leaf, Node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.records import count_slab_bytes
+from outcore.graph.core.reads import FieldRead
 from outcore.graph.linalg.cholesky.parts import check_metadata, describe_damage, read_permutation
 from outcore.graph.linalg.cholesky.shuffle import Groups
 from outcore.kernels.dense import blas, triangular
@@ -151,15 +152,56 @@ def count_reading_bytes(factor: Node, tiling: Tiling, dtype: np.dtype) -> int:
     return entries * (factor.dtype.itemsize + copies * dtype.itemsize) + count_slab_bytes(factor)
 
 
+def list_tile_reads(
+    factor: Node, tiling: Tiling, i: int, j: int, backward: bool = False
+) -> list[FieldRead]:
+    """List what `TileReader` takes for a tile. If that shows it to be dense, it reads the rest."""
+    record = tiling.find_record(i, j)
+    if i != j:
+        return [FieldRead(factor, record, {"thin": None, "dense": range(1)})]
+    slabs = tiling.list_slabs(j)[:: -1 if backward else 1]
+    return [FieldRead(factor, record, {"dense": entries}) for _, entries in slabs]
+
+
+class KeptRow:
+    """A cache for up to `size` bytes of row j of the tiles, which every tile in column j reads."""
+
+    def __init__(self, row: int, size: int) -> None:
+        self.row, self._free, self._vectors = row, size, dict[Any, list[np.ndarray]]()
+
+    def read(self, reader: Reader, read: FieldRead) -> list[np.ndarray]:
+        if (key := (read.position, read.spans["dense"], len(read.spans))) in self._vectors:
+            return self._vectors[key]
+        vectors = next(reader.stream([read]))
+        if (size := sum(each.nbytes for each in vectors)) <= self._free:
+            # The copy frees the pool's buffer, which may be twice as large.
+            self._vectors[key], self._free = [each.copy() for each in vectors], self._free - size
+        return vectors
+
+
+@dataclass
 class TileReader:
-    """Reads a factor's tiles, and applies them to blocks of vectors."""
+    """Takes the tiles whose `list_tile_reads` come next, and applies them to blocks of vectors.
 
-    def __init__(self, reader: Reader, tiling: Tiling, factor: Node) -> None:
-        self.reader, self.tiling, self.factor = reader, tiling, factor
+    Those of the `kept` row are not listed. Rows of tiles that have `scales` are multiplied by them.
+    """
 
-    def read_field(self, i: int, j: int, name: str, span: range | None = None) -> np.ndarray:
-        """Return a field of tile (i, j), or a part of it."""
-        return self.reader.record(self.factor, self.tiling.find_record(i, j), name, span)
+    reader: Reader
+    tiling: Tiling
+    factor: Node
+    kept: KeptRow | None = None
+    scales: Mapping[int, np.ndarray] = field(default_factory=dict)
+
+    def _stream(
+        self, i: int, j: int, reads: list[FieldRead] | None = None, backward: bool = False
+    ) -> Iterator[list[np.ndarray]]:
+        if self.kept and i == self.kept.row:
+            reads = reads or list_tile_reads(self.factor, self.tiling, i, j, backward)
+            return (self.kept.read(self.reader, read) for read in reads)
+        return self.reader.stream(reads) if reads else self.reader
+
+    def _scale(self, i: int, rows: np.ndarray) -> np.ndarray:
+        return rows * self.scales[i] if i in self.scales else rows
 
     def _shape(self, values: np.ndarray, *shape: int) -> np.ndarray:
         """BLAS takes sizes on trust, and a stored record may be shorter than its tile."""
@@ -167,36 +209,36 @@ class TileReader:
             raise describe_damage(self.factor.source, "a record does not have its tile's size")
         return values.reshape(shape)
 
-    def read_users(self, j: int) -> np.ndarray:
-        return self.read_field(j, j, "users")
-
     def read_thin(self, i: int, j: int) -> Thin | None:
         """Return a tile below the diagonal, or None if it is dense."""
-        values = self.read_field(i, j, "thin")
-        if not values.size and self.read_field(i, j, "dense", range(1)).size:
+        values, dense = next(self._stream(i, j))
+        if not values.size and dense.size:
             return None
         height, width = self.tiling.get_height(i), self.tiling.get_height(j)
         rank = len(values) // (height + width)
         weights, rows = values[: width * rank], values[width * rank :]
-        return Thin(weights.reshape(width, rank), self._shape(rows, rank, height))
-
-    def read_rows(self, i: int, j: int, span: range) -> np.ndarray:
-        """Return some rows of the adjoint of a dense tile."""
-        height = self.tiling.get_height(i)
-        entries = range(span.start * height, span.stop * height)
-        return self._shape(self.read_field(i, j, "dense", entries), len(span), height)
+        return Thin(weights.reshape(width, rank), self._scale(i, self._shape(rows, rank, height)))
 
     def stream_rows(self, i: int, j: int) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield the adjoint of a dense tile in slabs of rows, each with its place."""
-        for span in split(range(self.tiling.get_height(j)), self.tiling.depth):
-            yield slice(span.start, span.stop), self.read_rows(i, j, span)
+        height, record = self.tiling.get_height(i), self.tiling.find_record(i, j)
+        spans = split(range(self.tiling.get_height(j)), self.tiling.depth)
+        entries = (range(span.start * height, span.stop * height) for span in spans)
+        slabs = self._stream(i, j, [FieldRead(self.factor, record, {"dense": e}) for e in entries])
+        for span in spans:
+            own = slice(span.start, span.stop)
+            yield own, self._scale(i, self._shape(next(slabs)[0], len(span), height))
 
     def stream_diagonal(self, j: int, backward: bool = False) -> Iterator[tuple[range, np.ndarray]]:
         """Yield the slabs of L(j, j), each with its columns."""
+        slabs = self._stream(j, j, backward=backward)
         for columns, entries in self.tiling.list_slabs(j)[:: -1 if backward else 1]:
-            values = self.read_field(j, j, "dense", entries)
-            yield columns, self._shape(values, len(entries) // len(columns), len(columns))
-            del values
+            slab = self._shape(next(slabs)[0], len(entries) // len(columns), len(columns))
+            yield (
+                columns,
+                slab * self.scales[j][columns.start :, None] if j in self.scales else slab,
+            )
+            del slab
 
     def add_product(
         self, out: np.ndarray, i: int, j: int, x: np.ndarray, adjoint: bool, sign: int
@@ -233,60 +275,6 @@ class TileReader:
             else:
                 triangular.solve(square, own, lower=True, left=True)
                 blas.gemm(rest, below, own, -1)
-
-
-class KeptRow:
-    """Up to `size` bytes of row j of the tiles, which every tile in column j reads."""
-
-    def __init__(self, row: int, size: int) -> None:
-        self.row, self.free = row, size
-        self.fields: dict[tuple[int, str, range | None], np.ndarray] = {}
-
-
-class ScalingReader(TileReader):
-    """Reads the factor of the scaled matrix, given the `scales` of some rows of tiles.
-
-    One row is read only once for all the tiles of a task, as far as there is room.
-    """
-
-    def __init__(
-        self,
-        reader: Reader,
-        tiling: Tiling,
-        factor: Node,
-        kept: KeptRow,
-        scales: dict[int, np.ndarray],
-    ) -> None:
-        super().__init__(reader, tiling, factor)
-        self._kept, self._scales = kept, scales
-
-    def read_field(self, i: int, j: int, name: str, span: range | None = None) -> np.ndarray:
-        kept, key = self._kept, (j, name, span)
-        if i == kept.row and key in kept.fields:
-            return kept.fields[key]
-        values = super().read_field(i, j, name, span)
-        if i == kept.row and values.nbytes <= kept.free:
-            # The copy frees the pool's buffer, which may be twice as large.
-            kept.fields[key], kept.free = values.copy(), kept.free - values.nbytes
-        return values
-
-    def read_thin(self, i: int, j: int) -> Thin | None:
-        thin = super().read_thin(i, j)
-        if thin is None or i not in self._scales:
-            return thin
-        return Thin(thin.weights, thin.rows * self._scales[i])
-
-    def read_rows(self, i: int, j: int, span: range) -> np.ndarray:
-        rows = super().read_rows(i, j, span)
-        return rows * self._scales[i] if i in self._scales else rows
-
-    def stream_diagonal(self, j: int, backward: bool = False) -> Iterator[tuple[range, np.ndarray]]:
-        for columns, slab in super().stream_diagonal(j, backward):
-            yield (
-                columns,
-                slab * self._scales[j][columns.start :, None] if j in self._scales else slab,
-            )
-            del slab
 
 
 def pack_diagonal(tiling: Tiling, j: int, lower: np.ndarray) -> np.ndarray:

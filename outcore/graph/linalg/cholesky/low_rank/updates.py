@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from outcore.base import buffers
-from outcore.base.regions import split
 from outcore.graph.linalg.cholesky.low_rank.records import TileReader, Tiling
 from outcore.kernels.dense import blas, low_rank
 from outcore.kernels.dense.triangular import adjoint
@@ -78,9 +77,9 @@ def _subtract_term(
     elif pivot:
         tile.subtract(pivot.rows, _weigh_dense(source, i, k, pivot.weights))
     else:
-        for span in split(range(source.tiling.get_height(k)), source.tiling.depth):
-            left = adjoint(source.read_rows(j, k, span))
-            blas.gemm(tile.dense, left, source.read_rows(i, k, span), -1)
+        rights = source.stream_rows(i, k)
+        for _, left in source.stream_rows(j, k):
+            blas.gemm(tile.dense, adjoint(left), next(rights)[1], -1)
             del left
     return 0
 

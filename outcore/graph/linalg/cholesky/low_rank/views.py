@@ -11,10 +11,16 @@ from outcore.base.dtypes import real_of
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Coord, Grid, Region, index, meet, overlap, shift, split
 from outcore.graph.core.lowering import matrix_slab
-from outcore.graph.core.node import Node, Read, Stage, Work, node
+from outcore.graph.core.node import Node, Stage, Work, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.records import RecordStage, declare_read, get_fields
-from outcore.graph.linalg.cholesky.low_rank.records import TileReader, Tiling, count_reading_bytes
+from outcore.graph.core.reads import Bound, FieldRead, Reads, bound_records, get_fields
+from outcore.graph.core.records import RecordStage
+from outcore.graph.linalg.cholesky.low_rank.records import (
+    TileReader,
+    Tiling,
+    count_reading_bytes,
+    list_tile_reads,
+)
 from outcore.kernels.dense.triangular import adjoint
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
@@ -39,12 +45,19 @@ class ExpandedTiles(Stage):
         rows, columns = self._parts.touching(region)
         return [(i, j) for i in rows for j in columns if j <= i]
 
+    def reads(self, coord: Coord) -> Reads:
+        for part in self._list_parts(self.layout.grid.region(coord)):
+            at, listed = (
+                self.tiling.find_record(*part),
+                list_tile_reads(self.factor, self.tiling, *part),
+            )
+            yield Bound(self.factor, (range(at, at + 1),), listed=listed)
+
     def work(self, coord: Coord) -> Work:
         parts = self._list_parts(self.layout.grid.region(coord))
         records = [self.tiling.find_record(*part) for part in parts]
         entries = get_fields(self.factor).likely_bytes[records].max() / self.dtype.itemsize
-        reads = [Read(self.factor, (range(at, at + 1),)) for at in records]
-        return Work(self.tiling.edge * min(float(entries), self.tiling.edge**2 / 4), reads)
+        return Work(self.tiling.edge * min(float(entries), self.tiling.edge**2 / 4))
 
     def working_bytes(self) -> int:
         return self.tile_bytes + count_reading_bytes(self.factor, self.tiling, self.dtype)
@@ -99,12 +112,18 @@ class InverseDiagonal(RecordStage):
         """Each record's first row in the factor, and then the number of rows."""
         return np.cumsum([0, *(len(run) for _, run in self.runs)])
 
+    def reads(self, coord: Coord) -> Reads:
+        (j, run), tiling, factor = self.runs[coord[0]], self.tiling, self.factor
+        tiles = ((i, k) for i in range(j, tiling.count) for k in range(j, i + 1))
+        listed = (read for tile in tiles for read in list_tile_reads(factor, tiling, *tile))
+        yield bound_records(factor, range(factor.size), self._bytes_from[j], listed)
+        yield FieldRead(factor, tiling.find_record(j, j), {"users": run})
+
     def work(self, coord: Coord) -> Work:
         j, run = self.runs[coord[0]]
         size, dtype = float(self._bytes_from[j]), self.factor.dtype
         flops = 2 * len(run) * size / dtype.itemsize * (4 if dtype.kind == "c" else 1)
-        read = declare_read(self.factor, range(self.factor.size), size)
-        return Work(flops, [read], 1 + 16 / len(run))
+        return Work(flops, 1 + 16 / len(run))
 
     def working_bytes(self) -> int:
         tiling, dtype = self.tiling, self.factor.dtype
@@ -126,5 +145,5 @@ class InverseDiagonal(RecordStage):
                 source.add_product(block, i, k, blocks[k], False, -1)
             source.divide(block, i)
             squares += np.square(abs(block)).sum(axis=0, dtype=np.float64)
-        by_user = np.argsort(source.read_users(j)[run.start : run.stop])
+        by_user = np.argsort(next(reader)[0])
         return {"result": squares[by_user].astype(real_of(self.factor.dtype))}

@@ -8,15 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from outcore.base import buffers
 from outcore.base.regions import Coord, split
+from outcore.graph.core.footprint import footprint
 from outcore.graph.core.node import Node, Read, Stage, Waits, Work
-from outcore.graph.core.reader import Reader, footprint
-from outcore.graph.core.records import RecordStage, TreePlaces, declare_read
+from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import FieldRead, Reads, Slabs, bound_records
+from outcore.graph.core.records import RecordStage, TreePlaces
 from outcore.graph.linalg.cholesky.checks import (
     Checks,
     describe_bad_row,
@@ -25,14 +28,14 @@ from outcore.graph.linalg.cholesky.checks import (
 )
 from outcore.graph.linalg.cholesky.sparse import records
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
-from outcore.graph.linalg.cholesky.sparse.records import Cell, CellReader, Structure
-from outcore.graph.linalg.cholesky.sparse.steps import Step, find_awaited, find_terms, plan_steps
+from outcore.graph.linalg.cholesky.sparse.records import Cell, CellStream, Structure
+from outcore.graph.linalg.cholesky.sparse.steps import Update, find_awaited, find_terms, plan_steps
 from outcore.kernels.dense import triangular
 from outcore.storage.formats.arrays import hash_arrays
 from outcore.storage.source import Block
 
 
-class Inputs(NamedTuple):
+class SparseInputs(NamedTuple):
     """Lowered vectors. The first three are the entries of the reordered lower triangle."""
 
     rows: Node
@@ -45,11 +48,11 @@ class Inputs(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Factorization:
+class SparseFactorization:
     """What the stages of one factorization share."""
 
     blocking: Blocking
-    vectors: Inputs
+    vectors: SparseInputs
     entry_starts: np.ndarray  # This is where each group's entries of the matrix begin.
     checks: Checks
 
@@ -58,10 +61,10 @@ class _Updates(RecordStage):
     """What the factor and its partials have in common."""
 
     compiled = True
-    shared: Factorization
+    shared: SparseFactorization
     factor: RecordStage
     partials: RecordStage
-    steps: list[Step]
+    steps: list[Update]
     op_name = "cho_factor"
 
     @property
@@ -72,41 +75,44 @@ class _Updates(RecordStage):
     def _value_dtype(self) -> np.dtype:
         return self.shared.vectors.data.dtype
 
-    def _declare_inputs(self, step: Step) -> list[Read]:
-        table, vectors = self.shared.blocking, self.shared.vectors
-        cells, group = table.get_cells(step.record), table.get_group(step.record)
-        reads = [Read(vectors.indexes, _span(table.index_starts, cells.start, cells.stop))]
-        if step.start is not None:
-            return [*reads, Read(self.partials, (range(step.start, step.start + 1),))]
-        entries = _span(self.shared.entry_starts, group, group + 1)
-        return reads + [Read(vector, entries) for vector in vectors[:3] if entries[0]]
-
-    def _find_diagonal(self, step: Step) -> int | None:
+    def _find_diagonal(self, step: Update) -> int | None:
         """Return the record with the diagonal cell by which `step` divides, unless it has it."""
         table = self.shared.blocking
         first = int(table.first_records[table.get_group(step.record)])
         return first if self is self.factor and first < step.record else None
 
-    def work(self, coord: Coord) -> Work:
-        table, step, entries = self.shared.blocking, self.steps[coord[0]], 0
-        for _, top, cells in find_terms(table, step):
-            entries += table.count_entries(range(top, top + 1))
-            entries += table.count_entries(cells[top in cells :])
+    def reads(self, coord: Coord) -> Reads:
+        table, vectors, step = self.shared.blocking, self.shared.vectors, self.steps[coord[0]]
+        cells, group = table.get_cells(step.record), table.get_group(step.record)
+        yield Read(vectors.indexes, _span(table.index_starts, cells.start, cells.stop))
+        if step.link.start is not None:
+            yield FieldRead(self.partials, step.link.start, {"values": None})
+        elif entries := _span(self.shared.entry_starts, group, group + 1)[0]:
+            yield Slabs(lambda span: [Read(x, (span,)) for x in vectors[:3]], entries, self._chunk)
+        spans: list[range] = []
+        for _, top, lower in find_terms(table, step):
+            spans += range(top, top + 1), lower[top in lower :]
         if (first := self._find_diagonal(step)) is not None:
-            entries += table.count_entries(table.get_cells(first)[:1])
-        size = entries * self._value_dtype.itemsize
-        reads = self._declare_inputs(step)
-        reads.append(declare_read(self.factor, range(step.record), size))
+            spans.append(table.get_cells(first)[:1])
+        size = sum(map(table.count_entries, spans)) * self._value_dtype.itemsize
+        listed = chain.from_iterable(map(CellStream(table, self.factor).list_reads, spans))
+        yield bound_records(self.factor, range(step.record), size, listed)
+        if self is self.factor and first is None:
+            yield from (Read(each, (table.get_columns(group),)) for each in vectors[3:5])
+            if (front := _span(table.front_starts, group, group + 1))[0]:
+                yield Read(vectors.fronts, front)
+
+    def work(self, coord: Coord) -> Work:
+        table, step = self.shared.blocking, self.steps[coord[0]]
         flops = step.flops * (4 if self._value_dtype.kind == "c" else 1)
         other = records.ENTRY_FLOPS * table.count_entries(table.get_cells(step.record))
         held = self.peak - self.tile_bytes + self.block_bytes((range(coord[0], coord[0] + 1),))
-        return Work(flops, reads, 1 + other / max(1, flops), held)
+        return Work(flops, 1 + other / max(1, flops), held)
 
     def waits_for(self, coord: Coord) -> Waits:
         step = self.steps[coord[0]]
         awaited = [*find_awaited(self.shared.blocking, step), self._find_diagonal(step)]
-        tiles = [(self.factor, (record,)) for record in awaited if record is not None]
-        return Waits(self._declare_inputs(step), tiles)
+        return Waits(self.factor, [(record,) for record in awaited if record is not None])
 
     def working_bytes(self) -> int:
         table, itemsize = self.shared.blocking, self._value_dtype.itemsize
@@ -121,34 +127,30 @@ class _Updates(RecordStage):
     def _chunk(self) -> int:
         return max(64, self.shared.blocking.run_entries // 4)
 
-    def _accumulate(self, step: Step, reader: Reader, tools: Any) -> tuple[Cell, list[Cell]]:
+    def _accumulate(
+        self, step: Update, reader: Reader, source: CellStream, tools: Any
+    ) -> tuple[Cell, list[Cell]]:
         """Return a record's vectors and its cells, with the step's terms subtracted."""
         from outcore.kernels.supernodal.factor import subtract_product
 
         table = self.shared.blocking
         own = table.get_cells(step.record)
-        index = reader.read(
-            self.shared.vectors.indexes, _span(table.index_starts, own.start, own.stop)
-        )
-        if step.start is None:
-            joined = Cell(
-                index.copy(), buffers.empty((table.count_entries(own),), self._value_dtype)
-            )
+        index = next(reader).copy()
+        if step.link.start is None:
+            values = buffers.empty((table.count_entries(own),), self._value_dtype)
         else:
-            values = reader.record(self.partials, step.start, "values")
-            joined = Cell(index.copy(), values if values.flags.writeable else values.copy())
-        del index
+            values = np.require(next(reader)[0], requirements="W")
+        joined = Cell(index, values)
         cells = records.split_cells(table, own, joined)
         targets = dict(zip(table.cell_rows[own.start : own.stop].tolist(), cells, strict=True))
-        if step.start is None:
+        if step.link.start is None:
             joined.values[:] = 0
             self._assemble(table.get_group(step.record), targets, reader)
-        source = CellReader(reader, table, self.factor)
         for _, top, lower in find_terms(table, step):
-            right = source.read(top)
+            right = source.take(reader, top)
             if top in lower:
                 subtract_product(*tools, *cells[0], *right, *right, True)
-            for cell, left in source.stream(lower[top in lower :]):
+            for cell, left in source.stream(reader, lower[top in lower :]):
                 # Without a panel that has rows in both groups, there is no product and no target.
                 if (target := targets.get(table.cell_rows[cell])) is not None:
                     subtract_product(*tools, *target, *left, *right, False)
@@ -159,8 +161,8 @@ class _Updates(RecordStage):
     def _assemble(self, group: int, targets: dict[int, Cell], reader: Reader) -> None:
         from outcore.kernels.supernodal.cells import assemble
 
-        for span in split(_span(self.shared.entry_starts, group, group + 1)[0], self._chunk):
-            entries = [np.array(reader.read(each, (span,))) for each in self.shared.vectors[:3]]
+        for _ in split(_span(self.shared.entry_starts, group, group + 1)[0], self._chunk):
+            entries = [np.array(next(reader)) for _ in range(3)]
             for row, cell in targets.items():
                 rows = self.shared.blocking.get_columns(row)
                 assemble(*cell, rows.start, rows.stop, *entries)
@@ -171,7 +173,9 @@ class SupernodalPartials(_Updates):
 
     name = "cho_factor_partial"
 
-    def __init__(self, shared: Factorization, factor: RecordStage, steps: list[Step]) -> None:
+    def __init__(
+        self, shared: SparseFactorization, factor: RecordStage, steps: list[Update]
+    ) -> None:
         self.shared, self.factor, self.partials, self.steps = shared, factor, self, steps
         self.inputs = tuple(shared.vectors)
         sizes = np.diff(shared.blocking.value_starts[shared.blocking.record_cells])
@@ -182,7 +186,8 @@ class SupernodalPartials(_Updates):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         tools = records.make_tools(self.shared.blocking, self._value_dtype)
-        values = self._accumulate(self.steps[coord[0]], reader, tools)[0].values
+        source = CellStream(self.shared.blocking, self.factor)
+        values = self._accumulate(self.steps[coord[0]], reader, source, tools)[0].values
         values.flags.writeable = False  # If it stays in memory, its reader then takes a copy.
         return {"values": values}
 
@@ -194,7 +199,7 @@ class SupernodalFactor(_Updates):
     exhaustive = True
 
     def __init__(
-        self, shared: Factorization, permutation: np.ndarray, slots: int, summary: str
+        self, shared: SparseFactorization, permutation: np.ndarray, slots: int, summary: str
     ) -> None:
         self.shared, self.factor, self.summary = shared, self, summary
         self.structure = Structure(shared.blocking, permutation)
@@ -218,27 +223,19 @@ class SupernodalFactor(_Updates):
     def place_in_tree(self) -> TreePlaces:
         return self.shared.blocking.place_in_tree()
 
-    def _declare_inputs(self, step: Step) -> list[Read]:
-        table, vectors = self.shared.blocking, self.shared.vectors
-        reads, group = super()._declare_inputs(step), table.get_group(step.record)
-        if step.record == table.first_records[group]:
-            reads += [Read(each, (table.get_columns(group),)) for each in vectors[3:5]]
-            if (front := _span(table.front_starts, group, group + 1))[0]:
-                reads.append(Read(vectors.fronts, front))
-        return reads
-
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         from outcore.kernels.supernodal.factor import divide_cell
 
         table, (record,) = self.shared.blocking, coord
         group, tools = table.get_group(record), records.make_tools(table, self._value_dtype)
-        joined, cells = self._accumulate(self.steps[record], reader, tools)
+        source = CellStream(table, self)
+        joined, cells = self._accumulate(self.steps[record], reader, source, tools)
         fields = dict.fromkeys(("blocking", "logdet", "users", "front"), np.empty(0, np.int32))
         if record == table.first_records[group]:
             diagonal = cells.pop(0)
             fields |= self._factor_diagonal(group, diagonal, reader, tools)
         else:
-            diagonal = CellReader(reader, table, self).read(table.find_cells(group).start)
+            diagonal = source.take(reader, table.find_cells(group).start)
         if diagonal.index[0] == 1 and cells:
             # The cells of one panel are one matrix, for which the dense kernel is faster.
             width = len(table.get_columns(group))
@@ -254,12 +251,11 @@ class SupernodalFactor(_Updates):
         from outcore.kernels.supernodal.cells import find_diagonal
         from outcore.kernels.supernodal.factor import factor_cell
 
-        table, vectors = self.shared.blocking, self.shared.vectors
+        table, checks = self.shared.blocking, self.shared.checks
         columns = table.get_columns(group)
         failed = factor_cell(*tools, *cell)
-        users = np.array(reader.read(vectors.users, (columns,)))
+        diagonal, users = next(reader), np.array(next(reader))
         pivots = cell.values[find_diagonal(cell.index, len(columns))].real
-        checks, diagonal = self.shared.checks, reader.read(vectors.diagonal, (columns,))
         floors = 0 if checks.allow_singular else find_floors(np.array(columns), self.dtype)
         if bad := find_bad_pivot(pivots, diagonal, max(0, failed + 1 - columns.start), floors):
             raise describe_bad_row(checks.op, users[bad[0]], bad[1], self.dtype)
@@ -267,9 +263,7 @@ class SupernodalFactor(_Updates):
             "blocking": table.pack() if group == 0 else np.empty(0, np.int64),
             "logdet": 2 * np.log(pivots.astype(np.float64)).sum(keepdims=True),
             "users": users,
-            "front": np.array(
-                reader.read(vectors.fronts, _span(table.front_starts, group, group + 1))
-            ),
+            "front": np.array(next(reader, ()), np.int32),
         }
 
 

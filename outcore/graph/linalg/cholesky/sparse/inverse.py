@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,15 @@ import numpy as np
 from outcore.base import buffers
 from outcore.base.dtypes import real_of
 from outcore.base.regions import Coord
-from outcore.graph.core.node import Node, Read, Waits, Work, node
+from outcore.graph.core.footprint import SLAB_BYTES
+from outcore.graph.core.node import Node, Waits, Work, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.records import SLAB_BYTES, RecordStage, declare_read
+from outcore.graph.core.reads import FieldRead, Reads, bound_records
+from outcore.graph.core.records import RecordStage
 from outcore.graph.linalg.cholesky.parts import blame_store
 from outcore.graph.linalg.cholesky.sparse import records
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
-from outcore.graph.linalg.cholesky.sparse.records import Cell, CellReader
+from outcore.graph.linalg.cholesky.sparse.records import Cell, CellStream
 from outcore.storage.source import Block
 
 
@@ -70,30 +73,43 @@ class SelectedInverse(RecordStage):
         own, parent = table.get_records(group), table.parents[group]
         awaited = [*own[1:]] if record == own.start else []
         awaited += [int(table.first_records[parent])] if parent >= 0 else []
-        later = Read(self.factor, (range(own.start, self.size),))
-        return Waits([later], [(self, (at,)) for at in awaited])
+        return Waits(self, [(at,) for at in awaited])
+
+    def _list_cells(self, record: int) -> Iterator[tuple[int, bool]]:
+        """Yield the cells that a task takes, in order, each with whether it is one of Z."""
+        table, own = self.blocking, self.blocking.get_cells(record)
+        for top, pairs in self._find_terms(record):
+            yield top, False
+            for low, cell in pairs:
+                yield from [(low, False)] * (low != top and top in own)
+                yield cell, True
+        cells = table.find_cells(table.get_group(record))
+        yield cells.start, False
+        for cell in cells[1:] if cells.start in own else ():
+            yield from [(cell, True)] * (cell not in own)
+            yield cell, False
+
+    def reads(self, coord: Coord) -> Reads:
+        table, (record,) = self.blocking, coord
+        own = table.get_cells(record)
+        streams = CellStream(table, self.factor, None, own), CellStream(table, self.factor, self)
+        cells, sizes = list(self._list_cells(record)), [0, 0]
+        for at, is_z in cells:
+            sizes[is_z] += table.count_entries(range(at, at + 1)) * self._dtype.itemsize
+        listed = (r for at, is_z in cells for r in streams[is_z].list_reads(range(at, at + 1)))
+        yield FieldRead(self.factor, record, {"index": None, "users": None})
+        # The indexes of the ancestors' cells come from the factor too.
+        later = range(table.first_records[table.get_group(record)], self.size)
+        yield bound_records(self.factor, later, sizes[0], listed)
+        yield bound_records(self, range(record + 1, self.size), sizes[1])
 
     def work(self, coord: Coord) -> Work:
-        table, (record,) = self.blocking, coord
-        group, own, sizes = table.get_group(record), table.get_cells(record), table.value_starts
-        cells, of_factor, of_inverse = table.find_cells(group), 0, 0
-        for top, pairs in self._find_terms(record):
-            of_factor += sum(sizes[low + 1] - sizes[low] for low in {top, *dict(pairs)})
-            of_inverse += sum(sizes[cell + 1] - sizes[cell] for _, cell in pairs)
-        if own.start == cells.start:
-            of_factor += table.count_entries(cells[1:])
-            of_inverse += table.count_entries(range(own.stop, cells.stop))
-        of_factor += table.count_entries(cells[:1])
-        # The indexes of the ancestors' cells come from the factor too.
-        later, itemsize = range(table.first_records[group], self.size), self._dtype.itemsize
-        reads = [
-            declare_read(self.factor, later, of_factor * itemsize),
-            declare_read(self, range(record + 1, self.size), of_inverse * itemsize),
-        ]
+        table, own = self.blocking, self.blocking.get_cells(coord[0])
+        cells = table.find_cells(group := table.get_group(coord[0]))
         # Each entry meets every row of its panel. A group's mean height is exact for one panel.
         height = table.count_entries(cells) / len(table.get_columns(group))
         flops = 2 * height * table.count_entries(own) * (4 if self._dtype.kind == "c" else 1)
-        return Work(flops, reads, 1 + 2 * records.ENTRY_FLOPS / height)
+        return Work(flops, 1 + 2 * records.ENTRY_FLOPS / height)
 
     def working_bytes(self) -> int:
         table, itemsize = self.blocking, self._dtype.itemsize
@@ -117,33 +133,32 @@ class SelectedInverse(RecordStage):
         table, (record,) = self.blocking, coord
         group, own = table.get_group(record), table.get_cells(record)
         cells, tools = table.find_cells(group), records.make_tools(table, self._dtype)
-        factor = CellReader(reader, table, self.factor)
-        inverse = CellReader(reader, table, self.factor, self)
-        joined = Cell(
-            factor.read_index(own), buffers.empty((table.count_entries(own),), self._dtype)
-        )
+        index, users = next(reader)
+        records.check_index(self.factor, table, own, index)
+        factor = partial(CellStream(table, self.factor, None, own, index).take, reader)
+        inverse = partial(CellStream(table, self.factor, self).take, reader)
+        joined = Cell(index, buffers.empty((table.count_entries(own),), self._dtype))
         joined.values[:] = 0
         sums = dict(zip(own, records.split_cells(table, own, joined), strict=True))
         nothing = joined.values[:0]
 
         # S(i, j) = -Σ Z(i, k) L(k, j), over the later groups k.
         for top, pairs in self._find_terms(record):
-            l_top, s_top = factor.read(top), sums[top].values if top in own else nothing
+            l_top, s_top = factor(top), sums[top].values if top in own else nothing
             for low, cell in pairs:
                 s_low = sums[low].values if low in own else nothing
+                is_read = low != top and top in own
                 l_low = (
-                    l_top
+                    factor(low)
+                    if is_read
+                    else l_top
                     if low == top
-                    else factor.read(low)
-                    if top in own
                     else Cell(sums[low].index, nothing)
                 )
-                subtract_products(
-                    *tools, *inverse.read(cell), *l_low, s_low, *l_top, s_top, low == top
-                )
+                subtract_products(*tools, *inverse(cell), *l_low, s_low, *l_top, s_top, low == top)
                 del l_low
             del l_top
-        diagonal = factor.read(cells.start)
+        diagonal = factor(cells.start)
         for cell in own[cells.start in own :]:
             finish_cell(*tools, *sums[cell], *diagonal)
         result = nothing.real
@@ -151,13 +166,11 @@ class SelectedInverse(RecordStage):
             # S(j, j) = -Σ Z(i, j)ᴴ L(i, j), over the later groups i.
             index, values = sums[cells.start]
             for cell in cells[1:]:
-                z = sums[cell] if cell in own else inverse.read(cell)
-                subtract_products(
-                    *tools, *z, *factor.read(cell), nothing, index, nothing, values, False
-                )
+                z = sums[cell] if cell in own else inverse(cell)
+                subtract_products(*tools, *z, *factor(cell), nothing, index, nothing, values, False)
                 del z
             finish_cell(*tools, index, values, *diagonal)
-            by_user = np.argsort(reader.record(self.factor, record, "users"))
+            by_user = np.argsort(users)
             result = values[find_diagonal(index, len(by_user))[by_user]].real
         kept = joined.values if self._find_kept(record) else np.empty(0, self._dtype)
         return {"result": result.copy(), "values": kept}

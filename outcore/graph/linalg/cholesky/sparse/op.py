@@ -21,14 +21,14 @@ from outcore.graph.linalg.cholesky.parts import FactorOp, FactorPart, FactorSwee
 from outcore.graph.linalg.cholesky.sparse import analysis as analyses
 from outcore.graph.linalg.cholesky.sparse import caller_memory, matrix
 from outcore.graph.linalg.cholesky.sparse.factorization import (
-    Factorization,
-    Inputs,
+    SparseFactorization,
+    SparseInputs,
     SupernodalFactor,
 )
 from outcore.graph.linalg.cholesky.sparse.inverse import SelectedInverse
 from outcore.graph.linalg.cholesky.sparse.partition import choose_record_entries, partition
 from outcore.graph.linalg.cholesky.sparse.records import find_structure
-from outcore.graph.linalg.cholesky.sparse.sweeps import Sweep
+from outcore.graph.linalg.cholesky.sparse.sweeps import SparseSweep
 from outcore.graph.linalg.cholesky.sparse.views import LowerTiles
 from outcore.storage.formats.arrays import MemoryArray
 
@@ -107,8 +107,8 @@ def _build_stage(
     columns = np.repeat(np.arange(blocking.size, dtype=np.int32), np.diff(permuted.indptr))
     triplets = permuted.indices.astype(np.int32, copy=False), columns, permuted.data
     arrays = *triplets, permuted.diagonal().real, analysis.permutation, fronts, index
-    vectors = Inputs(*(Constant(MemoryArray(each)).lower(planner) for each in arrays))
-    shared = Factorization(blocking, vectors, permuted.indptr[blocking.group_columns], checks)
+    vectors = SparseInputs(*(Constant(MemoryArray(each)).lower(planner) for each in arrays))
+    shared = SparseFactorization(blocking, vectors, permuted.indptr[blocking.group_columns], checks)
     flops = analysis.flops * (4 if permuted.dtype.kind == "c" else 1)
     summary = (
         f"The factor has {analysis.nonzeros:,} non-zeros, which need {flops:.4g} flops, and is "
@@ -123,7 +123,7 @@ class SparseSweeps(FactorSweeps):
 
     def chain(self, planner: Planner, operand: Node) -> Node:
         structure = find_structure(self.factor)
-        make = partial(Sweep, self.factor, structure.blocking, self.dtype, self.solves)
+        make = partial(SparseSweep, self.factor, structure.blocking, self.dtype, self.solves)
         sweeps = [partial(make, adjoint) for adjoint in self.adjoints]
         return shuffle.chain_sweeps(planner, structure.groups, operand, sweeps)
 

@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from outcore.base import buffers
-from outcore.base.regions import shift
-from outcore.graph.core.node import Node
-from outcore.graph.core.reader import Leaf, Reader
+from outcore.graph.core.node import Leaf, Node
+from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import FieldRead
 from outcore.graph.linalg.cholesky.parts import check_metadata, describe_damage, read_permutation
 from outcore.graph.linalg.cholesky.shuffle import Groups
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
@@ -67,14 +68,12 @@ def read_blocking(store: Any) -> Blocking:
     return blocking
 
 
-def read_front(reader: Reader, factor: Node, blocking: Blocking, group: int) -> np.ndarray:
-    """Return the later rows that a group or its descendants have."""
-    front = reader.record(factor, blocking.first_records[group], "front")
+def check_front(blocking: Blocking, group: int, front: np.ndarray) -> None:
+    """Raise IndexError unless a group's `front` has its planned size, and ascends within range."""
     bounded = np.concatenate([[blocking.group_columns[group + 1] - 1], front, [blocking.size]])
     size = blocking.front_starts[group + 1] - blocking.front_starts[group]
     if len(front) != size or np.diff(bounded).min() < 1:
         raise IndexError(f"the front of group {group} has a row out of range")
-    return front
 
 
 def describe_fields(blocking: Blocking, dtype: np.dtype) -> tuple[dict[str, Any], np.ndarray]:
@@ -119,63 +118,81 @@ def split_cells(blocking: Blocking, cells: range, joined: Cell) -> list[Cell]:
     ]
 
 
-class CellReader:
-    """Reads the cells of `factor`. With `other`, the values come from those records instead."""
+def check_index(factor: Node, table: Blocking, cells: range, index: np.ndarray) -> None:
+    """Raise IndexError if a stored `index` of `cells` is out of range. Kernels trust it."""
+    from outcore.kernels.supernodal.validation import are_cells_sound
 
-    def __init__(
-        self, reader: Reader, blocking: Blocking, factor: Node, other: Node | None = None
-    ) -> None:
-        self.reader, self.blocking, self.factor = reader, blocking, factor
-        self.other = factor if other is None else other
-        self._indexed, self._index = range(0), np.empty(0, np.int32)
+    if not isinstance(factor, Leaf):
+        return
+    first, last = cells.start, cells.stop
+    starts = table.index_starts[first : last + 1] - table.index_starts[first]
+    groups = table.cell_groups[first:last], table.cell_rows[first:last]
+    bounds = np.stack([table.group_columns[each + end] for each in groups for end in (0, 1)], 1)
+    entries = np.diff(table.value_starts[first : last + 1])
+    if len(index) != starts[-1] or not are_cells_sound(
+        index, starts, entries, bounds, table.widest
+    ):
+        raise IndexError(f"record {table.find_record(first)} has an index out of range")
 
-    def read(self, cell: int) -> Cell:
-        """Return one cell."""
-        return self._read_run(range(cell, cell + 1))[0]
 
-    def stream(self, cells: range, backward: bool = False) -> Iterator[tuple[int, Cell]]:
+@dataclass
+class CellStream:
+    """The cells of `factor`. With `other`, the values come from those records instead.
+
+    One stream lists the reads of some cells, and another takes the same cells in the same order.
+    """
+
+    blocking: Blocking
+    factor: Node
+    other: Node | None = None
+    indexed: range = range(0)  # The joined `index` of these cells is at hand.
+    index: Any = None
+
+    def list_reads(self, cells: range, backward: bool = False) -> Iterator[FieldRead]:
+        """Yield the reads from which `stream` makes `cells`."""
+        table = self.blocking
+        for run, record, has_index in self._list_runs(cells, backward):
+            first = table.record_cells[record]
+            spans = {"values": _find_span(table.value_starts, run, first)}
+            if self.other:
+                yield FieldRead(self.other, record, {"values": spans.pop("values")})
+            if has_index:
+                spans["index"] = _find_span(table.index_starts, self.indexed, first)
+            if spans:
+                yield FieldRead(self.factor, record, spans)
+
+    def take(self, reader: Reader, cell: int) -> Cell:
+        """Take one cell."""
+        return next(self.stream(reader, range(cell, cell + 1)))[1]
+
+    def stream(
+        self, reader: Reader, cells: range, backward: bool = False
+    ) -> Iterator[tuple[int, Cell]]:
         """Yield each of `cells` with its number. Two runs of them may be held at once."""
-        step = -1 if backward else 1
-        for run in list(self.blocking.split_runs(cells))[::step]:
-            yield from zip(run[::step], self._read_run(run)[::step], strict=True)
+        table, step = self.blocking, -1 if backward else 1
+        for run, record, has_index in self._list_runs(cells, backward):
+            values, *index = next(reader)
+            if has_index:
+                (self.index,) = index or next(reader)
+                check_index(self.factor, table, self.indexed, self.index)
+            if len(values) != table.count_entries(run):
+                raise IndexError(f"record {record} is too short")
+            span = _find_span(table.index_starts, run, self.indexed.start)
+            joined = Cell(self.index[span.start : span.stop], values)
+            yield from zip(run[::step], split_cells(table, run, joined)[::step], strict=True)
+            del values, index, joined
 
-    def read_index(self, cells: range) -> np.ndarray:
-        """Return the joined indexes of cells that lie in one record."""
-        table = self.blocking
-        if cells.start not in self._indexed:
-            # The later cells are mostly wanted next, and each read costs at least a slab.
-            record = table.find_record(cells.start)
-            self._indexed = range(cells.start, table.get_cells(record).stop)
-            span = _find_span(table.index_starts, self._indexed, table.record_cells[record])
-            self._index = self.reader.record(self.factor, record, "index", span)
-            if isinstance(self.factor, Leaf):
-                self._check_index()
-        span = _find_span(table.index_starts, cells, self._indexed.start)
-        return self._index[span.start : span.stop]
-
-    def _check_index(self) -> None:
-        """A checksum shows only that a stored index is as it was written, by whatever program."""
-        from outcore.kernels.supernodal.validation import are_cells_sound
-
-        table, first, last = self.blocking, self._indexed.start, self._indexed.stop
-        starts = table.index_starts[first : last + 1] - table.index_starts[first]
-        groups = table.cell_groups[first:last], table.cell_rows[first:last]
-        bounds = np.stack([table.group_columns[each + end] for each in groups for end in (0, 1)], 1)
-        entries, widest = np.diff(table.value_starts[first : last + 1]), table.widest
-        if len(self._index) != starts[-1] or not are_cells_sound(
-            self._index, starts, entries, bounds, widest
-        ):
-            raise IndexError(f"record {table.find_record(first)} has an index out of range")
-
-    def _read_run(self, cells: range) -> list[Cell]:
-        table = self.blocking
-        record = table.find_record(cells.start)
-        span = _find_span(table.value_starts, cells, table.record_cells[record])
-        values = self.reader.record(self.other, record, "values", span)
-        if len(values) != len(span):
-            raise IndexError(f"record {record} is too short")
-        return split_cells(table, cells, Cell(self.read_index(cells), values))
+    def _list_runs(self, cells: range, backward: bool) -> Iterator[tuple[range, int, bool]]:
+        """Yield each run that is read at once, its record, and whether an index is read with it."""
+        runs = [cells] if len(cells) == 1 else list(self.blocking.split_runs(cells))
+        for run in runs[:: -1 if backward else 1]:
+            record = self.blocking.find_record(run.start)
+            if has_index := run.start not in self.indexed:
+                # The later cells are mostly wanted next, and each read costs at least a slab.
+                self.indexed = range(run.start, self.blocking.get_cells(record).stop)
+            yield run, record, has_index
 
 
 def _find_span(starts: np.ndarray, cells: range, origin: int) -> range:
-    return shift(range(starts[cells.start], starts[cells.stop]), -int(starts[origin]))
+    first = starts.item(origin)
+    return range(starts.item(cells.start) - first, starts.item(cells.stop) - first)

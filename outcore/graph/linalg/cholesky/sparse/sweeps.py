@@ -13,14 +13,16 @@ import numpy as np
 
 from outcore.base import buffers
 from outcore.base.regions import Coord
-from outcore.graph.core.node import Node, Read, Work, node
+from outcore.graph.core.footprint import SLAB_BYTES
+from outcore.graph.core.node import Node, Work, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.records import SLAB_BYTES, RecordStage, declare_read
+from outcore.graph.core.reads import Bound, FieldRead, Reads
+from outcore.graph.core.records import RecordStage
 from outcore.graph.linalg.cholesky import shuffle
 from outcore.graph.linalg.cholesky.parts import blame_store
 from outcore.graph.linalg.cholesky.sparse import records
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
-from outcore.graph.linalg.cholesky.sparse.records import CellReader
+from outcore.graph.linalg.cholesky.sparse.records import CellStream
 from outcore.storage.source import Block
 
 _ROWS_AT_ONCE = 512
@@ -34,7 +36,7 @@ def _locate(rows: np.ndarray, among: np.ndarray) -> np.ndarray:
 
 
 @node
-class Sweep(RecordStage):
+class SparseSweep(RecordStage):
     """L or Lᴴ, or its inverse if it `solves`, times the chunks or the sweep that is `operand`.
 
     A record has the group's rows of the `result`, and the `rows` and `values` that it passes on.
@@ -52,7 +54,7 @@ class Sweep(RecordStage):
     def __post_init__(self) -> None:
         table, widths = self.blocking, self.batches.widths[:, None]
         self.name = ("solve" if self.solves else "multiply") + ("_down" if self.adjoint else "_up")
-        self._follows_sweep = isinstance(self.operand, Sweep)
+        self._follows_sweep = isinstance(self.operand, SparseSweep)
         own, passed = np.diff(table.group_columns), np.diff(table.front_starts)
         self._most_rows = int((own + passed).max())
         if self.adjoint:
@@ -72,18 +74,23 @@ class Sweep(RecordStage):
         )
         return [position - group + other for other in others if other >= 0]
 
+    def reads(self, coord: Coord) -> Reads:
+        table, (batch, group) = self.blocking, divmod(coord[0], len(self.blocking.groups))
+        yield FieldRead(self.factor, table.first_records[group], {"users": None, "front": None})
+        if self._follows_sweep:
+            yield FieldRead(self.operand, coord[0], {"result": None})
+        else:
+            yield from self.batches.declare(self.operand, batch, group)
+        for position in self._find_neighbours(coord[0]):
+            yield FieldRead(self, position, {"rows": None, "values": None})
+        cells = CellStream(table, self.factor).list_reads(table.find_cells(group), self.adjoint)
+        yield Bound(self.factor, (table.get_records(group),), listed=cells)
+
     def work(self, coord: Coord) -> Work:
         table, (batch, group) = self.blocking, divmod(coord[0], len(self.blocking.groups))
-        width, own = int(self.batches.widths[batch]), range(coord[0], coord[0] + 1)
-        reads = [Read(self, (range(at, at + 1),)) for at in self._find_neighbours(coord[0])]
-        reads.append(Read(self.factor, (table.get_records(group),)))
-        if self._follows_sweep:
-            size = len(table.get_columns(group)) * width * self.value_dtype.itemsize
-            reads.append(declare_read(self.operand, own, size))
-        else:
-            reads += self.batches.declare(self.operand, batch, group)
+        width = int(self.batches.widths[batch])
         flops = 2 * width * table.count_entries(table.find_cells(group))
-        return Work(flops * (4 if self.value_dtype.kind == "c" else 1), reads, 1 + 16 / width)
+        return Work(flops * (4 if self.value_dtype.kind == "c" else 1), 1 + 16 / width)
 
     def working_bytes(self) -> int:
         table, stored = self.blocking, self.factor.dtype
@@ -101,23 +108,23 @@ class Sweep(RecordStage):
     def _sweep_group(self, coord: Coord, reader: Reader) -> Block:
         table, (batch, group) = self.blocking, divmod(coord[0], len(self.blocking.groups))
         columns, width = table.get_columns(group), int(self.batches.widths[batch])
-        first, own = table.first_records[group], len(columns)
-        by_user = np.argsort(reader.record(self.factor, first, "users"))
-        front = records.read_front(reader, self.factor, table, group)
+        (users, front), own = next(reader), len(columns)
+        records.check_front(table, group, front)
+        by_user = np.argsort(users)
         rows = np.concatenate([np.arange(columns.start, columns.stop, dtype=np.int32), front])
         source = np.zeros((len(rows), width), self.value_dtype)
         target = source if self.solves else np.zeros_like(source)
-        source[by_user] = self._read_operand(reader, batch, group).reshape(own, width)
+        given = next(reader)[0] if self._follows_sweep else self.batches.collect(reader, group)
+        source[by_user], given = given.reshape(own, width), None
         if self.adjoint:
             # Conjugating the vectors turns Lᴴ into Lᵀ, which BLAS can apply to a row-major matrix.
             np.conjugate(source, out=source)
-        for position in self._find_neighbours(coord[0]):
-            theirs = reader.record(self, position, "rows")
-            values = reader.record(self, position, "values").reshape(-1, width)
+        for _ in self._find_neighbours(coord[0]):
+            theirs, values = next(reader)
             if self.adjoint:
-                source[own:] = values[_locate(front, theirs)]
+                source[own:] = values.reshape(-1, width)[_locate(front, theirs)]
             else:
-                target[_locate(theirs, rows)] += values
+                target[_locate(theirs, rows)] += values.reshape(-1, width)
         self._apply_cells(reader, group, rows, source, target)
         result = target[by_user].reshape(-1)
         if not self.adjoint:
@@ -126,22 +133,17 @@ class Sweep(RecordStage):
         known = source[:passed].flatten()
         return {"rows": rows[:passed].copy(), "values": known, "result": result.conj()}
 
-    def _read_operand(self, reader: Reader, batch: int, group: int) -> np.ndarray:
-        if self._follows_sweep:
-            return reader.record(self.operand, batch * len(self.blocking.groups) + group, "result")
-        return self.batches.collect(reader, self.operand, batch, group)
-
     def _apply_cells(
         self, reader: Reader, group: int, rows: np.ndarray, source: np.ndarray, target: np.ndarray
     ) -> None:
         from outcore.kernels.supernodal.fortran import find_routines
         from outcore.kernels.supernodal.sweep import sweep_cell
 
-        dtype, cells = self.value_dtype, CellReader(reader, self.blocking, self.factor)
+        dtype, stream = self.value_dtype, CellStream(self.blocking, self.factor).stream
         work = buffers.empty((_ROWS_AT_ONCE * source.shape[1],), dtype)
         tools = find_routines(dtype), work, np.empty(_ROWS_AT_ONCE, np.int64)
         vectors = rows, source.reshape(-1), target.reshape(-1)
-        for _, (index, values) in cells.stream(self.blocking.find_cells(group), self.adjoint):
+        for _, (index, values) in stream(reader, self.blocking.find_cells(group), self.adjoint):
             values = values.astype(dtype, copy=False)
             sweep_cell(*tools, index, values, *vectors, self.solves, self.adjoint)
             del index, values

@@ -8,13 +8,14 @@ import numpy as np
 import scipy.sparse as sp
 
 from outcore.base.regions import Coord
-from outcore.graph.core.node import Node, Stage, Work, node
+from outcore.graph.core.footprint import count_slab_bytes
+from outcore.graph.core.node import Node, Stage, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.records import count_slab_bytes, declare_read
+from outcore.graph.core.reads import Reads
 from outcore.graph.linalg.cholesky.parts import blame_store
 from outcore.graph.linalg.cholesky.sparse import records
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
-from outcore.graph.linalg.cholesky.sparse.records import CellReader
+from outcore.graph.linalg.cholesky.sparse.records import CellStream
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
@@ -37,10 +38,8 @@ class LowerTiles(Stage):
         group = np.searchsorted(table.group_columns, table.band_columns[band], side="right") - 1
         return table.find_cells(int(group), range(row, row + 1))
 
-    def work(self, coord: Coord) -> Work:
-        record = self.blocking.find_record((cell := self._find_cell(coord)).start)
-        size = self.blocking.count_entries(cell) * self.dtype.itemsize
-        return Work(0, [declare_read(self.factor, range(record, record + 1), size)])
+    def reads(self, coord: Coord) -> Reads:
+        return CellStream(self.blocking, self.factor).list_reads(self._find_cell(coord))
 
     def working_bytes(self) -> int:
         cell = int(np.diff(self.blocking.value_starts).max()) * self.dtype.itemsize
@@ -51,7 +50,7 @@ class LowerTiles(Stage):
 
         rows, columns = self.layout.grid.region(coord)
         with blame_store(self.factor):
-            cell = CellReader(reader, self.blocking, self.factor).read(self._find_cell(coord).start)
+            cell = CellStream(self.blocking, self.factor).take(reader, self._find_cell(coord).start)
             vectors = compress(*cell, rows.start, len(rows), columns.start, columns.stop)
             if self.pattern and len(vectors[0]) > self.pattern.count(coord):
                 raise IndexError("a cell has more entries than the table says")
