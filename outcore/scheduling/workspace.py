@@ -83,7 +83,7 @@ class Workspace:
 
     def write(self, manifest: dict[str, Any]) -> None:
         """Replace the manifest."""
-        text = json.dumps({**manifest, "format": MANIFEST_FORMAT}, indent=1)
+        text = json.dumps({**manifest, "format": MANIFEST_FORMAT})  # Indenting is slow.
         self.folder.put(MANIFEST, [text.encode()])
 
     def clear(self) -> None:
