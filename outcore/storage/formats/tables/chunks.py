@@ -61,7 +61,7 @@ def measure_pages(file: Location, chunk: Any) -> int:
     at, dictionary, largest = start, 0, 0
     with file.ranges() as stream:
         while at < start + chunk.total_compressed_size:
-            data = io.BytesIO(stream.read(at, _PAGE_HEADER_BYTES))
+            data = io.BytesIO(stream.read(at, _PAGE_HEADER_BYTES).data)
             try:
                 kind, unpacked, packed, rows = _read_page_header(data)
             except (LookupError, TypeError, RecursionError):
