@@ -19,7 +19,7 @@ from outcore.base.regions import Shape
 from outcore.graph.array.captures import find_captured
 from outcore.graph.array.snapshots import Snapshot
 from outcore.graph.core.leaves import Constant
-from outcore.graph.core.node import Node, ancestors, node
+from outcore.graph.core.node import Leaf, Node, ancestors, node
 from outcore.storage.source import Data
 
 # A node and its pickled copies share a label, by which a copied lineage still recognises them.
@@ -93,6 +93,10 @@ class Stored(Constant):
         # This spares the solves a look at the upper triangle.
         self.is_lower_factor = getattr(origin, "is_lower_factor", False)
         order = list(ancestors([origin]))
+        # An output that the first inputs would find is refused, also after a stored step.
+        found = (place for each in order if isinstance(each, Leaf) for place in each.data.searched)
+        local = {place.path: place for place in found if place.is_local}  # A URL may hold secrets.
+        data.searched = tuple(({place.path: place for place in data.searched} | local).values())
         slots = {each: _Slot(position) for position, each in enumerate(order)}
         steps = [_record_step(each, slots) for each in order]
         self.lineage = lineage or Lineage([origin])

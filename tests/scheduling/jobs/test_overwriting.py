@@ -185,7 +185,7 @@ def test_an_output_that_would_become_part_of_its_input_is_refused(
         oc.save([1, 2], name, key="x")
     os.symlink("in", "link")
     ids, _ = oc.group_ids(source, "x")
-    for tensor in (oc.open(source, "x") * 1, ids):
+    for tensor in (oc.open(source, "x") * 1, ids, (ids * 1).persist()):
         with pytest.raises(oc.OutcoreError, match=r"inside the input.*use another path"):
             oc.save(tensor, inside, overwrite=True)
     for _ in range(2):
