@@ -15,13 +15,8 @@ from outcore.graph.core.materialize import is_light
 from outcore.graph.core.node import Fused, Leaf, Node, ancestors
 from outcore.graph.sparsity import rebuild
 from outcore.scheduling.computing import compute, guard_call, persist
-from outcore.scheduling.identity.identify import (
-    check_unchanged,
-    fingerprints,
-    hash_function,
-    inputs_of,
-    list_functions,
-)
+from outcore.scheduling.identity import identify
+from outcore.scheduling.identity.identify import check_unchanged, fingerprints, inputs_of
 from outcore.scheduling.identity.snapshot import Snapshot
 from outcore.scheduling.lowering import lower_for_gathering
 from outcore.scheduling.run import plan_run
@@ -96,7 +91,7 @@ class PlannedCall:
         is_sent = bool(session.budget.workers)
         arrays = [x for x in inputs if is_sent and x.is_resident and not isinstance(x, Argument)]
         self._unwatched = [data for data in (*self._files, *arrays) if data not in checked]
-        self._functions = list_functions(settled) if is_sent else []
+        self._functions = identify.list_functions(settled) if is_sent else []
         self._bound_to: object = None
 
     def is_stale(self) -> bool:
@@ -105,15 +100,14 @@ class PlannedCall:
 
     def __call__(self, values: Sequence[np.ndarray]) -> list[Block]:
         with self._lock, guard_call(self._session):
-            marks = fingerprints(self._unwatched)
-            functions = list(map(hash_function, self._functions))
-            if (marks, functions) != self._bound_to or any(doubt for *_, doubt in functions):
-                self._run.unbind()
-                self._bound_to = marks, functions
-                self._marks.update(zip(self._unwatched, marks, strict=True))
             try:
                 for parameter, value in zip(self._parameters, values, strict=True):
                     parameter.data.value = value
+                marks = fingerprints(self._unwatched)
+                functions = list(map(identify.hash_function, self._functions))
+                if (marks, functions) != self._bound_to or any(doubt for *_, doubt in functions):
+                    self._run.runner, self._bound_to = None, (marks, functions)
+                    self._marks.update(zip(self._unwatched, marks, strict=True))
                 results = self._run.repeat()
             finally:
                 for parameter in self._parameters:

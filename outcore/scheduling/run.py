@@ -15,7 +15,7 @@ from outcore.base.regions import Coord, whole
 from outcore.base.warning import warn
 from outcore.graph.core.node import Node, Stage
 from outcore.graph.core.reader import Reader
-from outcore.scheduling.disks import check_disks, check_temporary_folder
+from outcore.scheduling.disks import check_disks, check_temporary_folder, name_io_errors
 from outcore.scheduling.identity.identify import inputs_of
 from outcore.scheduling.planning.fit import Lowered
 from outcore.scheduling.planning.overlap import TaskMemory, share_memory
@@ -52,6 +52,7 @@ class PlannedRun:
     memory: TaskMemory
     plan: PlanData
     earlier: Earlier
+    runner: Runner | None = None  # The first run makes it. Reset it to pickle the stages again.
 
     def __post_init__(self) -> None:
         schedule = self.schedule
@@ -63,11 +64,6 @@ class PlannedRun:
         self._input_files = {data.location for data in inputs if data.location}
         busy = [s for s, steps in schedule.by_stage.items() if steps or s in schedule.supplied]
         self._used = dict.fromkeys([*busy, *schedule.results])
-        self._runner: Runner | None = None
-
-    def unbind(self) -> None:
-        """Have the next run pickle the stages again, since something that they hold has changed."""
-        self._runner = None
 
     def set_up(self, places: Mapping[Stage, Tiles], workspaces: Sequence[Workspace] = ()) -> None:
         """Check the disks and the workers, make the stores, and upload what tasks cannot reach.
@@ -95,48 +91,41 @@ class PlannedRun:
 
     def execute(self, is_probe: bool = False) -> None:
         """Make every tile that is missing."""
-        with self.session.watch(progress := self._start_progress(is_probe=is_probe)):
-            self._make_tiles(self.schedule.places, progress)
-
-    @contextmanager
-    def execute_and_hold(self, workspaces: Sequence[Workspace], output: str) -> Iterator[None]:
-        """Make every tile that is missing. To its watchers, the run ends when the block does."""
-        with self.session.watch(progress := self._start_progress(output)):
-            self._make_tiles(self.schedule.places, progress, workspaces)
-            yield
+        with self.execute_and_hold(is_probe=is_probe):
+            pass
 
     def repeat(self) -> list[Block]:
         """Run the plan in new places, and return the value of each root."""
-        progress = self._start_progress()
-        places = {s: renew_place(place, progress.id) for s, place in self.schedule.places.items()}
-        with self.session.watch(progress):
-            self._make_tiles(places, progress)
-        return self.gather(places)
+        with self.execute_and_hold(is_repeat=True) as places:
+            return self.gather(places)
 
-    def _start_progress(self, output: str | None = None, is_probe: bool = False) -> Progress:
-        session, retired = self.session, self.earlier.retired
+    @contextmanager
+    def execute_and_hold(
+        self,
+        workspaces: Sequence[Workspace] = (),
+        output: str = "",
+        is_probe: bool = False,
+        is_repeat: bool = False,
+    ) -> Iterator[Mapping[Stage, Tiles]]:
+        """Make the missing tiles, and yield the places. To watchers, the block ends the run."""
+        session, schedule, places = self.session, self.schedule, self.schedule.places
         title = f"{self.title} to {output.rpartition('/')[2]}" if output else self.title
         progress = Progress(
-            title, self.plan, self.schedule, retired, session.options.client, session.budget
+            title, self.plan, schedule, self.earlier.retired, session.options.client, session.budget
         )
         progress.is_probe, progress.is_watched = is_probe, bool(session.watchers)
-        progress.output = output
-        return progress
-
-    def _make_tiles(
-        self,
-        places: Mapping[Stage, Tiles],
-        progress: Progress,
-        workspaces: Sequence[Workspace] = (),
-    ) -> None:
-        self.set_up(places, workspaces)
-        if self._runner is None:
-            self._runner = self.session.executor.bind(self.schedule, self.memory, self.plan)
-        progress.begin_tasks()
-        self._runner(places, progress)
-        for message in sorted(progress.warnings):
-            progress.free_terminal()
-            warn(message)
+        progress.output = output or None
+        if is_repeat:
+            places = {stage: renew_place(place, progress.id) for stage, place in places.items()}
+        with session.watch(progress), name_io_errors():
+            self.set_up(places, workspaces)
+            self.runner = self.runner or session.executor.bind(schedule, self.memory, self.plan)
+            progress.begin_tasks()
+            self.runner(places, progress)
+            for message in sorted(progress.warnings):
+                progress.free_terminal()
+                warn(message)
+            yield places
 
     def gather(self, places: Mapping[Stage, Tiles] | None = None) -> list[Block]:
         """Read the value of each root from `places`, by default those that `execute` filled."""

@@ -11,7 +11,6 @@ from typing import Literal
 
 from outcore.base.errors import JobStoppedError
 from outcore.scheduling.analyses import Analyses
-from outcore.scheduling.disks import name_io_errors
 from outcore.scheduling.leases import Lease
 from outcore.scheduling.options import Options
 from outcore.scheduling.planning import budget as budgets
@@ -77,8 +76,7 @@ class Session:
             for watcher in self.watchers:
                 stack.enter_context(watcher(progress))
             try:
-                with name_io_errors():
-                    yield
+                yield
             except BaseException as error:
                 progress.end(*self.describe_failure(error))
                 raise

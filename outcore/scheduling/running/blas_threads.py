@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 from threadpoolctl import OpenBLASController, ThreadpoolController
@@ -29,11 +29,9 @@ def _set_threads(counts: Iterable[int]) -> None:
     hand_over()
 
 
-def _get_threads() -> Iterable[int]:
-    return [library.get_num_threads() for library in _find_libraries()]
-
-
-serial_blas = SharedSetting(_get_threads, _set_threads, itertools.repeat(1))
+serial_blas = SharedSetting[Iterable[int]](
+    lambda: [each.get_num_threads() for each in _find_libraries()], _set_threads, repeat(1)
+)
 
 
 def limit_this_thread() -> None:

@@ -20,7 +20,7 @@ from outcore.scheduling.planning.overlap import TaskMemory
 from outcore.scheduling.planning.schedule import Schedule
 from outcore.scheduling.planning.summary import PlanData
 from outcore.scheduling.running import preflight
-from outcore.scheduling.running.dask_graph import DaskGraph, Key
+from outcore.scheduling.running.dask_graph import DaskGraph
 from outcore.scheduling.running.executor import Executor, Runner, select_sound
 from outcore.scheduling.running.programs import Fit
 from outcore.scheduling.running.progress import Progress
@@ -58,38 +58,21 @@ class ClusterExecutor(Executor):
         preflight.check_visible(self.client, {*inputs} - {*self._visible[0]}, marks)
         self._visible = inputs, marks
 
-    def _follow_workers(
-        self, schedule: Schedule, keys: list[Key], fit: Fit, progress: Progress
-    ) -> Roster:
-        def check(addresses: list[str]) -> dict[str, int]:
-            return preflight.check_newcomers(self.client, addresses, *self._visible)
-
-        def list_sizes() -> dict[Key, int]:
-            return {keys[s.position]: s.memory for s in schedule.steps if s.kind == "tiles"}
-
-        progress.count_workers(0, sum(each.threads for each in self._workers.values()))
-        limits = {address: worker.limit for address, worker in self._workers.items()}
-        return Roster(progress, limits, check, fit, list_sizes)
-
     def bind(self, schedule: Schedule, memory: TaskMemory, plan: PlanData) -> Runner:
         limits = (each.limit or self.budget.memory for each in self._workers.values())
         fit = Fit(min(limits), plan.peak_memory - memory.room)
-        return partial(self._run, schedule, DaskGraph(schedule, memory, fit), fit)
+        return partial(self._run, DaskGraph(schedule, memory, fit))
 
-    def _run(
-        self,
-        schedule: Schedule,
-        graph: DaskGraph,
-        fit: Fit,
-        places: Mapping[Stage, Tiles],
-        progress: Progress,
-    ) -> None:
+    def _run(self, graph: DaskGraph, places: Mapping[Stage, Tiles], progress: Progress) -> None:
+        client, schedule, stages = self.client, graph.schedule, list(places)
         if not schedule.steps:
             return
-        client, stages = self.client, list(places)
         tasks, (*keys, end) = graph.make_tasks(progress.id, places)
         priorities, highest = dict(zip(keys, schedule.priorities, strict=True)), len(keys)
-        roster = self._follow_workers(schedule, keys, fit, progress)
+        progress.count_workers(0, sum(each.threads for each in self._workers.values()))
+        limits = {address: worker.limit for address, worker in self._workers.items()}
+        sizes = [(keys[s.position], s.memory) for s in schedule.steps if s.kind == "tiles"]
+        roster = Roster(progress, limits, self._visible, graph.fit, sizes)
 
         def checkpoint() -> None:
             self.checkpoint()

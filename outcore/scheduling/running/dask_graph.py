@@ -37,7 +37,7 @@ class DaskGraph:
     """Pickles a schedule's stages once, and then makes the tasks for any number of runs."""
 
     def __init__(self, schedule: Schedule, memory: TaskMemory, fit: Fit = Fit()) -> None:  # noqa: B008
-        self._schedule, places = schedule, schedule.places
+        self.schedule, self.fit, places = schedule, fit, schedule.places
         self._positions = {stage: position for position, stage in enumerate(places)}
         self._arguments: list[Argument] = []
         self._programs: dict[Stage, Program] = {}
@@ -61,7 +61,7 @@ class DaskGraph:
 
         On a worker, a task logs its events under the first part of that last key.
         """
-        schedule, end, tasks = self._schedule, (f"outcore-0x{run}", 0), dict[Key, Any]()
+        schedule, end, tasks = self.schedule, (f"outcore-0x{run}", 0), dict[Key, Any]()
 
         def share(key: Key, value: object, size: int) -> object:
             if size <= _INLINE_BYTES:

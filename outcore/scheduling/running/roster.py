@@ -8,31 +8,32 @@ from contextlib import suppress
 from typing import Any
 
 from outcore.scheduling.running.dask_graph import Key
+from outcore.scheduling.running.preflight import check_newcomers
 from outcore.scheduling.running.programs import Fit
 from outcore.scheduling.running.progress import Progress
+from outcore.storage.files.location import Location
 
 _POLL_SECONDS = 1.0
 _ANSWER_SECONDS = 5
 
 
 class Roster:
-    """`limits` has the memory limit of each worker that has been checked.
+    """Follows the workers during one run, starting from those in `limits`, which were checked.
 
-    `check` gives the limits of more workers, or raises if they cannot take part in the run.
-    `list_sizes` gives the bytes that each task needs.
+    A worker that joins must see the `visible` inputs and folders. `sizes` has each task's bytes.
     """
 
     def __init__(
         self,
         progress: Progress,
-        limits: Mapping[str, int],
-        check: Callable[[list[str]], Mapping[str, int]],
+        limits: dict[str, int],
+        visible: tuple[Collection[Location], Collection[Location]],
         fit: Fit,
-        list_sizes: Callable[[], Mapping[Key, int]],
+        sizes: list[tuple[Key, int]],
     ) -> None:
-        self._progress, self._check, self._fit, self._list_sizes = progress, check, fit, list_sizes
-        self._known, self._has_small, self._asked = set(limits), False, time.monotonic()
-        self._limits = dict(limits)
+        self._progress, self._visible, self._fit, self._sizes = progress, visible, fit, sizes
+        self._limits, self._known = limits, set(limits)
+        self._has_small, self._asked = False, time.monotonic()
 
     def poll(self) -> None:
         """Refresh, unless that was done a moment ago."""
@@ -54,7 +55,7 @@ class Roster:
         joined, self._known = sorted(workers.keys() - self._known), set(workers)
         if joined and client.status == "running":
             # A batch job or a container may grant less than the limit that the scheduler knows.
-            self._limits |= self._check(joined)
+            self._limits |= check_newcomers(client, joined, *self._visible)
         rooms = {
             address: self._fit.find_room(self._limits.get(address, limit))
             for address, (limit, _) in workers.items()
@@ -62,7 +63,7 @@ class Roster:
         has_small = any(room is not None for room in rooms.values())
         if has_small or self._has_small:
             with suppress(TimeoutError, OSError):
-                self._ask(_restrict_tasks, list(self._list_sizes().items()), rooms)
+                self._ask(_restrict_tasks, self._sizes, rooms)
         self._has_small = has_small
 
     def _ask(self, question: Callable[..., Any], *arguments: Any) -> Any:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from graphlib import TopologicalSorter
 
@@ -51,32 +52,29 @@ class ThreadExecutor(Executor):
             with serial_blas, heap():
                 try:
                     if uses_threads:
-                        threaded.perform_all(self.budget.threads)
-                    else:
-                        for step in schedule.steps:
-                            threaded.perform(step, lambda: None)
+                        return threaded.perform_all(self.budget.threads)
+                    for step in schedule.steps:
+                        threaded.perform(step, lambda: None)
                 finally:
                     buffers.release()
 
         return run
 
 
+@dataclass
 class ThreadedRun:
     """What the threads of one run share."""
 
-    def __init__(
-        self,
-        schedule: Schedule,
-        places: Mapping[Stage, Tiles],
-        memory: TaskMemory,
-        progress: Progress,
-        checkpoint: Callable[[], None],
-    ) -> None:
-        self.schedule, self.places, self.memory, self.progress = schedule, places, memory, progress
-        self.checkpoint, self.stopping = checkpoint, threading.Event()
+    schedule: Schedule
+    places: Mapping[Stage, Tiles]
+    memory: TaskMemory
+    progress: Progress
+    checkpoint: Callable[[], None]
+
+    def __post_init__(self) -> None:
         # Asking for the process's size takes a tenth of a tiny run, so it is done only for views.
-        self.gauge: Callable[[], int] = process_memory if progress.is_watched else int
-        self.gate, self.baseline = MemoryGate(), self.gauge()
+        self.gauge: Callable[[], int] = process_memory if self.progress.is_watched else int
+        self.gate, self.baseline, self.stopping = MemoryGate(), self.gauge(), threading.Event()
 
     def carry_on(self) -> None:
         """Raise if the run was cancelled, or another task has failed."""

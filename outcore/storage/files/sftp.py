@@ -12,7 +12,6 @@ from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from outcore.base.extras import require
-from outcore.base.retrying import retry_request
 from outcore.storage.files.location import PARTIAL_SUFFIX, Stat
 from outcore.storage.files.remote import RemoteLocation, read_stat
 
@@ -99,9 +98,6 @@ class SftpLocation(RemoteLocation):
         mode = old.request(lambda fs, path: fs.ftp.stat(path).st_mode)
         if stat.S_ISDIR(mode):
             self.request(lambda fs, path: fs.ftp.chmod(path, stat.S_IMODE(mode) | stat.S_IRWXU))
-
-    def _put_whole(self, data: bytes) -> None:
-        retry_request(self._put_parts, [data])
 
     def _put_parts(self, parts: Iterable[Any]) -> None:
         temporary = self.with_suffix(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
