@@ -4,7 +4,7 @@ UV := .venv-uv/bin/uv
 TORCH := .venv-torch
 RUN := $(UV) run --locked --compile-bytecode --python $(PYTHON)
 
-.PHONY: demo test integration oldest lint benchmarks
+.PHONY: demo test integration oldest lint benchmarks figures
 
 demo: $(UV)
 	$(RUN) --no-dev --extra dashboard outcore demo
@@ -34,6 +34,9 @@ lint: $(UV)
 
 benchmarks: $(UV)
 	$(RUN) --no-dev --group peers --extra metis python benchmarks/compare.py $(ARGS)
+
+figures: $(UV)
+	$(RUN) --no-dev --group peers --extra metis python benchmarks/publish.py $(ARGS)
 
 $(UV):
 	$(PYTHON) -m venv .venv-uv
