@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import overload
 
 import numpy as np
 
@@ -26,6 +27,10 @@ _ZERO = Function("quantized_zero", kernels.find_zero, temporary_bytes=RANGE_BYTE
 _SUM_STEP = Function("quantized_sum_step", kernels.multiply_steps, temporary_bytes=8)
 
 
+@overload
+def quantized_matmul(a: QuantizedTensor, b: QuantizedTensor) -> QuantizedTensor: ...
+@overload
+def quantized_matmul(a: TensorLike, b: QuantizedTensor) -> Tensor: ...
 def quantized_matmul(a: TensorLike, b: QuantizedTensor) -> Tensor:
     """The matrix product of `a` and a matrix of 8-bit codes.
 

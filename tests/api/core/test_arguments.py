@@ -121,3 +121,13 @@ def test_a_flag_that_does_not_apply_is_refused(words, flags):
     result = CliRunner().invoke(main, [*words, *flags])
     assert result.exit_code == 2
     assert flags[0] in result.output.partition("Error")[2]
+
+
+@pytest.mark.integration
+def test_the_commands_threads_go_to_the_workers_that_it_starts(tmp_path):
+    table, output = tmp_path / "a.csv", tmp_path / "sums.csv"
+    table.write_text("k,v\na,1\nb,2\na,3\n")
+    flags = "--values v --by k --op sum --workers 1 --threads 2 --memory 1GiB -q"
+    words = ["segment-prod", str(table), "-o", str(output), *flags.split()]
+    assert CliRunner().invoke(main, words).exit_code == 0
+    assert oc.open(output, "v").compute().tolist() == [4, 2]
