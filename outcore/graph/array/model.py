@@ -128,7 +128,7 @@ class ModelParts(Stage):
         part = self._parts[coord[0]]
         x, recipe = self.tensors[part.tensor], self.recipes[part.tensor]
         if part.scales is None:
-            return reader.fill(out) if out.size else out
+            return reader.take(out) if out.size else out
         assert recipe.groups is not None
         tally, start = out[:TALLY].view(np.float64), TALLY + len(part.scales)
         tally[:] = 0

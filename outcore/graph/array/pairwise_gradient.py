@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
 
-from outcore.base.regions import Coord, Grid, Region, boxes, ceil_div, index, shift, whole
+from outcore.base.regions import Coord, Grid, Region, ceil_div, index, whole
 from outcore.graph.array.indexing import getitem
 from outcore.graph.array.rearrange import reshape
 from outcore.graph.array.reduce import reduce
@@ -80,17 +81,14 @@ class _ShareTiles(Stage):
             *(Read(each, whole(each.shape)) for each in self.op.operands[2:]),
         ]
 
-    def _list_blocks(self, square: Region) -> Iterator[Region]:
-        for r, c in boxes(tuple(range(len(span)) for span in square), (self.step, self.step)):
-            yield shift(r, square[0].start), shift(c, square[1].start)
-
     def reads(self, coord: Coord) -> Reads:
-        square = self.op.squares.region(coord[:2])
+        square, step = self.op.squares.region(coord[:2]), self.step
         upstream, *small = self._list_reads(square)
         times = [ceil_div(len(span), self.step) for span in square[::-1]]
         times += [math.prod(times)] * (len(small) - 2)
         yield from (Bound(*read[:2], n) for read, n in zip(small, times, strict=True))
-        listed = (read for block in self._list_blocks(square) for read in self._list_reads(block))
+        cuts = ([span[at : at + step] for at in range(0, len(span), step)] for span in square)
+        listed = (read for block in product(*cuts) for read in self._list_reads(block))
         yield Bound(*upstream, listed=listed)
 
     def work(self, coord: Coord) -> Work:

@@ -29,7 +29,6 @@ from outcore.graph.core.footprint import footprint, tile_footprint
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import fit_or_copy_chunks
 from outcore.graph.core.node import Node, Read, Work, node
-from outcore.graph.core.pieces import takes_slow_pieces
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Pieces, Reads
 from outcore.kernels.reductions.declared import Reduction, is_sum
@@ -183,8 +182,7 @@ class SparseReduceTiles(SparseSumTiles):
         super().__post_init__()
         self.compiled |= len(self.axes) == 1
 
-    def spans(self, region: Region) -> Sequence[range]:
-        return [self.enclose(region)]
+    spans = Fold.spans  # Its zeros count too.
 
     def working_bytes(self) -> int:
         assert self.operand.pattern is not None
@@ -266,7 +264,7 @@ def lower_reduction(
     def fit(operand: Node) -> ReduceTiles:
         sizes = list_sizes(planner, operand, arithmetic, axes)
         stages = (kind(operand, arithmetic, axes, dtype, *each) for each in sizes)
-        return planner.first_fitting(stages if takes_slow_pieces(planner) else drop_futile(stages))
+        return planner.first_fitting(stages if planner.takes_slow_pieces else drop_futile(stages))
 
     return spread(planner, fit_or_copy_chunks(planner, x, fit))
 
@@ -292,7 +290,7 @@ def _size_dense(
     words = arithmetic.words if isinstance(arithmetic, Bundle) else 1
     most_results = max(2**10, planner.memory // 8 // (3 * planes * words * state_dtype.itemsize))
     shape = collapse(x.shape, axes)
-    pieces = _shape_pieces(x, axes, depth, takes_slow_pieces(planner))
+    pieces = _shape_pieces(x, axes, depth, planner.takes_slow_pieces)
     for piece, _ in itertools.groupby(tuple(map(planner.cap, each)) for each in pieces):
         tile = collapse(piece, axes)
         if x.size > 64 * planner.slots * math.prod(piece):

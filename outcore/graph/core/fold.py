@@ -110,11 +110,6 @@ class Fold(Stage):
         return out
 
 
-def _copy_traits(stage: Stage, fold: Fold) -> None:
-    stage.exhaustive, stage.estimated = fold.exhaustive, fold.estimated
-    stage.compiled = fold.compiled
-
-
 @node
 class Partials(Stage):
     """The states of the parts of split tiles, stacked along a new first axis."""
@@ -123,13 +118,11 @@ class Partials(Stage):
     parts: list[tuple[Region, range]]
 
     def __post_init__(self) -> None:
-        state = (self.fold.planes, *self.fold.layout.grid.tile)
+        fold, state = self.fold, (self.fold.planes, *self.fold.layout.grid.tile)
         grid = Grid.regular((len(self.parts), *state), (1, *state))
-        self.set_layout(Layout(grid, self.fold.state_dtype))
-        self.name, self.inputs = f"{self.fold.name}_partial", self.fold.inputs
-        _copy_traits(self, self.fold)
-        self.op_name = self.fold.name
-        self.exhaustive = False  # An exhaustive `Combine` already reads every partial.
+        self.set_layout(Layout(grid, fold.state_dtype))
+        self.name, self.inputs = f"{fold.name}_partial", fold.inputs
+        self.op_name, self.estimated, self.compiled = fold.name, fold.estimated, fold.compiled
 
     def reads(self, coord: Coord) -> Reads:
         return self.fold.span_reads(*self.parts[coord[0]])
@@ -160,9 +153,10 @@ class Combine(Stage):
     positions: dict[Coord, range]  # These say where each split tile's partials are.
 
     def __post_init__(self) -> None:
-        self.set_layout(self.fold.layout)
-        self.name, self.inputs = self.fold.name, (*self.fold.inputs, self.partials)
-        _copy_traits(self, self.fold)
+        self.set_layout((fold := self.fold).layout)
+        self.name, self.inputs = fold.name, (*fold.inputs, self.partials)
+        self.exhaustive, self.estimated = fold.exhaustive, fold.estimated
+        self.compiled = fold.compiled
         self._piece = band(self.layout.grid.tile, math.prod(self.layout.grid.tile) // 8 + 2**12)
 
     def reads(self, coord: Coord) -> Reads:

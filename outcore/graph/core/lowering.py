@@ -25,6 +25,7 @@ AnyStage = TypeVar("AnyStage", bound=Stage)
 SPARSE_KERNELS = KERNELS
 # The edge of the square slabs in which matrices are stored and streamed.
 SLAB_EDGE = 256
+_SHORT_SLAB_ELEMENTS = 2**14
 # Planning and scheduling more tiles than this would take too much time and memory.
 MOST_TILES = 2_000_000
 # The driver holds this much for each task of a run. A budget's margin covers a small task graph.
@@ -109,6 +110,11 @@ class Planner(ABC):
         """The most entries that a new sparse tile should hold."""
         return max(64, min(2**19, self.memory // 160))
 
+    @property
+    def takes_slow_pieces(self) -> bool:
+        """Whether an op may propose slow, tiny pieces. With more slots, fewer tasks are quicker."""
+        return self.slots == 1
+
     def cap(self, size: int) -> int:
         """Limit a tile's edge to `max_tile`."""
         return max(1, min(size, self.max_tile or size))
@@ -167,3 +173,11 @@ def check_tile_count(name: str, shape: Shape, tiles: int) -> None:
 def matrix_slab(ndim: int) -> Shape:
     """Return the shape of a square slab of one matrix in a stack with `ndim` axes."""
     return (1,) * (ndim - 2) + (SLAB_EDGE, SLAB_EDGE)
+
+
+def shorten_slab(tile: Shape) -> Shape | None:
+    """Return a short slab for a narrow tile that is read a few rows at a time, or else None."""
+    # A slab must divide its tile. Below this height, the nearest divisor could be tiny.
+    width, least = math.prod(tile[1:]), math.isqrt(tile[0]) + 1
+    fits = width * least <= _SHORT_SLAB_ELEMENTS
+    return (_SHORT_SLAB_ELEMENTS // width, *tile[1:]) if fits else None

@@ -19,10 +19,10 @@ from outcore.graph.core.lowering import (
     TaskTooLargeError,
     check_tile_count,
     matrix_slab,
+    shorten_slab,
 )
 from outcore.graph.core.needs import choose_band
 from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage, node
-from outcore.graph.core.pieces import shorten_slab
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Reads
 from outcore.graph.core.traffic import (
@@ -75,9 +75,9 @@ class Materialize(Stage):
         if self.sparse:
             return next(reader).tocsr()
         if not self._is_irregular:
-            return reader.fill(out)
+            return reader.take(out)
         for part in reader.regions():
-            reader.fill(out[index(part, self.layout.grid.region(coord))])
+            reader.take(out[index(part, self.layout.grid.region(coord))])
         return out
 
 

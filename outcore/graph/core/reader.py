@@ -42,18 +42,15 @@ def _cut_into_bands(target: Node, region: Region) -> list[Read]:
     return [Read(target, part) for part in boxes(region, choose_band(target, region))]
 
 
-def _is_assembled(target: Node, region: Region) -> bool:
-    """Whether reading `region` fills a new buffer piece by piece."""
-    return not target.sparse and (not volume(region) or is_banded(target, region))
-
-
 def _cut(read: Read | FieldRead) -> Cut:
-    if isinstance(read, Read) and _is_assembled(read.node, read.region):
-        return read, _cut_into_bands(read.node, read.region)
-    return read, None
+    if isinstance(read, FieldRead) or read.node.sparse:
+        return read, None
+    target, region, _ = read
+    is_assembled = not volume(region) or is_banded(target, region)
+    return read, _cut_into_bands(target, region) if is_assembled else None
 
 
-class Reader:
+class Reader(Iterator[Block]):
     """A stream of blocks, which the caller must not modify. `checkpoint` may raise before each.
 
     Take them with `next`, since a loop variable or a `zip` would hold one while the next is read.
@@ -77,15 +74,11 @@ class Reader:
         """Return a reader for any number of `reads`. A task narrows a `Bound` with this."""
         other = Reader(self._stored, self._checkpoint, self.ahead)
         other._cuts, cuts = itertools.tee(map(_cut, list_streamed(reads)))
-        other._fetched = self._follow(
-            p for r, bands in cuts for p in ([r] if bands is None else bands)
-        )
+        other._fetched = self._follow(p for r, ps in cuts for p in ([r] if ps is None else ps))
         return other
 
-    def __iter__(self) -> Reader:
-        return self
-
-    def __next__(self, out: np.ndarray | None = None) -> Block:
+    def take(self, out: np.ndarray | None = None) -> Block:
+        """Return the next block. A dense one may be taken into `out`."""
         (read, bands), self._upcoming = self._upcoming or next(self._cuts), None
         if isinstance(read, FieldRead):
             self._checkpoint()
@@ -99,11 +92,10 @@ class Reader:
             return self._evaluate(target, region, None, fetched)
         if fetched or volume(region) <= BAND_ELEMENTS:
             return self._assemble(region, [read], iter([fetched]), out)
-        return self.read_into(target, region, out)  # A large view is copied band by band.
+        bands = _cut_into_bands(target, region)  # A large view is copied band by band.
+        return self._assemble(region, bands, self._follow(iter(bands)), out)
 
-    def fill(self, out: np.ndarray) -> np.ndarray:
-        """Take the next block, which is dense, into `out`."""
-        return self.__next__(out)
+    __next__ = take
 
     def regions(self) -> Iterator[Region]:
         """Yield the region of the next block until none is left. Take blocks after each."""
@@ -113,14 +105,9 @@ class Reader:
 
     def read(self, target: Node, region: Region) -> Block:
         """One block. In a task, it must lie within a `Bound`."""
-        if _is_assembled(target, region):
-            return self.read_into(target, region, buffers.empty(extent(region), target.dtype))
-        return self._evaluate(target, region, None, None)
-
-    def read_into(self, target: Node, region: Region, out: np.ndarray) -> np.ndarray:
-        """Fill `out` with a region of a dense node."""
-        bands = _cut_into_bands(target, region)
-        return self._assemble(region, bands, self._follow(iter(bands)), out)
+        if _cut(read := Read(target, region))[1] is None:
+            return self._evaluate(target, region, None, None)
+        return next(self.stream([read]))
 
     def _assemble(
         self, region: Region, bands: list[Read], fetched: Iterator[Fetched], out: np.ndarray

@@ -73,12 +73,10 @@ class ReadAhead:
             while self.has_waited and upcoming is not None and len(started) < _MOST_STARTED:
                 if (size := size_of(upcoming)) > self.free:
                     break
-                started.append((self._start(fetch, upcoming) if size else None, size))
+                self._pool = self._pool or ThreadPoolExecutor(_THREADS, "outcore-reader")
+                run = contextvars.copy_context().run
+                started.append((self._pool.submit(run, fetch, upcoming) if size else None, size))
                 self.free, upcoming = self.free - size, next(pieces, None)
             # The list leaves no name here that would hold a block while the next one is read.
             result, future = [self.wait_for(future.result) if future else None], None
             yield result.pop()
-
-    def _start(self, fetch: Callable[[P], T], piece: P) -> Future[T]:
-        self._pool = self._pool or ThreadPoolExecutor(_THREADS, "outcore-reader")
-        return self._pool.submit(contextvars.copy_context().run, fetch, piece)

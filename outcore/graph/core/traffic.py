@@ -73,25 +73,17 @@ def sum_over_boxes(
 
 def plan_reads(stage: Stage, coord: Coord) -> list[Read]:
     """Return a tile's reads as the planner costs them: regions, and how often each is fetched."""
-    reads = []
-    for declared in stage.reads(coord):
-        for each in (
-            declared.list_reads(declared.span) if isinstance(declared, Slabs) else [declared]
-        ):
-            if isinstance(each, Read):
-                reads.append(each)
-            elif isinstance(each, FieldRead):
-                record, size = range(each.position, each.position + 1), each.count_bytes(True)
-                reads.append(Read(*bound_records(each.node, record, size)[:3]))
-            elif isinstance(each, Pieces):
-                reads.append(_plan_pieces(stage, Bound(each.node, each.region, box=each.box)))
-            else:
-                reads.append(_plan_pieces(stage, each))
-    return reads
+    groups = (x.list_reads(x.span) if isinstance(x, Slabs) else [x] for x in stage.reads(coord))
+    return [x if isinstance(x, Read) else _plan_read(stage, x) for group in groups for x in group]
 
 
-def _plan_pieces(stage: Stage, bound: Bound) -> Read:
-    target, region, times, box, used, _ = bound
+def _plan_read(stage: Stage, read: Pieces | FieldRead | Bound) -> Read:
+    if isinstance(read, FieldRead):
+        record = range(read.position, read.position + 1)
+        read = bound_records(read.node, record, read.count_bytes(is_likely=True))
+    elif isinstance(read, Pieces):
+        read = Bound(read.node, read.region, box=read.box)
+    target, region, times, box, used, _ = read
     if (used := used or region) != region:
         total = count_fetched(target, region)
         times *= count_fetched(target, used) / total if total else volume(used) / volume(region)

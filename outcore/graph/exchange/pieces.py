@@ -96,10 +96,8 @@ class Exchange:
         chunks = self.counts.indices[slice(*self.counts.indptr[bucket : bucket + 2])]
         if not len(chunks):
             return []
-        at, dtypes = (
-            range(records.size) if positions is None else positions,
-            get_fields(records).dtypes,
-        )
+        at = range(records.size) if positions is None else positions
+        dtypes = get_fields(records).dtypes
         size = int(self.sizes[bucket]) * sum(
             n * dtypes[field].itemsize for field, n in widths.items()
         )

@@ -39,7 +39,6 @@ from outcore.graph.core import cost
 from outcore.graph.core.footprint import Selective, footprint, tile_footprint
 from outcore.graph.core.lowering import SLAB_EDGE, Planner
 from outcore.graph.core.node import Fused, Node, Read, Stage, node
-from outcore.graph.core.pieces import takes_slow_pieces
 from outcore.graph.core.reader import Reader
 from outcore.graph.linalg.diagonal_pattern import DiagonalPattern
 from outcore.storage.source import Block
@@ -222,7 +221,7 @@ class Diagonal(Node):
 
     def lower(self, planner: Planner) -> Node:
         stages = self._list_candidates(planner)
-        return planner.first_fitting(stages if takes_slow_pieces(planner) else drop_futile(stages))
+        return planner.first_fitting(stages if planner.takes_slow_pieces else drop_futile(stages))
 
     def _list_candidates(self, planner: Planner) -> Iterator[DiagonalTiles]:
         x = undo_dense(self.operand)

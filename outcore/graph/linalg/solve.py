@@ -208,7 +208,7 @@ class SolveTiles(Stage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region = self.grid.region(coord)
-        reader.fill(out)
+        reader.take(out)
         for part in reader.regions():
             if part[-1].start in region[-2]:
                 self._solve_rows(out, region, part, next(reader))

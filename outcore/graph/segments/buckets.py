@@ -45,7 +45,7 @@ def list_bucketings(planner: Planner, x: Node, segments: int) -> Iterator[tuple[
         buckets = Grid.regular((segments, *x.shape[1:]), (height, *strip))
         chunks = Grid.regular(x.shape, (rows, *strip))
         if not x.sparse:
-            planner.check_tasks("dealing rows into buckets", x.shape, math.prod(chunks.counts))
+            planner.check_tasks("partitioning rows into buckets", x.shape, math.prod(chunks.counts))
         yield chunks, buckets
         elements //= 2
 

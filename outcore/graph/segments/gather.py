@@ -8,8 +8,8 @@ import numpy as np
 
 from outcore.base.regions import Coord, Grid, Shape, ceil_div, meet, whole
 from outcore.graph.core.footprint import joint_footprint
+from outcore.graph.core.lowering import shorten_slab
 from outcore.graph.core.node import Node, Read, Stage, node
-from outcore.graph.core.pieces import shorten_slab
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound, Reads
 from outcore.storage.source import Block

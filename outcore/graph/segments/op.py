@@ -24,7 +24,6 @@ from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Arrays, Planner, TaskTooLargeError
 from outcore.graph.core.materialize import choose_streaming_stage, materialize
 from outcore.graph.core.node import Node, node
-from outcore.graph.core.pieces import takes_slow_pieces
 from outcore.graph.segments.borders import Borders
 from outcore.graph.segments.bucket_tiles import choose_fitting, list_bucket_stages
 from outcore.graph.segments.gather import GatherTiles
@@ -106,7 +105,7 @@ class SegmentReduce(Node):
             candidates = list_bucket_stages(planner, self, x, ids, sizes, rule)
             return cast(Fold, choose_fitting(planner, self.name, candidates)[-1])
         except TaskTooLargeError:
-            if takes_slow_pieces(planner):
+            if planner.takes_slow_pieces:
                 return None
             raise  # Fewer tasks at once, with room for buckets, are quicker than rereading.
 
@@ -160,7 +159,7 @@ class SegmentReduce(Node):
             grid = Grid.regular(self.shape, tile)
             steps = _list_steps(planner, operand, tile)
             yield from (kind(*fields, grid, step) for step in steps)
-        if takes_slow_pieces(planner):
+        if planner.takes_slow_pieces:
             yield from (
                 kind(*fields, grid, step) for step in _list_steps(planner, operand, tile, 2**9)
             )
@@ -222,7 +221,7 @@ class Gather(Node):
         elements = planner.streaming_elements(self.size, self.dtype.itemsize)
         tiles = planner.bands(self.shape, elements)
         stages = (GatherTiles(table, self.ids, self.is_sorted, tile) for tile in tiles)
-        return planner.first_fitting(stages if takes_slow_pieces(planner) else drop_futile(stages))
+        return planner.first_fitting(stages if planner.takes_slow_pieces else drop_futile(stages))
 
     def gradient(self, upstream: Node, position: int) -> Node:
         rows = self.table.shape[0]

@@ -56,7 +56,7 @@ class _SortedPass(_ScanStage):
     ids: Node
 
     def _find_chunk(self, coord: Coord) -> Region:
-        return self.scan.chunks.region(coord)
+        return self.scan.chunks.region((coord[0], *coord[len(coord) + 1 - self.operand.ndim :]))
 
     def reads(self, coord: Coord) -> list[Read]:
         region = self._find_chunk(coord)
@@ -110,9 +110,6 @@ class ChunkTails(_SortedPass):
     def __post_init__(self) -> None:
         self.name = f"{self.scan.op}_tails"
         self.set_layout(self.scan.lay_out_states(1))
-
-    def _find_chunk(self, coord: Coord) -> Region:
-        return self.scan.chunks.region((coord[0], *coord[2:]))
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         scan = self.scan

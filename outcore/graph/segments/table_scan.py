@@ -90,7 +90,7 @@ class _UnsortedPass(Stage):
         return min(rows, max(1 << max(1, wanted).bit_length() - 1, self.operand.grain[0]))
 
     def _find_chunk(self, coord: Coord) -> Region:
-        return self.chunks.region(coord)
+        return self.chunks.region((coord[0], *coord[len(coord) + 1 - self.operand.ndim :]))
 
     def _declare_chunk(self, coord: Coord, order: slice) -> Slabs:
         rows, *rest = self._find_chunk(coord)
@@ -127,9 +127,6 @@ class ChunkTables(_UnsortedPass):
         table = planes, self.rule.segments
         shape = (self.chunks.counts[0], *table, *self.chunks.shape[1:])
         self.set_layout(Layout(Grid.regular(shape, (1, *table, *self.chunks.tile[1:])), dtype))
-
-    def _find_chunk(self, coord: Coord) -> Region:
-        return self.chunks.region((coord[0], *coord[3:]))
 
     def reads(self, coord: Coord) -> Reads:
         return [self._declare_chunk(coord, slice(None))]

@@ -15,8 +15,8 @@ from outcore.base.regions import Coord, Grid, Region, extent, meet, overlap, spl
 from outcore.graph.array.reduce_tiles import ReductionFold
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint, joint_footprint, tile_footprint
+from outcore.graph.core.lowering import shorten_slab
 from outcore.graph.core.node import Node, Read, Work, node
-from outcore.graph.core.pieces import shorten_slab
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound, Reads
 from outcore.graph.segments.borders import Borders

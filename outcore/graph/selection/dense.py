@@ -90,10 +90,8 @@ class PickTiles(Stage):
     def reads(self, coord: Coord) -> Reads:
         axis, region = self.axis, self.layout.grid.region(coord)
         low, high, share = self.reaches[coord[axis]]
-        behind, box = (
-            replace_at(region, axis, range(low, high + 1)),
-            replace_at(self.piece, axis, high + 1),
-        )
+        behind = replace_at(region, axis, range(low, high + 1))
+        box = replace_at(self.piece, axis, high + 1)
         return Read(self.indices, (region[axis],)), Bound(self.operand, behind, share, box)
 
     def working_bytes(self) -> int:

@@ -72,7 +72,7 @@ class BatchedCholesky(Stage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region = self.layout.grid.region(coord)
-        a = next(reader) if self.compiled else reader.fill(out)
+        a = next(reader) if self.compiled else reader.take(out)
         self._check_triangles(a)
         pivots = self._factor_compiled(a, out) if self.compiled else self._factor_each(a)
         if self.strict and pivots.any():

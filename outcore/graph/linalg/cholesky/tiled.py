@@ -182,7 +182,7 @@ class CholeskyTiles(Stage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region, (*batch, i, j) = self.shared.grid.region(coord), coord
-        tile, first = reader.fill(out)[(0,) * len(batch)], region[-1].start
+        tile, first = reader.take(out)[(0,) * len(batch)], region[-1].start
         if i == j and self._link(j)[0] is self.shared.a:
             self._check_triangles(reader, region, tile)
         slabs, diagonal = map(itemgetter((0,) * len(batch)), reader), tile.diagonal().copy()

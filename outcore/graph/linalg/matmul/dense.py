@@ -109,10 +109,8 @@ class ProductTiles(Fold):
 
     def _list_terms(self, region: Region, inner: range) -> Iterator[Term]:
         """Yield each block of `b` in `inner`, with the blocks of `a` that it meets."""
-        lefts, is_diagonal = (
-            list_occupied_rows(self.a, region[-2], inner),
-            self._is_diagonal(region),
-        )
+        lefts = list_occupied_rows(self.a, region[-2], inner)
+        is_diagonal = self._is_diagonal(region)
         for columns in list_occupied_rows(self.b, region[-1], inner, transposed=True):
             lower = (None if r == columns else r for r in lefts if r.stop > columns.start)
             yield columns, [*(lower if is_diagonal else lefts)]

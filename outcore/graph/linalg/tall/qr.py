@@ -164,10 +164,8 @@ def qr(x: Node) -> tuple[Node, Node]:
     (rows, columns), size = x.shape, min(x.shape)
     if not x.size:
         return Full((rows, size), x.dtype, 0), Full((size, columns), x.dtype, 0)
-    leaf, wide = (
-        max(LEAF_ELEMENTS // columns, (4 if columns <= 512 else 2) * columns),
-        widest(x.dtype),
-    )
+    leaf = max(LEAF_ELEMENTS // columns, (4 if columns <= 512 else 2) * columns)
+    wide = widest(x.dtype)
     levels = [x, Leaves(x, leaf, wide)]
     while levels[-2].shape[0] > leaf:
         levels.append(Leaves(levels[-1], leaf, wide))

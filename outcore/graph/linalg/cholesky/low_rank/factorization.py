@@ -35,7 +35,6 @@ from outcore.graph.linalg.cholesky.low_rank.records import (
     KeptRow,
     TileReader,
     Tiling,
-    list_tile_reads,
     pack_diagonal,
 )
 from outcore.graph.linalg.cholesky.shuffle import Groups
@@ -124,8 +123,7 @@ class LowRankTiles(RecordStage):
         yield Pieces(given.matrix if i == j else given.above, spans, (self._part_rows, tiling.size))
         yield from (Read(given.largest, ()), Read(given.nugget, ()))
         yield from (Read(each, (span,)) for each in given[2:4] for span in spans)
-        if i == tiling.count - 1:  # The last pivot's check may need the diagonal again.
-            yield Bound(given.diagonal, spans[:1], 0)
+        yield Bound(given.diagonal, spans[:1], 0)  # The last pivot's check reads it again.
         # Ranks decide which tiles of row j are needed, and some of those are cached.
         pivots = range(tiling.find_record(j, 0), tiling.find_record(j, j) + (i != j))
         kept = min(
@@ -133,7 +131,7 @@ class LowRankTiles(RecordStage):
         )
         yield Bound(self, (pivots,), 1 - kept + kept / self.tiles_per_task)
         if i != j:
-            listed = (read for k in range(j) for read in list_tile_reads(self, tiling, i, k))
+            listed = (read for k in range(j) for read in tiling.list_reads(self, i, k))
             yield Bound(self, (range(coord[0] - j, coord[0]),), listed=listed)
 
     def work(self, coord: Coord) -> Work:
@@ -181,7 +179,7 @@ class LowRankTiles(RecordStage):
         spans = self.tiling.get_span(j), self.tiling.get_span(i)
         tile = buffers.empty(extent(spans), self.dtype)
         for rows in split(spans[0], self._part_rows):
-            reader.fill(tile[index((rows,), spans[:1])])
+            reader.take(tile[index((rows,), spans[:1])])
         largest, nugget = next(reader), float(next(reader))
         tolerance = self.tolerance * float(largest)
         error, shift = accuracy.choose_accuracy(tolerance, nugget, self.tiling.count)
@@ -233,10 +231,8 @@ class LowRankTiles(RecordStage):
         # An infinite or NaN shift comes from another tile's diagonal, and that tile names the row.
         tile[np.diag_indices(len(tile))] += shift if np.isfinite(shift) else 0
         updates.update_diagonal(tile, source, j)
-        failed, floors = (
-            triangular.factor(tile),
-            find_floors(np.array(self.tiling.get_span(j)), self.dtype),
-        )
+        failed = triangular.factor(tile)
+        floors = find_floors(np.array(self.tiling.get_span(j)), self.dtype)
         is_compressed = self.tiling.count > 1 and np.isfinite(tolerance)
         least = np.maximum(floors, 4 * tolerance / diagonal) if is_compressed else floors
         if is_compressed and shift and j == self.tiling.count - 1 and not failed:

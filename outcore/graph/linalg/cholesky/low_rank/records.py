@@ -89,6 +89,14 @@ class Tiling:
             start = stop
         return found
 
+    def list_reads(self, factor: Node, i: int, j: int, backward: bool = False) -> list[FieldRead]:
+        """List what `TileReader` takes for a tile. If that shows a dense one, it reads the rest."""
+        record = self.find_record(i, j)
+        if i != j:
+            return [FieldRead(factor, record, {"thin": None, "dense": range(1)})]
+        slabs = self.list_slabs(j)[:: -1 if backward else 1]
+        return [FieldRead(factor, record, {"dense": entries}) for _, entries in slabs]
+
     def describe_fields(self, dtype: np.dtype) -> tuple[dict[str, Any], np.ndarray]:
         """Return the dtypes of the fields, and their greatest lengths in each record."""
         heights, widths = np.diff(self.starts)[self.places.T]
@@ -152,17 +160,6 @@ def count_reading_bytes(factor: Node, tiling: Tiling, dtype: np.dtype) -> int:
     return entries * (factor.dtype.itemsize + copies * dtype.itemsize) + count_slab_bytes(factor)
 
 
-def list_tile_reads(
-    factor: Node, tiling: Tiling, i: int, j: int, backward: bool = False
-) -> list[FieldRead]:
-    """List what `TileReader` takes for a tile. If that shows it to be dense, it reads the rest."""
-    record = tiling.find_record(i, j)
-    if i != j:
-        return [FieldRead(factor, record, {"thin": None, "dense": range(1)})]
-    slabs = tiling.list_slabs(j)[:: -1 if backward else 1]
-    return [FieldRead(factor, record, {"dense": entries}) for _, entries in slabs]
-
-
 class KeptRow:
     """A cache for up to `size` bytes of row j of the tiles, which every tile in column j reads."""
 
@@ -181,7 +178,7 @@ class KeptRow:
 
 @dataclass
 class TileReader:
-    """Takes the tiles whose `list_tile_reads` come next, and applies them to blocks of vectors.
+    """Takes the tiles whose `Tiling.list_reads` come next, and applies them to vectors.
 
     Those of the `kept` row are not listed. Rows of tiles that have `scales` are multiplied by them.
     """
@@ -196,7 +193,7 @@ class TileReader:
         self, i: int, j: int, reads: list[FieldRead] | None = None, backward: bool = False
     ) -> Iterator[list[np.ndarray]]:
         if self.kept and i == self.kept.row:
-            reads = reads or list_tile_reads(self.factor, self.tiling, i, j, backward)
+            reads = reads or self.tiling.list_reads(self.factor, i, j, backward)
             return (self.kept.read(self.reader, read) for read in reads)
         return self.reader.stream(reads) if reads else self.reader
 
@@ -231,13 +228,10 @@ class TileReader:
 
     def stream_diagonal(self, j: int, backward: bool = False) -> Iterator[tuple[range, np.ndarray]]:
         """Yield the slabs of L(j, j), each with its columns."""
-        slabs = self._stream(j, j, backward=backward)
+        slabs, scales = self._stream(j, j, backward=backward), self.scales.get(j)
         for columns, entries in self.tiling.list_slabs(j)[:: -1 if backward else 1]:
             slab = self._shape(next(slabs)[0], len(entries) // len(columns), len(columns))
-            yield (
-                columns,
-                slab * self.scales[j][columns.start :, None] if j in self.scales else slab,
-            )
+            yield columns, slab if scales is None else slab * scales[columns.start :, None]
             del slab
 
     def add_product(

@@ -13,12 +13,7 @@ from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound, FieldRead, Reads, bound_records, get_fields
 from outcore.graph.core.records import RecordStage
 from outcore.graph.linalg.cholesky import shuffle
-from outcore.graph.linalg.cholesky.low_rank.records import (
-    TileReader,
-    Tiling,
-    count_reading_bytes,
-    list_tile_reads,
-)
+from outcore.graph.linalg.cholesky.low_rank.records import TileReader, Tiling, count_reading_bytes
 from outcore.storage.source import Block
 
 
@@ -76,9 +71,9 @@ class LowRankSweep(RecordStage):
         def list_reads() -> Iterator[FieldRead]:
             for k in terms:
                 yield FieldRead(known, first + k, {"values": None})
-                yield from list_tile_reads(factor, tiling, max(i, k), min(i, k))
+                yield from tiling.list_reads(factor, max(i, k), min(i, k))
             if self.solves and self.adjoint is not None:
-                yield from list_tile_reads(factor, tiling, i, i, self.adjoint)
+                yield from tiling.list_reads(factor, i, i, self.adjoint)
 
         yield FieldRead(factor, tiling.find_record(i, i), {"users": None})
         if not self._follows_sweep:

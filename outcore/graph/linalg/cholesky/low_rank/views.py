@@ -15,12 +15,7 @@ from outcore.graph.core.node import Node, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound, FieldRead, Reads, bound_records, get_fields
 from outcore.graph.core.records import RecordStage
-from outcore.graph.linalg.cholesky.low_rank.records import (
-    TileReader,
-    Tiling,
-    count_reading_bytes,
-    list_tile_reads,
-)
+from outcore.graph.linalg.cholesky.low_rank.records import TileReader, Tiling, count_reading_bytes
 from outcore.kernels.dense.triangular import adjoint
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
@@ -46,11 +41,8 @@ class ExpandedTiles(Stage):
         return [(i, j) for i in rows for j in columns if j <= i]
 
     def reads(self, coord: Coord) -> Reads:
-        for part in self._list_parts(self.layout.grid.region(coord)):
-            at, listed = (
-                self.tiling.find_record(*part),
-                list_tile_reads(self.factor, self.tiling, *part),
-            )
+        for i, j in self._list_parts(self.layout.grid.region(coord)):
+            at, listed = self.tiling.find_record(i, j), self.tiling.list_reads(self.factor, i, j)
             yield Bound(self.factor, (range(at, at + 1),), listed=listed)
 
     def work(self, coord: Coord) -> Work:
@@ -63,10 +55,8 @@ class ExpandedTiles(Stage):
         return self.tile_bytes + count_reading_bytes(self.factor, self.tiling, self.dtype)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        region, source = (
-            self.layout.grid.region(coord),
-            TileReader(reader, self.tiling, self.factor),
-        )
+        region = self.layout.grid.region(coord)
+        source = TileReader(reader, self.tiling, self.factor)
 
         def place(block: np.ndarray, top: int, left: int) -> None:
             at = shift(range(block.shape[0]), top), shift(range(block.shape[1]), left)
@@ -115,7 +105,7 @@ class InverseDiagonal(RecordStage):
     def reads(self, coord: Coord) -> Reads:
         (j, run), tiling, factor = self.runs[coord[0]], self.tiling, self.factor
         tiles = ((i, k) for i in range(j, tiling.count) for k in range(j, i + 1))
-        listed = (read for tile in tiles for read in list_tile_reads(factor, tiling, *tile))
+        listed = (read for tile in tiles for read in tiling.list_reads(factor, *tile))
         yield bound_records(factor, range(factor.size), self._bytes_from[j], listed)
         yield FieldRead(factor, tiling.find_record(j, j), {"users": run})
 

@@ -90,8 +90,7 @@ class SelectedInverse(RecordStage):
             yield cell, False
 
     def reads(self, coord: Coord) -> Reads:
-        table, (record,) = self.blocking, coord
-        own = table.get_cells(record)
+        table, (record,), own = self.blocking, coord, self.blocking.get_cells(coord[0])
         streams = CellStream(table, self.factor, None, own), CellStream(table, self.factor, self)
         cells, sizes = list(self._list_cells(record)), [0, 0]
         for at, is_z in cells:
@@ -116,9 +115,8 @@ class SelectedInverse(RecordStage):
         largest = int(np.diff(table.value_starts).max())
         record = int(np.diff(table.value_starts[table.record_cells]).max()) * itemsize
         cells = max(largest + 2 * table.run_entries, 3 * table.run_entries) * itemsize
-        indexes = 5 * records.count_index_bytes(table) + 48 * int(
-            np.diff(table.group_columns).max()
-        )
+        widest = int(np.diff(table.group_columns).max())
+        indexes = 5 * records.count_index_bytes(table) + 48 * widest
         tools = records.count_tool_bytes(table, self._dtype) + min(record, 2 * SLAB_BYTES)
         return max(0, record - self.tile_bytes) + cells + indexes + tools
 
@@ -147,14 +145,8 @@ class SelectedInverse(RecordStage):
             l_top, s_top = factor(top), sums[top].values if top in own else nothing
             for low, cell in pairs:
                 s_low = sums[low].values if low in own else nothing
-                is_read = low != top and top in own
-                l_low = (
-                    factor(low)
-                    if is_read
-                    else l_top
-                    if low == top
-                    else Cell(sums[low].index, nothing)
-                )
+                l_low = l_top if low == top else factor(low) if top in own else None
+                l_low = l_low or Cell(sums[low].index, nothing)
                 subtract_products(*tools, *inverse(cell), *l_low, s_low, *l_top, s_top, low == top)
                 del l_low
             del l_top

@@ -68,10 +68,8 @@ class SparseSweep(RecordStage):
 
     def _find_neighbours(self, position: int) -> list[int]:
         """Return the records of this stage that the one at `position` reads."""
-        group = position % len(self.blocking.groups)
-        others = (
-            [int(self.blocking.parents[group])] if self.adjoint else self.blocking.children[group]
-        )
+        table, group = self.blocking, position % len(self.blocking.groups)
+        others = [table.parents.item(group)] if self.adjoint else table.children[group]
         return [position - group + other for other in others if other >= 0]
 
     def reads(self, coord: Coord) -> Reads:
