@@ -192,5 +192,4 @@ def _fill(
         for coord in committed.difference(earlier.done[stage]):
             store.discard(coord)
         run = plan_run(real, lowered, [stage], lambda _: store, lambda _: earlier)
-        run.set_up(run.schedule.places, [home])  # This checks that the workers see that folder.
-        run.execute(is_probe=True)
+        run.execute([home], is_probe=True)

@@ -89,9 +89,9 @@ class PlannedRun:
             elif place.location is not None:
                 make_tiles(stage, list(stage.tiles()), {stage: place}, executor.checkpoint)
 
-    def execute(self, is_probe: bool = False) -> None:
+    def execute(self, workspaces: Sequence[Workspace] = (), is_probe: bool = False) -> None:
         """Make every tile that is missing."""
-        with self.execute_and_hold(is_probe=is_probe):
+        with self.execute_and_hold(workspaces, is_probe=is_probe):
             pass
 
     def repeat(self) -> list[Block]:

@@ -5,8 +5,10 @@ import sys
 
 import numpy as np
 import pytest
+from distributed import Client
 
 import outcore as oc
+from helpers import local_cluster
 from outcore.scheduling.planning.lower import GraphPlanner
 from outcore.scheduling.run import PlannedRun
 from outcore.scheduling.running import dask_graph, preflight
@@ -80,6 +82,20 @@ def test_workers_follow_an_array_and_a_function_that_were_pickled_with_a_stage(c
     counts = count(dask_graph, "pickle_stage")
     assert call(np.ones(3)).tolist() == [15, 15, 15]
     assert not counts
+
+
+def test_a_call_runs_on_a_worker_that_has_replaced_the_one_it_was_planned_for(tmp_path):
+    stored = oc.save(np.arange(9000.0), tmp_path / "a.npy")
+    settings = {"processes": False, "protocol": "tcp", "memory_limit": "64GiB"}
+    with local_cluster(1, **settings) as cluster, Client(cluster, set_as_default=False) as client:
+        product = oc.compile(lambda x: stored * x, np.ones(9000), client=client)
+        assert product(np.ones(9000))[3] == 3
+        first = set(client.nthreads())
+        cluster.scale(2)
+        client.wait_for_workers(2, timeout=60)
+        client.retire_workers(list(first))
+        assert first.isdisjoint(client.nthreads())
+        assert product(np.full(9000, 2.0))[3] == 6
 
 
 def test_workers_follow_a_function_that_has_no_fingerprint(client):
