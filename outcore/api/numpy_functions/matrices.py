@@ -24,9 +24,16 @@ from outcore.graph.linalg import general
 from outcore.graph.linalg.cholesky import op as factors
 from outcore.graph.linalg.cholesky.checks import choose_checks
 from outcore.graph.linalg.cholesky.sparse.op import SparseCholesky, SparsePart, SparseSweeps
-from outcore.graph.linalg.matrices import Diagonal, DiagonalMatrix, Tril, check_matrices, triu
+from outcore.graph.linalg.matrices import (
+    Diagonal,
+    DiagonalMatrix,
+    Tril,
+    as_float_matrix,
+    check_matrices,
+    find_float_dtype,
+    triu,
+)
 from outcore.graph.linalg.tall.least_squares import EPSILON, fit_coefficients
-from outcore.graph.linalg.tall.operands import as_float_matrix, find_float_dtype
 from outcore.graph.linalg.tall.qr import qr
 from outcore.graph.linalg.whole import Whole
 from outcore.kernels.dense.small_solves import find_singular_values

@@ -10,9 +10,9 @@ from outcore.api.core.conversion import TensorLike, as_node, as_nodes
 from outcore.api.tensor import Tensor
 from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array.views import dense
+from outcore.graph.linalg.matrices import as_float_matrix
 from outcore.graph.linalg.tall import qr as factors
 from outcore.graph.linalg.tall.least_squares import fit_coefficients
-from outcore.graph.linalg.tall.operands import as_float_matrix
 
 
 def qr(x: TensorLike) -> tuple[Tensor, Tensor]:

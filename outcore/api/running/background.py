@@ -9,9 +9,14 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Unpack
 
 from outcore.api.core.conversion import TensorLike
-from outcore.api.core.options import new_session
-from outcore.api.running.calls import SaveOptions, compute_in, nodes_of, save_in, saving
-from outcore.api.running.destinations import LABEL_NAMES
+from outcore.api.running.calls import (
+    SaveOptions,
+    compute_in,
+    nodes_of,
+    save_in,
+    saving,
+    start_saving,
+)
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.process import lend_thread
 from outcore.display import run_view
@@ -113,9 +118,7 @@ def submit(
     >>> oc.submit(oc.cholesky(4 * oc.eye(2)), "factor.zarr").result().shape
     (2, 2)
     """
-    given: dict[str, Any] = {"progress": False, **options}
-    output = {name: given.pop(name, None) for name in ("format", "key", *LABEL_NAMES)}
-    session = new_session("submit", given)
+    session, output = start_saving("submit", {"progress": False, **options})
     if path is not None:
         job = saving(session, tensor, path, overwrite, **output)
         return Run(session, lambda: save_in(job))

@@ -12,7 +12,7 @@ from outcore.api.core.options import RunOptions, new_session
 from outcore.api.factor.factor import Factor
 from outcore.api.factor.stores import describe_output, open_factor
 from outcore.api.quantized.tensor import QuantizedTensor, with_stored_range
-from outcore.api.running.destinations import describe_destination
+from outcore.api.running.destinations import LABEL_NAMES, describe_destination
 from outcore.api.tables.files import reopen_table
 from outcore.api.tables.segment_ids import SegmentIds
 from outcore.api.tensor import Tensor
@@ -145,18 +145,7 @@ def save(
     tensor: TensorLike, path: Any, overwrite: bool = ..., **options: Unpack[SaveOptions]
 ) -> Tensor: ...
 def save(
-    tensor: TensorLike,
-    path: Any,
-    overwrite: bool = False,
-    *,
-    format: str | None = None,
-    key: str | Sequence[str] | None = None,
-    dims: Sequence[str] | None = None,
-    coords: Any = None,
-    attrs: Mapping[str, Any] | None = None,
-    obs: Any = None,
-    var: Any = None,
-    **options: Unpack[RunOptions],
+    tensor: TensorLike, path: Any, overwrite: bool = False, **options: Unpack[SaveOptions]
 ) -> Tensor | Factor:
     """Compute `tensor` into a file, and return it opened. After a crash, the same call resumes.
 
@@ -181,9 +170,14 @@ def save(
     >>> oc.save(oc.cholesky(9 * oc.eye(2)), "factor.zarr")[0].compute()
     array([3., 0.])
     """
-    session = new_session("save", options)
-    labels = {"dims": dims, "coords": coords, "attrs": attrs, "obs": obs, "var": var}
-    return save_in(saving(session, tensor, path, overwrite, format, key, **labels))
+    session, output = start_saving("save", {**options})
+    return save_in(saving(session, tensor, path, overwrite, **output))
+
+
+def start_saving(op: str, options: dict[str, Any]) -> tuple[Session, dict[str, Any]]:
+    """Split `SaveOptions` into a new session and the keywords that describe the output."""
+    output = {name: options.pop(name, None) for name in ("format", "key", *LABEL_NAMES)}
+    return new_session(op, options), output
 
 
 def saving(

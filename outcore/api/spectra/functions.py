@@ -18,9 +18,8 @@ from outcore.base.dtypes import real_of
 from outcore.base.errors import ConvergenceError, InvalidArgumentError
 from outcore.graph.array.reduce import widest
 from outcore.graph.core.node import Node
-from outcore.graph.linalg.matrices import check_matrices
+from outcore.graph.linalg.matrices import as_float_matrix, check_matrices
 from outcore.graph.linalg.spectrum import Values, Vectors
-from outcore.graph.linalg.tall.operands import as_float_matrix
 from outcore.graph.origins import Stored
 from outcore.storage.formats.arrays import MemoryArray
 

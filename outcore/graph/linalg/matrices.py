@@ -45,6 +45,20 @@ from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
 
+def find_float_dtype(*operands: Node) -> np.dtype:
+    """Return the dtype in which NumPy's linear algebra gives results for these operands."""
+    return np.result_type(
+        *(np.float64 if x.dtype.kind in "biu" else widen(x.dtype) for x in operands)
+    )
+
+
+def as_float_matrix(x: Node, op: str) -> Node:
+    """Check that `x` is one matrix, and convert it to a type that LAPACK takes."""
+    if x.ndim != 2:
+        raise InvalidArgumentError(f"{op}: expected one matrix, got shape {x.shape}; reshape it")
+    return cast(x, find_float_dtype(x))
+
+
 def check_matrices(op: str, x: Node, square: bool = False) -> None:
     """Raise unless `x` is a matrix or a batch of matrices."""
     if x.ndim < 2 or (square and x.shape[-1] != x.shape[-2]):

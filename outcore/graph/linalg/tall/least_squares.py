@@ -14,7 +14,7 @@ from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, node
 from outcore.graph.linalg.matmul.op import matmul
-from outcore.graph.linalg.tall.operands import as_float_matrix, find_float_dtype
+from outcore.graph.linalg.matrices import as_float_matrix, find_float_dtype
 from outcore.graph.linalg.tall.qr import qr
 from outcore.graph.linalg.tall.triangle import Triangle
 from outcore.graph.linalg.whole import Whole
