@@ -16,7 +16,7 @@ def test_values_come_back_within_a_step(scale, mode):
 
 @pytest.mark.parametrize("dtype", ["quint8", "qint32"])
 def test_zeros_and_subnormal_numbers_come_back_as_good_as_zero(dtype):
-    for x in ([0.0, 0.0], [0.0, 1e-42]):
+    for x in ([0.0, 0.0], np.float32([0.0, 1e-42])):
         assert abs(oc.dequantize(oc.quantize(x, dtype=dtype)).compute()).max() < 1e-9
     zeros = oc.quantize([0.0])
     assert oc.dequantize(zeros * zeros).item() == 0
@@ -49,3 +49,13 @@ def test_a_product_of_codes_does_not_wrap():
         (x * x).compute()
     x = oc.quantize(oc.dequantize(x))
     np.testing.assert_allclose(oc.dequantize(x * x).compute(), 1e6, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    "how", [{}, {"min_range": 0}, {"axis": 0}, {"min_range": 0, "max_range": 3e-150}]
+)
+def test_a_range_that_float32_would_round_to_zero_is_refused(how):
+    x = np.array([[1e-150, 3e-150]])
+    with pytest.raises(oc.OutcoreError, match=r"only 3e-150.*multiply"):
+        oc.quantize(x, **how).compute()
+    assert oc.dequantize(oc.quantize(x * 1e150)).compute().tolist() == [[1, 3]]

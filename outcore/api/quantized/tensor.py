@@ -233,7 +233,12 @@ def quantize(
     """
     values = as_node(x, "quantize")
     check_dtype("quantize", "the input", values.dtype, REAL)
-    values = cast(values, FLOAT32)
+    # Bounds are found before the data is rounded, which would hide that it is too small.
+    values, measured = cast(values, FLOAT32), values
+    measured = measured if measured.dtype == np.float64 else values
+    if isinstance(min_range, numbers.Real) and isinstance(max_range, float):
+        with np.errstate(over="ignore"):
+            quantized.narrow_bound(np.array([max_range]), np.array([min_range], float))
     codes = as_dtype(dtype, "quantize")
     grouping = RangeGroups.parse("quantize", values.shape, axis, block_size)
     is_symmetric = mode is None and axis is not None and codes.kind == "i"
@@ -253,19 +258,21 @@ def quantize(
     ends = (min_range, MIN), (max_range, MAX)
     if grouping.axis is None:
         low, high = (
-            reduce(values, extreme) if bound is None else as_bound(bound, "quantize")
+            reduce(measured, extreme) if bound is None else as_bound(bound, "quantize")
             for bound, extreme in ends
         )
         if ensure_minimum_range is None:  # The kernel then widens only a range that is unusable.
             settings["ensure_minimum_range"] = None
+        low, high = quantized.narrow_bounds(low, high)
         parts = quantized.quantize(values, low, high, True, **settings)
         return _wrap(parts, mode, narrow_range)
     low, high = (
-        grouped.reduce_groups(dense(values), extreme, grouping.axis, grouping.block_size)
+        grouped.reduce_groups(dense(measured), extreme, grouping.axis, grouping.block_size)
         if bound is None
         else grouping.align(grouping.convert(bound, "quantize"))
         for bound, extreme in ends
     )
+    low, high = quantized.narrow_bounds(low, high)
     parts = grouped.quantize(values, low, high, grouping.groups, True, **settings)
     lower, upper = (Tensor(unit_axes(each, grouping.bounds_shape)) for each in parts[1:])
     return QuantizedTensor(

@@ -13,7 +13,7 @@ import numpy as np
 
 from outcore.base.dtypes import QUANTIZED, check_dtype
 from outcore.base.errors import InvalidArgumentError
-from outcore.graph.array.elementwise import Elementwise, Function
+from outcore.graph.array.elementwise import Elementwise, Function, cast
 from outcore.graph.array.reduce import reduce
 from outcore.graph.array.views import dense
 from outcore.graph.core import cost
@@ -39,6 +39,28 @@ def refuse_nan(values: np.ndarray) -> None:
 def _quantize_numbers(values: np.ndarray, *bounds: Any, **options: Any) -> np.ndarray:
     refuse_nan(values)
     return kernels.quantize(values, *bounds, **options)
+
+
+def narrow_bound(bound: np.ndarray, other: np.ndarray, *, out: Any = None) -> np.ndarray:
+    """Return one end of a range as float32, which must not round the whole range to zero."""
+    size = np.maximum(abs(bound), abs(other))
+    if (is_lost := (size > 0) & (size < np.finfo(FLOAT32).tiny)).any():
+        raise InvalidArgumentError(
+            f"quantize: a range reaches only {size[is_lost].max():.2g}, and ranges are float32; "
+            "multiply the data by a large number first"
+        )
+    return bound.astype(FLOAT32)
+
+
+def narrow_bounds(low: Node, high: Node) -> list[Node]:
+    """Return both ends of ranges as float32."""
+    narrow = Function("quantized_range", narrow_bound)
+    return [
+        Elementwise(narrow, ends, FLOAT32)
+        if ends[0].dtype == np.float64
+        else cast(ends[0], FLOAT32)
+        for ends in ((low, high), (high, low))
+    ]
 
 
 _loop = partial(Function, compiled=True, uses_out=True)

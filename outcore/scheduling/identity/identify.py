@@ -168,7 +168,8 @@ def _describe_captured(tensor: Node, record: Callable[[Any], Any]) -> tuple[Any,
 
 def _name_kernel(function: Any) -> Hashable:
     """Name one of outcore's kernels, or a ufunc of NumPy or SciPy. Anything else gives None."""
-    if _is_ours(function, "outcore.kernels."):
+    is_fixed = _is_ours(function, "outcore.graph.") and not getattr(function, "__closure__", True)
+    if is_fixed or _is_ours(function, "outcore.kernels."):
         return function.__module__, function.__qualname__
     package = find_package(function) if isinstance(function, np.ufunc) else None
     return (package, function.__name__) if package in ("numpy", "scipy") else None

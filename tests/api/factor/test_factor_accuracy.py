@@ -150,6 +150,28 @@ def test_a_singular_laplacian_is_an_error(kind, max_tile, dtype):
         assert logdet(mended) == pytest.approx(np.linalg.slogdet(mended)[1], rel=1e-3)
 
 
+@pytest.mark.parametrize(("max_tile", "copies"), [(None, 1), (16, 1), (None, 2000)])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+def test_a_singular_matrix_is_found_though_no_pivot_is_tiny(max_tile, copies, dtype):
+    for seed in range(40 if copies == 1 else 5):
+        real, imaginary = np.random.default_rng(seed).standard_normal((2, 29, 30))
+        z = real + 1j * imaginary if dtype == "complex128" else real
+        a = np.tile((z.conj().T @ z).astype(dtype), (copies, 1, 1))
+        with pytest.raises(np.linalg.LinAlgError, match="not positive definite"):
+            oc.cholesky(a).compute(max_tile=max_tile)
+
+
+def test_a_dense_laplacian_is_found_whatever_its_weights():
+    with pytest.raises(np.linalg.LinAlgError, match="not positive definite"):
+        oc.cho_factor(sp.csr_array(laplacian(np.logspace(6, -6, 40) / 3)).toarray()).logdet().item()
+
+
+def test_a_small_pivot_of_a_large_single_precision_matrix_is_accepted():
+    a = np.eye(3000, dtype="float32")
+    a[-1, -2] = a[-2, -1] = 0.9995
+    assert oc.logdet(oc.cholesky(a)).item() == pytest.approx(np.log(1 - 0.9995**2), rel=1e-3)
+
+
 def test_a_sparse_laplacian_is_found_whatever_its_weights():
     a = sp.block_diag([A[:3, :3], laplacian(np.logspace(6, -6, 40) / 3)])
     with pytest.raises(np.linalg.LinAlgError, match=r"row 3 .* sum to zero"):

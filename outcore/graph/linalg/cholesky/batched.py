@@ -19,6 +19,7 @@ from outcore.graph.linalg.cholesky.checks import (
     describe_bad_pivot,
     find_bad_pivot,
     find_floors,
+    find_singular,
 )
 from outcore.kernels.dense import products as dense_products
 from outcore.kernels.dense import small_cholesky, triangular
@@ -52,7 +53,8 @@ class BatchedCholesky(Stage):
         self.set_layout(Layout(Grid.regular(shape, (*self.batch_tile, *shape[-2:])), self.a.dtype))
         self.exhaustive = self.strict
         self._floors = find_floors(np.arange(shape[-1]), self.dtype)
-        self._floors *= self.strict and not self.checks.allow_singular
+        self._refuses_singular = self.strict and not self.checks.allow_singular
+        self._floors *= self._refuses_singular
         many = math.prod(shape[:-2]) >= _COMPILED_FROM
         self.compiled = many and shape[-1] <= small_cholesky.LARGEST
 
@@ -66,19 +68,32 @@ class BatchedCholesky(Stage):
 
     def working_bytes(self) -> int:
         tile = whole(self.layout.grid.tile)
+        vectors = 8 * self.tile_bytes // self.shape[-1]  # These are for `find_singular`.
         if self.compiled:
-            return footprint(self.a, tile) + self.tile_bytes
-        return footprint(self.a, tile, into=True) + dense_products.packing_bytes(self.tile_bytes)
+            return footprint(self.a, tile) + self.tile_bytes + vectors
+        packing = dense_products.packing_bytes(self.tile_bytes)
+        return footprint(self.a, tile, into=True) + packing + vectors
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         region = self.layout.grid.region(coord)
         a = next(reader) if self.compiled else reader.take(out)
         self._check_triangles(a)
-        pivots = self._factor_compiled(a, out) if self.compiled else self._factor_each(a)
+        if self.compiled and self._refuses_singular:
+            # Nearly every batch has only large pivots, and is then spared the estimate below.
+            large = np.full_like(self._floors, np.finfo(self.dtype).eps ** (1 / 3))
+            if not self._factor_compiled(a, out, large).any():
+                return out
+        diagonal = a.diagonal(0, -2, -1).copy()
+        pivots = (
+            self._factor_compiled(a, out, self._floors) if self.compiled else self._factor_each(a)
+        )
         if self.strict and pivots.any():
             first = np.unravel_index(np.flatnonzero(pivots)[0], pivots.shape)
             batch = tuple(span[int(at)] for span, at in zip(region, first, strict=False))
             raise self._explain_failure(reader, batch, int(pivots[first]))
+        if self._refuses_singular and (found := find_singular(out, diagonal)):
+            batch = tuple(span[at] for span, at in zip(region, found[0], strict=False))
+            raise not_positive_definite(self.checks.op, batch, *found[1:], self.dtype)
         return out
 
     def _check_triangles(self, a: np.ndarray) -> None:
@@ -106,10 +121,10 @@ class BatchedCholesky(Stage):
         is_small = np.square(a.diagonal(0, -2, -1).real) < least
         return np.where(is_small.any(-1), is_small.argmax(-1) + 1, pivots)
 
-    def _factor_compiled(self, a: np.ndarray, out: np.ndarray) -> np.ndarray:
+    def _factor_compiled(self, a: np.ndarray, out: np.ndarray, floors: np.ndarray) -> np.ndarray:
         stack = (-1, *out.shape[-2:])
         target = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
-        pivots = small_cholesky.factor_batch(a.reshape(stack), target.reshape(stack), self._floors)
+        pivots = small_cholesky.factor_batch(a.reshape(stack), target.reshape(stack), floors)
         if target is not out:
             out[...] = target
         return pivots.reshape(out.shape[:-2])

@@ -9,9 +9,11 @@ from typing import Literal
 import numpy as np
 
 from outcore.base.errors import NotPositiveDefiniteError
+from outcore.base.regions import Coord
 from outcore.graph.core.node import Node
 from outcore.graph.linalg.structure import find_symmetry, find_triangles
 from outcore.graph.linalg.triangles import Form
+from outcore.kernels.dense import triangular
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,35 @@ def find_bad_pivot(
     is_noise = diagonal.real[count] > 0 and shares.min(initial=1) < np.finfo(pivot).eps ** 0.5
     share = pivot / abs(diagonal.real[count]) if pivot and not is_noise else 0
     return count, float(share)
+
+
+@np.errstate(all="ignore")
+def find_singular(
+    factors: np.ndarray, diagonal: np.ndarray, before: int = 0
+) -> tuple[Coord, int, float] | None:
+    """Find a factor in a stack whose matrix is singular although no pivot is tiny.
+
+    Return its index, the row that depends most on the others, and the least eigenvalue of the
+    matrix scaled by its `diagonal`, from one step of inverse iteration. A diagonal tile may have
+    other rows `before` it. The null vector is then spread over those too, which magnifies the
+    tile's eigenvalue.
+    """
+    size, eps, scales = factors.shape[-1], np.finfo(factors.dtype).eps, np.sqrt(diagonal.real)
+    if not (factors.diagonal(0, -2, -1).real < 0.7 * scales).any():
+        return None
+    # A sine of the squares is no likely matrix's eigenvector, and is the same in every process.
+    x = (scales * np.sin(np.arange(1.0, size + 1) ** 2)).astype(factors.dtype)[..., np.newaxis]
+    triangular.solve_stack(factors, x, lower=True)
+    x = x.conj() / abs(x).max(-2, keepdims=True)
+    squares = np.square(abs(x[..., 0])).sum(-1)
+    triangular.solve_stack(factors.mT, x, lower=False)
+    weights = np.nan_to_num(np.square(abs(x[..., 0]) * scales), nan=np.inf)
+    least = np.nan_to_num(squares / weights.sum(-1))
+    is_singular = least <= min(8 * eps * (1 + before / size), 4 * math.sqrt(eps))
+    if not is_singular.any():
+        return None
+    at = tuple(map(int, np.unravel_index(is_singular.argmax(), is_singular.shape)))
+    return at, int(weights[at].argmax()), float(least[at])
 
 
 def describe_bad_pivot(

@@ -30,7 +30,7 @@ from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound, Reads, Slabs
 from outcore.graph.linalg import triangles
 from outcore.graph.linalg.cholesky.batched import not_positive_definite
-from outcore.graph.linalg.cholesky.checks import Checks, find_bad_pivot, find_floors
+from outcore.graph.linalg.cholesky.checks import Checks, find_bad_pivot, find_floors, find_singular
 from outcore.graph.linalg.triangle_scan import TriangleScan
 from outcore.kernels.dense import blas, triangular
 from outcore.kernels.dense import products as dense_products
@@ -217,9 +217,11 @@ class CholeskyTiles(Stage):
             if failed:
                 triangular.fill_failed(tile)
             return
-        floors = 0 if checks.allow_singular else find_floors(np.array(rows), self.dtype)
+        floors = 0 if checks.allow_singular else find_floors(np.array(0), self.dtype)
         if bad := find_bad_pivot(tile.diagonal(), diagonal, failed, floors):
             raise not_positive_definite(checks.op, batch, rows[bad[0]], bad[1], self.dtype)
+        if not checks.allow_singular and (found := find_singular(tile, diagonal, rows.start)):
+            raise not_positive_definite(checks.op, batch, rows[found[1]], found[2], self.dtype)
 
     def remark(self, bytes_read: int) -> str | None:
         size, edge = self.shape[-1], self.shared.grid.tile[-1]
