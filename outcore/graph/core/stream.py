@@ -32,6 +32,7 @@ class ReadAhead:
         # The task's own thread has spent this long on reads, or waiting for them.
         self.seconds = 0.0
         self._pool: ThreadPoolExecutor | None = None
+        self._was_slow = True
 
     def __enter__(self) -> Self:
         return self
@@ -51,9 +52,13 @@ class ReadAhead:
         """Call `read`, and note whether it had to wait."""
         if self.has_waited or not self.free:
             return read(*arguments)
-        started = read_blocked_clock()
+        # The blocked clock costs as much as a small read, so it is asked only after a slow one.
+        started, blocked = time.perf_counter(), self._was_slow and read_blocked_clock()
         result = read(*arguments)
-        self.has_waited |= read_blocked_clock() - started > _WAIT_SECONDS
+        is_slow = time.perf_counter() - started > _WAIT_SECONDS
+        if is_slow and self._was_slow:
+            self.has_waited |= read_blocked_clock() - blocked > _WAIT_SECONDS
+        self._was_slow = is_slow
         return result
 
     def follow(

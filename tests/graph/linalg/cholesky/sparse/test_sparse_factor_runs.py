@@ -111,7 +111,7 @@ def test_tasks_keep_to_their_planned_memory_and_reads(cube, part, monkeypatch):
     result.compute(**options)  # This compiles the kernels.
     kind = {
         "factor": factorization.SupernodalFactor,
-        "solve": sweeps.Sweep,
+        "solve": sweeps.SparseSweep,
         "inverse_diagonal": inverse.SelectedInverse,
         "lower": views.LowerTiles,
     }[part]
