@@ -166,7 +166,7 @@ class Grid:
 
     def region(self, coord: Coord) -> Region:
         """Return the elements that one tile covers."""
-        return tuple(self.span(axis, position) for axis, position in enumerate(coord))
+        return tuple(map(self.span, range(len(coord)), coord))
 
     def coords(self) -> Iterator[Coord]:
         """Iterate over all tiles in C order."""
@@ -176,11 +176,14 @@ class Grid:
         """The positions, axis by axis, of the tiles that overlap `region`."""
         if not all(region):  # Callers list the positions, and the other axes may be very long.
             return (range(0),) * len(region)
-        return tuple(
-            range(bisect_right(starts, span.start) - 1, bisect_right(starts, span.stop - 1))
-            for starts, span in zip(self.starts, region, strict=True)
-        )
+        return tuple(map(_find_touched, self.starts, region))
 
     def select(self, axes: Sequence[int]) -> Grid:
         """Return the grid of the given axes alone."""
         return Grid(tuple(self.shape[a] for a in axes), tuple(self.starts[a] for a in axes))
+
+
+def _find_touched(starts: Sequence[int], span: range) -> range:
+    if type(starts) is range and span.stop <= starts.stop:  # Dividing is quicker than searching.
+        return range(span.start // starts.step, (span.stop - 1) // starts.step + 1)
+    return range(bisect_right(starts, span.start) - 1, bisect_right(starts, span.stop - 1))

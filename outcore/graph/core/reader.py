@@ -46,7 +46,7 @@ def _cut(read: Read | FieldRead) -> Cut:
     if isinstance(read, FieldRead) or read.node.sparse:
         return read, None
     target, region, _ = read
-    is_assembled = not volume(region) or is_banded(target, region)
+    is_assembled = not all(region) or (isinstance(target, Fused) and is_banded(target, region))
     return read, _cut_into_bands(target, region) if is_assembled else None
 
 
@@ -90,7 +90,7 @@ class Reader(Iterator[Block]):
         fetched = next(self._fetched)
         if out is None:
             return self._evaluate(target, region, None, fetched)
-        if fetched or volume(region) <= BAND_ELEMENTS:
+        if fetched or not isinstance(target, Fused) or volume(region) <= BAND_ELEMENTS:
             return self._assemble(region, [read], iter([fetched]), out)
         bands = _cut_into_bands(target, region)  # A large view is copied band by band.
         return self._assemble(region, bands, self._follow(iter(bands)), out)

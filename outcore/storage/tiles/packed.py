@@ -9,7 +9,7 @@ import numpy as np
 
 from outcore.base import buffers
 from outcore.base.errors import IntegrityError
-from outcore.base.regions import Coord, Region, ceil_div, index, round_up, shift, split
+from outcore.base.regions import Coord, Region, ceil_div, index, round_up, split
 from outcore.base.units import KiB
 from outcore.storage.files.location import Location
 from outcore.storage.source import Block
@@ -78,12 +78,12 @@ class PackedStore(TileStore):
         """Read the `items` of the vector that begins at byte `start`."""
         if not items:
             return np.empty(0, dtype)
-        wanted = shift(range(items.start * dtype.itemsize, items.stop * dtype.itemsize), start)
+        wanted = range(start + items.start * dtype.itemsize, start + items.stop * dtype.itemsize)
         vector = buffers.empty((len(items),), dtype)  # SciPy would copy a view of a byte array.
         out = vector.view(np.uint8)
         spans = split(wanted, self.slab_bytes)
         slots = [span.start // self.slab_bytes for span in spans]
-        views = [out[index((span,), (wanted,))] for span in spans]
+        views = [out[span.start - wanted.start : span.stop - wanted.start] for span in spans]
         targets = [view if len(view) == self.slab_bytes else None for view in views]
         for span, view, data in zip(spans, views, shard.slabs(slots, targets), strict=True):
             if data is not view:
