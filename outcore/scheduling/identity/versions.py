@@ -20,13 +20,13 @@ def find_versions(packages: Collection[str]) -> dict[str, str]:
     """Give the versions of these top-level packages, and of all that they require."""
     packages = set(packages) - sys.stdlib_module_names - {"outcore"}
     # The full list takes a while to make, and the core packages are distributed under their names.
-    names = [
+    names: list[str] = [
         canonicalize_name(name)
         for each in packages
         for name in ([each] if each in CORE_PACKAGES else _list_distributions().get(each, ()))
     ]
     required = ancestors(names, lambda name: _read_metadata(name)[1])
-    versions = {str(name): _read_metadata(name)[0] for name in required}
+    versions = {name: _read_metadata(name)[0] for name in required}
     for package in packages:  # After an upgrade, a process goes on with what it had imported.
         loaded = vars(sys.modules.get(package, sys)).get("__version__")
         if isinstance(loaded, str) and versions.setdefault(package, loaded) != loaded:
