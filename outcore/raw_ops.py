@@ -19,14 +19,15 @@ from outcore.api.tensor import Tensor
 from outcore.base import dtypes
 from outcore.base.dtypes import BFLOAT16, INEXACT, LINALG, NUMERIC, as_dtype, check_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
-from outcore.graph.array import grouped, quantized
-from outcore.graph.array.quantized import FLOAT32, QINT32, QUINT8, Quantized
 from outcore.graph.array.views import dense, transpose, unit_axes
 from outcore.graph.linalg.cholesky import op as cholesky
 from outcore.graph.linalg.matmul.op import matmul
-from outcore.graph.linalg.matmul.quantized import CodeProduct
 from outcore.graph.linalg.matmul.rule import ProductRule
 from outcore.graph.linalg.solve import solve
+from outcore.graph.quantized import grouped
+from outcore.graph.quantized import ops as quantized
+from outcore.graph.quantized.matmul import CodeProduct
+from outcore.graph.quantized.ops import FLOAT32, QINT32, QUINT8, Quantized
 from outcore.graph.segments.ids import ID_DTYPES
 from outcore.kernels.reductions.declared import MAX, MEAN, MIN, PROD, SUM
 

@@ -15,7 +15,7 @@ from outcore.graph.core.node import Node
 from outcore.graph.linalg.matmul.op import matmul
 from outcore.scheduling.compiling import Operands, PlannedCall
 from outcore.scheduling.options import Options
-from outcore.storage.formats.arrays import Argument
+from outcore.storage.formats.in_memory.arrays import Argument
 
 _MOST_PLANS = 8
 

@@ -22,10 +22,10 @@ from outcore.graph.linalg.matrices import DiagonalMatrix, diagonal_shape
 from outcore.scheduling.disks import name_io_errors
 from outcore.scheduling.options import resolve
 from outcore.storage.files.locate import locate, locate_all, locate_given
-from outcore.storage.formats import tensorflow_package
-from outcore.storage.formats.npy import open_flat
+from outcore.storage.formats.numpy.npy import open_flat
 from outcore.storage.formats.registry import open_data
 from outcore.storage.formats.tables.files import is_table
+from outcore.storage.formats.weights import tensorflow_package
 from outcore.storage.source import Data
 
 _Kind = TypeVar("_Kind", bound=Tensor | Factor)

@@ -23,7 +23,7 @@ from outcore.base.extras import require
 from outcore.base.units import MiB, format_bytes
 from outcore.display import tensor_view
 from outcore.graph.core.node import Leaf, Node, ancestors
-from outcore.graph.origins import Stored, label_node
+from outcore.graph.gradients.origins import Stored, label_node
 from outcore.scheduling import computing, dask_export
 from outcore.storage.formats.labels import XarrayLabels, read_attributes, read_labels
 from outcore.storage.source import Data

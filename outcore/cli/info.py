@@ -32,7 +32,7 @@ def info(source: Input, storage_options: Any, as_json: bool) -> None:
     """Describe a file from its metadata, or list the tensors of a model."""
     from outcore.scheduling.identity.identify import inputs_of
     from outcore.storage.files.locate import locate
-    from outcore.storage.formats.safetensors import is_model
+    from outcore.storage.formats.weights.safetensors import is_model
 
     if source == Input(source.path) and is_model(location := locate(source.path, storage_options)):
         print_json({"tensors": describe_tensors(location)}) if as_json else list_tensors(location)

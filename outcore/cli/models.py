@@ -44,7 +44,7 @@ def quantize(
     """
     from outcore.api.quantized.models import Scheme, quantizing
     from outcore.cli import jobs
-    from outcore.storage.formats.model_folder import WEIGHTS
+    from outcore.storage.formats.weights.model_folder import WEIGHTS
 
     if settings.dense:
         raise click.UsageError("a model has no sparse tensor; leave out --dense")
@@ -67,7 +67,7 @@ def quantize(
 
 def describe_tensors(location: Location) -> list[dict[str, Any]]:
     """Return the facts of every tensor of a model, its scales included."""
-    from outcore.storage.formats.safetensors import read_model
+    from outcore.storage.formats.weights.safetensors import read_model
 
     return [
         {"name": name, "dtype": entry.dtype_name, "shape": entry.shape, "bytes": len(entry.span)}
@@ -79,7 +79,7 @@ def describe_tensors(location: Location) -> list[dict[str, Any]]:
 def list_tensors(location: Location) -> None:
     """Print a line for each tensor of a model, with its error if outcore has quantized it."""
     from outcore.base.units import format_bytes
-    from outcore.storage.formats.safetensors import SCALE_SUFFIX, read_model
+    from outcore.storage.formats.weights.safetensors import SCALE_SUFFIX, read_model
 
     entries = read_model(location).entries
     scales = {name + SCALE_SUFFIX for name, entry in entries.items() if entry.coding}

@@ -11,10 +11,10 @@ from collections.abc import Mapping, Sequence
 
 from outcore.graph.array.elementwise import Elementwise
 from outcore.graph.array.rearrange import Reshape, group_axes, reshape
-from outcore.graph.array.reduce import Reduce
-from outcore.graph.array.shared_pass import share_passes
 from outcore.graph.array.views import UnitAxes
 from outcore.graph.core.node import Node, ancestors
+from outcore.graph.reductions.op import Reduce
+from outcore.graph.reductions.shared_pass import share_passes
 
 
 def rewrite(outputs: Sequence[Node]) -> Sequence[Node]:

@@ -14,19 +14,19 @@ import scipy.sparse as sp
 
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Grid, Region, ceil_div
-from outcore.graph.array.custom import MapBlocks
 from outcore.graph.array.elementwise import STORED, Elementwise, Function, elementwise, ufunc
-from outcore.graph.array.reduce import FLOAT64, Reduce
 from outcore.graph.array.thumbnail import Thumbnail
 from outcore.graph.array.views import Needs, ToDense
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.materialize import materialize
 from outcore.graph.core.node import Fused, Node, ancestors, node
+from outcore.graph.custom.ops import MapBlocks
 from outcore.graph.linalg.matmul.op import MatMul
 from outcore.graph.linalg.matmul.rule import ProductRule
 from outcore.graph.linalg.matmul.sparse import SparseProduct
 from outcore.graph.linalg.matmul.tiling import dense_product
+from outcore.graph.reductions.op import FLOAT64, Reduce
 from outcore.kernels.elementwise import scaled
 from outcore.kernels.reductions.declared import SUM
 from outcore.storage.source import Block

@@ -24,8 +24,8 @@ from outcore.graphdef.constants import decode_tensor
 from outcore.scheduling.disks import name_io_errors
 from outcore.storage.files.locate import locate
 from outcore.storage.files.location import Location
-from outcore.storage.formats.npy import open_flat
-from outcore.storage.formats.tensorflow_package import PREFIX, Package
+from outcore.storage.formats.numpy.npy import open_flat
+from outcore.storage.formats.weights.tensorflow_package import PREFIX, Package
 
 
 class Call(NamedTuple):

@@ -9,7 +9,7 @@ from outcore.base.errors import FormatError, MissingFileError
 from outcore.graphdef.schema import SKIPPED, Message, graph_class, protobuf
 from outcore.scheduling.disks import name_io_errors
 from outcore.storage.files.location import Location
-from outcore.storage.formats.tensorflow_package import GRAPH, Package, find_package
+from outcore.storage.formats.weights.tensorflow_package import GRAPH, Package, find_package
 
 _FREEZE = "give a frozen GraphDef (a SavedModel has to be frozen first), named .pbtxt if it is text"
 

@@ -21,7 +21,7 @@ from outcore.scheduling.identity.snapshot import Snapshot
 from outcore.scheduling.lowering import lower_for_gathering
 from outcore.scheduling.run import plan_run
 from outcore.scheduling.session import Session
-from outcore.storage.formats.arrays import Argument
+from outcore.storage.formats.in_memory.arrays import Argument
 from outcore.storage.source import Block
 
 # Operands that stay in memory may take this share of the budget. The rest is for the tasks.

@@ -16,7 +16,7 @@ from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import fused_behind, materialize
 from outcore.graph.core.node import Node, Stage
 from outcore.graph.core.reader import Reader
-from outcore.graph.origins import Lineage
+from outcore.graph.gradients.origins import Lineage
 from outcore.scheduling.identity.identify import inputs_of
 from outcore.scheduling.leases import GraphLease
 from outcore.scheduling.lowering import lower_graph

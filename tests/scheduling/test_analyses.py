@@ -13,7 +13,7 @@ import outcore as oc
 from outcore.scheduling import analyses, lowering
 from outcore.scheduling.planning import lower
 from outcore.storage.files.local import LocalLocation
-from outcore.storage.formats import dask as lazy_arrays
+from outcore.storage.formats.in_memory import dask as lazy_arrays
 
 MATRIX = sp.random_array((3000, 3000), density=0.008, format="csr", rng=0)
 WRITERS = {

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 import outcore as oc
 from helpers import random
 from outcore.cli import main
-from outcore.storage.formats.compressed_tensors import MODEL_TYPES
+from outcore.storage.formats.weights.compressed_tensors import MODEL_TYPES
 
 CONFIG = {"model_type": "llama", "tie_word_embeddings": True}
 LINEAR = [f"model.layers.{n}.{own}" for n in (1, 11) for own in ("self_attn.q_proj", "mlp.up_proj")]

@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from outcore.cli import main
-from outcore.storage.formats.compressed_tensors import MODEL_TYPES
+from outcore.storage.formats.weights.compressed_tensors import MODEL_TYPES
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(900)]
 

@@ -21,12 +21,12 @@ from outcore.graph.array.rearrange import concatenate
 from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Constant
 from outcore.graph.core.node import Node
-from outcore.graph.origins import Detached
+from outcore.graph.gradients.origins import Detached
 from outcore.graph.selection.gaps import IdsWithGaps
 from outcore.scheduling.dask_export import find_exported
-from outcore.storage.formats.arrays import MemoryArray, MemorySparse
-from outcore.storage.formats.dask import wrap_dask
 from outcore.storage.formats.flat import open_memmap
+from outcore.storage.formats.in_memory.arrays import MemoryArray, MemorySparse
+from outcore.storage.formats.in_memory.dask import wrap_dask
 from outcore.storage.source import Block
 
 TensorLike = Any  # A Tensor, a number, a list, or a NumPy, SciPy, pydata, Dask or xarray array.

@@ -13,10 +13,11 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from outcore.api.core.conversion import TensorLike, as_key, as_node, as_nodes, as_operand, as_shape
 from outcore.base.dtypes import as_dtype
-from outcore.graph.array import elementwise, rearrange, statistics, views
-from outcore.graph.array.reduce import reduce
+from outcore.graph.array import elementwise, rearrange, views
 from outcore.graph.core.node import Node
 from outcore.graph.linalg.matmul.op import matmul
+from outcore.graph.reductions import statistics
+from outcore.graph.reductions.op import reduce
 from outcore.graph.selection.keys import select
 from outcore.kernels.reductions import declared as reductions
 

@@ -18,9 +18,9 @@ from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import Shape
 from outcore.base.sparse_arrays import from_user, is_sparse
-from outcore.graph.array.custom import MapBlocks, make_up_arguments, protect
 from outcore.graph.array.views import broadcast_shape, normal_axes
 from outcore.graph.core.node import Node
+from outcore.graph.custom.ops import MapBlocks, make_up_arguments, protect
 
 Function = Callable[..., Any]
 

@@ -22,6 +22,7 @@ from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Constant, Full, constant
 from outcore.graph.core.node import Node
 from outcore.graph.core.records import RecordCopy
+from outcore.graph.gradients.origins import Stored
 from outcore.graph.linalg.cholesky.checks import choose_checks
 from outcore.graph.linalg.cholesky.low_rank.kernel_matrices import find_points
 from outcore.graph.linalg.cholesky.low_rank.op import (
@@ -33,7 +34,6 @@ from outcore.graph.linalg.cholesky.op import Cholesky, cho_inverse, logdet
 from outcore.graph.linalg.cholesky.sparse.op import SparseCholesky, SparsePart, SparseSweeps
 from outcore.graph.linalg.matrices import DiagonalMatrix
 from outcore.graph.linalg.solve import solve
-from outcore.graph.origins import Stored
 from outcore.scheduling import computing
 
 _REFINING_STEPS = 2

@@ -16,7 +16,7 @@ from outcore.api.numpy_functions.shapes import broadcast_to, concatenate
 from outcore.api.numpy_functions.values import where
 from outcore.base.dtypes import real_of
 from outcore.base.errors import InvalidArgumentError
-from outcore.graph.array import statistics, views
+from outcore.graph.array import views
 from outcore.graph.array.elementwise import adjoint, cast
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.node import Node
@@ -36,6 +36,7 @@ from outcore.graph.linalg.matrices import (
 from outcore.graph.linalg.tall.least_squares import EPSILON, fit_coefficients
 from outcore.graph.linalg.tall.qr import qr
 from outcore.graph.linalg.whole import Whole
+from outcore.graph.reductions import statistics
 from outcore.kernels.dense.small_solves import find_singular_values
 
 # Matrices of up to this many elements are factored by one task, and so may be of any kind.

@@ -16,10 +16,10 @@ from outcore.base.dtypes import INEXACT, as_dtype, real_of
 from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array.elementwise import FILL_NAN, elementwise
 from outcore.graph.array.integers import convert_exactly
-from outcore.graph.array.reduce import widest
-from outcore.graph.array.statistics import add_squares
 from outcore.graph.array.views import normal_axes
 from outcore.graph.core.leaves import Full
+from outcore.graph.reductions.op import widest
+from outcore.graph.reductions.statistics import add_squares
 from outcore.graph.segments.scan import scan
 from outcore.graph.selection.positions import locate_extreme
 from outcore.kernels.reductions import positions

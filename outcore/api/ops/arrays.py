@@ -15,9 +15,9 @@ from outcore.api.tensor import Tensor
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.graph.array import elementwise, rearrange
-from outcore.graph.array.custom import Pairwise, make_up_arguments
 from outcore.graph.array.views import dense
-from outcore.graph.autodiff import gradients
+from outcore.graph.custom.ops import Pairwise, make_up_arguments
+from outcore.graph.gradients.autodiff import gradients
 
 # Every block of `pairwise` reads all its parameters.
 _MOST_PARAMETERS = 2**20

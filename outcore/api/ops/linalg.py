@@ -22,10 +22,10 @@ from outcore.graph.array.views import dense, matrix_transpose
 from outcore.graph.core.leaves import constant
 from outcore.graph.core.node import Node
 from outcore.graph.linalg import matrices
+from outcore.graph.linalg.checks.structure import find_triangles
 from outcore.graph.linalg.cholesky import op as factors
 from outcore.graph.linalg.matmul import op as products
 from outcore.graph.linalg.solve import solve
-from outcore.graph.linalg.structure import find_triangles
 
 # These are SciPy's names for whether a matrix is transposed, and whether it is the adjoint.
 _TRANS: dict[Any, tuple[bool, bool]] = {

@@ -16,16 +16,16 @@ import numpy as np
 from outcore.api.tensor import Tensor
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import index, whole
-from outcore.graph.array.custom import protect
 from outcore.graph.array.elementwise import Elementwise, cast, ufunc, where
-from outcore.graph.array.reduce import Reduce
-from outcore.graph.array.statistics import SumOfSquares
-from outcore.graph.autodiff import gradients
 from outcore.graph.core.leaves import Parameter, constant
 from outcore.graph.core.node import Fused, Leaf, Node, ancestors
+from outcore.graph.custom.ops import protect
+from outcore.graph.gradients.autodiff import gradients
 from outcore.graph.linalg.matmul.op import MatMul
+from outcore.graph.reductions.op import Reduce
+from outcore.graph.reductions.statistics import SumOfSquares
 from outcore.kernels.reductions.declared import SUM
-from outcore.storage.formats.arrays import Argument
+from outcore.storage.formats.in_memory.arrays import Argument
 
 Function = Callable[..., Any]
 

@@ -13,12 +13,12 @@ from outcore.api.tensor import Tensor
 from outcore.base.dtypes import REAL, check_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.graph.array.elementwise import Elementwise, Function, cast, ufunc
-from outcore.graph.array.grouped import RANGE_BYTES
-from outcore.graph.array.quantized import FLOAT32, QINT8, QUINT8
 from outcore.graph.array.rearrange import reshape
 from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.node import Node
-from outcore.graph.linalg.matmul.quantized import CodeProduct, WeightProduct
+from outcore.graph.quantized.grouped import RANGE_BYTES
+from outcore.graph.quantized.matmul import CodeProduct, WeightProduct
+from outcore.graph.quantized.ops import FLOAT32, QINT8, QUINT8
 from outcore.kernels.quantized import grouped as kernels
 
 _OP = "quantized_matmul"

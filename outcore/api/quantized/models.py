@@ -12,11 +12,11 @@ import numpy as np
 
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.graph.array.elementwise import cast, ufunc
-from outcore.graph.array.model import QuantizedModel, Recipe
-from outcore.graph.array.quantized import FLOAT32
-from outcore.graph.array.reduce import reduce
 from outcore.graph.core.leaves import Constant
 from outcore.graph.core.node import Node
+from outcore.graph.quantized.model import QuantizedModel, Recipe
+from outcore.graph.quantized.ops import FLOAT32
+from outcore.graph.reductions.op import reduce
 from outcore.kernels.reductions.declared import MAX
 from outcore.scheduling.disks import name_io_errors
 from outcore.scheduling.jobs.outputs import Output
@@ -24,11 +24,11 @@ from outcore.scheduling.jobs.save import Notes, Saving
 from outcore.scheduling.session import Session
 from outcore.storage.files.locate import locate
 from outcore.storage.files.location import Location
-from outcore.storage.formats import compressed_tensors, model_folder, safetensors
-from outcore.storage.formats.model_folder import FolderWriter, ModelFolder
 from outcore.storage.formats.registry import SAFETENSORS
-from outcore.storage.formats.safetensors import Entry, Model
-from outcore.storage.formats.safetensors_writing import ModelWriter, Written
+from outcore.storage.formats.weights import compressed_tensors, model_folder, safetensors
+from outcore.storage.formats.weights.model_folder import FolderWriter, ModelFolder
+from outcore.storage.formats.weights.safetensors import Entry, Model
+from outcore.storage.formats.weights.safetensors_writing import ModelWriter, Written
 
 _FLOATS = "F16", "BF16", "F32", "F64"
 _NOT_CODES = *_FLOATS, "BOOL", "I64", "U64", "C64"

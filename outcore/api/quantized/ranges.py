@@ -13,12 +13,12 @@ from outcore.base.dtypes import REAL, check_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import Shape, ceil_div
 from outcore.graph.array.elementwise import cast
-from outcore.graph.array.grouped import count_groups, shape_groups
-from outcore.graph.array.quantized import FLOAT32
 from outcore.graph.array.rearrange import reshape
 from outcore.graph.array.views import broadcast_to, dense, normal_axes, transpose, unit_axes
 from outcore.graph.core.leaves import constant, value_of
 from outcore.graph.core.node import Node
+from outcore.graph.quantized.grouped import count_groups, shape_groups
+from outcore.graph.quantized.ops import FLOAT32
 from outcore.graph.selection.keys import select
 
 

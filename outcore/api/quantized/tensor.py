@@ -16,14 +16,15 @@ from outcore.api.quantized.ranges import RangeGroups, as_bound
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import QUANTIZED, REAL, as_dtype, check_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
-from outcore.graph.array import grouped, quantized
 from outcore.graph.array.elementwise import cast
-from outcore.graph.array.quantized import FLOAT32, Quantized
-from outcore.graph.array.reduce import reduce
 from outcore.graph.array.views import Transpose, dense, unit_axes
 from outcore.graph.core.leaves import Constant
 from outcore.graph.core.node import Node
-from outcore.graph.origins import Stored
+from outcore.graph.gradients.origins import Stored
+from outcore.graph.quantized import grouped
+from outcore.graph.quantized import ops as quantized
+from outcore.graph.quantized.ops import FLOAT32, Quantized
+from outcore.graph.reductions.op import reduce
 from outcore.graph.selection.keys import select
 from outcore.kernels.quantized.ops import MODES
 from outcore.kernels.reductions.declared import MAX, MIN

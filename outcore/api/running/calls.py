@@ -20,7 +20,7 @@ from outcore.api.xarray.data_arrays import as_labelled
 from outcore.base.errors import InvalidArgumentError
 from outcore.display import plan_view
 from outcore.graph.core.node import Node
-from outcore.graph.origins import Stored
+from outcore.graph.gradients.origins import Stored
 from outcore.scheduling import computing
 from outcore.scheduling.disks import name_io_errors
 from outcore.scheduling.jobs.outputs import check_report_outside, output_for

@@ -16,7 +16,7 @@ from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.sparse_arrays import from_user
 from outcore.graph.core.leaves import Parameter
 from outcore.scheduling.compiling import CompiledRun
-from outcore.storage.formats.arrays import Argument
+from outcore.storage.formats.in_memory.arrays import Argument
 
 
 def compile(

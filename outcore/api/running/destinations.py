@@ -13,7 +13,7 @@ from outcore.graph.core.node import Node
 from outcore.scheduling.jobs.outputs import Output, output_for
 from outcore.scheduling.session import Session
 from outcore.storage.files.location import Location
-from outcore.storage.formats.anndata_tables import annotate_for_anndata, holds_tables
+from outcore.storage.formats.anndata.tables import annotate_for_anndata, holds_tables
 from outcore.storage.formats.annotations import (
     Annotations,
     annotate_for_xarray,

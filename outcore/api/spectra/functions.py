@@ -16,12 +16,12 @@ from outcore.api.spectra.singular import TallForm, find_triplets
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import real_of
 from outcore.base.errors import ConvergenceError, InvalidArgumentError
-from outcore.graph.array.reduce import widest
 from outcore.graph.core.node import Node
+from outcore.graph.gradients.origins import Stored
 from outcore.graph.linalg.matrices import as_float_matrix, check_matrices
 from outcore.graph.linalg.spectrum import Values, Vectors
-from outcore.graph.origins import Stored
-from outcore.storage.formats.arrays import MemoryArray
+from outcore.graph.reductions.op import widest
+from outcore.storage.formats.in_memory.arrays import MemoryArray
 
 # Whatever the tolerance, the share by which two triangles may differ is in this range.
 _ASYMMETRIES = 1e-12, 1e-6

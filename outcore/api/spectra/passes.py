@@ -13,10 +13,10 @@ from outcore.api.running.calls import plan, save
 from outcore.api.tensor import Tensor
 from outcore.base.errors import BudgetError, InputChangedError, OutputExistsError
 from outcore.base.units import format_bytes
-from outcore.graph.array.custom import Pairwise
 from outcore.graph.core.leaves import Constant
 from outcore.graph.core.materialize import is_light
 from outcore.graph.core.node import Fused, Leaf, ancestors
+from outcore.graph.custom.ops import Pairwise
 from outcore.scheduling import computing
 from outcore.scheduling.planning.budget import for_this_process
 from outcore.storage.files.locate import locate

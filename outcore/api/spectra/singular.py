@@ -20,9 +20,9 @@ from outcore.api.spectra.pairs import ROUNDING, TINY, Pairs, Problem, check_fini
 from outcore.api.spectra.passes import Array, Passes
 from outcore.api.tensor import Tensor
 from outcore.base.errors import SingularMatrixError
-from outcore.graph.array.reduce import widest
 from outcore.graph.core.leaves import Full
 from outcore.graph.linalg.tall.gram_product import count_working_bytes, multiply_gram
+from outcore.graph.reductions.op import widest
 
 # Few iterations take fewer passes than this, so a Gram matrix that costs no more is made at once.
 _FEW_PASSES = 8

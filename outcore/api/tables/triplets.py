@@ -12,8 +12,8 @@ from outcore.api.tables.files import as_source
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import REAL, check_dtype
 from outcore.base.errors import InvalidArgumentError
-from outcore.graph.array.reduce import reduce
 from outcore.graph.core.leaves import Constant
+from outcore.graph.reductions.op import reduce
 from outcore.kernels.reductions.declared import MAX
 from outcore.scheduling import computing
 from outcore.storage.formats.tables.triplets import TripletVectors

@@ -10,7 +10,7 @@ import numpy as np
 
 from outcore.base.errors import InvalidArgumentError
 from outcore.storage.files.location import Location
-from outcore.storage.formats.anndata_tables import TABLES, read_row_names
+from outcore.storage.formats.anndata.tables import TABLES, read_row_names
 from outcore.storage.formats.packing import RANGE_NAMES
 from outcore.storage.formats.zarr.joining import list_anndata_tables
 

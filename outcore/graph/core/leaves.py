@@ -15,7 +15,7 @@ from outcore.graph.core import cost
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import Materialize, materialize
 from outcore.graph.core.node import Fused, Leaf, Node, node
-from outcore.storage.formats.arrays import Argument, MemoryArray, MemorySparse
+from outcore.storage.formats.in_memory.arrays import Argument, MemoryArray, MemorySparse
 from outcore.storage.source import Block, Data, Entries, Source
 
 

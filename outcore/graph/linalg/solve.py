@@ -43,11 +43,11 @@ from outcore.graph.core.materialize import choose_streaming_stage
 from outcore.graph.core.node import Node, Read, Stage, Waits, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Pieces, Reads, Slabs
+from outcore.graph.linalg.checks.blocks import check_pivots
+from outcore.graph.linalg.checks.scan import scan_triangles
 from outcore.graph.linalg.matmul.op import matmul
 from outcore.graph.linalg.matmul.terms import inner_runs
 from outcore.graph.linalg.matrices import Tril, check_matrices, triu
-from outcore.graph.linalg.triangle_scan import scan_triangles
-from outcore.graph.linalg.triangles import check_pivots
 from outcore.kernels.dense import products as dense_products
 from outcore.kernels.dense import triangular
 from outcore.storage.source import Block

@@ -14,7 +14,6 @@ import numpy as np
 
 from outcore.base import buffers
 from outcore.base.regions import Coord, Grid, extent, whole
-from outcore.graph.array.reduce import INT64
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import SLAB_BYTES, count_slab_bytes, footprint
 from outcore.graph.core.lowering import Arrays, Planner
@@ -24,6 +23,7 @@ from outcore.graph.core.reads import FieldRead, Reads
 from outcore.graph.core.records import RecordStage
 from outcore.graph.exchange.pieces import Exchange
 from outcore.graph.exchange.rows import RestoredRows, count_restoring_bytes, locate_strip
+from outcore.graph.reductions.op import INT64
 from outcore.graph.segments.buckets import RowBuckets, find_shift, list_bucketings
 from outcore.graph.segments.ids import check_unsorted
 from outcore.graph.segments.table_scan import UnsortedScanRule

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from outcore.base.regions import Region, Shape, extent, split, volume, whole
-from outcore.graph.array.reduce_tiles import ReductionFold
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import count_slab_bytes, footprint
 from outcore.graph.core.lowering import Planner
@@ -17,6 +16,7 @@ from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound, FieldRead, Reads
 from outcore.graph.exchange.pieces import locate_piece
 from outcore.graph.exchange.rows import find_strip, locate_strip
+from outcore.graph.reductions.tiles import ReductionFold
 from outcore.graph.segments.buckets import Buckets, EntryBuckets, RowBuckets, list_bucketings
 from outcore.kernels.reductions.entries import Reducer, absorb_zeros
 from outcore.storage.tiles.layout import Layout

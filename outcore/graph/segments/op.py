@@ -17,13 +17,13 @@ from outcore.graph.array.candidates import drop_futile, list_aligned_pieces
 from outcore.graph.array.indexing import Slice
 from outcore.graph.array.integers import check_wrapping
 from outcore.graph.array.rearrange import concatenate, reshape
-from outcore.graph.array.reduce import INT64, Reduce, reduction_gradient
 from outcore.graph.array.views import dense, undo_dense
 from outcore.graph.core.fold import Fold, spread
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Arrays, Planner, TaskTooLargeError
 from outcore.graph.core.materialize import choose_streaming_stage, materialize
 from outcore.graph.core.node import Node, node
+from outcore.graph.reductions.op import INT64, Reduce, reduction_gradient
 from outcore.graph.segments.borders import Borders
 from outcore.graph.segments.bucket_tiles import choose_fitting, list_bucket_stages
 from outcore.graph.segments.gather import GatherTiles

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from outcore.base.regions import Coord, Grid, Region, volume, whole
-from outcore.graph.array.reduce import INT64
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
+from outcore.graph.reductions.op import INT64
 from outcore.graph.segments.ids import add_next_row, check_order, check_range
 from outcore.kernels.reductions.declared import Reduction
 from outcore.kernels.reductions.wrapping import CheckedProduct

@@ -12,13 +12,13 @@ import numpy as np
 
 from outcore.base.errors import InputChangedError
 from outcore.base.regions import Coord, Grid, Region, extent, meet, overlap, split, volume, whole
-from outcore.graph.array.reduce_tiles import ReductionFold
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint, joint_footprint, tile_footprint
 from outcore.graph.core.lowering import shorten_slab
 from outcore.graph.core.node import Node, Read, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound, Reads
+from outcore.graph.reductions.tiles import ReductionFold
 from outcore.graph.segments.borders import Borders
 from outcore.graph.segments.ids import add_next_row, check_order, check_range
 from outcore.kernels.reductions.column_products import ColumnProducts

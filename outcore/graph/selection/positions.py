@@ -6,11 +6,11 @@ import numpy as np
 
 from outcore.base.dtypes import REAL, check_dtype
 from outcore.base.errors import InvalidArgumentError
-from outcore.graph.array.reduce import INT64
-from outcore.graph.array.reduce_tiles import collapse, lower_reduction
 from outcore.graph.array.views import dense, normal_axes, unit_axes
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, node
+from outcore.graph.reductions.op import INT64
+from outcore.graph.reductions.tiles import collapse, lower_reduction
 from outcore.graph.selection.keys import merge_axes
 from outcore.kernels.reductions.positions import Position
 

@@ -12,13 +12,13 @@ from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern, balanced_starts
 from outcore.base.regions import Coord, Grid, Region
 from outcore.base.units import KiB
 from outcore.graph.array.elementwise import STORED, elementwise
-from outcore.graph.array.reduce import FLOAT64, Reduce
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint, tile_footprint
 from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound, Reads
+from outcore.graph.reductions.op import FLOAT64, Reduce
 from outcore.graph.selection.vectors import SPLITTING_BYTES, is_sorted, split_shuffle, supply
 from outcore.kernels.reductions.declared import SUM
 from outcore.kernels.selection import take_sparse

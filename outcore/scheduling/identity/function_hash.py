@@ -9,7 +9,7 @@ import numpy as np
 
 from outcore.base.functions.walker import FunctionWalker
 from outcore.graph.core.node import Node
-from outcore.storage.formats.arrays import hash_arrays
+from outcore.storage.formats.in_memory.arrays import hash_arrays
 
 # Given a node and a way to describe functions, this gives a description, and whether that misses
 # some changes of the node's inputs.

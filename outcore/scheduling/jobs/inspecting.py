@@ -11,8 +11,8 @@ from outcore.base.regions import Coord
 from outcore.scheduling.identity.identify import Identity, digest
 from outcore.scheduling.jobs.outputs import Output
 from outcore.storage.files.location import ZARR_METADATA_NAMES
-from outcore.storage.formats.anndata_tables import list_unreplaced
-from outcore.storage.formats.model_folder import FolderWriter
+from outcore.storage.formats.anndata.tables import list_unreplaced
+from outcore.storage.formats.weights.model_folder import FolderWriter
 from outcore.storage.formats.zarr.joining import Appearance, find_conflict
 from outcore.storage.formats.zarr.nodes import read_node
 from outcore.storage.tiles import metadata

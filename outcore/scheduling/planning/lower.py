@@ -24,7 +24,7 @@ from outcore.graph.core.traffic import read_seconds
 from outcore.graph.rewrite import rewrite
 from outcore.graph.sparsity import settle_sparsity
 from outcore.scheduling.workspace import Workspace
-from outcore.storage.formats.arrays import MemoryArray, hold_arrays
+from outcore.storage.formats.in_memory.arrays import MemoryArray, hold_arrays
 from outcore.storage.source import Block, Entries, Source
 from outcore.storage.tiles.store import TileStore
 from outcore.storage.triplets.loading import load_arrays, loaded_bytes

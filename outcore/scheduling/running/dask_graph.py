@@ -14,7 +14,7 @@ from outcore.scheduling.planning.lower import stages_read_by
 from outcore.scheduling.planning.overlap import TaskMemory
 from outcore.scheduling.planning.schedule import Schedule, Step
 from outcore.scheduling.running.programs import Call, Fit, Program, pickle_stage, run_program
-from outcore.storage.formats.arrays import Argument
+from outcore.storage.formats.in_memory.arrays import Argument
 from outcore.storage.tiles.layout import Tiles
 
 Key = tuple[Any, ...]

@@ -27,7 +27,7 @@ from outcore.scheduling.planning.placement import renew_place
 from outcore.scheduling.running.blas_threads import serial_blas
 from outcore.scheduling.running.gate import MemoryGate
 from outcore.scheduling.running.task import make_tiles
-from outcore.storage.formats.arrays import Argument
+from outcore.storage.formats.in_memory.arrays import Argument
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout, Tiles
 from outcore.storage.tiles.memory import HeldTiles

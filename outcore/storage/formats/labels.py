@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.extras import require
 from outcore.base.warning import warn
-from outcore.storage.formats import netcdf
 from outcore.storage.formats.derived import Decoded
 from outcore.storage.formats.groups import child_key
-from outcore.storage.formats.hdf5 import Hdf5Dataset
+from outcore.storage.formats.hdf5 import netcdf
+from outcore.storage.formats.hdf5.datasets import Hdf5Dataset
 from outcore.storage.formats.packing import RANGE_NAMES, Coding, decode_fill_value
 from outcore.storage.formats.zarr.array import ZarrArray, ZarrGroups
 from outcore.storage.formats.zarr.files import FolderFiles, ZarrFiles

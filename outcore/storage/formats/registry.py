@@ -13,15 +13,16 @@ from outcore.base.errors import (
 )
 from outcore.storage.files.location import JOB_SUFFIX, Location
 from outcore.storage.files.ranged_file import read_start
-from outcore.storage.formats import safetensors, writers
-from outcore.storage.formats.hdf5 import open_hdf5
+from outcore.storage.formats import writers
+from outcore.storage.formats.hdf5.datasets import open_hdf5
+from outcore.storage.formats.hdf5.matlab import open_matlab
+from outcore.storage.formats.hdf5.netcdf import CLASSIC, open_netcdf
 from outcore.storage.formats.labels import decode
-from outcore.storage.formats.matlab import open_matlab
 from outcore.storage.formats.matrix_market.read import MatrixMarket
-from outcore.storage.formats.netcdf import CLASSIC, open_netcdf
-from outcore.storage.formats.npy import open_flat, open_npy
-from outcore.storage.formats.npz import open_npz
+from outcore.storage.formats.numpy.npy import open_flat, open_npy
+from outcore.storage.formats.numpy.npz import open_npz
 from outcore.storage.formats.tables.names import PARQUET_SUFFIXES
+from outcore.storage.formats.weights import safetensors
 from outcore.storage.formats.zarr.array import ZarrGroups, open_zarr
 from outcore.storage.formats.zarr.files import FolderFiles, ZippedFiles
 from outcore.storage.source import Data

@@ -13,11 +13,11 @@ from outcore.base.dtypes import BFLOAT16
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import Shape
 from outcore.storage.files.location import Location
-from outcore.storage.formats.anndata import write_anndata_csr
+from outcore.storage.formats.anndata.csr import write_anndata_csr
 from outcore.storage.formats.annotations import Annotations
 from outcore.storage.formats.matrix_market.write import write_matrix_market
-from outcore.storage.formats.npy import npy_header
-from outcore.storage.formats.npz_writing import write_sparse_npz
+from outcore.storage.formats.numpy.npy import npy_header
+from outcore.storage.formats.numpy.npz_writing import write_sparse_npz
 from outcore.storage.formats.packing import encode_fill_value
 from outcore.storage.formats.tables.names import import_arrow
 from outcore.storage.formats.tables.write import Headings, write_parquet, write_text

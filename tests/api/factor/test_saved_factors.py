@@ -21,7 +21,7 @@ from outcore.display.tile_maps import TileMaps
 from outcore.graph.linalg.cholesky.sparse import analysis, factorization
 from outcore.scheduling import analyses
 from outcore.storage.files.locate import locate
-from outcore.storage.formats.npz_writing import write_sparse_npz
+from outcore.storage.formats.numpy.npz_writing import write_sparse_npz
 from outcore.storage.tiles import metadata
 from sparse_matrices import PATTERNS, fill_pattern, grid_laplacian, shuffle
 

@@ -7,8 +7,8 @@ import zarr
 from helpers import BFLOAT16
 from outcore.base.errors import InvalidArgumentError
 from outcore.storage.files.locate import locate
-from outcore.storage.formats.anndata import write_anndata_csr
-from outcore.storage.formats.arrays import MemoryArray, MemorySparse
+from outcore.storage.formats.anndata.csr import write_anndata_csr
+from outcore.storage.formats.in_memory.arrays import MemoryArray, MemorySparse
 from outcore.storage.formats.matrix_market.write import write_matrix_market
 from outcore.storage.formats.registry import open_data
 from outcore.storage.triplets.loading import load_entries

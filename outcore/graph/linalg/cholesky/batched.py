@@ -13,7 +13,7 @@ from outcore.graph.core.footprint import footprint
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound, Reads
-from outcore.graph.linalg import triangles
+from outcore.graph.linalg.checks import blocks as triangles
 from outcore.graph.linalg.cholesky.checks import (
     Checks,
     describe_bad_pivot,

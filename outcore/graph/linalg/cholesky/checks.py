@@ -11,8 +11,8 @@ import numpy as np
 from outcore.base.errors import NotPositiveDefiniteError
 from outcore.base.regions import Coord
 from outcore.graph.core.node import Node
-from outcore.graph.linalg.structure import find_symmetry, find_triangles
-from outcore.graph.linalg.triangles import Form
+from outcore.graph.linalg.checks.blocks import Form
+from outcore.graph.linalg.checks.structure import find_symmetry, find_triangles
 from outcore.kernels.dense import triangular
 
 

@@ -8,12 +8,14 @@ import numpy as np
 
 from outcore.base.dtypes import LINALG, check_dtype, real_of
 from outcore.graph.array.elementwise import REAL, adjoint, cast, elementwise, ufunc, where
-from outcore.graph.array.reduce import FLOAT64, reduce
 from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Full, Upload, constant
 from outcore.graph.core.lowering import Planner, TaskTooLargeError
 from outcore.graph.core.materialize import materialize
 from outcore.graph.core.node import Node, check_field, node
+from outcore.graph.linalg.checks.blocks import Form, warn_if_asymmetric
+from outcore.graph.linalg.checks.scan import Checked, scan_triangles
+from outcore.graph.linalg.checks.structure import find_triangles
 from outcore.graph.linalg.cholesky.batched import BatchedCholesky
 from outcore.graph.linalg.cholesky.checks import Checks, choose_checks
 from outcore.graph.linalg.cholesky.sparse.advice import warn_of_heavy_fill
@@ -21,12 +23,10 @@ from outcore.graph.linalg.cholesky.tiling import tiled_cholesky
 from outcore.graph.linalg.matmul.op import structured_matmul
 from outcore.graph.linalg.matrices import Diagonal, DiagonalMatrix, Tril, check_matrices
 from outcore.graph.linalg.solve import solve
-from outcore.graph.linalg.structure import find_triangles
-from outcore.graph.linalg.triangle_scan import Checked, scan_triangles
-from outcore.graph.linalg.triangles import Form, warn_if_asymmetric
+from outcore.graph.reductions.op import FLOAT64, reduce
 from outcore.kernels.dense.triangular import not_a_number
 from outcore.kernels.reductions.declared import ANY, SUM
-from outcore.storage.formats.arrays import MemorySparse
+from outcore.storage.formats.in_memory.arrays import MemorySparse
 
 # Larger matrices are factored one at a time, in tiles.
 _LARGEST_BATCHED = 512

@@ -14,7 +14,7 @@ from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node, Read, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import Field, RecordStage
-from outcore.graph.linalg.triangles import SUMMARY_LENGTH, judge_summaries, summarize_triangles
+from outcore.graph.linalg.checks.blocks import SUMMARY_LENGTH, judge_summaries, summarize_triangles
 from outcore.storage.source import Block
 
 

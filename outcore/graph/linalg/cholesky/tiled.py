@@ -28,10 +28,10 @@ from outcore.graph.core.lowering import SLAB_EDGE, matrix_slab
 from outcore.graph.core.node import Node, Read, Stage, Waits, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound, Reads, Slabs
-from outcore.graph.linalg import triangles
+from outcore.graph.linalg.checks import blocks as triangles
+from outcore.graph.linalg.checks.scan import TriangleScan
 from outcore.graph.linalg.cholesky.batched import not_positive_definite
 from outcore.graph.linalg.cholesky.checks import Checks, find_bad_pivot, find_floors, find_singular
-from outcore.graph.linalg.triangle_scan import TriangleScan
 from outcore.kernels.dense import blas, triangular
 from outcore.kernels.dense import products as dense_products
 from outcore.storage.source import Block

@@ -16,10 +16,10 @@ from outcore.graph.core import cost
 from outcore.graph.core.lowering import SLAB_EDGE, Planner
 from outcore.graph.core.materialize import fused_behind, store_if_cheaper
 from outcore.graph.core.node import Node, Stage
+from outcore.graph.linalg.checks.scan import TriangleScan, scan_triangles
 from outcore.graph.linalg.cholesky.checks import Checks
 from outcore.graph.linalg.cholesky.symbolic import fine_pattern
 from outcore.graph.linalg.cholesky.tiled import CholeskyTiles, TiledFactorization
-from outcore.graph.linalg.triangle_scan import TriangleScan, scan_triangles
 from outcore.storage.tiles.dense import slab_shape
 from outcore.storage.tiles.layout import Layout
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from outcore.base.regions import Coord, Grid, ceil_div, round_up, whole
-from outcore.graph.array.reduce import reduce
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Pieces, Reads
+from outcore.graph.reductions.op import reduce
 from outcore.kernels.dense.products import add_product, packing_bytes
 from outcore.kernels.reductions.declared import SUM
 from outcore.storage.source import Block

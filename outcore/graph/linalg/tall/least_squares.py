@@ -9,7 +9,6 @@ import numpy as np
 from outcore.base.errors import InvalidArgumentError, SingularMatrixError
 from outcore.graph.array.elementwise import adjoint, cast, ufunc
 from outcore.graph.array.indexing import Slice
-from outcore.graph.array.reduce import widest
 from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, node
@@ -18,6 +17,7 @@ from outcore.graph.linalg.matrices import as_float_matrix, find_float_dtype
 from outcore.graph.linalg.tall.qr import qr
 from outcore.graph.linalg.tall.triangle import Triangle
 from outcore.graph.linalg.whole import Whole
+from outcore.graph.reductions.op import widest
 from outcore.kernels.dense.small_solves import solve_normal, solve_projected
 
 EPSILON = float(np.finfo(np.float64).eps)

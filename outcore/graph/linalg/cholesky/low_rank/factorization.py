@@ -24,6 +24,7 @@ from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound, Pieces, Reads, get_fields
 from outcore.graph.core.records import RecordStage
 from outcore.graph.core.stream import ReadAhead
+from outcore.graph.linalg.checks.blocks import check_hermitian
 from outcore.graph.linalg.cholesky.checks import (
     Checks,
     describe_bad_row,
@@ -38,10 +39,9 @@ from outcore.graph.linalg.cholesky.low_rank.records import (
     pack_diagonal,
 )
 from outcore.graph.linalg.cholesky.shuffle import Groups
-from outcore.graph.linalg.triangles import check_hermitian
 from outcore.kernels.dense import low_rank, triangular
 from outcore.kernels.dense.products import packing_bytes
-from outcore.storage.formats.arrays import hash_arrays
+from outcore.storage.formats.in_memory.arrays import hash_arrays
 from outcore.storage.source import Block
 
 # A tile of the matrix is read in parts of this size, which bounds a user's function's temporaries.

@@ -11,12 +11,12 @@ import numpy as np
 from outcore.base.errors import BudgetError
 from outcore.base.regions import ceil_div
 from outcore.graph.array.elementwise import REAL, Function, adjoint, elementwise, ufunc
-from outcore.graph.array.reduce import reduce
 from outcore.graph.array.views import unit_axes
 from outcore.graph.core import cost
 from outcore.graph.core.leaves import constant
 from outcore.graph.core.lowering import MOST_TILES, Planner, check_tile_count
 from outcore.graph.core.node import Node, node
+from outcore.graph.linalg.checks.scan import Checked, scan_triangles
 from outcore.graph.linalg.cholesky import shuffle
 from outcore.graph.linalg.cholesky.checks import Checks
 from outcore.graph.linalg.cholesky.low_rank import accuracy, kernel_matrices
@@ -31,7 +31,7 @@ from outcore.graph.linalg.cholesky.low_rank.sweeps import LowRankSweep
 from outcore.graph.linalg.cholesky.low_rank.views import ExpandedTiles, InverseDiagonal
 from outcore.graph.linalg.cholesky.parts import FactorOp, FactorPart, FactorSweeps, LogDetSum
 from outcore.graph.linalg.matrices import Diagonal
-from outcore.graph.linalg.triangle_scan import Checked, scan_triangles
+from outcore.graph.reductions.op import reduce
 from outcore.kernels.reductions.declared import MAX, MIN, Reduction
 
 # The best edge grows as the square root of the size. The largest fits a worker of 512 MiB.

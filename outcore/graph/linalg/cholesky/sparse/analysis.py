@@ -14,7 +14,7 @@ from outcore.base.extras import require
 from outcore.graph.core.lowering import Planner
 from outcore.graph.linalg.cholesky.sparse.matrix import invert_permutation
 from outcore.kernels.supernodal import metis
-from outcore.storage.formats.arrays import hash_arrays
+from outcore.storage.formats.in_memory.arrays import hash_arrays
 
 # The given order is kept unless dissection saves more than this share of the flops.
 _LEAST_SAVING = 0.05

@@ -31,7 +31,7 @@ from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 from outcore.graph.linalg.cholesky.sparse.records import Cell, CellStream, Structure
 from outcore.graph.linalg.cholesky.sparse.steps import Update, find_awaited, find_terms, plan_steps
 from outcore.kernels.dense import triangular
-from outcore.storage.formats.arrays import hash_arrays
+from outcore.storage.formats.in_memory.arrays import hash_arrays
 from outcore.storage.source import Block
 
 

@@ -13,7 +13,7 @@ from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import fused_behind
 from outcore.graph.core.node import Node, Stage
 from outcore.graph.core.reader import Reader
-from outcore.graph.linalg import triangles
+from outcore.graph.linalg.checks import blocks as triangles
 from outcore.graph.linalg.cholesky.checks import Checks
 
 

@@ -30,7 +30,7 @@ from outcore.graph.linalg.cholesky.sparse.partition import choose_record_entries
 from outcore.graph.linalg.cholesky.sparse.records import find_structure
 from outcore.graph.linalg.cholesky.sparse.sweeps import SparseSweep
 from outcore.graph.linalg.cholesky.sparse.views import LowerTiles
-from outcore.storage.formats.arrays import MemoryArray
+from outcore.storage.formats.in_memory.arrays import MemoryArray
 
 # Smaller records would fit any budget, but be too many.
 _LEAST_RECORD_ENTRIES = 2**12

@@ -1,0 +1,1 @@
+"""Users' own functions of blocks, and their gradients."""

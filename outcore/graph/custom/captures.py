@@ -1,0 +1,58 @@
+"""Finding the tensors and arrays that a user's function uses without being given them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from outcore.base.functions.reachability import REFLECTION
+from outcore.base.functions.walker import FunctionWalker
+from outcore.graph.core.node import Node
+from outcore.graph.custom.ops import MapBlocks, Pairwise
+
+_ITERATION = REFLECTION | {"values", "items", "_asdict"}
+
+
+def find_captured(target: Node) -> list[Node]:
+    """The nodes of the tensors that the user's function in `target`, if any, can reach.
+
+    The function is not called. An attribute or a key is followed only if the code names it, so
+    that a method does not seem to use every tensor that its object holds.
+    """
+    return [each for each in _list_reached(target) if isinstance(each, Node)]
+
+
+def find_captured_arrays(target: Node) -> list[np.ndarray]:
+    """Do as `find_captured` does, for NumPy arrays of numbers."""
+    arrays = (each for each in _list_reached(target) if type(each) is np.ndarray)
+    return [array for array in arrays if array.dtype.kind in "biufc"]
+
+
+def _list_reached(target: Node) -> list[Any]:
+    if not isinstance(target, Pairwise | MapBlocks):
+        return []
+    walker = _CaptureWalker()
+    walker.walk(target.function)
+    names = walker.graph.list_names() | walker.literals
+    for holder, items in walker.keyed if names.isdisjoint(_ITERATION) else ():
+        if named := names.intersection(items):
+            walker.graph.unlink(holder, [items[key] for key in named])
+    return walker.graph.list_reached(target.function)
+
+
+class _CaptureWalker(FunctionWalker):
+    def __init__(self) -> None:
+        super().__init__()
+        self.keyed: list[tuple[Any, Mapping[Any, Any]]] = []  # These are dicts and named tuples.
+
+    def describe(self, value: Any, triggers: Any = ()) -> Any:
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            self.keyed.append((value, dict(zip(value._fields, value, strict=True))))
+        elif isinstance(value, dict) and not self.is_namespace(value):
+            self.keyed.append((value, value))
+        return super().describe(value, triggers)
+
+    def describe_parts(self, value: Any) -> Any:
+        return None if isinstance(value, Node) else super().describe_parts(value)

@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation, also through tensors that were stored."""

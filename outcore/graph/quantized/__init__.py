@@ -1,0 +1,1 @@
+"""Quantizing tensors and whole models, and computing with their codes."""

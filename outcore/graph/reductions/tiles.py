@@ -1,0 +1,321 @@
+"""The stages that reduce a dense or a sparse tensor over axes, and the choice of their sizes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from outcore.base.regions import (
+    Grid,
+    Region,
+    Shape,
+    band,
+    boxes,
+    extent,
+    index,
+    overlap,
+    volume,
+    whole,
+)
+from outcore.graph.array.candidates import drop_futile
+from outcore.graph.array.views import undo_dense
+from outcore.graph.core import cost
+from outcore.graph.core.fold import Fold, spread
+from outcore.graph.core.footprint import footprint, tile_footprint
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.materialize import fit_or_copy_chunks
+from outcore.graph.core.node import Node, Read, Work, node
+from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import Pieces, Reads
+from outcore.graph.reductions.bundle import Bundle
+from outcore.kernels.reductions.declared import Reduction, is_sum
+from outcore.kernels.reductions.entries import Reducer, absorb_zeros, locate_entries
+from outcore.kernels.reductions.state import WideSum
+from outcore.storage.source import Block
+from outcore.storage.tiles.layout import Layout
+
+_PIECE_ELEMENTS = 2**20
+# A reduction that visits its data several times takes it in batches that stay in the cache.
+_CACHED_ELEMENTS = 2**19
+# Its state is also slow to merge, so each merge should stand for this many elements.
+_DEPTH = 32
+# NumPy's loops are slow along rows that are shorter than this.
+_SHORT_ROW = 32
+
+
+class ReductionFold(Fold):
+    """A fold whose states are those of a reduction."""
+
+    operand: Node
+    arithmetic: Reducer | Bundle
+
+    def set_layout(self, layout: Layout) -> None:
+        super().set_layout(layout)
+        self.planes, self.state_dtype = self.arithmetic.state_type(self.operand.dtype)
+
+    def start(self, shape: Shape, out: np.ndarray | None) -> np.ndarray:
+        return self.arithmetic.start(shape, self.operand.dtype)
+
+    def merge(self, state: np.ndarray, other: np.ndarray) -> None:
+        self.arithmetic.merge(state, other)
+
+    def finish(self, state: np.ndarray, region: Region, out: np.ndarray) -> None:
+        self.arithmetic.finish(state, out)
+
+
+@node
+class ReduceTiles(ReductionFold):
+    """Reads a `piece` of the operand at a time, and reduces it a `batch` at a time."""
+
+    operand: Node
+    arithmetic: Reducer | Bundle
+    axes: tuple[int, ...]
+    dtype: np.dtype
+    tile: Shape
+    piece: Shape
+    batch: Shape
+
+    def __post_init__(self) -> None:
+        x, arithmetic, self.name = self.operand, self.arithmetic, self.arithmetic.name
+        bundle = arithmetic if isinstance(arithmetic, Bundle) else None
+        self._words = (bundle.words,) if bundle else ()
+        shape = (*collapse(x.shape, self.axes), *self._words)
+        self.set_layout(Layout(Grid.regular(shape, (*self.tile, *self._words)), self.dtype))
+        self._inner = max(self.axes, key=lambda axis: x.shape[axis] / max(1, self.piece[axis]))
+        self.step = max(1, self.piece[self._inner])
+        reductions, steps = (bundle.reductions, bundle.steps) if bundle else ((arithmetic,), [])
+        self._slowness = cost.SIMPLE * len(reductions) + sum(each.cost for each in steps)
+        self.compiled = any(each.name.startswith("prod") for each in reductions)
+        self.compiled |= any(each.compiled for each in steps)
+
+    def _find_inputs(self, region: Region, span: range) -> Region:
+        return tuple(
+            span if axis == self._inner else range(size) if axis in self.axes else region[axis]
+            for axis, size in enumerate(self.operand.shape)
+        )
+
+    def _view_place(self, state: np.ndarray, region: Region, piece: Region) -> np.ndarray:
+        """View the part of `state`, without the reduced axes, that `piece` contributes to."""
+        within = index(piece, region[: len(piece)])[:-1]
+        return state[:, *(0 if axis in self.axes else kept for axis, kept in enumerate(within))]
+
+    def _split(
+        self, state: np.ndarray, data: np.ndarray
+    ) -> Iterable[tuple[Reducer, np.ndarray, np.ndarray]]:
+        if isinstance(self.arithmetic, Bundle):
+            return self.arithmetic.split(state, data)
+        return [(self.arithmetic, state, data)]
+
+    def enclose(self, region: Region) -> range:
+        return range(self.operand.shape[self._inner] if self.operand.size else 0)
+
+    def span_reads(self, region: Region, span: range) -> Reads:
+        return [Pieces(self.operand, self._find_inputs(region, span), self.piece)]
+
+    def span_work(self, region: Region, span: range) -> Work:
+        return Work(volume(self._find_inputs(region, span)), self._slowness)
+
+    def working_bytes(self) -> int:
+        temporaries = math.prod(self.batch) * _count_temporary_bytes(self.arithmetic, self.operand)
+        results = math.prod(collapse(self.batch, self.axes))
+        merging = 3 * self.state_bytes * results // math.prod(self.tile) + self.state_bytes // 4
+        return self.state_bytes + merging + temporaries + footprint(self.operand, whole(self.piece))
+
+    def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
+        for piece in reader.regions():
+            self._absorb_block(self._view_place(state, region, piece), next(reader))
+
+    def _absorb_block(self, state: np.ndarray, block: Block) -> None:
+        for batch in map(index, boxes(whole(block.shape), self.batch)):
+            kept = (part for axis, part in enumerate(batch[:-1]) if axis not in self.axes)
+            data = block[batch] if _is_simple(self.arithmetic) else _lengthen_rows(block[batch])
+            for reduction, own, values in self._split(state[:, *kept], data):
+                reduction.absorb_axes(own, values, self.axes)
+
+
+@node
+class SparseSumTiles(ReduceTiles):
+    """Adds up the occupied tiles of a sparse matrix with SciPy."""
+
+    def _list_pieces(self, region: Region, span: range) -> list[Region]:
+        behind, pattern = self._find_inputs(region, span), self.operand.pattern
+        assert pattern is not None
+        return [overlap(behind, pattern.grid.region(tile)) for tile in pattern.occupied(behind)]
+
+    def spans(self, region: Region) -> Sequence[range]:
+        pieces = self._list_pieces(region, self.enclose(region))
+        return sorted({piece[self._inner] for piece in pieces}, key=lambda span: span.start)
+
+    def span_reads(self, region: Region, span: range) -> Reads:
+        return [Read(self.operand, piece) for piece in self._list_pieces(region, span)]
+
+    def span_work(self, region: Region, span: range) -> Work:
+        return Work(0)
+
+    def working_bytes(self) -> int:
+        return 4 * self.state_bytes + tile_footprint(self.operand, 4)
+
+    def _absorb_block(self, state: np.ndarray, block: Block) -> None:
+        def add_up(values: np.ndarray) -> np.ndarray:
+            values = values.astype(self.state_dtype, copy=False)
+            if len(self.axes) == 2:
+                return values.sum(keepdims=True)
+            matrix = type(block)((values, block.indices, block.indptr), block.shape)
+            return matrix.sum(self.axes[0])
+
+        assert isinstance(self.arithmetic, Reduction)
+        if isinstance(wide := self.arithmetic.accumulator(block.dtype), WideSum):
+            sums = np.stack(wide.add_up(block.data, add_up))
+            self.arithmetic.merge(state, sums.reshape(state.shape))
+        else:
+            state[0] += add_up(block.data).reshape(state.shape[1:])
+
+
+@node
+class SparseReduceTiles(SparseSumTiles):
+    """Any reduction of a sparse matrix. It counts the entries, to know how many zeros remain."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.compiled |= len(self.axes) == 1
+
+    spans = Fold.spans  # Its zeros count too.
+
+    def working_bytes(self) -> int:
+        assert self.operand.pattern is not None
+        each_entry = 24 + _count_temporary_bytes(self.arithmetic, self.operand)
+        reading = tile_footprint(self.operand, 0) + self.operand.pattern.most * each_entry
+        return 5 * self.state_bytes + 32 * math.prod(self.tile) + reading
+
+    def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
+        behind = self._find_inputs(region, span)
+        depth = math.prod(len(behind[axis]) for axis in self.axes)
+        zeros = np.full((1, *extent(region[:2])), depth, np.int64)
+        for piece in reader.regions():
+            block = next(reader)
+            place, remaining = (self._view_place(each, region, piece) for each in (state, zeros))
+            if len(self.axes) == 2:
+                remaining -= block.nnz
+                for reduction, own, values in self._split(place, block.data):
+                    reduction.absorb_axes(own, values, (0,))
+            else:
+                self._absorb_lines(place, remaining[0], block)
+            del block
+        place, remaining = (self._view_place(each, region, behind) for each in (state, zeros))
+        for reduction, own, values in self._split(place, np.empty(0, self.operand.dtype)):
+            absorb_zeros(reduction, own, remaining[0, ...], values.dtype)
+
+    def _absorb_lines(self, state: np.ndarray, zeros: np.ndarray, block: Block) -> None:
+        """Add each entry of `block` to the state of its row or column."""
+        lines = locate_entries(block, 1 - self.axes[0])
+        zeros -= np.bincount(lines, minlength=len(zeros))
+        for reduction, own, values in self._split(state, block.data):
+            part = reduction.start((len(zeros), 1), values.dtype)
+            reduction.absorb_rows(part, values[:, np.newaxis], lines, 0)
+            reduction.merge(own, part[..., 0])
+
+
+def collapse(shape: Shape, axes: Sequence[int]) -> Shape:
+    """Return `shape` with size 1 along `axes`."""
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def _is_simple(arithmetic: Reducer | Bundle) -> bool:
+    """Whether the reduction visits its data only once."""
+    return isinstance(arithmetic, Reduction)
+
+
+def _lengthen_rows(data: np.ndarray) -> np.ndarray:
+    """If the rows are short, return a copy in which the longest axis is contiguous."""
+    if data.shape[-1] >= min(_SHORT_ROW, max(data.shape)):
+        return data
+    longest = int(np.argmax(data.shape))
+    return np.ascontiguousarray(data.swapaxes(longest, -1)).swapaxes(longest, -1)
+
+
+def _count_temporary_bytes(arithmetic: Reducer | Bundle, x: Node) -> int:
+    """Bound the bytes that reducing allocates for each element of `x`."""
+    steps = arithmetic.steps if isinstance(arithmetic, Bundle) else []
+    widened = 32 if any(each.dtype.kind == "c" for each in (x, *steps)) else 16
+    if not _is_simple(arithmetic):
+        widened += 12  # Squares that need scaling take their sizes and masks too.
+    copied = 0 if _is_simple(arithmetic) or x.sparse else x.dtype.itemsize
+    return widened + copied + sum(s.dtype.itemsize + s.function.temporary_bytes for s in steps)
+
+
+def lower_reduction(
+    planner: Planner,
+    x: Node,
+    arithmetic: Reducer | Bundle,
+    axes: tuple[int, ...],
+    dtype: np.dtype,
+    skips_zeros: bool = True,
+) -> Node:
+    """Return the stage that reduces `x` over `axes`, and keeps them with size 1."""
+    if skips_zeros and (not isinstance(arithmetic, Bundle) or not arithmetic.steps):
+        x = undo_dense(x)  # An expression, in contrast, might not map the zeros to zero.
+    kind, list_sizes = ReduceTiles, _size_dense
+    if x.sparse:
+        kind, list_sizes = SparseSumTiles if is_sum(arithmetic) else SparseReduceTiles, _size_sparse
+
+    def fit(operand: Node) -> ReduceTiles:
+        sizes = list_sizes(planner, operand, arithmetic, axes)
+        stages = (kind(operand, arithmetic, axes, dtype, *each) for each in sizes)
+        return planner.first_fitting(stages if planner.takes_slow_pieces else drop_futile(stages))
+
+    return spread(planner, fit_or_copy_chunks(planner, x, fit))
+
+
+def _size_sparse(
+    planner: Planner, x: Node, arithmetic: Reducer | Bundle, axes: tuple[int, ...]
+) -> Iterator[tuple[Shape, Shape, Shape]]:
+    assert x.pattern is not None
+    average = tuple(n // max(1, c) for n, c in zip(x.shape, x.pattern.grid.counts, strict=True))
+    piece = x.shape if is_sum(arithmetic) else average
+    for tile in planner.bands(collapse(x.shape, axes), _PIECE_ELEMENTS):
+        yield tile, piece, piece
+
+
+def _size_dense(
+    planner: Planner, x: Node, arithmetic: Reducer | Bundle, axes: tuple[int, ...]
+) -> Iterator[tuple[Shape, Shape, Shape]]:
+    """Yield ever smaller shapes for a tile, a piece and a batch."""
+    depth, most = (1, _PIECE_ELEMENTS) if _is_simple(arithmetic) else (_DEPTH, _CACHED_ELEMENTS)
+    most = min(most, max(2**10, planner.memory // 8 // _count_temporary_bytes(arithmetic, x)))
+    planes, state_dtype = arithmetic.state_type(x.dtype)
+    # Merging a batch takes three copies of its state, which must not crowd out the tile's own.
+    words = arithmetic.words if isinstance(arithmetic, Bundle) else 1
+    most_results = max(2**10, planner.memory // 8 // (3 * planes * words * state_dtype.itemsize))
+    shape = collapse(x.shape, axes)
+    pieces = _shape_pieces(x, axes, depth, planner.takes_slow_pieces)
+    for piece, _ in itertools.groupby(tuple(map(planner.cap, each)) for each in pieces):
+        tile = collapse(piece, axes)
+        if x.size > 64 * planner.slots * math.prod(piece):
+            # A task should read many pieces, also when few of them make one output element.
+            repeats = 16 * math.prod(piece) * math.prod(shape) // (math.prod(tile) * x.size)
+            elements = max(1, min(repeats * math.prod(tile), 2**18))
+            tile = tuple(map(planner.cap, band(shape, elements, tile)))
+        batch = band(piece, most, _deepen(piece, (1,) * x.ndim, axes, depth))
+        kept = band(collapse(batch, axes), most_results)
+        yield tile, piece, tuple(batch[a] if a in axes else kept[a] for a in range(x.ndim))
+
+
+def _shape_pieces(x: Node, axes: tuple[int, ...], depth: int, is_slow: bool) -> Iterator[Shape]:
+    """Yield pieces of many grains first, then of one grain, and then parts of a grain."""
+    grain = band(x.shape, 1, x.grain)
+    size, across = math.prod(grain), math.prod(collapse(grain, axes))
+    elements = _PIECE_ELEMENTS * (4 if depth > 1 and depth * across > _PIECE_ELEMENTS else 1)
+    while elements >= 2**10:
+        yield band(x.shape, elements, _deepen(x.shape, grain, axes, min(depth, elements // across)))
+        elements //= 2
+    for halvings in range(1, size.bit_length() if is_slow else 5):
+        yield band(grain, max(2**10, size >> halvings))
+
+
+def _deepen(shape: Shape, grain: Shape, axes: tuple[int, ...], depth: int) -> Shape:
+    """Return a box of whole grains that has about `depth` elements along `axes`."""
+    reduced = tuple(size if axis in axes else grain[axis] for axis, size in enumerate(shape))
+    return band(reduced, depth * math.prod(collapse(grain, axes)), grain)

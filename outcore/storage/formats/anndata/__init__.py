@@ -1,0 +1,1 @@
+"""Writing AnnData's matrices and tables."""

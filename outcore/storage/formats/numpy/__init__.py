@@ -1,0 +1,1 @@
+"""NumPy's .npy and .npz files, and SciPy's sparse .npz."""

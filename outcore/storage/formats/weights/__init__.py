@@ -1,0 +1,1 @@
+"""The files of trained models: safetensors, transformers' folders and TensorFlow's packages."""
