@@ -44,7 +44,7 @@ $(UV):
 
 # This environment loads quantized models. It is made once, and by pip, whose settings can then
 # choose PyTorch's CPU build: the lock file would choose several GB of CUDA on Linux.
-$(TORCH)/installed: tests/weights/requirements.txt
+$(TORCH)/installed: tests/api/quantized/requirements.txt
 	$(PYTHON) -m venv $(TORCH)
 	$(TORCH)/bin/pip install --quiet --requirement $<
 	touch $@

@@ -5,11 +5,14 @@ import shutil
 import sys
 
 import dask
+import numpy as np
 import pytest
 from distributed import Client
 
 from helpers import DATA, ROOT, figures, local_cluster
 from outcore.scheduling import analyses
+from outcore.scheduling.running import task as tasks
+from outcore.scheduling.running import threads
 from strict_runs import check_reads
 
 
@@ -24,7 +27,17 @@ def scratch(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scratch")
     with dask.config.set({"temporary-directory": str(folder), "outcore.progress": False}):
         yield folder
-    analyses.shelf.clear()
+    analyses.cache.clear()
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
 
 
 @pytest.fixture(autouse=True)
@@ -75,3 +88,16 @@ def example(monkeypatch, capsys):
         return figures(capsys.readouterr().out)
 
     return run
+
+
+@pytest.fixture
+def on_task(monkeypatch):
+    """Puts `wrapper(run, stage, coords)` around each task."""
+
+    def install(wrapper):
+        def make_tiles(stage, coords, *rest):
+            return wrapper(lambda: tasks.make_tiles(stage, coords, *rest), stage, coords)
+
+        monkeypatch.setattr(threads, "make_tiles", make_tiles)
+
+    return install

@@ -18,9 +18,9 @@ import scipy.io
 import scipy.linalg
 import scipy.sparse as sp
 import zarr
-from differential_integers import check_integer_case, pick
 
 import outcore as oc
+from differential_integers import check_integer_case, pick
 from differential_tables import draw_table, draw_unsorted
 
 MOST_OPS = 8

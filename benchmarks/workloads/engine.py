@@ -41,9 +41,9 @@ def wait_for_first_task(trial):
     def watch(progress):
         record = progress.record
 
-        def note_time(*news):
+        def note_time(*event):
             trial.times[:] = trial.times or [time.perf_counter() - started]
-            record(*news)
+            record(*event)
 
         progress.record = note_time
         return nullcontext()

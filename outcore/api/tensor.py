@@ -20,9 +20,10 @@ from outcore.api.numpy_functions.methods import ArrayMethods
 from outcore.api.xarray.manager import NoticingXarray
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.extras import require
+from outcore.base.traversal import ancestors
 from outcore.base.units import MiB, format_bytes
 from outcore.display import tensor_view
-from outcore.graph.core.node import Leaf, Node, ancestors
+from outcore.graph.core.node import Leaf, Node
 from outcore.graph.gradients.origins import Stored, label_node
 from outcore.scheduling import computing, dask_export
 from outcore.storage.formats.labels import XarrayLabels, read_attributes, read_labels

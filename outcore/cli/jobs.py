@@ -13,10 +13,11 @@ from outcore.api.core.options import new_session
 from outcore.api.factor.factor import Factor
 from outcore.api.running.calls import Plan, save_in, saving
 from outcore.api.tensor import Tensor
+from outcore.base.traversal import ancestors
 from outcore.cli import clusters
 from outcore.cli.flags import print_json
 from outcore.cli.settings import Settings
-from outcore.graph.core.node import Node, ancestors
+from outcore.graph.core.node import Node
 from outcore.scheduling.identity.identify import inputs_of
 from outcore.scheduling.jobs.save import Saving
 from outcore.scheduling.planning.budget import free_memory

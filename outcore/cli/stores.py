@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def verify(path: str, storage_options: Any, as_json: bool) -> None:
     """Check every chunk of a store that outcore wrote.
 
-    Names each damaged chunk. The command that wrote the store then mends only those.
+    Names each damaged chunk. The command that wrote the store then repairs only those.
     """
     from outcore.scheduling.jobs import upkeep
     from outcore.storage.files.locate import locate
@@ -38,7 +38,7 @@ def verify(path: str, storage_options: Any, as_json: bool) -> None:
     if faults:
         raise click.ClickException(
             f"{location} has damage in {len(faults):,} of {count:,} chunks; run the job that "
-            "wrote it again to mend them"
+            "wrote it again to repair them"
         )
 
 

@@ -7,12 +7,13 @@ import os
 from contextlib import suppress
 
 from outcore.base.regions import Grid
+from outcore.base.traversal import ancestors
 from outcore.base.units import format_bytes
 from outcore.display import wording
 from outcore.display.rendering import render
 from outcore.display.tile_picture import tile_picture
 from outcore.graph.core.leaves import Constant
-from outcore.graph.core.node import Node, ancestors
+from outcore.graph.core.node import Node
 from outcore.storage.formats.chunked import ChunkedArray
 from outcore.storage.formats.derived import Decoded
 from outcore.storage.tiles.layout import Tiles

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from outcore.base.traversal import ancestors
 from outcore.graph.array.elementwise import Elementwise
 from outcore.graph.array.views import Transpose, transpose
-from outcore.graph.core.node import Node, ancestors
+from outcore.graph.core.node import Node
 
 
 def cancel_pairs(outputs: Sequence[Node]) -> Sequence[Node]:

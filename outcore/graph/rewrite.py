@@ -9,10 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+from outcore.base.traversal import ancestors
 from outcore.graph.array.elementwise import Elementwise
 from outcore.graph.array.rearrange import Reshape, group_axes, reshape
 from outcore.graph.array.views import UnitAxes
-from outcore.graph.core.node import Node, ancestors
+from outcore.graph.core.node import Node
 from outcore.graph.reductions.op import Reduce
 from outcore.graph.reductions.shared_pass import share_passes
 

@@ -14,13 +14,14 @@ import scipy.sparse as sp
 
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Grid, Region, ceil_div
+from outcore.base.traversal import ancestors
 from outcore.graph.array.elementwise import STORED, Elementwise, Function, elementwise, ufunc
 from outcore.graph.array.thumbnail import Thumbnail
 from outcore.graph.array.views import Needs, ToDense
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.materialize import materialize
-from outcore.graph.core.node import Fused, Node, ancestors, node
+from outcore.graph.core.node import Fused, Node, node
 from outcore.graph.custom.ops import MapBlocks
 from outcore.graph.linalg.matmul.op import MatMul
 from outcore.graph.linalg.matmul.rule import ProductRule

@@ -53,7 +53,7 @@ def decode_tensor(proto: Message) -> Tensor:
         )
     values = _decode_list(getattr(proto, field), field, entry, dtype)
     if len(values) > size:
-        raise FormatError(f"{field} has {len(values)} values for shape {shape}; mend one of them")
+        raise FormatError(f"{field} has {len(values)} values for shape {shape}; repair one of them")
     if len(values) == size and size:
         return asarray(values.reshape(shape))
     last, repeats = values[-1] if len(values) else dtype.type(0), size - len(values)
@@ -77,7 +77,7 @@ def _decode_list(listed: Message, field: str, entry: str, dtype: np.dtype) -> np
     try:
         entries = np.fromiter(listed, entry, len(listed))
     except OverflowError as error:
-        raise FormatError(f"{field} does not fit {dtype.name} ({error}); mend it") from None
+        raise FormatError(f"{field} does not fit {dtype.name} ({error}); repair it") from None
     if dtype.kind == "c" and len(entries) % 2:
         raise FormatError(f"{field} has {len(entries)} entries; give real and imaginary pairs")
     return entries.view(dtype) if dtype.kind == "c" or dtype in HALVES else entries

@@ -11,7 +11,7 @@ from outcore.api.tensor import Tensor
 from outcore.base.errors import InvalidArgumentError, OutcoreError, UnsupportedError
 from outcore.graphdef.attributes import Attributes
 from outcore.graphdef.feeding import PLACEHOLDERS, feed
-from outcore.graphdef.ops import OPS, Call, build_outputs
+from outcore.graphdef.ops import OPS, OpCall, build_outputs
 from outcore.graphdef.reading import read_nodes
 from outcore.graphdef.schema import Message
 from outcore.graphdef.wiring import (
@@ -66,7 +66,7 @@ def import_graphdef(
         for node in map(nodes.__getitem__, sort_nodes(waits)):
             with _blame(_label(node)):
                 operands = [_value_at(port, values) for port in ports_read_by(node, nodes)]
-                call = Call(node.op, operands, Attributes(node), location.parent, package)
+                call = OpCall(node.op, operands, Attributes(node), location.parent, package)
                 results = build_outputs(call)
             for position, result in enumerate(results):
                 values.setdefault(Port(node.name, position), result)

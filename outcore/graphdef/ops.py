@@ -28,7 +28,7 @@ from outcore.storage.formats.numpy.npy import open_flat
 from outcore.storage.formats.weights.tensorflow_package import PREFIX, Package
 
 
-class Call(NamedTuple):
+class OpCall(NamedTuple):
     """One node, with its inputs already made."""
 
     op: str
@@ -42,7 +42,7 @@ class Op(NamedTuple):
     """How many inputs an op takes, and how its outputs are made."""
 
     arity: int
-    build: Callable[[Call], Any]  # It returns a tensor, or a tuple of them.
+    build: Callable[[OpCall], Any]  # It returns a tensor, or a tuple of them.
 
 
 # Each type attribute states the dtype of the input at this position.
@@ -83,7 +83,7 @@ _ELEMENTWISE: dict[str, tuple[Any, Sequence[np.dtype]]] = {
 }
 
 
-def build_outputs(call: Call) -> tuple[Tensor, ...]:
+def build_outputs(call: OpCall) -> tuple[Tensor, ...]:
     """Check a node's inputs and attributes, and make its outputs."""
     arity, build = OPS[call.op]
     if len(call.inputs) != arity:
@@ -97,7 +97,7 @@ def build_outputs(call: Call) -> tuple[Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _check_type(call: Call, name: str, position: int) -> None:
+def _check_type(call: OpCall, name: str, position: int) -> None:
     stated, actual = call.attributes.get(name, "type", None), call.inputs[position].dtype
     if stated and as_dtype(stated, call.op) != actual:
         raise UnsupportedError(f"{name} is {stated}, and input {position} is {actual}; cast it")
@@ -110,7 +110,7 @@ def _wrap_raw_op(function: Callable[..., Any]) -> Op:
         p.name for p in parameters if p.annotation == "TensorLike" or p.name == "num_segments"
     ]
 
-    def build(call: Call) -> Any:
+    def build(call: OpCall) -> Any:
         keywords = dict(zip(inputs, call.inputs, strict=True))
         for each in parameters[len(inputs) :]:
             default = () if each.default is each.empty else (each.default,)
@@ -120,7 +120,7 @@ def _wrap_raw_op(function: Callable[..., Any]) -> Op:
     return Op(len(inputs), build)
 
 
-def _apply_elementwise(function: Any, allowed: Sequence[np.dtype], call: Call) -> Tensor:
+def _apply_elementwise(function: Any, allowed: Sequence[np.dtype], call: OpCall) -> Tensor:
     first, last = call.inputs[0].dtype, call.inputs[-1].dtype
     check_dtype(call.op, "the input", first, allowed)
     if first != last:
@@ -129,7 +129,7 @@ def _apply_elementwise(function: Any, allowed: Sequence[np.dtype], call: Call) -
     return function(*(each.astype(widen(first)) for each in call.inputs)).astype(first)
 
 
-def _add_bias(call: Call) -> Tensor:
+def _add_bias(call: OpCall) -> Tensor:
     (x, bias), layout = call.inputs, call.attributes.get("data_format", "s", "NHWC")
     if layout not in ("NHWC", "NCHW"):
         raise FormatError(f"data_format is {layout!r}; give 'NHWC' or 'NCHW'")
@@ -143,12 +143,12 @@ def _add_bias(call: Call) -> Tensor:
     return _apply_elementwise(np.add, NUMERIC, call._replace(inputs=(x, aligned)))
 
 
-def _leaky_relu(call: Call) -> Tensor:
+def _leaky_relu(call: OpCall) -> Tensor:
     function = partial(activations.leaky_relu, alpha=call.attributes.get("alpha", "f", 0.2))
     return _apply_elementwise(function, _FLOATS, call)
 
 
-def _reshape(call: Call) -> Tensor:
+def _reshape(call: OpCall) -> Tensor:
     x, shape = call.inputs
     if shape.ndim > 1 or shape.size > _MOST_AXES:
         raise InvalidArgumentError(
@@ -157,22 +157,22 @@ def _reshape(call: Call) -> Tensor:
     return x.reshape(shape.compute().tolist())
 
 
-def _cast(call: Call) -> Tensor:
+def _cast(call: OpCall) -> Tensor:
     (x,), dtype = call.inputs, as_dtype(call.attributes.get("DstT", "type"), call.op)
     if call.attributes.get("Truncate", "b", False) and not np.can_cast(x.dtype, dtype):
         raise UnsupportedError("Truncate is true, and outcore only rounds to nearest; unset it")
     return (x.real if dtype.kind != "c" else x).astype(dtype)
 
 
-def _decode_const(call: Call) -> Tensor:
+def _decode_const(call: OpCall) -> Tensor:
     value = decode_tensor(call.attributes.get("value", "tensor"))
     stated = call.attributes.get("dtype", "type", value.dtype)
     if as_dtype(stated, call.op) != value.dtype:
-        raise FormatError(f"dtype is {stated}, and the value is {value.dtype}; mend one of them")
+        raise FormatError(f"dtype is {stated}, and the value is {value.dtype}; repair one of them")
     return value
 
 
-def _open_immutable(call: Call) -> Tensor:
+def _open_immutable(call: OpCall) -> Tensor:
     name = call.attributes.get("memory_region_name", "s")
     dtype = as_dtype(call.attributes.get("dtype", "type"), call.op)
     shape = as_shape(call.attributes.get("shape", "shape"), call.op)

@@ -57,4 +57,4 @@ def _parse_text(content: bytes, location: Location) -> Message:
         ) from None
     except (text_format.ParseError, ValueError, RecursionError) as error:
         fault = textwrap.shorten(str(error), 300)  # The quoted line may hold a whole tensor.
-        raise FormatError(f"{location} is not a text GraphDef; mend line {fault}") from None
+        raise FormatError(f"{location} is not a text GraphDef; repair line {fault}") from None

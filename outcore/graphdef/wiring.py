@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from outcore.base.errors import FormatError, InvalidArgumentError
-from outcore.graph.core.node import ancestors
+from outcore.base.traversal import ancestors
 from outcore.graphdef.schema import Message
 
 

@@ -44,7 +44,7 @@ _SMALLER_BY = 8
 _SHARE_OF_DISK = 0.25
 
 
-class _Shelf:
+class _Cache:
     """The latest things that this process has worked out. Dropping one frees its scratch."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class _Shelf:
             self._items.clear()
 
 
-shelf = _Shelf()
+cache = _Cache()
 
 
 class Analyses:
@@ -104,7 +104,7 @@ class Analyses:
         """The result of `work`, which depends on nothing but `key` and the value of `op`."""
         ops = [op] if op else []
         identity = identify(ops, key, self._mark)
-        if identity.doubt:
+        if identity.untracked:
             return work()
         name = f"analysis-{digest(identity.record)}"
         if name in self._found:
@@ -120,19 +120,19 @@ class Analyses:
         return self._found.setdefault(name, arrays)
 
     def _recall(self, name: str, work: Callable[[], Arrays]) -> Arrays:
-        """Take the arrays from the shelf, or else work them out and put them there."""
-        kept = shelf.get(name)
+        """Take the arrays from the cache, or else work them out and put them there."""
+        kept = cache.get(name)
         if (arrays := _load(kept[0]) if isinstance(kept, tuple) else kept) is not None:
             return arrays
         arrays = work()
         size = sum(array.nbytes for array in arrays.values())
         if size <= _MOST_BYTES_IN_MEMORY:
-            shelf.put(name, arrays)
+            cache.put(name, arrays)
         elif scratch_root(self.options).is_local and size < (room := self._measure_room()):
             lease = Lease(scratch := new_scratch(self.options))
             with suppress(OSError):  # Keeping it only saves time, so it must not fail the call.
                 _save(scratch, name, arrays)
-                shelf.put(name, (scratch.folder / name, lease), size, room)
+                cache.put(name, (scratch.folder / name, lease), size, room)
         return arrays
 
     def _measure_room(self) -> float:
@@ -151,7 +151,7 @@ class Analyses:
         if self.job is not None and (pinned := _open_sound(self.job.folder / name)) is not None:
             return pinned
         key = digest(job, scratch_root(self.options))
-        kept = shelf.get(key)
+        kept = cache.get(key)
         if kept is not None and not self._suits(kept, planner):
             kept = None
         if kept is not None and self.job is None:
@@ -166,7 +166,7 @@ class Analyses:
         run = partial(fill, planner, home)
         store = import_entries(entries, folder, job, memory, most, planner.max_tile, run)
         store.lease = lease
-        if entries.location is not None and entries.doubt is None:
+        if entries.location is not None and entries.untracked is None:
             self._keep_import(key, store)
         return store
 
@@ -182,7 +182,7 @@ class Analyses:
         if size >= room:
             return
         if self.job is None:
-            shelf.put(key, store, size, room)
+            cache.put(key, store, size, room)
         elif store.location.is_local and scratch_root(self.options).is_local:
             # A job's folder goes when the job ends, so its import is kept as a copy.
             lease = Lease(scratch := new_scratch(self.options))
@@ -190,7 +190,7 @@ class Analyses:
                 scratch.claim()
                 if (copy := _clone(store, scratch.folder / store.location.name)) is not None:
                     copy.lease = lease
-                    shelf.put(key, copy, size, room)
+                    cache.put(key, copy, size, room)
 
 
 def _open_sound(folder: Location) -> TileStore | None:

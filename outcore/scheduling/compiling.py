@@ -9,10 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from outcore.base.errors import BudgetError
+from outcore.base.traversal import ancestors
 from outcore.base.warning import warn
 from outcore.graph.core.leaves import Constant, Parameter, hold_in_memory
 from outcore.graph.core.materialize import is_light
-from outcore.graph.core.node import Fused, Leaf, Node, ancestors
+from outcore.graph.core.node import Fused, Leaf, Node
 from outcore.graph.sparsity import rebuild
 from outcore.scheduling.computing import compute, guard_call, persist
 from outcore.scheduling.identity import identify
@@ -105,7 +106,9 @@ class PlannedCall:
                     parameter.data.value = value
                 marks = fingerprints(self._unwatched)
                 functions = list(map(identify.hash_function, self._functions))
-                if (marks, functions) != self._bound_to or any(doubt for *_, doubt in functions):
+                if (marks, functions) != self._bound_to or any(
+                    untracked for *_, untracked in functions
+                ):
                     self._run.runner, self._bound_to = None, (marks, functions)
                     self._marks.update(zip(self._unwatched, marks, strict=True))
                 results = self._run.repeat()
@@ -140,12 +143,12 @@ class CompiledRun:
 
 
 def _is_stale(snapshot: Snapshot) -> bool:
-    if snapshot.doubt:
+    if snapshot.untracked:
         warn(
-            f"an operand is computed again at every call, because {snapshot.doubt}; call "
+            f"an operand is computed again at every call, because {snapshot.untracked}; call "
             ".persist() on it first to keep one value"
         )
-    return bool(snapshot.doubt) or snapshot.has_changed()
+    return bool(snapshot.untracked) or snapshot.has_changed()
 
 
 def _find_varying(outputs: Iterable[Node], parameters: Sequence[Parameter]) -> dict[Node, None]:

@@ -38,7 +38,7 @@ class Data(ABC):
     is_resident = False  # If true, the values are in this process's memory.
     nbytes = 0  # This is the memory that resident data takes.
     rereads_to_fingerprint = False  # If true, each fingerprint computes all the values again.
-    doubt: str | None = None  # This sentence says why the fingerprint may miss a change.
+    untracked: str | None = None  # This sentence says why the fingerprint may miss a change.
     libraries: tuple[str, ...] = ()  # A process that reads the data imports these large modules.
 
     @property

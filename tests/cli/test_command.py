@@ -224,7 +224,7 @@ def test_an_unexpected_error_is_one_message_unless_asked(monkeypatch):
         outcore("--traceback cholesky a.npy -o l")
 
 
-def test_verify_names_each_bad_chunk_and_the_job_mends_them():
+def test_verify_names_each_bad_chunk_and_the_job_repairs_them():
     job = "cholesky a.npy -o l.zarr --max-tile 16"
     outcore(job)
     os.remove("l.zarr/c/1/0")

@@ -18,7 +18,6 @@ from outcore.api.core.options import new_session
 from outcore.api.running.calls import save_in, saving
 from outcore.kernels.jit import compile as compiling
 from outcore.scheduling.planning import overlap
-from outcore.scheduling.running import task as tasks
 from outcore.scheduling.running import threads
 from strict_runs import shuffle_tasks
 
@@ -29,19 +28,6 @@ pytestmark = pytest.mark.parametrize("name", CASES)
 @pytest.fixture
 def rng(request):
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
-
-
-@pytest.fixture
-def on_task(monkeypatch):
-    """Puts `wrapper(run, stage, coords)` around each task."""
-
-    def install(wrapper):
-        def make_tiles(stage, coords, *rest):
-            return wrapper(lambda: tasks.make_tiles(stage, coords, *rest), stage, coords)
-
-        monkeypatch.setattr(threads, "make_tiles", make_tiles)
-
-    return install
 
 
 def save_watched(tensor, path, **options):

@@ -5,7 +5,6 @@ import tracemalloc
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from test_contract import on_task  # noqa: F401
 
 import outcore as oc
 from cases import stored
@@ -106,7 +105,7 @@ def test_a_task_multiplies_once_if_the_rows_it_needs_fit(
 
 
 @pytest.mark.parametrize("kind", ["power law", "overlapping", "transposed", "wide"])
-def test_each_task_of_a_sparse_product_holds_its_own_memory(kind, on_task, monkeypatch, tmp_path):  # noqa: F811
+def test_each_task_of_a_sparse_product_holds_its_own_memory(kind, on_task, monkeypatch, tmp_path):
     def measure(run, stage, coords):
         if not stage.sparse:
             return run()

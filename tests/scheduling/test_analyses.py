@@ -78,7 +78,7 @@ def test_a_job_resumes_with_the_probe_that_it_began_with(count_calls, tmp_path, 
         patch.setattr("outcore.scheduling.jobs.outputs.Output.finish", None)
         with pytest.raises(TypeError):
             oc.save(square, tmp_path / "out")
-    analyses.shelf.clear()
+    analyses.cache.clear()
     assert oc.save(square, tmp_path / "out").compute().nnz == (MATRIX @ MATRIX).nnz
     assert len(probes) == 1
 
@@ -119,9 +119,9 @@ def test_a_job_needs_no_hard_links(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("is_made_from_kept", [True, False])
-def test_a_store_is_mended_whatever_import_is_kept(is_made_from_kept, tmp_path):
+def test_a_store_is_repaired_whatever_import_is_kept(is_made_from_kept, tmp_path):
     def keep_smaller_import(is_wanted):
-        analyses.shelf.clear()
+        analyses.cache.clear()
         if is_wanted:
             doubled.sum().compute(memory="3MiB", threads=1)
 
@@ -131,8 +131,8 @@ def test_a_store_is_mended_whatever_import_is_kept(is_made_from_kept, tmp_path):
     oc.save(doubled, tmp_path / "out", memory="8MiB", threads=1)
     (tmp_path / "out/c/0/0/0").unlink()
     keep_smaller_import(not is_made_from_kept)
-    mended = oc.save(doubled, tmp_path / "out", memory="8MiB", threads=1)
-    assert mended.sum().item() == pytest.approx(2 * MATRIX.sum())
+    repaired = oc.save(doubled, tmp_path / "out", memory="8MiB", threads=1)
+    assert repaired.sum().item() == pytest.approx(2 * MATRIX.sum())
 
 
 def test_a_probe_can_follow_reductions_that_were_rewritten():

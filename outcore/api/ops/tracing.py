@@ -16,9 +16,10 @@ import numpy as np
 from outcore.api.tensor import Tensor
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import index, whole
+from outcore.base.traversal import ancestors
 from outcore.graph.array.elementwise import Elementwise, cast, ufunc, where
 from outcore.graph.core.leaves import Parameter, constant
-from outcore.graph.core.node import Fused, Leaf, Node, ancestors
+from outcore.graph.core.node import Fused, Leaf, Node
 from outcore.graph.custom.ops import protect
 from outcore.graph.gradients.autodiff import gradients
 from outcore.graph.linalg.matmul.op import MatMul

@@ -12,10 +12,11 @@ from outcore.api.core.options import new_session
 from outcore.api.running.calls import plan, save
 from outcore.api.tensor import Tensor
 from outcore.base.errors import BudgetError, InputChangedError, OutputExistsError
+from outcore.base.traversal import ancestors
 from outcore.base.units import format_bytes
 from outcore.graph.core.leaves import Constant
 from outcore.graph.core.materialize import is_light
-from outcore.graph.core.node import Fused, Leaf, ancestors
+from outcore.graph.core.node import Fused, Leaf
 from outcore.graph.custom.ops import Pairwise
 from outcore.scheduling import computing
 from outcore.scheduling.planning.budget import for_this_process

@@ -13,7 +13,7 @@ from outcore.base.errors import BudgetError, InvalidArgumentError, UnsupportedEr
 from outcore.base.units import MiB, format_bytes
 from outcore.graph.core.node import Leaf, Node
 from outcore.scheduling import computing
-from outcore.scheduling.analyses import shelf
+from outcore.scheduling.analyses import cache
 from outcore.scheduling.identity.identify import digest
 from outcore.scheduling.leases import Lease
 from outcore.scheduling.options import Options
@@ -106,7 +106,7 @@ def _import_once(
     """Import columns of text files into scratch, unless this process has them there already."""
     opened, root = list(map(OpenedFile.record, files)), scratch_root(options)
     name = digest("table", [(file.location.path, file) for file in opened], wanted, reading, root)
-    if (kept := shelf.get(name)) is not None and kept.location.exists():
+    if (kept := cache.get(name)) is not None and kept.location.exists():
         return kept
     room = _find_import_room(files[0], options)
     lease = Lease(scratch := new_scratch(options))
@@ -117,9 +117,9 @@ def _import_once(
         scratch.remove()
         raise
     table.lease = lease
-    if table.doubt is None:
+    if table.untracked is None:
         size = sum(part.file.stat.size for part in table.parts)
-        shelf.put(name, table, size, root.free_bytes() / 4)
+        cache.put(name, table, size, root.free_bytes() / 4)
     return table
 
 

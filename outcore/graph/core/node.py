@@ -20,7 +20,6 @@ import numpy as np
 from outcore.base.errors import UnsupportedError
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Coord, Region, Shape, extent, index, volume
-from outcore.base.traversal import ancestors as ancestors
 from outcore.storage.source import Block, Data, Source
 from outcore.storage.tiles.dense import slab_shape
 from outcore.storage.tiles.layout import Layout

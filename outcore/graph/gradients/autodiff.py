@@ -10,14 +10,15 @@ import numpy as np
 
 from outcore.base.dtypes import INEXACT, check_dtype
 from outcore.base.errors import InputChangedError, InvalidArgumentError, UnsupportedError
+from outcore.base.traversal import ancestors
 from outcore.graph.array.elementwise import cast, ufunc
 from outcore.graph.array.views import broadcast_to, dense, unit_axes, zeros_like
 from outcore.graph.core.leaves import Full
-from outcore.graph.core.node import Node, ancestors
+from outcore.graph.core.node import Node
 from outcore.graph.custom.captures import find_captured
 from outcore.graph.custom.ops import Pairwise
 from outcore.graph.gradients.origins import Detached, Forgotten, Lineage, Stored
-from outcore.graph.gradients.snapshots import Check, Checked
+from outcore.graph.gradients.snapshots import Check, IfUnchanged
 from outcore.graph.linalg.cholesky.gradient import differentiate_matrix
 from outcore.graph.linalg.cholesky.op import Cholesky
 from outcore.graph.reductions.op import reduce
@@ -150,7 +151,7 @@ class _Trace:
                         raise UnsupportedError(_FORGOTTEN.format(each.shape))
                     files[each] = reopened
         restored = _substitute(results, files)
-        return [Checked(each, tuple(checks)) for each in restored] if checks else restored
+        return [IfUnchanged(each, tuple(checks)) for each in restored] if checks else restored
 
 
 def _substitute(roots: Sequence[Node], replacements: dict[Node, Node]) -> list[Node]:

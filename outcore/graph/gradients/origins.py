@@ -16,10 +16,11 @@ import numpy as np
 
 from outcore.base.dtypes import INEXACT
 from outcore.base.regions import Shape
+from outcore.base.traversal import ancestors
 from outcore.graph.core.leaves import Constant
-from outcore.graph.core.node import Leaf, Node, ancestors, node
+from outcore.graph.core.node import Leaf, Node, node
 from outcore.graph.custom.captures import find_captured
-from outcore.graph.gradients.snapshots import Snapshot
+from outcore.graph.gradients.snapshots import ArrayFingerprints
 from outcore.storage.source import Data
 
 # A node and its pickled copies share a label, by which a copied lineage still recognises them.
@@ -105,7 +106,7 @@ class Stored(Constant):
         leaves = [each for each in ancestors([origin], _list_sources) if not each.inputs]
         self._steps = weakref.WeakKeyDictionary(dict.fromkeys(leaves, steps))
         needs_snapshot = self.dtype in INEXACT and lineage is None
-        self.snapshot = Snapshot(order if needs_snapshot else ())
+        self.snapshot = ArrayFingerprints(order if needs_snapshot else ())
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy leaves the steps behind. It keeps the lineage, so that grad can refuse it.

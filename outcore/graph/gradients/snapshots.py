@@ -20,7 +20,7 @@ from outcore.storage.formats.in_memory.arrays import MemoryArray, MemorySparse, 
 Check = Callable[[], None]
 
 
-class Snapshot:
+class ArrayFingerprints:
     """The fingerprints of the arrays that some nodes use. It keeps none of those alive."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
@@ -34,7 +34,7 @@ class Snapshot:
 
 
 @node
-class Checked(Node):
+class IfUnchanged(Node):
     """`operand`, once `checks` have passed. A gradient is lazy, so they run when it is planned."""
 
     operand: Node

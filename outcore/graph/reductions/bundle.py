@@ -12,8 +12,9 @@ from functools import cached_property
 
 import numpy as np
 
+from outcore.base.traversal import ancestors
 from outcore.graph.array.elementwise import Elementwise
-from outcore.graph.core.node import Node, ancestors
+from outcore.graph.core.node import Node
 from outcore.kernels.reductions.entries import Reducer
 
 WORD = np.dtype("uint64")

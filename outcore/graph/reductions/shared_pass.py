@@ -9,12 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from outcore.base.regions import Region, Shape
+from outcore.base.traversal import ancestors
 from outcore.graph.array.elementwise import Elementwise
 from outcore.graph.array.views import Needs
 from outcore.graph.core import cost
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Fused, Node, ancestors, node
+from outcore.graph.core.node import Fused, Node, node
 from outcore.graph.reductions.bundle import WORD, Bundle, view_packed
 from outcore.graph.reductions.op import Reduce
 from outcore.graph.reductions.tiles import collapse, lower_reduction

@@ -6,7 +6,7 @@ import scipy.linalg
 from outcore.base.errors import SingularMatrixError
 
 # A shortest solution that rounding errors would move by more than this share is refused.
-_LARGEST_DOUBT = 1e-4
+_LARGEST_ERROR = 1e-4
 
 
 def find_singular_values(triangle: np.ndarray) -> np.ndarray:
@@ -63,8 +63,8 @@ def solve_projected(
         # Which solution is the shortest can hang on rounding errors, so others are tried.
         rows += np.random.default_rng(0).normal(0, np.finfo(float).eps, rows.shape)
         moved = _solve_shortest(rows * lengths, rhs, ridge) - solution
-        doubt, whole = (abs(lengths[:, np.newaxis] * w).max(0) for w in (moved, solution))
-        if (doubt > _LARGEST_DOUBT * whole).any():
+        error, whole = (abs(lengths[:, np.newaxis] * w).max(0) for w in (moved, solution))
+        if (error > _LARGEST_ERROR * whole).any():
             raise SingularMatrixError(
                 f"lstsq: the {size} columns have rank {rank}, and rounding errors decide which "
                 "solution is the shortest; drop the dependent columns, or scale the columns alike"

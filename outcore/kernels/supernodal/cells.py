@@ -17,7 +17,7 @@ from numpy import ndarray as Vector
 from outcore.kernels.jit.compile import Input, Output, jit, jit_helper
 
 
-class Block(NamedTuple):
+class PanelPart(NamedTuple):
     """One panel's part of a cell. `start` is where its values begin."""
 
     column: int
@@ -27,15 +27,15 @@ class Block(NamedTuple):
 
 
 @jit_helper
-def get_block(index: Vector, position: int) -> Block:
+def get_block(index: Vector, position: int) -> PanelPart:
     """Return the block at `position` in a cell."""
     at = 1 + 4 * position
     rows = index[index[at + 2] : index[at + 6]]
-    return Block(index[at], index[at + 1], rows, index[at + 3])
+    return PanelPart(index[at], index[at + 1], rows, index[at + 3])
 
 
 @jit_helper
-def find_block(index: Vector, column: int) -> Block:
+def find_block(index: Vector, column: int) -> PanelPart:
     """Return the last block that starts at or before `column`, or else the first block."""
     low, high = 0, index[0]
     while high - low > 1:

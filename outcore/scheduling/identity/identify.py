@@ -12,9 +12,10 @@ import xxhash
 
 from outcore.base.errors import InputChangedError
 from outcore.base.functions.libraries import find_package
+from outcore.base.traversal import ancestors
 from outcore.base.version import __version__
 from outcore.graph.core.canonical import make_key
-from outcore.graph.core.node import Leaf, Node, ancestors, identifying_fields
+from outcore.graph.core.node import Leaf, Node, identifying_fields
 from outcore.scheduling.identity.function_hash import describe_function
 from outcore.scheduling.identity.versions import find_versions
 from outcore.storage.source import Data
@@ -29,14 +30,14 @@ class Identity:
     inputs: list[list[str]]  # Each has the hashes of its path and of its fingerprint.
     functions: list[list[str]]  # Each has a name and a fingerprint.
     libraries: dict[str, str]  # These are the versions of the packages that the functions use.
-    doubt: str | None  # This says why an equal identity may not mean an equal result.
+    untracked: str | None  # This says why an equal identity may not mean an equal result.
     labels: Sequence[str] = dataclasses.field(compare=False)  # Messages name the inputs by these.
 
     @property
     def record(self) -> dict[str, Any]:
         """The fields of a manifest or a store. They hold no path, since stores are handed on."""
         parts = {"graph": self.graph, "inputs": self.inputs, "functions": self.functions}
-        identity = parts | {"libraries": self.libraries, "doubt": bool(self.doubt)}
+        identity = parts | {"libraries": self.libraries, "untracked": bool(self.untracked)}
         return {"outcore": self.version, "identity": identity}
 
     def is_recorded_in(self, record: Mapping[str, Any]) -> bool:
@@ -93,20 +94,22 @@ def identify(
     """Work out the identity of the job that computes `outputs`, with the settings in `extra`."""
     inputs = inputs_of(outputs)
     marks = mark(inputs)
-    doubts = [data.doubt for data in inputs]
+    reasons = [data.untracked for data in inputs]
     functions: list[list[str]] = []
     packages: set[str] = set()
 
     def record(function: Any) -> str:
-        fingerprint, used, doubt = hash_function(function)
+        fingerprint, used, untracked = hash_function(function)
         functions.append([_name_function(function), fingerprint])
         packages.update(used)
-        doubts.append(doubt)
+        reasons.append(untracked)
         return "function"
 
     graph = digest(_describe_graph(outputs, record), extra)
-    doubt, labels = next(filter(None, doubts), None), [data.label for data in inputs]
-    return Identity(__version__, graph, marks, functions, find_versions(packages), doubt, labels)
+    untracked, labels = next(filter(None, reasons), None), [data.label for data in inputs]
+    return Identity(
+        __version__, graph, marks, functions, find_versions(packages), untracked, labels
+    )
 
 
 def list_functions(outputs: Sequence[Node]) -> list[Any]:
@@ -117,11 +120,13 @@ def list_functions(outputs: Sequence[Node]) -> list[Any]:
 
 
 def hash_function(function: Any) -> tuple[str, set[str], str | None]:
-    """Return a function's fingerprint, the packages that it uses, and any doubt about it."""
+    """Return a function's fingerprint, the packages that it uses, and what it does not cover."""
     text, packages, missed = describe_function(function, _describe_captured)
-    doubt = f"the function {_name_function(function)} uses {missed}, which cannot be fingerprinted"
+    untracked = (
+        f"the function {_name_function(function)} uses {missed}, which cannot be fingerprinted"
+    )
     # Any function uses NumPy, whose arrays it is given.
-    return digest(text), packages | {"numpy"}, doubt if missed else None
+    return digest(text), packages | {"numpy"}, untracked if missed else None
 
 
 def _name_function(function: Any) -> str:
@@ -163,7 +168,7 @@ def _describe_graph(outputs: Sequence[Node], record: Callable[[Any], Any]) -> Ha
 def _describe_captured(tensor: Node, record: Callable[[Any], Any]) -> tuple[Any, bool]:
     inputs = inputs_of([tensor])
     description = _describe_graph([tensor], record), fingerprints(inputs)
-    return description, any(data.doubt for data in inputs)
+    return description, any(data.untracked for data in inputs)
 
 
 def _name_kernel(function: Any) -> Hashable:

@@ -17,10 +17,10 @@ class Snapshot:
     def __init__(self, nodes: Sequence[Node], private: Collection[Data] = ()) -> None:
         self._inputs = [data for data in inputs_of(nodes) if data not in private]
         self._functions = list_functions(nodes)
-        self._state, self.doubt = self._observe()
+        self._state, self.untracked = self._observe()
 
     def has_changed(self) -> bool:
-        """Whether a change can be seen. With a `doubt`, there may be one that cannot."""
+        """Whether a change can be seen. One of an `untracked` dependency cannot."""
         return bool(self._state) and self._observe()[0] != self._state
 
     def _observe(self) -> tuple[list[object], str | None]:
@@ -30,5 +30,8 @@ class Snapshot:
         stored = (getattr(data, "stored", data) for data in self._inputs)  # Some are decoded.
         stores = (data.location for data in stored if isinstance(data, TileStore))
         state += [store.signature(ZARR_METADATA_NAMES) for store in stores]
-        doubts = [*(data.doubt for data in self._inputs), *(doubt for *_, doubt in functions)]
-        return state, next(filter(None, doubts), None)
+        reasons = [
+            *(data.untracked for data in self._inputs),
+            *(untracked for *_, untracked in functions),
+        ]
+        return state, next(filter(None, reasons), None)

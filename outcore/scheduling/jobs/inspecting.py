@@ -39,7 +39,7 @@ class Damaged:
 
 @dataclass(frozen=True)
 class Replaceable:
-    """What is there may go: `overwrite` gives it up, or it is this job's own and is in doubt."""
+    """What is there may go: `overwrite` gives it up, or it is this job's own and may be stale."""
 
     is_unasked: bool
 
@@ -75,7 +75,7 @@ def inspect_output(
         cause = "" if is_own else f" ({identity.tell_from(origin)})"
     else:
         version, is_own = output.read_mark(digest(identity.record))
-    if is_own and not overwrite and not identity.doubt:
+    if is_own and not overwrite and not identity.untracked:
         damaged = find_damage(store) if store else set()
         return Damaged(store, damaged) if store and damaged else Done()
 

@@ -118,7 +118,7 @@ class Job(Workspace):
     def adopt(self, identity: Identity, overwrite: bool) -> None:
         """Carry on the job that is here if it is this one, and otherwise start afresh."""
         is_same = identity.is_recorded_in(self.manifest)
-        if is_same and not identity.doubt:
+        if is_same and not identity.untracked:
             self._take_over()
         elif is_same or overwrite or "identity" not in self.manifest or not self.has_tiles():
             self.restart(identity)
@@ -129,7 +129,7 @@ class Job(Workspace):
         """Return the error for unfinished work that this run cannot use."""
         what = f"the unfinished job for {self.output} cannot be resumed"
         if "damaged" in self.manifest:
-            what = f"{self.output} is damaged, and cannot be mended"
+            what = f"{self.output} is damaged, and cannot be repaired"
         return InputChangedError(
             f"{what}: {cause}. Pass overwrite=True (--overwrite) to start again"
         )
@@ -140,7 +140,7 @@ class Job(Workspace):
         self.clear()
         # The salt goes into the result's stamp, by which later jobs know their input. A user's
         # function may give other values in each run.
-        salt = uuid.uuid4().hex if identity.functions or identity.doubt else ""
+        salt = uuid.uuid4().hex if identity.functions or identity.untracked else ""
         self.manifest = identity.record | {"salt": salt}
         self._take_over()
 

@@ -69,15 +69,15 @@ class TileMaker:
 
     @contextmanager
     def make(
-        self, lowered: Lowered, tiles: str, mended: TileStore | None = None
+        self, lowered: Lowered, tiles: str, repaired: TileStore | None = None
     ) -> Iterator[Tiles]:
         """Make the tiles that are missing or unsound, and give the place of the result.
 
-        That is `mended`, whose tiles have been checked already, or else in the job's folder. The
+        That is `repaired`, whose tiles have been checked already, or else in the job's folder. The
         run is shown as finished only when the block, which publishes the result, has ended.
         """
-        make_store = partial(self._make_store, lowered, tiles, mended)
-        find_earlier = partial(self._find_earlier, mended)
+        make_store = partial(self._make_store, lowered, tiles, repaired)
+        find_earlier = partial(self._find_earlier, repaired)
         run = plan_run(self.session, lowered, lowered.stages, make_store, find_earlier)
         with run.execute_and_hold(list({self.job, self.job.scratch}), str(self.output.location)):
             result = run.schedule.places[lowered.results[0]]

@@ -83,7 +83,7 @@ class Saving:
             return self.maker.plan()
 
     def run(self) -> None:
-        """Make, mend or keep the output, according to what is at its path."""
+        """Make, repair or keep the output, according to what is at its path."""
         output = self.output
         self.session.is_resumable = None
         with guard_call(self.session, output=str(output.location)):
@@ -102,7 +102,7 @@ class Saving:
             case Done():
                 self._tell_finished()
             case Damaged(store, tiles):
-                self._mend(store, tiles)
+                self._repair(store, tiles)
             case Absent():
                 self._make()
             case Replaceable(is_unasked):
@@ -175,7 +175,7 @@ class Saving:
                 raise cause from None
         except OSError:
             pass
-        is_stale = isinstance(error, InputChangedError) or self.identity.doubt
+        is_stale = isinstance(error, InputChangedError) or self.identity.untracked
         self.session.is_resumable = job.is_claimed and not is_stale
         if isinstance(error, JobStoppedError):
             error.args = (f"{error}. {self._say_how_to_resume()}",)
@@ -184,8 +184,10 @@ class Saving:
 
     def _say_how_to_resume(self) -> str:
         clean = shlex.join(["outcore", "clean", str(self.output.location)])
-        doubt = self.identity.doubt
-        effect = f"to start afresh (it cannot resume, because {doubt})" if doubt else "to resume"
+        untracked = self.identity.untracked
+        effect = (
+            f"to start afresh (it cannot resume, because {untracked})" if untracked else "to resume"
+        )
         return f"Run the same call or command again {effect}; `{clean}` gives the job up"
 
     def _adopt(self, imports: Mapping[str, list[int]] | None = None) -> None:
@@ -199,9 +201,9 @@ class Saving:
 
     def _make(self, replaces_own: bool = False) -> None:
         job, maker = self.job, self.maker
-        doubt = self.identity.doubt
-        if doubt and (replaces_own or self.identity.is_recorded_in(job.manifest)):
-            warn(f"save: {self.output.location} is computed again, because {doubt}")
+        untracked = self.identity.untracked
+        if untracked and (replaces_own or self.identity.is_recorded_in(job.manifest)):
+            warn(f"save: {self.output.location} is computed again, because {untracked}")
         self._adopt()
         lowered = self._resume() if "tiling" in job.manifest and self._is_resumed else None
         lowered = lowered or maker.lower()
@@ -254,7 +256,7 @@ class Saving:
         self._adopt()
         return None
 
-    def _mend(self, store: TileStore, damaged: set[Coord]) -> None:
+    def _repair(self, store: TileStore, damaged: set[Coord]) -> None:
         self._adopt(store.notes["job"]["imports"])
         self.job.update(damaged=sorted(damaged))
         lowered = self._lower_as_before(store.notes["job"], store.job)

@@ -95,7 +95,7 @@ def read_status(output: Location, storage_options: Any) -> dict[str, Any]:
     status = note.get("status", "stopped")
     if status in ("planning", "running") and not _shows_life(note):
         status, found["seconds_left"] = "stopped", None
-    is_stale = note.get("is_stale") or manifest["identity"].get("doubt")
+    is_stale = note.get("is_stale") or manifest["identity"].get("untracked")
     is_resumable = manifest.get("outcore") == __version__ and not is_stale
     return found | {"status": status, "tiles": job.count_tiles(), "resumable": is_resumable}
 

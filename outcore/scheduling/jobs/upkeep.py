@@ -19,7 +19,7 @@ from outcore.storage.tiles.store import METADATA, TileStore
 
 
 def verify(store: TileStore, output: Location) -> dict[Coord, str]:
-    """Return the fault of each damaged tile, and note them beside `output` for its job to mend."""
+    """Return the fault of each damaged tile, and note them beside `output` for repair."""
 
     def find_fault(coord: Coord) -> str | None:
         try:

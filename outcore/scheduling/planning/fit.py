@@ -9,9 +9,10 @@ from functools import cached_property
 
 from outcore.base.errors import BudgetError
 from outcore.base.regions import ceil_div, round_up, whole
+from outcore.base.traversal import ancestors
 from outcore.base.units import MiB, format_bytes
 from outcore.graph.core.lowering import SMALL_GRAPH_BYTES, TaskLimits, TaskTooLargeError
-from outcore.graph.core.node import Fused, Leaf, Node, Stage, ancestors
+from outcore.graph.core.node import Fused, Leaf, Node, Stage
 from outcore.scheduling.options import Options
 from outcore.scheduling.planning.budget import Budget
 from outcore.scheduling.planning.estimate import (

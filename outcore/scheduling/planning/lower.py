@@ -11,13 +11,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from outcore.base.regions import Region, whole
+from outcore.base.traversal import ancestors
 from outcore.graph.cancelling import cancel_pairs
 from outcore.graph.core import cost
 from outcore.graph.core.canonical import make_key
 from outcore.graph.core.fetching import Fetch, fetch_first
 from outcore.graph.core.lowering import Arrays, Planner, TaskLimits
 from outcore.graph.core.materialize import Materialize, fit_tiles, fused_behind, materialize
-from outcore.graph.core.node import Fused, Leaf, Node, Stage, ancestors
+from outcore.graph.core.node import Fused, Leaf, Node, Stage
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import RecordStage
 from outcore.graph.core.traffic import read_seconds

@@ -9,8 +9,9 @@ import heapq
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from outcore.base.traversal import ancestors
 from outcore.base.units import MiB
-from outcore.graph.core.node import Leaf, Stage, ancestors
+from outcore.graph.core.node import Leaf, Stage
 from outcore.scheduling.planning.budget import Budget
 from outcore.scheduling.planning.fit import Lowered
 from outcore.scheduling.planning.schedule import Schedule

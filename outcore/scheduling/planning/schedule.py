@@ -9,10 +9,11 @@ from functools import cached_property
 from typing import Any, Literal
 
 from outcore.base.regions import Coord, Shape, extent, volume
+from outcore.base.traversal import ancestors
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import check_tile_count
 from outcore.graph.core.needs import BAND_ELEMENTS, expand
-from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage, ancestors
+from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage
 from outcore.graph.core.traffic import count_banded, count_fetched, plan_reads
 from outcore.scheduling.planning.lower import stages_read_by
 from outcore.storage.source import Source

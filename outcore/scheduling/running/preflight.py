@@ -140,7 +140,9 @@ def _ask_workers(
         ) from None
     for address, answer in answers.items():
         if isinstance(answer, Exception) and not isinstance(answer, OSError):
-            raise ClusterError(f"worker {address} cannot run outcore: {answer!r}; mend its install")
+            raise ClusterError(
+                f"worker {address} cannot run outcore: {answer!r}; repair its install"
+            )
     # A worker that leaves while it is asked answers with a closed connection.
     return {at: each for at, each in answers.items() if not isinstance(each, OSError)}
 

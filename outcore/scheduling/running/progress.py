@@ -16,8 +16,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from outcore.base.regions import whole
+from outcore.base.traversal import ancestors
 from outcore.graph.core import cost
-from outcore.graph.core.node import Leaf, Stage, ancestors
+from outcore.graph.core.node import Leaf, Stage
 from outcore.graph.core.traffic import plan_reads
 from outcore.scheduling.planning.budget import Budget
 from outcore.scheduling.planning.schedule import Schedule

@@ -25,7 +25,7 @@ def make_change_error(what: object) -> InputChangedError:
 
 
 def describe_unversioned(location: Location) -> str:
-    """The `doubt` of data whose server does not say when it changes."""
+    """Say why data is untracked, if its server does not say when it changes."""
     return f"the server gives no ETag or modification time for {location}"
 
 
@@ -49,7 +49,7 @@ class OpenedFile:
         return cls(location, stat, status.st_ino, status.st_ctime_ns, _sample(location, stat.size))
 
     @property
-    def doubt(self) -> str | None:
+    def untracked(self) -> str | None:
         """Why `fingerprint` may miss a change, if it may."""
         return describe_unversioned(self.location) if self.stat.version == "" else None
 

@@ -20,7 +20,7 @@ from outcore.storage.triplets.spill import steps
 Take = Callable[[int], np.ndarray]
 
 
-class Vector(ABC):
+class StoredVector(ABC):
     """One index or value array of a sparse matrix in a file. It is read in order."""
 
     label: str
@@ -28,7 +28,7 @@ class Vector(ABC):
     dtype: np.dtype
     grain: int  # To start reading at an element may mean decoding this many before it.
     overhead = 0  # Reading holds this many bytes besides the elements that were asked for.
-    doubt: str | None = None
+    untracked: str | None = None
 
     @abstractmethod
     def fingerprint(self) -> str:
@@ -42,13 +42,13 @@ class Vector(ABC):
         """Make any check that reading the vector in parts leaves out."""
 
 
-class SourceVector(Vector):
+class SourceVector(StoredVector):
     """A one-dimensional source, read so that each of its chunks is decoded once."""
 
     def __init__(self, source: Source) -> None:
         if len(source.shape) != 1:
             raise FormatError(f"{source.label} has shape {source.shape}, and must be a vector")
-        self.source, self.label, self.doubt = source, source.label, source.doubt
+        self.source, self.label, self.untracked = source, source.label, source.untracked
         self.size, self.dtype = source.shape[0], source.dtype
         self.grain = min(source.grain[0], self.size)
         self.overhead = 2 * self.grain * self.dtype.itemsize
@@ -77,7 +77,12 @@ class _Layout(Entries):
     sparse = True
 
     def __init__(
-        self, location: Location, label: str, shape: Shape, values: Vector, *indices: Vector
+        self,
+        location: Location,
+        label: str,
+        shape: Shape,
+        values: StoredVector,
+        *indices: StoredVector,
     ) -> None:
         check_matrix_shape(shape, label)
         self.location, self.label, self.shape = location, label, shape
@@ -85,7 +90,9 @@ class _Layout(Entries):
         self.dtype = widen(as_dtype(values.dtype, label))
         self.values, self.indices, self.count = values, indices, values.size
         self.overhead = sum(vector.overhead for vector in (values, *indices))
-        self.doubt = next(filter(None, (vector.doubt for vector in (values, *indices))), None)
+        self.untracked = next(
+            filter(None, (vector.untracked for vector in (values, *indices))), None
+        )
         for vector in indices:
             if vector.dtype.kind not in "iu" and vector.size:
                 raise self._make_error(
@@ -98,12 +105,12 @@ class _Layout(Entries):
     def _make_error(self, problem: str) -> FormatError:
         return FormatError(f"{self.label} is not a valid sparse matrix: {problem}; write it again")
 
-    def _check_size(self, vector: Vector, size: int) -> None:
+    def _check_size(self, vector: StoredVector, size: int) -> None:
         if vector.size != size:
             raise self._make_error(f"{vector.label} has {vector.size} elements and needs {size}")
 
     def _check_indices(
-        self, found: np.ndarray, size: int, vector: Vector, first: int
+        self, found: np.ndarray, size: int, vector: StoredVector, first: int
     ) -> np.ndarray:
         wrong = (found < 0) | (found >= size)
         if wrong.any():
@@ -154,9 +161,9 @@ class Compressed(_Layout):
         location: Location,
         label: str,
         shape: Shape,
-        values: Vector,
-        indices: Vector,
-        offsets: Vector,
+        values: StoredVector,
+        indices: StoredVector,
+        offsets: StoredVector,
         axis: int,
         block: Shape = (1, 1),
     ) -> None:

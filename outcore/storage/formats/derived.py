@@ -21,8 +21,8 @@ class Derived(Source):
         self.shape, self.dtype = stored.shape, stored.dtype
 
     @property
-    def doubt(self) -> str | None:  # type: ignore[override]
-        return self.stored.doubt
+    def untracked(self) -> str | None:  # type: ignore[override]
+        return self.stored.untracked
 
     def fingerprint(self) -> str:
         return repr((type(self).__name__, self.stored.fingerprint()))

@@ -44,7 +44,7 @@ class FlatFile(Source):
         self.file, self.location, self.label = file, file.location, str(file.location)
         self.shape, self.offset, self.strides = shape, offset, strides
         self.stored_dtype, self.dtype = stored_dtype, as_dtype(stored_dtype, self.label)
-        self.doubt, self._is_local = file.doubt, isinstance(file.location, LocalLocation)
+        self.untracked, self._is_local = file.untracked, isinstance(file.location, LocalLocation)
 
     def fingerprint(self) -> str:
         return repr((self.file.fingerprint(), self.stored_dtype.str, self.offset, self.strides))

@@ -146,8 +146,8 @@ def test_a_singular_laplacian_is_an_error(kind, max_tile, dtype):
         a = laplacian(np.random.default_rng(seed).uniform(0.1, 1, 40)).astype(dtype)
         with pytest.raises(np.linalg.LinAlgError, match=r"singular to working|on the tolerance"):
             logdet(a)
-    for mended in a[1:, 1:], a + np.eye(41, dtype=dtype) / 64:
-        assert logdet(mended) == pytest.approx(np.linalg.slogdet(mended)[1], rel=1e-3)
+    for repaired in a[1:, 1:], a + np.eye(41, dtype=dtype) / 64:
+        assert logdet(repaired) == pytest.approx(np.linalg.slogdet(repaired)[1], rel=1e-3)
 
 
 @pytest.mark.parametrize(("max_tile", "copies"), [(None, 1), (16, 1), (None, 2000)])

@@ -84,8 +84,8 @@ def test_the_other_fields_of_a_sparse_factor(sparse):
             USES["solve"](sparse.change(0, field, change)).compute()
     with pytest.raises(oc.IntegrityError):
         sparse.change(0, "logdet", lambda term: term[:0]).logdet().compute()
-    mended = oc.save(oc.cho_factor(grid_laplacian(12, 12)), sparse.path, overwrite=True)
-    assert float(mended.error()) < 1e-15
+    repaired = oc.save(oc.cho_factor(grid_laplacian(12, 12)), sparse.path, overwrite=True)
+    assert float(repaired.error()) < 1e-15
 
 
 @pytest.mark.parametrize("count", [25, pytest.param(600, marks=pytest.mark.integration)])

@@ -1,4 +1,4 @@
-"""Saving, opening, resuming and mending a `Factor`, and the commands that do so."""
+"""Saving, opening, resuming and repairing a `Factor`, and the commands that do so."""
 
 import json
 import shutil
@@ -30,11 +30,6 @@ pytestmark = pytest.mark.filterwarnings("error::outcore.OutcoreWarning")
 FORMAT_2 = Path(__file__).parents[2] / "scheduling" / "jobs" / "stores" / "format-2"
 A = fill_pattern(PATTERNS["square"]())
 each_kind = pytest.mark.parametrize("convert", [sp.csr_array, dense])
-
-
-@pytest.fixture(autouse=True)
-def _in_a_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def outcore(line, status=0):
@@ -145,7 +140,7 @@ def test_a_save_resumes_at_the_task_with_the_same_ordering(monkeypatch):
     monkeypatch.setattr(factorization.SupernodalFactor, "compute", fail_once)
     with pytest.raises(KeyboardInterrupt):
         save_watched(oc.cho_factor(A))
-    analyses.shelf.clear()
+    analyses.cache.clear()
     monkeypatch.setattr(analysis, "analyse", None)
     save_watched(oc.cho_factor(A), threads=2)
     assert len(made) == whole.plan.stages[-1].tiles + 1
@@ -153,25 +148,25 @@ def test_a_save_resumes_at_the_task_with_the_same_ordering(monkeypatch):
 
 
 @pytest.mark.parametrize("record", [0, 7])
-def test_damage_is_found_and_only_that_record_is_mended(record):
+def test_damage_is_found_and_only_that_record_is_repaired(record):
     save_watched(oc.cho_factor(A))
     sound, file = read_chunks("f.zarr"), Path(f"f.zarr/c/{record}/0")
     file.write_bytes(b"\xff" + file.read_bytes()[1:])
     with pytest.raises(oc.IntegrityError, match="outcore verify"):
         oc.open("f.zarr").logdet().compute()
     assert f"c/{record}/0 cannot be read" in outcore("verify f.zarr", 1)
-    analyses.shelf.clear()
+    analyses.cache.clear()
     assert save_watched(oc.cho_factor(A))[1].tiles_computed == 1
     assert read_chunks("f.zarr") == sound
 
 
-def test_a_factor_is_not_mended_with_another_ordering(monkeypatch):
+def test_a_factor_is_not_repaired_with_another_ordering(monkeypatch):
     # The mirror image of a grid's order gives records of the very same sizes.
     a, dissect = fill_pattern(grid_laplacian(20, 20)), analysis.dissect
     order = save_watched(oc.cho_factor(a), max_tile=24)[0].permutation.compute()
     assert order.tolist() != sorted(order)
     Path("f.zarr/c/1/0").unlink()
-    analyses.shelf.clear()
+    analyses.cache.clear()
     monkeypatch.setattr(analysis, "dissect", lambda graph: 399 - dissect(graph))
     with pytest.raises(oc.InputChangedError, match="overwrite=True"):
         save_watched(oc.cho_factor(a))
@@ -296,11 +291,13 @@ def test_the_released_low_rank_format_opens():
     assert_factors(stored, kernel_matrix(130).compute())
 
 
-def test_a_low_rank_factor_has_the_same_bits_anywhere_and_after_mending(client):
+def test_a_low_rank_factor_has_the_same_bits_anywhere_and_after_repairing(client):
     factor = oc.cho_factor(kernel_matrix(1100), tolerance=1e-9)
     lower = [
         save_watched(factor, f"{at}.zarr", max_tile=None, **options)[0].lower.compute().tobytes()
-        for at, options in enumerate([{}, {"threads": 5, "memory": "300MiB"}, {"client": client}])
+        for at, options in enumerate(
+            [{}, {"threads": 5, "memory": "300MiB"}, {"client": client, "threads": None}]
+        )
     ]
     assert len(set(lower)) == 1
     sound = read_chunks("0.zarr")

@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 
 import outcore as oc
 from helpers import positive_definite, random
-from outcore.graph.core.node import ancestors
+from outcore.base.traversal import ancestors
 from outcore.graph.custom import pairwise_gradient
 from outcore.graph.linalg.solve import Solve
 from strict_runs import shuffle_tasks

@@ -14,11 +14,6 @@ from outcore.api.spectra.singular import TallForm
 pytestmark = pytest.mark.filterwarnings("error::outcore.OutcoreWarning")
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def with_values(rng, shape, values, dtype="float64"):
     left, right = (np.linalg.qr(random(rng, (size, len(values)), dtype))[0] for size in shape)
     return (left * values @ right.conj().T).astype(dtype)

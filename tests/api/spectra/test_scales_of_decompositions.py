@@ -15,11 +15,6 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::outcore
 SCALES = 1e-170, 1e-150, 1e-85, 1e85, 1e150, 1e170
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def assert_triplets(found, matrix, expected):
     u, s, vh = oc.compute(*found)
     np.testing.assert_allclose(s, expected[: len(s)], rtol=1e-6, atol=1e-14 * expected[0])

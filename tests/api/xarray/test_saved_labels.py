@@ -19,11 +19,6 @@ DTYPES = ["bool", "int8", "uint16", "int64", "uint64", "float16", "float32", "fl
 TEXTS = ["007", "NA", "", "é", "a b", "1e5", "null", "x/y"]
 
 
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def draw_values(rng, shape, dtype):
     values = np.asarray(rng.integers(0, 4, shape)).astype(dtype)
     if values.dtype.kind in "iu":

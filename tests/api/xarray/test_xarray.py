@@ -18,11 +18,6 @@ pytestmark = pytest.mark.filterwarnings(
 PACKED = {"sst": {"dtype": "i2", "scale_factor": 0.01, "add_offset": 280.0, "_FillValue": -32768}}
 
 
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.fixture
 def sst():
     values = 280 + np.random.default_rng(0).normal(size=(24, 3, 4)).round(2)

@@ -1,4 +1,4 @@
-"""Damage is an error that names the chunk, and the job mends what `verify` finds."""
+"""Damage is an error that names the chunk, and the job repairs what `verify` finds."""
 
 import json
 import shutil
@@ -35,7 +35,7 @@ def faults_in(path):
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("kind", TENSORS)
-def test_a_damaged_chunk_is_named_and_only_it_is_mended(kind, damage, out):
+def test_a_damaged_chunk_is_named_and_only_it_is_repaired(kind, damage, out):
     oc.save(TENSORS[kind](), out, max_tile=16)
     assert faults_in(out) == {}
     sound, before, (other, path, *_) = contents(out), writings(out), chunks(out)
@@ -51,7 +51,7 @@ def test_a_damaged_chunk_is_named_and_only_it_is_mended(kind, damage, out):
     assert not job_folder(out).exists()
 
 
-def test_a_missing_chunk_is_mended_without_verify_and_on_a_cluster(out, client):
+def test_a_missing_chunk_is_repaired_without_verify_and_on_a_cluster(out, client):
     tensor = oc.cholesky(matrix()) @ matrix()
     oc.save(tensor, out, max_tile=16, key="x")
     sound = contents(out)
@@ -60,7 +60,7 @@ def test_a_missing_chunk_is_mended_without_verify_and_on_a_cluster(out, client):
     assert contents(out) == sound
 
 
-def test_any_tile_is_mended_whichever_intermediates_it_needs(out):
+def test_any_tile_is_repaired_whichever_intermediates_it_needs(out):
     tensor = oc.cholesky(oc.asarray(np.eye(200) + 1))
     oc.save(tensor, out, max_tile=64, threads=2)
     sound = contents(out)

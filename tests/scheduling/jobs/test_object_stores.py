@@ -134,7 +134,7 @@ def test_a_tile_larger_than_one_part_is_put_whole_or_not_at_all(s3):
 
 
 @pytest.mark.parametrize("damage", ["deleted", "emptied", "flipped"])
-def test_damage_is_named_and_mended(damage, s3):
+def test_damage_is_named_and_repaired(damage, s3):
     oc.save(oc.asarray(matrix()) + 1, s3.out, max_tile=24, **s3.access)
     chunk, location = f"{s3.out}/c/1/0", locate(s3.out, s3.options)
     data = s3.fs.cat(chunk)

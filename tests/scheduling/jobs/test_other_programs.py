@@ -19,11 +19,6 @@ pytestmark = pytest.mark.filterwarnings(
 COUNTS = np.float32([[1, 2, 0], [3, 0, 4]])
 
 
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.fixture
 def assert_refused(tmp_path):
     """Checks that a save is refused with and without overwrite, and that it touches nothing."""

@@ -162,7 +162,7 @@ def test_a_file_keeps_its_mode(name, mode):
     assert mode_of(name) == mode
 
 
-def test_a_mended_tile_and_a_report_keep_their_modes():
+def test_a_repaired_tile_and_a_report_keep_their_modes():
     oc.save(np.ones(2), "a.zarr", report="run.json")
     subprocess.run(["chmod", "-R", "go-r", "a.zarr", "run.json"], check=True)
     os.remove("a.zarr/c/0")

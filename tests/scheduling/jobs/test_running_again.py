@@ -13,14 +13,16 @@ from outcore.scheduling.identity import identify
 from outcore.scheduling.jobs import save
 
 pytestmark = pytest.mark.filterwarnings("error::outcore.OutcoreWarning")
-DOUBT = "the function f uses a thing that cannot be fingerprinted"
+REASON = "the function f uses a thing that cannot be fingerprinted"
 
 
 @pytest.fixture
-def doubt(monkeypatch):
-    """Gives the call from which on every identity is in doubt."""
+def untracked(monkeypatch):
+    """Gives the call from which on every identity has an untracked dependency."""
     real = save.identify
-    return lambda: monkeypatch.setattr(save, "identify", lambda *a: replace(real(*a), doubt=DOUBT))
+    return lambda: monkeypatch.setattr(
+        save, "identify", lambda *a: replace(real(*a), untracked=REASON)
+    )
 
 
 @pytest.fixture
@@ -37,11 +39,11 @@ def scaled(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["out.zarr", "out.npy"])
-def test_a_job_in_doubt_replaces_its_own_result_and_says_why(name, scaled, doubt, tmp_path):
-    doubt()
+def test_an_untracked_job_replaces_its_own_result_and_says_why(name, scaled, untracked, tmp_path):
+    untracked()
     oc.save(scaled(2), tmp_path / name)
     with pytest.warns(
-        oc.OutcoreWarning, match=f"{name} is computed again, because {DOUBT}"
+        oc.OutcoreWarning, match=f"{name} is computed again, because {REASON}"
     ) as seen:
         assert oc.save(scaled(3), tmp_path / name).compute().tolist() == [0, 3, 6]
     assert len(seen) == 1
@@ -49,23 +51,23 @@ def test_a_job_in_doubt_replaces_its_own_result_and_says_why(name, scaled, doubt
         oc.save(scaled(3) + 1, tmp_path / name)
 
 
-def test_a_job_in_doubt_reuses_no_tile(gate, out, doubt):
-    doubt()
+def test_an_untracked_job_reuses_no_tile(gate, out, untracked):
+    untracked()
     tensor = gate.over(oc.asarray(matrix()))
     assert "cannot resume" in interrupted_save(tensor, gate, out).__notes__[-1]
     with pytest.raises(oc.InputChangedError):
         oc.save(tensor + 1, out)
-    with pytest.warns(oc.OutcoreWarning, match=DOUBT):
+    with pytest.warns(oc.OutcoreWarning, match=REASON):
         assert watched_save(tensor, out).tiles_resumed == 0
 
 
 @pytest.mark.parametrize("name", ["out.zarr", "out.npy", "out.mtx"])
-@pytest.mark.parametrize("is_doubted", [False, True])
+@pytest.mark.parametrize("is_untracked", [False, True])
 def test_another_versions_result_opens_and_is_replaced_only_on_request(
-    name, is_doubted, doubt, tmp_path, monkeypatch
+    name, is_untracked, untracked, tmp_path, monkeypatch
 ):
-    if is_doubted:
-        doubt()
+    if is_untracked:
+        untracked()
     with monkeypatch.context() as patch:
         patch.setattr(identify, "__version__", "0.0.7")
         oc.save(oc.eye(3) + 1, out := tmp_path / name)
@@ -111,7 +113,7 @@ def test_a_store_made_again_by_ops_is_a_new_input_only_in_a_new_version(tmp_path
         oc.save(newer + 1, out)
 
 
-def test_a_store_that_a_function_made_is_mended_under_its_own_stamp(gate, out):
+def test_a_store_that_a_function_made_is_repaired_under_its_own_stamp(gate, out):
     tensor = gate.over(oc.asarray(matrix()))
     stored = oc.save(tensor, out, max_tile=16)
     metadata = json.loads((out / "zarr.json").read_text())

@@ -26,11 +26,6 @@ pytestmark = pytest.mark.filterwarnings(
 COUNTS = np.float32([[1, 2, 0], [3, 0, 4]])
 
 
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def write_store(version=3):
     xr.Dataset({"t": ("i", np.arange(4.0))}).to_zarr("s.zarr", zarr_format=version)
 

@@ -21,7 +21,7 @@ from outcore.storage.tiles.sparse import SparseStore
 STREAMING = [
     *("cholesky", "solve", "elementwise", "reshape", "diagonal", "sum", "shared_pass"),
     *("sparse_sum", "sparse_statistics", "segment_sum", "segment_prod_1d", "unsorted_sum"),
-    *("cumprod", "grad_segment_prod"),
+    *("cumprod", "grad_segment_prod", "matmul", "gram_complex", "sparse_matmul"),
 ]
 
 
@@ -143,3 +143,16 @@ def test_overlap_leaves_room_for_an_object_stores_client():
     assert remote.stages[-1].tile == local.stages[-1].tile
     assert remote.stages[-1].task_memory < local.stages[-1].task_memory - 32 * 2**20
     assert local.peak_memory < remote.peak_memory < 512 * 2**20
+
+
+@pytest.mark.parametrize(("width", "sparse"), [(500, False), (500, True), (4, None)])
+def test_sparse_operands_are_read_ahead(width, sparse, slow_down, tmp_path):
+    a = sp.random_array((400, 60_000), density=0.01, rng=0, format="csr")
+    b = sp.random_array((60_000, width), density=0.01, rng=1, format="csr")
+    operands = stored([a, b.toarray() if sparse is None else b], tmp_path, memory="12MiB")
+    product = oc.matmul(*operands, sparse=sparse)
+    quick, readers = product.compute(threads=1), slow_down()
+    slow = product.compute(threads=1)
+    assert any(each.startswith("outcore-reader") for each in readers)
+    np.testing.assert_array_equal(dense(slow), dense(quick))
+    np.testing.assert_allclose(dense(slow), (a @ b).toarray())

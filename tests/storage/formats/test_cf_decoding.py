@@ -19,11 +19,6 @@ pytestmark = pytest.mark.filterwarnings(
 NAN = np.nan
 
 
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def write_hdf5(values, attributes):
     with h5py.File("a.h5", "w") as file:
         file.create_dataset("v", data=values).attrs.update(attributes)

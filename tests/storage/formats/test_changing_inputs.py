@@ -20,11 +20,6 @@ from outcore.storage.formats.flat import open_memmap
 from outcore.storage.formats.registry import open_data
 
 
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def save_double(tensor):
     return oc.save(tensor * 2, "out.zarr", overwrite=True).compute()[0]
 
@@ -182,22 +177,22 @@ def test_changing_the_working_folder():
         apart.compute()
 
 
-def test_an_hdf5_file_that_is_being_written_is_in_doubt():
+def test_an_hdf5_file_that_is_being_written_is_untracked():
     write_part(1.0)
-    assert open_data(locate("part.h5")).doubt is None
+    assert open_data(locate("part.h5")).untracked is None
     with h5py.File("part.h5", "r+"):
-        assert "open for writing" in open_data(locate("part.h5")).doubt
+        assert "open for writing" in open_data(locate("part.h5")).untracked
 
 
 @pytest.mark.parametrize("suffix", WRITERS)
-def test_a_remote_file_with_no_version_is_in_doubt(suffix, monkeypatch):
+def test_a_remote_file_with_no_version_is_untracked(suffix, monkeypatch):
     WRITERS[suffix](f"a.{suffix}", 1.0)
-    fsspec.filesystem("memory").put_file(f"a.{suffix}", f"/doubted/a.{suffix}")
-    location = locate(f"memory://doubted/a.{suffix}")
-    assert open_data(location).doubt is None
+    fsspec.filesystem("memory").put_file(f"a.{suffix}", f"/untrackeded/a.{suffix}")
+    location = locate(f"memory://untrackeded/a.{suffix}")
+    assert open_data(location).untracked is None
     unversioned = location.stat()._replace(version="")
     monkeypatch.setattr(type(location), "stat", lambda _: unversioned)
-    assert "no ETag" in open_data(location).doubt
+    assert "no ETag" in open_data(location).untracked
 
 
 def test_zarr_chunks_behind_links():

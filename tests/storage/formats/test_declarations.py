@@ -21,11 +21,6 @@ VALUES = np.arange(24.0).reshape(6, 4)
 DENSE_META, SPARSE_META = np.empty((0, 0)), sp.csr_matrix((0, 0))
 
 
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def declare(function, meta=DENSE_META, dtype="f8"):
     return da.from_array(VALUES, (3, 4)).map_blocks(function, meta=meta.astype(dtype), dtype=dtype)
 

@@ -39,11 +39,6 @@ def through_map_blocks(values):
     return oc.map_blocks(lambda _: as_coo(values), sp.eye_array(2), dtype=values.dtype)
 
 
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.mark.parametrize(
     "make", [as_coo, as_csr, as_bsr, through_npz, through_h5ad, through_map_blocks]
 )

@@ -9,10 +9,11 @@ from typing import Literal
 import numpy as np
 
 from outcore.base.dtypes import INEXACT
+from outcore.base.traversal import ancestors
 from outcore.graph.array.elementwise import Elementwise, Operand
 from outcore.graph.array.views import Broadcast, ToDense, Transpose, UnitAxes
 from outcore.graph.core.leaves import Full, value_of
-from outcore.graph.core.node import Node, ancestors
+from outcore.graph.core.node import Node
 from outcore.graph.custom.ops import Pairwise
 from outcore.graph.linalg.matmul.op import MatMul
 from outcore.graph.linalg.matrices import DiagonalMatrix, Tril

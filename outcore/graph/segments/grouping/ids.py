@@ -31,7 +31,7 @@ class GroupIds(Source):
             counts < SHORT_CODES,
         )
         self._keys = keys if self._is_short.any() else None
-        self.shape, self.label, self.doubt = labels.shape, labels.label, labels.doubt
+        self.shape, self.label, self.untracked = labels.shape, labels.label, labels.untracked
         self.location, self.searched = ids.location, labels.searched
 
     def fingerprint(self) -> str:

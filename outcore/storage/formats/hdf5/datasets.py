@@ -62,7 +62,7 @@ class Hdf5Dataset(ChunkedArray):
             self.chunks_at_once = 2**11
         self.bookkeeping = MiB + 2 * read_ahead(file.location)
         self.parts = Parts(dataset, opened, self.label, file.location.is_local)
-        self.doubt = file.doubt or self.parts.doubt
+        self.untracked = file.untracked or self.parts.untracked
         self.is_netcdf = "_NCProperties" in opened.attrs
 
     def _choose_dtype(self, dataset: Any) -> Any:

@@ -25,7 +25,7 @@ class Parts:
         self.files: dict[tuple[str, ...], OpenedFile] = {}  # The keys are the paths to try.
         self.targets: list[str] = []  # These are the names at which links to other files end.
         self.filters: set[int] = set()
-        self.doubt: str | None = None
+        self.untracked: str | None = None
         self._add_dataset(dataset, opened, 0)
 
     def fingerprint(self) -> list[Any]:
@@ -60,7 +60,7 @@ class Parts:
             self._add_file((dataset.file.filename,))
             self.targets.append(dataset.name)
         if dataset.file.mode != "r":
-            self.doubt = f"{self.label} is open for writing in this process"
+            self.untracked = f"{self.label} is open for writing in this process"
         creation, access = dataset.id.get_create_plist(), dataset.id.get_access_plist()
         self.filters |= {creation.get_filter(at)[0] for at in range(creation.get_nfilters())}
         for name, _, _ in dataset.external or ():
@@ -71,7 +71,7 @@ class Parts:
         }
         for name, key in sorted(names):
             if "%b" in f"{name} {key}".replace("%%", ""):
-                self.doubt = f"{self.label} is made of whichever files match {name!r}"
+                self.untracked = f"{self.label} is made of whichever files match {name!r}"
             else:
                 self._add_source(dataset, name.replace("%%", "%"), key.replace("%%", "%"), depth)
 

@@ -31,8 +31,8 @@ _WORDS = {
 
 
 @dataclass(frozen=True)
-class Header:
-    """What a file declares. The names of the class and its fields are part of job identities."""
+class MatrixHeader:
+    """What a file declares."""
 
     coordinate: bool
     field: str
@@ -73,7 +73,7 @@ def quote(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
-def read_header(file: TextIO, label: str, most_characters: int) -> Header:
+def read_header(file: TextIO, label: str, most_characters: int) -> MatrixHeader:
     """Read through the size line. `most_characters` bounds the length of the whole text."""
     number, line = _read_line(file, label, 0, comments=False)
     layout, field, symmetry = _parse_banner(line, label, number)
@@ -98,7 +98,7 @@ def read_header(file: TextIO, label: str, most_characters: int) -> Header:
         )
     triangle = rows * (rows - 1 if symmetry == "skew-symmetric" else rows + 1) // 2
     count = listed[0] if listed else rows * columns if symmetry == "general" else triangle
-    header = Header(layout == "coordinate", field, symmetry, (rows, columns), count, number)
+    header = MatrixHeader(layout == "coordinate", field, symmetry, (rows, columns), count, number)
     if 2 * len(header.names) * count > most_characters:
         raise make_line_error(
             label,

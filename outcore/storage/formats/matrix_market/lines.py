@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from outcore.base.errors import FormatError
-from outcore.storage.formats.matrix_market.header import Header, make_line_error, quote
+from outcore.storage.formats.matrix_market.header import MatrixHeader, make_line_error, quote
 
 _COMMENT = re.compile(r"^[ \t]*%.*", re.MULTILINE)
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
@@ -30,7 +30,7 @@ class Lines:
 
     text: str
     first: int  # This is the number of the first line in the file.
-    header: Header
+    header: MatrixHeader
     label: str
 
     def __post_init__(self) -> None:

@@ -19,7 +19,7 @@ from outcore.storage.files.ranged_file import open_ranged, read_ahead
 from outcore.storage.files.unchanged import OpenedFile
 from outcore.storage.formats.matrix_market.header import (
     LONGEST_LINE,
-    Header,
+    MatrixHeader,
     make_line_error,
     read_header,
 )
@@ -39,7 +39,7 @@ class MatrixMarket(Entries):
 
     def __init__(self, location: Location) -> None:
         self.location, self.label, self.file = location, str(location), OpenedFile.record(location)
-        self.doubt = self.file.doubt
+        self.untracked = self.file.untracked
         self.overhead = 2 * read_ahead(location)
         self._gzipped = location.name.lower().endswith(".gz")
         self._most_characters = self.file.stat.size * (DEFLATE_RATIO if self._gzipped else 1)
@@ -129,7 +129,7 @@ class MatrixMarket(Entries):
 class _Body:
     """Turns lines into triplets, keeping what the checks need to know of earlier lines."""
 
-    def __init__(self, header: Header, side: int = 0) -> None:
+    def __init__(self, header: MatrixHeader, side: int = 0) -> None:
         self.header, self.seen = header, 0
         self.side = side  # It becomes 1 if the lower triangle is listed, and -1 if the upper is.
 

@@ -19,7 +19,13 @@ from outcore.storage.files.archive import Archive
 from outcore.storage.files.location import Location
 from outcore.storage.files.ranged_file import read_ahead
 from outcore.storage.files.unchanged import OpenedFile
-from outcore.storage.formats.compressed import Compressed, Coordinates, Diagonals, Take, Vector
+from outcore.storage.formats.compressed import (
+    Compressed,
+    Coordinates,
+    Diagonals,
+    StoredVector,
+    Take,
+)
 from outcore.storage.formats.flat import view_flat
 from outcore.storage.formats.groups import make_key_error
 from outcore.storage.formats.numpy.npy import read_npy_header
@@ -28,12 +34,12 @@ from outcore.storage.source import DEFLATE_RATIO, Data, Source
 _PIECE = 256 * KiB
 
 
-class Member(Vector):
+class Member(StoredVector):
     """The elements of one .npy member, in the order in which they are stored."""
 
     def __init__(self, archive: Archive, key: str) -> None:
         self.archive, self.name, self.label = archive, f"{key}.npy", f"{archive.location}[{key!r}]"
-        self.doubt = archive.file.doubt
+        self.untracked = archive.file.untracked
         if self.name not in archive.members:
             raise FormatError(f"{archive.location} lacks the array {key!r}; write it again")
         with archive.open(self.name) as file:
@@ -88,7 +94,7 @@ class Member(Vector):
         return self.load().ravel().tolist()
 
 
-class _CoordinateRow(Vector):
+class _CoordinateRow(StoredVector):
     """One row of a member of shape (2, entries)."""
 
     def __init__(self, member: Member, row: int) -> None:
@@ -125,7 +131,7 @@ class _DeflatedArray(Source):
 
     def __post_init__(self) -> None:
         self.location, self.label = self.member.archive.location, self.member.label
-        self.doubt = self.member.doubt
+        self.untracked = self.member.untracked
         self.shape, self.dtype = self.member.shape, as_dtype(self.member.dtype, self.label)
 
     @property

@@ -115,7 +115,7 @@ def explain_rounding(place: str, value: object) -> FormatError:
 
 
 def _explain_misfit(place: str, cell: str, other: str) -> FormatError:
-    remedy = f"mend the cell or, {AS_LABELS}"
+    remedy = f"repair the cell or, {AS_LABELS}"
     if cell.lower() in ("true", "false"):
         remedy = f"its column also has {other[:80]!r}, so {remedy}"
     elif re.fullmatch(r"[-+]?[\d.' \xa0]*,[\d,.]+([eE][-+]?\d+)?", cell):

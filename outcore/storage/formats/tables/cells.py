@@ -12,7 +12,7 @@ from outcore.storage.files.location import Location
 from outcore.storage.formats.tables.arrays import make_texts, set_null
 from outcore.storage.formats.tables.header import DELIMITERS, NOT_TEXT, Header
 from outcore.storage.formats.tables.names import import_arrow
-from outcore.storage.formats.tables.quoting import QUOTED, Block, quote
+from outcore.storage.formats.tables.quoting import QUOTED, TextRows, quote
 
 
 class Cells(NamedTuple):
@@ -38,7 +38,7 @@ class CellReader:
             row = "[ \t]*+"
         self._blank_line = re.compile(rf"(?:\A|\n|\r(?!\n))(?!\Z)({row})(?![^\r\n])")
 
-    def read(self, block: Block) -> Cells:
+    def read(self, block: TextRows) -> Cells:
         """Parse a block. A bare cell that is empty, or that marks a null, is null."""
         header, last = self.header, self.width - 1
         nulls = ["", r"\N", *["NA"] * header.quotes_text]
@@ -68,7 +68,7 @@ class CellReader:
         is_kept = compute.invert(is_blank)
         return Cells([x.filter(is_kept) for x in columns], is_kept.true_count, is_blank.true_count)
 
-    def _parse(self, block: Block, positions: Sequence[int], nulls: list[str]) -> dict[int, Any]:
+    def _parse(self, block: TextRows, positions: Sequence[int], nulls: list[str]) -> dict[int, Any]:
         arrow, csv, ragged = import_arrow(), import_arrow(".csv"), list[Any]()
         names, data = [self._names[at] for at in positions], block.text.encode("latin-1")
 
@@ -143,7 +143,7 @@ def _is_not_empty_text(cells: Any) -> Any:
     return compute.invert(compute.is_in(cells.view("string"), make_texts([""])))
 
 
-def tidy_labels(cells: Any, header: Header, block: Block, trims: bool) -> tuple[Any, bool]:
+def tidy_labels(cells: Any, header: Header, block: TextRows, trims: bool) -> tuple[Any, bool]:
     """Return labels as their writer meant them, and whether spaces stand around a bare one."""
     compute, trimmed = import_arrow(".compute"), trim(cells)
     is_padded = False

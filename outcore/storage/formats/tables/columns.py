@@ -39,7 +39,7 @@ class Columns(Source):
     ) -> None:
         self.exact = exact
         self.table, self.location, self.label = table, table.location, table.label
-        self.doubt, width = table.doubt, len(table.names)
+        self.untracked, width = table.untracked, len(table.names)
         self.shape = (table.rows,) if is_vector else (table.rows, width)
         self.dtype = np.result_type(*map(self._find_column_dtype, range(width)))
         if decodes and self.dtype.kind != "f":

@@ -52,7 +52,11 @@ class VectorLabels(Labels):
 
     def __init__(self, vector: Source) -> None:
         self.vector, self.shape, self.label = vector, vector.shape, vector.label
-        self.location, self.doubt, self.libraries = vector.location, vector.doubt, vector.libraries
+        self.location, self.untracked, self.libraries = (
+            vector.location,
+            vector.untracked,
+            vector.libraries,
+        )
         self.names, self.types = ["labels"], [LabelType(vector.dtype)]
 
     def fingerprint(self) -> str:
@@ -73,7 +77,7 @@ class TableLabels(Labels):
 
     def __init__(self, table: Table, keeps_order: bool = True) -> None:
         self.table, self.location, self.label = table, table.location, table.label
-        self.doubt, self.shape, self.names = table.doubt, (table.rows,), table.names
+        self.untracked, self.shape, self.names = table.untracked, (table.rows,), table.names
         columns, self.keeps_order = range(len(self.names)), keeps_order
         self._choose_int96_unit(
             [n for n in columns if any(p.columns[n].is_int96 for p in table.parts)]

@@ -49,7 +49,7 @@ _idle_cursors: weakref.WeakKeyDictionary[_Cursor, object] = weakref.WeakKeyDicti
 _idle_lock = threading.Lock()
 
 
-class Part(NamedTuple):
+class TableFile(NamedTuple):
     """One file, and the wanted columns."""
 
     file: OpenedFile
@@ -106,7 +106,7 @@ class Table:
         origins: Sequence[OpenedFile] = (),
     ) -> None:
         self.location, self._opening = location, uuid.uuid4().hex
-        self.parts: list[Part] = []
+        self.parts: list[TableFile] = []
         groups: list[tuple[int, int, int]] = []
         found: dict[int, str] = {}
         self.page_bytes = 0
@@ -119,7 +119,7 @@ class Table:
                 raise FormatError(f"{file.location}: its counts of rows disagree; write it again")
             groups += [(len(self.parts), at, size) for at, size in enumerate(sizes) if size]
             found = {at: name for at, name in enumerate(names) if name is not None} | found
-            self.parts.append(Part(file, list(columns)))
+            self.parts.append(TableFile(file, list(columns)))
             self._measure_pages(self.parts[-1], footer)
         for at, name in enumerate(wanted or ()):
             if at not in found:
@@ -134,7 +134,7 @@ class Table:
         self._edges = np.concatenate([[0], self._groups[:, 2].cumsum()])
         self.rows = int(self._edges[-1])
 
-    def _measure_pages(self, part: Part, footer: Any) -> None:
+    def _measure_pages(self, part: TableFile, footer: Any) -> None:
         """Note the largest pages, going by each column's largest chunk."""
         groups = [footer.row_group(at) for at in range(footer.num_row_groups)]
         most = max((each.total_byte_size for each in groups), default=0)
@@ -165,8 +165,8 @@ class Table:
                 )
 
     @property
-    def doubt(self) -> str | None:
-        return next((file.doubt for file in self.origins if file.doubt), None)
+    def untracked(self) -> str | None:
+        return next((file.untracked for file in self.origins if file.untracked), None)
 
     def fingerprint(self) -> str:
         """A text that changes when a file does, or when other columns are chosen."""
@@ -237,7 +237,7 @@ class Table:
                     del kept[next(iter(kept))]
 
     def _open_cursor(
-        self, part: Part, group: int, names: Sequence[Any], batch_rows: int, coded_rows: int
+        self, part: TableFile, group: int, names: Sequence[Any], batch_rows: int, coded_rows: int
     ) -> _Cursor:
         part.file.check()
         version = Version(part.file, self._opening)
@@ -264,7 +264,7 @@ def _close_idle_cursor(owner: object) -> None:
     import_arrow().default_memory_pool().release_unused()
 
 
-def _pick_column(part: Part, batch: Any, at: int) -> Any:
+def _pick_column(part: TableFile, batch: Any, at: int) -> Any:
     column, arrow = part.columns[at], import_arrow()
     if column.name is not None:
         return batch.column(column.name)

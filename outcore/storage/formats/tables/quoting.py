@@ -19,7 +19,7 @@ _REQUOTE = "put quotes around its whole cell and double those inside"
 _WITH_BACKSLASHES = re.compile(r'"(?:[^"\\]++|\\.)*"', re.DOTALL)
 
 
-class Block(NamedTuple):
+class TextRows(NamedTuple):
     """Whole rows, with a character for each byte, and the number of their first line."""
 
     text: str
@@ -32,13 +32,13 @@ class Block(NamedTuple):
         )
 
 
-def read_blocks(file: Location, header: Header, size: int, most: int) -> Iterator[Block]:
+def read_blocks(file: Location, header: Header, size: int, most: int) -> Iterator[TextRows]:
     """Yield the rows in blocks of about `size` bytes. One row may have up to `most`."""
     with open_text(file) as stream:
         stream.read(header.size)
         quotes, line = _Quotes(file, header, stream, most), header.lines + 1
         while text := stream.read(size):
-            block = Block(text + read_line(file, stream, most), line)
+            block = TextRows(text + read_line(file, stream, most), line)
             if '"' in block.text:
                 block = quotes.standardize(block)
             yield block
@@ -55,7 +55,7 @@ class _Quotes:
         self.end = re.compile(rf"{' *' * len(self.spaces)}(?![^{ends}])")
         self.rest = re.compile(rf"[^{ends}]*")
 
-    def standardize(self, block: Block) -> Block:
+    def standardize(self, block: TextRows) -> TextRows:
         """Read on until no quote is open, and rewrite the cells that are not as in RFC 4180."""
         pieces, done, at = list[str](), 0, 0
         while (at := block.text.find('"', _find_end(self.standard, block.text, at))) >= 0:
@@ -71,7 +71,7 @@ class _Quotes:
                 block, at = self._read_on(block, at), start
         return block._replace(text="".join([*pieces, block.text[done:]]))
 
-    def _read_cell(self, block: Block, at: int) -> tuple[str, int] | None:
+    def _read_cell(self, block: TextRows, at: int) -> tuple[str, int] | None:
         """Return the cell that opens `at` a quote, and its end, or None if it is still open."""
         text, stop = block.text, _find_end(QUOTED, block.text, at)
         is_open = stop == at or text.startswith('"', stop)
@@ -79,8 +79,8 @@ class _Quotes:
             cell = text[at:stop]
             lines, tabs = cell.count("\n"), len(self.header.names) - 1
             # Many writers of TSV never quote, and these lines would be whole rows.
-            is_doubtful = self.header.delimiter == "\t" and not self.header.quotes_text
-            if is_doubtful and cell.count("\t") == lines * tabs > 0:
+            is_ambiguous = self.header.delimiter == "\t" and not self.header.quotes_text
+            if is_ambiguous and cell.count("\t") == lines * tabs > 0:
                 problem = "may open one cell, or stand in one of several rows"
                 raise self._explain(block, at, problem, "quote the header's names if it opens one")
             return cell, end.end()
@@ -95,7 +95,7 @@ class _Quotes:
             return quote(text[at:rest]), rest
         raise self._explain(block, at, f"closes inside a cell, in line {block.find_line(stop)}")
 
-    def _read_on(self, block: Block, at: int) -> Block:
+    def _read_on(self, block: TextRows, at: int) -> TextRows:
         """Add lines up to the next that has a quote which is not doubled."""
         lines, size, line = [block.text], len(block.text) - at, ""
         while '"' not in line.replace('""', ""):
@@ -108,7 +108,9 @@ class _Quotes:
             size += len(line)
         return block._replace(text="".join(lines))
 
-    def _explain(self, block: Block, at: int, problem: str, remedy: str = _REQUOTE) -> FormatError:
+    def _explain(
+        self, block: TextRows, at: int, problem: str, remedy: str = _REQUOTE
+    ) -> FormatError:
         shown = block.text[at : at + 40].encode("latin-1").decode(errors="replace")
         return FormatError(
             f"{self.file}: the quote in line {block.find_line(at)}, at {shown!r}, {problem}; "

@@ -70,10 +70,10 @@ def import_text(
     memory: int,
 ) -> TextTable:
     """Copy columns into the folder `to`, with buffers that take up to `memory` bytes."""
-    return _Import(files, wanted, reading, memory).run(to)
+    return _TextImport(files, wanted, reading, memory).run(to)
 
 
-class _Import:
+class _TextImport:
     def __init__(
         self,
         files: Sequence[OpenedFile],

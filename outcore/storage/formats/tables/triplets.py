@@ -24,7 +24,7 @@ class TripletVectors(Entries):
         self.dtype = widen(values.dtype) if values else np.dtype("float64")
         self.location = rows.location if all(each.location for each in self.vectors) else None
         self.searched = tuple(place for each in self.vectors for place in each.searched)
-        self.doubt = next((each.doubt for each in self.vectors if each.doubt), None)
+        self.untracked = next((each.untracked for each in self.vectors if each.untracked), None)
         self.libraries = tuple({name for each in self.vectors for name in each.libraries})
         self.overhead = sum(each.overhead for each in self.vectors)
 

@@ -164,7 +164,7 @@ class ModelTiles(FlatTiles):
         data = place.read_bytes() if place.exists() else b""
         tally = np.frombuffer(data[:TALLY], np.uint8)
         if data[TALLY:] != shards.checksum(tally):
-            raise IntegrityError(f"{place} is damaged; run the job again to mend it")
+            raise IntegrityError(f"{place} is damaged; run the job again to repair it")
         return tally.view(np.float64)
 
     def check(self, coord: Coord) -> None:

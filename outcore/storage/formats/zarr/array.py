@@ -62,8 +62,8 @@ class ZarrArray(ChunkedArray):
         return xxhash.xxh3_128_hexdigest(f"{self._digest}{self.files.versions(self.key)}".encode())
 
     @cached_property
-    def doubt(self) -> str | None:  # type: ignore[override]
-        return self.files.find_doubt(self.key)
+    def untracked(self) -> str | None:  # type: ignore[override]
+        return self.files.find_untracked(self.key)
 
     def read_attributes(self) -> dict[str, Any]:
         """Read the attributes, with the `_FillValue` that xarray would find."""

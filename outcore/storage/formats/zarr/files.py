@@ -46,7 +46,7 @@ class FolderFiles:
         """The number of files below `key`, or a huge number if the server cannot list them."""
         return len(self._list_files(key)) or 2**63
 
-    def find_doubt(self, key: str) -> str | None:
+    def find_untracked(self, key: str) -> str | None:
         """Why `versions` may miss a change, if it may."""
         if self.location.is_local:
             return None
@@ -113,8 +113,8 @@ class ZippedFiles:
         prefix = child_key(self.root, child_key(key, ""))
         return sum(name.startswith(prefix) for name in self.archive.members)
 
-    def find_doubt(self, key: str) -> str | None:
-        return self.archive.file.doubt
+    def find_untracked(self, key: str) -> str | None:
+        return self.archive.file.untracked
 
     def check_unchanged(self) -> None:
         self.archive.file.check()

@@ -9,11 +9,12 @@ import numpy as np
 
 from outcore.base.errors import InvalidArgumentError
 from outcore.base.regions import whole
+from outcore.base.traversal import ancestors
 from outcore.graph.array.elementwise import Elementwise, cast
 from outcore.graph.array.views import Broadcast, Transpose, UnitAxes, dense
 from outcore.graph.core.leaves import Full, constant
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Leaf, Node, ancestors, node
+from outcore.graph.core.node import Leaf, Node, node
 from outcore.graph.custom.ops import Pairwise
 from outcore.graph.linalg.matrices import DiagonalMatrix
 from outcore.kernels.dense.kd_order import order_by_kd_tree

@@ -17,11 +17,6 @@ from outcore.graph.core import cost
 from outcore.storage.tiles.dense import DenseStore
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 @pytest.mark.parametrize("kind", ["C", "F", "big_endian", "memmap", "bin", "zarr2", "zarr3"])
 def test_constants_are_read_as_stored_and_left_alone(kind, rng, tmp_path, client):
     array, path = random(rng, (41, 30)), tmp_path / "a.npy"

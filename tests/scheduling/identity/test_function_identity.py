@@ -1,4 +1,4 @@
-"""Whatever a user's function can reach changes its job's identity, or puts it in doubt."""
+"""Whatever a user's function can reach changes its job's identity, or counts as untracked."""
 
 import importlib
 import json
@@ -12,7 +12,7 @@ import scipy.sparse as sp
 import scipy.sparse.linalg
 import scipy.special
 from faults import output_of
-from users_functions import DOUBTED, EVERYDAY, FOLLOWED, identify_function, identity_of
+from users_functions import EVERYDAY, FOLLOWED, UNTRACKED, identify_function, identity_of
 
 import outcore as oc
 from outcore.base import installed
@@ -32,21 +32,21 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", FOLLOWED)
 def test_a_value_that_a_function_can_reach_changes_its_identity(kind):
     before, again, after = (identify_function(FOLLOWED[kind], k) for k in (2, 2, 3))
-    assert not before.doubt
+    assert not before.untracked
     assert before.functions != after.functions
     assert before == again or "file" in kind  # Writing a file again changes its time.
 
 
-@pytest.mark.parametrize("kind", DOUBTED)
-def test_what_has_no_fingerprint_is_named_in_a_doubt(kind):
-    code, what = DOUBTED[kind]
-    assert f" uses {what}, which cannot be fingerprinted" in identify_function(code).doubt
+@pytest.mark.parametrize("kind", UNTRACKED)
+def test_what_has_no_fingerprint_is_named(kind):
+    code, what = UNTRACKED[kind]
+    assert f" uses {what}, which cannot be fingerprinted" in identify_function(code).untracked
 
 
 @pytest.mark.parametrize("kind", EVERYDAY)
-def test_an_everyday_function_has_no_doubt(kind):
+def test_an_everyday_function_is_tracked(kind):
     identity = identify_function(EVERYDAY[kind])
-    assert not identity.doubt
+    assert not identity.untracked
     assert identity == identify_function(EVERYDAY[kind])
 
 
@@ -54,12 +54,13 @@ def test_an_everyday_function_has_no_doubt(kind):
 def test_identities_are_the_same_in_another_process(tmp_path):
     code = f"""
 import json, sys; sys.dont_write_bytecode = True
+sys.path.append({str(Path(__file__).parent)!r})
 from users_functions import *
 from outcore.base import installed
 installed._FOLDERS += ({str(tmp_path / "package")!r},)
 codes = [v for k, v in (FOLLOWED | EVERYDAY).items() if "file" not in k]
 found = [identify_function(each).record for each in codes]
-print(json.dumps(found + [identify_function(each).doubt for each, _ in DOUBTED.values()]))
+print(json.dumps(found + [identify_function(each).untracked for each, _ in UNTRACKED.values()]))
 """
     first, second = (json.loads(output_of(code, env={"PYTHONHASHSEED": seed})) for seed in "12")
     assert first == second
@@ -70,17 +71,17 @@ def test_a_ufunc_counts_by_its_library_or_by_its_code():
     pairs = [(np.exp2, scipy.special.exp2), (scipy.special.erf, scipy.special.erfc)]
     for one, other in pairs:
         assert identity_of(one(x)) != identity_of(other(x))
-        assert not identity_of(other(x)).doubt
+        assert not identity_of(other(x)).untracked
     assert not identity_of(scipy.special.erf(x)).functions
     parallel = numba.vectorize(["f8(f8)"], target="parallel")(lambda v: v)
-    assert identity_of(parallel(x)).doubt
+    assert identity_of(parallel(x)).untracked
 
 
-def test_the_doubt_of_an_input_is_passed_on(monkeypatch):
+def test_an_untracked_input_is_passed_on(monkeypatch):
     x = oc.asarray(np.arange(3.0))
-    monkeypatch.setattr(x._node.data, "doubt", "the server gives no time")
-    assert identity_of(x + 1).doubt == "the server gives no time"
-    assert identity_of(oc.map_blocks(lambda v: x.compute(), [1.0] * 3, dtype=float)).doubt
+    monkeypatch.setattr(x._node.data, "untracked", "the server gives no time")
+    assert identity_of(x + 1).untracked == "the server gives no time"
+    assert identity_of(oc.map_blocks(lambda v: x.compute(), [1.0] * 3, dtype=float)).untracked
 
 
 @pytest.mark.parametrize("upgraded", ["gadget", "widget"])

@@ -21,11 +21,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 SIGNATURE = "?sv=2024-01-01&sig=c2VjcmV0/"
 
 
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def backdate_files():
     for path in Path().rglob("*"):
         os.utime(path, (0, 0))

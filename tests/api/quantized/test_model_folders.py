@@ -177,6 +177,6 @@ def test_no_bare_file_is_left_where_it_would_be_loaded_as_floats(output, weights
 
 
 def test_the_manual_lists_the_types_of_model():
-    manual = (Path(__file__).parents[2] / "docs" / "weights.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[3] / "docs" / "weights.md").read_text(encoding="utf-8")
     table = manual.partition("| Models | `model_type` |")[2].partition("\n\n")[0]
     assert re.findall("`(.+?)`", table) == list(MODEL_TYPES)

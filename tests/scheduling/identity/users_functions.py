@@ -90,7 +90,7 @@ FOLLOWED = {
 
 GENERATOR = "a random generator"
 READER = "class C:\n def read(self, x): return np.load('a')\n"
-DOUBTED = {
+UNTRACKED = {
     "SuperLU": ("g = sp.linalg.splu(sp.eye_array(2).tocsc()).solve" + CALL, "a SuperLU object"),
     "generator": ("g = (k for k in [1])" + CALL, "a generator object"),
     "thread's storage": ("g = threading.local()" + CALL, "a _local object"),

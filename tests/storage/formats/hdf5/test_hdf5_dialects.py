@@ -14,11 +14,6 @@ from helpers import dense
 COUNTS = np.int32([[1, 2, 0], [3, 0, 4]])
 
 
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def read(*arguments):
     return dense(oc.open(*arguments).compute(max_tile=2))
 

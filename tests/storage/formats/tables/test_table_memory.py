@@ -24,11 +24,6 @@ print(eval(sys.argv[1]), read("VmHWM") - before)
 """
 
 
-@pytest.fixture(autouse=True)
-def _in_a_folder_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def evaluate_within(mebibytes, expression):
     command = [sys.executable, "-c", SCRIPT, expression, str(mebibytes)]
     value, growth = map(int, subprocess.check_output(command).split())

@@ -12,11 +12,6 @@ from helpers import random
 GROUPINGS = [(0, None), (1, None), (-1, None), (0, 2), (1, 4), (2, 3), (2, 100)]
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def values_of(q, **options):
     return oc.dequantize(q).compute(**options)
 

@@ -13,11 +13,6 @@ from fsspec.implementations.memory import MemoryFileSystem
 import outcore as oc
 
 
-@pytest.fixture(autouse=True)
-def _in_a_folder_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def write(name, content):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     if isinstance(content, str):

@@ -33,11 +33,6 @@ COLUMNS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def _in_a_folder_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def save_labels(given, rows=3):
     oc.save(np.zeros(rows), "out.parquet", coords={"k": given}, overwrite=True)
     return pq.read_table("out.parquet")["k"].combine_chunks()

@@ -9,7 +9,8 @@ import pytest
 
 import outcore as oc
 from cases import CASES
-from outcore.graph.core.node import Leaf, Node, Stage, ancestors
+from outcore.base.traversal import ancestors
+from outcore.graph.core.node import Leaf, Node, Stage
 from outcore.scheduling.identity.identify import identify
 from outcore.storage.source import Data
 
@@ -82,7 +83,7 @@ def test_no_field_of_any_op_class_is_left_out():
 def test_each_field_of_each_node_changes_the_identity(samples):
     for sample in samples:
         before = identify([sample], ())
-        assert not before.doubt
+        assert not before.untracked
         for field in filter(is_recorded, dataclasses.fields(sample)):
             for other in vary(getattr(sample, field.name)):
                 after = identify([change(sample, field.name, other)], ())

@@ -17,11 +17,6 @@ from outcore.storage.formats.tables import text as importing
 NAN = np.nan
 
 
-@pytest.fixture(autouse=True)
-def _in_a_folder_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def write(text, name="a.csv"):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_bytes(text.encode())

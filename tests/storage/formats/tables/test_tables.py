@@ -20,11 +20,6 @@ from outcore.scheduling.running import threads
 CLEAN = "ticker,growth\nNA,1.5\n007,2\nNA,\n7,4\n"
 
 
-@pytest.fixture(autouse=True)
-def _in_a_folder_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.fixture
 def frame():
     rng, rows = np.random.default_rng(0), 3000
