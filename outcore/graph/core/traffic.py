@@ -89,7 +89,8 @@ def _plan_read(stage: Stage, read: Pieces | FieldRead | Bound) -> Read:
         times *= count_fetched(target, used) / total if total else volume(used) / volume(region)
     if box and not target.sparse and math.prod(map(count_pieces, used, box)) > 1:
         if (key := (target, extent(used), box)) not in stage.refetches:
-            stage.refetches[key] = count_refetches(target, used, box)
+            # Measured at the origin, it does not depend on which tile was costed first.
+            stage.refetches[key] = count_refetches(target, whole(extent(used)), box)
         times *= stage.refetches[key]
     return Read(target, region, times)
 
