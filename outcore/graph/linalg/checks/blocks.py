@@ -55,8 +55,8 @@ def enforce(op: str, form: Form, found: Findings, size: int) -> None:
         )
     if form == "hermitian or lower" and found.mismatch and found.above:
         raise TriangleError(
-            f"{op}: the matrix is not symmetric: {place}. If the lower triangle is meant, pass "
-            "oc.tril(a), and if the upper one is, oc.triu(a) with lower=False. If rows were "
+            f"{op}: the matrix is not symmetric: {place}. If the lower triangle is meant, "
+            "pass oc.tril(a), and if the upper one is, oc.triu(a) with lower=False. If rows were "
             "replaced for boundary conditions, clear their columns too"
         )
     if form == "triangular" and found.above and found.below:
