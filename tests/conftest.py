@@ -3,17 +3,20 @@ import os
 import runpy
 import shutil
 import sys
+from types import SimpleNamespace
 
 import dask
 import numpy as np
 import pytest
 from distributed import Client
 
+import outcore as oc
 from helpers import DATA, ROOT, figures, local_cluster
 from outcore.scheduling import analyses
-from outcore.scheduling.running import task as tasks
-from outcore.scheduling.running import threads
+from outcore.scheduling.running import task, threads
 from strict_runs import check_reads
+
+collect_ignore = ["api/quantized/transformers_side.py"]  # It needs PyTorch.
 
 
 def pytest_collection_finish():
@@ -96,8 +99,23 @@ def on_task(monkeypatch):
 
     def install(wrapper):
         def make_tiles(stage, coords, *rest):
-            return wrapper(lambda: tasks.make_tiles(stage, coords, *rest), stage, coords)
+            return wrapper(lambda: task.make_tiles(stage, coords, *rest), stage, coords)
 
         monkeypatch.setattr(threads, "make_tiles", make_tiles)
 
     return install
+
+
+@pytest.fixture
+def tasks(on_task):
+    """Counts the tasks that are `made`, and stops a job once that reaches the `limit`."""
+    state = SimpleNamespace(made=0, limit=None)
+
+    def count(run, stage, coords):
+        if state.made == state.limit:
+            raise oc.JobStoppedError("stopped")
+        state.made += 1
+        return run()
+
+    on_task(count)
+    return state

@@ -16,7 +16,7 @@ def picture(view):
 
 def test_a_stored_factor_shows_its_facts_and_its_zero_tiles(tmp_path):
     factor = oc.save(oc.cholesky(np.eye(64)), tmp_path / "<b>.zarr", max_tile=16)
-    assert repr(factor) == f"<Tensor (64, 64) float64, 32 KiB, from {tmp_path}/<b>.zarr>"
+    assert repr(factor) == "<Tensor (64, 64) float64, 32 KiB, from <b>.zarr>"
     html = factor._repr_html_()
     assert "&lt;b&gt;.zarr" in html
     assert "4 × 4, each up to 16 × 16; 37% are zero" in html
