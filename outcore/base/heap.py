@@ -13,7 +13,6 @@ from outcore.base.process import SharedSetting, process_memory
 from outcore.base.units import MiB
 
 MOST_KEPT_BYTES = 64 * MiB
-_LEAN_KEPT_BYTES = 8 * MiB
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -33,11 +32,13 @@ def _keep_at_most(size: int) -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, size // 2)
 
 
-_kept_bytes = SharedSetting(lambda: MOST_KEPT_BYTES, _keep_at_most, _LEAN_KEPT_BYTES)
+_LEAN, _LEANEST = (
+    SharedSetting(lambda: MOST_KEPT_BYTES, _keep_at_most, size) for size in (8 * MiB, MiB // 2)
+)
 _least_size = 0  # This is the process's smallest size since the last trim.
 
 
-def lean_heap(slack: int) -> SharedSetting[int]:
+def lean_heap(budget: int, slack: int) -> SharedSetting[int]:
     """Return a context in which freed memory goes back to the system at once.
 
     What the allocator already holds goes back first, if that may be more than `slack` bytes.
@@ -48,4 +49,4 @@ def lean_heap(slack: int) -> SharedSetting[int]:
         if size - _least_size > slack:
             libc.malloc_trim(ctypes.c_size_t(0))
             _least_size = process_memory()
-    return _kept_bytes
+    return _LEAN if budget >= MOST_KEPT_BYTES else _LEANEST

@@ -43,7 +43,8 @@ class ThreadExecutor(Executor):
         # Each slot has two threads, and what the allocator keeps for them must fit the budget.
         kept = 2 * min(memory.room, self.budget.threads * MOST_KEPT_BYTES)
         slack = plan.memory - plan.peak_memory
-        heap = partial(lean_heap, slack // 2) if kept > max(slack, 16 * MiB) else nullcontext
+        is_tight = kept > max(slack, 2 * MiB)
+        heap = partial(lean_heap, plan.memory, slack // 2) if is_tight else nullcontext
         work = [s.seconds - cost.TASK_SECONDS for s in schedule.steps if s.kind == "tiles"]
         uses_threads = len(work) > 1 and sum(work) >= _THREADS_FROM_SECONDS
 

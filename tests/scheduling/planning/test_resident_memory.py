@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from distributed import Client
 
 import outcore as oc
@@ -39,6 +40,22 @@ def growth_while_saving(name, inputs, folder, memory):
     before = resident("VmRSS")
     oc.save(case.op(*inputs), folder / "out", memory=memory, progress=False)
     return resident("VmHWM") - before
+
+
+def growth_while_importing(folder):
+    oc.save(oc.open(folder / "small.npz"), folder / "warm", max_tile=2, progress=False)
+    reset_peak()
+    before = resident("VmRSS")
+    oc.save(oc.open(folder / "a.npz"), folder / "out", memory="16MiB", threads=2, progress=False)
+    return resident("VmHWM") - before
+
+
+def test_what_the_allocator_keeps_for_each_thread_fits_a_small_budget(tmp_path):
+    matrix = sp.random_array((400_000, 20_000), density=5e-4, format="csr", rng=0)
+    sp.save_npz(tmp_path / "a.npz", matrix, compressed=False)
+    sp.save_npz(tmp_path / "small.npz", matrix[:5, :5])
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        assert fresh.submit(growth_while_importing, tmp_path).result() <= 16 * 2**20
 
 
 @pytest.fixture(scope="module")
