@@ -1,6 +1,7 @@
 """Runs on threads that expose a missing edge: every read is checked, and tasks are shuffled."""
 
 import copy
+import pickle
 import random
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -8,6 +9,7 @@ from unittest.mock import patch
 from outcore.graph.core import cost
 from outcore.scheduling.planning.schedule import Schedule
 from outcore.scheduling.running import threads
+from outcore.scheduling.running.programs import pickle_stage
 
 
 class Dependencies:
@@ -62,6 +64,9 @@ class CheckedPlaces:
     def __init__(self, dependencies, places, position):
         self._dependencies, self._places, self._position = dependencies, places, position
 
+    def __iter__(self):
+        return iter(self._places)
+
     def __getitem__(self, stage):
         def check(region):
             self._dependencies.check(self._position, stage, region)
@@ -109,7 +114,24 @@ def cheapen_tasks(factor):
 
 
 @contextmanager
+def send_stages():
+    """Give each task its stage as a worker gets it, with only the layouts of the other stages."""
+    make_tiles, sent = threads.make_tiles, {}
+
+    def make_sent_tiles(stage, coords, places, *rest):
+        planned = list(places)
+        if stage not in sent:
+            sent[stage] = pickle.loads(pickle_stage((stage, planned), stage, planned))
+        received, stand_ins = sent[stage]
+        own = {new: places[old] for new, old in zip(stand_ins, planned, strict=True)}
+        return make_tiles(received, coords, own, *rest)
+
+    with patch.object(threads, "make_tiles", make_sent_tiles):
+        yield
+
+
+@contextmanager
 def run_strictly(seed):
-    """Shuffle the tasks, and for every other seed plan as for larger data."""
-    with shuffle_tasks(seed), cheapen_tasks(200 if seed % 2 else 1):
+    """Shuffle the tasks, send their stages, and for every other seed plan as for larger data."""
+    with shuffle_tasks(seed), send_stages(), cheapen_tasks(200 if seed % 2 else 1):
         yield

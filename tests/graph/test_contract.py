@@ -19,7 +19,7 @@ from outcore.api.running.calls import save_in, saving
 from outcore.kernels.jit import compile as compiling
 from outcore.scheduling.planning import overlap
 from outcore.scheduling.running import threads
-from strict_runs import shuffle_tasks
+from strict_runs import send_stages, shuffle_tasks
 
 CASES = cases.CASES | cases.FACTOR_CASES | cases.ANALYSIS_CASES | cases.UNSORTED_CASES
 pytestmark = pytest.mark.parametrize("name", CASES)
@@ -42,7 +42,8 @@ def test_matches_the_reference_at_random_tilings(name, rng):
     for seed, max_tile in enumerate((None, *rng.integers(4, 24, 2).tolist())):
         arrays = case.inputs(rng, int(rng.integers(20, 42)))
         untouched = [array.copy() for array in arrays]
-        with shuffle_tasks(seed), split_every_tile() if max_tile else nullcontext():
+        splitting = split_every_tile() if max_tile else nullcontext()
+        with shuffle_tasks(seed), send_stages(), splitting:
             result = case.op(*map(oc.asarray, arrays)).compute(max_tile=max_tile)
         assert_right(case, arrays, result)
         for array, copy in zip(arrays, untouched, strict=True):

@@ -40,6 +40,7 @@ class BucketTiles(ReductionFold):
 
     def __post_init__(self) -> None:
         self.name, self.operand = self.records.op, self.records.operand
+        self._pieces = self.records.pieces  # A worker knows only the layout of `records`.
         self.set_layout(Layout(self.records.buckets, self.dtype))
         self._piece = min(_PIECE_ELEMENTS, self.records.tile_bytes // self.dtype.itemsize)
 
@@ -56,14 +57,14 @@ class BucketTiles(ReductionFold):
 
     def span_reads(self, region: Region, span: range) -> Reads:
         size, bucket = max(1, self.records.block_bytes((span,))), self._find_pieces(region)[1]
-        fetched = size / self.records.pieces + len(span) * count_slab_bytes(self.records) / 2
+        fetched = size / self._pieces + len(span) * count_slab_bytes(self.records) / 2
         # Each record's edges say where its piece of the bucket is.
         edges = (FieldRead(self.records, at, {"edges": range(bucket, bucket + 2)}) for at in span)
         yield Bound(self.records, (span,), min(1, fetched / size), listed=edges)
         yield from [Read(self.sizes, region[:1])] if self.sizes else []
 
     def span_work(self, region: Region, span: range) -> Work:
-        useful = max(1, self.records.block_bytes((span,))) / self.records.pieces
+        useful = max(1, self.records.block_bytes((span,))) / self._pieces
         return Work(useful / self.dtype.itemsize, cost.SIMPLE)
 
     def working_bytes(self) -> int:

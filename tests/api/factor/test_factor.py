@@ -10,7 +10,7 @@ import scipy.sparse as sp
 import outcore as oc
 from helpers import dense, positive_definite, random
 from sparse_matrices import PATTERNS, arrow, fill_pattern, grid_laplacian, shuffle
-from strict_runs import shuffle_tasks
+from strict_runs import send_stages, shuffle_tasks
 
 pytestmark = pytest.mark.filterwarnings("error::outcore.OutcoreWarning")
 
@@ -50,7 +50,7 @@ def check(factor, a, **options):
 @pytest.mark.parametrize("name", PATTERNS)
 def test_every_shape_of_tree(name, max_tile):
     a = fill_pattern(PATTERNS[name]())
-    with shuffle_tasks(0):
+    with shuffle_tasks(0), send_stages():
         check(oc.cho_factor(a), a.toarray(), max_tile=max_tile)
 
 
@@ -75,7 +75,7 @@ def test_an_order_that_is_asked_for_is_kept(name, ordering):
     order = np.random.default_rng(3).permutation(order) if ordering == "given" else order
     factor = oc.cho_factor(a, order if ordering == "given" else ordering)
     assert factor.permutation.compute().tolist() == order.tolist()
-    with shuffle_tasks(1):
+    with shuffle_tasks(1), send_stages():
         check(factor, a.toarray(), max_tile=12)
 
 

@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 import outcore as oc
 from helpers import positive_definite, random
 from outcore.graph.linalg.cholesky.low_rank import records, updates
-from strict_runs import shuffle_tasks
+from strict_runs import send_stages, shuffle_tasks
 
 pytestmark = pytest.mark.filterwarnings("error::outcore.OutcoreWarning")
 
@@ -55,7 +55,7 @@ def assert_tiles_within(stored, a, tolerance):
 
 def check(factor, a, tolerance, **options):
     """Every method must agree with the matrix that the factor stands for."""
-    with shuffle_tasks(0):
+    with shuffle_tasks(0), send_stages():
         stored = factor.persist(**options)
         near = assert_tiles_within(stored, a, tolerance)
         b, identity = random(np.random.default_rng(0), (len(a), 3), a.dtype), np.eye(len(a))
