@@ -2,6 +2,7 @@
 
 import pytest
 
+import outcore as oc
 from differential import (
     FIRST_ANALYSIS_SEED,
     FIRST_FACTOR_SEED,
@@ -32,6 +33,12 @@ def test_a_random_composition_matches_numpy(seed, tmp_path):
 @pytest.mark.parametrize("seed", range(FIRST_WEIGHTS_SEED, FIRST_WEIGHTS_SEED + 10))
 def test_a_random_composition_with_weights_matches_numpy(seed, tmp_path):
     with run_strictly(seed):
+        check_case(seed, tmp_path)
+
+
+def test_the_budget_that_is_advised_for_a_long_index_is_enough(tmp_path):
+    oc.segment_sum([1.0], [0]).compute()  # Otherwise the advice would be for Numba.
+    with run_strictly(seed := FIRST_WEIGHTS_SEED + 833):
         check_case(seed, tmp_path)
 
 

@@ -220,7 +220,10 @@ class _Fitter:
         if isinstance(error, _NoRoomForNumbaError):
             return _refuse_numba(what, self.reserved + error.task_bytes, budget)
         if isinstance(error, DriverTooSmallError):
-            return refusal(what, self.reserved + error.task_bytes, self.compiled, budget)
+            # Lowering stopped there, so what the tasks need is unknown, and the advice is ample.
+            data = self.reserved + error.task_bytes
+            advice = budget.needed(data + _AMPLE_BYTES, self.compiled)
+            return refusal(what, data, self.compiled, budget, advice)
         if self.last:
             check_size(self.last.stages)
             if self.last.count_beside(budget) - self.last.reserved > error.task_bytes:
