@@ -120,9 +120,9 @@ def send_stages():
 
     def make_sent_tiles(stage, coords, places, *rest):
         planned = list(places)
-        if stage not in sent:
-            sent[stage] = pickle.loads(pickle_stage((stage, planned), stage, planned))
-        received, stand_ins = sent[stage]
+        if (key := (stage, *planned)) not in sent:  # A probe may share a stage with the main run.
+            sent[key] = pickle.loads(pickle_stage((stage, planned), stage, planned))
+        received, stand_ins = sent[key]
         own = {new: places[old] for new, old in zip(stand_ins, planned, strict=True)}
         return make_tiles(received, coords, own, *rest)
 
