@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -166,6 +167,8 @@ def _describe_worker(
         importlib.import_module(name)
     _leave_interrupts_to(driver)
     buffers.release()
+    if arrow := sys.modules.get("pyarrow"):  # Its allocator keeps tens of MiB from earlier runs.
+        arrow.default_memory_pool().release_unused()
     limit, threads = find_worker_limit(dask_worker), dask_worker.state.nthreads
     is_driver = _name_process(os.getpid()) == driver
     worker = Worker(limit, process_memory(), threads, count_unloaded_numba(), is_driver)
