@@ -13,6 +13,7 @@ from outcore.graph.core.node import Node
 from outcore.graph.custom.ops import MapBlocks, Pairwise
 
 _ITERATION = REFLECTION | {"values", "items", "_asdict"}
+_CONTAINERS = dict, list, tuple
 
 
 def find_captured(target: Node) -> list[Node]:
@@ -25,9 +26,15 @@ def find_captured(target: Node) -> list[Node]:
 
 
 def find_captured_arrays(target: Node) -> list[np.ndarray]:
-    """Do as `find_captured` does, for NumPy arrays of numbers."""
-    arrays = (each for each in _list_reached(target) if type(each) is np.ndarray)
-    return [array for array in arrays if array.dtype.kind in "biufc"]
+    """Do as `find_captured` does, for NumPy arrays of numbers, and for floats as one more array.
+
+    Single integers are left out, since a function may count its own calls.
+    """
+    reached = _list_reached(target)
+    arrays = [x for x in reached if type(x) is np.ndarray and x.dtype.kind in "biufc"]
+    holders = (x.values() if type(x) is dict else x for x in reached if type(x) in _CONTAINERS)
+    floats = [x for items in holders for x in items if isinstance(x, float | complex | np.inexact)]
+    return [*arrays, np.array(floats, complex)] if floats else arrays
 
 
 def _list_reached(target: Node) -> list[Any]:

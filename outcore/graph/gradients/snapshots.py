@@ -71,8 +71,8 @@ def _check_unchanged(target: Node, before: Any) -> None:
     if _fingerprint(target) != before:
         what = f"an array of shape {target.shape}"
         if isinstance(target, Pairwise):
-            what = "an array that the function given to pairwise uses"
+            what = "a number or an array that the function given to pairwise uses"
         raise InputChangedError(
             f"grad: {what} has changed since persist or save read it, and the gradient needs "
-            "both values; compute the gradient before you change the array"
+            "both values; compute the gradient before you change it"
         )

@@ -228,8 +228,9 @@ def test_an_array_that_changed_after_persist_is_refused():
             gradient.compute()
 
 
-def test_an_array_that_a_function_uses_must_not_change_either():
-    scale, x = np.array(2.0), oc.asarray([1.0, 2.0])
+@pytest.mark.parametrize("kind", [np.array, float])
+def test_a_value_that_a_function_uses_must_not_change_either(kind):
+    scale, x = kind(2.0), oc.asarray([1.0, 2.0])
     k = oc.pairwise(lambda a, b: scale * a[:, None] * b, x).persist()
     (gradient,) = oc.grad(k.sum(), [x])
     assert gradient.compute().tolist() == [12, 12]
