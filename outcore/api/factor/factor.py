@@ -226,6 +226,14 @@ class Factor:
         """
         return self._apply("sample", z, solves=bool(precision), adjoints=(bool(precision),))
 
+    def whiten(self, b: TensorLike) -> Tensor:
+        """`w` with `wᴴ w = bᴴ A⁻¹ b`, at half the cost of `solve`. It undoes `sample`.
+
+        >>> oc.cho_factor(4 * np.eye(2)).whiten([4.0, 8.0]).compute()
+        array([2., 4.])
+        """
+        return self._apply("whiten", b, solves=True, adjoints=(False,))
+
     def error(self) -> Tensor:
         """An estimate of ‖A - L Lᴴ‖₂ / ‖A‖₂, from a few products with `A` in double precision.
 

@@ -30,6 +30,7 @@ def check(factor, a, **options):
     )
     stored = factor.persist(**options)
     draws, precise = oc.compute(stored.sample(identity), stored.sample(identity, precision=True))
+    white = stored.whiten(b).compute(**options)
     inverse, lower = np.linalg.inv(wide), dense(lower)
     assert (lower.dtype, x.dtype, draws.dtype) == (a.dtype,) * 3
     assert (logdet.dtype, variances.dtype) == (a.real.dtype,) * 2
@@ -41,6 +42,8 @@ def check(factor, a, **options):
         (variances, inverse.diagonal().real),
         (draws @ draws.conj().T, wide),
         (precise @ precise.conj().T, inverse),
+        (white.conj().T @ white, b.conj().T @ inverse @ b),
+        (draws @ white, b),
     ]:
         assert found.shape == expected.shape
         assert abs(found - expected).max() <= 100 * np.finfo(a.dtype).eps * abs(expected).max()

@@ -59,13 +59,14 @@ def check(factor, a, tolerance, **options):
         stored = factor.persist(**options)
         near = assert_tiles_within(stored, a, tolerance)
         b, identity = random(np.random.default_rng(0), (len(a), 3), a.dtype), np.eye(len(a))
-        x, column, logdet, variances, draws, precise = oc.compute(
+        x, column, logdet, variances, draws, precise, white = oc.compute(
             stored.solve(b),
             stored.solve(b[:, 0]),
             stored.logdet(),
             stored.inverse_diagonal(),
             stored.sample(identity),
             stored.sample(identity, precision=True),
+            stored.whiten(b),
             client=options.get("client"),
         )
     assert (x.dtype, logdet.dtype, variances.dtype) == (a.dtype, a.real.dtype, a.real.dtype)
@@ -77,6 +78,8 @@ def check(factor, a, tolerance, **options):
         (variances, inverse.diagonal().real),
         (draws @ draws.conj().T, near),
         (precise @ precise.conj().T, inverse),
+        (white.conj().T @ white, b.conj().T @ inverse @ b),
+        (draws @ white, b),
     ]:
         assert found.shape == expected.shape
         assert abs(found - expected).max() <= 1e4 * np.finfo(a.dtype).eps * abs(expected).max()
