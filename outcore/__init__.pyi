@@ -16,6 +16,7 @@ from .api.ops.linalg import (
     tril,
     triu,
 )
+from .api.ops.ranking import topk
 from .api.ops.segments import (
     segment_cummax,
     segment_cummin,
@@ -125,6 +126,7 @@ __all__ = [
     "sparse_matmul",
     "submit",
     "svd",
+    "topk",
     "trace",
     "tril",
     "triu",

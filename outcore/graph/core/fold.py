@@ -45,6 +45,7 @@ class Fold(Stage):
 
     step: int  # The inner dimension is cut only at multiples of this.
     planes = 1
+    is_line_whole = False  # If it is true, a state cannot be cut along its last axis.
     state_dtype: np.dtype
 
     def enclose(self, region: Region) -> range:
@@ -157,7 +158,9 @@ class Combine(Stage):
         self.name, self.inputs = fold.name, (*fold.inputs, self.partials)
         self.exhaustive, self.estimated = fold.exhaustive, fold.estimated
         self.compiled = fold.compiled
-        self._piece = band(self.layout.grid.tile, math.prod(self.layout.grid.tile) // 8 + 2**12)
+        tile = self.layout.grid.tile
+        line = (*(1 for _ in tile[:-1]), *tile[-1:]) if fold.is_line_whole else None
+        self._piece = band(tile, math.prod(tile) // 8 + 2**12, line)
 
     def reads(self, coord: Coord) -> Reads:
         if coord not in self.positions:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -33,9 +34,12 @@ from outcore.graph.core.reads import Pieces, Reads
 from outcore.graph.reductions.bundle import Bundle
 from outcore.kernels.reductions.declared import Reduction, is_sum
 from outcore.kernels.reductions.entries import Reducer, absorb_zeros, locate_entries
+from outcore.kernels.reductions.ranking import Ranking
 from outcore.kernels.reductions.state import WideSum
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
+
+Arithmetic = Reducer | Bundle | Ranking
 
 _PIECE_ELEMENTS = 2**20
 # A reduction that visits its data several times takes it in batches that stay in the cache.
@@ -50,7 +54,7 @@ class ReductionFold(Fold):
     """A fold whose states are those of a reduction."""
 
     operand: Node
-    arithmetic: Reducer | Bundle
+    arithmetic: Arithmetic
 
     def set_layout(self, layout: Layout) -> None:
         super().set_layout(layout)
@@ -71,7 +75,7 @@ class ReduceTiles(ReductionFold):
     """Reads a `piece` of the operand at a time, and reduces it a `batch` at a time."""
 
     operand: Node
-    arithmetic: Reducer | Bundle
+    arithmetic: Arithmetic
     axes: tuple[int, ...]
     dtype: np.dtype
     tile: Shape
@@ -81,14 +85,15 @@ class ReduceTiles(ReductionFold):
     def __post_init__(self) -> None:
         x, arithmetic, self.name = self.operand, self.arithmetic, self.arithmetic.name
         bundle = arithmetic if isinstance(arithmetic, Bundle) else None
-        self._words = (bundle.words,) if bundle else ()
+        self._words = _list_words(arithmetic)
+        self.is_line_whole = bool(self._words)
         shape = (*collapse(x.shape, self.axes), *self._words)
         self.set_layout(Layout(Grid.regular(shape, (*self.tile, *self._words)), self.dtype))
         self._inner = max(self.axes, key=lambda axis: x.shape[axis] / max(1, self.piece[axis]))
         self.step = max(1, self.piece[self._inner])
         reductions, steps = (bundle.reductions, bundle.steps) if bundle else ((arithmetic,), [])
         self._slowness = cost.SIMPLE * len(reductions) + sum(each.cost for each in steps)
-        self.compiled = any(each.name.startswith("prod") for each in reductions)
+        self.compiled = any(each.name.startswith(("prod", "topk")) for each in reductions)
         self.compiled |= any(each.compiled for each in steps)
 
     def _find_inputs(self, region: Region, span: range) -> Region:
@@ -104,7 +109,7 @@ class ReduceTiles(ReductionFold):
 
     def _split(
         self, state: np.ndarray, data: np.ndarray
-    ) -> Iterable[tuple[Reducer, np.ndarray, np.ndarray]]:
+    ) -> Iterable[tuple[Any, np.ndarray, np.ndarray]]:
         if isinstance(self.arithmetic, Bundle):
             return self.arithmetic.split(state, data)
         return [(self.arithmetic, state, data)]
@@ -223,7 +228,12 @@ def collapse(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
-def _is_simple(arithmetic: Reducer | Bundle) -> bool:
+def _list_words(arithmetic: Arithmetic) -> Shape:
+    """Return the size of the axis that the result has besides those of the operand, if any."""
+    return (arithmetic.words,) if isinstance(arithmetic, Bundle | Ranking) else ()
+
+
+def _is_simple(arithmetic: Arithmetic) -> bool:
     """Whether the reduction visits its data only once."""
     return isinstance(arithmetic, Reduction)
 
@@ -236,7 +246,7 @@ def _lengthen_rows(data: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(data.swapaxes(longest, -1)).swapaxes(longest, -1)
 
 
-def _count_temporary_bytes(arithmetic: Reducer | Bundle, x: Node) -> int:
+def _count_temporary_bytes(arithmetic: Arithmetic, x: Node) -> int:
     """Bound the bytes that reducing allocates for each element of `x`."""
     steps = arithmetic.steps if isinstance(arithmetic, Bundle) else []
     widened = 32 if any(each.dtype.kind == "c" for each in (x, *steps)) else 16
@@ -249,7 +259,7 @@ def _count_temporary_bytes(arithmetic: Reducer | Bundle, x: Node) -> int:
 def lower_reduction(
     planner: Planner,
     x: Node,
-    arithmetic: Reducer | Bundle,
+    arithmetic: Arithmetic,
     axes: tuple[int, ...],
     dtype: np.dtype,
     skips_zeros: bool = True,
@@ -270,7 +280,7 @@ def lower_reduction(
 
 
 def _size_sparse(
-    planner: Planner, x: Node, arithmetic: Reducer | Bundle, axes: tuple[int, ...]
+    planner: Planner, x: Node, arithmetic: Arithmetic, axes: tuple[int, ...]
 ) -> Iterator[tuple[Shape, Shape, Shape]]:
     assert x.pattern is not None
     average = tuple(n // max(1, c) for n, c in zip(x.shape, x.pattern.grid.counts, strict=True))
@@ -280,15 +290,16 @@ def _size_sparse(
 
 
 def _size_dense(
-    planner: Planner, x: Node, arithmetic: Reducer | Bundle, axes: tuple[int, ...]
+    planner: Planner, x: Node, arithmetic: Arithmetic, axes: tuple[int, ...]
 ) -> Iterator[tuple[Shape, Shape, Shape]]:
     """Yield ever smaller shapes for a tile, a piece and a batch."""
     depth, most = (1, _PIECE_ELEMENTS) if _is_simple(arithmetic) else (_DEPTH, _CACHED_ELEMENTS)
     most = min(most, max(2**10, planner.memory // 8 // _count_temporary_bytes(arithmetic, x)))
     planes, state_dtype = arithmetic.state_type(x.dtype)
     # Merging a batch takes three copies of its state, which must not crowd out the tile's own.
-    words = arithmetic.words if isinstance(arithmetic, Bundle) else 1
-    most_results = max(2**10, planner.memory // 8 // (3 * planes * words * state_dtype.itemsize))
+    words = math.prod(_list_words(arithmetic))
+    most_results = max(2**10, planner.memory // 8 // (3 * planes * state_dtype.itemsize)) // words
+    depth = max(depth, words)  # Otherwise a state could be far larger than its piece.
     shape = collapse(x.shape, axes)
     pieces = _shape_pieces(x, axes, depth, planner.takes_slow_pieces)
     for piece, _ in itertools.groupby(tuple(map(planner.cap, each)) for each in pieces):
@@ -296,7 +307,7 @@ def _size_dense(
         if x.size > 64 * planner.slots * math.prod(piece):
             # A task should read many pieces, also when few of them make one output element.
             repeats = 16 * math.prod(piece) * math.prod(shape) // (math.prod(tile) * x.size)
-            elements = max(1, min(repeats * math.prod(tile), 2**18))
+            elements = max(1, min(repeats * math.prod(tile), 2**18, 2**21 // words))
             tile = tuple(map(planner.cap, band(shape, elements, tile)))
         batch = band(piece, most, _deepen(piece, (1,) * x.ndim, axes, depth))
         kept = band(collapse(batch, axes), most_results)
@@ -313,6 +324,9 @@ def _shape_pieces(x: Node, axes: tuple[int, ...], depth: int, is_slow: bool) -> 
         elements //= 2
     for halvings in range(1, size.bit_length() if is_slow else 5):
         yield band(grain, max(2**10, size >> halvings))
+    # The states of long lines may not fit even for one grain, so narrow strips come last.
+    for halvings in range(1, across.bit_length() if depth > 2 * _DEPTH else 0):
+        yield _deepen(x.shape, band(collapse(grain, axes), across >> halvings), axes, depth)
 
 
 def _deepen(shape: Shape, grain: Shape, axes: tuple[int, ...], depth: int) -> Shape:

@@ -13,6 +13,11 @@ from outcore.base.dtypes import widen
 from outcore.base.errors import InvalidArgumentError
 
 
+def choose_state_dtype(dtype: np.dtype) -> np.dtype:
+    """Return a dtype that holds both real values of `dtype` and positions exactly."""
+    return np.dtype({"b": "int64", "i": "int64", "u": "uint64"}.get(dtype.kind, "float64"))
+
+
 @dataclass(frozen=True)
 class Position:
     """A reduction whose state has three planes: the best value, its position, and the count."""
@@ -24,7 +29,7 @@ class Position:
 
     def state_type(self, dtype: np.dtype) -> tuple[int, np.dtype]:
         """Return the number of planes and the dtype of the state for data of `dtype`."""
-        return 3, np.dtype({"b": "int64", "i": "int64", "u": "uint64"}.get(dtype.kind, "float64"))
+        return 3, choose_state_dtype(dtype)
 
     def start(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         """Return the state of no data."""
