@@ -269,6 +269,11 @@ CASES = {
         lambda x: np.linalg.cholesky(kernel(x, x) + np.eye(len(x))),
     ),
     "map_blocks": Case(matrices(tall), lambda a: oc.map_blocks(np.sort, a, whole_axes=1), np.sort),
+    "map_blocks_shape": Case(
+        matrices(tall),
+        lambda a: oc.map_blocks(lambda b: np.median(b, 1), a, whole_axes=1, shape=len(a)),
+        lambda a: np.median(a, 1),
+    ),
     "segment_prod": Case(segmented(), oc.segment_prod, by_segment(np.multiply, 1)),
     "segment_prod_1d": Case(segmented(1), oc.segment_prod, by_segment(np.multiply, 1)),
     "segment_sum": Case(segmented(), oc.segment_sum, by_segment(np.add, 0)),

@@ -468,6 +468,16 @@ def users_function(case, x):
             (x,),
             lambda a: kernel(a.real, a.real),
         )
+    if len(x.expected) % 2 and x.expected.size:
+        shape = min(3, len(x.expected)), x.expected.shape[1]
+        return Step(
+            "map_blocks_shape",
+            lambda a: oc.map_blocks(
+                lambda b: np.sort(b, 0)[:3], dense(a).real, whole_axes=0, shape=shape
+            ),
+            (x,),
+            lambda a: np.sort(a.real, 0)[:3],
+        )
     return Step(
         "map_blocks",
         lambda a: oc.map_blocks(np.sort, dense(a).real, whole_axes=1),

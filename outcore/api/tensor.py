@@ -182,13 +182,14 @@ class Tensor(Expression, ArrayMethods, DaskCollection):
         *,
         dtype: Any = None,
         whole_axes: int | Sequence[int] = (),
+        shape: int | Sequence[int] | None = None,
     ) -> Tensor:
         """`oc.map_blocks` of this tensor.
 
         >>> oc.asarray([2, 1]).map_blocks(np.sort, whole_axes=0).compute()
         array([1, 2])
         """
-        return Tensor(make_map_blocks(function, [self], dtype, whole_axes))
+        return Tensor(make_map_blocks(function, [self], dtype, whole_axes, shape))
 
     def plot(self, ax: Any = None, *, size: int = 400, **options: Unpack[RunOptions]) -> Any:
         """Draw a matrix of any size as a heat map or, if sparse, its pattern. Returns the axes.

@@ -6,8 +6,10 @@ A function that raises on made-up values is not judged, as it may take only real
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -18,9 +20,9 @@ from outcore.base.dtypes import as_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import Shape
 from outcore.base.sparse_arrays import from_user, is_sparse
-from outcore.graph.array.views import broadcast_shape, normal_axes
+from outcore.graph.array.views import broadcast_shape, normal_axes, unit_axes
 from outcore.graph.core.node import Node
-from outcore.graph.custom.ops import MapBlocks, make_up_arguments, protect
+from outcore.graph.custom.ops import MapAlongAxes, MapBlocks, make_up_arguments, protect
 
 Function = Callable[..., Any]
 
@@ -30,23 +32,62 @@ _CUTS = slice(1, None), slice(None, -1)
 
 
 def make_map_blocks(
-    function: Function, tensors: Sequence[TensorLike], dtype: Any, whole_axes: int | Sequence[int]
+    function: Function,
+    tensors: Sequence[TensorLike],
+    dtype: Any,
+    whole_axes: int | Sequence[int],
+    shape: int | Sequence[int] | None,
 ) -> Node:
     """Return the node for `oc.map_blocks`. A trial finds its dtype, and whether it is sparse."""
     if not tensors:
         raise InvalidArgumentError("map_blocks: expected at least one tensor after the function")
     operands = tuple(as_nodes("map_blocks", *tensors))
-    shape = broadcast_shape("map_blocks", *(each.shape for each in operands))
-    axes, sparse = normal_axes("map_blocks", whole_axes, len(shape)), False
+    given = broadcast_shape("map_blocks", *(each.shape for each in operands))
+    axes, sparse = tuple(sorted(normal_axes("map_blocks", whole_axes, len(given)))), False
+    wanted = given if shape is None else _parse_shape(shape)
+    sizes = _match_axes(given, axes, wanted)
     if dtype is None or operands[0].sparse:
         sample = try_on(
-            "map_blocks", function, [_make_ones(each, axes, len(shape)) for each in operands]
+            "map_blocks", function, [_make_ones(each, axes, len(given)) for each in operands]
         )
         sparse = from_user(sample, "map_blocks") is not None
         dtype = dtype or (sample if sparse else np.asarray(sample)).dtype
-        _check_blockwise(function, operands, axes)
-    kinds = tuple(each.sparse for each in operands)
-    return MapBlocks(function, operands, as_dtype(dtype, "map_blocks"), axes, sparse, kinds)
+        _check_blockwise(function, operands, axes, sizes)
+    dtype, kinds = as_dtype(dtype, "map_blocks"), tuple(each.sparse for each in operands)
+    if wanted == given:
+        return MapBlocks(function, operands, dtype, axes, sparse, kinds)
+    return unit_axes(MapAlongAxes(function, operands, dtype, axes, False, kinds, sizes), wanted)
+
+
+def _parse_shape(shape: Any) -> Shape:
+    with suppress(TypeError):
+        sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+        if min(sizes, default=0) >= 0:
+            return sizes
+    raise InvalidArgumentError(f"map_blocks: shape is {shape!r}; give sizes from 0 up")
+
+
+def _match_axes(given: Shape, whole_axes: Shape, wanted: Shape) -> tuple[int | None, ...]:
+    """Return the size that `wanted` has for each whole axis, or None if it drops the axis."""
+    free = [axis for axis in range(len(given)) if axis not in whole_axes]
+    found = {}  # Readings that put the other axes in the same places come to the same.
+    for kept in (
+        combinations(whole_axes, len(wanted) - len(free)) if len(wanted) >= len(free) else ()
+    ):
+        sizes = dict(zip(order := sorted((*free, *kept)), wanted, strict=True))
+        if all(sizes[axis] == given[axis] for axis in free):
+            found[tuple(map(order.index, free))] = tuple(map(sizes.get, whole_axes))
+    if not found:
+        raise InvalidArgumentError(
+            f"map_blocks: shape {wanted} does not follow from {given} by changing or dropping the "
+            f"whole axes {whole_axes}; name each axis that the function changes in whole_axes="
+        )
+    if len(found) > 1:
+        raise InvalidArgumentError(
+            f"map_blocks: shape {wanted} does not tell which of the whole axes {whole_axes} of "
+            f"{given} are dropped; have the function keep those with size 1"
+        )
+    return found.popitem()[1]
 
 
 def _make_ones(x: Node, whole_axes: Sequence[int], ndim: int) -> Any:
@@ -93,25 +134,31 @@ def check_pairwise(function: Function, operands: Sequence[Node]) -> None:
 
 
 def _check_blockwise(
-    function: Function, operands: Sequence[Node], whole_axes: Sequence[int]
+    function: Function, operands: Sequence[Node], whole_axes: Shape, sizes: Sequence[int | None]
 ) -> None:
     """Raise if a value depends on where a block is cut along an axis that is not whole."""
     rng, ndim = np.random.default_rng(0), max(x.ndim for x in operands)
     blocks = [_draw(rng, _shape_sample(x, whole_axes, ndim, 3), x.dtype) for x in operands]
 
     def cut(block: np.ndarray, part: slice) -> np.ndarray:
-        sizes = enumerate(block.shape, ndim - block.ndim)
-        key: list[Any] = [slice(None) if a in whole_axes or n < 2 else part for a, n in sizes]
+        axes = enumerate(block.shape, ndim - block.ndim)
+        key: list[Any] = [slice(None) if a in whole_axes or n < 2 else part for a, n in axes]
         return block[*key, ...]
 
     def call(arrays: Sequence[np.ndarray]) -> np.ndarray:
         pairs = zip(arrays, operands, strict=True)
-        return _call(function, [sp.csr_array(array) if x.sparse else array for array, x in pairs])
+        found = _call(function, [sp.csr_array(array) if x.sparse else array for array, x in pairs])
+        return np.expand_dims(
+            found, [a for a, n in zip(whole_axes, sizes, strict=True) if n is None]
+        )
 
     is_local = True
     with suppress(Exception), np.errstate(all="ignore"):
         result = call(blocks)
-        is_misshapen = result.shape != np.broadcast_shapes(*(block.shape for block in blocks))
+        due = np.broadcast_shapes(*(block.shape for block in blocks))
+        is_misshapen = (
+            np.delete(result.shape, whole_axes).tolist() != np.delete(due, whole_axes).tolist()
+        )
         is_local = is_misshapen or all(
             _agree(cut(result, part), call([cut(block, part) for block in blocks]), blocks)
             for part in _CUTS

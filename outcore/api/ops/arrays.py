@@ -114,19 +114,25 @@ def map_blocks(
     *tensors: TensorLike,
     dtype: Any = None,
     whole_axes: int | Sequence[int] = (),
+    shape: int | Sequence[int] | None = None,
 ) -> Tensor:
-    """Apply `function` to matching blocks of `tensors`. It returns a block of the same shape.
+    """Apply `function` to matching blocks of `tensors`. It returns the result's block.
 
     outcore chooses the blocks, so the result must not depend on where they are cut; those axes
     along which it does go in `whole_axes`. Blocks are read-only, and pydata/sparse arrays if the
     tensor is sparse. In that case, or without `dtype`, `function` is tried on made-up blocks, and
     refused if their cuts change its values.
 
+    `shape` is the result's, and by default that of `tensors`. It may differ from theirs in the
+    whole axes, or drop them, and the result is then dense.
+
     >>> oc.map_blocks(np.sort, [[2, 1], [4, 3]], whole_axes=1).compute()
     array([[1, 2],
            [3, 4]])
+    >>> oc.map_blocks(lambda b: np.median(b, 1), [[2, 1], [4, 3]], whole_axes=1, shape=2).compute()
+    array([1.5, 3.5])
     """
-    return Tensor(make_map_blocks(function, tensors, dtype, whole_axes))
+    return Tensor(make_map_blocks(function, tensors, dtype, whole_axes, shape))
 
 
 def grad(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,15 +12,17 @@ import scipy.sparse as sp
 from outcore.base import buffers
 from outcore.base.dtypes import INEXACT, SUPPORTED
 from outcore.base.errors import InvalidArgumentError
-from outcore.base.regions import Region, Shape, boxes, extent, index, volume, whole
+from outcore.base.regions import Grid, Region, Shape, band, boxes, extent, index, volume, whole
 from outcore.base.sparse_arrays import from_user, to_pydata
 from outcore.graph.array.views import Needs, broadcast_shape, unbroadcast
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.materialize import materialize
+from outcore.graph.core.materialize import Materialize, materialize
 from outcore.graph.core.node import Fused, Node, check_field, node
 from outcore.graph.custom.pairwise_gradient import differentiate_pairwise
 from outcore.storage.source import Block
+from outcore.storage.tiles.layout import Layout
+from outcore.storage.tiles.sparse import csr_bytes
 
 # A user's function is assumed to allocate this many blocks of its result's size.
 _TEMPORARIES = 6
@@ -39,7 +42,7 @@ def _check_dense(op: str, block: Any, shape: Shape, dtype: np.dtype) -> np.ndarr
         advice = (
             "return a row for each of the first points and a column for each of the second"
             if op == "pairwise"
-            else "keep the block's shape, and reduce or select outside the function"
+            else "keep the block's shape, or give shape= and name what changes in whole_axes="
         )
         raise InvalidArgumentError(
             f"{op}: the function returned shape {block.shape}, where {shape} was due; {advice}"
@@ -219,3 +222,69 @@ class MapBlocks(Fused):
     def lower(self, planner: Planner) -> Node:
         # Storing the result runs the function once for each element, however often it is read.
         return materialize(planner, self)
+
+
+@node
+class MapAlongAxes(MapBlocks):
+    """A user's function that gives the whole axes new `sizes`, and a dense result.
+
+    A size of None stands for an axis that the function drops, and that this node keeps with size 1.
+    """
+
+    sizes: tuple[int | None, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._given = self.shape
+        self.shape = self._put_on_whole_axes(
+            self.shape, [1 if n is None else n for n in self.sizes]
+        )
+
+    def _put_on_whole_axes(self, items: Sequence[Any], others: Sequence[Any]) -> tuple[Any, ...]:
+        placed = dict(zip(self.whole_axes, others, strict=True))
+        return tuple(placed.get(axis, item) for axis, item in enumerate(items))
+
+    def find_returned_shape(self, shape: Shape) -> Shape:
+        """Return the shape that the function must return for blocks that broadcast to `shape`."""
+        return tuple(n for n in self._put_on_whole_axes(shape, self.sizes) if n is not None)
+
+    def needs(self, region: Region) -> Needs:
+        given = self._put_on_whole_axes(region, [range(self._given[a]) for a in self.whole_axes])
+        return [(each, unbroadcast(given, each.shape)) for each in self.operands]
+
+    def working_bytes(self, region: Region) -> int:
+        given = (_bound_block_bytes(*need) for need in self.needs(region))
+        return _TEMPORARIES * max(self.block_bytes(self._widen(region)), *given)
+
+    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
+        block, made = self.function(*map(protect, blocks)), self._widen(region)
+        block = _check_dense(self.name, block, self.find_returned_shape(extent(made)), self.dtype)
+        return block.reshape(extent(made))[index(region, made)]
+
+    def lower(self, planner: Planner) -> Node:
+        # The result may be far smaller than the operands, so the largest of them sizes the tiles.
+        x = max(self.operands, key=lambda each: each.size)
+        size = max(each.block_bytes(whole(each.shape)) for each in (self, *self.operands))
+        lines = self._put_on_whole_axes(self.shape, [1] * len(self.sizes))
+        most = max(1, planner.streaming_elements(size, 1) * math.prod(lines) // max(1, size))
+        bands = (
+            band(lines, most >> halvings, grain)
+            for grain in ((1,) * (self.ndim - x.ndim) + x.grain, None)
+            for halvings in range(most.bit_length())
+        )
+        tiles = (map(planner.cap, map(max, each, self.grain)) for each in dict.fromkeys(bands))
+        layouts = (Layout(Grid.regular(self.shape, tuple(tile)), self.dtype) for tile in tiles)
+        return planner.first_fitting(Materialize(self, layout) for layout in layouts)
+
+
+def _bound_block_bytes(x: Node, region: Region) -> int:
+    """Return the most bytes of any block of `x` that is as large as `region`."""
+    if not x.sparse or x.pattern is None or not volume(region):
+        return x.block_bytes(region)
+    entries = volume(region)
+    for axis, span in enumerate(region):
+        edges = x.pattern.grid.edges(axis)
+        before = np.append(0, x.pattern.counts.sum(1 - axis).cumsum())
+        reached = np.minimum(edges.searchsorted(edges[1:] - 1 + len(span)), len(edges) - 1)
+        entries = min(entries, int((before[reached] - before[:-1]).max()))
+    return csr_bytes(extent(region), entries, x.dtype)

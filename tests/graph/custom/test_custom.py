@@ -109,7 +109,9 @@ def test_a_function_of_whole_axes_must_name_them(function, axes):
 
 
 def test_a_wrong_shape_is_not_blamed_on_the_dtype():
-    with pytest.raises(oc.OutcoreError, match=r"returned shape \(3,\).*outside the function$"):
+    with pytest.raises(
+        oc.OutcoreError, match=r"returned shape \(3,\).*give shape= .* in whole_axes=$"
+    ):
         oc.map_blocks(lambda b: b.sum(0), POINTS, dtype=float).compute()
     with pytest.raises(oc.OutcoreError, match=r"pass dtype='float64'$"):
         oc.map_blocks(np.sqrt, [4], dtype=int).compute()
