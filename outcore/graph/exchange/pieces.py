@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,13 @@ def choose_splitters(sample: np.ndarray, buckets: int) -> np.ndarray:
     if not len(sample):
         return np.zeros((buckets, sample.shape[1]), sample.dtype)
     return sample[np.lexsort(sample.T[::-1])[np.arange(buckets) * len(sample) // buckets]]
+
+
+def number_buckets(order: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Return each item's bucket, if bucket `i` has the items `order[edges[i] : edges[i + 1]]`."""
+    ids = np.empty(len(order), np.min_scalar_type(len(edges) - 1))
+    ids[order] = np.arange(len(edges) - 1, dtype=ids.dtype).repeat(np.diff(edges))
+    return ids
 
 
 def locate_piece(
@@ -41,6 +48,19 @@ class Exchange:
         self.counts = by_chunk.tocsc()
         self._starts = starts[np.argsort(by_chunk.indices, kind="stable")]
         self.sizes: np.ndarray = self.counts.sum(axis=0)  # These are the buckets' items.
+
+    @classmethod
+    def of(cls, counts: Iterable[tuple[np.ndarray, np.ndarray]], buckets: int) -> Exchange:
+        """Join, for each chunk, the ascending buckets that it has items for, and their counts."""
+        used, sizes = zip(*counts, strict=True)
+        offsets, shape = np.cumsum([0, *map(len, used)]), (len(used), buckets)
+        return cls(sp.csr_array((np.concatenate(sizes), np.concatenate(used), offsets), shape))
+
+    @classmethod
+    def count(cls, ids: np.ndarray, edges: np.ndarray, buckets: int) -> Exchange:
+        """Count the items, whose buckets are `ids`, in the chunks between `edges`."""
+        counts = map(np.bincount, np.split(ids, edges[1:-1]))
+        return cls.of(((np.flatnonzero(each), each[each > 0]) for each in counts), buckets)
 
     def reverse(self) -> Exchange:
         """Return the way back: each bucket has written a record, and each chunk collects."""

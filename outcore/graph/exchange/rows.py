@@ -1,16 +1,19 @@
 """The stages that partition the rows of a dense tensor, and that put them back in order.
 
 Wide rows are cut into strips of columns. Each strip is exchanged alone, by the same counts.
+If the rows are slices along a later `axis`, a record has that axis first.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import field
 from typing import Any
 
 import numpy as np
 
-from outcore.base.regions import Coord, Grid, Region, volume, whole
+from outcore.base.regions import Coord, Grid, Region, Shape, volume, whole
 from outcore.graph.core.footprint import count_slab_bytes, footprint, joint_footprint
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
@@ -22,11 +25,24 @@ from outcore.storage.tiles.layout import Layout
 
 # Ordering a chunk by bucket takes this many bytes for each of its rows.
 ROW_BYTES = 24
+_PIECE_ELEMENTS = 2**20
 
 
-def find_strip(grid: Grid, coord: Coord) -> int:
+def _move_to_front(items: Sequence[Any], axis: int) -> tuple[Any, ...]:
+    return (items[axis], *items[:axis], *items[axis + 1 :])
+
+
+def find_strip(grid: Grid, coord: Coord, axis: int = 0) -> int:
     """Return the number of the strip that holds a tile."""
-    return int(np.ravel_multi_index((0, *coord[1:]), grid.counts))
+    across = (0, *_move_to_front(coord, axis)[1:])
+    return int(np.ravel_multi_index(across, _move_to_front(grid.counts, axis)))
+
+
+def find_tile(grid: Grid, position: int, axis: int = 0) -> Coord:
+    """Return the tile that a record holds, if there is one for each, strip after strip."""
+    length, *across = _move_to_front(grid.counts, axis)
+    *strip, along = map(int, np.unravel_index(position, (*across, length)))
+    return (*strip[:axis], along, *strip[axis:])
 
 
 def locate_strip(strip: int, records: int) -> range:
@@ -52,9 +68,7 @@ class PartitionedRows(RecordStage):
 
     def locate(self, position: int) -> Region:
         """Return the region of the operand that a record holds."""
-        counts = self.chunks.counts
-        *strip, chunk = map(int, np.unravel_index(position, (*counts[1:], counts[0])))
-        return self.chunks.region((chunk, *strip))
+        return self.chunks.region(find_tile(self.chunks, position))
 
     def reads(self, coord: Coord) -> Reads:
         return Read(self.ids, (region := self.locate(coord[0]))[:1]), Read(self.operand, region)
@@ -72,10 +86,15 @@ class PartitionedRows(RecordStage):
         return {"values": next(reader).take(order, axis=0).reshape(-1)}
 
 
-def count_restoring_bytes(ids: Node, chunks: Grid, dtype: np.dtype) -> int:
+def _count_piece_rows(tile: Shape, axis: int) -> int:
+    return max(1, _PIECE_ELEMENTS * tile[axis] // math.prod(tile))
+
+
+def count_restoring_bytes(ids: Node, tile: Shape, dtype: np.dtype, axis: int = 0) -> int:
     """Return the working bytes of `RestoredRows`, apart from the slabs that it reads."""
-    rows = range(chunks.tile[0])
-    return footprint(ids, (rows,)) + ROW_BYTES * len(rows) + math.prod(chunks.tile) * dtype.itemsize
+    rows = range(tile[axis])
+    piece = len(rows[: _count_piece_rows(tile, axis)]) * math.prod(tile) // len(rows)
+    return footprint(ids, (rows,)) + ROW_BYTES * len(rows) + piece * dtype.itemsize
 
 
 @node
@@ -91,20 +110,22 @@ class RestoredRows(Stage):
     ids: Node
     chunks: Grid
     way_back: Exchange
+    axis: int = field(default=0, kw_only=True)
     name = "reorder"
 
     def __post_init__(self) -> None:
         self.set_layout(Layout(self.chunks, get_fields(self.records).dtypes["result"]))
+        self._most = _count_piece_rows(self.chunks.tile, self.axis)
 
     def reads(self, coord: Coord) -> Reads:
-        region, own = self.chunks.region(coord), self.positions[find_strip(self.chunks, coord)]
-        yield Read(self.ids, region[:1])
-        yield from self.way_back.declare(
-            self.records, coord[0], {"result": volume(region[1:])}, own
-        )
+        rows, *across = _move_to_front(self.chunks.region(coord), self.axis)
+        own = self.positions[find_strip(self.chunks, coord, self.axis)]
+        yield Read(self.ids, (rows,))
+        widths = {"result": volume(tuple(across))}
+        yield from self.way_back.declare(self.records, coord[self.axis], widths, own, self._most)
 
     def working_bytes(self) -> int:
-        restoring = count_restoring_bytes(self.ids, self.chunks, self.dtype)
+        restoring = count_restoring_bytes(self.ids, self.chunks.tile, self.dtype, self.axis)
         return restoring + count_slab_bytes(self.records)
 
     def order_rows(self, ids: np.ndarray, out: np.ndarray) -> np.ndarray:
@@ -112,7 +133,8 @@ class RestoredRows(Stage):
         return np.argsort(ids, kind="stable")
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        order = self.order_rows(next(reader), out)
-        for place, _, _ in self.way_back.list_pieces(coord[0]):
-            out[order[place]] = next(reader)[0].reshape(-1, *out.shape[1:])
+        rows = np.moveaxis(out, self.axis, 0)
+        order = self.order_rows(next(reader), rows)
+        for place, _, _ in self.way_back.list_pieces(coord[self.axis], self._most):
+            rows[order[place]] = next(reader)[0].reshape(-1, *rows.shape[1:])
         return out

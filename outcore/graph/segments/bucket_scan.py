@@ -163,7 +163,7 @@ def scan_in_buckets(planner: Planner, rule: UnsortedScanRule, x: Node, ids: Node
         tile = math.prod(chunks.tile) * rule.dtype.itemsize
         tile += rule.count_state_bytes(math.prod(buckets.tile))
         slabs = min(2 * SLAB_BYTES, tile // 8 + 2**10)
-        restoring = count_restoring_bytes(ids, chunks, rule.dtype) + slabs
+        restoring = count_restoring_bytes(ids, chunks.tile, rule.dtype) + slabs
         working = max(_count_scanning_bytes(rule, records), restoring)
         if (needed := max(records.peak, tile + min(tile, 2**20) + working)) <= planner.memory:
             break

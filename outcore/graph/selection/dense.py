@@ -10,22 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from outcore.base.regions import Coord, Grid, Region, Shape, band, boxes, index, whole
+from outcore.base import buffers
+from outcore.base.regions import Coord, Grid, Region, Shape, band, boxes, index, volume, whole
 from outcore.base.units import KiB, MiB
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import joint_footprint
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Node, Read, Stage, node
+from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound, Reads
-from outcore.graph.selection.shuffle import split_in_tasks
-from outcore.graph.selection.vectors import (
-    SPLITTING_BYTES,
-    is_sorted,
-    replace_at,
-    split_shuffle,
-    supply,
-)
+from outcore.graph.core.records import RecordStage
+from outcore.graph.exchange.pieces import Exchange
+from outcore.graph.exchange.rows import RestoredRows, find_tile
+from outcore.graph.selection.vectors import is_sorted, replace_at, supply
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
@@ -35,8 +32,8 @@ _GAP_BYTES = 64 * KiB
 _SHUFFLED_TILE_BYTES = 64 * MiB
 _LEAST_SLAB_BYTES = 2 * KiB
 _PIECE_ELEMENTS = 2**20
-# The driver splits a shuffle of this many indices itself, whatever the budget.
-_FEW_INDICES = 2**14
+# The driver holds this much for each piece of an exchange, at the most.
+_PIECE_TABLE_BYTES = 64
 
 
 @node
@@ -46,14 +43,14 @@ class PickTiles(Stage):
     operand: Node
     indices: Node
     axis: int
-    layout: Layout
+    grid: Grid
     piece: Shape
     # For each band of tiles, this has the lowest index, the highest, and the share that is read.
     reaches: tuple[tuple[int, int, float], ...] = ()
     name, slowness = "take", cost.SIMPLE
 
     def __post_init__(self) -> None:
-        self.set_layout(self.layout)
+        self.set_layout(Layout(self.grid, self.operand.dtype))
         self._line_bytes = math.prod(self.piece[self.axis + 1 :]) * self.dtype.itemsize
         self._gap = max(self.operand.grain[self.axis], _GAP_BYTES // self._line_bytes)
 
@@ -69,7 +66,7 @@ class PickTiles(Stage):
         """
         grain, size = self.operand.grain[self.axis], self.operand.shape[self.axis]
         reaches, total = [], 0.0
-        for part in np.split(indices, self.layout.grid.edges(self.axis)[1:-1]):
+        for part in np.split(indices, self.grid.edges(self.axis)[1:-1]):
             ordered = np.sort(part)
             cuts = self._cut_spans(ordered)
             lows = ordered[cuts[:-1]] // grain * grain
@@ -79,30 +76,22 @@ class PickTiles(Stage):
             total += fetched + len(lows) * _GAP_BYTES / self._line_bytes
         return replace(self, reaches=tuple(reaches)), total
 
-    def with_even_reaches(self) -> PickTiles:
-        """Return this stage with `reaches` for indices that are spread evenly over the operand."""
-        grid, count = self.layout.grid, self.indices.size
-        length, tiles = grid.tile[self.axis], grid.counts[self.axis]
-        fetched = length + min(length, tiles) * self.operand.grain[self.axis]
-        share = min(1, fetched / count) if length > self._gap else 1
-        return replace(self, reaches=((0, count - 1, share),) * tiles)
-
     def reads(self, coord: Coord) -> Reads:
-        axis, region = self.axis, self.layout.grid.region(coord)
+        axis, region = self.axis, self.grid.region(coord)
         low, high, share = self.reaches[coord[axis]]
         behind = replace_at(region, axis, range(low, high + 1))
         box = replace_at(self.piece, axis, high + 1)
         return Read(self.indices, (region[axis],)), Bound(self.operand, behind, share, box)
 
     def working_bytes(self) -> int:
-        count = self.layout.grid.tile[self.axis]
+        count = self.grid.tile[self.axis]
         reading = joint_footprint(
             (self.operand, whole(self.piece)), (self.indices, (range(count),))
         )
-        return reading + 2 * math.prod(self.piece) * self.dtype.itemsize + 48 * count
+        return reading + 2 * math.prod(self.piece) * self.operand.dtype.itemsize + 48 * count
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
-        axis, region = self.axis, self.layout.grid.region(coord)
+        axis, region = self.axis, self.grid.region(coord)
         order = np.argsort(indices := next(reader))
         ordered = indices[order]
         cuts = self._cut_spans(ordered)
@@ -124,6 +113,34 @@ class PickTiles(Stage):
         return out
 
 
+@node
+class PickedBuckets(PickTiles, RecordStage):
+    """The same tiles as records, whose readers each take one of that many `pieces`."""
+
+    pieces: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        tiles = [find_tile(self.grid, at, self.axis) for at in range(self.tile_count)]
+        self._sizes = [volume(self.grid.region(tile)) for tile in tiles]
+        self.set_fields({"result": self.operand.dtype}, self._sizes)
+        slab = max(_LEAST_SLAB_BYTES, self.tile_bytes // self.pieces // 8)
+        self.set_layout(replace(self.layout, slab=(slab,)))
+
+    def reads(self, coord: Coord) -> Reads:
+        return super().reads(find_tile(self.grid, coord[0], self.axis))
+
+    def work(self, coord: Coord) -> Work:
+        return Work(self._sizes[coord[0]], self.slowness)
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        tile = find_tile(self.grid, coord[0], self.axis)
+        across = list(map(len, self.grid.region(tile)))
+        rows = buffers.empty((across.pop(self.axis), *across), self.operand.dtype)
+        super().compute(tile, reader, np.moveaxis(rows, 0, self.axis))
+        return {"result": rows.reshape(-1)}
+
+
 def pick_dense(planner: Planner, x: Node, indices: np.ndarray, axis: int) -> Node:
     """Return the stage that takes `indices`. No order of them moves the data more than twice."""
     count, is_ordered = len(indices), is_sorted(indices)
@@ -132,30 +149,52 @@ def pick_dense(planner: Planner, x: Node, indices: np.ndarray, axis: int) -> Nod
     if not is_ordered:
         largest = min(_SHUFFLED_TILE_BYTES // x.dtype.itemsize, math.prod(shape) // planner.slots)
         elements = max(elements, largest)
-    supplied = supply(planner, indices)
-    direct, direct_cost = _fit(planner, x, supplied, axis, elements).with_reaches(indices)
-    grid = direct.layout.grid
-    if is_ordered or grid.counts[axis] == 1:
+    direct = _fit(planner, x, supply(planner, indices), axis, elements)
+    direct, direct_cost = direct.with_reaches(indices)
+    length = direct.grid.tile[axis]
+    if is_ordered or length == count:
         return direct
-    # Each reader wants one piece of a tile, and should fetch little besides.
-    line = math.prod(grid.tile) // grid.tile[axis] * x.dtype.itemsize
-    height = max(1, grid.tile[axis] // grid.counts[axis] // 16, _LEAST_SLAB_BYTES // line)
-    layout = replace(direct.layout, slab=replace_at(grid.tile, axis, height))
-    planner.check_room("take", indices.nbytes + 4 * indices.itemsize * grid.tile[axis])
+    planner.check_room("take", indices.nbytes + 4 * indices.itemsize * length)
     ordered = np.sort(indices)
-    bands, bands_cost = replace(direct, layout=layout).with_reaches(ordered)
-    if direct_cost <= bands_cost + 3 * count:
+    if direct_cost <= direct.with_reaches(ordered)[1] + 3 * count:
         return direct
+    # Copies of an index share a bucket, so each has room for a few more.
+    splitters = np.unique(ordered[:: length - length // 16])[1:]
+    del ordered
+    return _exchange_rows(planner, direct, indices, splitters)
 
-    def chain(first: Node, second: Node) -> PickTiles:
-        picked = planner.first_fitting([replace(bands, indices=first)])
-        return _fit(planner, picked, second, axis, math.prod(grid.tile))
 
-    if count > max(_FEW_INDICES, planner.memory // SPLITTING_BYTES):
-        vectors = split_in_tasks(planner, indices, supplied, ordered, grid.tile[axis])
-        return chain(*vectors).with_even_reaches()
-    first, second = split_shuffle(indices, grid.edges(axis)[:-1])
-    return chain(supply(planner, first), supply(planner, second)).with_reaches(second)[0]
+def _exchange_rows(
+    planner: Planner, direct: PickTiles, indices: np.ndarray, splitters: np.ndarray
+) -> Node:
+    """Return the result of `direct`, by picking the rows of each bucket and putting them back.
+
+    The driver has the indices, so it partitions and collects those itself.
+    """
+    axis, chunks, buckets = direct.axis, direct.grid, len(splitters) + 1
+    ids, edges = np.empty(len(indices), np.min_scalar_type(buckets)), chunks.edges(axis)
+    table = _PIECE_TABLE_BYTES * min(len(indices), buckets * chunks.counts[axis])
+    planner.check_room("take", indices.nbytes + ids.nbytes + table + 32 * chunks.tile[axis])
+    for start, stop in pairwise(edges):
+        ids[start:stop] = splitters.searchsorted(indices[start:stop], "right")
+    # This is a stable sort by bucket, a chunk at a time, so that it needs no long permutation.
+    exchange, collected = Exchange.count(ids, edges, buckets), np.empty_like(indices)
+    filled = exchange.sizes.cumsum() - exchange.sizes
+    for start, stop in pairwise(edges):
+        order = np.argsort(own := ids[start:stop], kind="stable")
+        sizes = np.bincount(own, minlength=buckets)
+        filled += sizes
+        places = (filled - sizes.cumsum()).repeat(sizes) + np.arange(stop - start)
+        collected[places] = indices[start:stop][order]
+    parts, _ = exchange.split(chunks.tile[axis])
+    starts = tuple((parts.sizes.cumsum() - parts.sizes).tolist())
+    grid = Grid(chunks.shape, replace_at(chunks.starts, axis, starts))
+    changes = {"indices": supply(planner, collected), "grid": grid, "pieces": len(edges) - 1}
+    picked, _ = PickedBuckets(**direct.arguments() | changes).with_reaches(collected)
+    positions = np.arange(picked.size).reshape(-1, len(starts))
+    rows = RestoredRows(picked, positions, supply(planner, ids), chunks, parts.reverse(), axis=axis)
+    planner.first_fitting([picked])
+    return planner.first_fitting([rows])
 
 
 def _fit(planner: Planner, x: Node, indices: Node, axis: int, elements: int) -> PickTiles:
@@ -170,7 +209,8 @@ def _fit(planner: Planner, x: Node, indices: Node, axis: int, elements: int) -> 
             length -= length % 2 ** max(0, length.bit_length() - 3)
         tile = tuple(map(planner.cap, replace_at(across, axis, min(length, indices.size))))
         piece = band(replace_at(tile, axis, x.shape[axis]), min(size // 2, _PIECE_ELEMENTS), grain)
-        return PickTiles(x, indices, axis, Layout(Grid.regular(shape, tile), x.dtype), piece)
+        return PickTiles(x, indices, axis, Grid.regular(shape, tile), piece)
 
-    sizes = [elements >> halvings for halvings in range(max(1, elements.bit_length() - 10))]
+    halvings = range(max(1, elements.bit_length() - 10))
+    sizes = [size >> each for each in halvings for size in (elements, elements * 3 // 4)]
     return planner.first_fitting(propose(n, grain) for grain in (x.grain, None) for n in sizes)

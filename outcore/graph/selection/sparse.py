@@ -18,8 +18,9 @@ from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound, Reads
+from outcore.graph.exchange.pieces import number_buckets
 from outcore.graph.reductions.op import FLOAT64, Reduce
-from outcore.graph.selection.vectors import SPLITTING_BYTES, is_sorted, split_shuffle, supply
+from outcore.graph.selection.vectors import is_sorted, supply
 from outcore.kernels.reductions.declared import SUM
 from outcore.kernels.selection import take_sparse
 from outcore.storage.source import Block
@@ -87,20 +88,21 @@ def pick_sparse_rows(planner: Planner, x: Node, indices: np.ndarray) -> Node:
         totals = Reduce(elementwise(STORED, x), SUM, (1,), FLOAT64).lower(planner)
         return {"lengths": planner.probe(totals)[indices, 0].astype(index_dtype(x.shape[1] + 1))}
 
-    planner.check_room("take", (SPLITTING_BYTES + 24) * len(indices) + 8 * x.shape[0])
+    planner.check_room("take", 64 * len(indices) + 8 * x.shape[0])
     lengths = planner.analysis("lengths", count)["lengths"]
     starts = _cut_rows(planner, lengths, planner.sparse_entries)
     if is_sorted(indices) or len(starts) <= 2:
         return _pick(planner, x, indices, lengths, starts)
-    # Each tile of the result reads a piece of every band, so the bands are as large as can be.
-    by_index = lengths[np.argsort(indices, kind="stable")]
-    bands = _cut_rows(planner, by_index, max(planner.sparse_entries, planner.memory // 160))
-    first, second = split_shuffle(indices, np.array(bands))
-    moved = np.empty_like(lengths)
-    moved[second] = lengths
-    piece_bytes = int(lengths.sum()) * x.dtype.itemsize // (len(bands) * len(starts))
-    sorted_bands = _pick(planner, x, first, moved, bands, max(KiB, piece_bytes // 16))
-    return _pick(planner, sorted_bands, second, lengths, starts)
+    # Each tile of the result reads a piece of every bucket, so those are as large as can be.
+    # A bucket is a plain tile, whose offsets say where its pieces are.
+    order = np.argsort(indices, kind="stable")
+    firsts = _cut_rows(planner, lengths[order], max(planner.sparse_entries, planner.memory // 160))
+    order = np.argsort(number_buckets(order, np.append(firsts, len(order))), kind="stable")
+    places = np.empty(len(order), np.int32)
+    places[order] = np.arange(len(order), dtype=np.int32)
+    piece_bytes = int(lengths.sum()) * x.dtype.itemsize // (len(firsts) * len(starts))
+    buckets = _pick(planner, x, indices[order], lengths[order], firsts, max(KiB, piece_bytes // 16))
+    return _pick(planner, buckets, places, lengths, starts)
 
 
 def _cut_rows(planner: Planner, lengths: np.ndarray, most: int) -> tuple[int, ...]:

@@ -12,9 +12,7 @@ from outcore.graph.core.leaves import Upload, constant
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node
 
-INDICES_IN_A_SLAB = 2**11
-# `split_shuffle` holds this much for each index.
-SPLITTING_BYTES = 40
+_INDICES_IN_A_SLAB = 2**11
 # The driver goes through a long vector in chunks of this length, to need no second one.
 CHUNK_LENGTH = 2**18
 
@@ -40,22 +38,5 @@ def supply(planner: Planner, indices: np.ndarray) -> Node:
     planner.hold("take", indices)
     lowered = constant(indices).lower(planner)
     if isinstance(lowered, Upload):
-        return Upload(lowered.operand, replace(lowered.layout, slab=(INDICES_IN_A_SLAB,)))
+        return Upload(lowered.operand, replace(lowered.layout, slab=(_INDICES_IN_A_SLAB,)))
     return lowered
-
-
-def split_shuffle(indices: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return `first` and `second`, with `first[second] == indices`, that both read few spans.
-
-    The sorted indices are cut into bands at `starts`, and `first` lists each band in the order of
-    the result. So a band comes from one span of the source, and gives one span to each part of the
-    result.
-    """
-    bands = np.empty(len(indices), np.min_scalar_type(len(starts)))
-    sizes = np.diff(starts, append=len(indices))
-    bands[np.argsort(indices, kind="stable")] = np.repeat(
-        np.arange(len(starts), dtype=bands.dtype), sizes
-    )
-    order, second = np.argsort(bands, kind="stable"), np.empty(len(indices), np.int32)
-    second[order] = np.arange(len(indices), dtype=np.int32)
-    return indices[order], second

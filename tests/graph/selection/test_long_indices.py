@@ -8,7 +8,7 @@ import pytest
 
 import outcore as oc
 from helpers import keep_quick
-from outcore.graph.selection import dense, op, vectors
+from outcore.graph.selection import op, vectors
 
 COUNT = 300_000
 KEYS = {
@@ -43,17 +43,29 @@ def test_indexing_and_saving_stay_within_the_budget(name, values, tmp_path):
         tracemalloc.stop()
     np.testing.assert_array_equal(saved.compute(), np.arange(COUNT)[key])
     plan = oc.plan(values[key], **options)
-    assert ("split_indices" in [stage.name for stage in plan.stages]) == (name != "mask")
+    assert ("reorder" in [stage.name for stage in plan.stages]) == (name != "mask")
     assert plan.driver_memory >= 4 * saved.size
 
 
 @pytest.mark.integration
-def test_workers_split_a_shuffle(values, client, monkeypatch):
-    monkeypatch.setattr(dense, "SPLITTING_BYTES", 2**20)
+def test_workers_exchange_a_shuffle(values, client, monkeypatch):
     monkeypatch.setattr(op, "view_dense", lambda *_: None)
     key = KEYS["ties"](np.random.default_rng(1))
-    assert "split_indices" in repr(oc.plan(values[key], client=client, max_tile=20_000))
+    assert "reorder" in repr(oc.plan(values[key], client=client, max_tile=20_000))
     np.testing.assert_array_equal(values[key].compute(client=client, max_tile=20_000), key)
+
+
+@pytest.mark.parametrize("axis", range(3))
+@pytest.mark.parametrize("heavy", [0, 0.7])
+def test_a_shuffle_along_any_axis_is_exchanged_in_strips(axis, heavy, monkeypatch):
+    monkeypatch.setattr(op, "view_dense", lambda *_: None)
+    rng = np.random.default_rng(axis)
+    array = np.moveaxis(rng.random((700, 45, 2)), 0, axis).copy()
+    key = np.where(rng.random(900) < heavy, 350, rng.integers(0, 700, 900))
+    stored = oc.asarray(array).persist(max_tile=350)
+    tensor, options = np.take(stored, key, axis), {"max_tile": 40, "threads": 2}
+    assert "reorder" in [stage.name for stage in oc.plan(tensor, **options).stages]
+    np.testing.assert_array_equal(tensor.compute(**options), array.take(key, axis))
 
 
 @pytest.mark.parametrize("step", [1, 2, -1, 200_000])

@@ -19,7 +19,7 @@ from outcore.graph.core.node import Node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound
 from outcore.graph.core.records import RecordStage
-from outcore.graph.exchange.pieces import Exchange
+from outcore.graph.exchange.pieces import Exchange, number_buckets
 from outcore.graph.exchange.rows import ROW_BYTES, PartitionedRows, RestoredRows, locate_strip
 
 # With this many columns the arithmetic takes far longer than reading the factor.
@@ -58,13 +58,12 @@ def _plan_batches(
     planner: Planner, groups: Groups, columns: int, batch: int, dtype: np.dtype
 ) -> tuple[Batches, Node]:
     """Return the batches of that width, and the vector of each row's group."""
-    count, row_bytes = len(groups.starts) - 1, 4 * batch * dtype.itemsize + ROW_BYTES
-    owners = np.empty(len(groups.permutation), np.min_scalar_type(count))
-    owners[groups.permutation] = np.repeat(np.arange(count), np.diff(groups.starts))
+    owners = number_buckets(groups.permutation, groups.starts)
+    row_bytes = 4 * batch * dtype.itemsize + ROW_BYTES
     height = min(planner.memory // 2, 2**27) // row_bytes
     grid = Grid.regular((len(owners), columns), (planner.cap(height), batch))
-    counts = [np.bincount(each, minlength=count) for each in np.split(owners, grid.edges(0)[1:-1])]
-    return Batches(grid, Exchange(np.array(counts))), constant(owners).lower(planner)
+    exchange = Exchange.count(owners, grid.edges(0), len(groups.starts) - 1)
+    return Batches(grid, exchange), constant(owners).lower(planner)
 
 
 def chain_sweeps(
