@@ -399,6 +399,15 @@ ANALYSIS_CASES = {
     "sparse_select": same(sparse_and(), lambda x: x[np.ix_(*map(halved, x.shape))]),
     "sparse_shuffle": same(sparse_and(density=0.3), lambda x: x[shuffled(x.shape[0])]),
     "missing": same(with_gaps, lambda a: np.nanstd(a, 0) + np.nanargmax(a, 0)),
+    "topk": Case(matrices(tall), lambda a: oc.topk(a, 5, 0)[1], lambda a: np.argsort(-a, 0)[:5], 0),
+    "sparse_topk": Case(
+        sparse_and(), lambda x: oc.topk(x, 9)[1], lambda x: np.argsort(-x, stable=True)[:, :9], 0
+    ),
+    "grad_topk": Case(
+        matrices(tall),
+        gradient_of(lambda a: oc.topk(a, 3, largest=False)[0] ** 2),
+        lambda a: 2 * a * (a <= np.sort(a)[:, 2:3]),
+    ),
     "qr": Case(regression, lambda x, y: oc.qr(x)[0], orthonormal_factor),
     "lstsq": Case(regression, oc.lstsq, lambda x, y: np.linalg.lstsq(x, y)[0]),
     "gram_product": Case(

@@ -409,6 +409,7 @@ def use_factor(case, x, f, a, kind):
             ("solve", f.solve, partial(np.linalg.solve, a)),
             ("sample", f.sample, partial(np.matmul, root)),
             ("precise", partial(f.sample, precision=True), partial(np.linalg.solve, root.T.conj())),
+            ("whiten", f.whiten, partial(np.linalg.solve, root)),
             ("lower", lambda b: f.lower @ b, partial(np.matmul, lower)),
             ("logdet", lambda b: dense(b) * f.logdet(), lambda b: b * np.linalg.slogdet(a)[1]),
             (
@@ -609,6 +610,23 @@ def locate(case, x):
     return Step(f"{find.__name__}{axis}", op, (x, case.source(x.expected.shape)))
 
 
+def rank(case, x):
+    """As in `locate`, the ranked values are fresh ones."""
+    require(x.expected.ndim)
+    axis, is_largest = int(case.rng.integers(x.expected.ndim)), case.rng.random() < 0.5
+    k = log_uniform(case.rng, 1, x.expected.shape[axis])
+
+    def ours(a, other):
+        return a.sum(axis, keepdims=True) + sum(oc.topk(other.real, k, axis, is_largest))
+
+    def reference(a, other):
+        order = np.argsort(-other.real if is_largest else other.real, axis, stable=True)
+        best = order.take(range(k), axis)
+        return a.sum(axis, keepdims=True) + np.take_along_axis(other.real, best, axis) + best
+
+    return Step(f"topk{k, axis, is_largest}", ours, (x, case.source(x.expected.shape)), reference)
+
+
 def fit(case, x):
     """Fit the columns of `x` by a matrix of good condition, or project them on its Q."""
     require(x.expected.ndim in (1, 2) and len(x.expected) >= 8)
@@ -653,7 +671,7 @@ OPS = (
 )
 WEIGHTS_OPS = (grouped_ranges,) * 6 + (quantized_product,) * 14
 NEWER_OPS = (sparse_factor,) * 5 + (low_rank_factor,) * 5 + (traced_function,) * 2
-ANALYSIS_OPS = (select,) * 10 + (skip_missing, locate, fit, fit, contract) * 2
+ANALYSIS_OPS = (select,) * 10 + (skip_missing, locate, rank, fit, fit, contract) * 2
 TABLE_OPS = (unsorted,) * 12 + (table,) * 4
 
 
