@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from outcore.base import buffers
 from outcore.base.regions import Grid, Region, Shape, band, boxes, extent, index, volume
 from outcore.base.units import MiB
 from outcore.storage.source import Source
@@ -54,7 +55,7 @@ class ChunkedArray(Source):
 
     def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
         if out is None:
-            out = np.empty(extent(region), self.dtype)
+            out = buffers.empty(extent(region), self.dtype)
         # The box is counted in chunks, because one that overhangs the edge is decoded whole.
         touched = tuple(
             span[-1] // size - span.start // size + 1

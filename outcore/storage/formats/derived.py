@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from outcore.base import buffers
 from outcore.base.regions import Region, Shape, band, boxes, extent, index, volume
 from outcore.storage.formats.packing import Coding
 from outcore.storage.source import Source
@@ -81,7 +82,7 @@ class Decoded(Derived):
         if self.coding.changes_nothing:
             return self.stored.read(region, out)
         if out is None:
-            out = np.empty(extent(region), self.dtype)
+            out = buffers.empty(extent(region), self.dtype)
         is_small = volume(region) <= math.prod(self._band)
         for part in [region] if is_small else boxes(region, self._band):
             values = out[index(part, region)]

@@ -27,7 +27,7 @@ from outcore.storage.files.unchanged import OpenedFile, make_change_error
 from outcore.storage.source import Source, check_shape
 
 _REMOTE = Medium(latency=256 * KiB, window=4 * MiB, in_place=False)
-_LOCAL = Medium(latency=16 * KiB, window=512 * KiB, in_place=True)  # This window stays in cache.
+LOCAL = Medium(latency=16 * KiB, window=512 * KiB, in_place=True)  # This window stays in cache.
 _PREFETCHED_FROM = 2**22
 _SHORTEST_PREFETCH = 2 * KiB
 
@@ -80,7 +80,7 @@ class FlatFile(Source):
         first, is_local = self._locate([span[0] for span in region]), self._is_local
         if len(region) > 1 and self.fetched_bytes(region) >= _PREFETCHED_FROM:
             self.prefetch(region)
-        medium = _LOCAL if is_local else _REMOTE
+        medium = LOCAL if is_local else _REMOTE
         medium = medium._replace(window=min(medium.window, self.working_bytes(region)))
         try:
             # A remote file is checked only around the run, since each check is a request.
@@ -141,9 +141,13 @@ def view_flat(
             f"byte {offset} needs {needed}; check the shape, the dtype and that the file is "
             "complete"
         )
+    return FlatFile(file, shape, dtype, offset, find_strides(shape, dtype, fortran))
+
+
+def find_strides(shape: Shape, dtype: np.dtype, fortran: bool) -> Shape:
+    """Return the strides of a contiguous array."""
     faster = [shape[:axis] if fortran else shape[axis + 1 :] for axis in range(len(shape))]
-    strides = tuple(math.prod(sizes) * dtype.itemsize for sizes in faster)
-    return FlatFile(file, shape, dtype, offset, strides)
+    return tuple(math.prod(sizes) * dtype.itemsize for sizes in faster)
 
 
 def open_memmap(array: np.ndarray) -> FlatFile | None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from outcore.base import buffers
 from outcore.base.dtypes import BFLOAT16, as_dtype
 from outcore.base.errors import (
     FormatError,
@@ -19,14 +20,16 @@ from outcore.base.errors import (
     OutcoreError,
     UnsupportedError,
 )
+from outcore.base.regions import Region, extent
 from outcore.base.units import MiB
 from outcore.storage.files.location import JOB_SUFFIX
 from outcore.storage.files.unchanged import make_change_error
 from outcore.storage.formats.chunked import ChunkedArray
 from outcore.storage.formats.groups import Hierarchy, Item, child_key, label_of
 from outcore.storage.formats.packing import decode_fill_value
-from outcore.storage.formats.zarr.files import ZarrFiles
+from outcore.storage.formats.zarr.files import FolderFiles, ZarrFiles
 from outcore.storage.formats.zarr.nodes import ZarrNode, parse_node
+from outcore.storage.formats.zarr.plain_chunks import PlainChunks
 from outcore.storage.source import Data, check_shape
 from outcore.storage.tiles.metadata import find_record, parse_document
 
@@ -45,6 +48,9 @@ class ZarrArray(ChunkedArray):
             shard, record = array.shards or self.chunk, find_record(array.attrs)
             if 0 in (*shard, *array.chunks) and 0 not in self.shape:
                 raise ValueError("its chunks are empty")
+            is_local_folder = isinstance(files, FolderFiles) and files.location.is_local
+            folder = files.location / key if key else files.location
+            self._plain = PlainChunks.describe(folder, array) if is_local_folder else None
         self.dtype, self._per_file = as_dtype(array.dtype, self.label), math.prod(shard)
         check_shape(self.shape, self.dtype, self.label)
         # A shard's index has 16 bytes for each of its chunks, and is decoded into a copy.
@@ -55,7 +61,15 @@ class ZarrArray(ChunkedArray):
                 "bytes are not the matrix's elements; unzip it, or open the original"
             )
         if record and record.get("dtype") == "bfloat16" and self.dtype == "u2":
-            self.dtype = as_dtype(BFLOAT16, self.label)
+            self.dtype, self._plain = as_dtype(BFLOAT16, self.label), None
+
+    def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
+        if self._plain is None:
+            return super().read(region, out)
+        out = buffers.empty(extent(region), self.dtype) if out is None else out
+        with self._decoding():
+            self._plain.read(region, out)
+        return out
 
     def fingerprint(self) -> str:
         self._check_unchanged()
@@ -94,9 +108,12 @@ class ZarrArray(ChunkedArray):
 
     @contextmanager
     def _open_checked(self) -> Iterator[Any]:
-        self._check_unchanged()
-        with self._translate_errors(IntegrityError, "has a chunk that cannot be decoded"):
+        with self._decoding():
             yield self._open()
+
+    def _decoding(self) -> AbstractContextManager[None]:
+        self._check_unchanged()
+        return self._translate_errors(IntegrityError, "has a chunk that cannot be decoded")
 
     def _decode(self, stored: np.ndarray) -> np.ndarray:
         if self.dtype == BFLOAT16:
