@@ -65,7 +65,8 @@ def rebuild(op: Node, swap: Callable[[Node], Node]) -> Node:
             return replace(result, operands=operands, sparse_result=result.sparse)
         case Elementwise() if op.sparse and not result.sparse and result.dtype.kind in "fc":
             kinds = [each.sparse for each in op.inputs]
-            if not all(kinds):  # Scaling must still leave the matrix's zeros alone.
+            # Scaling must still leave the matrix's zeros alone.
+            if not all(kinds) and op.name in ("multiply", "divide"):
                 function = Function(op.name, scaled, temporary_bytes=1, uses_out=True)
                 options = ("divide", op.name == "divide"), ("matrix", kinds.index(True))
                 return Elementwise(function, result.operands, op.dtype, options)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
 from outcore.base.dtypes import BFLOAT16
 from outcore.base.errors import SingularMatrixError
@@ -52,27 +51,6 @@ def scaled(*operands: np.ndarray, divide: bool, matrix: int, out: np.ndarray | N
     result = (np.divide if divide else np.multiply)(operands[0], operands[1], out=out)
     np.copyto(result, 0, where=operands[matrix] == 0)
     return result
-
-
-def with_nans_of(result: sp.csr_array, matrix: sp.csr_array | sp.csc_array) -> sp.csr_array:
-    """SciPy's maximum and minimum drop the NaNs of their second operand. This puts them back."""
-    if not (nans := np.isnan(matrix.data)).any():
-        return result
-    parts = np.where(nans, matrix.data, 0), matrix.indices, matrix.indptr
-    return result + type(matrix)(parts, matrix.shape)
-
-
-def at_entries(block: np.ndarray, matrix: sp.csr_array | sp.csc_array) -> np.ndarray:
-    """Return the values of a dense block, broadcast over `matrix`, at each stored entry."""
-    spread = np.broadcast_to(block, matrix.shape)
-    if matrix.format == "csc":
-        spread = spread.T
-    if not spread.strides[0]:
-        return spread[0][matrix.indices]
-    lengths = np.diff(matrix.indptr)
-    if not spread.strides[1]:
-        return np.repeat(spread[:, 0], lengths)
-    return spread[np.repeat(np.arange(len(lengths)), lengths), matrix.indices]
 
 
 def regular_part(x: np.ndarray, *, out: np.ndarray | None) -> np.ndarray:

@@ -88,6 +88,14 @@ def as_operand(value: TensorLike, op: str) -> Node | complex:
     return value if type(value) in (bool, int, float, complex) else as_node(value, op)
 
 
+def as_operands(op: str, *values: TensorLike) -> list[Any]:
+    """Beside a sparse tensor, NumPy's scalars stay numbers too, to tell whether zeros stay zero."""
+    operands = [as_operand(each, op) for each in values]
+    if op in ("multiply", "divide") or not any(getattr(x, "sparse", False) for x in operands):
+        return operands
+    return [v if isinstance(v, np.generic) else x for v, x in zip(values, operands, strict=True)]
+
+
 def as_nodes(op: str, *values: TensorLike) -> list[Node]:
     """An array that is passed twice becomes one node, so that `x.T @ x` is seen as symmetric."""
     nodes = {id(value): as_node(value, op) for value in values}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from outcore.api.core.conversion import TensorLike, as_key, as_node, as_nodes, as_operand, as_shape
+from outcore.api.core.conversion import TensorLike, as_key, as_node, as_nodes, as_operands, as_shape
 from outcore.base.dtypes import as_dtype
 from outcore.graph.array import elementwise, rearrange, views
 from outcore.graph.core.node import Node
@@ -33,7 +33,7 @@ def apply_ufunc(ufunc: np.ufunc, inputs: Sequence[TensorLike]) -> Node:
     """Return the node for `np.matmul`, or for an element-wise ufunc with one result."""
     if ufunc is np.matmul:
         return matmul(*as_nodes("matmul", *inputs))  # type: ignore[arg-type]
-    return elementwise.ufunc(ufunc, *(as_operand(each, ufunc.__name__) for each in inputs))
+    return elementwise.ufunc(ufunc, *as_operands(ufunc.__name__, *inputs))
 
 
 class Expression(NDArrayOperatorsMixin):

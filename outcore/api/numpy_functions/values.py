@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from outcore.api.core.conversion import as_integer, as_node, as_operand
+from outcore.api.core.conversion import as_integer, as_node, as_operand, as_operands
 from outcore.api.core.expression import Expression
 from outcore.api.numpy_functions.refusals import make_refusal
 from outcore.graph.array import elementwise
@@ -19,8 +19,8 @@ from outcore.graph.core.node import Node
 
 def where(condition: Any, x: Any, y: Any) -> Expression:
     """As in NumPy."""
-    branches = as_operand(x, "where"), as_operand(y, "where")
-    return Expression(elementwise.where(as_node(condition, "where"), *branches))
+    mask = Expression(as_node(condition, "where"))
+    return Expression(elementwise.where(*as_operands("where", mask, x, y)))
 
 
 def clip(
@@ -40,7 +40,7 @@ def clip(
                 else bound
             )
         if bound is not None:
-            result = elementwise.ufunc(limit, result, as_operand(bound, "clip"))
+            result = elementwise.ufunc(limit, *as_operands("clip", Expression(result), bound))
     return Expression(result)
 
 

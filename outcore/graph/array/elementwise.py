@@ -15,10 +15,12 @@ from outcore.base.dtypes import HALVES, SUPPORTED, check_dtype, widen
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import Region, Shape, extent, volume
 from outcore.graph.array import derivatives
+from outcore.graph.array.support import count_foreign_bytes, find_support, unite_patterns
 from outcore.graph.array.views import Needs, broadcast_shape, dense, matrix_transpose, unbroadcast
 from outcore.graph.core import cost
 from outcore.graph.core.node import Fused, Node, node
 from outcore.kernels import elementwise as kernels
+from outcore.kernels import stored_entries
 from outcore.storage.source import Block
 
 Operand = Node | complex  # A Python number is kept as it is, so it adapts to the tensor's dtype.
@@ -41,13 +43,6 @@ _SIMPLE_UFUNCS = {
     *("add", "subtract", "multiply", "divide", "negative", "positive", "absolute", "conjugate"),
     *("square", "maximum", "minimum", "equal", "not_equal", "less", "less_equal", "greater"),
     *("greater_equal", "logical_and", "logical_or", "logical_not", "isnan", "isfinite", "isinf"),
-}
-_BETWEEN_SPARSE: dict[str, Callable[[Any, Any], Any]] = {
-    "add": lambda a, b: a + b,
-    "subtract": lambda a, b: a - b,
-    "multiply": lambda a, b: a.multiply(b),
-    "maximum": lambda a, b: kernels.with_nans_of(a.maximum(b), b),
-    "minimum": lambda a, b: kernels.with_nans_of(a.minimum(b), b),
 }
 CAST = Function("cast", kernels.cast, uses_out=True)
 WHERE = Function("where", kernels.where)
@@ -77,25 +72,41 @@ class Elementwise(Fused):
         self.name, self.cost, self.compiled = function.name, function.cost, function.compiled
         self.quantizes = function.quantizes
         self.shape = broadcast_shape(self.name, *(each.shape for each in self.inputs))
-        first, last = self.inputs[0], self.inputs[-1]
-        sparse = [each for each in self.inputs if each.sparse]
-        full = all(each.shape == self.shape for each in sparse)
-        if len(self.inputs) == 1 and (first.sparse or first.pattern) and self._keeps_zero():
-            self.sparse, self.pattern = first.sparse, first.pattern
-        elif len(sparse) == 2 and full and self.name in _BETWEEN_SPARSE:
-            self.sparse = True
-            self.pattern = first.pattern and last.pattern and first.pattern + last.pattern
-        elif len(sparse) == 1 and len(self.inputs) == 2 and full and self._scales(first):
-            self.sparse, self.pattern = True, sparse[0].pattern
+        first = self.inputs[0]
+        # The result is zero wherever none of these has an entry.
+        self.carriers = self._find_carriers()
+        if self.carriers:
+            self.sparse, self.pattern = True, unite_patterns(self.carriers)
+            supports = set(map(find_support, self.carriers))
+            self.support = supports.pop() if len(supports) == 1 else None
+        elif len(self.inputs) == 1 and first.pattern and not first.sparse and self._keeps_zero():
+            self.pattern = first.pattern
 
-    def _scales(self, first: Node) -> bool:
-        return self.name == "multiply" or (self.name == "divide" and first.sparse)
+    def _find_carriers(self) -> tuple[Node, ...]:
+        sparse = tuple(each for each in self.inputs if each.sparse)
+        if not sparse or any(each.shape != self.shape for each in sparse):
+            return ()
+        if self.function is WHERE and self.dtype not in HALVES:
+            branches = [each for each in self.operands[1:] if not _is_zero(each)]
+            if self.operands[0] is sparse[0] and _is_zero(self.operands[2]):
+                return sparse[:1]
+            if len(branches) == 1 and branches[0] is sparse[-1]:
+                return sparse[-1:]
+        if len(sparse) == len(self.inputs):
+            return sparse if self._keeps_zero() else ()
+        scales = self.name == "multiply" or (self.name == "divide" and self.inputs[0].sparse)
+        return sparse if scales and len(self.inputs) == 2 else ()
 
     def _keeps_zero(self) -> bool:
         if self.function is STORED:
             return True
         with np.errstate(all="ignore"):
-            return not self.call([np.zeros(1, self.inputs[0].dtype)], None).any()
+            return not self.call([np.zeros(1, each.dtype) for each in self.inputs], None).any()
+
+    @property
+    def drops_zeros(self) -> bool:
+        """Whether a sparse result leaves out the entries that come to zero, as SciPy's sums do."""
+        return len(self.carriers) > 1 or (self.function is WHERE and len(self.inputs) > 1)
 
     def call(self, blocks: Sequence[np.ndarray], out: np.ndarray | None) -> np.ndarray:
         """Apply the function to one dense array for each input."""
@@ -117,22 +128,32 @@ class Elementwise(Fused):
 
     def working_bytes(self, region: Region) -> int:
         if self.sparse:
-            return (1 + len(self.inputs)) * self.block_bytes(region)
+            assert self.pattern is not None
+            size = (1 + len(self.inputs)) * self.block_bytes(region)
+            if not self.drops_zeros or self.name in stored_entries.MERGES:
+                return size
+            lookups = stored_entries.LOOKUP_BYTES * self.pattern.bound(region)
+            return size + lookups + self._foreign_bytes
         densified = sum(each.dtype.itemsize for each in self.inputs if each.sparse)
         return volume(region) * (self.dtype.itemsize + self.function.temporary_bytes + densified)
+
+    @cached_property
+    def _foreign_bytes(self) -> int:
+        return count_foreign_bytes(self) if len(self.carriers) == 1 else 0
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
         if not self.sparse:
             if out is None and self.function.uses_out:
                 out = buffers.empty(extent(region), self.dtype)
             return self.call([b.toarray() if sp.issparse(b) else b for b in blocks], out)
-        if len(blocks) == 2 and all(map(sp.issparse, blocks)):
-            return _BETWEEN_SPARSE[self.name](*blocks).astype(self.dtype, copy=False)
-        matrix = next(filter(sp.issparse, blocks))
-        values = [b.data if b is matrix else kernels.at_entries(b, matrix) for b in blocks]
-        return type(matrix)(
-            (self.call(values, None), matrix.indices, matrix.indptr), extent(region)
-        )
+        matrices = [b for b, x in zip(blocks, self.inputs, strict=True) if x in self.carriers]
+        merge = stored_entries.MERGES.get(self.name) if len(matrices) == 2 else None
+        if merge and not stored_entries.have_same_entries(*matrices):
+            return merge(*matrices).astype(self.dtype, copy=False)
+        matrix = stored_entries.unite(matrices)
+        values = self.call([stored_entries.at_entries(b, matrix) for b in blocks], None)
+        result = stored_entries.with_values(matrix, values)
+        return stored_entries.without_zeros(result) if self.drops_zeros else result
 
     def gradient(self, upstream: Node, position: int) -> Node | None:
         at = [i for i, each in enumerate(self.operands) if isinstance(each, Node)][position]
@@ -154,6 +175,10 @@ class Elementwise(Fused):
         if self.name not in derivatives.RULES:
             return super().gradient(upstream, position)
         return derivatives.chain(self.name, at, upstream, self.operands, self, _apply_in_derivative)
+
+
+def _is_zero(operand: Operand) -> bool:
+    return not isinstance(operand, Node) and not operand
 
 
 def elementwise(function: Function, *operands: Operand, **options: Any) -> Node:
@@ -202,8 +227,10 @@ def cast(x: Node, dtype: np.dtype) -> Node:
 
 
 def where(condition: Operand, x: Operand, y: Operand) -> Node:
-    """Take `x` where `condition` holds, and `y` elsewhere."""
-    return elementwise(WHERE, condition, x, y)
+    """Take `x` where `condition` holds, and `y` elsewhere. A full dense operand makes it dense."""
+    result = elementwise(WHERE, condition, x, y)
+    is_dense = any(each.shape == result.shape and not each.sparse for each in result.inputs)
+    return dense(result) if is_dense else result
 
 
 def conjugate(x: Node) -> Node:
