@@ -12,7 +12,7 @@ import scipy.sparse as sp
 
 from outcore.base.errors import BudgetError, InvalidArgumentError
 from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern, subdivide
-from outcore.base.regions import Grid, ceil_div
+from outcore.base.regions import Grid, ceil_div, split
 from outcore.base.units import MiB, format_bytes
 from outcore.graph.core.leaves import Constant
 from outcore.graph.core.node import Stage
@@ -31,7 +31,6 @@ from outcore.storage.tiles.layout import Fields, Layout
 from outcore.storage.tiles.packed import RecordStore
 from outcore.storage.tiles.store import TileStore
 from outcore.storage.triplets.sort import capacity_of, list_dtypes, regroup
-from outcore.storage.triplets.spill import steps
 
 # This makes the tiles of a stage that its store does not have yet.
 Fill = Callable[[Stage, TileStore], None]
@@ -117,7 +116,7 @@ class _StoredEntries(Entries):
     def batches(self, memory: int, part: Any = None) -> Iterator[Triplets]:
         exchange, bucket = part
         for _, position, items in exchange.list_pieces(bucket):
-            for some in steps(items, max(1024, memory // 64)):
+            for some in split(items, max(1024, memory // 64)):
                 yield Triplets(
                     *(self.records.read_field(position, x, some) for x in Triplets._fields)
                 )

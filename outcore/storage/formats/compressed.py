@@ -15,7 +15,6 @@ from outcore.base.regions import Shape, meet, round_up, split
 from outcore.storage.files.location import Location
 from outcore.storage.source import Entries, Source, Triplets, check_matrix_shape
 from outcore.storage.triplets.sort import taken
-from outcore.storage.triplets.spill import steps
 
 Take = Callable[[int], np.ndarray]
 
@@ -144,7 +143,7 @@ class Coordinates(_Layout):
         self._check_size(columns, self.count)
         at = part.start
         with rows.reading(at) as i, columns.reading(at) as j, self.values.reading(at) as values:
-            for span in steps(part, self._batch_size(memory)):
+            for span in split(part, self._batch_size(memory)):
                 yield Triplets(
                     self._check_indices(i(len(span)), self.shape[0], rows, span.start),
                     self._check_indices(j(len(span)), self.shape[1], columns, span.start),
@@ -210,7 +209,7 @@ class Compressed(_Layout):
     ) -> Iterator[tuple[range, np.ndarray]]:
         """Consecutive runs of the `own` entries, each with its entries' rows (columns, if CSC)."""
         for line, edges in self._read_offsets(lines, step):
-            for span in steps(meet(own, range(edges[0], edges[-1])), step):
+            for span in split(meet(own, range(edges[0], edges[-1])), step):
                 first, last = edges.searchsorted([span.start, span[-1]], "right") - 1
                 counts = np.diff(edges[first : last + 2].clip(span.start, span.stop))
                 yield span, np.repeat(np.arange(first, last + 1) + line, counts)
@@ -222,7 +221,7 @@ class Compressed(_Layout):
             reached = int(take(1)[0])
             if reached and not lines:
                 raise self._make_error(f"{offsets.label} starts at {reached} and must start at 0")
-            for some in steps(lines or range(offsets.size - 1), step):
+            for some in split(lines or range(offsets.size - 1), step):
                 ends = self._check_indices(take(len(some)), total + 1, offsets, some.start + 1)
                 edges = np.append(reached, ends)
                 if (falls := np.flatnonzero(edges[1:] < edges[:-1])).size:
@@ -246,7 +245,7 @@ class Diagonals(_Layout):
         with self.indices[0].reading() as take:
             offsets = take(diagonals).astype(np.int64)
         with self.values.reading() as take:
-            for span in steps(range(self.count), self._batch_size(memory)):
+            for span in split(range(self.count), self._batch_size(memory)):
                 which, columns = np.unravel_index(
                     np.arange(span.start, span.stop),
                     (diagonals, self.count // diagonals),

@@ -1,70 +1,107 @@
-"""Reading a matrix as batches of entries, for the formats that list entries in order."""
+"""Reading a stored matrix in the order of its rows, for the formats that list entries in order.
+
+Each tile is in order already, so nothing is sorted: a few rows are read from all tiles across.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
+import scipy.sparse as sp
 
 from outcore.base.dtypes import widen
-from outcore.base.errors import InvalidArgumentError
-from outcore.base.regions import Region, band, boxes, ceil_div, whole
-from outcore.storage.source import Source, Triplets
-from outcore.storage.triplets.sort import capacity_of
-from outcore.storage.triplets.spill import steps
+from outcore.base.pattern import balanced_starts
+from outcore.base.regions import Region, align, band, boxes, index, whole
+from outcore.base.units import KiB
+from outcore.storage.tiles.layout import Layout
+from outcore.storage.tiles.sparse import SparseStore, index_dtype
+from outcore.storage.tiles.store import TileStore
+
+_THIN_SLAB_BYTES = 64 * KiB
+# Larger blocks of a dense matrix would only miss the cache.
+_BLOCK_ELEMENTS = 2**18
 
 
-def entry_capacity(source: Source, memory: int, target: str) -> int:
-    """Return how many entries an export to the format `target` may hold at once."""
-    if len(source.shape) != 2:
-        raise InvalidArgumentError(
-            f"{target} holds a matrix, and this tensor has shape {source.shape}; reshape it to "
-            "two dimensions, or save it as .zarr"
-        )
-    return capacity_of(max(memory - source.overhead, memory // 4) // 3, widen(source.dtype))
+def thin_slabs(layout: Layout, by_columns: bool) -> Layout:
+    """Return `layout` with slabs that let a few rows, or else columns, of a tile be read alone."""
+    if layout.slab:
+        return layout
+    if layout.sparse:
+        return replace(layout, slab=(_THIN_SLAB_BYTES,) if layout.grid.counts[1] > 8 else None)
+    step, elements = -1 if by_columns else 1, _THIN_SLAB_BYTES // layout.dtype.itemsize
+    return replace(layout, slab=band(layout.grid.tile[::step], elements)[::step])
 
 
-def read_entries(source: Source, capacity: int) -> Iterator[Triplets]:
-    """Yield the stored entries, at most `capacity` at a time. A dense source's zeros are left out.
+def count_capacity(store: TileStore, memory: int) -> int:
+    """Return how many entries an export may hold at once."""
+    free = max(memory - store.overhead, memory // 4)
+    return max(1024, free // (80 + 8 * widen(store.dtype).itemsize))
+
+
+def read_dense_rows(
+    store: TileStore, capacity: int, transposes: bool = False
+) -> Iterator[tuple[Region, np.ndarray]]:
+    """Yield blocks in C order, each with its region. They may be those of the transpose."""
+    step = -1 if transposes else 1
+    shape, grain = store.shape[::step], store.grain[::step]
+    height, width = band(shape, min(4 * capacity, max(_BLOCK_ELEMENTS, grain[0] * shape[1])))
+    for region in boxes(whole(shape), (align(height, grain[0]), width)):
+        block = store.read(region[::step]).transpose((0, 1)[::step])
+        for part in boxes(region, band(shape, min(capacity // 2, _BLOCK_ELEMENTS))):
+            yield part, block[index(part, region)].astype(widen(store.dtype), copy=False)
+
+
+def read_sparse_rows(store: TileStore, capacity: int) -> Iterator[tuple[Region, sp.csr_array]]:
+    """Yield sparse blocks in C order, each with its region. A dense store's zeros are left out.
 
     A sparse product that fills in is stored dense, so every sparse format must take both kinds.
     """
-    return (_read_stored if source.sparse else _read_non_zeros)(source, capacity)
+    if isinstance(store, SparseStore):
+        return ((region, store.read(region)) for region in _cut_rows(store, capacity))
+    return ((region, sp.csr_array(block)) for region, block in read_dense_rows(store, capacity))
 
 
-def _read_non_zeros(source: Source, capacity: int) -> Iterator[Triplets]:
-    for region, block in read_dense_blocks(source, capacity):
-        rows, columns = np.nonzero(block)
-        yield place_entries(region, rows, columns, block[rows, columns])
+def _cut_rows(store: SparseStore, capacity: int) -> Iterator[Region]:
+    """Yield bands of at most `capacity` entries. A longer row is yielded a tile at a time."""
+    grid = store.layout.grid
+    for i in range(grid.counts[0]):
+        rows, across = grid.span(0, i), store.pattern.row(i)
+        before = np.zeros(len(rows) + 1, np.int64)
+        for j in across:
+            before += store.read_offsets((i, j))
+        # Each tile's part of a band has its own offsets.
+        starts = balanced_starts(before, capacity, max(1, capacity // max(1, len(across) // 4)))
+        for start, stop in pairwise([*starts, len(rows)]):
+            is_long = before[stop] - before[start] > capacity
+            for columns in pairwise(grid.edges(1).tolist() if is_long else (0, store.shape[1])):
+                yield rows[start:stop], range(*columns)
 
 
-def _read_stored(source: Source, capacity: int) -> Iterator[Triplets]:
-    pattern = source.pattern
-    assert pattern is not None, "a sparse source has a pattern"
-    for coord in pattern.occupied():
-        tile_rows, columns = pattern.grid.region(coord)
-        parts = ceil_div(pattern.count(coord), capacity)
-        for rows in steps(tile_rows, ceil_div(len(tile_rows), parts)):
-            block = source.read((rows, columns)).tocoo(copy=False)
-            for span in steps(range(block.nnz), capacity):
-                part = slice(span.start, span.stop)
-                yield place_entries(
-                    (rows, columns), block.row[part], block.col[part], block.data[part]
-                )
+def count_entries(store: TileStore, capacity: int) -> int:
+    """Return how many entries `read_sparse_rows` yields."""
+    if isinstance(store, SparseStore):
+        return sum(map(store.entries_in, store.layout.tiles()))
+    return sum(int(np.count_nonzero(block)) for _, block in read_dense_rows(store, capacity))
 
 
-def read_dense_blocks(source: Source, capacity: int) -> Iterator[tuple[Region, np.ndarray]]:
-    """Yield blocks of at most `capacity` elements, without fetching any chunk twice."""
-    for region in boxes(whole(source.shape), band(source.shape, capacity, source.grain)):
-        block = source.read(region)
-        for rows, columns in boxes(whole(block.shape), band(block.shape, capacity)):
-            part = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
-            place = region[0][part[0]], region[1][part[1]]
-            yield place, block[part].astype(widen(source.dtype), copy=False)
+def describe_csr(store: TileStore, capacity: int) -> dict[str, tuple[int, np.dtype]]:
+    """Return the size and the dtype of each vector of the matrix's CSR form."""
+    count = count_entries(store, capacity)
+    width = index_dtype(max(*store.shape, count))  # SciPy copies indices of two types.
+    sizes = (count, widen(store.dtype)), (count, width), (store.shape[0] + 1, width)
+    return dict(zip(("data", "indices", "indptr"), sizes, strict=True))
 
 
-def place_entries(
-    region: Region, rows: np.ndarray, columns: np.ndarray, values: np.ndarray
-) -> Triplets:
-    """Shift a block's entries to the place of its `region` in the matrix."""
-    return Triplets(rows + np.int64(region[0].start), columns + np.int64(region[1].start), values)
+def read_csr(store: TileStore, capacity: int) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the parts of those vectors, each after its vector's name."""
+    done, (height, width) = 0, store.shape
+    yield "indptr", np.broadcast_to(0, 1 if width else height + 1)
+    for (_, columns), block in read_sparse_rows(store, capacity) if width else ():
+        yield "data", block.data
+        yield "indices", block.indices + np.int64(columns.start) if columns.start else block.indices
+        if columns.stop == width:
+            yield "indptr", block.indptr[1:] + np.int64(done)
+        done += block.nnz

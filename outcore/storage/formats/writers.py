@@ -15,6 +15,7 @@ from outcore.base.regions import Shape
 from outcore.storage.files.location import Location
 from outcore.storage.formats.anndata.csr import write_anndata_csr
 from outcore.storage.formats.annotations import Annotations
+from outcore.storage.formats.exporting import thin_slabs
 from outcore.storage.formats.matrix_market.write import write_matrix_market
 from outcore.storage.formats.numpy.npy import npy_header
 from outcore.storage.formats.numpy.npz_writing import write_sparse_npz
@@ -189,6 +190,10 @@ class _MatrixWriter(_ExportWriter):
             raise InvalidArgumentError(
                 f"save: {name} holds a matrix, and the shape is {to.shape}; save to .zarr"
             )
+
+    def place(self, to: Destination, folder: Location, layout: Layout, stamp: str) -> Tiles:
+        # Of these formats only Matrix Market takes a dense matrix, and lists it by columns.
+        return super().place(to, folder, thin_slabs(layout, by_columns=not to.sparse), stamp)
 
 
 class MatrixMarketWriter(_MatrixWriter):

@@ -88,6 +88,12 @@ class SparseStore(PackedStore):
         with self._shard(coord) as shard:
             return int(self._read_vector(shard, 0, range(height, height + 1), _OFFSET)[0])
 
+    def read_offsets(self, coord: Coord) -> np.ndarray:
+        """Return how many entries of a committed tile come before each row, and then the total."""
+        height = len(self.layout.grid.span(0, coord[0]))
+        with self._shard(coord) as shard:
+            return self._read_vector(shard, 0, range(height + 1), _OFFSET)
+
     def read(self, region: Region, out: np.ndarray | None = None) -> sp.csr_array:
         parts = []
         for coord in self.layout.tiles(region):

@@ -1,1 +1,1 @@
-"""Sorting, loading and spilling lists of a matrix's entries, for imports and exports."""
+"""Sorting and loading lists of a matrix's entries, in memory."""

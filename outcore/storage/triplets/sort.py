@@ -1,9 +1,8 @@
-"""Putting triplets in row-major order with duplicates summed: in memory, or on disk to export."""
+"""Putting triplets in row-major order with duplicates summed."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,6 @@ from outcore.base.integers import find_wrapped
 from outcore.base.regions import Shape
 from outcore.storage.source import Triplets
 from outcore.storage.tiles.sparse import index_dtype
-from outcore.storage.triplets.spill import Spill
-
-_MOST_RUNS_MERGED = 64
 
 
 def sorting_bytes(dtype: np.dtype) -> int:
@@ -119,48 +115,6 @@ def as_csr(triplets: Triplets, shape: Shape) -> sp.csr_array:
     return sp.csr_array((triplets.values, columns, offsets), shape=shape)
 
 
-@contextmanager
-def sort_on_disk(
-    batches: Iterable[Triplets],
-    shape: Shape,
-    dtype: np.dtype,
-    folder: str | None,
-    capacity: int,
-    label: str,
-) -> Iterator[Spill]:
-    """Sort all of `batches` and sum the duplicates, holding at most `capacity` triplets."""
-    spill = Spill(shape, dtype, folder)
-    try:
-        runs = _write_runs(batches, spill, capacity, label)
-        at_once = min(max(capacity // 1024, 4), _MOST_RUNS_MERGED)
-        while len(runs) > 1:
-            with spill as unmerged:
-                spill = unmerged.empty_like()
-                runs = [
-                    _merge(unmerged, runs[first : first + at_once], spill, capacity, label)
-                    for first in range(0, len(runs), at_once)
-                ]
-        yield spill
-    finally:
-        spill.close()
-
-
-def _write_runs(
-    batches: Iterable[Triplets], spill: Spill, capacity: int, label: str
-) -> list[range]:
-    runs: list[range] = []
-    for block in regroup(batches, capacity):
-        block = canonical(block, spill.shape, label)
-        start = spill.size
-        # A file that is already in order stays one run, and needs no merge.
-        if runs and _key(block, 0) > (spill.rows[start - 1], spill.columns[start - 1]):
-            start = runs.pop().start
-        spill.append(block)
-        runs.append(range(start, spill.size))
-        del block
-    return runs
-
-
 def regroup(batches: Iterable[Triplets], capacity: int) -> Iterator[Triplets]:
     """Yield the same triplets, `capacity` at a time."""
     held: list[Triplets] = []
@@ -181,30 +135,3 @@ def _drain(parts: list[Triplets]) -> Triplets:
     block = joined(parts)
     parts.clear()
     return block
-
-
-def _key(triplets: Triplets, position: int) -> tuple[int, int]:
-    return int(triplets.rows[position]), int(triplets.columns[position])
-
-
-def _merge(source: Spill, runs: list[range], target: Spill, capacity: int, label: str) -> range:
-    start, share = target.size, capacity // len(runs)
-    heads = [source.read(run[:share]) for run in runs]
-    while runs:
-        # Entries up to the smallest last key of any head are final: all on disk come later.
-        row, column = min(_key(head, -1) for head in heads)
-        counts = [_count_through(head, row, column) for head in heads]
-        ready = [taken(head, slice(n)) for head, n in zip(heads, counts, strict=True) if n]
-        target.append(canonical(_drain(ready), source.shape, label))
-        for which in reversed(np.flatnonzero(counts)):
-            runs[which] = runs[which][counts[which] :]
-            heads[which] = source.read(runs[which][:share])
-            if not runs[which]:
-                del runs[which], heads[which]
-    return range(start, target.size)
-
-
-def _count_through(triplets: Triplets, row: int, column: int) -> int:
-    rows, columns = triplets.rows, triplets.columns
-    first, stop = rows.searchsorted(np.array([row, row + 1], rows.dtype))
-    return int(first + columns[first:stop].searchsorted(columns.dtype.type(column), "right"))

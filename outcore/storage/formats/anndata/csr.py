@@ -6,46 +6,38 @@ from typing import Any, Literal
 
 import numpy as np
 
-from outcore.base.dtypes import widen
 from outcore.storage.files.location import Location
-from outcore.storage.formats.exporting import entry_capacity, read_entries
-from outcore.storage.source import Source
-from outcore.storage.tiles.sparse import index_dtype
-from outcore.storage.triplets.sort import sort_on_disk
-from outcore.storage.triplets.spill import Spill, steps
+from outcore.storage.formats.exporting import count_capacity, describe_csr, read_csr
+from outcore.storage.tiles.store import TileStore
 
 _CHUNK = 2**18
 
 
 def write_anndata_csr(
-    source: Source, folder: Location, memory: int, version: Literal[2, 3] = 3
+    store: TileStore, folder: Location, memory: int, version: Literal[2, 3] = 3
 ) -> None:
-    """Write AnnData's CSR group, in Zarr of that `version`. A dense source's zeros are left out."""
+    """Write AnnData's CSR group, in Zarr of that `version`. A dense store's zeros are left out."""
     import zarr
 
-    capacity = entry_capacity(source, memory, "AnnData's CSR group")
-    chunk = min(capacity, _CHUNK)
-    entries = read_entries(source, capacity)
-    folder.make_folder()
-    with sort_on_disk(
-        entries, source.shape, widen(source.dtype), folder.path, capacity, source.label
-    ) as spill:
-        group = zarr.create_group(folder.path, zarr_format=version, overwrite=True)
-        # SciPy copies both index arrays unless they have one type.
-        width = index_dtype(max(*source.shape, spill.size))
-        data = _create_vector(group, "data", spill.size, spill.dtype, chunk)
-        indices = _create_vector(group, "indices", spill.size, width, chunk)
-        for span in steps(range(spill.size), chunk):
-            data[span.start : span.stop] = spill.values.read(span)
-            indices[span.start : span.stop] = spill.columns.read(span)
-        indptr = _create_vector(group, "indptr", source.shape[0] + 1, width, chunk)
-        for rows in steps(range(source.shape[0] + 1), chunk):
-            indptr[rows.start : rows.stop] = count_offsets(spill, rows, capacity)
+    capacity = count_capacity(store, memory)
+    chunk, vectors = min(capacity // 2, _CHUNK), describe_csr(store, capacity)
+    group = zarr.create_group(folder.path, zarr_format=version, overwrite=True)
+    arrays = {name: _create_vector(group, name, *each, chunk) for name, each in vectors.items()}
+    held = {name: np.empty(0, array.dtype) for name, array in arrays.items()}
+    written = dict.fromkeys(arrays, 0)
+    for name, part in read_csr(store, capacity):
+        array, start = arrays[name], written[name]
+        part = np.concatenate([held[name], part], dtype=array.dtype)
+        # Only whole chunks are written, so that none is read back and compressed again.
+        ready = len(part) if start + len(part) == array.size else len(part) // chunk * chunk
+        if ready:
+            array[start : start + ready] = part[:ready]
+        held[name], written[name] = part[ready:].copy(), start + ready
     group.attrs.update(
         {
             "encoding-type": "csr_matrix",
             "encoding-version": "0.1.0",
-            "shape": [int(size) for size in source.shape],
+            "shape": [int(size) for size in store.shape],
         }
     )
 
@@ -63,12 +55,3 @@ def _create_vector(group: Any, name: str, size: int, dtype: np.dtype, chunk: int
         compressors=version_2 if group.metadata.zarr_format == 2 else version_3,
         config={"write_empty_chunks": True},
     )
-
-
-def count_offsets(spill: Spill, rows: range, capacity: int) -> np.ndarray:
-    """Count the entries that come before each of `rows`."""
-    entries = spill.row_span(rows)
-    counts = np.zeros(len(rows), np.int64)
-    for span in steps(entries, capacity):
-        counts += np.bincount(spill.rows.read(span) - rows.start, minlength=len(rows))
-    return entries.start + counts.cumsum() - counts

@@ -9,51 +9,51 @@ from contextlib import nullcontext
 import numpy as np
 
 from outcore.base.dtypes import widen
+from outcore.base.regions import split
 from outcore.base.version import __version__
 from outcore.storage.files.location import Location
-from outcore.storage.formats.exporting import (
-    entry_capacity,
-    place_entries,
-    read_dense_blocks,
-    read_entries,
-)
-from outcore.storage.source import Source, Triplets
-from outcore.storage.triplets.sort import sort_on_disk
-from outcore.storage.triplets.spill import steps
+from outcore.storage.formats import exporting
+from outcore.storage.tiles.store import TileStore
 
 _FIELDS = {"f": "real", "c": "complex"}
 _LINES_AT_ONCE = 8192
 
 
 def write_matrix_market(
-    source: Source, path: Location, memory: int, compress: bool, sparse: bool = False
+    store: TileStore, path: Location, memory: int, compress: bool, sparse: bool
 ) -> None:
-    """Write the coordinate format if the source is or stands for a `sparse` one, else an array."""
-    sparse = sparse or source.sparse
-    capacity = entry_capacity(source, memory, "Matrix Market")
-    dtype = widen(source.dtype)
+    """Write the coordinate format if the store stands for a `sparse` matrix, else an array."""
+    capacity, dtype = exporting.count_capacity(store, memory), widen(store.dtype)
     field = "unsigned-integer" if dtype == np.uint64 else _FIELDS.get(dtype.kind, "integer")
     layout = "coordinate" if sparse else "array"
-    entries = (read_entries if sparse else _read_transpose)(source, capacity)
-    shape = source.shape if sparse else source.shape[::-1]
+    sizes = (*store.shape, exporting.count_entries(store, capacity)) if sparse else store.shape
     with (
-        sort_on_disk(entries, shape, dtype, path.parent.path, capacity, source.label) as spill,
         open(path.path, "wb") as raw,
         # With no name or time in the header, the same matrix gives the same bytes.
         gzip.GzipFile("", "wb", 4, raw, mtime=0) if compress else nullcontext(raw) as file,
     ):
-        sizes = (*source.shape, spill.size) if sparse else source.shape
         file.write(
             f"%%MatrixMarket matrix {layout} {field} general\n"
             f"% Written by outcore {__version__}\n{' '.join(map(str, sizes))}\n".encode()
         )
-        for span in steps(range(spill.size), min(capacity // 4, _LINES_AT_ONCE)):
-            file.write(_format_lines(spill.read(span), sparse))
+        for fields in _read_fields(store, capacity, sparse):
+            for span in split(range(len(fields[0])), min(capacity // 16, _LINES_AT_ONCE)):
+                file.write(_format_lines(*(each[span.start : span.stop] for each in fields)))
 
 
-def _format_lines(triplets: Triplets, with_indices: bool) -> bytes:
-    rows, columns, values = triplets
-    fields = [rows + 1, columns + 1] if with_indices else []
+def _read_fields(store: TileStore, capacity: int, sparse: bool) -> Iterator[list[np.ndarray]]:
+    """Yield some values in the format's order, followed by any rows and columns, counted from 1."""
+    if sparse:
+        for (rows, columns), block in exporting.read_sparse_rows(store, capacity):
+            own = np.arange(rows.start + 1, rows.stop + 1).repeat(np.diff(block.indptr))
+            yield [block.data, own, block.indices + np.int64(columns.start + 1)]
+    else:
+        for _, block in exporting.read_dense_rows(store, capacity, transposes=True):
+            yield [block.reshape(-1)]
+
+
+def _format_lines(values: np.ndarray, *indices: np.ndarray) -> bytes:
+    fields = list(indices)
     if values.dtype.kind == "c":
         fields += [values.real, values.imag]
     else:
@@ -62,10 +62,3 @@ def _format_lines(triplets: Triplets, with_indices: bool) -> bytes:
     line = " ".join(["%r"] * len(fields)) + "\n"
     numbers = zip(*(field.tolist() for field in fields), strict=True)
     return "".join(map(line.__mod__, numbers)).encode()
-
-
-def _read_transpose(source: Source, capacity: int) -> Iterator[Triplets]:
-    """Yield every element of the transpose, as the array format lists them by columns."""
-    for region, block in read_dense_blocks(source, capacity):
-        rows, columns = np.indices(block.shape[::-1]).reshape(2, -1)
-        yield place_entries(region[::-1], rows, columns, block.ravel(order="F"))
