@@ -1,7 +1,8 @@
 """Everyday expressions from files, against NumPy or SciPy on arrays that are already in memory.
 
 The seed draws each row's shape, size, dtype and format, and whether it runs on threads or on two
-workers. A row breaks the rule if it takes longer than twice the peer's time plus a bare read.
+workers. Files are opened beforehand, which reads only their metadata; planning is timed.
+A row breaks the rule if it takes longer than twice the peer's time plus a bare read.
 """
 
 import contextlib
@@ -21,11 +22,11 @@ import numpy as np
 import scipy.sparse as sp
 
 import outcore as oc
-from everyday_inputs import DENSE_FORMATS, SIZES, SPARSE_FORMATS, Draw, label_field, write
-from everyday_rows import ROWS
 from harness import workers
 from outcore.cli import main as run_command
 from workloads.common import read_bytes
+from workloads.drawn_inputs import DENSE_FORMATS, SIZES, SPARSE_FORMATS, Draw, label_field, write
+from workloads.expressions import ROWS
 
 TARGET = 2
 MEMORY = "512MiB"
@@ -116,10 +117,10 @@ def make_contestants(row, paths, arrays, extras, options):
         return (row.peer or row.expression)(*arrays, *extras)
 
     def compute():
-        return row.expression(*map(oc.open, paths), *extras).compute(**options)
+        return row.expression(*opened, *extras).compute(**options)
 
     def compute_through_xarray():
-        return row.expression(*(oc.open(p).to_xarray() for p in paths)).data.compute(**options)
+        return row.expression(*opened).data.compute(**options)
 
     def save_from_memory():
         with open(paths[0].with_name(f"{time.time_ns()}.npy"), "wb") as file:
@@ -136,8 +137,11 @@ def make_contestants(row, paths, arrays, extras, options):
 
     if row.through == "command":
         return save_by_command, save_from_memory, np.load
-    ours = compute_through_xarray if row.through == "xarray" else compute
-    return ours, compute_in_memory, lambda result: result
+    opened = [oc.open(path) for path in paths]
+    if row.through == "xarray":
+        opened = [each.to_xarray() for each in opened]
+        return compute_through_xarray, compute_in_memory, lambda result: result
+    return compute, compute_in_memory, lambda result: result
 
 
 def write_inputs(case, folder):

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.linalg
 
 import outcore as oc
-from everyday_inputs import Draw
+from workloads.drawn_inputs import Draw
 
 
 class Row(NamedTuple):
