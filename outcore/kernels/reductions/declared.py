@@ -85,7 +85,7 @@ class Reduction:
     def absorb_axes(self, state: np.ndarray, data: np.ndarray, axes: Sequence[int]) -> None:
         """Add `data`, reduced over `axes`, to a state of shape `(planes, *remaining axes)`.
 
-        This allocates a second state, and an array like `data` for a wide sum of large integers.
+        This allocates a second state, and up to two copies of `data`.
         Only a product that leaves float64's range needs Numba. It may then take a copy of `data`,
         and four more bytes for each element.
         """
@@ -254,6 +254,9 @@ def _cut_blocks(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
 
 def _merge(accumulator: Accumulator, state: np.ndarray, other: Planes) -> None:
     """Merge planes into `state`. They have a first axis of length 1, so that none is 0-D."""
+    if len(accumulator.neutral) == 1:
+        accumulator.ufunc(state[:1], other[0], out=state[:1])
+        return
     for block in _cut_blocks(state.shape[1:]):
         old, new = (tuple(x[:, *block] for x in planes) for planes in (state[:, np.newaxis], other))
         for target, plane in zip(

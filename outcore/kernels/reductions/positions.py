@@ -11,6 +11,7 @@ import numpy as np
 
 from outcore.base.dtypes import widen
 from outcore.base.errors import InvalidArgumentError
+from outcore.kernels.reductions.axes import copy_as, is_thin, reduce_lines, view_lines
 
 
 def choose_state_dtype(dtype: np.dtype) -> np.dtype:
@@ -37,16 +38,30 @@ class Position:
 
     def absorb_axes(self, state: np.ndarray, data: np.ndarray, axes: Sequence[int]) -> None:
         """Add `data`, reduced over its one axis in `axes`. This allocates up to two copies."""
-        (axis,), data = axes, data.astype(widen(data.dtype), copy=False)
-        if self.skips_nan:
-            best = (np.fmax if self.is_largest else np.fmin).reduce(data, axis, keepdims=True)
-            found = (data == best).argmax(axis, keepdims=True)
-        else:
-            found = (np.argmax if self.is_largest else np.argmin)(data, axis, keepdims=True)
-            best = np.take_along_axis(data, found, axis)
-        other = np.empty_like(state)
-        other[0], other[1], other[2] = best.squeeze(axis), found.squeeze(axis), data.shape[axis]
-        self.merge(state, other)
+        lines = view_lines(data.astype(widen(data.dtype), copy=False), axes)
+        cube = copy_as(lines.cube.T, lines.cube.dtype) if is_thin(lines.cube) else lines.cube
+        is_first = not state[2].any()
+        other = state if is_first else np.empty_like(state)
+        other[0], other[1], other[2] = *map(lines.restore, self._locate(cube)), cube.shape[1]
+        if not is_first:
+            self.merge(state, other)
+
+    def _locate(self, cube: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the best value of each line, and where it first occurs."""
+        if cube.shape[2] == 1 and not self.skips_nan:
+            found = (np.argmax if self.is_largest else np.argmin)(cube, 1, keepdims=True)
+            return np.take_along_axis(cube, found, 1), found
+        plain, skipping = (np.maximum, np.fmax) if self.is_largest else (np.minimum, np.fmin)
+        best = reduce_lines(skipping if self.skips_nan else plain, cube, cube.dtype)[:, np.newaxis]
+        is_best = cube == best
+        if np.isnan(best).any():
+            is_best |= np.isnan(cube) & np.isnan(best)
+        if cube.shape[2] == 1:
+            return best, is_best.argmax(1)
+        # Across rows, `argmax` would transpose. The first match has the most rows left.
+        depth = cube.shape[1]
+        left = np.arange(depth, 0, -1, dtype=np.min_scalar_type(depth))[:, np.newaxis]
+        return best, depth - reduce_lines(np.maximum, is_best.view(np.uint8) * left, left.dtype)
 
     def absorb_rows(self, state: np.ndarray, data: np.ndarray, ids: np.ndarray, first: int) -> None:
         """Stored entries do not tell their positions, so a sparse operand is read as dense."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from outcore.base import buffers
+from outcore.kernels.reductions.axes import SHORT_ROW, copy_as, is_thin, reduce_lines, view_lines
 
 PLANES = 3
 _HUGE, _SCALE = 2.0**450, 2.0**600
@@ -27,6 +27,31 @@ def square_and_add(values: np.ndarray, add_up: AddUp) -> np.ndarray | None:
     if (sums > _HUGE**2).any() or (underflows and (sums < _HUGE**-2).any()):
         return None
     return sums
+
+
+def add_squares_of_lines(cube: np.ndarray) -> np.ndarray | None:
+    """Do as `square_and_add` along the middle axis, but in one pass and without overwriting.
+
+    This cannot tell an underflow from zeros, so it gives None for any sum that may hide one.
+    """
+    if cube.dtype != np.float64:
+        return None
+    if cube.shape[2] == 1 and cube.shape[1] >= SHORT_ROW:
+        sums = np.vecdot(cube, cube, axis=1)
+    else:
+        sums = np.einsum("odi,odi->oi", cube, cube)
+    return None if (sums > _HUGE**2).any() or (sums < _HUGE**-2).any() else sums
+
+
+def add_lines(cube: np.ndarray) -> np.ndarray:
+    """Add up the middle axis."""
+    return reduce_lines(np.add, cube, cube.dtype)
+
+
+def widen_lines(cube: np.ndarray) -> np.ndarray:
+    """Return the same lines in double precision, contiguous and with long rows. It may copy."""
+    cube, dtype = cube.T if is_thin(cube) else cube, _widen(cube.dtype)
+    return cube if cube.dtype == dtype and cube.flags.c_contiguous else copy_as(cube, dtype)
 
 
 def add_scaled(values: np.ndarray, add_up: AddUp) -> list[np.ndarray]:
@@ -57,12 +82,11 @@ def divide_squares(planes: np.ndarray, divisor: float, is_root: bool) -> np.ndar
 
 def copy_widely(data: np.ndarray) -> np.ndarray:
     """Copy `data` into double precision."""
-    dtype = np.dtype("complex128" if data.dtype.kind == "c" else "float64")
-    if not data.flags.c_contiguous:
-        return data.astype(dtype)
-    copy = buffers.empty(data.shape, dtype)  # On a worker, fresh memory takes longer than the sum.
-    copy[...] = data
-    return copy
+    return copy_as(data, _widen(data.dtype))
+
+
+def _widen(dtype: np.dtype) -> np.dtype:
+    return np.dtype("complex128" if dtype.kind == "c" else "float64")
 
 
 def add_by_id(ids: np.ndarray, count: int, values: np.ndarray) -> np.ndarray:
@@ -91,7 +115,11 @@ class Squares:
 
     def absorb_axes(self, state: np.ndarray, data: np.ndarray, axes: Sequence[int]) -> None:
         """Add `data`, reduced over `axes`. This allocates `data` again in double precision."""
-        self._absorb(state, data, lambda squares: squares.sum(tuple(axes)))
+        lines = view_lines(data, axes)
+        if (sums := add_squares_of_lines(widen_lines(lines.cube))) is not None:
+            state[0] += lines.restore(sums)
+        else:
+            self._absorb(state, lines.cube, lambda squares: lines.restore(add_lines(squares)))
 
     def absorb_rows(self, state: np.ndarray, data: np.ndarray, ids: np.ndarray, first: int) -> None:
         """Add row `r` of `data`, which has one column, to segment `ids[r] - first`."""

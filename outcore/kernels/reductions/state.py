@@ -13,6 +13,7 @@ import numpy as np
 
 from outcore.base.dtypes import HALVES
 from outcore.base.integers import find_magnitude
+from outcore.kernels.reductions.axes import reduce_axes
 
 Planes = tuple[Any, ...]
 
@@ -46,7 +47,7 @@ class Accumulator:
         # Comparisons are exact in any dtype, and faster in the narrow one.
         exact = self.ufunc in (np.minimum, np.maximum) and data.dtype not in HALVES
         dtype = data.dtype if exact and self.dtype.kind != "b" else self.dtype
-        return (np.asarray(self.ufunc.reduce(data, axes, dtype), self.dtype)[np.newaxis],)
+        return (np.asarray(reduce_axes(self.ufunc, data, axes, dtype), self.dtype)[np.newaxis],)
 
     def reduce_vectors(self, numbers: Planes, source: np.dtype) -> Planes:
         """Return the state of each lane of up to four vectors, widened from dtype `source`."""
