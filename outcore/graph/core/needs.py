@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from outcore.base.regions import Region, Shape, band, extent, volume
-from outcore.graph.core.node import Fused, Node, Read
+from outcore.graph.core.node import Fused, Node, Read, SelfReading
 
 Need = tuple[Node, Region]
 
@@ -52,7 +52,11 @@ def expand(reads: Iterable[Read]) -> tuple[float, list[Read]]:
             stored.append(read)
             continue
         for each, region in list_needs(read.node, read.region) if volume(read.region) else ():
-            if isinstance(each, Fused):
+            if isinstance(each, SelfReading):
+                own, behind = each.plan(region)
+                flops += own * read.times
+                stored += [Read(x, part, times * read.times) for x, part, times in behind]
+            elif isinstance(each, Fused):
                 elements = each.block_bytes(region) / each.dtype.itemsize
                 flops += each.cost * elements * read.times
             else:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:  # These take nodes, and nodes take them.
     from outcore.graph.core.lowering import Planner
     from outcore.graph.core.reader import Reader
     from outcore.graph.core.reads import Reads
+    from outcore.graph.core.streamed import Streamed
 
 T = TypeVar("T")
 
@@ -76,6 +77,8 @@ class Node(metaclass=_SealedOnceMade):
     pattern: Pattern | None = None  # Every sparse node has one once it is lowered.
     compiled = False  # If it is true, evaluating the node loads Numba.
     quantizes = False  # If it is true, the node's integers stand for the real values of its input.
+    # If it is true, the op reads its inputs in boxes of their grain, and so they may be streamed.
+    reads_once = False
     _is_sealed = False
 
     if not TYPE_CHECKING:  # Otherwise the type checker would accept any attribute.
@@ -131,6 +134,15 @@ class Node(metaclass=_SealedOnceMade):
     def lower(self, planner: Planner) -> Node:
         """The fused nodes and stages that compute this node. Its inputs are already lowered."""
         return self
+
+    def stream(self, planner: Planner, grain: Shape) -> Iterable[Node]:
+        """Ways to lower this op without storing it, the best first. Its readers like `grain`."""
+        return ()
+
+    @property
+    def streamed(self) -> tuple[Streamed, ...]:
+        """The streamed stages that a read of this lowered node makes."""
+        return ()
 
     def select_differentiated(self, wanted: Collection[Node]) -> Sequence[int]:
         """The positions of the inputs through which gradients flow to the `wanted` nodes."""
@@ -188,6 +200,31 @@ class Fused(Node):
     def working_bytes(self, region: Region) -> int:
         """The bytes that `apply` allocates, its result included."""
         return self.block_bytes(region)
+
+    @cached_property
+    def streamed(self) -> tuple[Streamed, ...]:
+        return list_streamed_inputs(self)
+
+
+def list_streamed_inputs(reader: Node) -> tuple[Streamed, ...]:
+    """List the streamed stages that reading the inputs of a lowered node makes."""
+    return tuple(dict.fromkeys(each for operand in reader.inputs for each in operand.streamed))
+
+
+class SelfReading(Fused):
+    """A fused node that reads its inputs piece by piece, and so `needs` no blocks beforehand."""
+
+    def plan(self, region: Region) -> tuple[float, list[Read]]:
+        """The weighted flops of evaluating `region`, and its reads of leaves and stages."""
+        raise NotImplementedError
+
+    def list_parts(self, region: Region) -> Iterable[tuple[Node, Region]]:
+        """The regions of fused inputs that `evaluate` reads, in its order."""
+        return ()
+
+    def evaluate(self, region: Region, reader: Reader, out: np.ndarray | None) -> Block:
+        """The block for `region`. May use and return `out`."""
+        raise NotImplementedError
 
 
 class Work(NamedTuple):
@@ -291,6 +328,11 @@ class Stage(Node):
         """The planner's cache of what reading in pieces costs, by node, extent and box."""
         return {}
 
+    @cached_property
+    def remakes(self) -> dict[Node, float]:
+        """The planner's cache of how many elements are made for each that this stage streams."""
+        return {}
+
     def waits_for(self, coord: Coord) -> Waits | None:
         """Fewer tiles to wait for than all that a task reads, if those imply the rest.
 
@@ -306,7 +348,8 @@ class Stage(Node):
     def peak(self) -> int:
         """The most bytes that a task holds, with the buffers for writing its tile."""
         tiles = (1 + self.recent_tiles) * self.tile_bytes
-        return tiles + min(self.tile_bytes, 2**20) + self.working_bytes()
+        streaming = sum(each.stage.peak for each in list_streamed_inputs(self))
+        return tiles + min(self.tile_bytes, 2**20) + self.working_bytes() + streaming
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         """Fill and return `out`, which holds garbage. A sparse stage gets None and returns CSR.
@@ -321,4 +364,6 @@ class Stage(Node):
 
     def remark(self, bytes_read: int) -> str | None:
         """A line about this stage for the printed plan."""
-        return None
+        streamed = list_streamed_inputs(self) if self.name == self.op_name else ()
+        names = " and ".join(dict.fromkeys(each.name for each in streamed))
+        return f"The tasks of {self.name} make {names} in batches, unstored." if names else None

@@ -12,7 +12,7 @@ from outcore.base import buffers
 from outcore.base.regions import Region, boxes, extent, index, volume
 from outcore.graph.core.footprint import count_slab_bytes, footprint
 from outcore.graph.core.needs import BAND_ELEMENTS, Need, choose_band, is_banded, list_needs
-from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage
+from outcore.graph.core.node import Fused, Leaf, Node, Read, SelfReading, Stage
 from outcore.graph.core.reads import FieldRead, Reads, list_streamed
 from outcore.graph.core.stream import ReadAhead
 from outcore.storage.source import Block, Source
@@ -67,12 +67,15 @@ class Reader(Iterator[Block]):
         stored: Callable[[Stage], Source],
         checkpoint: Callable[[], None] = lambda: None,
         ahead: ReadAhead | None = None,
+        held: dict[Any, Any] | None = None,
     ) -> None:
+        # All of a task's readers share this. Streamed nodes keep their current tiles in it.
+        self.held = {} if held is None else held
         self._stored, self._checkpoint, self.ahead = stored, checkpoint, ahead or ReadAhead()
 
     def stream(self, reads: Reads) -> Reader:
         """Return a reader for any number of `reads`. A task narrows a `Bound` with this."""
-        other = Reader(self._stored, self._checkpoint, self.ahead)
+        other = Reader(self._stored, self._checkpoint, self.ahead, self.held)
         other._cuts, cuts = itertools.tee(map(_cut, list_streamed(reads)))
         other._fetched = self._follow(p for r, ps in cuts for p in ([r] if ps is None else ps))
         return other
@@ -128,7 +131,9 @@ class Reader(Iterator[Block]):
         for request, needs in list_needs(target, region).items():
             each, part = request
             into = out if each is target else None
-            if isinstance(each, Fused):
+            if isinstance(each, SelfReading):
+                blocks[request] = each.evaluate(part, self, into)
+            elif isinstance(each, Fused):
                 blocks[request] = each.apply(part, [blocks[need] for need in needs], into)
             elif request not in blocks:
                 blocks[request] = self.ahead.wait_for(self._read_stored, each, part, into)

@@ -22,6 +22,7 @@ from outcore.graph.core import cost
 from outcore.graph.core.needs import BAND_ELEMENTS, choose_band, expand, is_banded, list_needs
 from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage
 from outcore.graph.core.reads import Bound, FieldRead, Pieces, Slabs, bound_records
+from outcore.graph.core.replay import replay_reads
 
 
 def count_bytes(stored: Iterable[Read]) -> float:
@@ -74,7 +75,21 @@ def sum_over_boxes(
 def plan_reads(stage: Stage, coord: Coord) -> list[Read]:
     """Return a tile's reads as the planner costs them: regions, and how often each is fetched."""
     groups = (x.list_reads(x.span) if isinstance(x, Slabs) else [x] for x in stage.reads(coord))
-    return [x if isinstance(x, Read) else _plan_read(stage, x) for group in groups for x in group]
+    reads = [x if isinstance(x, Read) else _plan_read(stage, x) for group in groups for x in group]
+    if not any(read.node.streamed for read in reads):
+        return reads
+    remakes = count_remakes(stage)
+    return [
+        Read(x, region, times * max((remakes[each] for each in x.streamed), default=1))
+        for x, region, times in reads
+    ]
+
+
+def count_remakes(stage: Stage) -> dict[Node, float]:
+    """Return, for each stage that `stage` streams, the elements made for each that is used."""
+    if not stage.remakes:
+        stage.remakes.update(replay_reads(stage, sample_tiles(stage, 4)[0]))
+    return stage.remakes
 
 
 def _plan_read(stage: Stage, read: Pieces | FieldRead | Bound) -> Read:
@@ -159,12 +174,13 @@ def count_decodings(shape: Shape, chunk: Shape, piece: Shape) -> float:
 def read_seconds(target: Node, region: Region) -> float:
     """Estimate the time to read `region`, counting the whole of each grain that it touches."""
     flops, stored = expand([Read(target, region)])
-    fetched = 0
-    for each, part, _ in stored:
+    fetched = 0.0
+    for each, part, times in stored:
         if each.sparse:
-            fetched += each.block_bytes(part)
+            fetched += times * each.block_bytes(part)
         elif not isinstance(each, Leaf) or each.source.fetched_bytes(part):
             sizes = zip(extent(part), each.grain, each.shape, strict=True)
             least = each.block_bytes(whole([min(n, max(size, g)) for size, g, n in sizes]))
-            fetched += max(least, each.source.fetched_bytes(part) if isinstance(each, Leaf) else 0)
+            exact = each.source.fetched_bytes(part) if isinstance(each, Leaf) else 0
+            fetched += times * max(least, exact)
     return cost.seconds(flops, fetched)

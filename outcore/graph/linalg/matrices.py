@@ -227,7 +227,7 @@ class Diagonal(Node):
 
     operand: Node
     k: int = 0
-    name = "diagonal"
+    name, reads_once = "diagonal", True
 
     def __post_init__(self) -> None:
         check_matrices("diagonal", self.operand)

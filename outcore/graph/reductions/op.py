@@ -47,6 +47,7 @@ class Reduce(Node):
     reduction: Reducer
     axes: tuple[int, ...]
     dtype: np.dtype
+    reads_once = True
 
     def __post_init__(self) -> None:
         self.name = self.reduction.name

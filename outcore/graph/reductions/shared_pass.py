@@ -33,6 +33,7 @@ class SharedPass(Node):
     operand: Node
     bundle: Bundle
     axes: tuple[int, ...]
+    reads_once = True
 
     def __post_init__(self) -> None:
         self.name, self.dtype = self.bundle.name, WORD

@@ -51,7 +51,7 @@ class TopK(Node):
     operand: Node
     ranking: Ranking
     axes: tuple[int]
-    name = "topk"
+    name, reads_once = "topk", True
 
     def __post_init__(self) -> None:
         self.shape = (*collapse(self.operand.shape, self.axes), self.ranking.words)

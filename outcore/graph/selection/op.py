@@ -31,7 +31,7 @@ class Take(Node):
     indices: Node
     axis: int
     is_sorted: bool
-    name = "take"
+    name, reads_once = "take", True
 
     def __post_init__(self) -> None:
         x = self.operand

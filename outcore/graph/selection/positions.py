@@ -22,7 +22,7 @@ class Locate(Node):
     operand: Node
     position: Position
     axis: int
-    dtype = INT64
+    dtype, reads_once = INT64, True
 
     def __post_init__(self) -> None:
         self.name, self.shape = self.position.name, collapse(self.operand.shape, [self.axis])

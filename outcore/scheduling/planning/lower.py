@@ -21,9 +21,11 @@ from outcore.graph.core.materialize import Materialize, fit_tiles, fused_behind,
 from outcore.graph.core.node import Fused, Leaf, Node, Stage
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import RecordStage
+from outcore.graph.core.streamed import in_batches
 from outcore.graph.core.traffic import read_seconds
 from outcore.graph.rewrite import rewrite
 from outcore.graph.sparsity import settle_sparsity
+from outcore.graph.streaming import lower_streaming
 from outcore.scheduling.workspace import Workspace
 from outcore.storage.formats.in_memory.arrays import MemoryArray, hold_arrays
 from outcore.storage.source import Block, Entries, Source
@@ -108,13 +110,12 @@ class GraphPlanner(Planner):
 
     def _lower_settled(self, outputs: Sequence[Node]) -> list[Node]:
         outputs = rewrite(outputs)
-        order = list(ancestors(outputs))
-        shared = _count_forks(order, outputs)
-        lowered: dict[Node, Node] = {}
+        shared = _count_forks(list(ancestors(outputs)), outputs)
         depth: dict[Node, int] = defaultdict(int)
-        for each in order:
+
+        def lower_op(each: Node, lower: Callable[[], Node]) -> Node:
             self._op = each
-            result = each.rewire(lowered.__getitem__).lower(self)
+            result = lower()
             # The shape of a stage of records is their number, which only lowering can know.
             is_packed = isinstance(result, Stage) and result.is_packed
             is_alike = (
@@ -128,11 +129,11 @@ class GraphPlanner(Planner):
                     (depth[operand] for operand in result.inputs), default=0
                 )
                 if chain > _DEEPEST_FUSION or _is_worth_sharing(result, shared.get(each, 1)):
-                    result = materialize(self, result)
-                else:
-                    depth[result] = chain
-            lowered[each] = result
-        return [lowered[each] for each in outputs]
+                    return materialize(self, in_batches(result))
+                depth[result] = chain
+            return result
+
+        return lower_streaming(self, outputs, lower_op)
 
 
 def _describe(target: Node) -> tuple[Any, ...]:
@@ -175,7 +176,7 @@ def _count_forks(order: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, i
 
 
 def _is_worth_sharing(target: Node, times: int) -> bool:
-    if times < 2:
+    if times < 2 or target.streamed:  # Whether to store those is for `lower_streaming` to say.
         return False
     stored = (each for each in fused_behind(target) if not isinstance(each, Fused))
     rests_on = sum(each.block_bytes(whole(each.shape)) for each in stored)

@@ -14,6 +14,7 @@ from outcore.graph.core import cost
 from outcore.graph.core.lowering import check_tile_count
 from outcore.graph.core.needs import BAND_ELEMENTS, expand
 from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage
+from outcore.graph.core.streamed import count_streamed_flops
 from outcore.graph.core.traffic import count_banded, count_fetched, plan_reads
 from outcore.scheduling.planning.lower import stages_read_by
 from outcore.storage.source import Source
@@ -120,6 +121,7 @@ class Schedule:
             )
             fused, fetched = fused + flops, fetched + (size and size * self._count_refetches(read))
             reads += stored
+            step.flops += count_streamed_flops(read)
             if size and self._is_remote:
                 step.requests += sum(map(self._count_requests, stored)) * self._count_refetches(
                     read

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from outcore.base.dtypes import promote, widen
 from outcore.base.errors import InvalidArgumentError
+from outcore.base.regions import Shape
 from outcore.graph.array.elementwise import RELU_GRAD, Elementwise, adjoint, cast
 from outcore.graph.array.views import broadcast_shape, dense, unit_axes
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, node
 from outcore.graph.linalg.matmul.rule import ProductRule
+from outcore.graph.linalg.matmul.streaming import stream_product
 from outcore.graph.linalg.matmul.tiling import dense_product
 
 
@@ -40,6 +44,9 @@ class MatMul(Node):
 
     def lower(self, planner: Planner) -> Node:
         return dense_product(planner, self.a, self.b, self.rule)
+
+    def stream(self, planner: Planner, grain: Shape) -> Iterable[Node]:
+        return stream_product(planner, self.a, self.b, self.rule, self.shape, grain)
 
     def gradient(self, upstream: Node, position: int) -> Node:
         rule = self.rule

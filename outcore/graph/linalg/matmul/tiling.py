@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -39,12 +39,31 @@ def dense_product(planner: Planner, a: Node, b: Node, rule: ProductRule) -> Node
     shape = (*broadcast_shape(rule.name, a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     if not a.size or not b.size:
         return Full(shape, a.dtype, 0)
+    stage = fit_product(planner, a, b, rule, shape, _rank_tilings)
+    return mirror_if_halved(stage, spread(planner, stage))
+
+
+def mirror_if_halved(stage: ProductTiles, values: Node) -> Node:
+    """Return the whole product, given the `values` of the tiles that `stage` makes."""
+    is_halved = stage.symmetry and stage.grid.counts[-1] > 1
+    return Mirror(values, stage.symmetry == "hermitian") if is_halved else values
+
+
+def fit_product(
+    planner: Planner,
+    a: Node,
+    b: Node,
+    rule: ProductRule,
+    shape: Shape,
+    list_tilings: Callable[[Planner, Node, Node, ProductRule, Shape], Iterable[Candidate]],
+) -> ProductTiles:
+    """Return the stage for the first tiling that fits, with operands stored where that pays."""
     a, b = refine_small_operands(planner, [a, b])
     kind, kernel = symmetry(a, b, rule), planner.limits.sparse_kernel
     make = IntegerProductTiles if a.dtype.kind in "iu" and not rule.wraps else ProductTiles
 
     def propose(a: Node, b: Node) -> Iterator[ProductTiles]:
-        for tile, depth in _rank_tilings(planner, a, b, rule, shape):
+        for tile, depth in list_tilings(planner, a, b, rule, shape):
             yield make(a, b, rule, Grid.regular(shape, tile), depth, kind, kernel)
 
     def count_passes(stage: ProductTiles) -> list[tuple[float, Shape]]:
@@ -60,11 +79,8 @@ def dense_product(planner: Planner, a: Node, b: Node, rule: ProductRule) -> Node
         return propose(rewrap(a, base), rewrap(b, base))
 
     if kind:
-        stage = choose_streaming_stage(planner, propose_shared, [unwrap(a)[0]], count_passes)
-    else:
-        stage = choose_streaming_stage(planner, propose, [a, b], count_passes)
-    product = spread(planner, stage)
-    return Mirror(product, kind == "hermitian") if kind and stage.grid.counts[-1] > 1 else product
+        return choose_streaming_stage(planner, propose_shared, [unwrap(a)[0]], count_passes)
+    return choose_streaming_stage(planner, propose, [a, b], count_passes)
 
 
 def _rank_tilings(

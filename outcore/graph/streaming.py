@@ -1,0 +1,201 @@
+"""Choosing which ops are streamed into the tasks that read them, and which are stored.
+
+An op that only feeds reductions, selections and smaller results is first lowered in a streamed
+form. Each stage that reads it is then charged for the tiles that it would make. If a reader does
+not fit the budget, or the readers together cost more than storing would, the op moves on to its
+next form, and whatever depends on it is lowered again. Its last form is the stored one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+from outcore.base.regions import Shape, volume, whole
+from outcore.base.traversal import ancestors
+from outcore.graph.array.elementwise import Elementwise
+from outcore.graph.core import cost
+from outcore.graph.core.lowering import Planner, TaskTooLargeError
+from outcore.graph.core.materialize import fused_behind, materialize
+from outcore.graph.core.needs import list_needs
+from outcore.graph.core.node import Fused, Node, Stage, list_streamed_inputs
+from outcore.graph.core.streamed import InBatches, Streamed, in_batches
+from outcore.graph.core.traffic import read_seconds, sample_reads
+
+# A result that is no larger than one tile of this edge is simply kept.
+_SMALL_EDGE = 1024
+# Each streamed stage inside another holds a tile of its own in the same task.
+_DEEPEST_NESTING = 3
+# Streaming may take this many times as long as storing: more, the more disk it saves.
+_LEAST_TOLERANCE, _MOST_TOLERANCE = 1.25, 8
+
+# This lowers an op. It is given the op, and a way to lower the op over its lowered inputs.
+Lowering = Callable[[Node, Callable[[], Node]], Node]
+
+
+class _TooCostlyError(Exception):
+    """The form of a streamed op does not suit one of its readers."""
+
+    def __init__(self, streamed: Node) -> None:
+        self.streamed = streamed
+
+
+def lower_streaming(planner: Planner, outputs: Sequence[Node], lower: Lowering) -> list[Node]:
+    """Lower each op behind `outputs` through `lower`, streaming those for which that pays."""
+    order = list(ancestors(outputs))
+    chooser, position = _Chooser(planner, lower, _find_candidates(planner, order, outputs)), 0
+    while True:
+        try:
+            for op in order[position:]:
+                chooser.visit(op)
+            ends = {each: chooser.finish(each) for each in dict.fromkeys(outputs)}
+            return [ends[each] for each in outputs]
+        except _TooCostlyError as error:
+            position = order.index(chooser.demote(error.streamed))
+
+
+def _find_candidates(
+    planner: Planner, order: Sequence[Node], outputs: Sequence[Node]
+) -> dict[Node, Shape]:
+    """Map the ops that may be streamed to the grain of the tensors that they are combined with."""
+    # This is the size of the largest tensor that would be stored with each node's values in it.
+    kept: dict[Node, float] = defaultdict(float, {each: _count_bytes(each) for each in outputs})
+    grains: dict[Node, Shape] = {}
+    candidates = {}
+    for each in reversed(order):
+        is_large = not each.sparse and each.size > planner.cap(_SMALL_EDGE) ** 2
+        if is_large and type(each).stream is not Node.stream and kept[each] < _count_bytes(each):
+            candidates[each] = grains.get(each, each.grain)
+        passes_on = isinstance(each, Fused) and not each.sparse
+        for operand in each.inputs:
+            size = 0 if each.reads_once else kept[each] if passes_on else math.inf
+            kept[operand] = max(kept[operand], size)
+            if isinstance(each, Elementwise) and operand.shape == each.shape and is_large:
+                grains[operand] = grains.get(each) or _find_grain_of_data(each)
+    return candidates
+
+
+def _find_grain_of_data(target: Node) -> Shape:
+    """Return the largest grain among the inputs that an element-wise expression lines up."""
+
+    def list_alike(each: Node) -> list[Node]:
+        return [x for x in each.inputs if isinstance(each, Elementwise) and x.shape == each.shape]
+
+    data = (each for each in ancestors([target], list_alike) if not each.inputs)
+    return max((each.grain for each in data), key=math.prod, default=(1,) * target.ndim)
+
+
+def _count_bytes(target: Node) -> int:
+    return target.size * target.dtype.itemsize
+
+
+class _Chooser:
+    """The lowered form of each op so far, and what reading the streamed ones costs."""
+
+    def __init__(self, planner: Planner, lower: Lowering, candidates: dict[Node, Shape]) -> None:
+        self._planner, self._lower, self._candidates = planner, lower, candidates
+        self._lowered: dict[Node, Node] = {}
+        self._inputs: dict[Node, list[Node]] = {}  # Each op was last lowered over these.
+        self._ranks: dict[Node, int] = defaultdict(int)  # An op has given up this many forms.
+        self._ops: dict[Node, Node] = {}  # This has the op behind each streamed stage.
+        self._seconds: dict[Node, dict[Node, float]] = defaultdict(dict)  # They are by reader.
+
+    def demote(self, streamed: Node) -> Node:
+        """Give up a form, and return its op."""
+        self._ranks[op := self._ops[streamed]] += 1
+        del self._inputs[op]
+        return op
+
+    def visit(self, op: Node) -> None:
+        """Lower `op`, unless it was lowered over the same inputs before."""
+        inputs = [self._lowered[each] for each in op.inputs]
+        if self._inputs.get(op) != inputs:
+            self._lowered[op] = self._charge(op, inputs, lambda: self._lower_op(op))
+            self._inputs[op] = inputs
+
+    def finish(self, output: Node) -> Node:
+        """Return the lowered form of an output, which is stored if it streams anything."""
+        if not (root := self._lowered[output]).streamed:
+            return root
+        return self._charge(root, [root], lambda: materialize(self._planner, in_batches(root)))
+
+    def _lower_op(self, op: Node) -> Node:
+        inputs = {each: self._lowered[each] for each in op.inputs}
+        if op.reads_once:
+            inputs = {each: in_batches(lowered) for each, lowered in inputs.items()}
+        elif op.sparse or not isinstance(op, Fused):
+            for each in (each for lowered in inputs.values() for each in lowered.streamed):
+                raise _TooCostlyError(each)
+        rewired = op.rewire(inputs.__getitem__)
+        return self._lower(op, lambda: self._stream(op, rewired) or rewired.lower(self._planner))
+
+    def _stream(self, op: Node, rewired: Node) -> Node | None:
+        """Return the op's next streamed form, if it has one left."""
+        if op not in self._candidates or _count_nesting(rewired) >= _DEEPEST_NESTING:
+            return None
+        forms = rewired.stream(self._planner, self._candidates[op])
+        for form in islice(forms, self._ranks[op], None):
+            self._ops.update(dict.fromkeys(form.streamed, op))
+            return form
+        return None
+
+    def _charge(self, op: Node, inputs: Sequence[Node], lower: Callable[[], Node]) -> Node:
+        """Return `lower()`, unless the stages that it makes cannot afford what they stream."""
+        streamed = list(dict.fromkeys(each for operand in inputs for each in operand.streamed))
+        if not streamed:
+            return lower()
+        try:
+            result = lower()
+        except TaskTooLargeError:
+            raise _TooCostlyError(max(streamed, key=lambda each: each.stage.peak)) from None
+        made = list(ancestors([result], lambda each: () if each in inputs else each.inputs))
+        stages = [x.stage if isinstance(x, Streamed) else x for x in made if x not in inputs]
+        for each in streamed:
+            readers = [x for x in stages if isinstance(x, Stage)]
+            seconds = sum(self._estimate_making(stage, each) for stage in readers)
+            if seconds:
+                self._seconds[each][op] = seconds
+                if sum(self._seconds[each].values()) > self._allow(each):
+                    raise _TooCostlyError(each)
+        return result
+
+    def _estimate_making(self, reader: Stage, streamed: Streamed) -> float:
+        """Return the time that all slots spend while `reader` makes tiles of `streamed`."""
+        if streamed not in list_streamed_inputs(reader):
+            return 0
+        reads, scale = sample_reads(reader)
+        made = scale * sum(times * _count_used(x, part, streamed) for x, part, times in reads)
+        idleness = max(1, self._planner.slots * reader.tiles_per_task / max(1, reader.tile_count))
+        seconds = read_seconds(streamed, whole(streamed.shape)) * made / streamed.size
+        # A task that is short anyway keeps no slot waiting for long.
+        return seconds * (idleness if seconds > 10 * cost.TASK_SECONDS else 1)
+
+    def _allow(self, streamed: Streamed) -> float:
+        """Return the time up to which streaming is better than storing."""
+        stage, size = streamed.stage, _count_bytes(streamed)
+        share = min(1, stage.tile_count * stage.tile_bytes / size)
+        once = sum(read_seconds(each, whole(each.shape)) for each in stage.inputs)
+        reading = size * len(self._seconds[streamed])
+        arithmetic = streamed.weighted_flops * streamed.size
+        stored = once + cost.seconds(share * arithmetic, reading, share * size, tasks=1)
+        data = [each for each in fused_behind(streamed) if not isinstance(each, Fused)]
+        needed = max(self._planner.memory, sum(x.block_bytes(whole(x.shape)) for x in data))
+        return stored * min(_MOST_TOLERANCE, max(_LEAST_TOLERANCE, math.sqrt(size / needed)))
+
+
+def _count_used(target: Node, region: tuple[range, ...], streamed: Streamed) -> int:
+    """Count the elements of `streamed` behind a region of `target`."""
+    if streamed not in target.streamed or not volume(region):
+        return 0
+    return sum(
+        volume(part) if each is streamed else _count_used(each.operand, part, streamed)
+        for each, part in list_needs(target, region)
+        if each is streamed or isinstance(each, InBatches)
+    )
+
+
+def _count_nesting(target: Node) -> int:
+    """Count the streamed stages that lie inside each other behind the inputs of `target`."""
+    return max((1 + _count_nesting(each) for each in list_streamed_inputs(target)), default=0)
