@@ -17,8 +17,27 @@ def cast(x: np.ndarray, *, dtype: np.dtype, out: np.ndarray | None) -> np.ndarra
 
 
 def where(condition: Any, x: Any, y: Any, *, out: np.ndarray | None) -> np.ndarray:
-    """Take `x` where `condition` holds, and `y` elsewhere."""
-    return np.where(condition, x, y)
+    """Take `x` where `condition` holds, and `y` elsewhere.
+
+    NumPy branches on each element, which is ten times as slow if the condition is irregular. So
+    this picks the bits of a large block arithmetically.
+    """
+    if out is None or out.size < 2**12 or out.itemsize > 8:
+        return np.where(condition, x, y)
+    bits = out.view(f"u{out.itemsize}")
+    # For a Python number, `np.where` has its own rules of conversion.
+    first, second = (
+        np.where(True, each, out.dtype.type(0)) if np.isscalar(each) else each for each in (x, y)
+    )
+    first, second = (
+        each.astype(out.dtype, copy=False).view(bits.dtype) for each in (first, second)
+    )
+    is_zero = second.size == 1 and not second.any()
+    differences = first if is_zero else np.bitwise_xor(first, second, out=bits)
+    np.multiply(differences, np.asarray(condition, bool), out=bits)
+    if not is_zero:
+        bits ^= second
+    return out
 
 
 def real(x: np.ndarray, *, out: np.ndarray | None) -> np.ndarray:
@@ -101,7 +120,9 @@ def require_finite(x: np.ndarray, *, op: str, out: Any) -> np.ndarray:
 
 def fill_nan(x: np.ndarray, *, value: float, out: np.ndarray | None) -> np.ndarray:
     """Turn each NaN into `value`."""
-    return np.where(np.isnan(x), x.dtype.type(value), x)
+    if not (is_nan := np.isnan(x)).any():
+        return x
+    return where(is_nan, x.dtype.type(value), x, out=np.empty_like(x) if out is None else out)
 
 
 def nan_to_num(x: np.ndarray, *, out: np.ndarray | None, **replacements: Any) -> np.ndarray:

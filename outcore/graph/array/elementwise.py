@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from outcore.base import buffers
 from outcore.base.dtypes import HALVES, SUPPORTED, check_dtype, widen
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import Region, Shape, extent, volume
@@ -20,7 +19,7 @@ from outcore.graph.array.views import Needs, broadcast_shape, dense, matrix_tran
 from outcore.graph.core import cost
 from outcore.graph.core.node import Fused, Node, node
 from outcore.kernels import elementwise as kernels
-from outcore.kernels import stored_entries
+from outcore.kernels import stored_entries, ufuncs
 from outcore.storage.source import Block
 
 Operand = Node | complex  # A Python number is kept as it is, so it adapts to the tensor's dtype.
@@ -45,7 +44,7 @@ _SIMPLE_UFUNCS = {
     *("greater_equal", "logical_and", "logical_or", "logical_not", "isnan", "isfinite", "isinf"),
 }
 CAST = Function("cast", kernels.cast, uses_out=True)
-WHERE = Function("where", kernels.where)
+WHERE = Function("where", kernels.where, uses_out=True)
 REAL = Function("real", kernels.real)
 IMAG = Function("imag", kernels.imag)
 RELU = Function("relu", kernels.relu)
@@ -112,7 +111,10 @@ class Elementwise(Fused):
         """Apply the function to one dense array for each input."""
         remaining = iter(blocks)
         values = [next(remaining) if isinstance(each, Node) else each for each in self.operands]
-        return np.asarray(self.function.kernel(*values, out=out, **dict(self.options)), self.dtype)
+        kernel = self.function.kernel
+        if out is not None and isinstance(kernel, np.ufunc) and self.name in _SIMPLE_UFUNCS:
+            return ufuncs.call_exact_ufunc(kernel, values, out)
+        return np.asarray(kernel(*values, out=out, **dict(self.options)), self.dtype)
 
     # Without the cache, an operand that is used twice would double the time at each level.
     @cached_property
@@ -135,7 +137,14 @@ class Elementwise(Fused):
             lookups = stored_entries.LOOKUP_BYTES * self.pattern.bound(region)
             return size + lookups + self._foreign_bytes
         densified = sum(each.dtype.itemsize for each in self.inputs if each.sparse)
-        return volume(region) * (self.dtype.itemsize + self.function.temporary_bytes + densified)
+        return volume(region) * (self.dtype.itemsize + self._temporary_bytes + densified)
+
+    @cached_property
+    def _temporary_bytes(self) -> int:
+        if self.function is not WHERE:
+            return self.function.temporary_bytes
+        branches = (each for each in self.operands[1:] if isinstance(each, Node))
+        return 1 + sum(self.dtype.itemsize for each in branches if each.dtype != self.dtype)
 
     @cached_property
     def _foreign_bytes(self) -> int:
@@ -144,7 +153,7 @@ class Elementwise(Fused):
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
         if not self.sparse:
             if out is None and self.function.uses_out:
-                out = buffers.empty(extent(region), self.dtype)
+                out = ufuncs.allocate_result(extent(region), self.dtype, blocks)
             return self.call([b.toarray() if sp.issparse(b) else b for b in blocks], out)
         matrices = [b for b, x in zip(blocks, self.inputs, strict=True) if x in self.carriers]
         merge = stored_entries.MERGES.get(self.name) if len(matrices) == 2 else None
@@ -208,6 +217,9 @@ def elementwise(function: Function, *operands: Operand, **options: Any) -> Node:
 
 def ufunc(kernel: np.ufunc, *operands: Operand) -> Node:
     """Apply a NumPy ufunc."""
+    base, is_squared = operands[0], type(operands[-1]) in (int, float) and operands[-1] == 2
+    if kernel is np.power and is_squared and isinstance(base, Node) and base.dtype.kind == "f":
+        return ufunc(np.square, base)
     simple = kernel.__name__ in _SIMPLE_UFUNCS
     flops = cost.SIMPLE if simple else cost.TRANSCENDENTAL
     return elementwise(Function(kernel.__name__, kernel, flops, uses_out=True), *operands)
