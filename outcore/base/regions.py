@@ -49,9 +49,9 @@ def overlap(a: Region, b: Region) -> Region:
 def index(region: Region, within: Region | None = None) -> tuple[Any, ...]:
     """The NumPy index that views `region` in an array holding `within`, at rank 0 too."""
     if within is None:
-        return (*(slice(span.start, span.stop) for span in region), ...)
+        return (*[slice(span.start, span.stop) for span in region], ...)
     pairs = zip(region, within, strict=True)
-    return (*(slice(s.start - w.start, s.stop - w.start) for s, w in pairs), ...)
+    return (*[slice(s.start - w.start, s.stop - w.start) for s, w in pairs], ...)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -18,6 +18,7 @@ from outcore.cli import clusters
 from outcore.cli.flags import print_json
 from outcore.cli.settings import Settings
 from outcore.graph.core.node import Node
+from outcore.graph.core.substitution import substitute
 from outcore.scheduling.identity.identify import inputs_of
 from outcore.scheduling.jobs.save import Saving
 from outcore.scheduling.planning.budget import free_memory
@@ -140,18 +141,10 @@ def _save_in_order(
     for at, target in sorted(enumerate(targets), key=lambda pair: order[pair[1].tensor._node]):
         root = target.tensor._node
         if saved:
-            target = target._replace(tensor=Tensor(_substitute(root, saved)))
+            target = target._replace(tensor=Tensor(substitute([root], saved)[0]))
         job = _make_job(settings, target, options | {"report": settings.reports(len(targets))[at]})
         results[at] = save_in(job)
         if job.output.writer.keeps_dtype:
             saved[root] = results[at]._node
         settings.say(f"Saved {job.output.location}")
     return [results[at] for at in range(len(targets))]
-
-
-def _substitute(root: Node, saved: dict[Node, Node]) -> Node:
-    new = dict(saved)
-    for node in ancestors([root]):
-        if node not in new:
-            new[node] = node.rewire(new.__getitem__)
-    return new[root]

@@ -42,7 +42,8 @@ def _advise_on_reads(progress: Progress, options: Options) -> str:
     repeats = f"the data is read about {passes:.0f} times"
     if options.max_tile:
         return f"{repeats}, which a larger max_tile would cut"
-    if max(stage.task_memory for stage in plan.stages) * plan.threads < progress.room / 3:
+    room = progress.budget.room(compiled=False) if progress.budget else 0
+    if max(stage.task_memory for stage in plan.stages) * plan.threads < room / 3:
         return f"{repeats}, in tiles that were cut for many threads, so fewer would read less"
     # Four times the memory doubles a tile's edge, and a product's reads fall as the edge grows.
     larger = 2 ** math.ceil(math.log2(4 * plan.memory))
@@ -58,7 +59,7 @@ def _advise_on_idleness(progress: Progress, stages: list[Times]) -> str:
             f"{stage.name} has only {tasks} for {threads} threads, so cut it finer with max_tile, "
             "or use fewer workers"
         )
-    if progress.is_short_of_memory:
+    if progress.budget and plan.threads < progress.budget.threads:
         return f"the budget has room for {wording.counted(plan.threads, 'task')} at once; raise it"
     if progress.workers_lost:
         return "workers were lost, and their tasks had to start again"

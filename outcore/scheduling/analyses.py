@@ -15,7 +15,7 @@ import threading
 import uuid
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ from outcore.base.units import KiB
 from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node
 from outcore.graph.importing.run import find_started, import_entries
-from outcore.scheduling.identity.identify import digest, fingerprints, identify, inputs_of
+from outcore.scheduling.identity.identify import digest, identify, inputs_of, mark_input
 from outcore.scheduling.leases import Lease
 from outcore.scheduling.options import Options
 from outcore.scheduling.planning.lower import Filling
@@ -93,12 +93,12 @@ class Analyses:
         self._found: dict[str, Any] = {}
         self._marks: dict[Data, list[str]] = {}
 
-    def _mark(self, inputs: Sequence[Data]) -> list[list[str]]:
+    def _mark(self, data: Data) -> list[str]:
         """Fingerprint each input once. Only a job is worth computing a lazy array for that."""
-        for data in set(inputs) - self._marks.keys():
+        if data not in self._marks:
             is_spared = data.rereads_to_fingerprint and self.job is None
-            self._marks[data] = [uuid.uuid4().hex] if is_spared else fingerprints([data])[0]
-        return [self._marks[data] for data in inputs]
+            self._marks[data] = [uuid.uuid4().hex] if is_spared else mark_input(data)
+        return self._marks[data]
 
     def find(self, op: Node | None, key: object, work: Callable[[], Arrays]) -> Arrays:
         """The result of `work`, which depends on nothing but `key` and the value of `op`."""
@@ -140,7 +140,7 @@ class Analyses:
 
     def import_entries(self, planner: Planner, entries: Entries, fill: Filling) -> TileStore:
         """The file as a finished store, which is made only if no earlier one will do."""
-        job = digest(self._mark([entries]), planner.max_tile)
+        job = digest(self._mark(entries), planner.max_tile)
         if job not in self._found:
             self._found[job] = store = self._import(planner, entries, job, fill)
             self.imports[job] = store.notes["made_for"]

@@ -14,10 +14,10 @@ from outcore.base.warning import warn
 from outcore.graph.core.leaves import Constant, Parameter, hold_in_memory
 from outcore.graph.core.materialize import is_light
 from outcore.graph.core.node import Fused, Leaf, Node
+from outcore.graph.core.substitution import substitute
 from outcore.graph.sparsity import rebuild
 from outcore.scheduling.computing import compute, guard_call, persist
-from outcore.scheduling.identity import identify
-from outcore.scheduling.identity.identify import check_unchanged, fingerprints, inputs_of
+from outcore.scheduling.identity.identify import inputs_of
 from outcore.scheduling.identity.snapshot import Snapshot
 from outcore.scheduling.lowering import lower_for_gathering
 from outcore.scheduling.run import plan_run
@@ -39,12 +39,11 @@ class Operands:
         self.settled: dict[Node, Node] = {}
         self.held = 0  # This counts the bytes of the copies in memory.
         may_change = [each for each in operands if _may_be_copied(session, each)]
-        self._snapshot = Snapshot(may_change)
+        self.snapshot = Snapshot(may_change)
         for operand in may_change:
             self.settled[operand] = self._settle(session, operand)
         if all(self.settled[each] is each for each in may_change):
-            self._snapshot, may_change = Snapshot([]), []
-        self.watched = {*inputs_of(may_change)}  # `are_stale` checks these inputs.
+            self.snapshot = Snapshot([])
 
     def _settle(self, session: Session, operand: Node) -> Node:
         rest = replace(session.options, memory=max(1, session.budget.memory - self.held))
@@ -59,7 +58,7 @@ class Operands:
 
     def are_stale(self) -> bool:
         """Whether `compute` might now give other values than the copies have."""
-        return _is_stale(self._snapshot)
+        return _is_stale(self.snapshot)
 
 
 class PlannedCall:
@@ -73,50 +72,35 @@ class PlannedCall:
         operands: Operands,
     ) -> None:
         self._session, self._parameters, self._lock = session, parameters, threading.Lock()
-        replaced = dict(operands.settled)
-        for each in ancestors(outputs, lambda each: () if each in replaced else each.inputs):
-            if each not in replaced:
-                replaced[each] = rebuild(each, replaced.__getitem__)
-        settled = [replaced[each] for each in outputs]
+        settled = substitute(outputs, operands.settled, rebuild)
         inputs = inputs_of(settled)
         with guard_call(session, inputs):
             self._run = plan_run(session, lower_for_gathering(session, settled, operands.held))
-            examined = _list_examined(session, parameters)
-            checked = operands.watched | ({*inputs} - {*inputs_of(outputs)})  # Copies are private.
-            self._snapshot = Snapshot(examined, private=checked)
-            # A call need not fingerprint an input that a snapshot has just found unchanged.
-            checked.update(inputs_of(examined))
-            self._files = [data for data in inputs if data.location]
-            self._marks = dict(zip(self._files, fingerprints(self._files), strict=True))
+            copies = {*inputs} - {*inputs_of(outputs)}  # Nothing else can change these.
+            watched = copies | operands.snapshot.marks.keys()
+            self._snapshot = Snapshot(_list_examined(session, parameters), watched)
+        self._files = [data for data in inputs if data.location]
+        self._known = operands.snapshot.marks | self._snapshot.marks
         # For workers, the stages are pickled together with the arrays and functions that they use.
-        is_sent = bool(session.budget.workers)
-        arrays = [x for x in inputs if is_sent and x.is_resident and not isinstance(x, Argument)]
-        self._unwatched = [data for data in (*self._files, *arrays) if data not in checked]
-        self._functions = identify.list_functions(settled) if is_sent else []
-        self._bound_to: object = None
+        unsent = {data for data in inputs if not data.is_resident or isinstance(data, Argument)}
+        self._sent = Snapshot(settled if session.budget.workers else [], {*unsent, *self._known})
 
     def is_stale(self) -> bool:
         """Whether the data from which the plan was worked out may have changed."""
         return _is_stale(self._snapshot)
 
     def __call__(self, values: Sequence[np.ndarray]) -> list[Block]:
-        with self._lock, guard_call(self._session):
+        with self._lock, guard_call(self._session, self._files, known=self._known):
             try:
                 for parameter, value in zip(self._parameters, values, strict=True):
                     parameter.data.value = value
-                marks = fingerprints(self._unwatched)
-                functions = list(map(identify.hash_function, self._functions))
-                if (marks, functions) != self._bound_to or any(
-                    untracked for *_, untracked in functions
-                ):
-                    self._run.runner, self._bound_to = None, (marks, functions)
-                    self._marks.update(zip(self._unwatched, marks, strict=True))
-                results = self._run.repeat()
+                if self._sent.untracked or self._sent.has_changed():
+                    self._run.runner = None
+                    self._sent.renew()
+                return self._run.repeat()
             finally:
                 for parameter in self._parameters:
                     parameter.data.value = None
-            check_unchanged(self._files, [self._marks[data] for data in self._files])
-            return results
 
 
 class CompiledRun:

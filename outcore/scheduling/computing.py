@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from outcore.graph.core.node import Node
 from outcore.scheduling.disks import name_io_errors
-from outcore.scheduling.identity.identify import check_unchanged, fingerprints, inputs_of
+from outcore.scheduling.identity.identify import Marks, check_unchanged, inputs_of, mark_input
 from outcore.scheduling.lowering import end_in_stores, lower_for_gathering, lower_graph
 from outcore.scheduling.planning.summary import PlanData
 from outcore.scheduling.run import PlannedRun, plan_run
@@ -19,15 +19,21 @@ from outcore.storage.tiles.store import TileStore
 
 @contextmanager
 def guard_call(
-    session: Session, inputs: Sequence[Data] = (), output: str | None = None
+    session: Session,
+    inputs: Sequence[Data] = (),
+    output: str | None = None,
+    known: Marks | None = None,
 ) -> Iterator[None]:
-    """Remove the scratch at the end, and raise if an input file changed meanwhile."""
+    """Remove the scratch at the end, and raise if an input file changed meanwhile.
+
+    The `known` inputs have just been looked at.
+    """
     try:
         with session.tell_failure(output), name_io_errors():
-            files = [data for data in inputs if data.location is not None]
-            before = fingerprints(files)
+            known = known or {}
+            before = {data: known.get(data) or mark_input(data) for data in inputs if data.location}
             yield
-            check_unchanged(files, before)
+            check_unchanged(before)
     finally:
         session.remove_scratch()
 

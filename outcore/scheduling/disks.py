@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import errno
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import dask.config
 
@@ -17,14 +16,15 @@ from outcore.scheduling.planning.summary import PlanData
 from outcore.storage.tiles.layout import Tiles
 
 
-@contextmanager
-def name_io_errors() -> Iterator[None]:
+class name_io_errors:
     """Turn the operating system's errors into a JobStoppedError that says what to do."""
-    try:
-        yield
-    except OSError as error:
-        if isinstance(error, OutcoreError):
-            raise
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if not isinstance(error, OSError) or isinstance(error, OutcoreError):
+            return
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise JobStoppedError(f"the disk is full ({error}); free some space") from error
         raise JobStoppedError(f"reading or writing failed ({error}); check the storage") from error

@@ -50,6 +50,10 @@ class Data(ABC):
     def fingerprint(self) -> str:
         """A text that changes when the data does. Data on disk is not read in full for it."""
 
+    def read_signature(self) -> object:
+        """What changes when the data is replaced, if otherwise only reading it would show that."""
+        return None
+
 
 class Source(Data):
     """Data of which any region can be read."""

@@ -15,10 +15,11 @@ from outcore.graph.array.elementwise import cast, ufunc
 from outcore.graph.array.views import broadcast_to, dense, unit_axes, zeros_like
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.node import Node
+from outcore.graph.core.substitution import substitute
 from outcore.graph.custom.captures import find_captured
 from outcore.graph.custom.ops import Pairwise
 from outcore.graph.gradients.origins import Detached, Forgotten, Lineage, Stored
-from outcore.graph.gradients.snapshots import Check, IfUnchanged
+from outcore.graph.gradients.snapshots import Check, IfUnchanged, make_checks
 from outcore.graph.linalg.cholesky.gradient import differentiate_matrix
 from outcore.graph.linalg.cholesky.op import Cholesky
 from outcore.graph.reductions.op import reduce
@@ -126,7 +127,7 @@ class _Trace:
         if stored is each:
             return shares
         known = {other: other for other in (total, *each.inputs)}
-        return [share and _substitute([share], known | {each: stored})[0] for share in shares]
+        return [share and substitute([share], known | {each: stored})[0] for share in shares]
 
     def restore_values(self, results: list[Node]) -> list[Node]:
         """`results`, reading the files of forgotten tensors. Raises if a needed value has gone."""
@@ -138,7 +139,7 @@ class _Trace:
             sources = list(ancestors([origin]))
             # The gradient of `pairwise` calls its function, without reading its node.
             used = (each for each in sources if each in needed or isinstance(each, Pairwise))
-            checks += filter(None, map(stored.snapshot.make_check, used))
+            checks += make_checks(used, stored.fingerprints)
             for each in needed.intersection(sources):
                 data = getattr(each, "data", None)
                 if data is not None and data.location and data.label == stored.data.label:
@@ -150,17 +151,8 @@ class _Trace:
                     if (reopened := each.reopen()) is None:
                         raise UnsupportedError(_FORGOTTEN.format(each.shape))
                     files[each] = reopened
-        restored = _substitute(results, files)
+        restored = substitute(results, files)
         return [IfUnchanged(each, tuple(checks)) for each in restored] if checks else restored
-
-
-def _substitute(roots: Sequence[Node], replacements: dict[Node, Node]) -> list[Node]:
-    """The graphs of `roots`, with some of their nodes replaced."""
-    done = dict(replacements)
-    for each in ancestors(roots, lambda each: () if each in replacements else each.inputs):
-        if each not in done:
-            done[each] = each.rewire(done.__getitem__)
-    return [done[each] for each in roots]
 
 
 def _sum_to_shape(x: Node, gradient: Node) -> Node:

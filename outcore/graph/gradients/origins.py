@@ -20,7 +20,7 @@ from outcore.base.traversal import ancestors
 from outcore.graph.core.leaves import Constant
 from outcore.graph.core.node import Leaf, Node, node
 from outcore.graph.custom.captures import find_captured
-from outcore.graph.gradients.snapshots import ArrayFingerprints
+from outcore.graph.gradients.snapshots import fingerprint_arrays
 from outcore.storage.source import Data
 
 # A node and its pickled copies share a label, by which a copied lineage still recognises them.
@@ -106,7 +106,7 @@ class Stored(Constant):
         leaves = [each for each in ancestors([origin], _list_sources) if not each.inputs]
         self._steps = weakref.WeakKeyDictionary(dict.fromkeys(leaves, steps))
         needs_snapshot = self.dtype in INEXACT and lineage is None
-        self.snapshot = ArrayFingerprints(order if needs_snapshot else ())
+        self.fingerprints = fingerprint_arrays(order if needs_snapshot else ())
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy leaves the steps behind. It keeps the lineage, so that grad can refuse it.

@@ -20,17 +20,16 @@ from outcore.storage.formats.in_memory.arrays import MemoryArray, MemorySparse, 
 Check = Callable[[], None]
 
 
-class ArrayFingerprints:
-    """The fingerprints of the arrays that some nodes use. It keeps none of those alive."""
+def fingerprint_arrays(nodes: Iterable[Node]) -> dict[int, Any]:
+    """Fingerprint the arrays that some nodes use. The result keeps none of those alive."""
+    users = {key: each for each in nodes if (key := _identify_arrays(each))}
+    return {key: _fingerprint(each) for key, each in users.items()}
 
-    def __init__(self, nodes: Iterable[Node]) -> None:
-        users = {key: each for each in nodes if (key := _identify_arrays(each))}
-        self._fingerprints = {key: _fingerprint(each) for key, each in users.items()}
 
-    def make_check(self, target: Node) -> Check | None:
-        """Return what raises if the arrays of `target` have changed, or None if it has none."""
-        before = self._fingerprints.get(_identify_arrays(target))
-        return partial(_check_unchanged, target, before) if before else None
+def make_checks(nodes: Iterable[Node], fingerprints: dict[int, Any]) -> list[Check]:
+    """Return the calls that raise if the arrays of `nodes` no longer have their `fingerprints`."""
+    pairs = ((each, fingerprints.get(_identify_arrays(each))) for each in nodes)
+    return [partial(_check_unchanged, each, before) for each, before in pairs if before]
 
 
 @node

@@ -20,6 +20,8 @@ from outcore.scheduling.identity.function_hash import describe_function
 from outcore.scheduling.identity.versions import find_versions
 from outcore.storage.source import Data
 
+Marks = Mapping[Data, list[str]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
@@ -73,27 +75,25 @@ def inputs_of(outputs: Sequence[Node]) -> list[Data]:
     return list(dict.fromkeys(each.data for each in ancestors(outputs) if isinstance(each, Leaf)))
 
 
-def fingerprints(inputs: Sequence[Data]) -> list[list[str]]:
-    """Hash the label and the present fingerprint of each input."""
-    return [[digest(data.label), digest(data.fingerprint())] for data in inputs]
+def mark_input(data: Data) -> list[str]:
+    """Hash the label and the present fingerprint of an input."""
+    return [digest(data.label), digest(data.fingerprint())]
 
 
-def check_unchanged(inputs: Sequence[Data], before: list[list[str]]) -> None:
-    """Raise if an input no longer has the fingerprint that it had `before`."""
-    for data, old, new in zip(inputs, before, fingerprints(inputs), strict=True):
-        if old != new:
+def check_unchanged(before: Marks) -> None:
+    """Raise if an input no longer has the mark that it had `before`."""
+    for data, mark in before.items():
+        if mark_input(data) != mark:
             what = data.label if data.location else f"an input of shape {data.shape} in memory"
             raise InputChangedError(f"{what} changed while the job ran; run it again")
 
 
 def identify(
-    outputs: Sequence[Node],
-    extra: Any,
-    mark: Callable[[Sequence[Data]], list[list[str]]] = fingerprints,
+    outputs: Sequence[Node], extra: Any, mark: Callable[[Data], list[str]] = mark_input
 ) -> Identity:
     """Work out the identity of the job that computes `outputs`, with the settings in `extra`."""
     inputs = inputs_of(outputs)
-    marks = mark(inputs)
+    marks = list(map(mark, inputs))
     reasons = [data.untracked for data in inputs]
     functions: list[list[str]] = []
     packages: set[str] = set()
@@ -167,7 +167,7 @@ def _describe_graph(outputs: Sequence[Node], record: Callable[[Any], Any]) -> Ha
 
 def _describe_captured(tensor: Node, record: Callable[[Any], Any]) -> tuple[Any, bool]:
     inputs = inputs_of([tensor])
-    description = _describe_graph([tensor], record), fingerprints(inputs)
+    description = _describe_graph([tensor], record), list(map(mark_input, inputs))
     return description, any(data.untracked for data in inputs)
 
 

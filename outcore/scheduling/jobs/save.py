@@ -274,11 +274,11 @@ class Saving:
 
     def _check_inputs(self) -> None:
         pairs = zip(inputs_of(self.graph), self.identity.inputs, strict=True)
-        rechecked = [(data, mark) for data, mark in pairs if not data.rereads_to_fingerprint]
+        rechecked = {data: mark for data, mark in pairs if not data.rereads_to_fingerprint}
         try:
-            check_unchanged([data for data, _ in rechecked], [mark for _, mark in rechecked])
+            check_unchanged(rechecked)
         except InputChangedError:
             # An input that is only out of reach has spoiled no tile.
-            if all(data.location.exists() for data, _ in rechecked if data.location):
+            if all(data.location.exists() for data in rechecked if data.location):
                 self.job.remove()
             raise

@@ -40,7 +40,7 @@ class TaskMemory(NamedTuple):
     client: int = 0  # An object store's client holds this much besides.
 
     def overlap_of(self, stage: Stage) -> Overlap:
-        return self.overlaps.get(stage, Overlap())
+        return self.overlaps.get(stage) or Overlap()
 
 
 def share_memory(schedule: Schedule, lowered: Lowered, budget: Budget, held: int) -> TaskMemory:

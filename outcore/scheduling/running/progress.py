@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import secrets
+import os
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -64,7 +64,7 @@ class Progress:
         client: Any,
         budget: Budget | None = None,
     ) -> None:
-        self.id, self.title, self.plan, self.client = secrets.token_hex(6), title, plan, client
+        self.id, self.title, self.plan, self.client = os.urandom(6).hex(), title, plan, client
         self.status: Literal["running", "finished", "failed", "cancelled"] = "running"
         self.error: str | None = None
         self.is_resumable: bool | None = None  # Only a failure can have an answer to this.
@@ -77,8 +77,7 @@ class Progress:
         self.flops = self.bytes_read = self.bytes_written = self.peak_memory = 0
         self.tasks_done = self.tiles_computed = self.tasks_restarted = 0
         self.workers_lost = self.retries = 0
-        self.is_short_of_memory = budget is not None and plan.threads < budget.threads
-        self.room = budget.room(compiled=False) if budget else 0
+        self.budget = budget
         self.warnings: set[str] = set()
         self.last_event = self._started = time.monotonic()
         self._ended: float | None = None
@@ -88,11 +87,18 @@ class Progress:
         freed = {stage: list(stage.tiles()) for stage in retired if not schedule.by_stage[stage]}
         self._resumed = {**schedule.done, **freed}
         self.tiles_resumed = sum(map(len, self._resumed.values()))
-        self.tasks = sum(stage.tasks for stage in plan.stages)
-        self._work, self._work_done = sum(stage.seconds for stage in plan.stages), 0.0
+        self._work_done = 0.0
         self._tile_steps: dict[Stage, tuple[np.ndarray, np.ndarray]] = {}
         self._rows = {stage: row for row, stage in enumerate(schedule.places)}
         self._sheet = Timesheet(len(self._rows), budget.slots if budget else 1, self._started)
+
+    @cached_property
+    def tasks(self) -> int:
+        return sum(stage.tasks for stage in self.plan.stages)
+
+    @cached_property
+    def _work(self) -> float:
+        return sum(stage.seconds for stage in self.plan.stages)
 
     @classmethod
     def without_tasks(cls, title: str) -> Progress:
@@ -131,7 +137,7 @@ class Progress:
         """Note that a step has started or, with a receipt, ended. Replays are counted once."""
         with self._lock:
             self.last_event, step = time.monotonic(), self._schedule.steps[position]
-            if step.stage is not None:
+            if self.is_watched and step.stage is not None:
                 self._sheet.record(position, self._rows[step.stage], receipt, self.last_event)
             if receipt is not None:
                 self.retries += receipt.retries
@@ -204,7 +210,7 @@ class Progress:
 
     def tile_states(self, position: int) -> tuple[tuple[int, ...], np.ndarray, np.ndarray]:
         """Return a stage's tile counts by axis, its non-zero tiles, and a `TileState` for each."""
-        stage = list(self._schedule.places)[position]
+        stage = self.get_stage(position)
         if stage not in self._tile_steps:
             steps, resumed = self._schedule.by_stage[stage], self._resumed.get(stage, ())
             coords = [*resumed, *itertools.chain.from_iterable(step.coords for step in steps)]

@@ -10,6 +10,7 @@ from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from graphlib import TopologicalSorter
+from typing import cast
 
 from outcore.base import buffers
 from outcore.base.heap import MOST_KEPT_BYTES, lean_heap
@@ -23,7 +24,7 @@ from outcore.scheduling.planning.schedule import Schedule, Step
 from outcore.scheduling.planning.summary import PlanData
 from outcore.scheduling.running.blas_threads import limit_this_thread, serial_blas
 from outcore.scheduling.running.executor import Executor, Runner
-from outcore.scheduling.running.gate import MemoryGate
+from outcore.scheduling.running.gate import MemoryGate, Slot
 from outcore.scheduling.running.progress import Progress
 from outcore.scheduling.running.task import make_tiles
 from outcore.storage.files.location import Location
@@ -55,7 +56,7 @@ class ThreadExecutor(Executor):
                     if uses_threads:
                         return threaded.perform_all(self.budget.threads)
                     for step in schedule.steps:
-                        threaded.perform(step, lambda: None)
+                        threaded.perform(step)
                 finally:
                     buffers.release()
 
@@ -75,25 +76,18 @@ class ThreadedRun:
     def __post_init__(self) -> None:
         # Asking for the process's size takes a tenth of a tiny run, so it is done only for views.
         self.gauge: Callable[[], int] = process_memory if self.progress.is_watched else int
-        self.gate, self.baseline, self.stopping = MemoryGate(), self.gauge(), threading.Event()
+        self.baseline = self.gauge()
 
-    def carry_on(self) -> None:
-        """Raise if the run was cancelled, or another task has failed."""
-        self.checkpoint()
-        if self.stopping.is_set():
-            raise CancelledError
-
-    def perform(self, step: Step, free_thread: Callable[[], None]) -> None:
-        """Do one step on the calling thread. `free_thread` lets the next task start early."""
+    def perform(self, step: Step, slot: Slot | None = None) -> None:
+        """Do one step on the calling thread. A task that runs beside others has a `slot`."""
         stage, places = step.stage, self.places
         if stage is not None and step.kind == "release":
             retry(places[stage].retire)
         elif stage is not None:
-            overlap = self.memory.overlap_of(stage)
-            with self.gate.admit(step.memory, overlap, self.memory.room, free_thread) as slot:
-                self.carry_on()
-                self.progress.record(step.position, None)
-                receipt = make_tiles(stage, step.coords, places, self.carry_on, slot, self.gauge)
+            self.checkpoint()
+            self.progress.record(step.position, None)
+            slot = slot or Slot(self.memory.overlap_of(stage))
+            receipt = make_tiles(stage, step.coords, places, self.checkpoint, slot, self.gauge)
             growth = receipt.memory - self.baseline
             self.progress.record(step.position, receipt._replace(memory=growth))
 
@@ -104,17 +98,27 @@ class ThreadedRun:
         order.prepare()
         ready, slots = queue.PriorityQueue[tuple[int, int]](), threading.Semaphore(threads)
         ended = queue.SimpleQueue[Step | BaseException]()
+        gate, stopping, check_cancelled = MemoryGate(), threading.Event(), self.checkpoint
+
+        def checkpoint() -> None:
+            check_cancelled()
+            if stopping.is_set():  # Another task has failed.
+                raise CancelledError
 
         def perform_most_urgent() -> None:
-            with ExitStack() as slot:
-                slot.enter_context(slots)
+            with ExitStack() as thread:
+                thread.enter_context(slots)
                 try:
-                    self.perform(step := steps[ready.get()[1]], slot.close)
+                    step = steps[ready.get()[1]]
+                    overlap = self.memory.overlap_of(cast(Stage, step.stage))
+                    with gate.admit(step.memory, overlap, self.memory.room, thread.close) as slot:
+                        self.perform(step, slot)
                     ended.put(step)
                 except BaseException as error:
                     ended.put(error)  # It must come before those of the tasks that it stops.
-                    self.stopping.set()
+                    stopping.set()
 
+        self.checkpoint = checkpoint
         # A task gives up its slot before its last commit, so each slot needs two threads.
         with ThreadPoolExecutor(2 * threads, "outcore", limit_this_thread) as pool:
             try:
@@ -124,11 +128,11 @@ class ThreadedRun:
                             ready.put((-priorities[step.position], step.position))
                             pool.submit(perform_most_urgent)
                         else:
-                            self.perform(step, lambda: None)
+                            self.perform(step)
                             ended.put(step)
                     with suppress(queue.Empty):  # Windows cannot interrupt an endless wait.
                         if isinstance(outcome := ended.get(timeout=0.2), BaseException):
                             raise outcome
                         order.done(outcome)
             finally:
-                self.stopping.set()
+                stopping.set()

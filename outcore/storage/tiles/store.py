@@ -11,7 +11,12 @@ import numpy as np
 
 from outcore.base.errors import IntegrityError
 from outcore.base.regions import Coord, Region, Shape
-from outcore.storage.files.location import PARTIAL_SUFFIX, Location, RangeReader
+from outcore.storage.files.location import (
+    PARTIAL_SUFFIX,
+    ZARR_METADATA_NAMES,
+    Location,
+    RangeReader,
+)
 from outcore.storage.files.shared_disk import wait_to_see
 from outcore.storage.source import Block
 from outcore.storage.tiles import shards
@@ -66,6 +71,9 @@ class TileStore(Tiles):
     def fingerprint(self) -> str:
         # Stamps bind every tile to the job, so the job's name stands for the contents.
         return self.job
+
+    def read_signature(self) -> object:
+        return self.location.signature(ZARR_METADATA_NAMES)
 
     def write(self, coord: Coord, block: Block) -> None:
         parts = shards.encode(self._slabs(coord, block), self.slots, self._stamp(coord))

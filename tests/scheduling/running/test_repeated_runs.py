@@ -140,4 +140,4 @@ def test_a_tiny_compiled_call_is_a_few_hundred_python_calls():
     finally:
         sys.setprofile(None)
     assert result.tolist() == [-1, -1, -1]
-    assert sum(event == "call" and name.startswith("outcore.") for event, name in events) < 240
+    assert sum(event == "call" and name.startswith("outcore.") for event, name in events) < 190
