@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
 from outcore.base.errors import BudgetError
 from outcore.base.units import format_bytes
-from outcore.graph.core.fetching import find_wasteful_sources
 from outcore.graph.core.lowering import SMALL_GRAPH_BYTES, Planner, TaskLimits, TaskTooLargeError
-from outcore.graph.core.node import Node, Stage
+from outcore.graph.core.node import Leaf, Node, Stage
+from outcore.graph.core.retiling import count_moved_bytes, find_wasteful
 from outcore.scheduling.identity.identify import inputs_of
 from outcore.scheduling.planning.budget import Budget, count_unloaded_numba, free_memory
 from outcore.scheduling.planning.fit import (
@@ -27,7 +27,7 @@ from outcore.scheduling.planning.schedule import check_size
 from outcore.scheduling.run import Earlier, plan_run
 from outcore.scheduling.session import Session
 from outcore.scheduling.workspace import Workspace
-from outcore.storage.source import Block, Source
+from outcore.storage.source import Block
 from outcore.storage.tiles.store import TileStore
 
 # Given the lowered outputs, this chooses the stages that hold the run's results.
@@ -45,18 +45,13 @@ def lower_graph(
 ) -> Lowered:
     """Lower within the `pinned` limits, or else within the best ones for the budget."""
 
-    def lower_fetching(
-        limits: TaskLimits, fetched: Collection[Source]
-    ) -> tuple[GraphPlanner, Lowered]:
-        probe, fill = partial(_probe, session), partial(_fill, session)
-        planner = GraphPlanner(limits, probe, fill, session.analyses, fetched)
-        planner.check_driver = partial(_check_driver, session.budget)
-        return planner, ending(planner, planner.lower(outputs))
-
     def lower(limits: TaskLimits) -> Lowered:
-        planner, lowered = lower_fetching(limits, ())
-        if is_remote and has_scratch and (wasteful := find_wasteful_sources(lowered.stages)):
-            planner, lowered = lower_fetching(limits, wasteful)
+        probe, fill = partial(_probe, session), partial(_fill, session)
+        planner = GraphPlanner(limits, probe, fill, session.analyses)
+        planner.check_driver = partial(_check_driver, session.budget)
+        lowered = ending(planner, planner.lower(outputs))
+        if has_scratch:
+            lowered = _retile_if_cheaper(planner, ending, lowered)
         budget, held = session.budget, planner.loaded + planner.held_bytes
         lowered = replace(lowered, in_driver=lowered.in_driver + held)
         if budget.workers:
@@ -66,7 +61,6 @@ def lower_graph(
         return replace(lowered, reserved=lowered.reserved + held, loads_numba=loads_numba)
 
     inputs = inputs_of(outputs)
-    is_remote = any(data.is_on_server for data in inputs)
     session.executor.load_libraries({name for data in inputs for name in data.libraries})
     budget = session.budget
     if pinned is None:
@@ -79,6 +73,16 @@ def lower_graph(
     if budget.workers:
         check_size(lowered.stages)
         _check_driver(budget, "the task graph", lowered.graph_bytes + lowered.in_driver)
+    return lowered
+
+
+def _retile_if_cheaper(planner: GraphPlanner, ending: Ending, lowered: Lowered) -> Lowered:
+    if wasteful := find_wasteful(planner, lowered.stages):
+        is_remote = any(isinstance(x, Leaf) and x.source.is_on_server for x in wasteful)
+        with suppress(TaskTooLargeError):
+            other = ending(planner, planner.lower_over_copies(wasteful))
+            if is_remote or count_moved_bytes(other.stages) < count_moved_bytes(lowered.stages):
+                return other
     return lowered
 
 

@@ -40,7 +40,7 @@ from outcore.graph.core import cost
 from outcore.graph.core.footprint import Selective
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.materialize import materialize, store_if_cheaper
+from outcore.graph.core.materialize import materialize
 from outcore.graph.core.node import Fused, Node, node
 from outcore.storage.source import Block
 
@@ -145,13 +145,7 @@ class Reshape(Node):
         if not self.size:
             return Full(self.shape, self.dtype, 0)
         largest_grain = min(2**24, planner.memory // (16 * self.dtype.itemsize))
-        x = self.operand
-        view = ReshapeView(x, self.shape, largest_grain)
-        room = max(math.prod(x.grain), planner.memory // (6 * self.dtype.itemsize))
-        if math.prod(view.grain) > room:
-            # A whole row of chunks does not fit a task, so each chunk would be read many times.
-            stored = store_if_cheaper(planner, x, 1, band(x.shape, largest_grain))
-            view = ReshapeView(stored, self.shape, largest_grain)
+        view = ReshapeView(self.operand, self.shape, largest_grain)
         return materialize(planner, view) if self.is_stored else view
 
     def gradient(self, upstream: Node, position: int) -> Node:

@@ -22,15 +22,12 @@ from outcore.graph.core.lowering import (
     shorten_slab,
 )
 from outcore.graph.core.needs import choose_band
-from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage, node
+from outcore.graph.core.node import Fused, Node, Read, Stage, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Reads
 from outcore.graph.core.traffic import (
-    count_banded,
     find_chunk,
-    is_chunked,
     read_seconds,
-    sample_reads,
     sum_over_boxes,
 )
 from outcore.storage.source import Block
@@ -83,37 +80,7 @@ class Materialize(Stage):
 
 def materialize(planner: Planner, target: Node) -> Stage:
     """Return a stage that holds `target`."""
-    if isinstance(target, Stage):
-        return target
-    return fit_or_copy_chunks(planner, target, partial(fit_tiles, planner))
-
-
-def fit_or_copy_chunks(planner: Planner, target: Node, fit: Callable[[Node], AnyStage]) -> AnyStage:
-    """Return the stage `fit(target)`, over copies of the chunked inputs if that is quicker."""
-    stage = fit(target)
-    if not isinstance(target, Fused) or not is_chunked(target):
-        return stage
-    # Operands whose chunks lie across each other, as in `a + a.T`, suit no tile shape. A copy in
-    # square slabs can be read along either axis.
-    leaves = [x for x in fused_behind(target) if isinstance(x, Leaf) and is_chunked(x)]
-    sizes = sum(leaf.block_bytes(whole(leaf.shape)) for leaf in leaves)
-    direct, copying = _estimate_reading(stage), cost.seconds(0, sizes, sizes)
-    if not leaves or direct < 2 * copying:
-        return stage
-    try:
-        rewired: dict[Node, Node] = {leaf: fit_tiles(planner, leaf) for leaf in leaves}
-        for each in fused_behind(target):
-            if isinstance(each, Fused):
-                rewired[each] = each.rewire(lambda operand: rewired.get(operand, operand))
-        from_copies = fit(rewired[target])
-    except TaskTooLargeError:
-        return stage
-    return from_copies if 1.25 * (copying + _estimate_reading(from_copies)) < direct else stage
-
-
-def _estimate_reading(stage: Stage) -> float:
-    reads, scale = sample_reads(stage, 4)
-    return cost.seconds(read=scale * sum(count_banded(x, part) * times for x, part, times in reads))
+    return target if isinstance(target, Stage) else fit_tiles(planner, target)
 
 
 def fit_tiles(planner: Planner, target: Node) -> Materialize:
@@ -191,9 +158,7 @@ def _propose_sparse_layouts(planner: Planner, target: Node) -> Iterator[Layout]:
         height = height // 2 if height > 16 and grid.counts[0] < 2**14 else 0
 
 
-def _is_worth_storing(
-    target: Node, times: float, piece: Shape | None, unstored_times: float
-) -> bool:
+def _is_worth_storing(target: Node, times: float, piece: Shape | None) -> bool:
     if isinstance(target, Stage) or not target.size:
         return False
     everything = whole(target.shape)
@@ -201,24 +166,14 @@ def _is_worth_storing(
     if piece is not None and not target.sparse:
         pieced = sum_over_boxes(partial(read_seconds, target), everything, piece, 8)
     size = target.block_bytes(everything)
-    return max(times, unstored_times) * pieced > 1.25 * (
-        once + cost.seconds(0, times * size, size, tasks=5)
-    )
+    return times * pieced > 1.25 * (once + cost.seconds(0, times * size, size, tasks=5))
 
 
 def store_if_cheaper(
-    planner: Planner,
-    target: Node,
-    times: float,
-    piece: Shape | None = None,
-    unstored_times: float = 0,
+    planner: Planner, target: Node, times: float, piece: Shape | None = None
 ) -> Node:
-    """Return `target`, stored first if that beats reading it `times` over in pieces of that shape.
-
-    Decoding takes memory from the reader's tiles, so `unstored_times` may be more than `times`.
-    """
-    is_cheaper = _is_worth_storing(target, times, piece, unstored_times)
-    return materialize(planner, target) if is_cheaper else target
+    """Return `target`, stored first if that beats evaluating it `times` over in such pieces."""
+    return materialize(planner, target) if _is_worth_storing(target, times, piece) else target
 
 
 def choose_streaming_stage(
@@ -239,18 +194,9 @@ def choose_streaming_stage(
         # Reading a stored operand may take less memory, so the work can still fit.
         stage = cast(AnyStage, error.smallest)
     stored = [
-        store_if_cheaper(planner, operand, times, piece, _count_passes(stage, operand))
+        store_if_cheaper(planner, operand, times, piece)
         for operand, (times, piece) in zip(operands, passes(stage), strict=True)
     ]
     if stored == list(operands):
         return planner.first_fitting([stage])
     return choose_streaming_stage(planner, candidates, stored, passes)
-
-
-def _count_passes(stage: Stage, operand: Node) -> float:
-    """Return how often the tiles read a chunked operand, which is more if their reads overlap."""
-    if isinstance(operand, Stage) or not is_chunked(operand):
-        return 0
-    reads, scale = sample_reads(stage)
-    sizes = (volume(part) * min(1, times) for x, part, times in reads if x is operand)
-    return scale * sum(sizes) / operand.size

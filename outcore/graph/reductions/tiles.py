@@ -27,7 +27,6 @@ from outcore.graph.core import cost
 from outcore.graph.core.fold import Fold, spread
 from outcore.graph.core.footprint import footprint, tile_footprint
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.materialize import fit_or_copy_chunks
 from outcore.graph.core.node import Node, Read, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Pieces, Reads
@@ -270,13 +269,10 @@ def lower_reduction(
     kind, list_sizes = ReduceTiles, _size_dense
     if x.sparse:
         kind, list_sizes = SparseSumTiles if is_sum(arithmetic) else SparseReduceTiles, _size_sparse
-
-    def fit(operand: Node) -> ReduceTiles:
-        sizes = list_sizes(planner, operand, arithmetic, axes)
-        stages = (kind(operand, arithmetic, axes, dtype, *each) for each in sizes)
-        return planner.first_fitting(stages if planner.takes_slow_pieces else drop_futile(stages))
-
-    return spread(planner, fit_or_copy_chunks(planner, x, fit))
+    sizes = list_sizes(planner, x, arithmetic, axes)
+    stages = (kind(x, arithmetic, axes, dtype, *each) for each in sizes)
+    fold = planner.first_fitting(stages if planner.takes_slow_pieces else drop_futile(stages))
+    return spread(planner, fold)
 
 
 def _size_sparse(

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol
 
 import numpy as np
 
-from outcore.base.regions import Region, whole
+from outcore.base.regions import Region, Shape, whole
 from outcore.base.traversal import ancestors
 from outcore.graph.cancelling import cancel_pairs
 from outcore.graph.core import cost
 from outcore.graph.core.canonical import make_key
-from outcore.graph.core.fetching import Fetch, fetch_first
 from outcore.graph.core.lowering import Arrays, Planner, TaskLimits
 from outcore.graph.core.materialize import Materialize, fit_tiles, fused_behind, materialize
-from outcore.graph.core.node import Fused, Leaf, Node, Stage
+from outcore.graph.core.node import Fused, Node, Stage
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import RecordStage
+from outcore.graph.core.retiling import Retile, retile
 from outcore.graph.core.streamed import in_batches
 from outcore.graph.core.traffic import read_seconds
 from outcore.graph.rewrite import rewrite
@@ -50,10 +50,7 @@ class KeptAnalyses(Protocol):
 
 
 class GraphPlanner(Planner):
-    """Lowers an op graph within the limits of a task. `run` evaluates a lowered node.
-
-    The `fetched` sources are copied into scratch before anything reads them.
-    """
+    """Lowers an op graph within the limits of a task. `run` evaluates a lowered node."""
 
     def __init__(
         self,
@@ -61,10 +58,12 @@ class GraphPlanner(Planner):
         run: Callable[[Planner, Node], Block],
         fill: Filling,
         kept: KeptAnalyses,
-        fetched: Collection[Source] = (),
     ) -> None:
         super().__init__(limits)
-        self._run, self._fill, self._kept, self._fetched = run, fill, kept, fetched
+        self._run, self._fill, self._kept = run, fill, kept
+        self._outputs: Sequence[Node] = ()  # This is the op graph as it was last lowered.
+        self._ops: dict[Node, Node] = {}  # This has the op that each stored node came from.
+        self._retiled: dict[Node, Shape] = {}  # These ops' results are copied for such reads.
         self._op: Node | None = None  # This is the op that is being lowered.
         self._imported: dict[Entries, Source] = {}
         self.loaded = 0  # This counts the bytes of the files that were read into memory.
@@ -101,15 +100,20 @@ class GraphPlanner(Planner):
     def lower(self, outputs: Sequence[Node]) -> list[Node]:
         """Return fused nodes and stages that have the values of `outputs`."""
         distinct = _deduplicate(cancel_pairs(outputs))
-        return self._lower_settled(settle_sparsity(distinct, self, self._lower_inputs))
+        self._outputs = rewrite(settle_sparsity(distinct, self, self._lower_inputs))
+        return self._lower_rewritten(self._outputs)
+
+    def lower_over_copies(self, pieces: Mapping[Node, Shape]) -> list[Node]:
+        """Lower the same graph again, and retile some stored nodes for reads of these shapes."""
+        self._retiled = {self._ops[each]: pieces[each] for each in pieces if each in self._ops}
+        return self._lower_rewritten(self._outputs)
 
     def _lower_inputs(self, op: Node) -> list[Node]:
-        inputs = self._lower_settled(op.inputs)
+        inputs = self._lower_rewritten(rewrite(op.inputs))
         self._op = op
         return inputs
 
-    def _lower_settled(self, outputs: Sequence[Node]) -> list[Node]:
-        outputs = rewrite(outputs)
+    def _lower_rewritten(self, outputs: Sequence[Node]) -> list[Node]:
         shared = _count_forks(list(ancestors(outputs)), outputs)
         depth: dict[Node, int] = defaultdict(int)
 
@@ -122,15 +126,19 @@ class GraphPlanner(Planner):
                 is_packed or isinstance(result, RecordStage) or _describe(result) == _describe(each)
             )
             assert is_alike, f"lowering turned {each} into {result}"
-            if isinstance(result, Leaf) and result.source in self._fetched:
-                result = fetch_first(self, result)
             if isinstance(result, Fused) and result.size:
                 chain = result.levels + max(
                     (depth[operand] for operand in result.inputs), default=0
                 )
                 if chain > _DEEPEST_FUSION or _is_worth_sharing(result, shared.get(each, 1)):
-                    return materialize(self, in_batches(result))
-                depth[result] = chain
+                    result = materialize(self, in_batches(result))
+                else:
+                    depth[result] = chain
+            if isinstance(result, Fused):
+                return result
+            if each in self._retiled:
+                result = retile(self, result, self._retiled[each])
+            self._ops.setdefault(result, each)
             return result
 
         return lower_streaming(self, outputs, lower_op)
@@ -217,4 +225,6 @@ def own_stage(planner: Planner, root: Node) -> Stage:
     if isinstance(root, Stage) and root.resident:
         # Without a cluster, its tiles are views of the user's own array, so they are copied.
         return Materialize(root, root.layout)
-    return fit_tiles(planner, root) if isinstance(root, Fetch) else materialize(planner, root)
+    if isinstance(root, Retile):  # Its slabs suit only the stages that read it.
+        return root.operand if isinstance(root.operand, Stage) else fit_tiles(planner, root)
+    return materialize(planner, root)

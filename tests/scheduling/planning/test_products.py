@@ -86,7 +86,8 @@ def test_a_wide_sparse_matrix_is_multiplied_slowly_rather_than_refused(tmp_path)
     assert plan.peak_memory <= 26 * 2**20
 
 
-def test_slabs_within_a_chunk_give_the_right_product(tmp_path):
+def test_slabs_within_a_chunk_give_the_right_product(tmp_path, monkeypatch):
+    monkeypatch.setattr("outcore.scheduling.lowering.find_wasteful", lambda *_: {})
     array = np.random.default_rng(0).integers(0, 3, (600, 8000), "int8")
     result = relate(chunked(tmp_path / "g", array, (300, 2000)))
     options = {"memory": "24MiB", "threads": 1}
