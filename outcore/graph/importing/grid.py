@@ -9,6 +9,7 @@ import numpy as np
 
 from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern, subdivide
 from outcore.base.regions import Grid, Shape, ceil_div
+from outcore.graph.exchange.pieces import choose_splitters
 
 # Up to this width, whole rows in one tile make the products with a dense matrix cheapest.
 _NARROW = 8192
@@ -29,6 +30,38 @@ def count_strips(shape: Shape, count: int, most: int) -> int:
     tiles, (height, width) = ceil_div(count, most), shape
     across = min(round(math.sqrt(tiles * width / height)), 2 * tiles)
     return 1 if width <= _NARROW or tiles <= 1 else max(1, across)
+
+
+def add_strips(grid: Grid, starts: np.ndarray) -> Grid:
+    """Return `grid` with its columns cut at `starts` too."""
+    across = np.union1d(grid.starts[1], starts).tolist()
+    return Grid(grid.shape, (grid.starts[0], tuple(across)))
+
+
+class GrowingStrips:
+    """Cuts `grid` into about `count` strips while that many `chunks` are read, one after another.
+
+    A new strip begins beyond all the columns of earlier chunks, so those stay partitioned.
+    """
+
+    def __init__(self, grid: Grid, count: int, chunks: int) -> None:
+        self.grid, self._count, self._chunks, self._made, self._reach = grid, count, chunks, 1, 0
+
+    def bound(self) -> Grid:
+        """Return a grid with at least as many strips as there can be in the end."""
+        height, width = self.grid.shape
+        return Grid.regular((height, width), (height, width // (self.grid.counts[1] + self._count)))
+
+    def extend(self, position: int, columns: np.ndarray) -> None:
+        """Add the strips that are due with the chunk at `position`, which has `columns`."""
+        sample = columns[:: len(columns) // 4096 + 1]
+        if (sample := sample[sample >= self._reach]).size:
+            # The first chunk stands for the whole file, unless that works its way across.
+            is_spread = not position and np.ptp(sample) > self.grid.shape[1] // 2
+            due = self._count if is_spread else ceil_div(self._count * (position + 1), self._chunks)
+            added = choose_splitters(sample[:, None], max(0, due - self._made) + 1)[1:]
+            self.grid, self._made = add_strips(self.grid, added), self._made + len(added)
+        self._reach = max(self._reach, int(columns.max(initial=-1)) + 1)
 
 
 def choose_sparse_grid(

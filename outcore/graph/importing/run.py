@@ -11,8 +11,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from outcore.base.errors import BudgetError, InvalidArgumentError
-from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern, subdivide
-from outcore.base.regions import Grid, ceil_div, split
+from outcore.base.pattern import MAX_SPARSE_EDGE, Pattern
+from outcore.base.regions import Coord, Grid, ceil_div, split
 from outcore.base.units import MiB, format_bytes
 from outcore.graph.core.leaves import Constant
 from outcore.graph.core.node import Stage
@@ -23,14 +23,15 @@ from outcore.graph.importing.stages import (
     CollectedEntries,
     EntryCounts,
     PartitionedEntries,
+    partition_chunk,
 )
 from outcore.storage.files.location import Location
 from outcore.storage.source import Entries, Triplets
 from outcore.storage.tiles import metadata
-from outcore.storage.tiles.layout import Fields, Layout
+from outcore.storage.tiles.layout import Layout
 from outcore.storage.tiles.packed import RecordStore
-from outcore.storage.tiles.store import TileStore
-from outcore.storage.triplets.sort import capacity_of, list_dtypes, regroup
+from outcore.storage.tiles.store import TileStore, chunk_name
+from outcore.storage.triplets.sort import capacity_of, regroup, sort_batches
 
 # This makes the tiles of a stage that its store does not have yet.
 Fill = Callable[[Stage, TileStore], None]
@@ -122,6 +123,13 @@ class _StoredEntries(Entries):
                 )
 
 
+class _StepStore(RecordStore):
+    """No other program reads it, so its records need no folder each, which is slow to remove."""
+
+    def name(self, coord: Coord) -> str:
+        return chunk_name(coord)
+
+
 class _Import:
     """The steps before the last. They depend only on the file and the limits, so they replay."""
 
@@ -137,18 +145,21 @@ class _Import:
         """Partition and count the entries, and return the stage that collects them."""
         source, most = self.entries, max(1, min(most, self.capacity * 7 // 8))
         self.step = max(1, most // _SAMPLES_IN_A_TILE, ceil_div(2 * source.count, self.capacity))
-        if not self.is_read_by_tasks or not source.split(self.capacity):
-            source = self._copy()
-        if self.entries.sparse:
-            grid = self._choose_strips(source, most, max_tile)
-            chunks = self._partition(source, grid)
-            grid = self._cut_strips(chunks, grid, most, max_tile)
+        if source.sparse:
+            grid = Grid.regular(source.shape, (source.shape[0], max_tile or source.shape[1]))
+            strips = grids.count_strips(source.shape, source.count, most)
         else:
-            grid = grids.choose_dense_grid(source.shape, self.capacity // 2, max_tile)
-            chunks = self._partition(source, grid)
+            grid, strips = grids.choose_dense_grid(source.shape, self.capacity // 2, max_tile), 1
+        if self.is_read_by_tasks and source.split(self.capacity):
+            chunks = self._partition(source, grids.add_strips(grid, self._sample_strips(strips)))
+        else:
+            chunks = self._partition_in_order(grid, strips)
+        if source.sparse:
+            grid = self._cut_strips(chunks, most, max_tile)
         while True:
-            if grid.starts[1] != self.strips.starts[1]:  # A long row has added splitters.
-                chunks = self._partition(self._reread(chunks), grid)
+            if grid.counts[1] > self.strips.counts[1]:  # A long row has added splitters.
+                sizes = [[chunks.measure_field(at, "values")] for at in range(chunks.shape[0])]
+                chunks = self._partition(_StoredEntries(source, chunks, Exchange(sizes)), grid)
             chunks, exchange, numbers = self._count(chunks, grid)
             coords = np.divmod(numbers, grid.counts[0])[::-1]
             pattern = Pattern.of(grid, sp.coo_array((exchange.sizes, coords), shape=grid.counts))
@@ -161,59 +172,56 @@ class _Import:
             Constant(chunks), exchange, numbers, source.label, layout, self.capacity
         )
 
-    def _new_store(self, name: str, layout: Layout) -> RecordStore:
+    def _new_store(self, stage: Stage) -> RecordStore:
         self.steps += 1
-        return RecordStore(self.work / f"{self.steps}-{name}", layout, f"{self.job}/{self.steps}")
+        folder = self.work / f"{self.steps}-{stage.name}"
+        return _StepStore(folder, stage.layout, f"{self.job}/{self.steps}")
 
     def _run(self, stage: Stage) -> RecordStore:
-        self.fill(stage, store := self._new_store(stage.name, stage.layout))
+        self.fill(stage, store := self._new_store(stage))
         return store
 
-    def _copy(self) -> Entries:
-        """Read a file that tasks cannot share from start to end, into records that they can."""
-        entries, size = self.entries, self.capacity
-        # The last record is never full, so it is committed only after the file's last check.
-        count = entries.count // size + 1
-        dtypes = list_dtypes(entries.shape, entries.dtype)
-        fields = Fields(dtypes, np.full((count, 3), size), np.zeros(count, np.int64))
-        store = self._new_store(
-            "copy", Layout(Grid.regular((count,), (1,)), np.dtype("u1"), fields=fields)
-        )
-        store.prepare()
-        sound = set(filter(store.is_sound, store.committed()))
-        if len(sound) < count:
-            chunks = regroup(entries.batches(self.reading), size)
-            for coord in store.layout.tiles():
-                chunk = next(chunks, Triplets(*np.empty((3, 0))))
-                if coord not in sound:
-                    store.write(coord, chunk._asdict())
-                del chunk
-        return self._reread(store)
+    def _describe_chunks(self, source: Entries, parts: Sequence[Any], strips: Grid) -> Stage:
+        chunks = Constant(ChunkSource(source, parts, self.capacity, self.reading))
+        return PartitionedEntries(chunks, strips, self.step)
 
-    def _reread(self, chunks: RecordStore) -> Entries:
-        sizes = [[chunks.measure_field(at, "values")] for at in range(chunks.shape[0])]
-        return _StoredEntries(self.entries, chunks, Exchange(np.array(sizes)))
-
-    def _choose_strips(self, source: Entries, most: int, max_tile: int | None) -> Grid:
+    def _sample_strips(self, count: int) -> np.ndarray:
         """Share the columns among strips, by a few entries from places all over the file."""
-        count, starts = grids.count_strips(source.shape, source.count, most), [0]
+        source, sample = self.entries, [np.zeros(0, np.int64)]
         if count > 1:
-            sample = [np.zeros(0, np.int64)]
             places = source.split(ceil_div(source.count, 4 * count)) or source.split(self.capacity)
             for part in places:
                 for _, columns, _ in islice(source.batches(min(self.reading, MiB), part), 1):
                     sample.append(columns[:: len(columns) // 256 + 1].copy())
-            splitters = choose_splitters(np.concatenate(sample)[:, None], count)
-            starts = np.union1d([0], splitters[1:]).tolist()
-        width = source.shape[1]
-        return Grid(source.shape, ((0,), subdivide(starts, width, max_tile or width)))
+        return choose_splitters(np.concatenate(sample)[:, None], count)[1:]
+
+    def _partition_in_order(self, grid: Grid, count: int) -> RecordStore:
+        """Partition a file that tasks cannot share, reading it once from start to end."""
+        source, size = self.entries, self.capacity
+        chunks = range(max(1, ceil_div(source.count, size)))
+        strips = grids.GrowingStrips(grid, count, len(chunks))
+        store = self._new_store(self._describe_chunks(source, chunks, strips.bound()))
+        store.prepare()
+        sound = set(filter(store.is_sound, store.committed()))
+        # The last record is committed only after the file's last check.
+        if len(sound) < len(chunks):
+            runs = regroup(source.batches(self.reading), size)
+            for at in chunks:
+                found = sort_batches(next(runs, ()), source.shape, source.dtype, source.label, size)
+                assert found is not None, "a run has no more entries than that"
+                strips.extend(at, found.columns)
+                if (at,) not in sound:
+                    store.write((at,), partition_chunk(found, strips.grid, self.step, at, ()))
+                del found
+        used = [store.read_field(at, "strips") for at in chunks]
+        self.strips = grids.add_strips(grid, np.concatenate(used))
+        return store
 
     def _partition(self, source: Entries, strips: Grid) -> RecordStore:
         self.strips, size = strips, self.capacity
         # A text file can only guess how many entries its parts have.
         while parts := source.split(size):
-            chunks = Constant(ChunkSource(source, parts, self.capacity, self.reading))
-            store = self._run(PartitionedEntries(chunks, strips, self.step))
+            store = self._run(self._describe_chunks(source, parts, strips))
             listed = np.concatenate([store.read_field(at, "listed") for at in range(len(parts))])
             if len(listed) < len(parts):
                 size = ceil_div(size, 2)
@@ -222,17 +230,15 @@ class _Import:
             else:
                 break
         # Reading from start to end finds the fault, and says where it is.
-        return self._partition(self._copy(), strips)
+        return self._partition_in_order(strips, 1)
 
-    def _cut_strips(
-        self, chunks: RecordStore, strips: Grid, most: int, max_tile: int | None
-    ) -> Grid:
+    def _cut_strips(self, chunks: RecordStore, most: int, max_tile: int | None) -> Grid:
         samples, blocks = [], np.zeros(0, np.int64)
         for at in range(chunks.shape[0]):
             samples.append(chunks.read_field(at, "sample").reshape(-1, 2))
             blocks = np.union1d(blocks, chunks.read_field(at, "blocks"))
         sample = np.concatenate(samples)
-        return grids.choose_sparse_grid(strips, sample, self.step, blocks, most, max_tile)
+        return grids.choose_sparse_grid(self.strips, sample, self.step, blocks, most, max_tile)
 
     def _count(self, chunks: RecordStore, grid: Grid) -> tuple[RecordStore, Exchange, np.ndarray]:
         """Return the chunks, their exchange, and the number of each bucket's tile.
@@ -256,6 +262,6 @@ def _load_counts(store: RecordStore, group: int) -> tuple[Exchange, np.ndarray]:
         own, firsts = np.unique(store.read_field(at, "tiles") // group, return_index=True)
         numbers.append(own)
         counts.append(np.add.reduceat(store.read_field(at, "counts"), firsts))
-    occupied, buckets = np.unique(np.concatenate(numbers), return_inverse=True)
-    offsets, shape = np.cumsum([0, *map(len, counts)]), (len(counts), len(occupied))
-    return Exchange(sp.csr_array((np.concatenate(counts), buckets, offsets), shape)), occupied
+    occupied = np.unique(np.concatenate(numbers))
+    pieces = zip(map(occupied.searchsorted, numbers), counts, strict=True)
+    return Exchange.of(pieces, len(occupied)), occupied

@@ -67,10 +67,10 @@ class ChunkSource(Source):
 
 @node
 class PartitionedEntries(RecordStage):
-    """A chunk's triplets, with the `sizes` of their occupied `strips`, and what chooses the tiles.
+    """A chunk's triplets, and the first columns and the `sizes` of their occupied `strips`.
 
-    That is a `sample` of one entry in `step`, and the occupied `blocks` of rows. `listed` is empty
-    if the part had too many entries.
+    A `sample` of one entry in `step`, and the occupied `blocks` of rows, serve to choose the tiles.
+    `listed` is empty if the part had too many entries.
     """
 
     chunks: Leaf
@@ -111,21 +111,31 @@ class PartitionedEntries(RecordStage):
         found, listed = next(reader)
         if found is None:
             return dict.fromkeys(get_fields(self).dtypes, ())
-        blocks, _ = _count_equal(found.rows // BLOCK_ROWS)
-        strips = _find_spans(self.strips, 1, found.columns)
-        if strips.any():
-            # NumPy sorts types of up to 16 bits by radix, in linear time.
-            order = np.argsort(strips.astype(np.min_scalar_type(strips.max())), kind="stable")
-            found, strips = taken(found, order), strips[order]
-        strips, sizes = _count_equal(strips)
-        # With one first place for all, similar chunks would all give the same rows.
-        some = slice(int(coord[0] * _GOLDEN_RATIO % 1 * self.step), None, self.step)
-        sample = np.stack([found.rows[some], found.columns[some]], 1).reshape(-1)
-        notes = {"listed": [listed], "sample": sample, "blocks": blocks}
-        return found._asdict() | notes | {"strips": strips, "sizes": sizes}
+        return partition_chunk(found, self.strips, self.step, coord[0], [listed])
+
+
+def partition_chunk(
+    found: Triplets, grid: Grid, step: int, position: int, listed: Sequence[int]
+) -> dict[str, Any]:
+    """Return the record of the sorted chunk at `position`, for the strips of `grid`."""
+    blocks, _ = _count_equal(found.rows // BLOCK_ROWS)
+    strips = _find_spans(grid, 1, found.columns)
+    if strips.any():
+        # NumPy sorts types of up to 16 bits by radix, in linear time.
+        strips = strips.astype(np.min_scalar_type(strips.max()))
+        order = np.argsort(strips, kind="stable")
+        found, strips = taken(found, order), strips[order]
+    strips, sizes = _count_equal(strips)
+    # With one first place for all, similar chunks would all give the same rows.
+    some = slice(int(position * _GOLDEN_RATIO % 1 * step), None, step)
+    sample = np.stack([found.rows[some], found.columns[some]], 1).reshape(-1)
+    notes = {"sample": sample, "blocks": blocks, "strips": grid.edges(1)[strips], "sizes": sizes}
+    return found._asdict() | notes | {"listed": listed}
 
 
 def _find_spans(grid: Grid, axis: int, indices: np.ndarray) -> np.ndarray:
+    if grid.counts[axis] == 1:
+        return np.zeros(len(indices), np.intp)
     return grid.edges(axis)[1:-1].astype(indices.dtype).searchsorted(indices, "right")
 
 
@@ -162,7 +172,7 @@ class EntryCounts(RecordStage):
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         strips, sizes, rows = next(reader)
         tiles = _find_spans(self.grid, 0, rows)
-        tiles += np.repeat(strips * self.grid.counts[0], sizes)
+        tiles += np.repeat(_find_spans(self.grid, 1, strips) * self.grid.counts[0], sizes)
         return dict(zip(("tiles", "counts"), _count_equal(tiles), strict=True))
 
 

@@ -122,8 +122,9 @@ class _Layout(Entries):
     def _can_split(self, most: int) -> bool:
         return all(vector.grain <= most for vector in (self.values, *self.indices))
 
-    def _verify_if_last(self, part: range) -> None:
-        if part.start and part.stop == self.indices[0].size:
+    def _verify_if_first(self, part: range) -> None:
+        # The other parts are read meanwhile.
+        if not part.start and part.stop < self.indices[0].size:
             for vector in (self.values, *self.indices):
                 vector.verify()
 
@@ -149,7 +150,7 @@ class Coordinates(_Layout):
                     self._check_indices(j(len(span)), self.shape[1], columns, span.start),
                     values(len(span)).astype(self.dtype, copy=False),
                 )
-        self._verify_if_last(part)
+        self._verify_if_first(part)
 
 
 class Compressed(_Layout):
@@ -202,7 +203,7 @@ class Compressed(_Layout):
                     columns = (columns[:, None] * self.block[1] + across).ravel()
                 values = take_values(len(rows)).astype(self.dtype, copy=False)
                 yield Triplets(rows, columns, values)
-        self._verify_if_last(own)
+        self._verify_if_first(own)
 
     def _expand_offsets(
         self, own: range, lines: range | None, step: int

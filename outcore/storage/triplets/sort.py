@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ import scipy.sparse as sp
 
 from outcore.base.errors import FormatError
 from outcore.base.integers import find_wrapped
-from outcore.base.regions import Shape
+from outcore.base.regions import Shape, split
 from outcore.storage.source import Triplets
 from outcore.storage.tiles.sparse import index_dtype
 
@@ -115,23 +117,14 @@ def as_csr(triplets: Triplets, shape: Shape) -> sp.csr_array:
     return sp.csr_array((triplets.values, columns, offsets), shape=shape)
 
 
-def regroup(batches: Iterable[Triplets], capacity: int) -> Iterator[Triplets]:
-    """Yield the same triplets, `capacity` at a time."""
-    held: list[Triplets] = []
-    room = capacity
-    for batch in batches:
-        while len(batch.rows):
-            held.append(taken(batch, slice(room)))
-            batch, room = taken(batch, slice(room, None)), room - len(held[-1].rows)
-            if not room:
-                yield _drain(held)
-                room = capacity
-    if held:
-        yield _drain(held)
+def regroup(batches: Iterable[Triplets], size: int) -> Iterator[Iterator[Triplets]]:
+    """Yield runs of batches with `size` triplets. The last run ends only when `batches` has."""
 
+    def number() -> Iterator[tuple[int, Triplets]]:
+        done = 0
+        for batch in batches:
+            for span in split(range(done, done + len(batch.rows)), size):
+                yield span.start // size, taken(batch, slice(span.start - done, span.stop - done))
+            done += len(batch.rows)
 
-def _drain(parts: list[Triplets]) -> Triplets:
-    """Join the parts and empty the list, so that their memory is freed."""
-    block = joined(parts)
-    parts.clear()
-    return block
+    return (map(itemgetter(1), run) for _, run in groupby(number(), itemgetter(0)))

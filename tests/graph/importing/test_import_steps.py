@@ -52,17 +52,12 @@ def write_gzipped(path, matrix):
 
 
 def import_file(path, memory=MiB, most=2000):
-    """Return the imported matrix, the stages that ran, and whether the file was copied first."""
-    ran, out, copies = [], path.parent / "imported", []
-
-    def note(stage):
-        ran.append(stage)
-        copies.extend(out.glob("steps-*/*-copy"))
-
+    """Return the imported matrix, and the stages that tasks ran."""
+    ran, out = [], path.parent / "imported"
     entries = open_data(locate(path), "X" if path.suffix in (".h5", ".zarr") else None)
-    store = import_to(out, entries, memory, most, before=note)
+    store = import_to(out, entries, memory, most, before=ran.append)
     assert store.pattern.most <= most
-    return store.read(whole(store.shape)), ran, bool(copies)
+    return store.read(whole(store.shape)), ran
 
 
 @pytest.mark.parametrize(
@@ -81,11 +76,26 @@ def import_file(path, memory=MiB, most=2000):
 )
 def test_tasks_share_a_file(name, write, matrix, is_split, tmp_path, small_chunks):
     write(tmp_path / name, matrix)
-    found, ran, is_copied = import_file(tmp_path / name, 64 * MiB)
+    found, ran = import_file(tmp_path / name, 64 * MiB)
     assert abs(found - matrix).max() < 1e-15
-    assert [stage.name for stage in ran] == ONE_ROUND
+    assert [stage.name for stage in ran] == (ONE_ROUND if is_split else ONE_ROUND[1:])
     assert ran[0].tile_count > 2
-    assert is_copied != is_split
+
+
+@pytest.mark.parametrize("order", ["csr", "csc", "banded"])
+def test_a_file_that_is_read_in_order_gets_even_strips(order, tmp_path, monkeypatch):
+    monkeypatch.setattr("outcore.graph.importing.run.capacity_of", lambda *_: 2400)
+    rows, columns = np.random.default_rng(0).random((2, 50_000))
+    columns = (rows + columns / 50) / 1.02 if order == "banded" else columns**3
+    places = (np.array([rows, columns]) * 20_000).astype(int)
+    matrix = sp.coo_array((rows, places), shape=(20_000, 20_000))
+    sp.save_npz(tmp_path / "a.npz", matrix.tocsc() if order == "csc" else matrix.tocsr())
+    found, ran = import_file(tmp_path / "a.npz")
+    assert abs(found - matrix).max() < 1e-14
+    assert [stage.name for stage in ran] == ONE_ROUND[1:]
+    strips = ran[-1].pattern.counts.sum(0)
+    assert len(strips) == 5
+    assert strips.max() < 1.5 * strips.min()
 
 
 @pytest.mark.parametrize("skew", ["one entry", "one row", "one column"])
@@ -97,7 +107,7 @@ def test_skew_overfills_no_tile(skew, tmp_path):
     columns[is_heavy & (skew != "one row")] = 99
     matrix = sp.coo_array((random.integers(1, 9, 40000), (rows, columns)), shape=(8000, 8000))
     write_stored(tmp_path / "a.npz", matrix)
-    found, ran, _ = import_file(tmp_path / "a.npz", most=1000)
+    found, ran = import_file(tmp_path / "a.npz", most=1000)
     assert (found != matrix.tocsr()).nnz == 0
     assert max(stage.peak for stage in ran) <= MiB
     assert len(ran) == 3 + (skew == "one row")
@@ -113,9 +123,9 @@ def test_the_counts_correct_a_sample_that_misleads(tmp_path, monkeypatch):
 def test_too_many_pieces_take_a_second_round(tmp_path):
     matrix = MATRIX[:, :8000].tocsc()
     write_stored(tmp_path / "a.npz", matrix)
-    found, ran, _ = import_file(tmp_path / "a.npz", memory=1, most=700)
+    found, ran = import_file(tmp_path / "a.npz", memory=1, most=700)
     assert (found != matrix).nnz == 0
-    assert [stage.name for stage in ran] == [*ONE_ROUND[:2], *ONE_ROUND]
+    assert [stage.name for stage in ran] == ["count_entries", *ONE_ROUND]
     assert ran[-1].exchange.counts.nnz < ran[0].tile_count * ran[-1].tile_count / 4
 
 
@@ -125,10 +135,11 @@ def test_a_part_with_unusually_short_lines_is_cut_again(tmp_path):
     padding = "%" + "x" * 99 + "\n"
     text = "\n".join(["%%MatrixMarket matrix coordinate real general", "90 90 6000", *lines, ""])
     (tmp_path / "a.mtx").write_text(text + padding * 4000)
-    found, ran, is_copied = import_file(tmp_path / "a.mtx", memory=200_000)
+    found, ran = import_file(tmp_path / "a.mtx", memory=200_000)
     assert (found.nnz, found.sum()) == (6000, pytest.approx(5880 + 12))
     assert [stage.name for stage in ran[:2]] == ["partition_entries"] * 2
-    assert not is_copied
+    assert ran[-3].name == "partition_entries"
+    assert ran[-2].size == ran[-3].size
 
 
 @pytest.mark.parametrize(
@@ -157,12 +168,17 @@ def test_a_split_npz_is_still_checksummed(tmp_path):
         import_file(tmp_path / "a.npz")
 
 
-def test_the_entries_are_read_and_written_twice(tmp_path):
+@pytest.mark.parametrize("name", ["a.h5", "a.npz"])
+def test_the_entries_are_read_and_written_twice(name, tmp_path):
     if not hasattr(getattr(psutil.Process(), "io_counters", tuple)(), "read_chars"):
         pytest.skip("only Linux counts the bytes of all reads")
     matrix = sp.random_array((4000, 4000), density=0.05, format="csc", rng=0)
     write_group(tmp_path / "a.h5", matrix, 4000)
-    entries, size = open_data(locate(tmp_path / "a.h5"), "X"), 16 * matrix.nnz
+    sp.save_npz(tmp_path / "a.npz", matrix)
+    entries, size = (
+        open_data(locate(tmp_path / name), "X" if name == "a.h5" else None),
+        16 * matrix.nnz,
+    )
     before = psutil.Process().io_counters()
     import_to(tmp_path / "out", entries, 32 * MiB, 2**18)
     after = psutil.Process().io_counters()
@@ -171,8 +187,15 @@ def test_the_entries_are_read_and_written_twice(tmp_path):
     assert size < after.read_chars - before.read_chars < 2.5 * size
 
 
-@pytest.mark.parametrize("stage", [stages.PartitionedEntries, stages.CollectedEntries])
-@pytest.mark.parametrize("name", ["a.mtx", "a.mtx.gz"])
+@pytest.mark.parametrize(
+    ("name", "stage"),
+    [
+        ("a.mtx", stages.PartitionedEntries),
+        ("a.mtx", stages.CollectedEntries),
+        ("a.mtx.gz", stages.EntryCounts),
+        ("a.mtx.gz", stages.CollectedEntries),
+    ],
+)
 def test_an_interrupted_import_resumes(name, stage, tmp_path, monkeypatch):
     (write_gzipped if name.endswith("gz") else scipy.io.mmwrite)(tmp_path / name, MATRIX)
     made, real = Counter(), stage.compute
@@ -198,12 +221,29 @@ def test_an_interrupted_import_resumes(name, stage, tmp_path, monkeypatch):
     assert (saved.compute().to_scipy_sparse() != MATRIX).nnz == 0
 
 
+def test_a_pass_over_a_gzipped_file_keeps_the_chunks_that_it_has_made(tmp_path, monkeypatch):
+    write_gzipped(tmp_path / "a.mtx.gz", MATRIX.tocsc())
+    made = []
+
+    def partition(*arguments):
+        made.append(arguments[3])
+        if len(made) == 4:
+            raise KeyboardInterrupt
+        return stages.partition_chunk(*arguments)
+
+    monkeypatch.setattr("outcore.graph.importing.run.partition_chunk", partition)
+    with pytest.raises(KeyboardInterrupt):
+        import_file(tmp_path / "a.mtx.gz", MiB // 2)
+    assert (import_file(tmp_path / "a.mtx.gz", MiB // 2)[0] != MATRIX).nnz == 0
+    assert made == [0, 1, 2, 3, *range(3, made[-1] + 1)]
+
+
 @pytest.mark.parametrize("kind", ["mtx", "triplets"])
 def test_workers_do_the_import(kind, client, tmp_path, monkeypatch, small_chunks):
     monkeypatch.setattr("outcore.scheduling.planning.lower.loaded_bytes", lambda entries: 2**60)
     for each in (stages.PartitionedEntries, stages.EntryCounts, stages.CollectedEntries):
         monkeypatch.setattr(each, "compute", None)  # The workers have their own classes.
-    monkeypatch.setattr("outcore.graph.importing.run._Import._copy", None)
+    monkeypatch.setattr("outcore.graph.importing.run._Import._partition_in_order", None)
     if kind == "mtx":
         scipy.io.mmwrite(tmp_path / "a.mtx", MATRIX)
         tensor = oc.open(tmp_path / "a.mtx")
