@@ -9,6 +9,7 @@ import dask
 import numpy as np
 import pytest
 from distributed import Client
+from faults import Gate
 
 import outcore as oc
 from helpers import DATA, ROOT, figures, local_cluster
@@ -71,6 +72,13 @@ def browser():
         pytest.skip("there is no chromium on PATH")
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def gate(tmp_path_factory):
+    gate = Gate(tmp_path_factory.mktemp("gate"))
+    yield gate
+    gate.open()
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import shutil
 import signal
 import socket
@@ -21,11 +20,11 @@ import pytest
 import scipy.io
 import scipy.sparse as sp
 import zarr
-from click.testing import CliRunner
+from commands import outcore
 
 import outcore as oc
 from helpers import GOLDEN, dense, positive_definite
-from outcore.cli import clusters, failures, main
+from outcore.cli import clusters, failures
 from outcore.storage.formats.registry import WRITABLE
 
 MATRIX = positive_definite(np.random.default_rng(0), 40)
@@ -36,12 +35,6 @@ FACTOR = np.linalg.cholesky(MATRIX)
 def _in_a_folder_with_a_matrix(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("a.npy", MATRIX)
-
-
-def outcore(line, status=0):
-    result = CliRunner().invoke(main, shlex.split(line), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 def read(path, key=None):

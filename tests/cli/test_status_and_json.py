@@ -2,29 +2,21 @@
 
 import json
 import os
-import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
+from commands import outcore
 from faults import Gate, flip_bit, interrupted_save, matrix, script, wait_until
 from safetensors.numpy import save_file
 
 import outcore as oc
-from outcore.cli import main
 
 
 @pytest.fixture(autouse=True)
 def _in_a_folder_with_a_matrix(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("a.npy", matrix())
-
-
-def outcore(line, status=0):
-    result = CliRunner().invoke(main, shlex.split(line), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 def ask(line, status=0):

@@ -8,14 +8,13 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 from declared_reads import check_declarations
+from faults import save_with_progress
 from partial_runs import split_every_tile
 
 import cases
 import outcore as oc
 from cases import assert_right, stored
 from helpers import dense
-from outcore.api.core.options import new_session
-from outcore.api.running.calls import save_in, saving
 from outcore.kernels.jit import compile as compiling
 from outcore.scheduling.planning import overlap
 from outcore.scheduling.running import threads
@@ -28,12 +27,6 @@ pytestmark = pytest.mark.parametrize("name", CASES)
 @pytest.fixture
 def rng(request):
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
-
-
-def save_watched(tensor, path, **options):
-    session, runs = new_session("save", options), []
-    session.watchers = [lambda progress: nullcontext(runs.append(progress))]
-    return save_in(saving(session, tensor, path, overwrite=False)), runs[-1]
 
 
 @check_declarations()
@@ -75,11 +68,11 @@ def test_tasks_hold_and_move_what_the_plan_says(name, rng, tmp_path, on_task, mo
     plan = oc.plan(tensor, **options)
     on_task(measured)
     monkeypatch.setattr(compiling, "_compile", compiler := Mock(wraps=compiling._compile))
-    result, run = save_watched(tensor, tmp_path / "out", **options)
+    result, run = save_with_progress(tensor, tmp_path / "out", **options)
     if excess and compiler.called:
         # The small run above did not need some kernel, so Numba's own memory was traced.
         excess.clear()
-        save_watched(tensor, tmp_path / "again", **options)
+        save_with_progress(tensor, tmp_path / "again", **options)
     assert_right(case, arrays, result.compute())
     assert not excess
     assert plan.peak_memory <= 24 * 2**20
@@ -109,7 +102,7 @@ def test_planning_runs_no_op(name, rng, tmp_path, on_task):
 def test_resumes_at_the_tile_with_the_same_bits(name, rng, tmp_path, on_task):
     case, options = CASES[name], {"max_tile": 11, "threads": 1}
     tensor = case.op(*stored(case.inputs(rng, 40), tmp_path))
-    expected, whole = save_watched(tensor, tmp_path / "whole", **options)
+    expected, whole = save_with_progress(tensor, tmp_path / "whole", **options)
     made = []
 
     def crash_midway(run, stage, coords):
@@ -123,7 +116,7 @@ def test_resumes_at_the_tile_with_the_same_bits(name, rng, tmp_path, on_task):
     with pytest.raises(KeyboardInterrupt):
         oc.save(tensor, tmp_path / "out", **options)
     on_task(lambda run, stage, coords: run())
-    result, rest = save_watched(tensor, tmp_path / "out", **options | {"threads": 2})
+    result, rest = save_with_progress(tensor, tmp_path / "out", **options | {"threads": 2})
     assert rest.tiles_computed == whole.tiles_computed - len(made)
     assert dense(result.compute()).tobytes() == dense(expected.compute()).tobytes()
     assert not (tmp_path / "out.outcore-job").exists()

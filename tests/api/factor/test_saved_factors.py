@@ -3,20 +3,17 @@
 import json
 import shutil
 import tracemalloc
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 import zarr
-from click.testing import CliRunner
+from commands import outcore
+from faults import save_with_progress
 
 import outcore as oc
 from helpers import dense, drawing
-from outcore.api.core.options import new_session
-from outcore.api.running.calls import save_in, saving
-from outcore.cli import main
 from outcore.display.tile_maps import TileMaps
 from outcore.graph.linalg.cholesky.sparse import analysis, factorization
 from outcore.scheduling import analyses
@@ -32,16 +29,8 @@ A = fill_pattern(PATTERNS["square"]())
 each_kind = pytest.mark.parametrize("convert", [sp.csr_array, dense])
 
 
-def outcore(line, status=0):
-    result = CliRunner().invoke(main, line.split())
-    assert result.exit_code == status, result.output
-    return result.output
-
-
 def save_watched(factor, path="f.zarr", **options):
-    session, runs = new_session("save", {"max_tile": 8, "threads": 1} | options), []
-    session.watchers = [lambda progress: nullcontext(runs.append(progress))]
-    return save_in(saving(session, factor, path, overwrite=False)), runs[-1]
+    return save_with_progress(factor, path, **{"max_tile": 8, "threads": 1} | options)
 
 
 def read_chunks(path):
@@ -154,7 +143,7 @@ def test_damage_is_found_and_only_that_record_is_repaired(record):
     file.write_bytes(b"\xff" + file.read_bytes()[1:])
     with pytest.raises(oc.IntegrityError, match="outcore verify"):
         oc.open("f.zarr").logdet().compute()
-    assert f"c/{record}/0 cannot be read" in outcore("verify f.zarr", 1)
+    assert f"c/{record}/0 cannot be read" in outcore("verify f.zarr", 1).output
     analyses.cache.clear()
     assert save_watched(oc.cho_factor(A))[1].tiles_computed == 1
     assert read_chunks("f.zarr") == sound
@@ -218,15 +207,15 @@ def test_the_commands_factor_and_solve():
     b = np.arange(float(A.shape[0]))
     np.save("b.npy", b)
     oc.save(A, "a.mtx")
-    assert "The factor has" in outcore("factor a.mtx -o f.zarr --dry-run")
-    printed = outcore("factor a.mtx -o f.zarr --quiet --report r.json")
+    assert "The factor has" in outcore("factor a.mtx -o f.zarr --dry-run").output
+    printed = outcore("factor a.mtx -o f.zarr --quiet --report r.json").output
     assert float(printed.split()[-1]) == pytest.approx(np.linalg.slogdet(A.toarray())[1])
     assert json.loads(Path("r.json").read_text())["status"] == "finished"
     outcore("solve f.zarr b.npy -o x.npy")
     assert abs(A @ np.load("x.npy") - b).max() < 1e-10
-    assert "(156, 156)" in outcore("info f.zarr")
-    assert "sparse Cholesky factor" in outcore("info f.zarr")
-    assert "is sound" in outcore("verify f.zarr")
+    assert "(156, 156)" in outcore("info f.zarr").output
+    assert "sparse Cholesky factor" in outcore("info f.zarr").output
+    assert "is sound" in outcore("verify f.zarr").output
     for line, status, message in [
         ("solve a.mtx b.npy -o y.npy", 2, "not a factor"),
         ("solve f.zarr f.zarr -o y.npy", 1, "not a tensor"),
@@ -234,7 +223,7 @@ def test_the_commands_factor_and_solve():
         ("factor a.mtx -o g.zarr --dense", 2, "leave out --dense"),
         ("convert b.npy b.npz", 1, "use .npy"),
     ]:
-        assert message in outcore(line, status)
+        assert message in outcore(line, status).output
 
 
 def test_the_views_show_the_pattern_and_the_tree():
@@ -302,7 +291,7 @@ def test_a_low_rank_factor_has_the_same_bits_anywhere_and_after_repairing(client
     assert len(set(lower)) == 1
     sound = read_chunks("0.zarr")
     Path("0.zarr/c/1/0").unlink()
-    assert "c/1/0 cannot be read" in outcore("verify 0.zarr", 1)
+    assert "c/1/0 cannot be read" in outcore("verify 0.zarr", 1).output
     save_watched(factor, "0.zarr", max_tile=None)
     assert read_chunks("0.zarr") == sound
 
@@ -311,12 +300,15 @@ def test_the_commands_with_a_tolerance():
     points = np.linspace(0, 1, 1100)
     np.save("a.npy", a := np.exp(-abs(points[:, None] - points)) + np.eye(1100))
     np.save("b.npy", points)
-    assert "estimated from a sample" in outcore("factor a.npy -o f.zarr --tolerance 1e-9 --dry-run")
-    printed = outcore("factor a.npy -o f.zarr --tolerance 1e-9 --quiet")
+    assert (
+        "estimated from a sample"
+        in outcore("factor a.npy -o f.zarr --tolerance 1e-9 --dry-run").output
+    )
+    printed = outcore("factor a.npy -o f.zarr --tolerance 1e-9 --quiet").output
     assert float(printed.split()[-1]) == pytest.approx(np.linalg.slogdet(a)[1], abs=1e-5)
     outcore("solve f.zarr b.npy -o x.npy")
     assert abs(a @ np.load("x.npy") - points).max() < 1e-8
-    assert "low-rank Cholesky factor" in outcore("info f.zarr")
-    assert "1.0 on average" in outcore("info f.zarr")
-    assert "is sound" in outcore("verify f.zarr")
-    assert "tolerance is 2.0" in outcore("factor a.npy -o g.zarr --tolerance 2", 1)
+    assert "low-rank Cholesky factor" in outcore("info f.zarr").output
+    assert "1.0 on average" in outcore("info f.zarr").output
+    assert "is sound" in outcore("verify f.zarr").output
+    assert "tolerance is 2.0" in outcore("factor a.npy -o g.zarr --tolerance 2", 1).output

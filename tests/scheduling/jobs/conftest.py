@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from dask_processes import DaskProcesses
-from faults import Gate, matrix
+from faults import matrix
 
 from outcore.scheduling.running import threads
 
@@ -10,13 +10,6 @@ from outcore.scheduling.running import threads
 def scheduled(monkeypatch):
     """These jobs are tiny, but must be scheduled as large ones are."""
     monkeypatch.setattr(threads, "_THREADS_FROM_SECONDS", -1)
-
-
-@pytest.fixture
-def gate(tmp_path_factory):
-    gate = Gate(tmp_path_factory.mktemp("gate"))
-    yield gate
-    gate.open()
 
 
 @pytest.fixture

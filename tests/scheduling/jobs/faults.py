@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import outcore as oc
+from outcore.api.core.options import new_session
 from outcore.api.running.calls import save_in, saving
 from outcore.scheduling.options import resolve
 from outcore.scheduling.session import Session
@@ -100,6 +101,13 @@ def pipeline_value(source):
     factor = np.linalg.cholesky(source)
     product = factor.T @ factor
     return product + product.max()
+
+
+def save_with_progress(tensor, path, **options):
+    """`oc.save`, giving its result and the Progress of its last run."""
+    session, runs = new_session("save", options), []
+    session.watchers = [lambda progress: nullcontext(runs.append(progress))]
+    return save_in(saving(session, tensor, path, overwrite=False)), runs[-1]
 
 
 def watched_save(tensor, path, overwrite=False, *, format=None, key=None, **options):

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from faults import Gate, chunks, interrupted_save, job_folder, matrix, watched_save
+from faults import chunks, interrupted_save, job_folder, matrix, watched_save
 
 import outcore as oc
 from outcore.scheduling.jobs.upkeep import clean
@@ -16,11 +16,6 @@ from outcore.storage.files import shared_disk
 from outcore.storage.files.local import LocalLocation
 from outcore.storage.files.locate import locate
 from outcore.storage.tiles import flat
-
-
-@pytest.fixture
-def gate(tmp_path_factory):
-    return Gate(tmp_path_factory.mktemp("gate"))
 
 
 def test_a_failed_lookup_is_cached_until_its_folder_is_opened(tmp_path, monkeypatch):
