@@ -1,143 +1,78 @@
-from . import raw_ops
-from .api.core.options import RunOptions
-from .api.factor.factor import Factor, cho_factor
-from .api.ops.arrays import clip, concatenate, grad, map_blocks, pairwise, relu, where
-from .api.ops.linalg import (
-    add_diagonal,
-    cho_inverse,
-    cho_solve,
-    cholesky,
-    diagonal,
-    logdet,
-    matmul,
-    solve_triangular,
-    sparse_matmul,
-    trace,
-    tril,
-    triu,
-)
-from .api.ops.ranking import topk
-from .api.ops.segments import (
-    segment_cummax,
-    segment_cummin,
-    segment_cumprod,
-    segment_cumsum,
-    segment_max,
-    segment_mean,
-    segment_min,
-    segment_prod,
-    segment_sum,
-    unsorted_segment_cummax,
-    unsorted_segment_cummin,
-    unsorted_segment_cumprod,
-    unsorted_segment_cumsum,
-    unsorted_segment_max,
-    unsorted_segment_mean,
-    unsorted_segment_min,
-    unsorted_segment_prod,
-    unsorted_segment_sum,
-)
-from .api.ops.tall import lstsq, qr
-from .api.quantized.matmul import quantized_matmul
-from .api.quantized.tensor import QuantizedTensor, dequantize, quantize, quantized_mul, requantize
-from .api.running.background import Run, submit
-from .api.running.calls import Plan, compute, plan, save
-from .api.running.compiling import compile
-from .api.sources import asarray, eye, immutable_const, open
-from .api.spectra.functions import eigh, svd
-from .api.tables.grouping import group_ids
-from .api.tables.triplets import from_triplets
-from .api.tensor import Tensor
-from .base.errors import (
-    BudgetError,
-    ClusterError,
-    ConvergenceError,
-    InputChangedError,
-    IntegrityError,
-    JobStoppedError,
-    OutcoreError,
-    OutcoreWarning,
-    OutputExistsError,
-)
-from .base.version import __version__
-from .graphdef.importing import import_graphdef
-
-__all__ = [
-    "BudgetError",
-    "ClusterError",
-    "ConvergenceError",
-    "Factor",
-    "InputChangedError",
-    "IntegrityError",
-    "JobStoppedError",
-    "OutcoreError",
-    "OutcoreWarning",
-    "OutputExistsError",
-    "Plan",
-    "QuantizedTensor",
-    "Run",
-    "RunOptions",
-    "Tensor",
-    "__version__",
-    "add_diagonal",
-    "asarray",
-    "cho_factor",
-    "cho_inverse",
-    "cho_solve",
-    "cholesky",
-    "clip",
-    "compile",
-    "compute",
-    "concatenate",
-    "dequantize",
-    "diagonal",
-    "eigh",
-    "eye",
-    "from_triplets",
-    "grad",
-    "group_ids",
-    "immutable_const",
-    "import_graphdef",
-    "logdet",
-    "lstsq",
-    "map_blocks",
-    "matmul",
-    "open",
-    "pairwise",
-    "plan",
-    "qr",
-    "quantize",
-    "quantized_matmul",
-    "quantized_mul",
-    "raw_ops",
-    "relu",
-    "requantize",
-    "save",
-    "segment_cummax",
-    "segment_cummin",
-    "segment_cumprod",
-    "segment_cumsum",
-    "segment_max",
-    "segment_mean",
-    "segment_min",
-    "segment_prod",
-    "segment_sum",
-    "solve_triangular",
-    "sparse_matmul",
-    "submit",
-    "svd",
-    "topk",
-    "trace",
-    "tril",
-    "triu",
-    "unsorted_segment_cummax",
-    "unsorted_segment_cummin",
-    "unsorted_segment_cumprod",
-    "unsorted_segment_cumsum",
-    "unsorted_segment_max",
-    "unsorted_segment_mean",
-    "unsorted_segment_min",
-    "unsorted_segment_prod",
-    "unsorted_segment_sum",
-    "where",
-]
+# Each public name is imported as itself, which tells type checkers that it is exported.
+from . import raw_ops as raw_ops
+from .api.core.options import RunOptions as RunOptions
+from .api.factor.factor import Factor as Factor
+from .api.factor.factor import cho_factor as cho_factor
+from .api.ops.arrays import clip as clip
+from .api.ops.arrays import concatenate as concatenate
+from .api.ops.arrays import grad as grad
+from .api.ops.arrays import map_blocks as map_blocks
+from .api.ops.arrays import pairwise as pairwise
+from .api.ops.arrays import relu as relu
+from .api.ops.arrays import where as where
+from .api.ops.linalg import add_diagonal as add_diagonal
+from .api.ops.linalg import cho_inverse as cho_inverse
+from .api.ops.linalg import cho_solve as cho_solve
+from .api.ops.linalg import cholesky as cholesky
+from .api.ops.linalg import diagonal as diagonal
+from .api.ops.linalg import logdet as logdet
+from .api.ops.linalg import matmul as matmul
+from .api.ops.linalg import solve_triangular as solve_triangular
+from .api.ops.linalg import sparse_matmul as sparse_matmul
+from .api.ops.linalg import trace as trace
+from .api.ops.linalg import tril as tril
+from .api.ops.linalg import triu as triu
+from .api.ops.ranking import topk as topk
+from .api.ops.segments import segment_cummax as segment_cummax
+from .api.ops.segments import segment_cummin as segment_cummin
+from .api.ops.segments import segment_cumprod as segment_cumprod
+from .api.ops.segments import segment_cumsum as segment_cumsum
+from .api.ops.segments import segment_max as segment_max
+from .api.ops.segments import segment_mean as segment_mean
+from .api.ops.segments import segment_min as segment_min
+from .api.ops.segments import segment_prod as segment_prod
+from .api.ops.segments import segment_sum as segment_sum
+from .api.ops.segments import unsorted_segment_cummax as unsorted_segment_cummax
+from .api.ops.segments import unsorted_segment_cummin as unsorted_segment_cummin
+from .api.ops.segments import unsorted_segment_cumprod as unsorted_segment_cumprod
+from .api.ops.segments import unsorted_segment_cumsum as unsorted_segment_cumsum
+from .api.ops.segments import unsorted_segment_max as unsorted_segment_max
+from .api.ops.segments import unsorted_segment_mean as unsorted_segment_mean
+from .api.ops.segments import unsorted_segment_min as unsorted_segment_min
+from .api.ops.segments import unsorted_segment_prod as unsorted_segment_prod
+from .api.ops.segments import unsorted_segment_sum as unsorted_segment_sum
+from .api.ops.tall import lstsq as lstsq
+from .api.ops.tall import qr as qr
+from .api.quantized.matmul import quantized_matmul as quantized_matmul
+from .api.quantized.tensor import QuantizedTensor as QuantizedTensor
+from .api.quantized.tensor import dequantize as dequantize
+from .api.quantized.tensor import quantize as quantize
+from .api.quantized.tensor import quantized_mul as quantized_mul
+from .api.quantized.tensor import requantize as requantize
+from .api.running.background import Run as Run
+from .api.running.background import submit as submit
+from .api.running.calls import Plan as Plan
+from .api.running.calls import compute as compute
+from .api.running.calls import plan as plan
+from .api.running.calls import save as save
+from .api.running.compiling import compile as compile
+from .api.sources import asarray as asarray
+from .api.sources import eye as eye
+from .api.sources import immutable_const as immutable_const
+from .api.sources import open as open
+from .api.spectra.functions import eigh as eigh
+from .api.spectra.functions import svd as svd
+from .api.tables.grouping import group_ids as group_ids
+from .api.tables.triplets import from_triplets as from_triplets
+from .api.tensor import Tensor as Tensor
+from .base.errors import BudgetError as BudgetError
+from .base.errors import ClusterError as ClusterError
+from .base.errors import ConvergenceError as ConvergenceError
+from .base.errors import InputChangedError as InputChangedError
+from .base.errors import IntegrityError as IntegrityError
+from .base.errors import JobStoppedError as JobStoppedError
+from .base.errors import OutcoreError as OutcoreError
+from .base.errors import OutcoreWarning as OutcoreWarning
+from .base.errors import OutputExistsError as OutputExistsError
+from .base.version import __version__ as __version__
+from .graphdef.importing import import_graphdef as import_graphdef
