@@ -24,6 +24,7 @@ from outcore.graph.core.retiling import Retile, retile
 from outcore.graph.core.streamed import in_batches
 from outcore.graph.core.traffic import read_seconds
 from outcore.graph.rewrite import rewrite
+from outcore.graph.selection.pushdown import push_selections
 from outcore.graph.sparsity import settle_sparsity
 from outcore.graph.streaming import lower_streaming
 from outcore.scheduling.workspace import Workspace
@@ -99,7 +100,7 @@ class GraphPlanner(Planner):
 
     def lower(self, outputs: Sequence[Node]) -> list[Node]:
         """Return fused nodes and stages that have the values of `outputs`."""
-        distinct = _deduplicate(cancel_pairs(outputs))
+        distinct = push_selections(_deduplicate(cancel_pairs(outputs)))
         self._outputs = rewrite(settle_sparsity(distinct, self, self._lower_inputs))
         return self._lower_rewritten(self._outputs)
 
