@@ -252,6 +252,7 @@ CASES = {
     "cholesky_banded": Case(banded, oc.cholesky, np.linalg.cholesky),
     "logdet": Case(spd(), lambda a: oc.logdet(oc.cholesky(a)), lambda a: np.linalg.slogdet(a)[1]),
     "solve": Case(triangle_and(wide), oc.solve_triangular, np.linalg.solve),
+    "solve_vector": Case(triangle_and(vector), oc.solve_triangular, np.linalg.solve),
     "solve_adjoint": Case(
         triangle_and(vector, "complex128"),
         lambda t, b: oc.solve_triangular(t, b, adjoint=True),

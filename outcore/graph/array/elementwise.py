@@ -125,6 +125,11 @@ class Elementwise(Fused):
         grains = [(1,) * (self.ndim - each.ndim) + each.grain for each in large]
         return tuple(map(max, zip(*grains, strict=True)))
 
+    @cached_property
+    def is_column_major(self) -> bool:
+        full = [each.is_column_major for each in self.inputs if each.shape == self.shape]
+        return bool(full) and all(full)
+
     def needs(self, region: Region) -> Needs:
         return [(each, unbroadcast(region, each.shape)) for each in self.inputs]
 

@@ -41,6 +41,10 @@ class Slice(Fused):
         steps = (abs(span.step) for span in self.taken)
         return tuple(map(ceil_div, self.operand.grain, steps))
 
+    @property
+    def is_column_major(self) -> bool:
+        return self.operand.is_column_major
+
     def _pick(self, region: Region) -> list[range]:
         return [span[part.start : part.stop] for span, part in zip(self.taken, region, strict=True)]
 

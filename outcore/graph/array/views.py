@@ -68,6 +68,11 @@ class Transpose(Fused):
     def grain(self) -> Shape:
         return self._permute(self.operand.grain)
 
+    @property
+    def is_column_major(self) -> bool:
+        is_reversed = self.axes == tuple(reversed(range(self.ndim)))
+        return is_reversed and not self.sparse and not self.operand.is_column_major
+
     def needs(self, region: Region) -> Needs:
         return [(self.operand, tuple(region[self.axes.index(a)] for a in range(self.ndim)))]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from outcore.base.regions import Region, Shape, band, extent, volume
+from outcore.base.units import MiB
 from outcore.graph.core.node import Fused, Node, Read, SelfReading
 
 Need = tuple[Node, Region]
@@ -12,6 +13,8 @@ Need = tuple[Node, Region]
 
 # A region of up to this size is evaluated in one piece.
 BAND_ELEMENTS = 2**16
+# A piece of this size is still in the cache when it is used, and repays the calls that read it.
+CACHED_BYTES = 2 * MiB
 
 
 def list_needs(target: Node, region: Region) -> dict[Need, list[Need]]:
@@ -30,10 +33,17 @@ def _visit(request: Need, found: dict[Need, list[Need]]) -> None:
         found[request] = needs
 
 
+def band_as_stored(target: Node, shape: Shape, elements: int, grain: Shape) -> Shape:
+    """Do as `band` does, in the order in which the elements of `target` are stored."""
+    if target.is_column_major:
+        return band(shape[::-1], elements, grain[::-1])[::-1]
+    return band(shape, elements, grain)
+
+
 def choose_band(target: Node, region: Region) -> Shape:
     """Return the box in which `region` is evaluated, so that temporaries stay in the cache."""
     elements = min(2**20, max(BAND_ELEMENTS, volume(region) // 4))
-    box = band(extent(region), elements, target.grain)
+    box = band_as_stored(target, extent(region), elements, target.grain)
     return tuple(n if b >= len(r) else b for b, r, n in zip(box, region, target.shape, strict=True))
 
 

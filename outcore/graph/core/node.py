@@ -104,6 +104,11 @@ class Node(metaclass=_SealedOnceMade):
         """The smallest box that is worth reading alone."""
         return (1,) * self.ndim
 
+    @property
+    def is_column_major(self) -> bool:
+        """Whether the elements are stored with the first axis varying fastest, as in Fortran."""
+        return False
+
     def arguments(self) -> dict[str, Any]:
         """The fields, from which an equal node can be made."""
         return {name: getattr(self, name) for name in _field_names(type(self))}

@@ -42,6 +42,12 @@ def _cut_into_bands(target: Node, region: Region) -> list[Read]:
     return [Read(target, part) for part in boxes(region, choose_band(target, region))]
 
 
+def _allocate(target: Node, region: Region) -> np.ndarray:
+    if target.is_column_major:
+        return buffers.empty(extent(region)[::-1], target.dtype).T
+    return buffers.empty(extent(region), target.dtype)
+
+
 def _cut(read: Read | FieldRead) -> Cut:
     if isinstance(read, FieldRead) or read.node.sparse:
         return read, None
@@ -88,7 +94,7 @@ class Reader(Iterator[Block]):
             return next(self._fetched) or self.ahead.wait_for(self._fetch, read)
         target, region, _ = read
         if bands is not None:
-            out = buffers.empty(extent(region), target.dtype) if out is None else out
+            out = _allocate(target, region) if out is None else out
             return self._assemble(region, bands, self._fetched, out)
         fetched = next(self._fetched)
         if out is None:

@@ -39,7 +39,7 @@ from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import SLAB_EDGE, Planner, matrix_slab
-from outcore.graph.core.materialize import choose_streaming_stage
+from outcore.graph.core.materialize import choose_streaming_stage, is_light
 from outcore.graph.core.node import Node, Read, Stage, Waits, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Pieces, Reads, Slabs
@@ -47,6 +47,7 @@ from outcore.graph.linalg.checks.blocks import check_pivots
 from outcore.graph.linalg.checks.scan import scan_triangles
 from outcore.graph.linalg.matmul.op import matmul
 from outcore.graph.linalg.matmul.terms import inner_runs
+from outcore.graph.linalg.matmul.thin import MOST_VECTORS
 from outcore.graph.linalg.matrices import Tril, check_matrices, triu
 from outcore.kernels.dense import products as dense_products
 from outcore.kernels.dense import triangular
@@ -54,6 +55,7 @@ from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
 _NAME = "solve_triangular"
+_ROWS_TILE = 4096
 
 
 @node
@@ -75,6 +77,11 @@ class Solve(Node):
             return Full(self.shape, self.dtype, 0)
 
         def candidates(matrix: Node) -> Iterator[SolveTiles]:
+            if self._is_for_rows(matrix):
+                tile = planner.cap(_ROWS_TILE), planner.cap(self.shape[1])
+                depth = planner.cap(round_up(SLAB_EDGE // 2, matrix.grain[0]))
+                grid, checked_as = Grid.regular(self.shape, tile), self.checked_as
+                yield RowSolveTiles(matrix, self.rhs, self.lower_triangle, grid, depth, checked_as)
             for grid, depth in self._list_tilings(planner):
                 if self.rhs.pattern is not None:  # The fill is worked out for every tile.
                     planner.check_room(_NAME, 40 * grid.counts[-2] * grid.counts[-1])
@@ -83,8 +90,7 @@ class Solve(Node):
                 )
 
         def passes(stage: SolveTiles) -> list[tuple[float, Shape]]:
-            piece = (*stage.grid.tile[:-1], stage.depth)[-self.matrix.ndim :]
-            return [(stage.grid.counts[-1] / 2, piece)]
+            return [(stage.grid.counts[-1] / 2, stage.slab_shape[-self.matrix.ndim :])]
 
         stage = choose_streaming_stage(planner, candidates, [self.matrix], passes)
         if not self.checks_triangle:
@@ -92,6 +98,12 @@ class Solve(Node):
         matrix = undo_dense(stage.matrix)
         matrix = matrix if self.lower_triangle else matrix_transpose(matrix)
         return replace(stage, scan=scan_triangles(planner, matrix, str(self.checked_as), "lower"))
+
+    def _is_for_rows(self, matrix: Node) -> bool:
+        """Whether reading the matrix takes most of the time, and is quickest along its rows."""
+        is_thin = self.ndim == 2 and self.shape[1] <= MOST_VECTORS and self.shape[0] > SLAB_EDGE
+        is_plain = not (matrix.pattern or self.rhs.pattern or matrix.is_column_major)
+        return is_thin and is_plain and matrix.grain[0] <= 4 * SLAB_EDGE and is_light(matrix)
 
     def _list_tilings(self, planner: Planner) -> Iterator[tuple[Grid, int]]:
         *batch, size, columns = self.shape
@@ -148,6 +160,11 @@ class SolveTiles(Stage):
         occupied = self.rhs.pattern.regrid(grid).counts.toarray()[order] > 0
         return Pattern.filled(grid, sp.csr_array(np.logical_or.accumulate(occupied)[order]))
 
+    @property
+    def slab_shape(self) -> Shape:
+        """The largest part of the matrix that is read at once."""
+        return (*self.grid.tile[:-1], self.depth)
+
     def tiles(self) -> list[Coord]:
         return sorted(self.layout.tiles(), key=lambda c: c[-2] * (1 if self.lower_triangle else -1))
 
@@ -198,9 +215,9 @@ class SolveTiles(Stage):
         return Waits(self, [(*batch, i, j)] if exists else [], others)
 
     def working_bytes(self) -> int:
-        *batch, rows, columns = tile = whole(self.grid.tile)
-        left = self._locate_in_matrix(tile, rows, range(self.depth))
-        right = volume((*batch, range(self.depth), columns)) * self.dtype.itemsize
+        *batch, _, columns = tile = whole(self.grid.tile)
+        left = self._locate_in_matrix(tile, *whole(self.slab_shape[-2:]))
+        right = volume((*batch, left[-1], columns)) * self.dtype.itemsize
         slabs = self.matrix.block_bytes(left) + right
         product = dense_products.working_bytes(self.grid.tile, self.dtype, slabs)
         streaming = footprint(self.matrix, left) + 2 * right + product + min(2**20, self.tile_bytes)
@@ -232,6 +249,52 @@ class SolveTiles(Stage):
             beside = slab[index(self._locate_in_matrix(region, rest, inner), part)]
             remaining = out[index((*batch, rest, columns), region)]
             dense_products.add_product(remaining, beside, -solved, None)
+
+
+@node
+class RowSolveTiles(SolveTiles):
+    """The same for a few vectors, with the matrix read `depth` rows at a time."""
+
+    @property
+    def slab_shape(self) -> Shape:
+        return self.depth, self.grid.tile[0]
+
+    def _list_earlier_tiles(self, rows: range) -> list[range]:
+        return split(self._find_earlier(rows, range(self.shape[0])), self.grid.tile[0])
+
+    def reads(self, coord: Coord) -> Reads:
+        rows, columns = region = self.grid.region(coord)
+        yield Read(self.rhs, region)
+        for span in self._list_earlier_tiles(rows):
+            yield Read(self, (span, columns))
+            yield Pieces(self.matrix, (rows, span), self.slab_shape)
+        for span in split(rows, self.depth)[:: 1 if self.lower_triangle else -1]:
+            ends = (rows.start, span.stop) if self.lower_triangle else (span.start, rows.stop)
+            yield Read(self.matrix, (span, range(*ends)))
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        rows = self.grid.span(0, coord[0])
+        reader.take(out)
+        for _ in self._list_earlier_tiles(rows):
+            negated = -next(reader)
+            for span in split(rows, self.depth):
+                dense_products.add_product(
+                    out[index((span,), (rows,))], next(reader), negated, None
+                )
+        for part in reader.regions():
+            self._finish_rows(out, rows, part, next(reader))
+        return out
+
+    def _finish_rows(self, out: np.ndarray, rows: range, part: Region, slab: np.ndarray) -> None:
+        """Take the tile's solved rows off those of a slab, and solve these."""
+        span, before = part[0], self._find_earlier(part[0], rows)
+        unsolved, diagonal = out[index((span,), (rows,))], slab[index((span, span), part)]
+        if self.checked_as:
+            check_pivots(self.checked_as, diagonal, (span, span))
+        if before:
+            beside, solved = slab[index((span, before), part)], out[index((before,), (rows,))]
+            dense_products.add_product(unsolved, beside, -solved, None)
+        triangular.solve_stack(diagonal, unsolved, lower=self.lower_triangle)
 
 
 def solve(

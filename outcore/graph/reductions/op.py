@@ -80,7 +80,9 @@ def reduce(
     if reduction in (ANY, ALL):
         dtype = np.dtype(bool)
     if dtype is not None:
-        x = convert_exactly(x, dtype, reduction.name)
+        # These accumulate in double precision anyway, so a cast to it would only cost a pass.
+        is_widened = reduction in (SUM, MEAN) and x.dtype.kind in "fc" and dtype == widest(x.dtype)
+        x = x if is_widened else convert_exactly(x, dtype, reduction.name)
     elif x.dtype.kind in "biu" and reduction not in (MIN, MAX):
         dtype = FLOAT64 if reduction is MEAN else np.empty(0, x.dtype).sum().dtype
     dtype = dtype or x.dtype
@@ -91,7 +93,8 @@ def reduce(
     if not axes:
         return cast(x, dtype)
     if reduction is MEAN:
-        x = cast(x, FLOAT64) if x.dtype.kind in "biu" else x
+        may_wrap = x.dtype.kind in "biu" and count << 8 * x.dtype.itemsize >= 2**63
+        x = cast(x, FLOAT64) if may_wrap else x
         kept = cast(ufunc(np.divide, Reduce(x, SUM, axes, widest(x.dtype)), count), dtype)
     else:
         kept = Reduce(x, check_wrapping(reduction, x, count, dtype, reduction.name), axes, dtype)

@@ -34,7 +34,7 @@ class Transposed(Derived):
 
     def __init__(self, stored: Source) -> None:
         super().__init__(stored)
-        self.shape = stored.shape[::-1]
+        self.shape, self.is_column_major = stored.shape[::-1], len(stored.shape) > 1
 
     @property
     def grain(self) -> Shape:

@@ -57,6 +57,10 @@ class FlatFile(Source):
         return min(self.overhead, max(64 * KiB, self.fetched_bytes(region)))
 
     @property
+    def is_column_major(self) -> bool:
+        return len(self.shape) > 1 and abs(self.strides[0]) < abs(self.strides[-1])
+
+    @property
     def grain(self) -> Shape:
         # Fetching less than this much in a row costs as much as fetching it all.
         grain = [max(1, 1024 // abs(stride or 1024)) for stride in self.strides]
@@ -115,7 +119,7 @@ class FlatFile(Source):
         return self.offset + sum(at * n for at, n in zip(position, self.strides, strict=True))
 
     def _allocate_like_file(self, shape: Shape) -> np.ndarray:
-        if len(shape) > 1 and abs(self.strides[0]) < abs(self.strides[-1]):
+        if self.is_column_major:
             return buffers.empty(shape[::-1], self.dtype).T
         return buffers.empty(shape, self.dtype)
 

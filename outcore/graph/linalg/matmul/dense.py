@@ -26,6 +26,7 @@ from outcore.graph.linalg.matmul.terms import (
     inner_spans,
     list_occupied_rows,
 )
+from outcore.graph.linalg.matmul.thin import find_long_axis, measure_piece
 from outcore.kernels.dense import products as dense_products
 from outcore.kernels.sparse import products as sparse_products
 from outcore.storage.source import Block
@@ -63,6 +64,10 @@ class ProductTiles(Fold):
         self._b_zeros = b.pattern if self.rule.ignores_zero_tiles(b, "b") else None
         # An input's indices were checked when it was taken or stored, so the kernel trusts them.
         self._checks = any(x.sparse and not isinstance(unwrap(x)[0], Leaf) for x in (a, b))
+        # Dense slabs are taken whole, except along the long axis of a thin product.
+        self._pieces = list(self.grid.shape[-2:])
+        if (axis := find_long_axis(a, b, self.rule)) is not None:
+            self._pieces[axis] = measure_piece((a, b)[axis], axis, self.step)
         square = min(self.grid.tile[-2:]) >= SLAB_EDGE
         slab = matrix_slab(len(self.grid.shape)) if square else None
         self.set_layout(Layout(self.grid, a.dtype, pattern=self._find_pattern(), slab=slab))
@@ -110,8 +115,13 @@ class ProductTiles(Fold):
     def _list_terms(self, region: Region, inner: range) -> Iterator[Term]:
         """Yield each block of `b` in `inner`, with the blocks of `a` that it meets."""
         lefts = list_occupied_rows(self.a, region[-2], inner)
+        rights = list_occupied_rows(self.b, region[-1], inner, transposed=True)
+        lefts, rights = (
+            [piece for span in spans for piece in split(span, size)]
+            for spans, size in zip((lefts, rights), self._pieces, strict=True)
+        )
         is_diagonal = self._is_diagonal(region)
-        for columns in list_occupied_rows(self.b, region[-1], inner, transposed=True):
+        for columns in rights:
             lower = (None if r == columns else r for r in lefts if r.stop > columns.start)
             yield columns, [*(lower if is_diagonal else lefts)]
 
@@ -172,7 +182,8 @@ class ProductTiles(Fold):
         # No slab reaches across two tiles of a sparse operand.
         widths = [z.grid.tile[axis] for z, axis in ((self._a_zeros, 1), (self._b_zeros, 0)) if z]
         tile, depth = whole(self.grid.tile), range(min(self.step, self.a.shape[-1], *widths))
-        parts = self._locate_left(tile, tile[-2], depth), self._locate_right(tile, depth, tile[-1])
+        rows, columns = (span[:size] for span, size in zip(tile[-2:], self._pieces, strict=True))
+        parts = self._locate_left(tile, rows, depth), self._locate_right(tile, depth, columns)
         return [
             (operand, heaviest_region(operand, extent(part)) if operand.sparse else part)
             for operand, part in zip((self.a, self.b), parts, strict=True)

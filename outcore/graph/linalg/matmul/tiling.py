@@ -22,6 +22,7 @@ from outcore.graph.linalg.matmul.broadcasts import refine_small_operands
 from outcore.graph.linalg.matmul.dense import ProductTiles
 from outcore.graph.linalg.matmul.integers import IntegerProductTiles
 from outcore.graph.linalg.matmul.rule import ProductRule, rewrap, symmetry, unwrap
+from outcore.graph.linalg.matmul.thin import propose_thin_tiling
 from outcore.graph.linalg.matrices import Mirror
 from outcore.kernels.sparse.products import working_bytes
 
@@ -39,7 +40,7 @@ def dense_product(planner: Planner, a: Node, b: Node, rule: ProductRule) -> Node
     shape = (*broadcast_shape(rule.name, a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     if not a.size or not b.size:
         return Full(shape, a.dtype, 0)
-    stage = fit_product(planner, a, b, rule, shape, _rank_tilings)
+    stage = fit_product(planner, a, b, rule, shape, _list_tilings)
     return mirror_if_halved(stage, spread(planner, stage))
 
 
@@ -81,6 +82,13 @@ def fit_product(
     if kind:
         return choose_streaming_stage(planner, propose_shared, [unwrap(a)[0]], count_passes)
     return choose_streaming_stage(planner, propose, [a, b], count_passes)
+
+
+def _list_tilings(
+    planner: Planner, a: Node, b: Node, rule: ProductRule, shape: Shape
+) -> Iterator[Candidate]:
+    yield from propose_thin_tiling(planner, a, b, rule)
+    yield from _rank_tilings(planner, a, b, rule, shape)
 
 
 def _rank_tilings(
@@ -185,14 +193,18 @@ def _propose_tilings(
         elif edge < rows:
             height = width = _cut_evenly(rows, edge, planner)
         dense_edges = (0 if a.sparse else height) + (0 if b.sparse else width)
-        depths = _propose_depths(planner, inner, dense_edges, edge)
+        # A small result does little work on each slab, which should then come from the cache.
+        is_small = dense_edges <= 2 * SLAB_EDGE and not (a.sparse or b.sparse)
+        depths = _propose_depths(planner, inner, dense_edges * (4 if is_small else 1), edge)
         if a.sparse != b.sparse:
             # The first never cuts a stored tile of the sparse one, and the others seldom do.
             depths += [planner.cap(ceil_div(inner, parts)) for parts in (1, 2, 4, 8)]
         for depth in depths:
             elements = height * width + dense_edges * depth
-            many = min(_SLAB_ELEMENTS, max(2**16, edge**3)) // elements
-            for count in dict.fromkeys([many, many // 16, 1]) if batch else [1]:
+            many = _SLAB_ELEMENTS // elements
+            for count in (
+                dict.fromkeys([many, many // 4, many // 16, many // 64, 1]) if batch else [1]
+            ):
                 box = next(planner.bands(tuple(batch), max(1, count)))
                 yield (*box, height, width), depth
 

@@ -39,6 +39,7 @@ class MemoryArray(Source):
         self.dtype = as_dtype(array.dtype, "asarray")
         self.array, self.shape, self.pattern = array, array.shape, pattern
         self.nbytes = array.nbytes
+        self.is_column_major = array.flags.f_contiguous and not array.flags.c_contiguous
 
     def fingerprint(self) -> str:
         return hash_arrays(self.array)

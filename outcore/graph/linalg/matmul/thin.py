@@ -1,0 +1,51 @@
+"""Products of a large matrix and a few vectors, which should take little longer than its read.
+
+The matrix is taken in the order in which it is stored, in pieces that stay in the cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from outcore.base.regions import Shape, round_up
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.materialize import is_light
+from outcore.graph.core.needs import CACHED_BYTES, band_as_stored
+from outcore.graph.core.node import Node
+from outcore.graph.linalg.matmul.rule import ProductRule, symmetry
+
+MOST_VECTORS = 32
+
+
+def find_long_axis(a: Node, b: Node, rule: ProductRule) -> int | None:
+    """Return the axis of `a @ b` that the large matrix gives, or None if it is no thin product."""
+    if rule.measured or any(x.ndim > 2 or x.sparse or x.pattern for x in (a, b)):
+        return None
+    axis = int(b.shape[1] > a.shape[0])
+    matrix, is_thin = (a, b)[axis], min(a.shape[0], b.shape[1]) <= MOST_VECTORS
+    is_large = matrix.size * matrix.dtype.itemsize > CACHED_BYTES
+    return axis if is_thin and is_large and is_light(matrix) and not symmetry(a, b, rule) else None
+
+
+def measure_piece(matrix: Node, axis: int, depth: int) -> int:
+    """Return how far a piece of a slab of this depth reaches along the long `axis`."""
+    grain = matrix.grain[axis]
+    return grain * max(1, CACHED_BYTES // matrix.dtype.itemsize // depth // grain)
+
+
+def propose_thin_tiling(
+    planner: Planner, a: Node, b: Node, rule: ProductRule
+) -> Iterator[tuple[Shape, int]]:
+    """Yield a tile and the depth of its slabs, if the product is thin."""
+    if (axis := find_long_axis(a, b, rule)) is None:
+        return
+    matrix, vectors, inner = (a, b)[axis], (b.shape[1], a.shape[0])[axis], a.shape[1]
+    # Each piece also passes over a part of the vectors and of the result, which must be smaller.
+    least = (8 * vectors, 16 * vectors)[:: -1 if axis else 1]
+    grain = tuple(map(round_up, least, matrix.grain))
+    elements = CACHED_BYTES // matrix.dtype.itemsize
+    depth = planner.cap(band_as_stored(matrix, matrix.shape, elements, grain)[1 - axis])
+    wanted = planner.streaming_elements(matrix.size, matrix.dtype.itemsize) // max(inner, vectors)
+    length = round_up(max(wanted, 128 * vectors), measure_piece(matrix, axis, depth))
+    tile = planner.cap(min(length, matrix.shape[axis])), planner.cap(vectors)
+    yield tile[:: -1 if axis else 1], depth
