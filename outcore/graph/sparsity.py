@@ -28,6 +28,7 @@ from outcore.graph.linalg.matmul.rule import ProductRule
 from outcore.graph.linalg.matmul.sparse import SparseProduct
 from outcore.graph.linalg.matmul.tiling import dense_product
 from outcore.graph.reductions.op import FLOAT64, Reduce
+from outcore.graph.selection.sampling.ops import Sample
 from outcore.kernels.elementwise import scaled
 from outcore.kernels.reductions.declared import SUM
 from outcore.storage.source import Block
@@ -56,6 +57,8 @@ def rebuild(op: Node, swap: Callable[[Node], Node]) -> Node:
     """Return `op` over other inputs with the same values, which may be dense in place of sparse."""
     match result := op.rewire(swap):
         case ToDense(operand) if not operand.sparse:
+            return operand
+        case Sample(matrix, operand) if not matrix.sparse:
             return operand
         case Thumbnail(operand, edge, True) if not operand.sparse:
             return Thumbnail(ufunc(np.not_equal, operand, 0), edge, False)

@@ -8,7 +8,7 @@ from functools import reduce as fold_left
 
 import numpy as np
 
-from outcore.base.dtypes import INEXACT, check_dtype
+from outcore.base.dtypes import HALVES, INEXACT, check_dtype
 from outcore.base.errors import InputChangedError, InvalidArgumentError, UnsupportedError
 from outcore.base.traversal import ancestors
 from outcore.graph.array.elementwise import cast, ufunc
@@ -20,6 +20,7 @@ from outcore.graph.custom.captures import find_captured
 from outcore.graph.custom.ops import Pairwise
 from outcore.graph.gradients.origins import Detached, Forgotten, Lineage, Stored
 from outcore.graph.gradients.snapshots import Check, IfUnchanged, make_checks
+from outcore.graph.gradients.sparse import pull_back_sparsely
 from outcore.graph.linalg.cholesky.gradient import differentiate_matrix
 from outcore.graph.linalg.cholesky.op import Cholesky
 from outcore.graph.reductions.op import reduce
@@ -54,7 +55,7 @@ def gradients(y: Node, xs: Sequence[Node], upstream: Node | None, allow_unused: 
                 "built from, as writing v[0] twice makes two tensors; or pass allow_unused=True "
                 "for a gradient of zeros"
             )
-    return trace.restore_values([totals.get(x) or zeros_like(x) for x in xs])
+    return trace.restore_values([dense(totals.get(x) or zeros_like(x)) for x in xs])
 
 
 class _Trace:
@@ -113,7 +114,7 @@ class _Trace:
             shares = self._pull_back(each, total, list(operands)) if operands else ()
             for operand, share in zip(operands.values(), shares, strict=True):
                 if share:
-                    flowing.setdefault(operand, []).append(_sum_to_shape(operand, dense(share)))
+                    flowing.setdefault(operand, []).append(_sum_to_shape(operand, share))
         return totals
 
     def _pull_back(self, each: Node, total: Node, positions: list[int]) -> Sequence[Node | None]:
@@ -122,8 +123,8 @@ class _Trace:
         if (stored.shape, stored.dtype) != (each.shape, each.dtype):
             stored = each
         if isinstance(each, Cholesky):
-            return [differentiate_matrix(stored, total)]
-        shares = each.gradients(total, positions)
+            return [differentiate_matrix(stored, dense(total))]
+        shares = pull_back_sparsely(each, total, positions, self.wanted, self.on_path)
         if stored is each:
             return shares
         known = {other: other for other in (total, *each.inputs)}
@@ -160,4 +161,5 @@ def _sum_to_shape(x: Node, gradient: Node) -> Node:
     padded = (1,) * (gradient.ndim - x.ndim) + x.shape
     axes = [a for a, size in enumerate(gradient.shape) if size != padded[a]]
     summed = reduce(gradient, SUM, axes, keepdims=True) if axes else gradient
+    summed = dense(summed) if x.dtype in HALVES else summed  # No sparse tensor has such a dtype.
     return cast(unit_axes(summed, x.shape), x.dtype)

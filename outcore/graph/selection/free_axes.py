@@ -16,6 +16,7 @@ from outcore.graph.linalg.matmul.rule import symmetry
 from outcore.graph.linalg.solve import Solve
 from outcore.graph.reductions.op import Reduce
 from outcore.graph.selection.positions import Locate
+from outcore.graph.selection.sampling.ops import Sample
 
 # For each free axis, this maps the positions of inputs to their axes that follow it.
 FreeAxes = dict[int, dict[int, int]]
@@ -30,7 +31,7 @@ def find_free_axes(op: Node) -> FreeAxes:
         # A sparse operand that is broadcast counts as dense, which a slice could change.
         case Elementwise() if any(x.sparse and x.shape != op.shape for x in op.inputs):
             return {}
-        case Elementwise() | Broadcast() | ToDense():
+        case Elementwise() | Broadcast() | ToDense() | Sample():
             return _align(op, op.ndim)
         case Transpose():
             return {axis: {0: its} for axis, its in enumerate(op.axes)}

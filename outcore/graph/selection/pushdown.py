@@ -6,11 +6,9 @@ some work. The rest of a selection is applied to the node's result.
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -25,8 +23,6 @@ from outcore.graph.selection.vectors import is_sorted
 
 # Sorting or composing more indices than this would take memory that no plan counts.
 _MOST_INDICES = 2**20
-# A node of which more parts are wanted is computed whole.
-_MOST_PARTS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,16 +34,10 @@ class Indices:
     def __len__(self) -> int:
         return len(self.values)
 
-    @cached_property
-    def sorted_once(self) -> tuple[Indices, Indices | None]:
-        """The distinct positions in order, and what takes these from them."""
-        distinct, inverse = np.unique(self.values, return_inverse=True)
-        is_same = len(distinct) == len(self) and is_sorted(self.values)
-        return Indices(distinct) if not is_same else self, None if is_same else Indices(inverse)
-
 
 Positions = range | Indices | None  # None stands for all of them.
 Part = tuple[Positions, ...]  # This has the positions along each axis.
+Cover = tuple[Positions, dict[Positions, Positions]]
 
 
 def push_selections(outputs: Sequence[Node]) -> Sequence[Node]:
@@ -100,28 +90,29 @@ class _Pushdown:
         whole = _all_of(op)
         if isinstance(op, Transpose):  # This lets both sides of `x @ x.T` share a selection of x.
             return {part: (part, whole) for part in parts}
-        splits = {part: self._split_part(op, part) for part in parts}
-        computed = {part for part, _ in splits.values()}
-        if len(computed) > 1:
-            is_costly = any(find_saving_share(op, axis) for axis in range(op.ndim))
-            # A costly op may read its other operand once more for each part.
-            reads = is_costly * len(computed) * sum(each.size for each in op.inputs)
-            size = sum(math.prod(_measure(op, part)) for part in computed)
-            if len(computed) > _MOST_PARTS or max(size, reads) > op.size:
-                return {part: (whole, part) for part in parts}
-        return splits
+        # One part covers all that is wanted, so that every reader sees the same bits.
+        covers = [self._cover(op, axis, {part[axis] for part in parts}) for axis in range(op.ndim)]
+        computed = tuple(positions for positions, _ in covers)
+        return {
+            part: (computed, tuple(rest[at] for at, (_, rest) in zip(part, covers, strict=True)))
+            for part in parts
+        }
 
-    def _split_part(self, op: Node, part: Part) -> tuple[Part, Part]:
-        pairs: list[tuple[Positions, Positions]] = []
-        for axis, positions in enumerate(part):
-            if positions is None or len(positions) > self.limits[op][axis] * op.shape[axis]:
-                pairs.append((None, positions))
-            elif isinstance(positions, Indices) and 0 < find_saving_share(op, axis) < 1:
-                # The operand is no smaller than the result, so it is the result that is shuffled.
-                pairs.append(positions.sorted_once)
-            else:
-                pairs.append((positions, None))
-        return tuple(first for first, _ in pairs), tuple(second for _, second in pairs)
+    def _cover(self, op: Node, axis: int, asked: set[Positions]) -> Cover:
+        """Choose what to compute along `axis`, and how to select each of `asked` from that."""
+        given, most = [at for at in asked if at], self.limits[op][axis] * op.shape[axis]
+        if not given or None in asked or max(map(len, given)) > most:
+            return None, {at: at for at in asked}
+        # If the operand is no smaller than the result, it is the result that should be shuffled.
+        is_shuffled = isinstance(given[0], Indices) and not is_sorted(given[0].values)
+        if len(given) == 1 and not (is_shuffled and 0 < find_saving_share(op, axis) < 1):
+            return given[0], {given[0]: None}
+        if sum(map(len, given)) <= _MOST_INDICES:
+            union = np.unique(np.concatenate(list(map(_list_positions, given))))
+            if len(union) <= most:
+                rest = {at: Indices(union.searchsorted(_list_positions(at))) for at in given}
+                return Indices(union), {**rest}
+        return None, {at: at for at in asked}
 
     def _list_needs(self, op: Node, part: Part) -> list[Part]:
         if self._is_moving(op):
@@ -171,10 +162,14 @@ def _compose(first: Positions, then: Positions) -> Positions:
     if isinstance(first, range) and isinstance(then, range):
         step = first.step * then.step if len(then) > 1 else 1
         return range(first[then[0]], first[then[0]] + len(then) * step, step)
-    at = np.arange(then.start, then.stop, then.step) if isinstance(then, range) else then.values
+    at = _list_positions(then)
     if isinstance(first, range):
         return Indices(first.start + first.step * at.astype(np.int64))
     return Indices(first.values[at])
+
+
+def _list_positions(at: range | Indices) -> np.ndarray:
+    return np.arange(at.start, at.stop, at.step) if isinstance(at, range) else at.values
 
 
 def _select(x: Node, part: Part) -> Node:

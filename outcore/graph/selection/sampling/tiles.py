@@ -1,0 +1,212 @@
+"""Stages that sort a sparse tile's entries into cells, and read what those cells need."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from outcore.base.regions import Coord, Region, Shape, count_pieces, extent, split, volume, whole
+from outcore.graph.array.support import find_support
+from outcore.graph.core import cost
+from outcore.graph.core.footprint import joint_footprint, tile_footprint
+from outcore.graph.core.node import Node, Read, Stage, Work, node
+from outcore.graph.core.reader import Reader
+from outcore.graph.core.reads import Bound, Reads
+from outcore.graph.core.traffic import read_seconds
+from outcore.graph.custom.ops import Pairwise
+from outcore.graph.selection.sampling.views import TERM_COST
+from outcore.kernels import sampling
+from outcore.kernels.stored_entries import with_values
+from outcore.storage.source import Block
+from outcore.storage.tiles.layout import Layout
+
+# Starting a read takes about as long as this many bytes of it do.
+_READ_BYTES = 2**15
+# The function of `pairwise` takes about as long for this many elements as it takes to call it.
+_CALL_ELEMENTS = 2**12
+
+
+class SampledTiles(Stage):
+    """Each tile has the entries of `matrix`. Those in one `cell` are worked out together."""
+
+    matrix: Node
+    layout: Layout
+    cell: Shape
+    depth = inner = 1  # A sum over `inner` terms is read in slabs of this `depth`.
+    estimated = True
+
+    def __post_init__(self) -> None:
+        self.set_layout(self.layout)
+        self.support = find_support(self.matrix)
+        self._largest = whole(tuple(map(min, self.cell, self.layout.grid.tile)))
+        # A cell that is as long as any tile must not cut one.
+        edges = zip(self.cell, self.layout.grid.tile, self.shape, strict=True)
+        self._cuts = tuple(edge if edge < tile else size for edge, tile, size in edges)
+
+    def locate(self, region: Region, slab: range) -> list[Read]:
+        """List what the entries in `region` need."""
+        raise NotImplementedError
+
+    def pick(self, rows: np.ndarray, columns: np.ndarray, blocks: Sequence[Block]) -> np.ndarray:
+        """Return the values at some positions in a region, given the blocks that it needs."""
+        raise NotImplementedError
+
+    def count_picking_bytes(self) -> int:
+        """Return what `pick` allocates besides its result."""
+        return 0
+
+    def _count_cells(self, region: Region) -> int:
+        return math.prod(map(count_pieces, region, self._cuts))
+
+    def estimate_reading(self) -> float:
+        """Estimate the time of all reads, if the entries are spread evenly."""
+        assert self.pattern is not None
+        cells = self.tile_count * self._count_cells(whole(self.layout.grid.tile))
+        reads = self.locate(self._largest, range(self.depth))
+        each = sum(read_seconds(*read[:2]) + cost.seconds(read=_READ_BYTES) for read in reads)
+        return min(cells, self.pattern.total) * each * self.inner / self.depth
+
+    def reads(self, coord: Coord) -> Reads:
+        assert self.pattern is not None
+        region, inner = self.layout.grid.region(coord), range(self.inner)
+        yield Read(self.matrix, region)
+        cell = tuple(span[:edge] for span, edge in zip(region, self.cell, strict=True))
+        count = self.pattern.count(coord)
+        used = min(count / volume(region) * volume(cell), 1) * volume(region) / volume(cell)
+        pieces = self.locate(self._largest, range(self.depth))
+        for (x, needed, _), part, piece in zip(
+            self.locate(region, inner), self.locate(cell, inner), pieces, strict=True
+        ):
+            if size := volume(needed):
+                is_cut = self._count_cells(region) > 1 or self.depth < self.inner
+                box = tuple(map(max, extent(piece.region), (1,) * x.ndim)) if is_cut else None
+                yield Bound(x, needed, used * volume(part.region) / size, box)
+
+    def work(self, coord: Coord) -> Work:
+        assert self.pattern is not None
+        return Work(self.pattern.count(coord), self.slowness)
+
+    def working_bytes(self) -> int:
+        assert self.pattern is not None
+        entries, cells = self.pattern.most, math.prod(map(self._count_most_cuts, (0, 1)))
+        sorting = sampling.count_sorting_bytes(entries, cells) + 3 * entries * self.dtype.itemsize
+        needs = (read[:2] for read in self.locate(self._largest, range(self.depth)))
+        reading = joint_footprint(*needs) + self.count_picking_bytes()
+        return tile_footprint(self.matrix, 1) + sorting + reading
+
+    def _count_most_cuts(self, axis: int) -> int:
+        edge, tile = self.cell[axis], self.layout.grid.tile[axis]
+        return 1 if edge >= tile else tile // edge + 2
+
+    def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        matrix, slabs = next(reader).tocsr(), split(range(self.inner), self.depth)
+        cells = sampling.Cells(matrix, self.layout.grid.region(coord), self._cuts)
+        reads = (r for at in cells.list_regions() for slab in slabs for r in self.locate(at, slab))
+        blocks, values = reader.stream(reads), np.empty(matrix.nnz, self.dtype)
+        count = len(self.locate(self._largest, slabs[0]))
+        for positions, rows, columns in cells.list_entries():
+            parts = (self.pick(rows, columns, [next(blocks) for _ in range(count)]) for _ in slabs)
+            values[positions] = sum(parts, next(parts))
+        return with_values(matrix, values)
+
+
+@node
+class SampledElements(SampledTiles):
+    """The elements of any dense `operand`."""
+
+    matrix: Node
+    operand: Node
+    layout: Layout
+    cell: Shape
+    name, slowness = "sample", 10 * cost.SIMPLE
+
+    def locate(self, region: Region, slab: range) -> list[Read]:
+        return [Read(self.operand, region)]
+
+    def pick(self, rows: np.ndarray, columns: np.ndarray, blocks: Sequence[Block]) -> np.ndarray:
+        return blocks[0][rows, columns]  # type: ignore[no-any-return]
+
+
+@node
+class SampledDots(SampledTiles):
+    """The elements of `left @ right.T`."""
+
+    matrix: Node
+    left: Node
+    right: Node
+    layout: Layout
+    cell: Shape
+    depth: int = 1
+    name, compiled, slowness = "sampled_matmul", True, TERM_COST / 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.inner = self.left.shape[1]
+
+    def locate(self, region: Region, slab: range) -> list[Read]:
+        return [Read(self.left, (region[0], slab)), Read(self.right, (region[1], slab))]
+
+    def work(self, coord: Coord) -> Work:
+        return Work(2 * self.inner * super().work(coord).flops, self.slowness)
+
+    def count_picking_bytes(self) -> int:
+        height, width = extent(self._largest)
+        band = max(width, min(height * width, sampling.BAND_ELEMENTS))
+        return ((height + width) * self.depth + band) * self.dtype.itemsize
+
+    def pick(self, rows: np.ndarray, columns: np.ndarray, blocks: Sequence[Block]) -> np.ndarray:
+        return sampling.pick_products(blocks[0], blocks[1], rows, columns)
+
+
+@node
+class SampledPairs(SampledTiles):
+    """The elements of a `Pairwise`, or of its transpose. The points of the rows come first."""
+
+    matrix: Node
+    function: Callable[..., Any]
+    operands: tuple[Node, ...]
+    is_transposed: bool
+    layout: Layout
+    cell: Shape
+    name = "sampled_pairwise"
+
+    @cached_property
+    def _pairwise(self) -> Pairwise:
+        x, y, *params = self.operands
+        x, y = (y, x) if self.is_transposed else (x, y)
+        return Pairwise(self.function, x, y, self.dtype, tuple(params))
+
+    def locate(self, region: Region, slab: range) -> list[Read]:
+        spans = zip(self.operands, region, strict=False)
+        points = [Read(each, (span, *whole(each.shape[1:]))) for each, span in spans]
+        return [*points, *(Read(each, whole(each.shape)) for each in self.operands[2:])]
+
+    def work(self, coord: Coord) -> Work:
+        # Each call also works out the pairs that lie between a few rows' entries.
+        return Work(super().work(coord).flops, 16 * self._pairwise.cost)
+
+    def count_picking_bytes(self) -> int:
+        assert self.pattern is not None
+        count = min(_CALL_ELEMENTS, self.pattern.most)
+        points = sum(x.block_bytes((range(count), *whole(x.shape[1:]))) for x in self.operands[:2])
+        calling = self._pairwise.working_bytes(whole((1, _CALL_ELEMENTS)))
+        return points + calling + sampling.count_sorting_bytes(self.pattern.most, 1)
+
+    def pick(self, rows: np.ndarray, columns: np.ndarray, blocks: Sequence[Block]) -> np.ndarray:
+        (first, second, *params), values = blocks, np.empty(len(rows), self.dtype)
+        for run, used, ranks in sampling.cut_runs(rows, _CALL_ELEMENTS):
+            points = [first[used], second[columns[run]]][:: -1 if self.is_transposed else 1]
+            region = whole(tuple(map(len, points)))
+            block = self._pairwise.apply(region, [*points, *params], None)
+            values[run] = (block.T if self.is_transposed else block)[ranks, np.arange(len(ranks))]
+        return values
+
+
+def list_edges(size: int) -> Iterator[int]:
+    """Yield the lengths worth trying for a cell along an axis of `size`, from that down to 1."""
+    yield from (size, max(1, -(-size // 2)))
+    yield from (8**power for power in reversed(range(size.bit_length() // 3 + 1)))
