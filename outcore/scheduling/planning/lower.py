@@ -25,6 +25,7 @@ from outcore.graph.core.streamed import in_batches
 from outcore.graph.core.traffic import read_seconds
 from outcore.graph.rewrite import rewrite
 from outcore.graph.selection.pushdown import push_selections
+from outcore.graph.selection.sampling.rewrite import sample_operands
 from outcore.graph.sparsity import settle_sparsity
 from outcore.graph.streaming import lower_streaming
 from outcore.scheduling.workspace import Workspace
@@ -101,7 +102,8 @@ class GraphPlanner(Planner):
     def lower(self, outputs: Sequence[Node]) -> list[Node]:
         """Return fused nodes and stages that have the values of `outputs`."""
         distinct = push_selections(_deduplicate(cancel_pairs(outputs)))
-        self._outputs = rewrite(settle_sparsity(distinct, self, self._lower_inputs))
+        settled = settle_sparsity(distinct, self, self._lower_inputs)
+        self._outputs = rewrite(sample_operands(settled))
         return self._lower_rewritten(self._outputs)
 
     def lower_over_copies(self, pieces: Mapping[Node, Shape]) -> list[Node]:
@@ -110,7 +112,7 @@ class GraphPlanner(Planner):
         return self._lower_rewritten(self._outputs)
 
     def _lower_inputs(self, op: Node) -> list[Node]:
-        inputs = self._lower_rewritten(rewrite(op.inputs))
+        inputs = self._lower_rewritten(rewrite(sample_operands(op.inputs)))
         self._op = op
         return inputs
 
