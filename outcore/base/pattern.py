@@ -124,7 +124,7 @@ class Pattern:
 
     def regrid(self, grid: Grid) -> Pattern:
         """Return the same bounds for another tiling of the same matrix."""
-        rows, columns = (_overlaps(grid.edges(axis), self.grid.edges(axis)) for axis in (0, 1))
+        rows, columns = (count_overlaps(grid.edges(a), self.grid.edges(a)) > 0 for a in (0, 1))
         return Pattern.of(grid, rows @ self.counts @ columns.T)
 
     def slice(self, rows: range, columns: range) -> Pattern:
@@ -162,10 +162,11 @@ def balanced_starts(cumulative: np.ndarray, most: float, longest: int) -> tuple[
     return tuple(starts)
 
 
-def _overlaps(new: np.ndarray, old: np.ndarray) -> sp.csr_array:
-    starts = np.union1d(new[:-1], old[:-1])
-    positions = [np.searchsorted(edges, starts, side="right") - 1 for edges in (new, old)]
-    return sp.csr_array((np.ones(len(starts)), positions), shape=(len(new) - 1, len(old) - 1))
+def count_overlaps(first: np.ndarray, second: np.ndarray) -> sp.csr_array:
+    """Return how much each span between the edges `first` shares with each between `second`."""
+    cuts = np.union1d(first, second)
+    spans = [np.searchsorted(edges, cuts[:-1], side="right") - 1 for edges in (first, second)]
+    return sp.csr_array((np.diff(cuts), spans), shape=(len(first) - 1, len(second) - 1))
 
 
 def _slice_axis(edges: np.ndarray, taken: range) -> tuple[np.ndarray, tuple[int, ...]]:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from outcore.base.regions import Coord, Grid, Region, index, meet, shift
-from outcore.graph.core import cost
+from outcore.base.regions import Coord, Grid
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Fused, Leaf, Node, Stage, node
+from outcore.graph.core.node import Leaf, Node, Stage, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import FieldRead, Reads
 from outcore.storage.source import Block
@@ -81,37 +80,3 @@ class RecordCopy(RecordStage):
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         return dict(zip(self._store.fields.dtypes, next(reader), strict=True))
-
-
-@node
-class Field(Fused):
-    """One field of every record, joined into a vector. Each is padded with zeros to its bound."""
-
-    records: RecordStage
-    field: str
-    cost = cost.SIMPLE
-
-    def __post_init__(self) -> None:
-        fields, self.name = self.records.layout.fields, self.records.name
-        assert fields is not None
-        *starts, size = np.cumsum([0, *fields.bounds_of(self.field)]).tolist()
-        lengths = np.maximum(1, fields.bounds_of(self.field))
-        self._most_bytes_each = (fields.record_bytes / lengths).max(initial=0)
-        self._parts = Grid((size,), (tuple(starts),))
-        self.shape, self.dtype = (size,), fields.dtypes[self.field]
-
-    def needs(self, region: Region) -> Sequence[tuple[Node, Region]]:
-        return [(self.records, self._parts.touching(region))]
-
-    def working_bytes(self, region: Region) -> int:
-        # A region elsewhere may begin and end in the two largest records, and span fuller ones.
-        spanned = int(self._most_bytes_each * len(region[0]))
-        return self.block_bytes(region) + 2 * self.records.tile_bytes + spanned
-
-    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
-        result = np.zeros(len(region[0]), self.dtype)
-        for position, record in zip(self._parts.touching(region)[0], blocks[0], strict=True):
-            vector, start = record[self.field], self._parts.starts[0][position]
-            if part := meet(shift(range(len(vector)), start), region[0]):
-                result[index((part,), region)] = vector[index((shift(part, -start),))]
-        return result

@@ -1,11 +1,12 @@
-"""Records: stored whole or not at all, read in parts, and seen as a tensor."""
+"""Records: stored whole or not at all, read in parts, and probed."""
 
 import numpy as np
 import pytest
 
 import outcore as oc
-from outcore.graph.core.node import node
-from outcore.graph.core.records import Field, RecordStage
+from outcore.graph.core.leaves import constant
+from outcore.graph.core.node import Node, node
+from outcore.graph.core.records import RecordStage
 from outcore.storage.files.locate import locate
 from outcore.storage.tiles.memory import HeldTiles
 from outcore.storage.tiles.packed import RecordStore
@@ -55,8 +56,13 @@ def test_a_damaged_record_and_one_past_its_bound_are_refused(tmp_path):
         store.write((0,), {"odd": np.zeros(4), "values": np.zeros(1)})
 
 
-@pytest.mark.parametrize("max_tile", [None, 9000])
-def test_a_field_is_a_tensor(max_tile):
-    expected = np.concatenate([np.pad(np.arange(n) + 0.5, (0, 2)) for n in LENGTHS])
-    values = oc.Tensor(Field(Counting(), "values"))
-    np.testing.assert_array_equal(values.compute(max_tile=max_tile), expected)
+def test_the_planner_can_probe_records():
+    @node
+    class Lengths(Node):
+        shape, dtype, name = (4,), np.dtype(int), "lengths"
+
+        def lower(self, planner):
+            records = planner.probe(Counting())
+            return constant([len(each["values"]) for each in records]).lower(planner)
+
+    assert oc.Tensor(Lengths()).compute().tolist() == LENGTHS

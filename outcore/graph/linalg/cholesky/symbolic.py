@@ -13,7 +13,7 @@ from outcore.graph.core.footprint import tile_footprint
 from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node, Read, node
 from outcore.graph.core.reader import Reader
-from outcore.graph.core.records import Field, RecordStage
+from outcore.graph.core.records import RecordStage
 from outcore.graph.linalg.checks.blocks import SUMMARY_LENGTH, judge_summaries, summarize_triangles
 from outcore.storage.source import Block
 
@@ -34,11 +34,9 @@ def fine_pattern(planner: Planner, matrix: Node, edge: int, judges: bool) -> Pat
         return Pattern.of(grid, sp.csr_array(grid.counts))
 
     def measure() -> Arrays:
-        stage = Occupancy(matrix, grid, tiles)
-        numbers = planner.probe(Field(stage, "numbers"))
-        heads = (np.cumsum(stage.lengths) - stage.lengths)[:, None] + np.arange(SUMMARY_LENGTH)
-        blocks = np.unique(np.delete(numbers, heads)).astype(np.int64)
-        return {"blocks": blocks[blocks > 0] - 1, "triangles": numbers[heads]}
+        records = planner.probe(Occupancy(matrix, grid, tiles))
+        blocks = np.unique(np.concatenate([each["blocks"] for each in records]))
+        return {"blocks": blocks, "triangles": np.stack([each["summary"] for each in records])}
 
     found = planner.analysis(("occupancy", edge), measure)
     if judges:
@@ -50,11 +48,7 @@ def fine_pattern(planner: Planner, matrix: Node, edge: int, judges: bool) -> Pat
 
 @node
 class Occupancy(RecordStage):
-    """Record `t` has a summary of the operand's tile `t`, and then the blocks that it fills.
-
-    Both are in one field, as a probe gives one vector. Blocks are numbered in C order from 1, which
-    tells them from the padding of a `Field`.
-    """
+    """Record `t` has a `summary` of the operand's tile `t`, and the `blocks` that it fills."""
 
     operand: Node
     blocks: Grid
@@ -66,8 +60,7 @@ class Occupancy(RecordStage):
         assert pattern is not None
         self._regions = [pattern.grid.region(tile) for tile in self.occupied]
         bounds = [min(pattern.bound(r), volume(self.blocks.touching(r))) for r in self._regions]
-        self.lengths = np.add(bounds, SUMMARY_LENGTH)
-        self.set_fields({"numbers": np.float64}, self.lengths)
+        self.set_fields({"summary": "f8", "blocks": "i8"}, [(SUMMARY_LENGTH, n) for n in bounds])
 
     def reads(self, coord: Coord) -> list[Read]:
         return [Read(self.operand, self._regions[coord[0]])]
@@ -80,4 +73,4 @@ class Occupancy(RecordStage):
         entries, (height, width) = next(reader).tocoo(), self.blocks.tile
         blocks = (entries.row.astype(np.int64) + rows.start) // height * self.blocks.counts[1]
         blocks = np.unique(blocks + (entries.col.astype(np.int64) + columns.start) // width)
-        return {"numbers": np.concatenate([summarize_triangles(entries, region), blocks + 1])}
+        return {"summary": summarize_triangles(entries, region), "blocks": blocks}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from outcore.base.pattern import MAX_SPARSE_EDGE, balanced_starts
+from outcore.base.pattern import MAX_SPARSE_EDGE, balanced_starts, count_overlaps
 from outcore.graph.linalg.cholesky.sparse.analysis import Analysis, get_adjacency
 from outcore.graph.linalg.cholesky.sparse.blocking import Blocking
 from outcore.graph.linalg.cholesky.sparse.matrix import invert_permutation
@@ -66,7 +66,7 @@ def partition(graph: sp.csr_array, analysis: Analysis, entries: int) -> Partitio
     # A tile of L has only the rows of one group, so the rows in other groups do not count.
     tallest = np.repeat(np.maximum.reduceat(touched.data, touched.indptr[:-1]), widths)
     band_columns = _cut_within(group_columns, _accumulate(tallest), max(1, entries // 8))
-    tiles = sp.coo_array(touched.T @ _count_overlaps(panels.columns, band_columns))
+    tiles = sp.coo_array(touched.T @ count_overlaps(panels.columns, band_columns))
     fronts, parents = _find_fronts(index, index_starts, group_cells, group_columns)
     table = Blocking(
         group_columns=group_columns,
@@ -124,13 +124,6 @@ def _count_flops(below: sp.csr_array, own: sp.csr_array, widths: np.ndarray) -> 
     updates, squares = below.T @ weighted @ below, own.T @ weighted @ own
     halves = sp.diags_array(updates.diagonal())  # A diagonal cell needs only one triangle.
     return sp.csr_array(2 * updates - halves + below.T @ weighted @ own + squares / 3)
-
-
-def _count_overlaps(first: np.ndarray, second: np.ndarray) -> sp.csr_array:
-    """Return how many columns each run of `first` shares with each run of `second`."""
-    cuts = np.union1d(first, second)
-    runs = [np.searchsorted(starts, cuts[:-1], side="right") - 1 for starts in (first, second)]
-    return sp.csr_array((np.diff(cuts), runs), shape=(len(first) - 1, len(second) - 1))
 
 
 def _cut_within(outer: np.ndarray, cumulative: np.ndarray, most: int) -> np.ndarray:
