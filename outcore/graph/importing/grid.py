@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,6 +31,18 @@ def count_strips(shape: Shape, count: int, most: int) -> int:
     tiles, (height, width) = ceil_div(count, most), shape
     across = min(round(math.sqrt(tiles * width / height)), 2 * tiles)
     return 1 if width <= _NARROW or tiles <= 1 else max(1, across)
+
+
+def estimate_row_share(sample: Sequence[tuple[np.ndarray, np.ndarray]]) -> float:
+    """Estimate the longest row's share of all entries, from the rows and columns at a few places.
+
+    In a file that is in order any row may fill one place, so a row's fullest place does not count.
+    """
+    shares = defaultdict(list)
+    for rows, _ in sample:
+        for row, count in zip(*np.unique_counts(rows), strict=True):
+            shares[row].append(count / len(rows) / len(sample))
+    return max((sum(each) - max(each) for each in shares.values()), default=0)
 
 
 def add_strips(grid: Grid, starts: np.ndarray) -> Grid:
@@ -74,7 +87,9 @@ def choose_sparse_grid(
     (height, width), (rows, columns), full = strips.shape, sample.T, most / step
     limit = most if step == 1 else int(max(1, full / 4, full - 4 * math.sqrt(full)))
     # Only a row that would overfill a tile by itself adds splitters to the columns.
-    across = _add_splitters(strips.starts[1], width, rows, columns, limit)
+    across = _add_splitters(strips.starts[1], width, rows, columns, math.ceil(full))
+    if len(across) > strips.counts[1]:  # That takes another round, and one more should do.
+        across = _add_splitters(strips.starts[1], width, rows, columns, limit)
     gaps = np.union1d([0], np.setxor1d(blocks, blocks + 1) * BLOCK_ROWS)
     owners = np.array(across).searchsorted(sample[:, 1], "right")
     down = _add_splitters(gaps, height, owners, rows, limit)

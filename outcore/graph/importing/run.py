@@ -151,7 +151,8 @@ class _Import:
         else:
             grid, strips = grids.choose_dense_grid(source.shape, self.capacity // 2, max_tile), 1
         if self.is_read_by_tasks and source.split(self.capacity):
-            chunks = self._partition(source, grids.add_strips(grid, self._sample_strips(strips)))
+            grid_of_strips = grids.add_strips(grid, self._sample_strips(strips, most))
+            chunks = self._partition(source, grid_of_strips)
         else:
             chunks = self._partition_in_order(grid, strips)
         if source.sparse:
@@ -185,15 +186,22 @@ class _Import:
         chunks = Constant(ChunkSource(source, parts, self.capacity, self.reading))
         return PartitionedEntries(chunks, strips, self.step)
 
-    def _sample_strips(self, count: int) -> np.ndarray:
-        """Share the columns among strips, by a few entries from places all over the file."""
-        source, sample = self.entries, [np.zeros(0, np.int64)]
-        if count > 1:
-            places = source.split(ceil_div(source.count, 4 * count)) or source.split(self.capacity)
-            for part in places:
-                for _, columns, _ in islice(source.batches(min(self.reading, MiB), part), 1):
-                    sample.append(columns[:: len(columns) // 256 + 1].copy())
-        return choose_splitters(np.concatenate(sample)[:, None], count)[1:]
+    def _sample_strips(self, count: int, most: int) -> np.ndarray:
+        """Share the columns among `count` strips, or more if a row would overfill a tile of one."""
+        source, width = self.entries, self.entries.shape[1]
+        if not source.sparse or (count == 1 and width <= most):
+            return np.zeros(0, np.int64)
+        size, sample = ceil_div(source.count, max(16, 4 * count)), []
+        for part in source.split(size) or source.split(self.capacity):
+            for rows, columns, _ in islice(source.batches(min(self.reading, MiB), part), 1):
+                # A fixed stride could fall into step with lines of one length.
+                some = np.random.default_rng(0).permutation(len(rows))[:256]
+                sample.append((rows[some], columns[some]))
+        columns = np.concatenate([np.zeros(0, np.int64), *(each[1] for each in sample)])
+        # The estimate is rough, so the longest row is given twice the tiles that it seems to need.
+        needed = int(2 * source.count * grids.estimate_row_share(sample) / most)
+        even = np.arange(0, width, ceil_div(width, needed) if needed > count else width)
+        return np.append(choose_splitters(columns[:, None], count)[1:], even)
 
     def _partition_in_order(self, grid: Grid, count: int) -> RecordStore:
         """Partition a file that tasks cannot share, reading it once from start to end."""

@@ -110,7 +110,19 @@ def test_skew_overfills_no_tile(skew, tmp_path):
     found, ran = import_file(tmp_path / "a.npz", most=1000)
     assert (found != matrix.tocsr()).nnz == 0
     assert max(stage.peak for stage in ran) <= MiB
-    assert len(ran) == 3 + (skew == "one row")
+    assert [stage.name for stage in ran] == ONE_ROUND
+
+
+@pytest.mark.parametrize("name", ["csr.npz", "csc.npz", "coo.mtx", "csr.mtx.gz"])
+def test_the_full_row_of_an_arrow_takes_another_round_only_if_it_cannot_be_sampled(name, tmp_path):
+    arrow = sp.eye_array(20_000, format="lil")
+    arrow[-1], arrow[:, -1] = 2, 3
+    write = {"npz": write_stored, "mtx": scipy.io.mmwrite, "gz": write_gzipped}[name.split(".")[-1]]
+    write(tmp_path / name, matrix := arrow.asformat(name[:3]))
+    found, ran = import_file(tmp_path / name, most=2000)
+    assert (found != matrix).nnz == 0
+    # The calling process makes the first round of a gzipped file.
+    assert [stage.name for stage in ran] == ONE_ROUND
 
 
 def test_the_counts_correct_a_sample_that_misleads(tmp_path, monkeypatch):
