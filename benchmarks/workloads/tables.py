@@ -73,7 +73,8 @@ def by_outcore(trial, keys=FEW_KEYS, is_running=False, is_compared=True):
     return sample if is_compared else None
 
 
-def by_duckdb(trial, keys=FEW_KEYS, is_running=False):
+def by_duckdb(trial, keys=FEW_KEYS, is_running=False, gibibytes=None):
+    """A limit of so many `gibibytes` is doubled until DuckDB finishes within it."""
     import duckdb
 
     query = "SELECT ticker, product(growth) AS growth FROM read_parquet($source) GROUP BY ticker"
@@ -86,11 +87,21 @@ def by_duckdb(trial, keys=FEW_KEYS, is_running=False):
         """
 
     def work(source, output):
-        with duckdb.connect(config={"threads": 2, "temp_directory": str(output.parent)}) as db:
+        config = {"threads": 2, "temp_directory": str(output.parent)}
+        if gibibytes:
+            config |= {"memory_limit": f"{gibibytes}GiB", "preserve_insertion_order": False}
+        with duckdb.connect(config=config) as db:
             paths = {"source": str(source), "output": str(output)}
             db.execute(f"COPY ({query}) TO $output (FORMAT parquet)", paths)
 
-    return timed(trial, work, keys, is_running)
+    try:
+        return timed(trial, work, keys, is_running)
+    except duckdb.OutOfMemoryException:
+        if not gibibytes:
+            raise
+    trial.times.clear()
+    trial.notes.append(f"out of memory within {gibibytes} GiB")
+    return by_duckdb(trial, keys, is_running, 2 * gibibytes)
 
 
 def by_polars(trial, is_running=False):
@@ -131,7 +142,7 @@ def list_workloads(rows):
                 "Polars": by_polars,
                 "dask.dataframe": by_dask,
             },
-            [Target("DuckDB", 1), Target("Polars", 1), Target("dask.dataframe", 3)],
+            [Target("DuckDB", 1.2), Target("Polars", 1), Target("dask.dataframe", 3)],
         ),
         "running-product-by-key": Workload(
             f"Running product by {FEW_KEYS:,} string keys, {where}",
@@ -149,9 +160,9 @@ def list_workloads(rows):
             {
                 "outcore": partial(by_outcore, keys=MANY_KEYS),
                 "outcore, few keys": partial(by_outcore, is_compared=False),
-                "DuckDB": partial(by_duckdb, keys=MANY_KEYS),
+                "DuckDB": partial(by_duckdb, keys=MANY_KEYS, gibibytes=1),
             },
-            [Target("outcore, few keys", 1 / 3)],
+            [Target("DuckDB", 1), Target("outcore, few keys", 1 / 3)],
         ),
     }
 

@@ -24,7 +24,7 @@ from outcore.base.pattern import balanced_starts
 from outcore.base.process import process_memory
 from outcore.base.regions import Grid, ceil_div, split
 from outcore.base.units import format_bytes
-from outcore.graph.core.leaves import Constant, constant
+from outcore.graph.core.leaves import Constant, Full, constant
 from outcore.graph.core.records import RecordStage
 from outcore.graph.exchange.pieces import Exchange, choose_splitters
 from outcore.graph.segments.grouping.ids import GroupIds
@@ -35,6 +35,7 @@ from outcore.scheduling.disks import name_io_errors
 from outcore.scheduling.planning.budget import free_memory
 from outcore.scheduling.session import Session
 from outcore.storage.formats.tables.labels import Labels, TableLabels, VectorLabels
+from outcore.storage.formats.tables.names import release_arrow_memory
 from outcore.storage.formats.tables.text import Reading, TextTable
 from outcore.storage.tiles.packed import RecordStore
 
@@ -43,6 +44,7 @@ _MOST_CHUNK_ROWS = 2**20
 _LEAST_CHUNK_ROWS = 2**12
 _SAMPLED_ROWS = 2**12
 _SAMPLES = 4
+_LEAST_SHARING_CHUNKS = 8
 _PIECE_WORDS = 2**18
 _OBJECT_BYTES = 160
 _HIGH_BITS = 0x8080808080808080
@@ -166,14 +168,16 @@ class _Grouping:
             )
         ranks, way_back, counts = ranked
         self._check_room(sum(counts), choose_label_dtype(self.labels, self.widths, is_structured))
+        if not sum(counts):
+            labels = gather_labels(self.labels, self.widths, 0, iter(()), is_structured)
+            return SegmentIds(Full((self.rows,), GroupIds.dtype, -1)), labels
         firsts = np.cumsum([0, *counts[:-1]]).tolist()
         ids = self._persist(ChunkIds(Constant(keys), Constant(ranks), way_back, firsts, self.grid))
         buffers.release()
         parts = self._read_keys(ranks, counts)
         labels = gather_labels(self.labels, self.widths, sum(counts), parts, is_structured)
-        return SegmentIds(
-            Constant(GroupIds(self.labels, self.grid, keys, ids, way_back.sizes))
-        ), labels
+        source = GroupIds(self.labels, self.grid, keys, ids, way_back.sizes, self.shares)
+        return SegmentIds(Constant(source)), labels
 
     def _read_keys(self, ranks: RecordStore, counts: list[int]) -> Iterator[np.ndarray]:
         width = sum(self.widths)
@@ -185,7 +189,7 @@ class _Grouping:
 
     def _persist(self, stage: RecordStage) -> RecordStore:
         store = cast(RecordStore, computing.persist(self.session, [stage])[0])
-        self.labels.release_memory()
+        release_arrow_memory()
         return store
 
     def _sample_rows(self) -> np.ndarray:
@@ -195,32 +199,46 @@ class _Grouping:
         while True:
             try:
                 coded = [read_coded(self.labels, s, self.widths, _SAMPLED_ROWS) for s in spans]
-                return np.concatenate([each.keys for each in coded])
             except NarrowKeysError as error:
                 self.widths = error.widths
+            else:
+                sample = np.concatenate([each.keys for each in coded])
+                self.has_repeats = len(sample) < 0.99 * sum(map(len, spans))
+                return sample
 
     def _read_chunks(self, sample: np.ndarray) -> tuple[RecordStore, np.ndarray]:
         """Make the first pass, and return it with the edges of each chunk's pieces."""
         while True:
-            store = self._persist(self._fit_chunks(choose_splitters(sample, self.buckets)))
-            chunks = range(self.grid.counts[0])
-            needed = np.max([store.read_field(at, "widths") for at in chunks], axis=0).tolist()
-            if tuple(needed) == self.widths:
-                return store, np.stack([store.read_field(at, "edges") for at in chunks])
+            try:
+                store = self._persist(self._fit_chunks(choose_splitters(sample, self.buckets)))
+                wanted = dict.fromkeys(("widths", "shares", "edges"))
+                records = (store.read_fields(at, wanted) for at in range(self.grid.counts[0]))
+                widths, shares, edges = zip(*records, strict=True)
+                needed = tuple(np.max(widths, axis=0).tolist())
+            except NarrowKeysError as error:
+                needed = error.widths
+            if needed == self.widths:
+                self.shares = np.concatenate(shares) > 0
+                return store, np.stack(edges)
             ends = np.cumsum(self.widths).repeat(np.subtract(needed, self.widths))
-            sample, self.widths = np.insert(sample, ends, 0, axis=1), tuple(needed)
+            sample, self.widths = np.insert(sample, ends, 0, axis=1), needed
 
     def _fit_chunks(self, splitters: np.ndarray) -> ChunkKeys:
         cap = max(self.session.options.max_tile or self.rows, ceil_div(self.rows, 16))
         size = min(_MOST_CHUNK_ROWS, 1 << cap.bit_length())
         while True:
             self.grid = Grid.regular((self.rows,), (size,))
-            stage = ChunkKeys(Constant(self.labels), self.grid, self.widths, splitters)
+            fields = Constant(self.labels), self.grid, self.widths, splitters
+            stage = ChunkKeys(*fields, splitters[:0])
             # Below this, it is quicker to run fewer tasks at once than to make chunks smaller.
             is_mostly_fixed = stage.peak < 1.25 * self.labels.overhead
             if stage.peak <= self.memory or size <= _LEAST_CHUNK_ROWS or is_mostly_fixed:
-                return stage
+                break
             size //= 2
+        if self.has_repeats and self.grid.counts[0] >= _LEAST_SHARING_CHUNKS:
+            stage = ChunkKeys(*fields, stage.find_shared())
+            release_arrow_memory()
+        return stage
 
     def _rank(
         self, keys: RecordStore, edges: np.ndarray, is_last_try: bool = False

@@ -18,7 +18,7 @@ from outcore.graph.core.reads import Reads
 from outcore.graph.core.records import RecordStage
 from outcore.graph.exchange.rows import PartitionedRows
 from outcore.graph.segments.ids import check_unsorted
-from outcore.kernels.reductions.buckets import sort_rows, take_rows
+from outcore.kernels.reductions.buckets import partition_rows, sort_rows
 from outcore.kernels.reductions.entries import locate_entries
 from outcore.storage.source import Block
 
@@ -101,11 +101,7 @@ class RowBuckets(Buckets, PartitionedRows):
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         shift = find_shift(self.buckets)
         ids = check_unsorted(self.op, next(reader), self.buckets.shape[0])
-        order, edges = sort_rows(ids, shift, self.pieces)
-        places = take_rows(ids, order)
-        places &= (1 << shift) - 1
-        places = places.astype(np.int32, copy=False)
-        values = take_rows(next(reader), order)
+        values, places, edges = partition_rows(ids, next(reader), shift, self.pieces)
         return {"edges": edges, "places": places, "values": values.reshape(-1)}
 
 

@@ -28,12 +28,10 @@ def encode_text(text: np.ndarray, edges: np.ndarray, width: int) -> np.ndarray:
     """Return the keys of the strings between `edges`. None may be longer than `width` words."""
     from outcore.kernels.labels import loops
 
-    words = buffers.empty((len(text) // 8 + width + 2,), np.uint64)
-    words.view(np.uint8)[: len(text)] = text
+    padded = buffers.empty((len(text) + 8 * width,), np.uint8)
+    padded[: len(text)] = text
     keys = buffers.empty((len(edges) - 1, width), np.uint64)
-    native = buffers.empty(words.shape, np.uint64)
-    native[...] = words.view(">u8")
-    loops.pack_text(native, edges, keys)
+    loops.make_packer(loops.choose_width(keys))(padded, edges, keys)
     return keys
 
 
@@ -55,6 +53,10 @@ class Numbering:
     def __init__(self, capacity: int, width: int) -> None:
         self._kept = buffers.empty((max(1, capacity), width), np.uint64)
         self._slots = buffers.empty((1 << (2 * capacity).bit_length(),), np.int32)
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget the keys."""
         self._slots[...], self._count = 0, 0
 
     @staticmethod

@@ -4,8 +4,8 @@ from functools import cache
 
 import numpy as np
 
-from outcore.kernels.jit.compile import Input, Loop, Output, jit
-from outcore.kernels.jit.lanes import address_of, prefetch
+from outcore.kernels.jit.compile import Input, Loop, Output, jit, jit_inline
+from outcore.kernels.jit.lanes import address_of, load, prefetch
 
 _BLOCK = 256
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
@@ -17,17 +17,30 @@ def choose_width(keys: np.ndarray) -> int:
     return keys.shape[1] if keys.shape[1] <= 2 else 0
 
 
-@jit
-def pack_text(words: Input, edges: Input, out: Output) -> None:
-    """Cut keys from text in big-endian `words`, which go on for a key's width past its end."""
-    for row in range(np.uint64(len(out))):
-        start, size = np.uint64(edges[row]), edges[row + np.uint64(1)] - edges[row]
-        at, skipped = start >> np.uint64(3), (start & np.uint64(7)) << np.uint64(3)
-        for word in range(np.uint64(out.shape[1])):
-            following = words[at + word + np.uint64(1)] >> np.uint64(1)
-            bits = words[at + word] << skipped | following >> (np.uint64(63) - skipped)
-            half = np.uint64(4 * min(8, max(0, size - 8 * np.int64(word))))
-            out[row, word] = bits & ~(_ONES >> half >> half)
+@jit_inline
+def _reverse_bytes(word: np.uint64) -> np.uint64:
+    """The compiler makes one instruction of this."""
+    result = np.uint64(0)
+    for shift in range(0, 64, 8):
+        result = result << np.uint64(8) | word >> np.uint64(shift) & np.uint64(0xFF)
+    return result
+
+
+@cache
+def make_packer(fixed: int) -> Loop:
+    """Return the loop that cuts keys from text, which goes on for a key's width past its end."""
+
+    def pack_text(text: Input, edges: Input, out: Output) -> None:
+        width = np.uint64(fixed or out.shape[1])
+        words = out.reshape(-1)
+        for row in range(np.uint64(len(out))):
+            start, size = address_of(text) + edges[row], edges[row + np.uint64(1)] - edges[row]
+            for word in range(width):
+                bits = _reverse_bytes(load(_ONES, start, 8 * np.int64(word)))
+                half = np.uint64(4 * min(8, max(0, size - 8 * np.int64(word))))
+                words[row * width + word] = bits & ~(_ONES >> half >> half)
+
+    return jit(pack_text)
 
 
 @cache
@@ -86,31 +99,33 @@ def make_partitioner(fixed: int) -> Loop:
     def partition(
         keys: Input, splitters: Input, out: Output, places: Output, edges: Output
     ) -> None:
-        width = np.uint64(fixed or keys.shape[1])
+        width, one = np.uint64(fixed or keys.shape[1]), np.uint64(1)
+        words, bounds, moved = keys.reshape(-1), splitters.reshape(-1), out.reshape(-1)
         for top in range(0, len(keys), _BLOCK):
             first, stop = np.uint64(top), np.uint64(min(top + _BLOCK, len(keys)))
             places[first:stop] = 0
-            step = len(splitters) // 2
+            step = np.uint64(len(splitters) // 2)
             while step:  # A block's binary searches advance together, without branches.
                 for row in range(first, stop):
-                    splitter, is_less, is_equal = np.uint64(places[row] + step), False, True
-                    for word in range(width):
-                        is_less |= is_equal & (keys[row, word] < splitters[splitter, word])
-                        is_equal &= keys[row, word] == splitters[splitter, word]
-                    places[row] += step & (np.int64(is_less) - 1)
-                step //= 2
+                    splitter, is_less = np.uint32(places[row]) + step, False
+                    for back in range(one, width + one):
+                        word = words[(row + one) * width - back]
+                        bound = bounds[(splitter + one) * width - back]
+                        is_less = (word < bound) | ((word == bound) & is_less)
+                    places[row] = splitter - (step & -np.uint64(is_less))
+                step >>= one
             for row in range(first, stop):
                 edges[np.uint64(places[row] + 1)] += 1
-        for at in range(len(splitters)):
-            edges[at + 1] += edges[at]
+        for bucket in range(len(splitters)):
+            edges[bucket + 1] += edges[bucket]
         cursors = edges.copy()
         for row in range(np.uint64(len(keys))):
             own = np.uint64(places[row])
             place = np.uint64(cursors[own])
             cursors[own] += 1
             places[row] = place
-            for word in range(width):
-                out[place, word] = keys[row, word]
+            for at in range(width):
+                moved[place * width + at] = words[row * width + at]
 
     return jit(partition)
 

@@ -28,7 +28,20 @@ def sort_rows(ids: np.ndarray, shift: int, buckets: int) -> tuple[np.ndarray, np
     return order, edges
 
 
-def take_rows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Return `array[rows]` in a pooled buffer. The rows are known to exist."""
-    out = buffers.empty((len(rows), *array.shape[1:]), array.dtype)
-    return np.take(array, rows, 0, out, "clip")
+def partition_rows(
+    ids: np.ndarray, rows: np.ndarray, shift: int, buckets: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the `rows` as `sort_rows` orders them, their ids within the buckets, and the edges."""
+    from outcore.kernels.reductions.unsorted_loops import make_row_mover
+
+    ids, rows = (np.require(each, None, ["C", "A"]) for each in (ids, rows))
+    edges = np.concatenate([[0], count_rows(ids, shift, buckets).cumsum()])
+    places = buffers.empty((int(edges[-1]),), np.int32)
+    moved = buffers.empty((len(places), *rows.shape[1:]), rows.dtype)
+    if moved.size:
+        # One loop for each size of word serves every dtype.
+        word = f"u{min(8, rows.dtype.alignment)}"
+        source, target = (each.reshape(len(each), -1).view(word) for each in (rows, moved))
+        move_rows = make_row_mover(int(source.shape[1] == 1))
+        move_rows(ids, source, shift, edges[:-1].copy(), places, target)
+    return moved, places, edges

@@ -13,7 +13,7 @@ from outcore.kernels.jit.compile import (
     jit,
     jit_inline,
 )
-from outcore.kernels.jit.lanes import address_of, prefetch
+from outcore.kernels.jit.lanes import address_of, load, prefetch, store
 from outcore.kernels.reductions.running_lanes import begin, deposit, recall, record, take
 
 # The state of the row that is this far ahead is fetched into the cache.
@@ -21,6 +21,7 @@ _ROWS_AHEAD = 24
 
 _EXPONENT_BITS = 0x7FF << 52
 _HALF = 1022  # This is the stored exponent of a mantissa in [0.5, 1).
+_MOST_DRIFT = 2.0**250
 
 
 @jit_inline
@@ -36,28 +37,45 @@ def _multiply_plainly(state: np.ndarray, segment: int, factor: float) -> bool:
     return True
 
 
+@jit_inline
+def _tidy_mantissas(state: np.ndarray, segments: int) -> None:
+    for segment in range(segments):
+        _multiply_plainly(state, segment, 1.0)
+
+
 @cache
 def make_scattered_absorber(name: str, is_counted: int, is_real_product: bool) -> Loop:
-    """Return the loop that adds one column to its segments, where few neighbours share an id."""
+    """Return the loop that adds one column to its segments, where few neighbours share an id.
+
+    If rows outnumber segments, real mantissas are left to drift and are tidied at the end. That
+    changes no bit, and spares a visit to the exponent for each row.
+    """
 
     def absorb_scattered(state: StridedOutput, data: Input, ids: Input, first: int) -> None:
         source, target, size = address_of(data), address_of(state), data.itemsize
         (planes, segments, _), (across, step, _) = state.shape, state.strides
         is_large, last = segments * planes > 2**17, len(ids) - 1
+        drifts = is_real_product & (len(ids) >= segments)
         for row in range(len(ids)):
             if is_large:
                 ahead = ids[np.uint64(min(row + _ROWS_AHEAD, last))] - first
                 place = target + (ahead if 0 <= ahead < segments else 0) * step
                 prefetch(place, 1)
-                prefetch(place + (planes - 1) * across, 1)
+                prefetch(place + (0 if drifts else planes - 1) * across, 1)
             segment = ids[np.uint64(row)] - first
             if np.uint64(segment) < np.uint64(segments):
-                if is_real_product:  # noqa: SIM102 (Numba drops only a branch on a constant.)
+                if is_real_product:
+                    product = load(0.0, target, segment * step) * data[np.uint64(row)]
+                    if drifts and 1 / _MOST_DRIFT < abs(product) < _MOST_DRIFT:
+                        store(0.0, target, segment * step, product)
+                        continue
                     if _multiply_plainly(state, segment, data[np.uint64(row)]):
                         continue
                 single = begin(name, state.dtype, 1)
                 total = take(name, single, data.dtype, (source + row * size, size), None, 1, 0)
                 deposit(name, total, (target + segment * step, across), None, is_counted, 1)
+        if is_real_product:
+            _tidy_mantissas(state, segments * drifts)
 
     return jit(absorb_scattered)
 
@@ -114,3 +132,29 @@ def place_rows(ids: Input, shift: int, cursors: Output, order: Output) -> None:
             bucket = np.uint64(ids[row] >> shift)
             order[np.uint64(cursors[bucket])] = row
             cursors[bucket] += 1
+
+
+@cache
+def make_row_mover(fixed: int) -> Loop:
+    """Return the loop that copies rows to their buckets, and notes their ids within those.
+
+    It is for rows of `fixed` words, or of any number if that is 0.
+    """
+
+    def move_rows(
+        ids: Input, rows: Input, shift: int, cursors: Output, places: Output, out: Output
+    ) -> None:
+        width = np.uint64(fixed or rows.shape[1])
+        mask = (1 << shift) - 1
+        source, target = rows.reshape(-1), out.reshape(-1)
+        for row in range(np.uint64(len(ids))):
+            segment = ids[row]
+            if segment >= 0:
+                bucket = np.uint64(segment >> shift)
+                at = np.uint64(cursors[bucket])
+                cursors[bucket] += 1
+                places[at] = segment & mask
+                for word in range(width):
+                    target[at * width + word] = source[row * width + word]
+
+    return jit(move_rows)

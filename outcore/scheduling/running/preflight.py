@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import signal
 import socket
-import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -25,6 +24,7 @@ from outcore.scheduling.planning.budget import Worker, count_unloaded_numba, fin
 from outcore.scheduling.running.waiting import name_lost_cluster, report_activity
 from outcore.storage.files.location import Location
 from outcore.storage.files.shared_disk import wait_to_see
+from outcore.storage.formats.tables.names import release_arrow_memory
 
 _ANSWER_SECONDS = 30
 _FEW_WORKERS = 8
@@ -167,8 +167,7 @@ def _describe_worker(
         importlib.import_module(name)
     _leave_interrupts_to(driver)
     buffers.release()
-    if arrow := sys.modules.get("pyarrow"):  # Its allocator keeps tens of MiB from earlier runs.
-        arrow.default_memory_pool().release_unused()
+    release_arrow_memory()
     limit, threads = find_worker_limit(dask_worker), dask_worker.state.nthreads
     is_driver = _name_process(os.getpid()) == driver
     worker = Worker(limit, process_memory(), threads, count_unloaded_numba(), is_driver)

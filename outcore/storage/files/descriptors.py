@@ -30,6 +30,8 @@ def read_at(descriptor: int, buffers: Sequence[Any], offset: int) -> int:
 def write_together(file: Any, parts: Sequence[memoryview]) -> None:
     """Write several buffers to a binary file, with one call if the system has one."""
     written = os.writev(file.fileno(), parts) if parts and hasattr(os, "writev") else 0
+    if written == sum(map(len, parts)):
+        return
     # After a short write, the file object writes the rest or raises the reason.
     for part in parts:
         file.write(part[written:])

@@ -26,8 +26,8 @@ from outcore.storage.files.location import PARTIAL_SUFFIX, FillRequest, Location
 from outcore.storage.files.permissions import inherit_permissions, make_private_folder
 from outcore.storage.files.shared_disk import lock_file, lock_folder
 
-_RESERVED_FROM = 2**23  # Larger files are written faster if their space is reserved first.
-_PARTS_PER_WRITE = 16
+_RESERVED_FROM = 2**21  # Larger files are written faster if their space is reserved first.
+_BYTES_PER_WRITE, _PARTS_PER_WRITE = 2**22, 128
 _MARK = "user.outcore.job"  # This is the name of an extended attribute.
 
 
@@ -64,12 +64,13 @@ def _write_parts(file: BinaryIO, parts: Iterable[Any]) -> None:
 
     A writable part may be reused for the next one, so only read-only parts are held back.
     """
-    held: list[memoryview] = []
+    held, size = list[memoryview](), 0
     for part in parts:
-        held.append(memoryview(part).cast("B"))
-        if not held[-1].readonly or len(held) == _PARTS_PER_WRITE:
+        held.append(view := memoryview(part).cast("B"))
+        size += len(view)
+        if not view.readonly or size >= _BYTES_PER_WRITE or len(held) == _PARTS_PER_WRITE:
             write_together(file, held)
-            held.clear()
+            held, size = [], 0
     write_together(file, held)
 
 

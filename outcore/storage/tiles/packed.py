@@ -129,8 +129,12 @@ class RecordStore(PackedStore):
             return self._header_bytes + self.measure_record(coord[0])
         return self._header_bytes + int(self.fields.likely_bytes[coord[0]])
 
-    def _reserved_bytes(self, coord: Coord) -> int:
-        return self.tile_bytes(coord) if self.fields.estimates is None else 0
+    def write(self, coord: Coord, block: Record) -> None:
+        lengths = [np.size(block[name]) for name in self.fields.dtypes]
+        if (lengths > self.fields.bounds[coord[0]]).any():
+            raise AssertionError(f"record {coord[0]} exceeds its planned size")
+        self._lengths[coord[0]] = lengths  # The file's space is reserved by these.
+        super().write(coord, block)
 
     def measure_field(self, position: int, name: str) -> int:
         """Return the length of one field of a committed record."""
@@ -145,11 +149,7 @@ class RecordStore(PackedStore):
 
     def _vectors(self, coord: Coord, block: Record) -> Sequence[np.ndarray]:
         vectors = [np.asarray(block[name], dtype) for name, dtype in self.fields.dtypes.items()]
-        lengths = np.array([vector.size for vector in vectors], _LENGTH)
-        if (lengths > self.fields.bounds[coord[0]]).any():
-            raise AssertionError(f"record {coord[0]} exceeds its planned size")
-        self._lengths[coord[0]] = lengths.tolist()
-        return [lengths, *vectors]
+        return [np.array(self._lengths[coord[0]], _LENGTH), *vectors]
 
     def fetched_bytes(self, region: Region) -> int:
         return int(self.fields.likely_bytes[index(region)].sum())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from outcore.base import buffers
@@ -22,15 +24,19 @@ class GroupIds(Source):
     dtype = np.dtype("int32")
 
     def __init__(
-        self, labels: Labels, grid: Grid, keys: RecordStore, ids: RecordStore, counts: np.ndarray
+        self,
+        labels: Labels,
+        grid: Grid,
+        keys: RecordStore,
+        ids: RecordStore,
+        counts: np.ndarray,
+        shares: np.ndarray,
     ) -> None:
-        self._labels, self._grid, self._ids, self._is_short = (
-            labels,
-            grid,
-            ids,
-            counts < SHORT_CODES,
-        )
-        self._keys = keys if self._is_short.any() else None
+        """Each chunk has `counts` keys of its own, and those of the first too if it `shares`."""
+        self._labels, self._grid, self._ids = labels, grid, ids
+        self._counts, self._shares, self._positions = counts, shares, np.cumsum(counts > 0) - 1
+        self._keys = keys if (counts < SHORT_CODES).any() else None
+        self._shared = ids.read_field(0, "ids") if shares.any() else None
         self.shape, self.label, self.untracked = labels.shape, labels.label, labels.untracked
         self.location, self.searched = ids.location, labels.searched
 
@@ -44,12 +50,11 @@ class GroupIds(Source):
     def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
         out = buffers.empty(extent(region), self.dtype) if out is None else out
         for chunk in self._grid.touching(region)[0]:
-            own = self._grid.span(0, chunk)
-            table = self._ids.read_field(chunk, "ids") if self._is_short[chunk] else None
+            own, table = self._grid.span(0, chunk), self._read_table(chunk)
             for rows in split(meet(own, region[0]), _PIECE_ROWS):
                 part, span = out[index((rows,), region)], shift(rows, -own.start)
                 if table is None:
-                    part[...] = self._ids.read_field(chunk, "ids", span)
+                    part[...] = self._ids.read_field(int(self._positions[chunk]), "ids", span)
                 else:
                     assert self._keys is not None
                     codes = self._keys.read_field(chunk, "codes", span)
@@ -58,3 +63,12 @@ class GroupIds(Source):
                     else:
                         part[...] = table[codes]
         return out
+
+    def _read_table(self, chunk: int) -> np.ndarray | None:
+        """Return the id for each of a chunk's codes, if those are short."""
+        if self._counts[chunk] >= SHORT_CODES:
+            return None
+        parts: list[Any] = [self._shared] if self._shares[chunk] else []
+        if self._counts[chunk]:
+            parts.append(self._ids.read_field(int(self._positions[chunk]), "ids"))
+        return np.concatenate([*parts, [-1]], dtype=np.int32)

@@ -9,7 +9,7 @@ import numpy as np
 
 from outcore.base import buffers
 from outcore.base.errors import FormatError, InvalidArgumentError
-from outcore.base.regions import ceil_div
+from outcore.base.regions import ceil_div, split
 from outcore.kernels.labels.keys import (
     Numbering,
     encode_numbers,
@@ -40,9 +40,7 @@ class Coded(NamedTuple):
 
 def read_coded(labels: Labels, rows: range, widths: tuple[int, ...], most: int) -> Coded:
     """Read `rows`, decoding at most `most` at once. Each column takes its `widths` words."""
-    keys = buffers.empty((len(rows), sum(widths)), np.uint64)
-    codes, count, done = buffers.empty((len(rows),), np.int32), 0, 0
-    counter = np.zeros(0, np.int32)
+    counter, count, done = np.zeros(0, np.int32), 0, 0
     for pieces in labels.read_pieces(rows, most, 8 * sum(widths)):
         needed = tuple(map(max, widths, (_measure(labels, *each) for each in enumerate(pieces))))
         if needed != widths:
@@ -50,6 +48,9 @@ def read_coded(labels: Labels, rows: range, widths: tuple[int, ...], most: int) 
         own, own_codes = _join_columns(labels, pieces, widths)
         if own_codes is not None and len(own_codes) == len(rows) and _is_dictionary(pieces):
             return Coded(own, own_codes)
+        if not done:
+            keys = buffers.empty((len(rows), sum(widths)), np.uint64)
+            codes = buffers.empty((len(rows),), np.int32)
         size = len(own if own_codes is None else own_codes)
         keys[count : count + len(own)] = own
         if len(counter) < len(own):
@@ -122,7 +123,10 @@ def _drop_rows(codes: np.ndarray | None, gaps: np.ndarray | None) -> np.ndarray 
 
 
 def _merge_equal(coded: Coded) -> Coded:
-    """Keep each key once, unless a sample shows that few would go."""
+    """Keep each key once, unless a sample shows that few would go.
+
+    To save memory, numbering starts anew if more than about half of the rows are distinct.
+    """
     keys, codes = coded
     numbers = buffers.empty((len(keys) + 1,), np.int32)
     if len(keys) > 4 * _PROBED_KEYS:
@@ -133,6 +137,20 @@ def _merge_equal(coded: Coded) -> Coded:
         probe.add(sample, numbers)
         if len(probe.keys) > 0.99 * len(sample):
             return coded
-    numbering, numbers[-1] = Numbering(*keys.shape), -1
-    numbering.add(keys, numbers)
-    return Coded(numbering.keys, translate(codes, numbers, codes))
+    capacity, count, numbers[-1] = min(len(keys), count_merged_keys(len(codes))), 0, -1
+    numbering = Numbering(capacity, keys.shape[1])
+    for span in split(range(len(keys)), _PROBED_KEYS):
+        if len(numbering.keys) + len(span) > capacity:
+            keys[count : count + len(numbering.keys)] = numbering.keys
+            count += len(numbering.keys)
+            numbering.clear()
+        part = slice(span.start, span.stop)
+        numbering.add(keys[part], numbers[part])
+        numbers[part] += count
+    keys[count : count + len(numbering.keys)] = numbering.keys
+    return Coded(keys[: count + len(numbering.keys)], translate(codes, numbers, codes))
+
+
+def count_merged_keys(rows: int) -> int:
+    """Return how many distinct keys `read_coded` tells apart at once."""
+    return min(rows, max(5 * _PROBED_KEYS, rows // 2))

@@ -19,7 +19,7 @@ from outcore.storage.formats.tables.label_types import (
     Ranked,
     choose_label_type,
 )
-from outcore.storage.formats.tables.names import import_arrow
+from outcore.storage.formats.tables.names import import_arrow, release_arrow_memory
 from outcore.storage.formats.tables.parquet import Table, count_batch_rows
 from outcore.storage.source import Block, Source
 
@@ -35,9 +35,6 @@ class Labels(Source):
 
     def read(self, region: Region, out: np.ndarray | None = None) -> Block:
         raise AssertionError("labels are read with read_pieces")
-
-    def release_memory(self) -> None:
-        """Give back what reading has freed, and its allocator still holds."""
 
     @abstractmethod
     def read_pieces(self, rows: range, most: int, row_bytes: int) -> Iterator[list[LabelPiece]]:
@@ -143,7 +140,4 @@ class TableLabels(Labels):
         # Arrow would keep its buffers while the keys are ordered. That matters if those are many,
         # or if the budget is so tight that the chunks are short.
         if is_plain or most < _ROOMY_ROWS:
-            self.release_memory()
-
-    def release_memory(self) -> None:
-        import_arrow().default_memory_pool().release_unused()
+            release_arrow_memory()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from types import ModuleType
@@ -20,6 +21,12 @@ _MOST_SHOWN = 20
 def import_arrow(part: str = "") -> ModuleType:
     """Import pyarrow, or a part of it such as ".parquet"."""
     return require(f"pyarrow{part}", "tables", "A Parquet or CSV table")
+
+
+def release_arrow_memory() -> None:
+    """Give back what Arrow has freed. Its allocator would keep tens of MiB."""
+    if arrow := sys.modules.get("pyarrow"):
+        arrow.default_memory_pool().release_unused()
 
 
 def is_zarr(location: Location) -> bool:

@@ -26,6 +26,7 @@ from outcore.storage.formats.tables.names import (
     explain_absent,
     import_arrow,
     read_partition,
+    release_arrow_memory,
 )
 from outcore.storage.formats.tables.parquet_file import (
     Column,
@@ -261,7 +262,7 @@ def _close_idle_cursor(owner: object) -> None:
         if idle := next((each for each, its in _idle_cursors.items() if its == owner), None):
             del _idle_cursors[idle]
             idle.close()
-    import_arrow().default_memory_pool().release_unused()
+    release_arrow_memory()
 
 
 def _pick_column(part: TableFile, batch: Any, at: int) -> Any:

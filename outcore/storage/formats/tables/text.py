@@ -28,6 +28,7 @@ from outcore.storage.formats.tables.names import (
     find_columns,
     import_arrow,
     read_partition,
+    release_arrow_memory,
 )
 from outcore.storage.formats.tables.parquet import Table
 from outcore.storage.formats.tables.quoting import read_blocks
@@ -115,7 +116,7 @@ class _TextImport:
     def run(self, to: Location) -> TextTable:
         while (parts := self._try_pass(to)) is None:
             pass
-        import_arrow().default_memory_pool().release_unused()
+        release_arrow_memory()
         table = TextTable(to, parts, self.names, self.files)
         table.skipped, table.has_padded_labels = self.skipped, self.has_padded_labels
         table.reading = self.reading
