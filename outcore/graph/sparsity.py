@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
-import scipy.sparse as sp
 
 from outcore.base.pattern import Pattern
 from outcore.base.regions import Grid, Region, ceil_div
@@ -31,6 +30,7 @@ from outcore.graph.reductions.op import FLOAT64, Reduce
 from outcore.graph.selection.sampling.ops import Sample
 from outcore.kernels.elementwise import scaled
 from outcore.kernels.reductions.declared import SUM
+from outcore.kernels.selection import compress_rows
 from outcore.storage.source import Block
 
 # Above this share of non-zeros, dense tiles are faster and hardly larger.
@@ -106,7 +106,7 @@ def _count_terms(planner: Planner, a: Node, b: Node) -> np.ndarray:
 
 @node
 class ToSparse(Fused):
-    """A dense matrix with its zeros left out."""
+    """A dense matrix with its zeros left out. Unlike `DropZeros`, it plans for full tiles."""
 
     operand: Node
     is_stored: bool = (
@@ -126,10 +126,10 @@ class ToSparse(Fused):
         return [(self.operand, region)]
 
     def working_bytes(self, region: Region) -> int:
-        return 4 * self.block_bytes(region)  # SciPy goes through 64-bit coordinates.
+        return 4 * self.block_bytes(region)  # The entries are found by 64-bit positions.
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
-        return sp.csr_array(blocks[0])
+        return compress_rows(blocks[0])
 
     def lower(self, planner: Planner) -> Node:
         return materialize(planner, self) if self.is_stored and self.size else self

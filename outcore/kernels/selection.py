@@ -1,11 +1,18 @@
-"""Taking rows or columns of a sparse block."""
-
-from typing import TypeAlias
+"""Taking rows or columns of a sparse block, and the non-zeros of a dense one."""
 
 import numpy as np
 import scipy.sparse as sp
 
-Compressed: TypeAlias = sp.csr_array | sp.csc_array
+from outcore.kernels.stored_entries import Compressed
+
+
+def compress_rows(block: np.ndarray) -> sp.csr_array:
+    """Do as `sp.csr_array(block)` does. Searching a flat mask is several times as fast."""
+    (height, width), found = block.shape, np.flatnonzero(block.astype(bool, order="C", copy=False))
+    offsets = found.searchsorted(width * np.arange(height + 1)).astype(np.int32)
+    rows = np.repeat(np.arange(height, dtype=np.int32), np.diff(offsets))
+    found -= np.int64(width) * rows
+    return sp.csr_array((block[rows, found], found.astype(np.int32), offsets), shape=block.shape)
 
 
 def take_sparse(block: Compressed, indices: np.ndarray, axis: int) -> Compressed:

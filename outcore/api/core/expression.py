@@ -19,6 +19,7 @@ from outcore.graph.linalg.matmul.op import matmul
 from outcore.graph.reductions import statistics
 from outcore.graph.reductions.op import reduce
 from outcore.graph.selection.keys import select
+from outcore.graph.selection.tosparse import DropZeros
 from outcore.kernels.reductions import declared as reductions
 
 Axis = int | Sequence[int] | None
@@ -133,6 +134,24 @@ class Expression(NDArrayOperatorsMixin):
         False
         """
         return self._over(views.dense(self._node))
+
+    def tosparse(self) -> Self:
+        """The same matrix without its zeros. The dense one is never stored.
+
+        Planning a run counts the non-zeros, which takes one pass over the matrix.
+
+        >>> oc.asarray([[0, 3], [0, 0]]).tosparse().to_scipy().nnz
+        1
+        """
+        return self._plain(DropZeros(self._as_operand("tosparse")))
+
+    def nonzero(self) -> tuple[Self, ...]:
+        """As in NumPy. The shape of the positions depends on the values, so this runs at once.
+
+        >>> oc.compute(*oc.asarray([[0, 3], [4, 0]]).nonzero())
+        (array([0, 1]), array([1, 0]))
+        """
+        return np.nonzero(self)  # type: ignore[call-overload, no-any-return]
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Self:
         """As in NumPy; `"bfloat16"` is a dtype too. Tensors never change, so none needs a `copy`.

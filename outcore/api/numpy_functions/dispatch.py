@@ -9,12 +9,19 @@ from typing import Any
 import numpy as np
 
 from outcore.api.core.expression import Expression, apply_ufunc
-from outcore.api.numpy_functions import contractions, matrices, shapes, statistics, values
+from outcore.api.numpy_functions import (
+    contractions,
+    matrices,
+    positions,
+    shapes,
+    statistics,
+    values,
+)
 from outcore.api.numpy_functions.refusals import make_refusal, refuse_call
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     function: answer
-    for module in (contractions, matrices, shapes, statistics, values)
+    for module in (contractions, matrices, positions, shapes, statistics, values)
     for function, answer in module.FUNCTIONS.items()
 }
 _REDUCING: dict[Any, str] = {

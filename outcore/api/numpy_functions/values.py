@@ -10,6 +10,7 @@ import numpy as np
 
 from outcore.api.core.conversion import as_integer, as_node, as_operand, as_operands
 from outcore.api.core.expression import Expression
+from outcore.api.numpy_functions.positions import nonzero
 from outcore.api.numpy_functions.refusals import make_refusal
 from outcore.graph.array import elementwise
 from outcore.graph.array.elementwise import ISCLOSE, NAN_TO_NUM, ROUND
@@ -21,6 +22,12 @@ def where(condition: Any, x: Any, y: Any) -> Expression:
     """As in NumPy."""
     mask = Expression(as_node(condition, "where"))
     return Expression(elementwise.where(*as_operands("where", mask, x, y)))
+
+
+def _where_or_nonzero(condition: Any, *branches: Any) -> Any:
+    if len(branches) == 1:
+        raise make_refusal("numpy.where with only one of x and y")
+    return where(condition, *branches) if branches else nonzero(condition)
 
 
 def clip(
@@ -90,7 +97,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.real: lambda val: val.real,
     np.imag: lambda val: val.imag,
     np.astype: Expression.astype,
-    np.where: where,
+    np.where: _where_or_nonzero,
     np.clip: clip,
     np.round: _round,
     np.around: _round,

@@ -17,11 +17,12 @@ from outcore.graph.linalg.solve import Solve
 from outcore.graph.reductions.op import Reduce
 from outcore.graph.selection.positions import Locate
 from outcore.graph.selection.sampling.ops import Sample
+from outcore.graph.selection.tosparse import DropZeros
 
 # For each free axis, this maps the positions of inputs to their axes that follow it.
 FreeAxes = dict[int, dict[int, int]]
 
-_COSTLY = MatMul | Pairwise | Reduce | Locate | Solve | FactorSweeps
+_COSTLY = MatMul | Pairwise | Reduce | Locate | Solve | FactorSweeps | DropZeros
 
 
 def find_free_axes(op: Node) -> FreeAxes:
@@ -31,7 +32,7 @@ def find_free_axes(op: Node) -> FreeAxes:
         # A sparse operand that is broadcast counts as dense, which a slice could change.
         case Elementwise() if any(x.sparse and x.shape != op.shape for x in op.inputs):
             return {}
-        case Elementwise() | Broadcast() | ToDense() | Sample():
+        case Elementwise() | Broadcast() | ToDense() | Sample() | DropZeros():
             return _align(op, op.ndim)
         case Transpose():
             return {axis: {0: its} for axis, its in enumerate(op.axes)}

@@ -27,6 +27,8 @@ _ENTRIES_AHEAD = 64
 _MOVE_COST = 8
 _PLAIN_COST = 4
 _STRIDED_COST = 40
+# Fetching rows ahead beats packing them if each is picked fewer times than this.
+_FEW_PICKS = 32
 
 
 def add_product(acc: np.ndarray, a: Window, b: np.ndarray, overwrite: bool = False) -> None:
@@ -38,18 +40,26 @@ def add_product(acc: np.ndarray, a: Window, b: np.ndarray, overwrite: bool = Fal
     contiguous = acc.strides[1] == b.strides[1] == acc.itemsize
     if overwrite and not a.by_rows:
         acc[...], overwrite = 0, False
+    is_whole = contiguous and length == a.extent and strided.is_vectorised(acc.dtype)
+    fits_registers = width * acc.itemsize in range(CACHE_LINE, _WIDE + 1, CACHE_LINE)
+    can_prefetch = is_whole and fits_registers and indexed.nbytes > 4 * _PANEL_BYTES
     written = 0
     for lines, piece in a.pieces():
         entries = piece.density * piece.lines * length
         moves = length + piece.lines * -(-length // depth)
         saving = entries * ((_PLAIN_COST if contiguous else _STRIDED_COST) - 1)
         packs = width > 1 and strided.is_vectorised(acc.dtype) and saving > moves * _MOVE_COST
+        prefetches = can_prefetch and entries < _FEW_PICKS * length
+        packs = packs and not prefetches
         if overwrite:
             # Empty rows are skipped, and only the panels can write without adding.
             acc[written : lines.start if packs else lines.stop] = 0
             written = lines.stop
         if packs:
             _add_by_panels(piece, indexed, streamed[lines], depth, contiguous, overwrite)
+        elif prefetches:
+            loop = _make_prefetching_loop(a.by_rows, width * acc.itemsize)
+            loop(piece.indptr, a.indices, a.data, view_of(indexed), view_of(streamed[lines]))
         else:
             adjacent = indexed.strides[0] == acc.itemsize if width == 1 else contiguous
             if a.by_rows and width == 1 and adjacent and length == a.extent:
@@ -74,6 +84,34 @@ def _add_dots(indptr: Input, indices: Input, data: Input, vector: View, acc: Vie
             prefetch(vector[0] + indices[entry + ahead if entry + ahead < last else last] * size, 1)
             total += data[entry] * load(zero, vector[0], indices[entry] * size)
         store(zero, acc[0], line * acc[1], load(zero, acc[0], line * acc[1]) + total)
+
+
+@cache
+def _make_prefetching_loop(gathers: bool, row_bytes: int) -> Loop:
+    """Return the loop for an indexed matrix that is too large for the cache, and has short rows."""
+
+    def multiply_prefetching(
+        indptr: Input, indices: Input, data: Input, indexed: View, streamed: View
+    ) -> None:
+        row, last = zeros(data.dtype.type(0), row_bytes), np.uint64(len(indices) - 1)
+        ahead = np.uint64(_ENTRIES_AHEAD // 2)
+        for line in range(len(indptr) - 1):
+            own = load(row, streamed[0], line * streamed[1])
+            for entry in range(np.uint64(indptr[line]), np.uint64(indptr[line + 1])):
+                coming = indices[entry + ahead if entry + ahead < last else last]
+                prefetch(indexed[0] + coming * indexed[1], row_bytes)
+                # A row that is not aligned reaches into one more line of the cache.
+                prefetch(indexed[0] + coming * indexed[1] + row_bytes - 1, 1)
+                offset = indices[entry] * indexed[1]
+                picked = load(row, indexed[0], offset)
+                if gathers:
+                    own = multiply_add(data[entry], picked, own)
+                else:
+                    store(row, indexed[0], offset, multiply_add(data[entry], own, picked))
+            if gathers:
+                store(row, streamed[0], line * streamed[1], own)
+
+    return jit(multiply_prefetching)
 
 
 @cache

@@ -10,41 +10,32 @@ from typing import Any
 
 import numpy as np
 
-from outcore.base.regions import Shape, band
+from outcore.base.regions import Region, Shape, band
 from outcore.graph.array.elementwise import CAST
 from outcore.graph.array.support import find_support
-from outcore.graph.array.views import Transpose
+from outcore.graph.array.views import Needs, Transpose
+from outcore.graph.core import cost
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import fit_tiles, materialize, store_if_cheaper
 from outcore.graph.core.node import Node, node
 from outcore.graph.selection.sampling.tiles import (
+    TERM_COST,
     SampledDots,
     SampledElements,
     SampledPairs,
     SampledTiles,
     list_edges,
 )
-from outcore.graph.selection.sampling.views import AtEntries, DotsAtEntries, SampledView
-from outcore.kernels.sampling import FULL_FROM
+from outcore.graph.selection.sampling.views import AtEntries, SampledView
+from outcore.kernels import sampling
+from outcore.kernels.reductions.entries import locate_entries
+from outcore.kernels.stored_entries import with_values
+from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
 
-class SamplingOp(Node):
-    """An op whose result has the entries of `matrix`."""
-
-    matrix: Node
-    sparse = True
-
-    def __post_init__(self) -> None:
-        self.shape, self.support = self.matrix.shape, find_support(self.matrix)
-
-    def choose_layout(self, planner: Planner) -> Layout:
-        """Return the layout in which the result would be stored."""
-        return replace(fit_tiles(planner, self.matrix).layout, dtype=self.dtype)
-
-
 @node
-class Sample(SamplingOp):
+class Sample(Node):
     """The dense `operand` at the stored entries of `matrix`.
 
     A gradient makes one only where it knows `operand` to be zero elsewhere.
@@ -52,11 +43,11 @@ class Sample(SamplingOp):
 
     matrix: Node
     operand: Node
-    name, reads_once = "sample", True
+    name, sparse, reads_once = "sample", True, True
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self.dtype = self.operand.dtype
+        self.shape, self.dtype = self.matrix.shape, self.operand.dtype
+        self.support = find_support(self.matrix)
 
     def lower(self, planner: Planner) -> Node:
         x, view = self.operand, spread_over(self.matrix, self.operand)
@@ -66,7 +57,7 @@ class Sample(SamplingOp):
         is_compact = area <= max(2**20, 64 * view.pattern.total) and not x.streamed
         if not self.size or (is_compact and _suits_readers(planner, view)):
             return view
-        layout = self.choose_layout(planner)
+        layout = _choose_layout(planner, self.matrix, self.dtype)
         sizes = (2**power for power in range(20, 7, -2))
         cells = (band(x.shape, size, grain) for size in sizes for grain in (x.grain, None))
         stages = (SampledElements(self.matrix, x, layout, at) for at in _cap(planner, cells))
@@ -80,7 +71,7 @@ class Sample(SamplingOp):
 
 
 @node
-class SampledProduct(SamplingOp):
+class SampledProduct(SampledView):
     """`left @ right.T` at the stored entries of `matrix`."""
 
     matrix: Node
@@ -90,17 +81,32 @@ class SampledProduct(SamplingOp):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.dtype = self.left.dtype
+        self.dtype, self.cost = self.left.dtype, cost.SIMPLE + TERM_COST * self.left.shape[1]
+
+    def needs(self, region: Region) -> Needs:
+        (rows, columns), inner = region, range(self.left.shape[1])
+        return [(self.matrix, region), (self.left, (rows, inner)), (self.right, (columns, inner))]
+
+    def working_bytes(self, region: Region) -> int:
+        # `largest_bytes` covers making the operands contiguous.
+        return self.block_bytes(region) + self.count_entries(region) * self.matrix.dtype.itemsize
+
+    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
+        matrix, left, right = blocks[0].tocsr(), *blocks[1:]
+        values = sampling.dot_rows(left, right, locate_entries(matrix, 0), matrix.indices)
+        return with_values(matrix, values)
 
     def lower(self, planner: Planner) -> Node:
         assert self.matrix.pattern is not None
         down, across = self.matrix.pattern.grid.counts
         left, right = _prepare(planner, self.left, across), _prepare(planner, self.right, down)
-        view, inner = DotsAtEntries(self.matrix, left, right), left.shape[1]
+        view, inner = replace(self, left=left, right=right), left.shape[1]
         # Where the entries are many, the stage turns to BLAS.
-        if FULL_FROM * self.matrix.pattern.total < self.size and _suits_readers(planner, view):
+        if sampling.FULL_FROM * self.matrix.pattern.total < self.size and _suits_readers(
+            planner, view
+        ):
             return view
-        layout = self.choose_layout(planner)
+        layout = _choose_layout(planner, self.matrix, self.dtype)
         cells = _cap(planner, product(*map(list_edges, layout.grid.tile)))
         depths = dict.fromkeys(planner.cap(min(inner, each)) for each in (2**14, 2**11, 2**8))
         operands = self.matrix, left, right, layout
@@ -108,7 +114,7 @@ class SampledProduct(SamplingOp):
 
 
 @node
-class SampledPairwise(SamplingOp):
+class SampledPairwise(Node):
     """A `Pairwise`, or its transpose, at the stored entries of `matrix`."""
 
     matrix: Node
@@ -116,10 +122,13 @@ class SampledPairwise(SamplingOp):
     operands: tuple[Node, ...]  # These are the points of the rows, of the columns, and `params`.
     is_transposed: bool
     dtype: np.dtype
-    name = "sampled_pairwise"
+    name, sparse = "sampled_pairwise", True
+
+    def __post_init__(self) -> None:
+        self.shape, self.support = self.matrix.shape, find_support(self.matrix)
 
     def lower(self, planner: Planner) -> Node:
-        layout = self.choose_layout(planner)
+        layout = _choose_layout(planner, self.matrix, self.dtype)
         cells = _cap(planner, product(*map(list_edges, layout.grid.tile)))
         given = self.matrix, self.function, self.operands, self.is_transposed, layout
         return _choose(planner, (SampledPairs(*given, cell) for cell in cells))
@@ -128,6 +137,10 @@ class SampledPairwise(SamplingOp):
 def spread_over(matrix: Node, x: Node) -> AtEntries:
     """Return the values of `x`, which is broadcast if need be, at the entries of `matrix`."""
     return AtEntries(matrix, CAST, (x,), x.dtype, (("dtype", x.dtype),))
+
+
+def _choose_layout(planner: Planner, matrix: Node, dtype: np.dtype) -> Layout:
+    return replace(fit_tiles(planner, matrix).layout, dtype=dtype)
 
 
 def _suits_readers(planner: Planner, view: SampledView) -> bool:

@@ -18,12 +18,13 @@ from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound, Reads
 from outcore.graph.core.traffic import read_seconds
 from outcore.graph.custom.ops import Pairwise
-from outcore.graph.selection.sampling.views import TERM_COST
 from outcore.kernels import sampling
 from outcore.kernels.stored_entries import with_values
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
+# A term of a dot product of gathered rows takes as long as this many flops in BLAS.
+TERM_COST = 8.0
 # Starting a read takes about as long as this many bytes of it do.
 _READ_BYTES = 2**15
 # The function of `pairwise` takes about as long for this many elements as it takes to call it.

@@ -13,16 +13,10 @@ from outcore.base.regions import Region, whole
 from outcore.graph.array.elementwise import Function, Operand
 from outcore.graph.array.support import count_foreign_bytes, find_support
 from outcore.graph.array.views import Needs, unbroadcast
-from outcore.graph.core import cost
 from outcore.graph.core.footprint import Selective, footprint
 from outcore.graph.core.node import Node, node
-from outcore.kernels import sampling
-from outcore.kernels.reductions.entries import locate_entries
 from outcore.kernels.stored_entries import LOOKUP_BYTES, at_entries, with_values
 from outcore.storage.source import Block
-
-# A term of a dot product of gathered rows takes as long as this many flops in BLAS.
-TERM_COST = 16.0
 
 
 class SampledView(Selective):
@@ -86,31 +80,3 @@ class AtEntries(SampledView):
         out = buffers.empty((matrix.nnz,), self.dtype) if self.function.uses_out else None
         result = self.function.kernel(*values, out=out, **dict(self.options))
         return with_values(matrix, np.asarray(result, self.dtype))
-
-
-@node
-class DotsAtEntries(SampledView):
-    """For each entry (i, j) of `matrix`, row i of `left` times row j of `right`."""
-
-    matrix: Node
-    left: Node
-    right: Node
-    name = "sampled_matmul"
-    compiled = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.dtype, self.cost = self.left.dtype, cost.SIMPLE + TERM_COST * self.left.shape[1]
-
-    def needs(self, region: Region) -> Needs:
-        (rows, columns), inner = region, range(self.left.shape[1])
-        return [(self.matrix, region), (self.left, (rows, inner)), (self.right, (columns, inner))]
-
-    def working_bytes(self, region: Region) -> int:
-        # `largest_bytes` covers making the operands contiguous.
-        return self.block_bytes(region) + self.count_entries(region) * self.matrix.dtype.itemsize
-
-    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
-        matrix, left, right = blocks[0].tocsr(), *blocks[1:]
-        values = sampling.dot_rows(left, right, locate_entries(matrix, 0), matrix.indices)
-        return with_values(matrix, values)
