@@ -349,3 +349,15 @@ def test_a_few_vectors_need_little_workspace(shape, density, dtype, form):
         peak = peak_of(partial(add_sparse_product, acc, a, b, overwrite=True))
         assert peak <= working_bytes(nbytes(a), b.nbytes, acc.nbytes, thin=True) == 2**21
         np.testing.assert_allclose(acc, a @ b, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(32, "float32"), (24, "float64")])
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_dense_matrix_beyond_the_cache(width, dtype, overwrite, rng):
+    a = random_array((300, 20_000), density=1e-3, format="csr", dtype=dtype, rng=rng)
+    a = csr_array(a * (np.arange(300) % 7 > 0)[:, None])
+    for left in (a, a.T):
+        b = rng.random((left.shape[1], width), dtype)
+        acc = np.ones((left.shape[0], width + 3), dtype)[:, 1:-2]
+        add_sparse_product(acc, left, b, overwrite=overwrite)
+        np.testing.assert_allclose(acc, left @ b + (not overwrite), rtol=1e-5)
