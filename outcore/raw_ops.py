@@ -13,13 +13,15 @@ import numpy as np
 
 from outcore.api import sources
 from outcore.api.core.conversion import TensorLike, as_node
-from outcore.api.ops import linalg, segments
+from outcore.api.ops import linalg
+from outcore.api.ops.segments import as_count, bind, read_last_id
 from outcore.api.quantized.ranges import RangeGroups, as_bound
 from outcore.api.tensor import Tensor
 from outcore.base import dtypes
 from outcore.base.dtypes import BFLOAT16, INEXACT, LINALG, NUMERIC, as_dtype, check_dtype
 from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.graph.array.views import dense, transpose, unit_axes
+from outcore.graph.core.node import Node
 from outcore.graph.linalg.cholesky import op as cholesky
 from outcore.graph.linalg.matmul.op import matmul
 from outcore.graph.linalg.matmul.rule import ProductRule
@@ -29,7 +31,8 @@ from outcore.graph.quantized import ops as quantized
 from outcore.graph.quantized.matmul import CodeProduct
 from outcore.graph.quantized.ops import FLOAT32, QINT32, QUINT8, Quantized
 from outcore.graph.segments.ids import ID_DTYPES
-from outcore.kernels.reductions.declared import MAX, MEAN, MIN, PROD, SUM
+from outcore.graph.segments.op import sorted_segments, unsorted_segments
+from outcore.kernels.reductions.declared import MAX, MEAN, MIN, PROD, SUM, Reduction
 
 __all__ = [
     "BatchMatMulV2",
@@ -232,84 +235,49 @@ def ImmutableConst(
     return sources.immutable_const(memory_region_name, dtype, shape, package=package)
 
 
-def _convert_segments(op: str, data: TensorLike, ids: TensorLike) -> tuple[Tensor, Tensor]:
-    return _convert_input(op, "data", data, NUMERIC), _convert_input(
-        op, "segment_ids", ids, ID_DTYPES
-    )
+def _convert_segments(op: str, data: TensorLike, ids: TensorLike) -> tuple[Node, Node]:
+    rows = _convert_input(op, "data", data, NUMERIC)
+    return rows._node, _convert_input(op, "segment_ids", ids, ID_DTYPES)._node
 
 
-def SegmentProd(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
-    """The product of the rows with each sorted id.
-
-    >>> oc.raw_ops.SegmentProd(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
-    array([6, 1, 4], dtype=int32)
-    """
-    operands = _convert_segments("SegmentProd", data, segment_ids)
-    return segments.reduce_sorted(PROD, *operands)
-
-
-def SegmentSum(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
-    """The sum of the rows with each sorted id.
+def _SegmentReduce(
+    reduction: Reduction, *, data: TensorLike, segment_ids: TensorLike, name: str | None = None
+) -> Tensor:
+    """Reduce the rows that share an id. The ids are sorted.
 
     >>> oc.raw_ops.SegmentSum(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
     array([5, 0, 4], dtype=int32)
     """
-    operands = _convert_segments("SegmentSum", data, segment_ids)
-    return segments.reduce_sorted(SUM, *operands)
+    rows, ids = _convert_segments(f"Segment{reduction.name.title()}", data, segment_ids)
+    return Tensor(sorted_segments(reduction, rows, ids, None, read_last_id, wraps=True))
 
 
-def SegmentMean(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
-    """The mean of the rows with each sorted id.
-
-    >>> oc.raw_ops.SegmentMean(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
-    array([2, 0, 4], dtype=int32)
-    """
-    operands = _convert_segments("SegmentMean", data, segment_ids)
-    return segments.reduce_sorted(MEAN, *operands)
-
-
-def SegmentMin(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
-    """The least of the rows with each sorted id.
-
-    >>> oc.raw_ops.SegmentMin(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
-    array([2, 0, 4], dtype=int32)
-    """
-    operands = _convert_segments("SegmentMin", data, segment_ids)
-    return segments.reduce_sorted(MIN, *operands)
-
-
-def SegmentMax(*, data: TensorLike, segment_ids: TensorLike, name: str | None = None) -> Tensor:
-    """The greatest of the rows with each sorted id.
-
-    >>> oc.raw_ops.SegmentMax(data=[2, 3, 4], segment_ids=[0, 0, 2]).compute()
-    array([3, 0, 4], dtype=int32)
-    """
-    operands = _convert_segments("SegmentMax", data, segment_ids)
-    return segments.reduce_sorted(MAX, *operands)
-
-
-def UnsortedSegmentProd(
-    *, data: TensorLike, segment_ids: TensorLike, num_segments: Any, name: str | None = None
+def _UnsortedSegmentReduce(
+    reduction: Reduction,
+    *,
+    data: TensorLike,
+    segment_ids: TensorLike,
+    num_segments: Any,
+    name: str | None = None,
 ) -> Tensor:
-    """The product of the rows with each id, in any order.
-
-    >>> oc.raw_ops.UnsortedSegmentProd(data=[2, 3], segment_ids=[1, 1], num_segments=2).compute()
-    array([1, 6], dtype=int32)
-    """
-    operands = _convert_segments("UnsortedSegmentProd", data, segment_ids)
-    return segments.reduce_unsorted(PROD, *operands, num_segments)
-
-
-def UnsortedSegmentSum(
-    *, data: TensorLike, segment_ids: TensorLike, num_segments: Any, name: str | None = None
-) -> Tensor:
-    """The sum of the rows with each id, in any order.
+    """Reduce the rows that share an id. The ids are in any order.
 
     >>> oc.raw_ops.UnsortedSegmentSum(data=[2, 3], segment_ids=[1, 1], num_segments=2).compute()
     array([0, 5], dtype=int32)
     """
-    operands = _convert_segments("UnsortedSegmentSum", data, segment_ids)
-    return segments.reduce_unsorted(SUM, *operands, num_segments)
+    op = f"UnsortedSegment{reduction.name.title()}"
+    rows, ids = _convert_segments(op, data, segment_ids)
+    return Tensor(unsorted_segments(reduction, rows, ids, as_count(num_segments, op), wraps=True))
+
+
+_WRAPS = "The dtype stays, and integers wrap around."
+SegmentProd = bind(_SegmentReduce, PROD, "array([6, 1, 4], dtype=int32)", _WRAPS)
+SegmentSum = bind(_SegmentReduce, SUM, "array([5, 0, 4], dtype=int32)", _WRAPS)
+SegmentMean = bind(_SegmentReduce, MEAN, "array([2, 0, 4], dtype=int32)", _WRAPS)
+SegmentMin = bind(_SegmentReduce, MIN, "array([2, 0, 4], dtype=int32)", _WRAPS)
+SegmentMax = bind(_SegmentReduce, MAX, "array([3, 0, 4], dtype=int32)", _WRAPS)
+UnsortedSegmentProd = bind(_UnsortedSegmentReduce, PROD, "array([1, 6], dtype=int32)", _WRAPS)
+UnsortedSegmentSum = bind(_UnsortedSegmentReduce, SUM, "array([0, 5], dtype=int32)", _WRAPS)
 
 
 def _convert_quantized(
@@ -410,10 +378,8 @@ def QuantizedMul(
     """
     op = "QuantizedMul"
     check_dtype(op, "Toutput", as_dtype(Toutput, op), [QINT32])
-    left, right = (
-        _convert_quantized(op, x, [QUINT8], min_x, max_x),
-        _convert_quantized(op, y, [QUINT8], min_y, max_y),
-    )
+    left = _convert_quantized(op, x, [QUINT8], min_x, max_x)
+    right = _convert_quantized(op, y, [QUINT8], min_y, max_y)
     return QuantizedMulOutput(*map(Tensor, quantized.quantized_mul(left, right, wraps=True)))
 
 

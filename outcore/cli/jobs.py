@@ -43,25 +43,20 @@ def save(settings: Settings, *targets: Target) -> list[Tensor]:
         targets = tuple(each._replace(tensor=each.tensor.todense()) for each in targets)
     # The targets are checked first, so that no cluster starts in vain.
     _check_paths([_make_job(settings, each, {"client": False}) for each in targets])
-    with connect(settings) as options:
-        return _save_or_plan(settings, targets, options)
+    return save_described(settings, lambda _: targets)
 
 
-def save_described(settings: Settings, describe: Callable[[dict[str, Any]], Target]) -> None:
-    """Save a target whose description takes a run of its own, with the options that it is given."""
+def save_described(
+    settings: Settings, describe: Callable[[dict[str, Any]], Sequence[Target]]
+) -> list[Tensor]:
+    """As `save`, for targets whose description takes a run, with the options that it is given."""
     with connect(settings) as options:
         real = {name: options[name] for name in ("client", "threads") if name in options}
-        target = describe(_list_options(settings) | real)
-        _save_or_plan(settings, [target], options)
-
-
-def _save_or_plan(
-    settings: Settings, targets: Sequence[Target], options: dict[str, Any]
-) -> list[Tensor]:
-    if not settings.dry_run:
-        return _save_in_order(settings, targets, options)
-    print_plans(settings, (_make_job(settings, target, options) for target in targets))
-    return []
+        targets = describe(_list_options(settings) | real)
+        if not settings.dry_run:
+            return _save_in_order(settings, targets, options)
+        print_plans(settings, (_make_job(settings, target, options) for target in targets))
+        return []
 
 
 def print_plans(settings: Settings, jobs: Iterable[Saving]) -> None:
@@ -88,15 +83,8 @@ def make_session(settings: Settings, options: dict[str, Any]) -> Session:
 
 def _make_job(settings: Settings, target: Target, options: dict[str, Any]) -> Saving:
     session = make_session(settings, options)
-    return saving(
-        session,
-        target.tensor,
-        target.path,
-        settings.overwrite,
-        target.format,
-        target.key,
-        coords=target.coords,
-    )
+    tensor, path, format, key, coords = target
+    return saving(session, tensor, path, settings.overwrite, format, key, coords=coords)
 
 
 def _check_paths(jobs: Sequence[Saving]) -> None:

@@ -115,7 +115,7 @@ def segment_prod(
             raise click.UsageError(
                 "a table takes both --values and --by, and no IDS, --num-segments or --data-*"
             )
-        grouped = tables.Grouped(data.path, values, by, op, compare=compare, **how)
+        grouped = tables.GroupedOp(data.path, values, by, op, compare=compare, **how)
         tables.save_grouped(settings, grouped, output)
         return
     if ids.path is None:

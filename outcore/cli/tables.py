@@ -18,7 +18,7 @@ REDUCTIONS = "prod", "sum", "mean", "min", "max"
 SCANS = "cumprod", "cumsum", "cummin", "cummax"
 
 
-class Grouped(NamedTuple):
+class GroupedOp(NamedTuple):
     """A reduction or a scan of some columns of a table, by the labels in others."""
 
     path: str
@@ -84,7 +84,7 @@ def _open_columns(
     return columns
 
 
-def save_grouped(settings: Settings, grouped: Grouped, output: str) -> None:
+def save_grouped(settings: Settings, grouped: GroupedOp, output: str) -> None:
     """Save a grouped result, to a format that has a place for its labels."""
     from outcore.cli import jobs
     from outcore.storage.files.locate import locate
@@ -96,7 +96,7 @@ def save_grouped(settings: Settings, grouped: Grouped, output: str) -> None:
             f"{output} has no place for labels; end it in .parquet, .csv or .tsv"
         )
     jobs.save_described(
-        settings, lambda options: grouped.describe(settings, output, format.name, options)
+        settings, lambda options: [grouped.describe(settings, output, format.name, options)]
     )
 
 

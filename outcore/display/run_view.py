@@ -41,36 +41,21 @@ def describe_wait(progress: Progress) -> str | None:
     return f"no progress for {wording.duration(stall.seconds)}, waiting on {awaited}"
 
 
-def rates(progress: Progress) -> list[str]:
-    """List the speeds of the run."""
-    seconds = max(progress.seconds, 1e-6)
-    moved = progress.bytes_read + progress.bytes_written
-    return [
-        *([f"{wording.flops(progress.flops / seconds)}/s"] if progress.flops > 1e6 else []),
-        *([f"I/O {format_bytes(moved / seconds)}/s"] if moved else []),
-    ]
-
-
-def resumed(progress: Progress) -> list[str]:
-    """Say how many tiles an earlier run left, if any."""
-    count = progress.tiles_resumed
-    return [f"{wording.counted(count, 'tile')} resumed"] if count else []
-
-
 def details(progress: Progress) -> list[str]:
-    """List the figures that follow the headline."""
-    tasks = f"{progress.tasks_done:,} of {wording.counted(progress.tasks, 'task')}"
-    return [tasks, *resumed(progress), *list_troubles(progress), *rates(progress)]
-
-
-def list_troubles(progress: Progress) -> list[str]:
-    """List the faults that the run has outlived."""
+    """List the figures that follow the headline: tasks, faults that were outlived, and speeds."""
     counts = [
+        (progress.tiles_resumed, "tile", "resumed"),
         (progress.workers_lost, "worker", "lost"),
         (progress.tasks_restarted, "task", "restarted"),
         (progress.retries, "I/O error", "retried"),
     ]
-    return [f"{wording.counted(n, noun)} {verb}" for n, noun, verb in counts if n]
+    seconds, moved = max(progress.seconds, 1e-6), progress.bytes_read + progress.bytes_written
+    return [
+        f"{progress.tasks_done:,} of {wording.counted(progress.tasks, 'task')}",
+        *(f"{wording.counted(n, noun)} {verb}" for n, noun, verb in counts if n),
+        *([f"{wording.flops(progress.flops / seconds)}/s"] if progress.flops > 1e6 else []),
+        *([f"I/O {format_bytes(moved / seconds)}/s"] if moved else []),
+    ]
 
 
 def run_line(progress: Progress) -> str:

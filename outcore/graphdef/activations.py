@@ -4,16 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from outcore.api.ops.arrays import clip, where
-from outcore.api.sources import asarray
+from outcore.api.ops.arrays import where
 from outcore.api.tensor import Tensor
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
-
-
-def relu6(x: Tensor) -> Tensor:
-    """Limit `x` to the range from 0 to 6."""
-    return clip(x, 0, 6)
 
 
 def leaky_relu(x: Tensor, alpha: float) -> Tensor:
@@ -29,16 +23,6 @@ def elu(x: Tensor, alpha: float = 1) -> Tensor:
 def selu(x: Tensor) -> Tensor:
     """Apply the ELU that keeps a mean of 0 and a variance of 1."""
     return _SELU_SCALE * elu(x, _SELU_ALPHA)
-
-
-def softplus(x: Tensor) -> Tensor:
-    """Return `log(1 + exp(x))`."""
-    return asarray(np.logaddexp(x, 0))
-
-
-def softsign(x: Tensor) -> Tensor:
-    """Return `x / (1 + abs(x))`."""
-    return x / (1 + abs(x))
 
 
 def softmax(x: Tensor) -> Tensor:

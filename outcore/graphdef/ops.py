@@ -13,7 +13,7 @@ from scipy import special
 
 from outcore import raw_ops
 from outcore.api.core.conversion import as_shape
-from outcore.api.ops.arrays import relu
+from outcore.api.ops.arrays import clip, relu
 from outcore.api.tensor import Tensor
 from outcore.base.dtypes import INEXACT, NUMERIC, REAL, as_dtype, check_dtype, widen
 from outcore.base.errors import FormatError, InvalidArgumentError, UnsupportedError
@@ -73,11 +73,11 @@ _ELEMENTWISE: dict[str, tuple[Any, Sequence[np.dtype]]] = {
     "Erf": (special.erf, _FLOATS),
     "Erfc": (special.erfc, _FLOATS),
     "Sigmoid": (special.expit, _FLOATS),
-    "Relu6": (activations.relu6, REAL),
+    "Relu6": (lambda x: clip(x, 0, 6), REAL),
     "Elu": (activations.elu, _FLOATS),
     "Selu": (activations.selu, _FLOATS),
-    "Softplus": (activations.softplus, _FLOATS),
-    "Softsign": (activations.softsign, _FLOATS),
+    "Softplus": (lambda x: np.logaddexp(x, 0), _FLOATS),
+    "Softsign": (lambda x: x / (1 + abs(x)), _FLOATS),
     "Softmax": (activations.softmax, _FLOATS),
     "LogSoftmax": (activations.log_softmax, _FLOATS),
 }

@@ -71,12 +71,7 @@ class Workspace:
 
     def read(self) -> dict[str, Any]:
         """The manifest. It is empty if there is none, or if a power cut left it unreadable."""
-        try:
-            manifest = json.loads((self.folder / MANIFEST).read_bytes())
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            return {}
-        if not isinstance(manifest, dict):
-            return {}
+        manifest = (self.folder / MANIFEST).read_json()
         if manifest.get("format", 0) > MANIFEST_FORMAT:
             raise FormatError(f"{self.folder} was made by a newer outcore; upgrade to use it")
         return manifest

@@ -46,7 +46,7 @@ A scan starts from the last row if `reverse`. With `exclusive`, a running sum or
 the row itself. With `skipna`, a NaN stays in its own row and reaches no other, as in pandas."""
 
 
-def _read_last_id(ids: Node) -> int:
+def read_last_id(ids: Node) -> int:
     """Read the last id at once, because the result's shape depends on it."""
     readable = all(
         isinstance(each, Fused) or (isinstance(each, Leaf) and isinstance(each.data, Source))
@@ -56,24 +56,11 @@ def _read_last_id(ids: Node) -> int:
     return int(Tensor(getitem(ids, -1)).compute(**options))
 
 
-def _as_count(count: Any, op: str) -> int:
+def as_count(count: Any, op: str) -> int:
+    """Check `num_segments`, which is computed now if it is a tensor."""
     return as_integer(
         count.compute() if isinstance(count, Tensor) else count, op, "num_segments", 0
     )
-
-
-def reduce_sorted(reduction: Reduction, data: TensorLike, ids: TensorLike) -> Tensor:
-    """Reduce over sorted ids as TensorFlow does: the dtype stays, and integers wrap around."""
-    rows, labels = as_nodes(f"segment_{reduction.name}", data, ids)
-    return Tensor(sorted_segments(reduction, rows, labels, None, _read_last_id, wraps=True))
-
-
-def reduce_unsorted(reduction: Reduction, data: TensorLike, ids: TensorLike, count: int) -> Tensor:
-    """Do as `reduce_sorted`, with ids in any order."""
-    op = f"unsorted_segment_{reduction.name}"
-    count = _as_count(count, op)
-    rows, labels = as_nodes(op, data, ids)
-    return Tensor(unsorted_segments(reduction, rows, labels, count, wraps=True))
 
 
 def _check_options(op: str, skipna: Any, dtype: Any) -> tuple[bool, np.dtype | None]:
@@ -106,7 +93,7 @@ def segment_reduce(
     rows, labels = as_nodes(op := f"segment_{reduction.name}", data, ids)
 
     def apply(each: Reduction, x: Node) -> Node:
-        return sorted_segments(each, x, labels, num_segments, _read_last_id, wraps=False)
+        return sorted_segments(each, x, labels, num_segments, read_last_id, wraps=False)
 
     options = _check_options(op, skipna, dtype)
     return Tensor(reduce_with_options(op, apply, reduction, rows, *options))
@@ -126,7 +113,7 @@ def unsorted_segment_reduce(
     >>> oc.unsorted_segment_sum([2, 3, 4], [1, -1, 1], 2).compute().tolist()
     [0, 6]
     """
-    count = _as_count(num_segments, op := f"unsorted_segment_{reduction.name}")
+    count = as_count(num_segments, op := f"unsorted_segment_{reduction.name}")
     rows, labels = as_nodes(op, data, ids)
 
     def apply(each: Reduction, x: Node) -> Node:
@@ -178,7 +165,7 @@ def unsorted_segment_scan(
     >>> oc.unsorted_segment_cumsum([2, 3, 4, 1], [1, 0, 1, 0], 2).compute().tolist()
     [2, 3, 6, 4]
     """
-    count = _as_count(num_segments, op := f"unsorted_segment_cum{reduction.name}")
+    count = as_count(num_segments, op := f"unsorted_segment_cum{reduction.name}")
     rows, labels = as_nodes(op, data, ids)
     _check_exclusive(op, reduction, exclusive)
 
@@ -188,44 +175,47 @@ def unsorted_segment_scan(
     return Tensor(scan_with_options(op, apply, reduction, rows, *_check_options(op, skipna, dtype)))
 
 
-def _bind(
+def bind(
     template: Callable[Concatenate[Reduction, _Arguments], Tensor],
     reduction: Reduction,
     result: str,
+    details: str = _SHARED_TEXT,
 ) -> Callable[_Arguments, Tensor]:
     """Return the public function for one reduction. `result` is what the example gives with it."""
 
     def function(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> Tensor:
         return template(reduction, *arguments, **keywords)
 
-    name = template.__name__.replace("reduce", reduction.name)
-    function.__name__ = function.__qualname__ = name.replace("scan", f"cum{reduction.name}")
+    word = reduction.name
+    name = template.__name__.lstrip("_").replace("reduce", word).replace("Reduce", word.title())
+    function.__name__ = function.__qualname__ = name.replace("scan", f"cum{word}")
+    function.__module__ = template.__module__
     function.__signature__ = inspect.signature(partial(template, reduction))  # type: ignore[attr-defined]
     if text := inspect.getdoc(template):  # `python -OO` drops docstrings.
         summary, example = text.split(">>> ")
-        call = example.splitlines()[0].replace("sum", reduction.name)
-        function.__doc__ = f"{summary}{_SHARED_TEXT}\n\n>>> {call}\n{result}\n"
+        call = example.splitlines()[0].replace("sum", word).replace("Sum", word.title())
+        function.__doc__ = f"{summary}{details}\n\n>>> {call}\n{result}\n"
     return function
 
 
-segment_prod = _bind(segment_reduce, PROD, "[6, 1, 4]")
-segment_sum = _bind(segment_reduce, SUM, "[5, 0, 4]")
-segment_mean = _bind(segment_reduce, MEAN, "[2.5, 0.0, 4.0]")
-segment_min = _bind(segment_reduce, MIN, "[2, 0, 4]")
-segment_max = _bind(segment_reduce, MAX, "[3, 0, 4]")
+segment_prod = bind(segment_reduce, PROD, "[6, 1, 4]")
+segment_sum = bind(segment_reduce, SUM, "[5, 0, 4]")
+segment_mean = bind(segment_reduce, MEAN, "[2.5, 0.0, 4.0]")
+segment_min = bind(segment_reduce, MIN, "[2, 0, 4]")
+segment_max = bind(segment_reduce, MAX, "[3, 0, 4]")
 
-unsorted_segment_prod = _bind(unsorted_segment_reduce, PROD, "[1, 8]")
-unsorted_segment_sum = _bind(unsorted_segment_reduce, SUM, "[0, 6]")
-unsorted_segment_mean = _bind(unsorted_segment_reduce, MEAN, "[0.0, 3.0]")
-unsorted_segment_min = _bind(unsorted_segment_reduce, MIN, "[0, 2]")
-unsorted_segment_max = _bind(unsorted_segment_reduce, MAX, "[0, 4]")
+unsorted_segment_prod = bind(unsorted_segment_reduce, PROD, "[1, 8]")
+unsorted_segment_sum = bind(unsorted_segment_reduce, SUM, "[0, 6]")
+unsorted_segment_mean = bind(unsorted_segment_reduce, MEAN, "[0.0, 3.0]")
+unsorted_segment_min = bind(unsorted_segment_reduce, MIN, "[0, 2]")
+unsorted_segment_max = bind(unsorted_segment_reduce, MAX, "[0, 4]")
 
-segment_cumprod = _bind(segment_scan, PROD, "[3, 6, 4, 20]")
-segment_cumsum = _bind(segment_scan, SUM, "[3, 5, 4, 9]")
-segment_cummin = _bind(segment_scan, RUNNING_MIN, "[3, 2, 4, 4]")
-segment_cummax = _bind(segment_scan, RUNNING_MAX, "[3, 3, 4, 5]")
+segment_cumprod = bind(segment_scan, PROD, "[3, 6, 4, 20]")
+segment_cumsum = bind(segment_scan, SUM, "[3, 5, 4, 9]")
+segment_cummin = bind(segment_scan, RUNNING_MIN, "[3, 2, 4, 4]")
+segment_cummax = bind(segment_scan, RUNNING_MAX, "[3, 3, 4, 5]")
 
-unsorted_segment_cumprod = _bind(unsorted_segment_scan, PROD, "[2, 3, 8, 3]")
-unsorted_segment_cumsum = _bind(unsorted_segment_scan, SUM, "[2, 3, 6, 4]")
-unsorted_segment_cummin = _bind(unsorted_segment_scan, RUNNING_MIN, "[2, 3, 2, 1]")
-unsorted_segment_cummax = _bind(unsorted_segment_scan, RUNNING_MAX, "[2, 3, 4, 3]")
+unsorted_segment_cumprod = bind(unsorted_segment_scan, PROD, "[2, 3, 8, 3]")
+unsorted_segment_cumsum = bind(unsorted_segment_scan, SUM, "[2, 3, 6, 4]")
+unsorted_segment_cummin = bind(unsorted_segment_scan, RUNNING_MIN, "[2, 3, 2, 1]")
+unsorted_segment_cummax = bind(unsorted_segment_scan, RUNNING_MAX, "[2, 3, 4, 3]")

@@ -76,14 +76,14 @@ class Forgotten(Node):
         return None if self.data is None else _copy_stored(self.data, self.lineage)
 
 
-class _Slot(NamedTuple):
+class _Link(NamedTuple):
     position: int
 
 
-class _Step(NamedTuple):
+class _PastNode(NamedTuple):
     original: weakref.ref[Node]
     make: Callable[..., Node]
-    arguments: dict[str, Any]  # Each input is a `_Slot` that points to an earlier step.
+    arguments: dict[str, Any]  # Each input is a `_Link` that points to an earlier step.
 
 
 class Stored(Constant):
@@ -98,8 +98,8 @@ class Stored(Constant):
         found = (place for each in order if isinstance(each, Leaf) for place in each.data.searched)
         local = {place.path: place for place in found if place.is_local}  # A URL may hold secrets.
         data.searched = tuple(({place.path: place for place in data.searched} | local).values())
-        slots = {each: _Slot(position) for position, each in enumerate(order)}
-        steps = [_record_step(each, slots) for each in order]
+        links = {each: _Link(position) for position, each in enumerate(order)}
+        steps = [_record_step(each, links) for each in order]
         self.lineage = lineage or Lineage([origin])
         # Once every leaf has gone, nobody can ask for a gradient. The steps then go too, and with
         # them the arrays in memory that they hold.
@@ -117,7 +117,7 @@ class Stored(Constant):
         made: list[Node] = []
         for original, make, arguments in next(self._steps.values(), ()):
             made.append(
-                original() or make(**_replace(arguments, _Slot, lambda s: made[s.position]))
+                original() or make(**_replace(arguments, _Link, lambda s: made[s.position]))
             )
         return made[-1] if made else Forgotten(self.shape, self.dtype, self.lineage, None)
 
@@ -133,12 +133,13 @@ def _copy_stored(data: Data, lineage: Lineage) -> Stored:
     return Stored(data, Constant(data), lineage)
 
 
-def _record_step(each: Node, slots: dict[Node, _Slot]) -> _Step:
+def _record_step(each: Node, links: dict[Node, _Link]) -> _PastNode:
     if isinstance(each, Stored):
         data = None if getattr(each.data, "lease", None) else each.data
         make = partial(Forgotten, each.shape, each.dtype, each.lineage, data, each.sparse)
-        return _Step(weakref.ref(each), make, {})
-    return _Step(weakref.ref(each), type(each), _replace(each.arguments(), Node, slots.__getitem__))
+        return _PastNode(weakref.ref(each), make, {})
+    arguments = _replace(each.arguments(), Node, links.__getitem__)
+    return _PastNode(weakref.ref(each), type(each), arguments)
 
 
 def _replace(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:

@@ -56,7 +56,7 @@ class CodeProduct(Node):
         self.shape = _check_shapes(self.a, self.b)
 
     def lower(self, planner: Planner) -> Node:
-        def propose(a: Node, b: Node) -> Iterator[_Tiles]:
+        def propose(a: Node, b: Node) -> Iterator[_ProductFold]:
             for tile in _list_tiles(planner, self.shape):
                 box = planner.cap(min(kernels.CODE_DEPTH, a.shape[1])), tile[1]
                 yield CodeTiles(a, b, tile, box, self.a_zeros, self.b_zeros, self.wraps)
@@ -80,7 +80,7 @@ class WeightProduct(Node):
         self.shape = _check_shapes(self.a, self.b)
 
     def lower(self, planner: Planner) -> Node:
-        def propose(a: Node, b: Node) -> Iterator[_Tiles]:
+        def propose(a: Node, b: Node) -> Iterator[_ProductFold]:
             has_few_rows = self.shape[0] <= kernels.MOST_PACKED_ROWS
             tilings = _list_thin_tilings if has_few_rows else _list_square_tilings
             for tile, box in tilings(planner, self.shape, b):
@@ -95,11 +95,11 @@ class WeightProduct(Node):
         return WeightProduct(upstream, b, low, high, self.groups[::-1], self.coding)
 
 
-def _lower(planner: Planner, op: Any, propose: Callable[..., Iterator[_Tiles]]) -> Node:
+def _lower(planner: Planner, op: Any, propose: Callable[..., Iterator[_ProductFold]]) -> Node:
     if not op.size or not op.a.size:
         return Full(op.shape, op.dtype, 0)
 
-    def count_passes(stage: _Tiles) -> list[tuple[float, Shape]]:
+    def count_passes(stage: _ProductFold) -> list[tuple[float, Shape]]:
         down, across = stage.layout.grid.counts
         return [(across, (stage.tile[0], stage.step)), (down, stage.box)]
 
@@ -143,7 +143,7 @@ def _list_thin_tilings(planner: Planner, shape: Shape, b: Node) -> Iterator[tupl
 
 
 @node
-class _Tiles(Fold):
+class _ProductFold(Fold):
     a: Node
     b: Node
     tile: Shape
@@ -172,7 +172,7 @@ class _Tiles(Fold):
 
 
 @node
-class CodeTiles(_Tiles):
+class CodeTiles(_ProductFold):
     """The tiles of a `CodeProduct`, summed in 64 bits."""
 
     a_zeros: Node
@@ -210,7 +210,7 @@ class CodeTiles(_Tiles):
 
 
 @node
-class WeightTiles(_Tiles):
+class WeightTiles(_ProductFold):
     """The tiles of a `WeightProduct`."""
 
     low: Node

@@ -12,12 +12,13 @@ import xxhash
 
 from outcore.base.errors import InputChangedError
 from outcore.base.functions.libraries import find_package
+from outcore.base.functions.walker import FunctionWalker
 from outcore.base.traversal import ancestors
 from outcore.base.version import __version__
 from outcore.graph.core.canonical import make_key
 from outcore.graph.core.node import Leaf, Node, identifying_fields
-from outcore.scheduling.identity.function_hash import describe_function
 from outcore.scheduling.identity.versions import find_versions
+from outcore.storage.formats.in_memory.arrays import hash_arrays
 from outcore.storage.source import Data
 
 Marks = Mapping[Data, list[str]]
@@ -121,12 +122,13 @@ def list_functions(outputs: Sequence[Node]) -> list[Any]:
 
 def hash_function(function: Any) -> tuple[str, set[str], str | None]:
     """Return a function's fingerprint, the packages that it uses, and what it does not cover."""
-    text, packages, missed = describe_function(function, _describe_captured)
+    walker = _HashingWalker()
+    fingerprint, missed = digest(repr(walker.walk(function))), walker.find_untracked(function)
     untracked = (
         f"the function {_name_function(function)} uses {missed}, which cannot be fingerprinted"
     )
     # Any function uses NumPy, whose arrays it is given.
-    return digest(text), packages | {"numpy"}, untracked if missed else None
+    return fingerprint, walker.packages | {"numpy"}, untracked if missed else None
 
 
 def _name_function(function: Any) -> str:
@@ -165,10 +167,19 @@ def _describe_graph(outputs: Sequence[Node], record: Callable[[Any], Any]) -> Ha
     return tuple(nodes), tuple(positions[each] for each in outputs)
 
 
-def _describe_captured(tensor: Node, record: Callable[[Any], Any]) -> tuple[Any, bool]:
-    inputs = inputs_of([tensor])
-    description = _describe_graph([tensor], record), list(map(mark_input, inputs))
-    return description, any(data.untracked for data in inputs)
+class _HashingWalker(FunctionWalker):
+    """Describes the arrays and the tensors that a function can reach by their fingerprints."""
+
+    def describe_array(self, array: np.ndarray) -> Any:
+        return hash_arrays(array), array.dtype
+
+    def describe_parts(self, value: Any) -> Any:
+        if not isinstance(value, Node):
+            return super().describe_parts(value)
+        inputs = inputs_of([value])
+        if any(data.untracked for data in inputs):
+            self.note_untracked("a tensor with an input")
+        return _describe_graph([value], self.describe), list(map(mark_input, inputs))
 
 
 def _name_kernel(function: Any) -> Hashable:

@@ -8,10 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from outcore.base.errors import (
-    BudgetError,
-    JobStoppedError,
-)
+from outcore.base.errors import BudgetError, JobStoppedError
 from outcore.graph.core.lowering import TaskLimits
 from outcore.graph.core.materialize import in_row_order
 from outcore.graph.core.node import Node, Stage
@@ -104,15 +101,12 @@ class TileMaker:
 
     def _find_earlier(self, checked: Tiles | None, places: Mapping[Stage, Tiles]) -> Earlier:
         done, retired = {}, [stage for stage, place in places.items() if place.is_retired()]
+        discard_unsound = self.session.executor.discard_unsound
         for stage, place in places.items():
             if stage in retired:
                 place.retire()  # An earlier run may have died while retiring it.
-            elif committed := place.committed():
-                unchecked = set() if place is checked else committed
-                unsound = unchecked - self.session.executor.find_sound_tiles(place, unchecked)
-                for coord in unsound:
-                    place.discard(coord)
-                done[stage] = committed - unsound
+            elif sound := place.committed() if place is checked else discard_unsound(place):
+                done[stage] = sound
         return Earlier(done, retired)
 
 

@@ -110,21 +110,13 @@ def is_running(job: Job) -> bool:
 
 
 def _read_latest_note(job: Job, manifest: dict[str, Any]) -> dict[str, Any]:
-    note = _read_note(job)
+    note = (job.folder / STATUS).read_json()
+    if note.get("format_version", 0) > FORMAT_VERSION:
+        raise FormatError(f"{job.folder} was made by a newer outcore; upgrade to use it")
     if note.get("owner") == manifest.get("owner"):
         return note
     start = manifest.get("adopted")  # An earlier run wrote the note, or none has yet.
     return {"fraction": note.get("fraction")} | ({"status": "planning", **start} if start else {})
-
-
-def _read_note(job: Job) -> dict[str, Any]:
-    try:
-        note = json.loads((job.folder / STATUS).read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return {}
-    if note["format_version"] > FORMAT_VERSION:
-        raise FormatError(f"{job.folder} was made by a newer outcore; upgrade to use it")
-    return note
 
 
 def _shows_life(note: dict[str, Any]) -> bool:

@@ -52,6 +52,14 @@ class Executor(ABC):
             pool.shutdown(cancel_futures=True)
         return sound
 
+    def discard_unsound(self, place: Tiles) -> set[Coord]:
+        """Discard the committed tiles that fail their checksums, and return the others."""
+        committed = place.committed()
+        sound = self.find_sound_tiles(place, committed)
+        for coord in committed - sound:
+            place.discard(coord)
+        return sound
+
 
 def select_sound(place: Tiles, coords: Sequence[Coord]) -> list[Coord]:
     """Read each tile whole, and keep those that pass their checksums."""

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from outcore.base.extras import require
 from outcore.storage.files.remote import RemoteLocation
 
 
 class GcsLocation(RemoteLocation):
     """A URL that gcsfs reaches."""
 
-    def _open_filesystem(self) -> tuple[Any, str]:
-        require("gcsfs", "gcs", f"Opening {self}")
-        return super()._open_filesystem()
+    needs = "gcsfs", "gcs"
 
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:

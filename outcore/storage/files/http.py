@@ -13,7 +13,6 @@ from email.utils import parsedate_to_datetime
 from typing import Any, Self
 
 from outcore.base.errors import JobStoppedError, OutcoreError, UnsupportedError
-from outcore.base.extras import require
 from outcore.storage.files.location import ZARR_METADATA_NAMES, Stat
 from outcore.storage.files.remote import RemoteLocation, describe_fault
 
@@ -26,6 +25,8 @@ class HttpLocation(RemoteLocation):
 
     A query, such as a signature, goes with every URL that is derived from this one.
     """
+
+    needs = "aiohttp", "http"
 
     def __truediv__(self, name: str) -> Self:
         return self._move_to(f"{self._address}/{name}")
@@ -43,10 +44,6 @@ class HttpLocation(RemoteLocation):
 
     def _move_to(self, address: str) -> Self:
         return replace(self, path=address + "".join(self.path.partition("?")[1:]))
-
-    def _open_filesystem(self) -> tuple[Any, str]:
-        require("aiohttp", "http", f"Opening {self}")
-        return super()._open_filesystem()
 
     def _list_backend_options(self) -> dict[str, Any]:
         client = self.options.get("client_kwargs", {})

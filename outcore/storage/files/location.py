@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, ClassVar, NamedTuple, Self
 
@@ -156,6 +157,14 @@ class Location(ABC):
     @abstractmethod
     def read_bytes(self) -> bytes:
         """Read all of this file."""
+
+    def read_json(self) -> dict[str, Any]:
+        """Read a JSON object. The result is empty if the file is missing or damaged."""
+        absences = FileNotFoundError, NotADirectoryError, IsADirectoryError
+        with suppress(*absences, ValueError, RecursionError):
+            if isinstance(document := json.loads(self.read_bytes()), dict):
+                return document
+        return {}
 
     @abstractmethod
     def ranges(self) -> AbstractContextManager[RangeReader]:

@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 from outcore.base.errors import InputChangedError
+from outcore.base.temporary import is_in_memory
 from outcore.base.units import KiB, MiB
 from outcore.storage.files.descriptors import sync_path
 from outcore.storage.files.local import LocalLocation
@@ -44,7 +45,7 @@ class _WritableMap(OpenedFile):
 
     def fingerprint(self) -> tuple[Any, ...]:
         self.check()
-        _flush(self.location)
+        sync_path(self.location.path)
         now = OpenedFile.record(self.location)
         if now.inode != self.inode:
             raise make_change_error(self.location)
@@ -54,7 +55,7 @@ class _WritableMap(OpenedFile):
 def record_flushed(location: Location) -> OpenedFile:
     """Record a file, after flushing it if this process has a writable map of it."""
     if isinstance(location, LocalLocation) and any(b"w" in m[1] for m in _find_maps(location)):
-        _flush(location)
+        sync_path(location.path)
         return _FlushedFile.record(location)
     return OpenedFile.record(location)
 
@@ -101,17 +102,9 @@ def _find_maps(location: Location) -> list[list[bytes]]:
     return [fields for fields in maps if fields[5] == path and fields[1].endswith(b"s")]
 
 
-def _flush(location: Location) -> None:
-    sync_path(location.path)
-
-
 def _hash_if_in_memory(location: Location) -> list[str]:
     """A file system in memory never makes pages clean, so only the contents show a change."""
-    import psutil
-
-    mounts = [m.mountpoint for m in psutil.disk_partitions(all=True) if m.fstype == "tmpfs"]
-    devices = {os.stat(mount).st_dev for mount in mounts if os.path.exists(mount)}
-    if os.stat(location.path).st_dev not in devices:
+    if not is_in_memory(location.resolve().parent.path):
         return []
     digest = xxhash.xxh3_128()
     with open(location.path, "rb") as file:

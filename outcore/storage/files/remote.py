@@ -6,13 +6,13 @@ import glob
 import itertools
 import re
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from typing import Any, BinaryIO, Self, TypeVar
+from typing import Any, BinaryIO, ClassVar, Self, TypeVar
 
 import xxhash
 
@@ -50,6 +50,7 @@ class RemoteLocation(Location):
     """A URL, with the `storage_options` that give access to it."""
 
     options: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    needs: ClassVar[tuple[str, str] | None] = None  # This is a module, and the extra that has it.
 
     def hash_address(self) -> str:
         # A short password could be found again from its hash.
@@ -73,6 +74,8 @@ class RemoteLocation(Location):
         return retry_request(attempt)
 
     def _connect(self) -> tuple[Any, str]:
+        if self.needs:
+            require(*self.needs, f"Opening {self}")
         try:
             return self._open_filesystem()
         except OutcoreError:
@@ -285,7 +288,8 @@ class RemoteLocation(Location):
 
     def copy_to(self, target: Self, sizes: Mapping[str, int]) -> None:
         """Copy the files that `sizes` names from below this folder to `target`, in the store."""
-        run_together(lambda name: (self / name)._copy(target / name, sizes[name]), list(sizes))
+        with ThreadPoolExecutor(16, "outcore-request") as pool:  # A failure cancels the rest.
+            list(pool.map(lambda name: (self / name)._copy(target / name, sizes[name]), sizes))
 
     def _copy(self, target: Self, size: int) -> None:
         target.parent.make_folder()
@@ -295,9 +299,7 @@ class RemoteLocation(Location):
 class AzureLocation(RemoteLocation):
     """A blob that adlfs reaches."""
 
-    def _open_filesystem(self) -> tuple[Any, str]:
-        require("adlfs", "azure", f"Opening {self}")
-        return super()._open_filesystem()
+    needs = "adlfs", "azure"
 
     def fetch_ranges(
         self, fs: Any, path: str, starts: list[int], stops: list[int | None]
@@ -311,15 +313,6 @@ class AzureLocation(RemoteLocation):
 def _is_async(fs: Any) -> bool:
     """Whether this is the client of an object store. A `dir://` wrapper always claims to be."""
     return fs.async_impl and (not hasattr(fs, "fs") or _is_async(fs.fs))
-
-
-def run_together(action: Callable[[str], object], names: Sequence[str]) -> None:
-    """Call `action` for each name, with several requests under way at once."""
-    pool = ThreadPoolExecutor(16, "outcore-request")
-    try:
-        list(pool.map(action, names))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def describe_fault(error: BaseException) -> OSError:

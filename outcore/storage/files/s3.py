@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import dask.config
 
-from outcore.base.extras import require
 from outcore.storage.files.remote import PART_BYTES, RemoteLocation
 
 _LARGEST_REQUEST = 5 * 10**9  # S3 puts or copies a larger object only in parts.
@@ -21,9 +20,7 @@ _KEYS_PER_DELETION = 1000
 class S3Location(RemoteLocation):
     """A URL that s3fs reaches."""
 
-    def _open_filesystem(self) -> tuple[Any, str]:
-        require("s3fs", "s3", f"Opening {self}")
-        return super()._open_filesystem()
+    needs = "s3fs", "s3"
 
     def _list_backend_options(self) -> dict[str, Any]:
         # With more concurrency, s3fs asks for a file's size before reading it.

@@ -108,8 +108,8 @@ def find_record(attributes: Mapping[str, Any]) -> dict[str, Any] | None:
     return record if isinstance(record, dict) else None
 
 
-def read_record(location: Location) -> dict[str, Any] | None:
-    """outcore's record of the finished store at `location`; None if it is anything else."""
+def open_store(location: Location) -> TileStore | None:
+    """Open the finished outcore store at `location`. Return None if it is anything else."""
     document = read_document(location) or {}
     if (record := find_record(document.get("attributes") or {})) is None:
         return None
@@ -130,18 +130,12 @@ def read_record(location: Location) -> dict[str, Any] | None:
         raise IntegrityError(
             f"{location / METADATA} no longer describes its chunks; restore it or save again"
         )
-    return record if same else None
+    return _build_store(location, record) if same else None
 
 
 def _has_own_tiles(store: TileStore) -> bool:
     first = next(store.layout.tiles(), None)
     return first is not None and first != () and store.is_sound(first)
-
-
-def open_store(location: Location) -> TileStore | None:
-    """Open the finished outcore store at `location`. Return None if it is anything else."""
-    record = read_record(location)
-    return None if record is None else _build_store(location, record)
 
 
 def _build_store(location: Location, record: Mapping[str, Any]) -> TileStore:

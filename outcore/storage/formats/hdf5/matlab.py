@@ -43,7 +43,7 @@ class _MatlabDataset(Hdf5Dataset):
         return values
 
 
-class _Workspace(Hdf5Groups):
+class _MatlabVariables(Hdf5Groups):
     """The variables of a file. A struct is a group, so its fields have keys such as "s/x"."""
 
     def find(self, key: str) -> Item | None:
@@ -91,4 +91,4 @@ def open_matlab(location: Location, key: str | None) -> Data:
     """Open the variable that `key` names, with the shape that it has in MATLAB."""
     file = OpenedFile.record(location)
     with open_file(location, file.stat.size) as opened:
-        return _Workspace(file, opened).open(key)
+        return _MatlabVariables(file, opened).open(key)

@@ -132,10 +132,10 @@ class DaskArray(_Lazy, Source):
         if place.committed() == set(place.layout.tiles()):
             return
         array = self._check_blocks().rechunk(place.layout.grid.tile)
-        _summarize_blocks(array, _Writer(place)).compute(scheduler=client or "threads")
+        _summarize_blocks(array, _TileTarget(place)).compute(scheduler=client or "threads")
 
 
-class _Writer:
+class _TileTarget:
     def __init__(self, place: Tiles) -> None:
         self.place, self._token = place, uuid.uuid4().hex
 

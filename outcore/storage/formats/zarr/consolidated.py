@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from outcore.storage.files.location import PARTIAL_SUFFIX, Location
-from outcore.storage.formats.zarr.nodes import ZarrNode, read_enclosing, read_json, read_node
+from outcore.storage.formats.zarr.nodes import ZarrNode, read_enclosing, read_node
 
 _V3, _V2_COPY, _FIELD = "zarr.json", ".zmetadata", "consolidated_metadata"
 _MOST_ROUNDS = 10
@@ -76,7 +76,7 @@ def _list_groups(places: Sequence[Location]) -> list[ZarrNode]:
 
 def _read_copy(group: ZarrNode) -> dict[str, Any] | None:
     if group.version == 2:
-        return read_json(group.location / _V2_COPY).get("metadata")
+        return (group.location / _V2_COPY).read_json().get("metadata")
     return (group.documents[_V3].get(_FIELD) or {}).get("metadata")
 
 

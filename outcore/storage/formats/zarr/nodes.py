@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -99,7 +98,7 @@ def parse_node(folder: Location, read: Callable[[str], dict[str, Any] | None]) -
 
 def read_node(folder: Location) -> ZarrNode | None:
     """Read the node in `folder`. The result is None if it has no metadata that can be read."""
-    return parse_node(folder, lambda name: read_json(folder / name) or None)
+    return parse_node(folder, lambda name: (folder / name).read_json() or None)
 
 
 def read_enclosing(location: Location) -> list[ZarrNode]:
@@ -111,16 +110,6 @@ def read_enclosing(location: Location) -> list[ZarrNode]:
                 break
             nodes.append(node)
     return nodes
-
-
-def read_json(file: Location) -> dict[str, Any]:
-    """Read a file of metadata. The result is empty if it is missing or damaged."""
-    with suppress(
-        FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, RecursionError
-    ):
-        if isinstance(document := json.loads(file.read_bytes()), dict):
-            return document
-    return {}
 
 
 def is_in_anndata(location: Location) -> bool:
