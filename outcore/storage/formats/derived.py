@@ -28,6 +28,9 @@ class Derived(Source):
     def fingerprint(self) -> str:
         return repr((type(self).__name__, self.stored.fingerprint()))
 
+    def read_signature(self) -> object:
+        return self.stored.read_signature()
+
 
 class Transposed(Derived):
     """An array whose axes are stored in reverse order."""

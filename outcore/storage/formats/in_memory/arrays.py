@@ -29,6 +29,14 @@ def hash_arrays(*arrays: np.ndarray) -> str:
     return digest.hexdigest()
 
 
+def _view_region(array: np.ndarray, region: Region, dtype: np.dtype) -> np.ndarray:
+    find_memmap(array)  # This refuses a map whose file was cut short.
+    view = array[index(region)]
+    view = view.astype(dtype, copy=not view.flags.aligned)
+    view.flags.writeable = False
+    return view
+
+
 class MemoryArray(Source):
     """A NumPy array, which is viewed and not copied."""
 
@@ -48,10 +56,7 @@ class MemoryArray(Source):
         return 0
 
     def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
-        find_memmap(self.array)  # This refuses a map whose file was cut short.
-        view = np.require(self.array[index(region)], self.dtype, "A")
-        view.flags.writeable = False
-        return view
+        return _view_region(self.array, region, self.dtype)
 
 
 class Argument(Source):
@@ -64,23 +69,23 @@ class Argument(Source):
     def __init__(self, shape: Shape, dtype: np.dtype) -> None:
         self.shape, self.dtype, self.nbytes = shape, dtype, math.prod(shape) * dtype.itemsize
 
-    def _require_value(self) -> MemoryArray:
+    def _require_value(self) -> np.ndarray:
         if self.value is None:
             raise InvalidArgumentError(
                 "compile: the plan would depend on the values of an argument, which differ from "
                 "call to call. Take sorted ids and sparse patterns from outside the function, and "
                 "do not compute, persist or save inside it"
             )
-        return MemoryArray(self.value)
+        return self.value
 
     def fingerprint(self) -> str:
-        return self._require_value().fingerprint()
+        return hash_arrays(self._require_value())
 
     def fetched_bytes(self, region: Region) -> int:
         return 0
 
     def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
-        return self._require_value().read(region)
+        return _view_region(self._require_value(), region, self.dtype)
 
 
 class MemorySparse(Source):
