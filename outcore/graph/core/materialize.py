@@ -33,6 +33,8 @@ from outcore.graph.core.traffic import (
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
+_LONG_COLUMN = 2048
+
 
 def fused_behind(target: Node) -> list[Node]:
     """List the fused nodes that a read of `target` evaluates, and the nodes that they rest on."""
@@ -120,6 +122,9 @@ def _propose_dense_layouts(planner: Planner, target: Node) -> Iterator[Layout]:
             round_up(edge, unit) if unit > SLAB_EDGE // 4 else round_up(size, edge)
             for size, edge, unit in zip(grain, slab, chunk, strict=True)
         )
+    if target.is_column_major and math.prod(chunk) == 1:
+        # Each column of a tile is a read of its own, so the columns should be long.
+        grain = (round_up(_LONG_COLUMN, grain[0]), *grain[1:])
     elements = planner.streaming_elements(target.size, target.dtype.itemsize)
     tiles: Iterator[Shape] = planner.bands(target.shape, elements, grain)
     if slab is not None and isinstance(target, Fused) and max(chunk) > SLAB_EDGE:

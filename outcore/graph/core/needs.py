@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from outcore.base.regions import Region, Shape, band, extent, volume
 from outcore.base.units import MiB
-from outcore.graph.core.node import Fused, Node, Read, SelfReading
+from outcore.graph.core.node import Fused, Node, Read, SelfReading, node
+from outcore.storage.source import Block
 
 Need = tuple[Node, Region]
 
@@ -14,7 +17,32 @@ Need = tuple[Node, Region]
 # A region of up to this size is evaluated in one piece.
 BAND_ELEMENTS = 2**16
 # A piece of this size is still in the cache when it is used, and repays the calls that read it.
-CACHED_BYTES = 2 * MiB
+CACHED_BYTES = 4 * MiB
+
+
+@node
+class Unbanded(Fused):
+    """`operand`, for a reader whose regions are small enough for the cache already."""
+
+    operand: Node
+    levels = 0
+
+    def __post_init__(self) -> None:
+        x = self.operand
+        self.shape, self.dtype, self.name, self.pattern = x.shape, x.dtype, x.name, x.pattern
+
+    @property
+    def grain(self) -> Shape:
+        return self.operand.grain
+
+    def needs(self, region: Region) -> list[Need]:
+        return [(self.operand, region)]
+
+    def working_bytes(self, region: Region) -> int:
+        return 0
+
+    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
+        return blocks[0]
 
 
 def list_needs(target: Node, region: Region) -> dict[Need, list[Need]]:
@@ -50,6 +78,8 @@ def choose_band(target: Node, region: Region) -> Shape:
 def is_banded(target: Node, region: Region) -> bool:
     """Whether `Reader.read` evaluates `region` band by band. A mere view needs no bands."""
     if target.sparse or not isinstance(target, Fused) or volume(region) <= BAND_ELEMENTS:
+        return False
+    if isinstance(target, Unbanded):
         return False
     return any(isinstance(each, Fused) and each.cost for each, _ in list_needs(target, region))
 

@@ -133,8 +133,9 @@ class Reader(Iterator[Block]):
         self, target: Node, region: Region, out: np.ndarray | None, fetched: Fetched
     ) -> Block:
         self._checkpoint()
-        blocks = fetched or {}
-        for request, needs in list_needs(target, region).items():
+        blocks, steps = fetched or {}, list_needs(target, region)
+        last_users = {need: request for request, needs in steps.items() for need in needs}
+        for request, needs in steps.items():
             each, part = request
             into = out if each is target else None
             if isinstance(each, SelfReading):
@@ -143,6 +144,10 @@ class Reader(Iterator[Block]):
                 blocks[request] = each.apply(part, [blocks[need] for need in needs], into)
             elif request not in blocks:
                 blocks[request] = self.ahead.wait_for(self._read_stored, each, part, into)
+            # The next step then gets a buffer that is still in the cache.
+            for need in needs:
+                if last_users[need] is request:
+                    blocks.pop(need, None)
         return blocks[target, region]
 
     def _read_stored(self, target: Node, region: Region, out: np.ndarray | None) -> Block:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from outcore.base.regions import (
     Shape,
     band,
     boxes,
+    ceil_div,
     extent,
     index,
     overlap,
@@ -22,17 +24,25 @@ from outcore.base.regions import (
     whole,
 )
 from outcore.graph.array.candidates import drop_futile
-from outcore.graph.array.views import undo_dense
+from outcore.graph.array.views import transpose, undo_dense
 from outcore.graph.core import cost
 from outcore.graph.core.fold import Fold, spread
 from outcore.graph.core.footprint import footprint, tile_footprint
 from outcore.graph.core.lowering import Planner
+from outcore.graph.core.materialize import fused_behind
+from outcore.graph.core.needs import CACHED_BYTES, Unbanded, is_banded
 from outcore.graph.core.node import Node, Read, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Pieces, Reads
 from outcore.graph.reductions.bundle import Bundle
-from outcore.kernels.reductions.declared import Reduction, is_sum
-from outcore.kernels.reductions.entries import Reducer, absorb_zeros, locate_entries
+from outcore.kernels.reductions.axes import copy_as, reduce_axes
+from outcore.kernels.reductions.declared import MAX, MIN, Reduction, is_sum
+from outcore.kernels.reductions.entries import (
+    Reducer,
+    absorb_zeros,
+    locate_entries,
+    reduce_stored_lines,
+)
 from outcore.kernels.reductions.ranking import Ranking
 from outcore.kernels.reductions.state import WideSum
 from outcore.storage.source import Block
@@ -43,7 +53,7 @@ Arithmetic = Reducer | Bundle | Ranking
 _PIECE_ELEMENTS = 2**20
 # A reduction that visits its data several times takes it in batches that stay in the cache.
 _CACHED_ELEMENTS = 2**19
-# Its state is also slow to merge, so each merge should stand for this many elements.
+# A state is slow to merge, so each merge should stand for this many elements.
 _DEPTH = 32
 # NumPy's loops are slow along rows that are shorter than this.
 _SHORT_ROW = 32
@@ -135,7 +145,7 @@ class ReduceTiles(ReductionFold):
     def _absorb_block(self, state: np.ndarray, block: Block) -> None:
         for batch in map(index, boxes(whole(block.shape), self.batch)):
             kept = (part for axis, part in enumerate(batch[:-1]) if axis not in self.axes)
-            data = block[batch] if _is_simple(self.arithmetic) else _lengthen_rows(block[batch])
+            data = _lengthen_rows(block[batch]) if self._words else block[batch]
             for reduction, own, values in self._split(state[:, *kept], data):
                 reduction.absorb_axes(own, values, self.axes)
 
@@ -162,11 +172,19 @@ class SparseSumTiles(ReduceTiles):
     def working_bytes(self) -> int:
         return 4 * self.state_bytes + tile_footprint(self.operand, 4)
 
+    def _follows_lines(self, block: Block) -> bool:
+        """Whether the entries that make one result are stored next to each other."""
+        return self.axes == (int(block.format == "csr"),)
+
     def _absorb_block(self, state: np.ndarray, block: Block) -> None:
         def add_up(values: np.ndarray) -> np.ndarray:
-            values = values.astype(self.state_dtype, copy=False)
             if len(self.axes) == 2:
-                return values.sum(keepdims=True)
+                return reduce_axes(np.add, values, [0], self.state_dtype)[np.newaxis]
+            if values.dtype != self.state_dtype:
+                values = copy_as(values, self.state_dtype)
+            if self._follows_lines(block):
+                totals = np.zeros(len(block.indptr) - 1, self.state_dtype)
+                return reduce_stored_lines(np.add, values, block.indptr, totals)
             matrix = type(block)((values, block.indices, block.indptr), block.shape)
             return matrix.sum(self.axes[0])
 
@@ -214,11 +232,18 @@ class SparseReduceTiles(SparseSumTiles):
 
     def _absorb_lines(self, state: np.ndarray, zeros: np.ndarray, block: Block) -> None:
         """Add each entry of `block` to the state of its row or column."""
-        lines = locate_entries(block, 1 - self.axes[0])
-        zeros -= np.bincount(lines, minlength=len(zeros))
+        locate = cache(partial(locate_entries, block, 1 - self.axes[0]))
+        follows = self._follows_lines(block)
+        counts = np.diff(block.indptr) if follows else np.bincount(locate(), minlength=len(zeros))
+        zeros -= counts
         for reduction, own, values in self._split(state, block.data):
+            if follows and reduction in (MIN, MAX):
+                ufunc = reduction.accumulator(values.dtype).ufunc
+                reduce_stored_lines(ufunc, values, block.indptr, own[0])
+                own[-1] += counts.astype(own.dtype)
+                continue
             part = reduction.start((len(zeros), 1), values.dtype)
-            reduction.absorb_rows(part, values[:, np.newaxis], lines, 0)
+            reduction.absorb_rows(part, values[:, np.newaxis], locate(), 0)
             reduction.merge(own, part[..., 0])
 
 
@@ -270,9 +295,15 @@ def lower_reduction(
     if x.sparse:
         kind, list_sizes = SparseSumTiles if is_sum(arithmetic) else SparseReduceTiles, _size_sparse
     sizes = list_sizes(planner, x, arithmetic, axes)
-    stages = (kind(x, arithmetic, axes, dtype, *each) for each in sizes)
+    stages = (kind(_unband(x, each[1]), arithmetic, axes, dtype, *each) for each in sizes)
     fold = planner.first_fitting(stages if planner.takes_slow_pieces else drop_futile(stages))
     return spread(planner, fold)
+
+
+def _unband(x: Node, piece: Shape) -> Node:
+    """Spare a piece of many grains the cutting into bands. A smaller piece saves as much memory."""
+    is_small = 4 * math.prod(x.grain) <= math.prod(piece) <= 2 * _PIECE_ELEMENTS
+    return Unbanded(x) if is_small and is_banded(x, whole(piece)) else x
 
 
 def _size_sparse(
@@ -281,7 +312,11 @@ def _size_sparse(
     assert x.pattern is not None
     average = tuple(n // max(1, c) for n, c in zip(x.shape, x.pattern.grid.counts, strict=True))
     piece = x.shape if is_sum(arithmetic) else average
-    for tile in planner.bands(collapse(x.shape, axes), _PIECE_ELEMENTS):
+    shape, elements = collapse(x.shape, axes), _PIECE_ELEMENTS
+    if math.prod(collapse(x.grain, axes)) == 1:  # The slots can then share out the lines.
+        tasks = max(1, min(2 * planner.slots, x.pattern.total // _CACHED_ELEMENTS))
+        elements = min(elements, ceil_div(math.prod(shape), tasks))
+    for tile in planner.bands(shape, elements):
         yield tile, piece, piece
 
 
@@ -289,20 +324,25 @@ def _size_dense(
     planner: Planner, x: Node, arithmetic: Arithmetic, axes: tuple[int, ...]
 ) -> Iterator[tuple[Shape, Shape, Shape]]:
     """Yield ever smaller shapes for a tile, a piece and a batch."""
-    depth, most = (1, _PIECE_ELEMENTS) if _is_simple(arithmetic) else (_DEPTH, _CACHED_ELEMENTS)
+    if x.is_column_major:
+        mirrored = tuple(x.ndim - 1 - axis for axis in reversed(axes))
+        for tile, piece, batch in _size_dense(planner, transpose(x), arithmetic, mirrored):
+            yield tile[::-1], piece[::-1], batch[::-1]
+        return
+    most = 2 * _PIECE_ELEMENTS if _is_simple(arithmetic) else _CACHED_ELEMENTS
     most = min(most, max(2**10, planner.memory // 8 // _count_temporary_bytes(arithmetic, x)))
     planes, state_dtype = arithmetic.state_type(x.dtype)
     # Merging a batch takes three copies of its state, which must not crowd out the tile's own.
     words = math.prod(_list_words(arithmetic))
     most_results = max(2**10, planner.memory // 8 // (3 * planes * state_dtype.itemsize)) // words
-    depth = max(depth, words)  # Otherwise a state could be far larger than its piece.
+    depth = max(_DEPTH, words)  # Otherwise a state could be far larger than its piece.
     shape = collapse(x.shape, axes)
-    pieces = _shape_pieces(x, axes, depth, planner.takes_slow_pieces)
+    pieces = _shape_pieces(x, axes, depth, not _is_simple(arithmetic), planner.takes_slow_pieces)
     for piece, _ in itertools.groupby(tuple(map(planner.cap, each)) for each in pieces):
         tile = collapse(piece, axes)
-        if x.size > 64 * planner.slots * math.prod(piece):
+        if (count := min(32, x.size // (4 * planner.slots * math.prod(piece)))) > 1:
             # A task should read many pieces, also when few of them make one output element.
-            repeats = 16 * math.prod(piece) * math.prod(shape) // (math.prod(tile) * x.size)
+            repeats = count * math.prod(piece) * math.prod(shape) // (math.prod(tile) * x.size)
             elements = max(1, min(repeats * math.prod(tile), 2**18, 2**21 // words))
             tile = tuple(map(planner.cap, band(shape, elements, tile)))
         batch = band(piece, most, _deepen(piece, (1,) * x.ndim, axes, depth))
@@ -310,11 +350,16 @@ def _size_dense(
         yield tile, piece, tuple(batch[a] if a in axes else kept[a] for a in range(x.ndim))
 
 
-def _shape_pieces(x: Node, axes: tuple[int, ...], depth: int, is_slow: bool) -> Iterator[Shape]:
+def _shape_pieces(
+    x: Node, axes: tuple[int, ...], depth: int, is_deep: bool, is_slow: bool
+) -> Iterator[Shape]:
     """Yield pieces of many grains first, then of one grain, and then parts of a grain."""
     grain = band(x.shape, 1, x.grain)
     size, across = math.prod(grain), math.prod(collapse(grain, axes))
-    elements = _PIECE_ELEMENTS * (4 if depth > 1 and depth * across > _PIECE_ELEMENTS else 1)
+    widest = max(each.dtype.itemsize for each in fused_behind(x) if 16 * each.size >= x.size)
+    elements = CACHED_BYTES // max(2, widest)
+    if depth * across > _PIECE_ELEMENTS and is_deep:
+        elements = 4 * _PIECE_ELEMENTS
     while elements >= 2**10:
         yield band(x.shape, elements, _deepen(x.shape, grain, axes, min(depth, elements // across)))
         elements //= 2

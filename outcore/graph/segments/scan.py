@@ -12,7 +12,7 @@ from outcore.base.regions import Grid, band, round_up
 from outcore.graph.array.candidates import list_aligned_pieces
 from outcore.graph.array.elementwise import cast, conjugate, ufunc, where
 from outcore.graph.array.integers import check_wrapping
-from outcore.graph.array.views import dense, unit_axes
+from outcore.graph.array.views import dense, transpose, unit_axes
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import store_if_cheaper
@@ -21,6 +21,7 @@ from outcore.graph.reductions.op import INT64, widest
 from outcore.graph.segments.bucket_scan import scan_in_buckets
 from outcore.graph.segments.bucket_tiles import choose_fitting
 from outcore.graph.segments.ids import check_row_ids, check_segment_count
+from outcore.graph.segments.line_scan import LineScanTiles, list_line_tilings
 from outcore.graph.segments.op import SegmentReduce
 from outcore.graph.segments.scan_tiles import (
     Carries,
@@ -50,10 +51,23 @@ class Scan(Node):
     def lower(self, planner: Planner) -> Node:
         if not self.size:
             return Full(self.shape, self.dtype, 0)
+        if isinstance(self.ids, Full) and not self.ids.value and self.operand.is_column_major:
+            for lines in self._list_line_scans(planner):
+                if lines.peak <= planner.memory:
+                    return transpose(lines)
         stage = self._fit(planner, self.operand)
         chunks = stage.layout.grid
         stored = store_if_cheaper(planner, self.operand, min(2, chunks.counts[0]), chunks.tile)
         return stage if stored is self.operand else self._fit(planner, stored)
+
+    def _list_line_scans(self, planner: Planner) -> Iterator[Stage]:
+        x = transpose(self.operand)
+        arithmetic = check_wrapping(
+            self.reduction, self.operand, self.shape[0], self.dtype, self.name
+        )
+        for grid, piece in list_line_tilings(planner, x):
+            settings = ScanSettings(self.name, arithmetic, self.dtype, self.reverse, grid)
+            yield LineScanTiles(settings, x, piece, self.exclusive)
 
     def _fit(self, planner: Planner, x: Node) -> Stage:
         return choose_fitting(planner, self.name, self._list_candidates(planner, x))[-1]

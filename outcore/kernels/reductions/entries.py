@@ -38,6 +38,17 @@ def locate_entries(block: sp.csr_array | sp.csc_array, axis: int) -> np.ndarray:
     return np.repeat(np.arange(block.shape[axis], dtype=block.indices.dtype), np.diff(block.indptr))
 
 
+def reduce_stored_lines(
+    ufunc: np.ufunc, values: np.ndarray, offsets: np.ndarray, totals: np.ndarray
+) -> np.ndarray:
+    """Combine each of `totals` with the `values` between two neighbouring `offsets`."""
+    is_occupied = offsets[1:] > offsets[:-1]
+    occupied = slice(None) if is_occupied.all() else np.flatnonzero(is_occupied)
+    # For an empty line, `reduceat` would give the next entry.
+    totals[occupied] = ufunc(totals[occupied], ufunc.reduceat(values, offsets[:-1][occupied]))
+    return totals
+
+
 def absorb_zeros(reduction: Reducer, state: np.ndarray, zeros: np.ndarray, dtype: np.dtype) -> None:
     """Add to each element of `state` as many zeros of `dtype` as `zeros` says.
 

@@ -31,7 +31,7 @@ def save(folder, array):
 
 
 @check_declarations()
-@pytest.mark.parametrize("shape", [(300_007, 3), (40, 25_001), (1100, 1001)])
+@pytest.mark.parametrize("shape", [(400_007, 3), (40, 25_001), (1100, 1001)])
 @pytest.mark.parametrize("order", "CF")
 def test_products(tmp_path, pieces, shape, order):
     rng = np.random.default_rng(0)
