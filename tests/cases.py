@@ -411,6 +411,10 @@ ANALYSIS_CASES = {
     ),
     "qr": Case(regression, lambda x, y: oc.qr(x)[0], orthonormal_factor),
     "lstsq": Case(regression, oc.lstsq, lambda x, y: np.linalg.lstsq(x, y)[0]),
+    "one_pass": same(
+        matrices(lambda n: (n * n // 24, 24), lambda n: (24, 2)),
+        lambda x, w: (x.T @ np.tanh(z := x @ w)).sum(0) * x.max(1, keepdims=True) + z.var(),
+    ),
     "gram_product": Case(
         regression,
         lambda x, y: oc.Tensor(multiply_gram(x._node, x[:2].T._node)),

@@ -42,6 +42,7 @@ _SIMPLE_UFUNCS = {
     *("add", "subtract", "multiply", "divide", "negative", "positive", "absolute", "conjugate"),
     *("square", "maximum", "minimum", "equal", "not_equal", "less", "less_equal", "greater"),
     *("greater_equal", "logical_and", "logical_or", "logical_not", "isnan", "isfinite", "isinf"),
+    *("left_shift", "right_shift", "bitwise_and", "bitwise_or", "bitwise_xor", "invert"),
 }
 CAST = Function("cast", kernels.cast, uses_out=True)
 WHERE = Function("where", kernels.where, uses_out=True)

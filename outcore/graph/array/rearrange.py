@@ -20,6 +20,7 @@ from outcore.base.regions import (
     Region,
     Shape,
     band,
+    ceil_div,
     extent,
     index,
     meet,
@@ -46,6 +47,7 @@ from outcore.storage.source import Block
 
 # Joining a tensor to itself doubles its parts each time, so flattening has to stop somewhere.
 _MOST_FLATTENED = 1024
+_MOST_INTERLEAVED = 64
 
 
 @node
@@ -145,11 +147,50 @@ class Reshape(Node):
         if not self.size:
             return Full(self.shape, self.dtype, 0)
         largest_grain = min(2**24, planner.memory // (16 * self.dtype.itemsize))
-        view = ReshapeView(self.operand, self.shape, largest_grain)
+        x, kept = self.operand, self.ndim - 1
+        if x.ndim > self.ndim and x.shape[:kept] == self.shape[:kept]:
+            count = math.prod(x.shape[self.ndim :])
+            if count <= _MOST_INTERLEAVED and count * math.prod(x.grain) <= largest_grain:
+                return Interleave(x, self.shape)
+        view = ReshapeView(x, self.shape, largest_grain)
         return materialize(planner, view) if self.is_stored else view
 
     def gradient(self, upstream: Node, position: int) -> Node:
         return reshape(upstream, self.operand.shape)
+
+
+@node
+class Interleave(Fused):
+    """`operand` with its short last axes merged into the one before, as when bytes are unpacked.
+
+    Any region lies in one box of the operand that is hardly larger, so this is never stored.
+    """
+
+    operand: Node
+    shape: Shape
+    name = "reshape"
+    cost = cost.SIMPLE
+
+    def __post_init__(self) -> None:
+        self.dtype, self._short = self.operand.dtype, self.operand.shape[self.ndim :]
+        self._count = math.prod(self._short)
+
+    @property
+    def grain(self) -> Shape:
+        *kept, last = self.operand.grain[: self.ndim]
+        return (*kept, last * self._count)
+
+    def needs(self, region: Region) -> Needs:
+        groups = range(region[-1].start // self._count, ceil_div(region[-1].stop, self._count))
+        return [(self.operand, (*region[:-1], groups, *whole(self._short)))]
+
+    def working_bytes(self, region: Region) -> int:
+        # A region that starts within a group also takes the rest of the groups at both its ends.
+        return self.block_bytes((*region[:-1], range(len(region[-1]) + 4 * self._count)))
+
+    def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
+        first = region[-1].start % self._count
+        return blocks[0].reshape(*extent(region[:-1]), -1)[..., first : first + len(region[-1])]
 
 
 @node

@@ -194,14 +194,12 @@ def spread(planner: Planner, fold: Fold) -> Node:
     if fold.tile_count > _MANY_TILES:  # Costing them all would delay a refusal.
         coords, scale = sample_tiles(fold)
         sampled = (_estimate_seconds(fold, coord) for coord in coords)
-        wanted_parts = (_count_parts(planner, each, math.inf, fold.state_bytes) for each in sampled)
+        wanted_parts = (count_parts(planner, each, math.inf, fold.state_bytes) for each in sampled)
         likely = sum(count for count in wanted_parts if count > 1)
         planner.check_tasks(fold.name, fold.inputs[0].shape, int(likely * scale) // 2)
     times = {coord: _estimate_seconds(fold, coord) for coord in fold.tiles()}
     share = sum(times.values()) / planner.slots
-    counts = {
-        at: _count_parts(planner, time, share, fold.state_bytes) for at, time in times.items()
-    }
+    counts = {at: count_parts(planner, time, share, fold.state_bytes) for at, time in times.items()}
     planner.check_tasks(fold.name, fold.inputs[0].shape, sum(n for n in counts.values() if n > 1))
     parts: list[tuple[Region, range]] = []
     positions = {}
@@ -217,7 +215,7 @@ def spread(planner: Planner, fold: Fold) -> Node:
     return combine if max(partials.peak, combine.peak) <= planner.memory else fold
 
 
-def _count_parts(planner: Planner, time: float, share: float, state_bytes: int) -> int:
+def count_parts(planner: Planner, time: float, share: float, state_bytes: int) -> int:
     """Return how many partials suit a tile that takes `time`, where each slot has `share` to do."""
     overhead = cost.seconds(0, state_bytes, state_bytes, tasks=1)
     count = 1

@@ -18,7 +18,7 @@ from outcore.kernels.reductions.entries import locate_entries
 from outcore.kernels.reductions.positions import choose_state_dtype
 
 # This is the position of a place that holds no element yet. Each state's dtype holds it exactly.
-VACANT = 2**62
+_VACANT = 2**62
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Ranking:
             state[..., : self.k] = -np.inf if self.is_largest else np.nan
         else:
             state[..., : self.k] = np.iinfo(wide).min if self.is_largest else np.iinfo(wide).max
-        state[..., self.k : -1] = VACANT
+        state[..., self.k : -1] = _VACANT
         return state
 
     def absorb_axes(self, state: np.ndarray, data: np.ndarray, axes: Sequence[int]) -> None:

@@ -6,9 +6,8 @@ Few elements of a long line beat the top, so runs of them are first compared wit
 import numpy as np
 
 from outcore.kernels.jit.compile import Input, Output, jit, jit_helper, jit_inline
-from outcore.kernels.reductions.ranking import VACANT
 
-_RUN = 128
+_RUN = 64
 
 
 @jit_inline
@@ -53,48 +52,70 @@ def _may_beat(value: float, top: float, largest: bool) -> bool:
 
 
 @jit_inline
-def _is_full(heap: Input) -> bool:
-    return heap[len(heap) // 2] < VACANT
+def _any_may_beat(data: Input, start: int, size: int, top: float, largest: bool) -> bool:
+    # With unsigned indices and no branch, these loops become vector instructions.
+    first, found = np.uint64(start), False
+    if largest:
+        for at in range(np.uint64(size)):
+            found |= _may_beat(data[first + at], top, True)
+    else:
+        for at in range(np.uint64(size)):
+            found |= _may_beat(data[first + at], top, False)
+    return found
 
 
 @jit
 def offer_rows(heaps: Output, data: Input, largest: bool) -> None:
     """Offer each row of `data` to its heap."""
+    flat, width, k = data.reshape(-1), data.shape[1], heaps.shape[1] // 2
     for line in range(len(data)):
-        heap = heaps[line]
-        seen = np.int64(heap[-1])
-        for start in range(0, data.shape[1], _RUN):
-            run, top, count = data[line, start : start + _RUN], data.dtype.type(heap[0]), 0
-            for at in range(len(run)):
-                count = np.int32(count + _may_beat(run[at], top, largest))
-            if count or not _is_full(heap):
-                for at in range(len(run)):
-                    if _may_beat(run[at], top, largest) or not _is_full(heap):
-                        _offer(heap, run[at], seen + start + at, largest)
-                        top = data.dtype.type(heap[0])
+        first, seen = line * width, np.int64(heaps[line, -1])
+        filling = min(width, max(0, k - seen))
+        for at in range(filling):
+            _offer(heaps[line], flat[first + at], seen + at, largest)
+        top = data.dtype.type(heaps[line, 0])
+        if not _any_may_beat(flat, first + filling, width - filling, top, largest):
+            continue
+        for start in range(filling, width, _RUN):
+            size = min(_RUN, width - start)
+            if _any_may_beat(flat, first + start, size, top, largest):
+                for at in range(start, start + size):
+                    if _may_beat(flat[first + at], top, largest):
+                        _offer(heaps[line], flat[first + at], seen + at, largest)
+                        top = data.dtype.type(heaps[line, 0])
+
+
+@jit_inline
+def _any_may_beat_its_own(data: Input, start: int, tops: Input, run: range, largest: bool) -> bool:
+    first, found = np.uint64(start), False
+    if largest:
+        for at in range(np.uint64(run.start), np.uint64(run.stop)):
+            found |= _may_beat(data[first + at], tops[at], True)
+    else:
+        for at in range(np.uint64(run.start), np.uint64(run.stop)):
+            found |= _may_beat(data[first + at], tops[at], False)
+    return found
 
 
 @jit
 def offer_columns(heaps: Output, data: Input, largest: bool) -> None:
     """Offer each column of each matrix in `data` to its heap."""
-    height, width = data.shape[1:]
+    flat, (height, width), k = data.reshape(-1), data.shape[1:], heaps.shape[1] // 2
     tops = np.empty(width, data.dtype)
     for matrix in range(len(data)):
         own = heaps[matrix * width : (matrix + 1) * width]
         seen = np.int64(own[0, -1])
-        for column in range(width):
-            tops[column] = own[column, 0]
+        for at in range(width):
+            tops[at] = own[at, 0]
         for row in range(height):
-            is_filling = seen + row < heaps.shape[1] // 2
+            first, is_filling = (matrix * height + row) * width, seen + row < k
             for start in range(0, width, _RUN):
-                run, near, count = data[matrix, row, start : start + _RUN], tops[start:], 0
-                for at in range(len(run)):
-                    count = np.int32(count + _may_beat(run[at], near[at], largest))
-                if count or is_filling:
-                    for at in range(len(run)):
-                        if is_filling or _may_beat(run[at], near[at], largest):
-                            _offer(own[start + at], run[at], seen + row, largest)
-                            near[at] = own[start + at, 0]
+                run = range(start, min(start + _RUN, width))
+                if is_filling or _any_may_beat_its_own(flat, first, tops, run, largest):
+                    for at in run:
+                        if is_filling or _may_beat(flat[first + at], tops[at], largest):
+                            _offer(own[at], flat[first + at], seen + row, largest)
+                            tops[at] = own[at, 0]
 
 
 @jit_helper
@@ -130,7 +151,7 @@ def merge_heaps(heaps: Output, later: Input, largest: bool) -> None:
     for line in range(len(heaps)):
         heap, other = heaps[line], later[line]
         for at in range(k):
-            if other[k + at] < VACANT:
+            if other[k + at] < other[-1]:  # Otherwise the place is vacant.
                 _offer(heap, other[at], heap[-1] + other[k + at], largest)
         heap[-1] += other[-1]
 

@@ -103,7 +103,7 @@ class GraphPlanner(Planner):
         """Return fused nodes and stages that have the values of `outputs`."""
         distinct = push_selections(_deduplicate(cancel_pairs(outputs)))
         settled = settle_sparsity(distinct, self, self._lower_inputs)
-        self._outputs = rewrite(sample_operands(settled))
+        self._outputs = rewrite(self, sample_operands(settled))
         return self._lower_rewritten(self._outputs)
 
     def lower_over_copies(self, pieces: Mapping[Node, Shape]) -> list[Node]:
@@ -112,7 +112,7 @@ class GraphPlanner(Planner):
         return self._lower_rewritten(self._outputs)
 
     def _lower_inputs(self, op: Node) -> list[Node]:
-        inputs = self._lower_rewritten(rewrite(sample_operands(op.inputs)))
+        inputs = self._lower_rewritten(rewrite(self, sample_operands(op.inputs)))
         self._op = op
         return inputs
 

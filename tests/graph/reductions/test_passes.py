@@ -103,6 +103,32 @@ def test_any_reshape_matches_numpy(seed, tmp_path):
             np.testing.assert_allclose(result, use(array.reshape(shape)))
 
 
+def unpack(packed, count):
+    """Take `count` codes of two bits from each row of bytes, as in PLINK's files."""
+    codes = packed[:, :, None] >> np.uint8([0, 2, 4, 6]) & 3
+    return codes.reshape(packed.shape[0], -1)[:, :count].astype("float32")
+
+
+def test_unpacked_codes_are_not_stored(tmp_path):
+    np.lib.format.open_memmap(tmp_path / "bed.npy", "w+", "uint8", (200_000, 12_500))
+    packed = oc.open(tmp_path / "bed.npy")
+    codes, traits = unpack(packed, 49_999), np.ones((49_999, 4), "float32")
+    for results in ([codes @ traits], [codes @ traits, codes.var(1)]):
+        plan = oc.plan(*results, memory="512MiB", threads=2)
+        assert plan.bytes_written < 0.02 * packed.nbytes
+        assert plan.bytes_read < 1.2 * packed.nbytes
+    in_two_passes = oc.plan((codes - codes.mean(0)) @ traits, memory="512MiB", threads=2)
+    assert in_two_passes.bytes_written < 0.02 * packed.nbytes
+
+
+@pytest.mark.parametrize("max_tile", [None, 3, 10])
+def test_unpacked_codes_match_numpy(max_tile):
+    packed = np.random.default_rng(0).integers(0, 256, (30, 11), "uint8")
+    ours, theirs = unpack(oc.asarray(packed), 43), unpack(packed, 43)
+    for use in (lambda x: x[:, 5:] @ x[:, 2:-3].T, lambda x: x[::-1, ::-3]):
+        np.testing.assert_array_equal(use(ours).compute(max_tile=max_tile), use(theirs))
+
+
 def test_more_memory_never_makes_pieces_tiny(tmp_path):
     np.save(tmp_path / "data.npy", np.ones(2**20))
     data, ids = oc.open(tmp_path / "data.npy"), oc.asarray(np.zeros(2**20, "int32"))

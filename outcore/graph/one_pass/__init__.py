@@ -1,0 +1,1 @@
+"""Several products and reductions of one input, made together in one pass over its bands."""

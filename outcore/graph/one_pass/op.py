@@ -1,0 +1,146 @@
+"""A pass as an op: the sizes of its bands and parts, and whether it saves time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from outcore.base.regions import Grid, align, ceil_div, round_up, whole
+from outcore.base.units import MiB
+from outcore.graph.core import cost
+from outcore.graph.core.fold import Fold, count_parts
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.needs import expand
+from outcore.graph.core.node import Node, Read, node
+from outcore.graph.core.traffic import count_bytes, sample_reads
+from outcore.graph.linalg.matmul.dense import ProductTiles
+from outcore.graph.linalg.matmul.rule import unwrap
+from outcore.graph.one_pass.axes import is_accumulating
+from outcore.graph.one_pass.body import Body
+from outcore.graph.one_pass.tiles import PassTiles
+
+# A batch of the widest step stays in the cache, and a band repays reading the small sources.
+_BATCH_BYTES, _BAND_BYTES = 2 * MiB, 8 * MiB
+_STEP_SECONDS = 1e-5
+# An input that is worth a pass is often too large for the page cache.
+_UNCACHED_SLOWNESS = 2
+# The sources are not lowered yet when a pass is chosen, and may then need more memory.
+_SAFE_SHARE = 0.7
+
+
+@node
+class OnePass(Node):
+    """The packed results of `body`, whose sources are now `sources`."""
+
+    sources: tuple[Node, ...]
+    body: Body
+    name, shape, dtype = "pass", (), np.dtype("uint8")
+
+    def lower(self, planner: Planner) -> Node:
+        return planner.first_fitting(_propose_stages(planner, self.body, self.sources))
+
+
+@node
+class PassResult(Node):
+    """The result at `position` of a pass."""
+
+    packed: Node
+    position: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    name: str
+
+    def lower(self, planner: Planner) -> Node:
+        assert isinstance(self.packed, PassTiles)
+        return self.packed.extract(self.position)
+
+
+def is_worth_a_pass(planner: Planner, body: Body, sources: Sequence[Node]) -> bool:
+    """Whether the results fit one pass, and would take longer if each had its own."""
+    stages = _propose_stages(planner, body, sources)
+    stage = next((each for each in stages if each.peak <= _SAFE_SHARE * planner.memory), None)
+    if stage is None or stage.bands.counts[0] < 2:
+        return False
+    sharing = min(stage.tile_count, planner.slots)
+    return _estimate_together(stage) / sharing < _estimate_apart(stage.body) / planner.slots
+
+
+def count_node_bytes(each: Node) -> int:
+    """Return the most bytes that all of a node takes."""
+    return each.block_bytes(whole(each.shape))
+
+
+def _count_fixed_bytes(body: Body) -> int:
+    """Count the bytes that each batch goes through whatever its height."""
+    return sum(count_node_bytes(each) for each, axis in body.axes.items() if axis is None)
+
+
+def _propose_stages(planner: Planner, body: Body, sources: Sequence[Node]) -> Iterator[PassTiles]:
+    for bands, batch in _propose_bands(planner, body, sources[0]):
+        lowered = body.lower(planner, sources, batch)
+        in_one = PassTiles(lowered.sources, lowered, bands, Grid(bands.shape, ((0,),)), batch)
+        seconds, states = _estimate_together(in_one), sum(x.state_bytes for x in lowered.totals)
+        count = count_parts(planner, seconds, seconds / planner.slots, states)
+        if (rows := in_one.tile_bytes - states) > count * (
+            room := min(32 * MiB, planner.memory // 8)
+        ):
+            count = round_up(ceil_div(rows, room), planner.slots)
+        count = max(1, min(count, total := bands.counts[0]))
+        starts = tuple(bands.starts[0][total * part // count] for part in range(count))
+        yield PassTiles(lowered.sources, lowered, bands, Grid(bands.shape, (starts,)), batch)
+
+
+def _propose_bands(planner: Planner, body: Body, shared: Node) -> Iterator[tuple[Grid, int]]:
+    """Yield ever lower bands of whole grains of the shared input, each with a batch's height."""
+    axis, length = body.axes[body.sources[0]] or 0, body.length
+    if shared.sparse:
+        assert shared.pattern is not None
+        bands = shared.pattern.grid.select((axis,))
+        yield bands, min(length - 1, bands.tile[0])
+        return
+    widest = max(count_node_bytes(x) for x, cut in body.axes.items() if cut is not None)
+    # A batch must repay its calls, and going through the states and what is held whole.
+    calls = min(_BAND_BYTES, 2 * _estimate_calls(body) * cost.READ_BYTES_PER_SECOND)
+    batch = int(max(_BATCH_BYTES, calls, 2 * _count_fixed_bytes(body))) * length // widest
+    height = _BAND_BYTES * length // count_node_bytes(shared)
+    # Every slot should get a few bands.
+    most, unit = planner.cap(length // (4 * planner.slots)), min(length, shared.grain[axis])
+    for halvings in range(7):
+        lower = align(max(1, min(most, batch) >> halvings), unit)
+        step = unit if lower < unit else max(1, (min(most, height) >> halvings) // lower) * lower
+        yield Grid.regular((length,), (step,)), lower
+
+
+def _estimate_calls(body: Body) -> float:
+    """Return the seconds that a batch spends in Python."""
+    folds = sum(isinstance(each, Fold) or is_accumulating(each) for each in body.steps)
+    return (len(body.steps) + 4 * folds) * _STEP_SECONDS
+
+
+def _estimate_reading(reads: Iterable[Read], free: Collection[Node] = ()) -> float:
+    flops, stored = expand(reads)
+    size = count_bytes(read for read in stored if read.node not in free)
+    return cost.seconds(flops, _UNCACHED_SLOWNESS * size)
+
+
+def _estimate_together(stage: PassTiles) -> float:
+    body, (reads, scale) = stage.body, sample_reads(stage, 4)
+    flops = math.prod(body.estimate_work(range(body.length))[:2])
+    each_batch = _estimate_calls(body) + cost.seconds(read=_count_fixed_bytes(body) / 4)
+    results = cost.seconds(flops, stage.size, stage.size, stage.tile_count + len(body.results))
+    return scale * _estimate_reading(reads) + each_batch * body.length / stage.batch + results
+
+
+def _estimate_apart(body: Body) -> float:
+    products = [each for each in body.folds if isinstance(each, ProductTiles)]
+    seconds = cost.seconds(tasks=len(body.folds))
+    for fold in body.folds:
+        work = fold.span_work(*body.find_work(fold, range(body.length)))
+        # A matrix times its own transpose is read once, and a reduction streams a product.
+        operands = {unwrap(each)[0] for each in fold.inputs}
+        free = () if fold in products else products
+        seconds += sum(_estimate_reading([Read(x, whole(x.shape))], free) for x in operands)
+        seconds += cost.seconds(work.flops * work.slowness)
+    return seconds
