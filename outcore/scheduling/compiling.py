@@ -179,8 +179,10 @@ def _load(session: Session, operand: Node, room: int) -> Constant | None:
 
 
 def _would_be_stored(session: Session, operand: Node) -> bool:
-    """Whether every call would otherwise compute or upload the operand again."""
+    """Whether every call would otherwise compute, decode or upload the operand again."""
     if not all(isinstance(each, Fused | Leaf) for each in ancestors([operand])):
+        return True
+    if any(data.is_csr for data in inputs_of([operand])):
         return True
     is_uploaded = isinstance(operand, Constant) and operand.data.location is None
     return is_uploaded and (bool(session.budget.workers) or not operand.data.is_resident)  # type: ignore[attr-defined]

@@ -78,10 +78,11 @@ def lower_graph(
 
 def _retile_if_cheaper(planner: GraphPlanner, ending: Ending, lowered: Lowered) -> Lowered:
     if wasteful := find_wasteful(planner, lowered.stages):
-        is_remote = any(isinstance(x, Leaf) and x.source.is_on_server for x in wasteful)
+        # Bytes tell neither what a server costs, nor what an import saves.
+        is_due = any(isinstance(x, Leaf) and (x.sparse or x.source.is_on_server) for x in wasteful)
         with suppress(TaskTooLargeError):
             other = ending(planner, planner.lower_over_copies(wasteful))
-            if is_remote or count_moved_bytes(other.stages) < count_moved_bytes(lowered.stages):
+            if is_due or count_moved_bytes(other.stages) < count_moved_bytes(lowered.stages):
                 return other
     return lowered
 

@@ -37,6 +37,8 @@ class Data(ABC):
     notes: Mapping[str, Any] = {}  # outcore recorded these when it wrote the data.
     is_resident = False  # If true, the values are in this process's memory.
     nbytes = 0  # This is the memory that resident data takes.
+    # If true, it is another program's CSR, which each pass may decode, check and sort again.
+    is_csr = False
     rereads_to_fingerprint = False  # If true, each fingerprint computes all the values again.
     untracked: str | None = None  # This sentence says why the fingerprint may miss a change.
     libraries: tuple[str, ...] = ()  # A process that reads the data imports these large modules.

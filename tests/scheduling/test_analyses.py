@@ -56,7 +56,7 @@ def test_a_file_is_imported_once_until_it_changes(name, memory, imports, tmp_pat
 def test_only_the_latest_imports_are_kept(tmp_path, scratch, monkeypatch):
     monkeypatch.setattr(analyses, "MOST_KEPT", 2)
     for number in range(4):
-        sp.save_npz(tmp_path / f"{number}.npz", MATRIX, compressed=False)
+        sp.save_npz(tmp_path / f"{number}.npz", MATRIX.tocoo(), compressed=False)
         oc.open(tmp_path / f"{number}.npz").sum().compute(memory="6MiB")
     assert len(list(scratch.iterdir())) == 2
 
@@ -102,7 +102,7 @@ def test_an_import_that_was_cleaned_away_is_made_again(tmp_path, scratch):
 def test_kept_imports_leave_most_of_the_disk_free(tmp_path, scratch, monkeypatch):
     monkeypatch.setattr(LocalLocation, "free_bytes", lambda self: 8 * 2**20)
     for number in range(4):  # Each import takes a little under 1 MiB.
-        sp.save_npz(tmp_path / f"{number}.npz", MATRIX, compressed=False)
+        sp.save_npz(tmp_path / f"{number}.npz", MATRIX.tocoo(), compressed=False)
         oc.open(tmp_path / f"{number}.npz").sum().compute(memory="6MiB")
     assert len(list(scratch.iterdir())) == 2
 
@@ -125,7 +125,7 @@ def test_a_store_is_repaired_whatever_import_is_kept(is_made_from_kept, tmp_path
         if is_wanted:
             doubled.sum().compute(memory="3MiB", threads=1)
 
-    sp.save_npz(tmp_path / "a.npz", MATRIX, compressed=False)
+    sp.save_npz(tmp_path / "a.npz", MATRIX.tocoo(), compressed=False)
     doubled = oc.open(tmp_path / "a.npz") * 2
     keep_smaller_import(is_made_from_kept)
     oc.save(doubled, tmp_path / "out", memory="8MiB", threads=1)

@@ -99,4 +99,5 @@ class Passes:
             2 * x.size > tensor.size and not (self._is_local and x.data.is_resident)
             for x in uploaded
         )
-        return tensor if is_view and not is_uploaded else self.store(tensor)
+        is_decoded = any(isinstance(x, Leaf) and x.data.is_csr for x in nodes)
+        return tensor if is_view and not is_uploaded and not is_decoded else self.store(tensor)

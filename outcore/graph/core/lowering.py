@@ -26,6 +26,8 @@ SPARSE_KERNELS = KERNELS
 # The edge of the square slabs in which matrices are stored and streamed.
 SLAB_EDGE = 256
 _SHORT_SLAB_ELEMENTS = 2**14
+# A task may need this many bytes for each entry of a sparse tile.
+SPARSE_ENTRY_BYTES = 160
 # Planning and scheduling more tiles than this would take too much time and memory.
 MOST_TILES = 2_000_000
 # The driver holds this much for each task of a run. A budget's margin covers a small task graph.
@@ -108,7 +110,7 @@ class Planner(ABC):
     @property
     def sparse_entries(self) -> int:
         """The most entries that a new sparse tile should hold."""
-        return max(64, min(2**19, self.memory // 160))
+        return max(64, min(2**19, self.memory // SPARSE_ENTRY_BYTES))
 
     @property
     def takes_slow_pieces(self) -> bool:

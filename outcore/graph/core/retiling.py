@@ -20,11 +20,13 @@ from outcore.graph.core.needs import choose_band, expand, is_banded
 from outcore.graph.core.node import Leaf, Node, Read, Stage, node
 from outcore.graph.core.reads import Bound, Pieces, Slabs
 from outcore.graph.core.traffic import count_bytes, count_decodings, sample_tiles
+from outcore.storage.formats.csr_rows import CsrRows
 from outcore.storage.tiles.layout import Layout
 
 _WRITING = 1.5  # Writing a byte costs as much as fetching and decoding this many.
 # A copy costs this many passes. So no op makes more than four, even if the estimate is a bit low.
 _MOST_WASTED_PASSES = 1 + _WRITING
+_MOST_PASSES = 4
 _MOST_FETCHED_REMOTELY = 1.5  # Reads from a server may fetch this many times what they use.
 # A job that writes little may have little disk, so it makes no larger copy only to spare a server.
 _SMALL_COPY_BYTES = 1024 * MiB
@@ -69,6 +71,8 @@ def find_wasteful(planner: Planner, stages: Sequence[Stage]) -> dict[Node, Shape
 
 
 def _may_waste(planner: Planner, each: Node) -> bool:
+    if isinstance(each, Leaf) and isinstance(each.data, CsrRows):
+        return True
     if each.sparse or each.pattern is not None or not each.size:
         return False
     size = each.size * each.dtype.itemsize
@@ -138,6 +142,8 @@ def _is_wasteful(stored: Node, traffic: _Traffic, written: int) -> bool:
     # Only those tiles of a copy are made that something reads.
     regions = [Read(stored, region) for region in traffic.regions]
     size = min(count_bytes(regions), count_bytes([Read(stored, whole(stored.shape))]))
+    if stored.sparse:  # An import costs more than a copy, but spares every check of a later pass.
+        return traffic.fetched > _MOST_PASSES * size
     if traffic.fetched > max(size, traffic.used) + _MOST_WASTED_PASSES * size:
         return True
     is_remote = isinstance(stored, Leaf) and stored.source.is_on_server

@@ -15,20 +15,23 @@ from outcore.base.traversal import ancestors
 from outcore.graph.cancelling import cancel_pairs
 from outcore.graph.core import cost
 from outcore.graph.core.canonical import make_key
+from outcore.graph.core.leaves import Constant
 from outcore.graph.core.lowering import Arrays, Planner, TaskLimits
 from outcore.graph.core.materialize import Materialize, fit_tiles, fused_behind, materialize
-from outcore.graph.core.node import Fused, Node, Stage
+from outcore.graph.core.node import Fused, Leaf, Node, Stage
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.records import RecordStage
 from outcore.graph.core.retiling import Retile, retile
 from outcore.graph.core.streamed import in_batches
 from outcore.graph.core.traffic import read_seconds
+from outcore.graph.importing.in_place import open_in_place
 from outcore.graph.rewrite import rewrite
 from outcore.graph.selection.pushdown import push_selections
 from outcore.graph.selection.sampling.rewrite import sample_operands
 from outcore.graph.sparsity import settle_sparsity
 from outcore.graph.streaming import lower_streaming
 from outcore.scheduling.workspace import Workspace
+from outcore.storage.formats.csr_rows import CsrRows
 from outcore.storage.formats.in_memory.arrays import MemoryArray, hold_arrays
 from outcore.storage.source import Block, Entries, Source
 from outcore.storage.tiles.store import TileStore
@@ -93,11 +96,17 @@ class GraphPlanner(Planner):
 
     def _import(self, entries: Entries) -> Source:
         if self.loaded + loaded_bytes(entries) > self.memory // 3:
-            return self._kept.import_entries(self, entries, self._fill)
+            in_place = open_in_place(self, entries)
+            return in_place or self._kept.import_entries(self, entries, self._fill)
         arrays = self.analysis("entries", partial(load_arrays, entries))
         source = hold_arrays(arrays, entries.shape)
         self.loaded += source.nbytes
         return source
+
+    def _retile(self, stored: Node, piece: Shape) -> Node:
+        if isinstance(stored, Leaf) and isinstance(stored.data, CsrRows):
+            return Constant(self._kept.import_entries(self, stored.data.matrix, self._fill))
+        return retile(self, stored, piece)
 
     def lower(self, outputs: Sequence[Node]) -> list[Node]:
         """Return fused nodes and stages that have the values of `outputs`."""
@@ -140,7 +149,7 @@ class GraphPlanner(Planner):
             if isinstance(result, Fused):
                 return result
             if each in self._retiled:
-                result = retile(self, result, self._retiled[each])
+                result = self._retile(result, self._retiled[each])
             self._ops.setdefault(result, each)
             return result
 

@@ -6,9 +6,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import numpy as np
 
+from outcore.base import buffers
 from outcore.base.dtypes import as_dtype, widen
 from outcore.base.errors import FormatError
 from outcore.base.regions import Shape, meet, round_up, split
@@ -37,6 +39,11 @@ class StoredVector(ABC):
     def reading(self, first: int = 0) -> AbstractContextManager[Take]:
         """Open the vector at `first`, and give a function that returns the next `count` items."""
 
+    def read(self, span: range) -> np.ndarray:
+        """The elements in `span`, as a new array."""
+        with self.reading(span.start) as take:
+            return take(len(span))
+
     def verify(self) -> None:  # noqa: B027
         """Make any check that reading the vector in parts leaves out."""
 
@@ -54,6 +61,9 @@ class SourceVector(StoredVector):
 
     def fingerprint(self) -> str:
         return self.source.fingerprint()
+
+    def read(self, span: range) -> np.ndarray:
+        return self.source.read((span,), buffers.empty((len(span),), self.dtype))
 
     @contextmanager
     def reading(self, first: int = 0) -> Iterator[Take]:
@@ -108,16 +118,16 @@ class _Layout(Entries):
         if vector.size != size:
             raise self._make_error(f"{vector.label} has {vector.size} elements and needs {size}")
 
-    def _check_indices(
-        self, found: np.ndarray, size: int, vector: StoredVector, first: int
+    def check_indices(
+        self, found: np.ndarray, size: int, vector: StoredVector, first: int, dtype: Any = np.int64
     ) -> np.ndarray:
-        wrong = (found < 0) | (found >= size)
-        if wrong.any():
-            at = int(wrong.argmax())
+        """Return the elements of `vector` from `first` on as `dtype`, if all are below `size`."""
+        if found.size and not 0 <= found.min() <= found.max() < size:
+            at = int(((found < 0) | (found >= size)).argmax())
             raise self._make_error(
                 f"element {first + at} of {vector.label} is {found[at]}, outside 0 to {size - 1}"
             )
-        return found.astype(np.int64, copy=False)
+        return found.astype(dtype, copy=False)
 
     def _can_split(self, most: int) -> bool:
         return all(vector.grain <= most for vector in (self.values, *self.indices))
@@ -146,8 +156,8 @@ class Coordinates(_Layout):
         with rows.reading(at) as i, columns.reading(at) as j, self.values.reading(at) as values:
             for span in split(part, self._batch_size(memory)):
                 yield Triplets(
-                    self._check_indices(i(len(span)), self.shape[0], rows, span.start),
-                    self._check_indices(j(len(span)), self.shape[1], columns, span.start),
+                    self.check_indices(i(len(span)), self.shape[0], rows, span.start),
+                    self.check_indices(j(len(span)), self.shape[1], columns, span.start),
                     values(len(span)).astype(self.dtype, copy=False),
                 )
         self._verify_if_first(part)
@@ -171,6 +181,7 @@ class Compressed(_Layout):
         if len(block) != 2 or not all(block) or shape[0] % block[0] or shape[1] % block[1]:
             raise self._make_error(f"blocks of {block} do not tile shape {shape}")
         self.axis, self.block = axis, block
+        self.is_csr = not axis and block == (1, 1)
         self._check_size(offsets, shape[axis] // block[axis] + 1)
         self._check_size(values, indices.size * math.prod(block))
 
@@ -181,7 +192,7 @@ class Compressed(_Layout):
         spans = split(range(self.indices[0].size), max(1, most // math.prod(self.block)))
         ends = np.array([(span.start, span[-1]) for span in spans]).reshape(-1)
         lines = np.zeros(len(ends), np.int64)
-        for _, edges in self._read_offsets(None, self._batch_size(32 * most)):
+        for _, edges in self.read_offsets(None, self._batch_size(32 * most)):
             lines += edges[1:].searchsorted(ends, "right")
         return list(zip(spans, map(range, lines[::2], lines[1::2] + 1), strict=True))
 
@@ -195,7 +206,7 @@ class Compressed(_Layout):
             self.values.reading(own.start * area) as take_values,
         ):
             for span, major in self._expand_offsets(own, lines, step):
-                minor = self._check_indices(take_indices(len(span)), limit, indices, span.start)
+                minor = self.check_indices(take_indices(len(span)), limit, indices, span.start)
                 rows, columns = (minor, major) if self.axis else (major, minor)
                 if area > 1:
                     down, across = np.indices(self.block).reshape(2, -1)
@@ -209,13 +220,13 @@ class Compressed(_Layout):
         self, own: range, lines: range | None, step: int
     ) -> Iterator[tuple[range, np.ndarray]]:
         """Consecutive runs of the `own` entries, each with its entries' rows (columns, if CSC)."""
-        for line, edges in self._read_offsets(lines, step):
+        for line, edges in self.read_offsets(lines, step):
             for span in split(meet(own, range(edges[0], edges[-1])), step):
                 first, last = edges.searchsorted([span.start, span[-1]], "right") - 1
                 counts = np.diff(edges[first : last + 2].clip(span.start, span.stop))
                 yield span, np.repeat(np.arange(first, last + 1) + line, counts)
 
-    def _read_offsets(self, lines: range | None, step: int) -> Iterator[tuple[int, np.ndarray]]:
+    def read_offsets(self, lines: range | None, step: int) -> Iterator[tuple[int, np.ndarray]]:
         """Yield a line's number, and the checked edges of `step` lines from there. None is all."""
         total, offsets = self.indices[0].size, self.indices[1]
         with offsets.reading(lines.start if lines else 0) as take:
@@ -223,7 +234,7 @@ class Compressed(_Layout):
             if reached and not lines:
                 raise self._make_error(f"{offsets.label} starts at {reached} and must start at 0")
             for some in split(lines or range(offsets.size - 1), step):
-                ends = self._check_indices(take(len(some)), total + 1, offsets, some.start + 1)
+                ends = self.check_indices(take(len(some)), total + 1, offsets, some.start + 1)
                 edges = np.append(reached, ends)
                 if (falls := np.flatnonzero(edges[1:] < edges[:-1])).size:
                     at = some.start + 1 + falls[0]

@@ -50,8 +50,9 @@ def growth_while_importing(folder):
     return resident("VmHWM") - before
 
 
-def test_what_the_allocator_keeps_for_each_thread_fits_a_small_budget(tmp_path):
-    matrix = sp.random_array((400_000, 20_000), density=5e-4, format="csr", rng=0)
+@pytest.mark.parametrize("format", ["csr", "csc"])
+def test_what_the_allocator_keeps_for_each_thread_fits_a_small_budget(format, tmp_path):
+    matrix = sp.random_array((400_000, 20_000), density=5e-4, format=format, rng=0)
     sp.save_npz(tmp_path / "a.npz", matrix, compressed=False)
     sp.save_npz(tmp_path / "small.npz", matrix[:5, :5])
     with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
