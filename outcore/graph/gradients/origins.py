@@ -76,14 +76,14 @@ class Forgotten(Node):
         return None if self.data is None else _copy_stored(self.data, self.lineage)
 
 
-class _Link(NamedTuple):
+class _PastInput(NamedTuple):
     position: int
 
 
 class _PastNode(NamedTuple):
     original: weakref.ref[Node]
     make: Callable[..., Node]
-    arguments: dict[str, Any]  # Each input is a `_Link` that points to an earlier step.
+    arguments: dict[str, Any]  # Each input is a `_PastInput` that points to an earlier step.
 
 
 class Stored(Constant):
@@ -98,7 +98,7 @@ class Stored(Constant):
         found = (place for each in order if isinstance(each, Leaf) for place in each.data.searched)
         local = {place.path: place for place in found if place.is_local}  # A URL may hold secrets.
         data.searched = tuple(({place.path: place for place in data.searched} | local).values())
-        links = {each: _Link(position) for position, each in enumerate(order)}
+        links = {each: _PastInput(position) for position, each in enumerate(order)}
         steps = [_record_step(each, links) for each in order]
         self.lineage = lineage or Lineage([origin])
         # Once every leaf has gone, nobody can ask for a gradient. The steps then go too, and with
@@ -117,7 +117,7 @@ class Stored(Constant):
         made: list[Node] = []
         for original, make, arguments in next(self._steps.values(), ()):
             made.append(
-                original() or make(**_replace(arguments, _Link, lambda s: made[s.position]))
+                original() or make(**_replace(arguments, _PastInput, lambda s: made[s.position]))
             )
         return made[-1] if made else Forgotten(self.shape, self.dtype, self.lineage, None)
 
@@ -133,7 +133,7 @@ def _copy_stored(data: Data, lineage: Lineage) -> Stored:
     return Stored(data, Constant(data), lineage)
 
 
-def _record_step(each: Node, links: dict[Node, _Link]) -> _PastNode:
+def _record_step(each: Node, links: dict[Node, _PastInput]) -> _PastNode:
     if isinstance(each, Stored):
         data = None if getattr(each.data, "lease", None) else each.data
         make = partial(Forgotten, each.shape, each.dtype, each.lineage, data, each.sparse)
