@@ -237,6 +237,8 @@ CASES = {
     "sparse_norm": same(sparse_and(), lambda x: np.linalg.norm(x, axis=1)),
     "integer_sum": same(large_integers(tall), lambda a: (a << 20).sum(0), 0),
     "integer_cumsum": same(large_integers(tall), lambda a: np.cumsum(a, 0), 0),
+    "row_cumsum": same(matrices(tall), lambda a: np.cumsum(a, 1)),
+    "transposed_chain": same(matrices(tall), lambda a: (abs(a.T - 1) ** 2).var(1)),
     "integer_matmul": same(large_integers(tall, lambda n: (n, 9)), np.matmul, 0),
     "integer_gram": same(matrices(tall), lambda a: (x := a.astype("int16")).T @ x, 0),
     "integer_sparse_sparse": Case(
