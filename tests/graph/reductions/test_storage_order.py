@@ -54,7 +54,7 @@ def test_scans_along_the_stored_axis(tmp_path, requests, order, axis):
 
 
 def test_a_scan_along_rows_still_notices_overflow():
-    with pytest.raises(oc.InvalidArgumentError, match="cumsum: a value does not fit"):
+    with pytest.raises(oc.OutcoreError, match="cumsum: a value does not fit"):
         np.cumsum(oc.asarray(np.full((3, 4), 2**62)), 1).compute()
 
 
