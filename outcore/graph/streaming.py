@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import islice
 
 from outcore.base.regions import Shape, volume, whole
@@ -22,7 +23,7 @@ from outcore.graph.core.materialize import fused_behind, materialize
 from outcore.graph.core.needs import list_needs
 from outcore.graph.core.node import Fused, Node, Stage, list_streamed_inputs
 from outcore.graph.core.streamed import InBatches, Streamed, in_batches
-from outcore.graph.core.traffic import read_seconds, sample_reads
+from outcore.graph.core.traffic import read_seconds, sample_reads, sample_tiles
 
 # A result that is no larger than one tile of this edge is simply kept.
 _SMALL_EDGE = 1024
@@ -30,6 +31,8 @@ _SMALL_EDGE = 1024
 _DEEPEST_NESTING = 3
 # Streaming may take this many times as long as storing: more, the more disk it saves.
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 1.25, 8
+# Making tiles again is free of charge up to this share of their reader's own arithmetic.
+_NEGLIGIBLE_SHARE = 0.1
 
 # This lowers an op. It is given the op, and a way to lower the op over its lowered inputs.
 Lowering = Callable[[Node, Callable[[], Node]], Node]
@@ -68,9 +71,11 @@ def _find_candidates(
         is_large = not each.sparse and each.size > planner.cap(_SMALL_EDGE) ** 2
         if is_large and type(each).stream is not Node.stream and kept[each] < _count_bytes(each):
             candidates[each] = grains.get(each, each.grain)
-        passes_on = isinstance(each, Fused) and not each.sparse
+        passes_on = each in candidates or (isinstance(each, Fused) and not each.sparse)
+        size = kept[each] if passes_on else math.inf
+        if each.reads_once:
+            size = 0 if each.sparse else min(size, _count_bytes(each))
         for operand in each.inputs:
-            size = 0 if each.reads_once else kept[each] if passes_on else math.inf
             kept[operand] = max(kept[operand], size)
             if isinstance(each, Elementwise) and operand.shape == each.shape and is_large:
                 grains[operand] = grains.get(each) or _find_grain_of_data(each)
@@ -101,6 +106,7 @@ class _Chooser:
         self._ranks: dict[Node, int] = defaultdict(int)  # An op has given up this many forms.
         self._ops: dict[Node, Node] = {}  # This has the op behind each streamed stage.
         self._seconds: dict[Node, dict[Node, float]] = defaultdict(dict)  # They are by reader.
+        self._in_batches = cache(in_batches)
 
     def demote(self, streamed: Node) -> Node:
         """Give up a form, and return its op."""
@@ -112,8 +118,10 @@ class _Chooser:
         """Lower `op`, unless it was lowered over the same inputs before."""
         inputs = [self._lowered[each] for each in op.inputs]
         if self._inputs.get(op) != inputs:
-            self._lowered[op] = self._charge(op, inputs, lambda: self._lower_op(op))
-            self._inputs[op] = inputs
+            if op in self._inputs:  # Over other inputs, a form that was given up may do.
+                self._ranks[op] = 0
+            lower = partial(self._lower, op, partial(self._lower_op, op))
+            self._lowered[op], self._inputs[op] = self._charge(op, inputs, lower), inputs
 
     def finish(self, output: Node) -> Node:
         """Return the lowered form of an output, which is stored if it streams anything."""
@@ -122,24 +130,18 @@ class _Chooser:
         return self._charge(root, [root], lambda: materialize(self._planner, in_batches(root)))
 
     def _lower_op(self, op: Node) -> Node:
-        inputs = {each: self._lowered[each] for each in op.inputs}
-        if op.reads_once:
-            inputs = {each: in_batches(lowered) for each, lowered in inputs.items()}
-        elif op.sparse or not isinstance(op, Fused):
-            for each in (each for lowered in inputs.values() for each in lowered.streamed):
+        if isinstance(op, Fused) and not op.sparse and not op.reads_once:
+            return op.rewire(self._lowered.__getitem__).lower(self._planner)
+        rewired = op.rewire(lambda each: self._in_batches(self._lowered[each]))
+        if op in self._candidates and _count_nesting(rewired) < _DEEPEST_NESTING:
+            forms = rewired.stream(self._planner, self._candidates[op])
+            for form in islice(forms, self._ranks[op], None):
+                self._ops.update(dict.fromkeys(form.streamed, op))
+                return form
+        if not op.reads_once:
+            for each in list_streamed_inputs(rewired):
                 raise _TooCostlyError(each)
-        rewired = op.rewire(inputs.__getitem__)
-        return self._lower(op, lambda: self._stream(op, rewired) or rewired.lower(self._planner))
-
-    def _stream(self, op: Node, rewired: Node) -> Node | None:
-        """Return the op's next streamed form, if it has one left."""
-        if op not in self._candidates or _count_nesting(rewired) >= _DEEPEST_NESTING:
-            return None
-        forms = rewired.stream(self._planner, self._candidates[op])
-        for form in islice(forms, self._ranks[op], None):
-            self._ops.update(dict.fromkeys(form.streamed, op))
-            return form
-        return None
+        return rewired.lower(self._planner)
 
     def _charge(self, op: Node, inputs: Sequence[Node], lower: Callable[[], Node]) -> Node:
         """Return `lower()`, unless the stages that it makes cannot afford what they stream."""
@@ -151,24 +153,25 @@ class _Chooser:
         except TaskTooLargeError:
             raise _TooCostlyError(max(streamed, key=lambda each: each.stage.peak)) from None
         made = list(ancestors([result], lambda each: () if each in inputs else each.inputs))
-        stages = [x.stage if isinstance(x, Streamed) else x for x in made if x not in inputs]
+        new = (x.stage if isinstance(x, Streamed) else x for x in made if x not in inputs)
+        stages = [each for each in new if isinstance(each, Stage)]
         for each in streamed:
-            readers = [x for x in stages if isinstance(x, Stage)]
-            seconds = sum(self._estimate_making(stage, each) for stage in readers)
-            if seconds:
-                self._seconds[each][op] = seconds
+            readers = [x for x in stages if each in list_streamed_inputs(x)]
+            if readers:
+                self._seconds[each][op] = sum(self._estimate_making(x, each) for x in readers)
                 if sum(self._seconds[each].values()) > self._allow(each):
                     raise _TooCostlyError(each)
         return result
 
     def _estimate_making(self, reader: Stage, streamed: Streamed) -> float:
         """Return the time that all slots spend while `reader` makes tiles of `streamed`."""
-        if streamed not in list_streamed_inputs(reader):
-            return 0
         reads, scale = sample_reads(reader)
         made = scale * sum(times * _count_used(x, part, streamed) for x, part, times in reads)
         idleness = max(1, self._planner.slots * reader.tiles_per_task / max(1, reader.tile_count))
         seconds = read_seconds(streamed, whole(streamed.shape)) * made / streamed.size
+        coords, scale = sample_tiles(reader)
+        own = cost.seconds(scale * sum(reader.work(coord).flops for coord in coords))
+        seconds = max(0, seconds - _NEGLIGIBLE_SHARE * own)
         # A task that is short anyway keeps no slot waiting for long.
         return seconds * (idleness if seconds > 10 * cost.TASK_SECONDS else 1)
 

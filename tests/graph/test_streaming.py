@@ -6,7 +6,7 @@ import scipy.sparse as sp
 from declared_reads import check_declarations
 
 import outcore as oc
-from helpers import dense, random
+from helpers import dense, positive_definite, random
 from outcore.base.units import MiB
 from outcore.graph.linalg.matmul.dense import ProductTiles
 from strict_runs import send_stages, shuffle_tasks
@@ -39,6 +39,8 @@ READERS = {
     "one pass": lambda p: p.max(0) + p.sum(0),
     "triangle": lambda p: np.triu(p, 1).max(1),
     "mask": lambda p: p > 0.5,
+    "product": lambda p: abs(p) @ np.ones((p.shape[-1], 2)),
+    "chain": lambda p: (np.ones((40, p.shape[-2])) @ abs(p)).max(-1),
     "joined": lambda p: np.concatenate([p, -p]).max(0),
 }
 PRODUCTS = {
@@ -119,3 +121,57 @@ def test_a_small_budget_gets_small_tiles(hollow):
     plan = oc.plan(tensor, memory="12MiB")
     assert streams(plan)
     assert plan.peak_memory <= 12 * MiB
+
+
+def laplacian(size, dtype):
+    line = sp.diags_array([-1.0, 4.5, -1.0], offsets=(-1, 0, 1), shape=(size, size))
+    twist = sp.diags_array(
+        np.exp(1j * np.arange(size * size)) if dtype is complex else np.ones(size**2)
+    )
+    return (twist @ sp.kronsum(line, line) @ twist.conj()).astype(dtype).tocsr()
+
+
+def factor_of(kind, rng, dtype):
+    """Return a matrix of 144 rows, and its factor."""
+    if kind == "sparse":
+        return (a := laplacian(12, dtype)).toarray(), oc.cho_factor(a)
+    if kind == "dense":
+        return (a := positive_definite(rng, 144, dtype)), oc.cho_factor(a)
+
+    def kernel(x, y):
+        gaps = x - y.T
+        return np.exp(-4 * abs(gaps)) * (np.exp(1j * gaps) if dtype is complex else 1)
+
+    a = oc.add_diagonal(oc.pairwise(kernel, rng.random((144, 1)), dtype=dtype), 0.1)
+    return a.compute(), oc.cho_factor(a, tolerance=1e-13)
+
+
+@check_declarations()
+@pytest.mark.parametrize("dtype", [float, complex])
+@pytest.mark.parametrize("kind", ["dense", "sparse", "low-rank"])
+def test_a_streamed_solve_is_right(kind, dtype, rng):
+    a, factor = factor_of(kind, rng, dtype)
+    factor, b, v = factor.persist(max_tile=20), random(rng, (144, 70), dtype), rng.random(70)
+    c, x = oc.asarray(b), np.linalg.solve(a, b)
+    draws = [factor.sample(c, precision).compute() for precision in (False, True)]
+    for tensor, expected in (
+        ((c.conj() * factor.solve(c)).sum(0), (b.conj() * x).sum(0)),
+        ((abs(factor.whiten(c)) ** 2).sum(0), (b.conj() * x).sum(0).real),
+        (factor.solve(c).real.argmax(1), x.real.argmax(1)),
+        (factor.solve(c) @ v, x @ v),
+        (factor.sample(c).sum(1), draws[0].sum(1)),
+        (factor.sample(c, precision=True).sum(1), draws[1].sum(1)),
+    ):
+        assert streams(oc.plan(tensor, max_tile=32))
+        with shuffle_tasks(0), send_stages():
+            np.testing.assert_allclose(tensor.compute(max_tile=32), expected, atol=1e-8)
+
+
+def test_a_streamed_solve_checks_its_triangle(rng):
+    lower, b = np.tril(random(rng, (40, 40))) + 9 * np.eye(40), random(rng, (40, 50))
+    for place, value, message in (((7, 7), 0, "row 7"), ((3, 30), 1, "triangle|triangular")):
+        (faulty := lower.copy())[place] = value
+        norms = (oc.solve_triangular(faulty, b) ** 2).sum(0)
+        assert streams(oc.plan(norms, max_tile=16))
+        with pytest.raises(oc.OutcoreError, match=message):
+            norms.compute(max_tile=16)

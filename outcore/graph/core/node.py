@@ -145,6 +145,11 @@ class Node(metaclass=_SealedOnceMade):
         return ()
 
     @property
+    def is_opaque(self) -> bool:
+        """Whether a read of this lowered node calls a user's function, which may take any time."""
+        return False
+
+    @property
     def streamed(self) -> tuple[Streamed, ...]:
         """The streamed stages that a read of this lowered node makes."""
         return ()
@@ -205,6 +210,10 @@ class Fused(Node):
     def working_bytes(self, region: Region) -> int:
         """The bytes that `apply` allocates, its result included."""
         return self.block_bytes(region)
+
+    @cached_property
+    def is_opaque(self) -> bool:
+        return any(each.is_opaque for each in self.inputs)
 
     @cached_property
     def streamed(self) -> tuple[Streamed, ...]:

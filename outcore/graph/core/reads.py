@@ -14,11 +14,15 @@ from outcore.storage.tiles.layout import Fields
 
 
 class Pieces(NamedTuple):
-    """A region that the task takes one `box` at a time, in C order."""
+    """A region that the task takes one `box` at a time, in C order.
+
+    If a `batch` is given, the task takes all the boxes of one before those of the next.
+    """
 
     node: Node
     region: Region
     box: Shape
+    batch: Shape | None = None
 
 
 class Slabs(NamedTuple):
@@ -88,7 +92,8 @@ def list_streamed(reads: Reads) -> Iterator[Read | FieldRead]:
         if isinstance(each, (Read, FieldRead)):
             yield each
         elif isinstance(each, Pieces):
-            yield from (Read(each.node, part) for part in boxes(each.region, each.box))
+            for batch in boxes(each.region, each.batch) if each.batch else [each.region]:
+                yield from (Read(each.node, part) for part in boxes(batch, each.box))
         elif isinstance(each, Bound):
             yield from each.listed
         else:

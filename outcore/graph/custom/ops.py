@@ -94,7 +94,7 @@ class Pairwise(Fused):
     derivative: Callable[..., Any] | None = check_field(None)
     # Tracing needs the user's tensors, which are a layer above. So this is `api/ops/tracing.py`'s.
     pull_back: Any = check_field(None)
-    name = "pairwise"
+    name, is_opaque = "pairwise", True
 
     def __post_init__(self) -> None:
         self.shape = (self.x.shape[0], self.y.shape[0])

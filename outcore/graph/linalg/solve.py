@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -49,6 +49,7 @@ from outcore.graph.linalg.matmul.op import matmul
 from outcore.graph.linalg.matmul.terms import inner_runs
 from outcore.graph.linalg.matmul.thin import MOST_VECTORS
 from outcore.graph.linalg.matrices import Tril, check_matrices, triu
+from outcore.graph.linalg.solve_batches import Triangle, stream_solve
 from outcore.kernels.dense import products as dense_products
 from outcore.kernels.dense import triangular
 from outcore.storage.source import Block
@@ -122,6 +123,10 @@ class Solve(Node):
             for elements in (2**20, 2**18, 2**16, 2**14) if batch else (1,):
                 box = next(planner.bands(tuple(batch), max(1, elements // (size * (size + width)))))
                 yield Grid.regular(self.shape, (*box, height, width)), depth
+
+    def stream(self, planner: Planner, grain: Shape) -> Iterable[Node]:
+        triangle = Triangle(self.lower_triangle, self.checked_as, self.checks_triangle)
+        return stream_solve(planner, self.matrix, triangle, self.rhs)
 
     def gradient(self, upstream: Node, position: int) -> Node:
         checks = self.checked_as, self.checks_triangle

@@ -6,16 +6,17 @@ has the matrix's shape, so the ops that take one are told their own.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 
 from outcore.base.dtypes import real_of
 from outcore.base.errors import IntegrityError, UnsupportedError
-from outcore.base.regions import Coord, Grid
+from outcore.base.regions import Coord, Grid, Shape
 from outcore.graph.array.views import dense
 from outcore.graph.core.footprint import count_slab_bytes
 from outcore.graph.core.leaves import Full
@@ -23,6 +24,7 @@ from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Leaf, Node, Stage, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import FieldRead, Reads, bound_records
+from outcore.graph.linalg.batches import ColumnBatches, stream_columns
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
@@ -84,6 +86,8 @@ class FactorSweeps(FactorOp):
     solves: bool
     adjoints: tuple[bool, ...]
     name = "cho_solve"
+    # This stage sweeps a batch of columns. It takes the same fields as this op, and a width.
+    batches: ClassVar[Callable[[Node, bool, tuple[bool, ...], Node, int], ColumnBatches]]
 
     def __post_init__(self) -> None:
         self.shape, self.dtype = self.operand.shape, self.operand.dtype
@@ -97,6 +101,11 @@ class FactorSweeps(FactorOp):
         if not self.size:
             return Full(self.shape, self.dtype, 0)
         return self.chain(planner, dense(self.operand))
+
+    def stream(self, planner: Planner, grain: Shape) -> Iterable[Node]:
+        operand = dense(self.operand)
+        make = partial(type(self).batches, self.factor, self.solves, self.adjoints, operand)
+        return stream_columns(planner, operand, make)
 
     def gradient(self, upstream: Node, position: int) -> Node:
         if position == 0:

@@ -14,7 +14,7 @@ from outcore.graph.array.views import broadcast_shape, dense, unit_axes
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, node
 from outcore.graph.linalg.matmul.rule import ProductRule
-from outcore.graph.linalg.matmul.streaming import stream_product
+from outcore.graph.linalg.matmul.streaming import multiply_streamed, stream_product
 from outcore.graph.linalg.matmul.tiling import dense_product
 
 
@@ -29,6 +29,7 @@ class MatMul(Node):
     b: Node
     rule: ProductRule
     pinned_sparse: bool | None = None  # None leaves the choice to the planner.
+    reads_once = True
 
     def __post_init__(self) -> None:
         a, b, self.name = self.a, self.b, self.rule.name
@@ -43,6 +44,8 @@ class MatMul(Node):
         self.compiled = a.sparse or b.sparse  # So a refusal need not wait for an import.
 
     def lower(self, planner: Planner) -> Node:
+        if self.size and (self.a.streamed or self.b.streamed):
+            return multiply_streamed(planner, self.a, self.b, self.rule, self.shape)
         return dense_product(planner, self.a, self.b, self.rule)
 
     def stream(self, planner: Planner, grain: Shape) -> Iterable[Node]:

@@ -20,6 +20,7 @@ from outcore.graph.linalg.checks.scan import Checked, scan_triangles
 from outcore.graph.linalg.cholesky import shuffle
 from outcore.graph.linalg.cholesky.checks import Checks
 from outcore.graph.linalg.cholesky.low_rank import accuracy, kernel_matrices
+from outcore.graph.linalg.cholesky.low_rank.batches import LowRankBatches
 from outcore.graph.linalg.cholesky.low_rank.factorization import (
     LowRankInputs,
     LowRankTiles,
@@ -136,6 +137,8 @@ def _reduce_to_number(planner: Planner, vector: Node, reduction: Reduction) -> N
 
 class LowRankSweeps(FactorSweeps):
     """Sweeps with a low-rank factor."""
+
+    batches = LowRankBatches
 
     def chain(self, planner: Planner, operand: Node) -> Node:
         tiling, groups = find_structure(self.factor)

@@ -246,17 +246,23 @@ class TileReader:
                 else:
                     blas.gemm(out[below], slab, x[own], sign)
         elif (thin := self.read_thin(i, j)) is None:
-            for own, slab in self.stream_rows(i, j):
-                if adjoint:
-                    blas.gemm(out[own], slab, x, sign)
-                else:
-                    blas.gemm(out, triangular.adjoint(slab), x[own], sign)
+            self.add_dense_product(out, i, j, x, adjoint, sign)
         else:
             weights, rows = thin
             if adjoint:
                 blas.gemm(out, weights, rows @ x, sign)
             else:
                 blas.gemm(out, triangular.adjoint(rows), triangular.adjoint(weights) @ x, sign)
+
+    def add_dense_product(
+        self, out: np.ndarray, i: int, j: int, x: np.ndarray, adjoint: bool, sign: int
+    ) -> None:
+        """Do as `add_product` does, for a tile that `read_thin` has found to be dense."""
+        for own, slab in self.stream_rows(i, j):
+            if adjoint:
+                blas.gemm(out[own], slab, x, sign)
+            else:
+                blas.gemm(out, triangular.adjoint(slab), x[own], sign)
 
     def divide(self, x: np.ndarray, j: int, adjoint: bool = False) -> None:
         """Replace `x` by L(j, j)⁻¹ `x`, or by L(j, j)⁻ᴴ `x`."""

@@ -20,6 +20,7 @@ from outcore.graph.linalg.cholesky.checks import Checks
 from outcore.graph.linalg.cholesky.parts import FactorOp, FactorPart, FactorSweeps, LogDetSum
 from outcore.graph.linalg.cholesky.sparse import analysis as analyses
 from outcore.graph.linalg.cholesky.sparse import caller_memory, matrix
+from outcore.graph.linalg.cholesky.sparse.batches import SparseBatches
 from outcore.graph.linalg.cholesky.sparse.factorization import (
     SparseFactorization,
     SparseInputs,
@@ -120,6 +121,8 @@ def _build_stage(
 
 class SparseSweeps(FactorSweeps):
     """Sweeps with a sparse factor."""
+
+    batches = SparseBatches
 
     def chain(self, planner: Planner, operand: Node) -> Node:
         structure = find_structure(self.factor)

@@ -91,13 +91,9 @@ class SparseSweep(RecordStage):
         return Work(flops * (4 if self.value_dtype.kind == "c" else 1), 1 + 16 / width)
 
     def working_bytes(self) -> int:
-        table, stored = self.blocking, self.factor.dtype
         row = self.batches.grid.tile[1] * self.value_dtype.itemsize
-        entry = stored.itemsize + self.value_dtype.itemsize * (stored != self.value_dtype)
-        largest = max(table.run_entries, int(np.diff(table.value_starts).max()))
-        reading = (largest + table.run_entries) * entry + 2 * records.count_index_bytes(table)
-        slabs = min(2 * SLAB_BYTES, largest * entry)
-        return reading + slabs + self._most_rows * (4 * row + 32) + _ROWS_AT_ONCE * (row + 8)
+        cells = count_cell_bytes(self.factor, self.blocking, self.value_dtype, row)
+        return cells + self._most_rows * (4 * row + 32)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         with blame_store(self.factor):
@@ -123,7 +119,8 @@ class SparseSweep(RecordStage):
                 source[own:] = values.reshape(-1, width)[_locate(front, theirs)]
             else:
                 target[_locate(theirs, rows)] += values.reshape(-1, width)
-        self._apply_cells(reader, group, rows, source, target)
+        cells = self.factor, table, group
+        apply_cells(reader, cells, (rows, source, target), self.solves, self.adjoint)
         result = target[by_user].reshape(-1)
         if not self.adjoint:
             return {"rows": front, "values": target[own:].flatten(), "result": result}
@@ -131,17 +128,35 @@ class SparseSweep(RecordStage):
         known = source[:passed].flatten()
         return {"rows": rows[:passed].copy(), "values": known, "result": result.conj()}
 
-    def _apply_cells(
-        self, reader: Reader, group: int, rows: np.ndarray, source: np.ndarray, target: np.ndarray
-    ) -> None:
-        from outcore.kernels.supernodal.fortran import find_routines
-        from outcore.kernels.supernodal.sweep import sweep_cell
 
-        dtype, stream = self.value_dtype, CellStream(self.blocking, self.factor).stream
-        work = buffers.empty((_ROWS_AT_ONCE * source.shape[1],), dtype)
-        tools = find_routines(dtype), work, np.empty(_ROWS_AT_ONCE, np.int64)
-        vectors = rows, source.reshape(-1), target.reshape(-1)
-        for _, (index, values) in stream(reader, self.blocking.find_cells(group), self.adjoint):
-            values = values.astype(dtype, copy=False)
-            sweep_cell(*tools, index, values, *vectors, self.solves, self.adjoint)
-            del index, values
+def count_cell_bytes(factor: Node, table: Blocking, dtype: np.dtype, row_bytes: int) -> int:
+    """Return the most that `apply_cells` holds, for vectors of `dtype` with rows of that size."""
+    entry = factor.dtype.itemsize + dtype.itemsize * (factor.dtype != dtype)
+    largest = max(table.run_entries, int(np.diff(table.value_starts).max()))
+    reading = (largest + table.run_entries) * entry + 2 * records.count_index_bytes(table)
+    return reading + min(2 * SLAB_BYTES, largest * entry) + _ROWS_AT_ONCE * (row_bytes + 8)
+
+
+def apply_cells(
+    reader: Reader,
+    cells: tuple[Node, Blocking, int],
+    vectors: tuple[np.ndarray, np.ndarray, np.ndarray],
+    solves: bool,
+    adjoint: bool,
+) -> None:
+    """Take the `cells` of one group of a factor, and apply them as `sweep_cell` does.
+
+    `vectors` are the rows' names, the source and the target.
+    """
+    from outcore.kernels.supernodal.fortran import find_routines
+    from outcore.kernels.supernodal.sweep import sweep_cell
+
+    (factor, table, group), (rows, source, target) = cells, vectors
+    dtype, stream = source.dtype, CellStream(table, factor).stream
+    work = buffers.empty((_ROWS_AT_ONCE * source.shape[1],), dtype)
+    tools = find_routines(dtype), work, np.empty(_ROWS_AT_ONCE, np.int64)
+    flat = rows, source.reshape(-1), target.reshape(-1)
+    for _, (index, values) in stream(reader, table.find_cells(group), adjoint):
+        values = values.astype(dtype, copy=False)
+        sweep_cell(*tools, index, values, *flat, solves, adjoint)
+        del index, values
