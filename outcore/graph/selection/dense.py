@@ -15,23 +15,29 @@ from outcore.base.regions import Coord, Grid, Region, Shape, band, boxes, index,
 from outcore.base.units import KiB, MiB
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import joint_footprint
+from outcore.graph.core.leaves import Constant
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Node, Read, Stage, Work, node
+from outcore.graph.core.node import Leaf, Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound, Reads
 from outcore.graph.core.records import RecordStage
 from outcore.graph.exchange.pieces import Exchange
 from outcore.graph.exchange.rows import RestoredRows, find_tile
 from outcore.graph.selection.vectors import is_sorted, replace_at, supply
+from outcore.storage.formats.taken_rows import TakenRows, has_plain_rows
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
 # Reading on through a gap of this size takes about as long as starting another read.
-_GAP_BYTES = 64 * KiB
+_GAP_BYTES = 256 * KiB
+# One more request within a read costs only as much as this does.
+_REQUEST_BYTES = 16 * KiB
+# Rows that are read in place have their indices sent with every stage that reads them.
+_MOST_SENT_INDICES = 2**18
 # Each tile of a shuffle reads a piece of every tile before it, so large tiles pay.
 _SHUFFLED_TILE_BYTES = 64 * MiB
 _LEAST_SLAB_BYTES = 2 * KiB
-_PIECE_ELEMENTS = 2**20
+_PIECE_ELEMENTS = 2**18
 # The driver holds this much for each piece of an exchange, at the most.
 _PIECE_TABLE_BYTES = 64
 
@@ -108,9 +114,16 @@ class PickTiles(Stage):
             target, block = out[replace_at(index(part, region), axis, slice(None))], next(blocks)
             # An index that is repeated often would otherwise make a copy larger than the piece.
             for some in (slice(at, min(at + step, stop)) for at in range(start, stop, step)):
-                target[*before, order[some]] = block[*before, ordered[some] - part[axis].start]
+                target[*before, order[some]] = _pick(block, ordered[some] - part[axis].start, axis)
             del block
         return out
+
+
+def _pick(block: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
+    # `take` is quicker for short lines, but first copies a block that is not contiguous.
+    if block.flags.c_contiguous:
+        return block.take(indices, axis)
+    return block[*(slice(None),) * axis, indices]
 
 
 @node
@@ -139,6 +152,18 @@ class PickedBuckets(PickTiles, RecordStage):
         rows = buffers.empty((across.pop(self.axis), *across), self.operand.dtype)
         super().compute(tile, reader, np.moveaxis(rows, 0, self.axis))
         return {"result": rows.reshape(-1)}
+
+
+def read_in_place(x: Node, indices: np.ndarray, axis: int) -> Node | None:
+    """Return a leaf that reads each row of a flat file alone, if they lie far enough apart."""
+    if axis or not isinstance(x, Leaf) or len(indices) > _MOST_SENT_INDICES:
+        return None
+    if not has_plain_rows(file := x.source):
+        return None
+    row, span = abs(file.strides[0]), int(indices.max() - indices.min()) + 1
+    # Reading a part of a row would fetch all of it, so long rows are left to the other ways.
+    is_quicker = row <= _GAP_BYTES and len(indices) * (_REQUEST_BYTES + row) < span * row
+    return Constant(TakenRows(file, indices)) if is_quicker else None
 
 
 def pick_dense(planner: Planner, x: Node, indices: np.ndarray, axis: int) -> Node:

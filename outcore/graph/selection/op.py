@@ -12,7 +12,7 @@ from outcore.graph.core.leaves import Upload, constant, value_of
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, node
 from outcore.graph.segments.op import SegmentReduce
-from outcore.graph.selection.dense import pick_dense
+from outcore.graph.selection.dense import pick_dense, read_in_place
 from outcore.graph.selection.sparse import pick_sparse_rows
 from outcore.graph.selection.vectors import CHUNK_LENGTH, is_sorted, list_gaps, replace_at
 from outcore.graph.selection.view import view_dense, view_sparse
@@ -46,7 +46,8 @@ class Take(Node):
         assert indices is not None, "the indices are in memory"
         planner.hold(self.name, indices)
         if not x.sparse:
-            return view_dense(planner, x, indices, axis) or pick_dense(planner, x, indices, axis)
+            view = read_in_place(x, indices, axis) or view_dense(planner, x, indices, axis)
+            return view or pick_dense(planner, x, indices, axis)
         if view := view_sparse(planner, x, indices, axis):
             return view
         order = (axis, 1 - axis)

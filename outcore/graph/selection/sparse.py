@@ -21,6 +21,7 @@ from outcore.graph.core.reads import Bound, Reads
 from outcore.graph.exchange.pieces import number_buckets
 from outcore.graph.reductions.op import FLOAT64, Reduce
 from outcore.graph.selection.vectors import is_sorted, supply
+from outcore.graph.selection.view import view_sparse
 from outcore.kernels.reductions.declared import SUM
 from outcore.kernels.selection import take_sparse
 from outcore.storage.source import Block
@@ -82,13 +83,17 @@ class PickSparseTiles(Stage):
 
 
 def pick_sparse_rows(planner: Planner, x: Node, indices: np.ndarray) -> Node:
-    """Return the stage that takes the rows `indices`. Planning it counts each row's entries."""
+    """Return the stage that takes the rows `indices`. Planning it counts their entries."""
 
     def count() -> Arrays:
-        totals = Reduce(elementwise(STORED, x), SUM, (1,), FLOAT64).lower(planner)
-        return {"lengths": planner.probe(totals)[indices, 0].astype(index_dtype(x.shape[1] + 1))}
+        # A view of the rows in order reads only the tiles that hold any of them.
+        distinct, places = np.unique(indices, return_inverse=True)
+        view = view_sparse(planner, x, distinct, 0)
+        totals = Reduce(elementwise(STORED, view or x), SUM, (1,), FLOAT64).lower(planner)
+        found = planner.probe(totals)[places if view else indices, 0]
+        return {"lengths": found.astype(index_dtype(x.shape[1] + 1))}
 
-    planner.check_room("take", 64 * len(indices) + 8 * x.shape[0])
+    planner.check_room("take", 72 * len(indices))
     lengths = planner.analysis("lengths", count)["lengths"]
     starts = _cut_rows(planner, lengths, planner.sparse_entries)
     if is_sorted(indices) or len(starts) <= 2:

@@ -54,6 +54,10 @@ class _LocalReader(RangeReader):
             is_whole = read_at(self.descriptor, arrays, offset) == size
             yield is_whole or next(super().fill([(offset, arrays)]))
 
+    def fill_rows(self, offsets: Sequence[int], rows: np.ndarray) -> bool:
+        counts = map(read_at, [self.descriptor] * len(rows), zip(rows), offsets)
+        return sum(counts) == rows.size or super().fill_rows(offsets, rows)
+
     def prefetch(self, offset: int, length: int) -> None:
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self.descriptor, offset, length, os.POSIX_FADV_WILLNEED)

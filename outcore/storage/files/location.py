@@ -58,6 +58,10 @@ class RangeReader(ABC):
                 array[...], data = data[: len(array)], data[len(array) :]
             yield is_whole
 
+    def fill_rows(self, offsets: Sequence[int], rows: np.ndarray) -> bool:
+        """Fill each row of a matrix of bytes from its offset, and say whether all are whole."""
+        return all(self.fill(zip(offsets, zip(rows), strict=True)))
+
     def prefetch(self, offset: int, length: int) -> None:  # noqa: B027
         """Say that a range will be read soon."""
 
