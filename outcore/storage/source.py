@@ -35,6 +35,7 @@ class Data(ABC):
     searched: tuple[Location, ...] = ()
     sparse = False
     notes: Mapping[str, Any] = {}  # outcore recorded these when it wrote the data.
+    is_column_major = False  # If true, the first axis varies fastest in storage.
     is_resident = False  # If true, the values are in this process's memory.
     nbytes = 0  # This is the memory that resident data takes.
     # If true, it is another program's CSR, which each pass may decode, check and sort again.

@@ -40,7 +40,7 @@ class Constant(Leaf):
     def is_column_major(self) -> bool:
         # A job's identity ignores the order of an array in memory, so its tiles must not follow it.
         is_sent = self.data.is_resident and self.data.nbytes <= self._most_sent_bytes
-        return not is_sent and getattr(self.data, "is_column_major", False)
+        return not is_sent and self.data.is_column_major
 
     def lower(self, planner: Planner) -> Node:
         data = planner.import_entries(self.data) if isinstance(self.data, Entries) else self.source

@@ -111,6 +111,10 @@ class TakeView(Selective):
     def grain(self) -> Shape:
         return replace_at(self.operand.grain, self.axis, min(self.step, self.indices.size))
 
+    @property
+    def is_column_major(self) -> bool:
+        return self.operand.is_column_major
+
     def needs(self, region: Region) -> Needs:
         spans = (span for _, span in self.cover.list_runs(region[self.axis]))
         reads = [(self.operand, replace_at(region, self.axis, span)) for span in spans]
@@ -136,9 +140,10 @@ class TakeView(Selective):
             wanted = indices[index((part,), (positions,))].astype(np.intp) - span.start
             if self.sparse:
                 parts.append(take_sparse(block, wanted, axis))
+            elif self.is_column_major:
+                parts.append(_take_dense(block.T, wanted, self.ndim - 1 - axis).T)
             else:
-                taken = buffers.empty(replace_at(block.shape, axis, len(part)), self.dtype)
-                parts.append(block.take(wanted, axis, taken, "clip"))
+                parts.append(_take_dense(block, wanted, axis))
         if len(parts) == 1:
             return parts[0]
         if self.sparse:
@@ -146,12 +151,18 @@ class TakeView(Selective):
         return np.concatenate(parts, axis, out=out)
 
 
+def _take_dense(block: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
+    taken = buffers.empty(replace_at(block.shape, axis, len(indices)), block.dtype)
+    return block.take(indices, axis, taken, "clip")
+
+
 def view_dense(planner: Planner, x: Node, indices: np.ndarray, axis: int) -> Node | None:
     """Return a view that takes `indices`, or None if reading it would cost too much."""
     count, others = len(indices), x.size // x.shape[axis]
     span, grain = int(indices.max() - indices.min()) + 1, min(x.grain[axis], x.shape[axis])
     step = ceil_div(count, _MOST_SEGMENTS)
-    least = max(2 * grain, BAND_ELEMENTS // 8 // math.prod(x.shape[axis + 1 :]), 2)
+    faster = x.shape[:axis] if x.is_column_major else x.shape[axis + 1 :]
+    least = max(2 * grain, BAND_ELEMENTS // 8 // math.prod(faster), 2)
     if least == 2 and (jumps := _find_jumps(indices)) is not None:
         # Each slice is worth a read of its own, as the months of a climatology are.
         cover = Cover.of(indices, step, jumps + 1)
@@ -168,7 +179,8 @@ def view_dense(planner: Planner, x: Node, indices: np.ndarray, axis: int) -> Nod
         if span > _WIDEST_SPREAD * count or 16 * span * across * x.dtype.itemsize > planner.memory:
             return None
         step, cover = span, Cover.of(indices, count, np.empty(0, int))
-    if axis and 4 * span > 3 * x.shape[axis] and not len(cover.runs):
+    is_inner = axis != (x.ndim - 1 if x.is_column_major else 0)
+    if is_inner and 4 * span > 3 * x.shape[axis] and not len(cover.runs):
         # Whole rows are read straight into place, and parts of rows only through a copy.
         cover = cover.widen(x.shape[axis])
     return TakeView(x, supply(planner, indices), axis, cover, step)

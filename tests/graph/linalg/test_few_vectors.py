@@ -68,3 +68,10 @@ def test_a_zero_pivot_is_named(tmp_path):
     tensor = save(tmp_path, np.diag(np.arange(700.0) - 333))
     with pytest.raises(np.linalg.LinAlgError, match="333"):
         oc.solve_triangular(tensor, np.ones(700), lower=False).compute()
+
+
+def test_a_stored_vector_is_not_fetched_whole_for_each_piece(tmp_path):
+    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "uint8", (200_000, 5_000))
+    x = oc.open(tmp_path / "x.npy")
+    plan = oc.plan(x.astype("float32").T @ np.ones(200_000, "float32"), memory="512MiB")
+    assert plan.bytes_read < 1.1 * x.size

@@ -13,6 +13,7 @@ EXPRESSIONS = {
     "chain": lambda x: (abs(x - 3) ** 2).mean(0),
     "shared pass": lambda x: x.max(1) - x.min(1),
     "deviation": lambda x: x.T.std(1),
+    "mask": lambda x: x[np.arange(600) % 3 > 0].mean(0),
     "position": lambda x: x[1:].argmax(1),
 }
 

@@ -16,20 +16,23 @@ _SLAB_ELEMENTS = 2**8
 _TILE_ELEMENTS = 2**16
 
 
-def refine_small_operands(planner: Planner, operands: Sequence[Node]) -> list[Node]:
+def refine_small_operands(
+    planner: Planner, operands: Sequence[Node], beside: Node | None = None
+) -> list[Node]:
     """Return `operands`, with the small stages inside very large ones copied into small slabs.
 
     Each band of the expression fetches a whole slab of such a stage, which may be as large as the
-    band itself.
+    band itself. The same holds if the operands are read `beside` the bands of a very large one.
     """
     refined: dict[Node, Node] = {}
     for operand in operands:
-        for each in fused_behind(operand) if operand.size >= _LARGE_ELEMENTS else ():
+        large = beside or operand
+        for each in fused_behind(operand) if large.size >= _LARGE_ELEMENTS else ():
             if each in refined:
                 continue
             if isinstance(each, Fused):
                 refined[each] = each.rewire(lambda x: refined.get(x, x))
-            elif _is_small_and_coarse(each, operand):
+            elif _is_small_and_coarse(each, large):
                 tile = tuple(map(planner.cap, band(each.shape, _TILE_ELEMENTS)))
                 grid, slab = Grid.regular(each.shape, tile), band(tile, _SLAB_ELEMENTS)
                 copy = Materialize(each, Layout(grid, each.dtype, slab=slab))

@@ -12,6 +12,7 @@ from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import is_light
 from outcore.graph.core.needs import CACHED_BYTES, band_as_stored
 from outcore.graph.core.node import Node
+from outcore.graph.linalg.matmul.broadcasts import refine_small_operands
 from outcore.graph.linalg.matmul.rule import ProductRule, symmetry
 
 MOST_VECTORS = 32
@@ -29,8 +30,8 @@ def find_long_axis(a: Node, b: Node, rule: ProductRule) -> int | None:
 
 def measure_piece(matrix: Node, axis: int, depth: int) -> int:
     """Return how far a piece of a slab of this depth reaches along the long `axis`."""
-    grain = matrix.grain[axis]
-    return grain * max(1, CACHED_BYTES // matrix.dtype.itemsize // depth // grain)
+    grain, fitting = matrix.grain[axis], CACHED_BYTES // matrix.dtype.itemsize // depth
+    return fitting if fitting >= matrix.shape[axis] else grain * max(1, fitting // grain)
 
 
 def propose_thin_tiling(
@@ -49,3 +50,13 @@ def propose_thin_tiling(
     length = round_up(max(wanted, 128 * vectors), measure_piece(matrix, axis, depth))
     tile = planner.cap(min(length, matrix.shape[axis])), planner.cap(vectors)
     yield tile[:: -1 if axis else 1], depth
+
+
+def refine_vectors(planner: Planner, a: Node, b: Node, rule: ProductRule) -> list[Node]:
+    """Return the operands, with stored vectors in small slabs if the product takes thin ones."""
+    operands = [a, b]
+    for _, depth in propose_thin_tiling(planner, a, b, rule):
+        side = 1 - int(b.shape[1] > a.shape[0])
+        if operands[side].grain[1 - side] > 64 * depth:
+            (operands[side],) = refine_small_operands(planner, [operands[side]], operands[1 - side])
+    return operands

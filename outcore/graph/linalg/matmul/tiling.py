@@ -22,7 +22,7 @@ from outcore.graph.linalg.matmul.broadcasts import refine_small_operands
 from outcore.graph.linalg.matmul.dense import ProductTiles
 from outcore.graph.linalg.matmul.integers import IntegerProductTiles
 from outcore.graph.linalg.matmul.rule import ProductRule, rewrap, symmetry, unwrap
-from outcore.graph.linalg.matmul.thin import propose_thin_tiling
+from outcore.graph.linalg.matmul.thin import propose_thin_tiling, refine_vectors
 from outcore.graph.linalg.matrices import Mirror
 from outcore.kernels.sparse.products import working_bytes
 
@@ -40,6 +40,7 @@ def dense_product(planner: Planner, a: Node, b: Node, rule: ProductRule) -> Node
     shape = (*broadcast_shape(rule.name, a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     if not a.size or not b.size:
         return Full(shape, a.dtype, 0)
+    a, b = refine_vectors(planner, a, b, rule)
     stage = fit_product(planner, a, b, rule, shape, _list_tilings)
     return mirror_if_halved(stage, spread(planner, stage))
 
