@@ -38,6 +38,8 @@ from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
 _MANY_TILES = 256
+# A user's function may be slow, so it is taken to give each slot at least so many seconds of work.
+_LEAST_OPAQUE_SHARE = 0.05
 
 
 class Fold(Stage):
@@ -199,6 +201,9 @@ def spread(planner: Planner, fold: Fold) -> Node:
         planner.check_tasks(fold.name, fold.inputs[0].shape, int(likely * scale) // 2)
     times = {coord: _estimate_seconds(fold, coord) for coord in fold.tiles()}
     share = sum(times.values()) / planner.slots
+    if 0 < share < _LEAST_OPAQUE_SHARE and any(each.is_opaque for each in fold.inputs):
+        times = {coord: time * _LEAST_OPAQUE_SHARE / share for coord, time in times.items()}
+        share = _LEAST_OPAQUE_SHARE
     counts = {at: count_parts(planner, time, share, fold.state_bytes) for at, time in times.items()}
     planner.check_tasks(fold.name, fold.inputs[0].shape, sum(n for n in counts.values() if n > 1))
     parts: list[tuple[Region, range]] = []

@@ -28,12 +28,15 @@ from outcore.graph.core.reads import Reads
 from outcore.graph.core.traffic import (
     find_chunk,
     read_seconds,
+    sample_tiles,
     sum_over_boxes,
 )
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
 _LONG_COLUMN = 2048
+# No copy is made to save less than this share of its reader's time.
+_NEGLIGIBLE_SHARE = 0.05
 
 
 def fused_behind(target: Node) -> list[Node]:
@@ -163,7 +166,7 @@ def _propose_sparse_layouts(planner: Planner, target: Node) -> Iterator[Layout]:
         height = height // 2 if height > 16 and grid.counts[0] < 2**14 else 0
 
 
-def _is_worth_storing(target: Node, times: float, piece: Shape | None) -> bool:
+def _is_worth_storing(target: Node, times: float, piece: Shape | None, beside: float) -> bool:
     if isinstance(target, Stage) or not target.size:
         return False
     everything = whole(target.shape)
@@ -171,14 +174,20 @@ def _is_worth_storing(target: Node, times: float, piece: Shape | None) -> bool:
     if piece is not None and not target.sparse:
         pieced = sum_over_boxes(partial(read_seconds, target), everything, piece, 8)
     size = target.block_bytes(everything)
-    return times * pieced > 1.25 * (once + cost.seconds(0, times * size, size, tasks=5))
+    storing = once + cost.seconds(0, times * size, size, tasks=5)
+    negligible = 0 if target.is_opaque else _NEGLIGIBLE_SHARE * beside
+    return times * pieced > max(1.25 * storing, storing + negligible)
 
 
 def store_if_cheaper(
-    planner: Planner, target: Node, times: float, piece: Shape | None = None
+    planner: Planner, target: Node, times: float, piece: Shape | None = None, beside: float = 0
 ) -> Node:
-    """Return `target`, stored first if that beats evaluating it `times` over in such pieces."""
-    return materialize(planner, target) if _is_worth_storing(target, times, piece) else target
+    """Return `target`, stored first if that beats evaluating it `times` over in such pieces.
+
+    The saving must also matter `beside` so many seconds of the reader's own arithmetic.
+    """
+    is_cheaper = _is_worth_storing(target, times, piece, beside)
+    return materialize(planner, target) if is_cheaper else target
 
 
 def choose_streaming_stage(
@@ -198,8 +207,10 @@ def choose_streaming_stage(
             raise
         # Reading a stored operand may take less memory, so the work can still fit.
         stage = cast(AnyStage, error.smallest)
+    coords, scale = sample_tiles(stage)
+    arithmetic = cost.seconds(scale * sum(stage.work(coord).flops for coord in coords))
     stored = [
-        store_if_cheaper(planner, operand, times, piece)
+        store_if_cheaper(planner, operand, times, piece, arithmetic)
         for operand, (times, piece) in zip(operands, passes(stage), strict=True)
     ]
     if stored == list(operands):

@@ -47,19 +47,20 @@ class _CostedByElement(SelfReading):
 
     flops = weighted_flops = 0.0  # These are for one element, without those of its reads.
 
-    def sample_reads(self) -> list[Read]:
-        """Return the reads that one element takes on average."""
+    def sample_reads(self, are_fetches: bool) -> list[Read]:
+        """Return the reads of an average element: as they are fetched, or else as evaluated."""
         raise NotImplementedError
 
     @cached_property
     def all_flops(self) -> float:
         """The flops of the streamed stages for one element."""
-        return self.flops + sum(map(count_streamed_flops, self.sample_reads()))
+        return self.flops + sum(map(count_streamed_flops, self.sample_reads(are_fetches=False)))
 
     @cached_property
     def _rates(self) -> tuple[float, list[Read]]:
-        (flops, stored), fetched = expand(self.sample_reads()), defaultdict[Node, float](float)
-        for read in stored:
+        flops = expand(self.sample_reads(are_fetches=False))[0]
+        fetched = defaultdict[Node, float](float)
+        for read in expand(self.sample_reads(are_fetches=True))[1]:
             fetched[read.node] += count_bytes([read])
         wholes = [Read(x, whole(x.shape)) for x in fused_behind(self) if not isinstance(x, Fused)]
         shares = [r._replace(times=fetched[r.node] / (count_bytes([r]) or 1)) for r in wholes]
@@ -94,9 +95,12 @@ class Streamed(_CostedByElement):
         stage = self.stage.rewire(replace)
         return self if stage is self.stage else type(self)(stage)
 
-    def sample_reads(self) -> list[Read]:
-        reads = sample_reads(self.stage)[0]
-        return [read._replace(times=read.times / self._sampled) for read in reads]
+    def sample_reads(self, are_fetches: bool) -> list[Read]:
+        # Pieces may fetch their operands many times, but each element is evaluated once.
+        return [
+            Read(x, region, (times if are_fetches or x.streamed else min(1, times)) / self._sampled)
+            for x, region, times in sample_reads(self.stage)[0]
+        ]
 
     def evaluate(self, region: Region, reader: Reader, out: np.ndarray | None) -> Block:
         for within, block in reader.held.get((self, "batch"), ()):
@@ -148,7 +152,7 @@ class InBatches(_CostedByElement):
     def list_parts(self, region: Region) -> Iterable[tuple[Node, Region]]:
         return ((self.operand, part) for part in boxes(region, self.batch))
 
-    def sample_reads(self) -> list[Read]:
+    def sample_reads(self, are_fetches: bool) -> list[Read]:
         x, parts, reads = self.operand, sample_boxes(whole(self.shape), self.batch, 16)[0], []
         for part in parts:
             box = choose_band(x, part) if is_banded(x, part) else x.shape

@@ -35,6 +35,7 @@ from outcore.graph.core.node import Node, Read, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Pieces, Reads
 from outcore.graph.reductions.bundle import Bundle
+from outcore.graph.reductions.pieces import adapt_pieces, find_unit
 from outcore.kernels.reductions.axes import copy_as, reduce_axes
 from outcore.kernels.reductions.declared import MAX, MIN, Reduction, is_sum
 from outcore.kernels.reductions.entries import (
@@ -98,8 +99,9 @@ class ReduceTiles(ReductionFold):
         self.is_line_whole = bool(self._words)
         shape = (*collapse(x.shape, self.axes), *self._words)
         self.set_layout(Layout(Grid.regular(shape, (*self.tile, *self._words)), self.dtype))
-        self._inner = max(self.axes, key=lambda axis: x.shape[axis] / max(1, self.piece[axis]))
-        self.step = max(1, self.piece[self._inner])
+        self._unit = unit = find_unit(x, self.piece)
+        self._inner = max(self.axes, key=lambda axis: x.shape[axis] / max(1, unit[axis]))
+        self.step = max(1, unit[self._inner])
         reductions, steps = (bundle.reductions, bundle.steps) if bundle else ((arithmetic,), [])
         self._slowness = cost.SIMPLE * len(reductions) + sum(each.cost for each in steps)
         self.compiled = any(each.name.startswith(("prod", "topk")) for each in reductions)
@@ -127,7 +129,7 @@ class ReduceTiles(ReductionFold):
         return range(self.operand.shape[self._inner] if self.operand.size else 0)
 
     def span_reads(self, region: Region, span: range) -> Reads:
-        return [Pieces(self.operand, self._find_inputs(region, span), self.piece)]
+        return [Pieces(self.operand, self._find_inputs(region, span), self.piece, self._unit)]
 
     def span_work(self, region: Region, span: range) -> Work:
         return Work(volume(self._find_inputs(region, span)), self._slowness)
@@ -338,9 +340,11 @@ def _size_dense(
     depth = max(_DEPTH, words)  # Otherwise a state could be far larger than its piece.
     shape = collapse(x.shape, axes)
     pieces = _shape_pieces(x, axes, depth, not _is_simple(arithmetic), planner.takes_slow_pieces)
-    for piece, _ in itertools.groupby(tuple(map(planner.cap, each)) for each in pieces):
-        tile = collapse(piece, axes)
-        if (count := min(32, x.size // (4 * planner.slots * math.prod(piece)))) > 1:
+    capped = (tuple(map(planner.cap, each)) for each in adapt_pieces(planner, x, pieces))
+    for piece, _ in itertools.groupby(capped):
+        tile = collapse(unit := find_unit(x, piece), axes)
+        count = min(32, x.size // (4 * planner.slots * math.prod(piece)))
+        if count > 1 and unit == piece:
             # A task should read many pieces, also when few of them make one output element.
             repeats = count * math.prod(piece) * math.prod(shape) // (math.prod(tile) * x.size)
             elements = max(1, min(repeats * math.prod(tile), 2**18, 2**21 // words))

@@ -68,7 +68,6 @@ class LowRankBatches(SweepBatches):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._tiling = find_structure(self.factor)[0]
-        self._most_stacked = 3 * self._tiling.most_rank // 2  # This is the rank of a block's tiles.
 
     def list_diagonal_records(self) -> Sequence[int]:
         return self._tiling.diagonal_records.tolist()
@@ -84,7 +83,7 @@ class LowRankBatches(SweepBatches):
         return get_fields(self.factor).likely_bytes.sum() / self.factor.dtype.itemsize
 
     def count_sweeping_bytes(self) -> int:
-        edge, rank, itemsize = self._tiling.edge, self._most_stacked, self.dtype.itemsize
+        edge, rank, itemsize = self._tiling.edge, self._tiling.most_rank, self.dtype.itemsize
         # The tiles have two factors each, in buffers that may be half empty, and one stack is made.
         stacked = (5 * edge + 3 * self.width) * rank * itemsize
         rows = edge * self.width * itemsize
@@ -97,7 +96,7 @@ class LowRankBatches(SweepBatches):
         updates, rank = list[_Update](), 0
         for i, j in self._list_tiles(adjoint):
             thin = source.read_thin(i, j) if i != j else None
-            if i == j or (thin and rank + len(thin.rows) > self._most_stacked):
+            if i == j or (thin and rank + len(thin.rows) > tiling.most_rank):
                 _add_updates(parts, updates, sign)
                 updates, rank = [], 0
             if i == j and self.solves:
