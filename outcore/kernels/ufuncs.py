@@ -19,6 +19,11 @@ def allocate_result(shape: tuple[int, ...], dtype: np.dtype, blocks: Sequence[An
     return buffers.empty(shape, dtype)
 
 
+def works_in_place(kernel: Any) -> bool:
+    """Whether `kernel` is a ufunc whose `out` may be one of its operands."""
+    return isinstance(kernel, np.ufunc) and kernel not in (np.maximum, np.minimum)
+
+
 def call_exact_ufunc(ufunc: np.ufunc, operands: Sequence[Any], out: np.ndarray) -> np.ndarray:
     """Apply a ufunc whose real results are the same bits in each of NumPy's loops."""
     if len(operands) != 2 or out.size < _SMALL or out.dtype.kind == "c":

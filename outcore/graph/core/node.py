@@ -199,6 +199,11 @@ class Fused(Node):
     cost = 0.0  # This is the time for one element, in BLAS flops. A view costs nothing.
     levels = 1  # This is what the node adds to the depth of a fused chain, which is limited.
 
+    @property
+    def works_in_place(self) -> bool:
+        """Whether `apply` may be given, as `out`, a block that has the result's shape and dtype."""
+        return False
+
     def needs(self, region: Region) -> Sequence[tuple[Node, Region]]:
         """The regions of the inputs from which `region` is worked out."""
         return ()
