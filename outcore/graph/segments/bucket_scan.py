@@ -26,7 +26,7 @@ from outcore.graph.exchange.rows import RestoredRows, count_restoring_bytes, loc
 from outcore.graph.reductions.op import INT64
 from outcore.graph.segments.buckets import RowBuckets, find_shift, list_bucketings
 from outcore.graph.segments.ids import check_unsorted
-from outcore.graph.segments.table_scan import UnsortedScanRule
+from outcore.graph.segments.scan_rules import UnsortedScanRule
 from outcore.kernels.reductions.buckets import count_rows, sort_rows
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout

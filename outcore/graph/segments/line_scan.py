@@ -15,7 +15,7 @@ from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Node, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Pieces, Reads
-from outcore.graph.segments.scan_tiles import ScanSettings
+from outcore.graph.segments.scan_rules import ScanRule
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
@@ -26,15 +26,15 @@ _PIECE_ELEMENTS = 2**17
 class LineScanTiles(Stage):
     """Scans along the last axis. Tiles and pieces hold whole lines, so nothing is carried over."""
 
-    scan: ScanSettings
+    rule: ScanRule
     operand: Node
+    grid: Grid
     piece: Shape
-    exclusive: bool
     compiled = True
 
     def __post_init__(self) -> None:
-        self.name = self.scan.op
-        self.set_layout(Layout(self.scan.chunks, self.scan.dtype))
+        self.name = self.rule.op
+        self.set_layout(Layout(self.grid, self.rule.dtype))
 
     def reads(self, coord: Coord) -> Reads:
         return [Pieces(self.operand, self.layout.grid.region(coord), self.piece)]
@@ -43,24 +43,20 @@ class LineScanTiles(Stage):
         return Work(volume(self.layout.grid.region(coord)), cost.SIMPLE)
 
     def working_bytes(self) -> int:
-        planes, dtype = self.scan.arithmetic.state_type(self.dtype)
+        planes, dtype = self.rule.arithmetic.state_type(self.dtype)
         # A checked product holds its states twice. Each element also has an id and may be copied.
         each = 2 * (planes + 1) * dtype.itemsize + 4
         return math.prod(self.piece) * each + footprint(self.operand, whole(self.piece))
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         lines = np.arange(math.prod(self.piece[:-1]), dtype=np.int32).repeat(self.shape[-1])
+        empty = self.rule.arithmetic.start((1, 1), self.dtype)
         for part in reader.regions():
-            self._scan(next(reader), lines, out[index(part, self.layout.grid.region(coord))])
+            # A block is scanned as one column, in which each line is a segment.
+            column, own = next(reader).reshape(-1, 1), out[index(part, self.grid.region(coord))]
+            self.rule.advance(empty, column, lines[: own.size], own)
+            del column
         return out
-
-    def _scan(self, block: np.ndarray, lines: np.ndarray, out: np.ndarray) -> None:
-        """Scan the block as one column, in which each line is a segment."""
-        arithmetic, order = self.scan.arithmetic, {"reverse": self.scan.reverse}
-        states = arithmetic.scan(
-            block.reshape(-1, 1), lines[: block.size], None, exclusive=self.exclusive, **order
-        )
-        arithmetic.finish(states.reshape(-1, *out.shape), out)
 
 
 def list_line_tilings(planner: Planner, x: Node) -> Iterator[tuple[Grid, Shape]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -23,15 +24,11 @@ from outcore.graph.segments.bucket_tiles import choose_fitting
 from outcore.graph.segments.ids import check_row_ids, check_segment_count
 from outcore.graph.segments.line_scan import LineScanTiles, list_line_tilings
 from outcore.graph.segments.op import SegmentReduce
-from outcore.graph.segments.scan_tiles import (
-    Carries,
-    ChunkEnds,
-    ChunkTails,
-    ScanSettings,
-    ScanTiles,
-)
-from outcore.graph.segments.table_scan import UnsortedScanRule, list_table_stages
+from outcore.graph.segments.scan_rules import ScanRule, UnsortedScanRule
+from outcore.graph.segments.scan_tiles import list_scan_stages
 from outcore.kernels.reductions.declared import PROD, SUM, Reduction
+
+AnyRule = TypeVar("AnyRule", bound=ScanRule)
 
 
 @node
@@ -52,46 +49,32 @@ class Scan(Node):
         if not self.size:
             return Full(self.shape, self.dtype, 0)
         if isinstance(self.ids, Full) and not self.ids.value and self.operand.is_column_major:
-            for lines in self._list_line_scans(planner):
-                if lines.peak <= planner.memory:
+            x = transpose(self.operand)
+            for tiling in list_line_tilings(planner, x):
+                if (
+                    lines := LineScanTiles(self._make_rule(ScanRule), x, *tiling)
+                ).peak <= planner.memory:
                     return transpose(lines)
         stage = self._fit(planner, self.operand)
         chunks = stage.layout.grid
         stored = store_if_cheaper(planner, self.operand, min(2, chunks.counts[0]), chunks.tile)
         return stage if stored is self.operand else self._fit(planner, stored)
 
-    def _list_line_scans(self, planner: Planner) -> Iterator[Stage]:
-        x = transpose(self.operand)
-        arithmetic = check_wrapping(
-            self.reduction, self.operand, self.shape[0], self.dtype, self.name
-        )
-        for grid, piece in list_line_tilings(planner, x):
-            settings = ScanSettings(self.name, arithmetic, self.dtype, self.reverse, grid)
-            yield LineScanTiles(settings, x, piece, self.exclusive)
+    def _make_rule(self, kind: type[AnyRule], segments: int = 1) -> AnyRule:
+        x, name = self.operand, self.name
+        arithmetic = check_wrapping(self.reduction, x, self.shape[0], self.dtype, name)
+        return kind(name, arithmetic, self.dtype, self.reverse, self.exclusive, segments)
 
     def _fit(self, planner: Planner, x: Node) -> Stage:
-        return choose_fitting(planner, self.name, self._list_candidates(planner, x))[-1]
-
-    def _list_candidates(self, planner: Planner, x: Node) -> Iterator[list[Stage]]:
         elements = planner.streaming_elements(self.size, 16)
         # Chunks of a few rows would leave as much state behind as there is data.
         rows = min(self.shape[0], 64)
         grain = (round_up(rows, x.grain[0]), *x.grain[1:])
         narrow = planner.bands(self.shape, elements, (rows, *(1,) * (self.ndim - 1)))
-        tiles = [*list_aligned_pieces(planner, self.shape, elements, grain), *narrow]
-        arithmetic = check_wrapping(
-            self.reduction, self.operand, self.shape[0], self.dtype, self.name
-        )
-        for tile in dict.fromkeys(tiles):
-            chunks = Grid.regular(self.shape, tile)
-            settings = ScanSettings(self.name, arithmetic, self.dtype, self.reverse, chunks)
-            carries, stages = None, list[Stage]()
-            if chunks.counts[0] > 1:
-                ends = ChunkEnds(settings, self.ids)
-                tails = ChunkTails(settings, x, self.ids)
-                carries = Carries(settings, ends, tails)
-                stages = [ends, tails, carries]
-            yield [*stages, ScanTiles(settings, x, self.ids, carries, self.exclusive)]
+        tiles = dict.fromkeys([*list_aligned_pieces(planner, self.shape, elements, grain), *narrow])
+        rule, grids = self._make_rule(ScanRule), (Grid.regular(self.shape, tile) for tile in tiles)
+        candidates = (list_scan_stages(rule, x, self.ids, chunks) for chunks in grids)
+        return choose_fitting(planner, self.name, candidates)[-1]
 
     def gradient(self, upstream: Node, position: int) -> Node:
         def scan_rows(
@@ -136,17 +119,13 @@ class UnsortedScan(Scan):
     def lower(self, planner: Planner) -> Node:
         if not self.size:
             return Full(self.shape, self.dtype, 0)
-        arithmetic = check_wrapping(
-            self.reduction, self.operand, self.shape[0], self.dtype, self.name
-        )
         check_segment_count(self.name, self.segments, self.ids.size)
-        order = self.reverse, self.exclusive
-        rule = UnsortedScanRule(self.name, arithmetic, self.dtype, self.segments, *order)
+        rule = self._make_rule(UnsortedScanRule, self.segments)
         if not self.segments:  # Every row is dropped, and the empty reduction checks that.
             SegmentReduce(self.operand, self.ids, SUM, 0, False, self.dtype).lower(planner)
             return Full(self.shape, self.dtype, rule.dropped)
         for chunks in self._list_chunkings(planner):
-            stages = list_table_stages(rule, self.operand, self.ids, chunks)
+            stages = list_scan_stages(rule, self.operand, self.ids, chunks)
             if max(stage.peak for stage in stages) <= planner.memory:
                 return stages[-1]
         return scan_in_buckets(planner, rule, self.operand, self.ids)
