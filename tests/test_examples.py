@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.linalg
+import scipy.spatial
 
 import outcore as oc
 from helpers import ROOT, figures
@@ -172,3 +173,61 @@ def test_quantized_weights(example, tmp_path):
     example("quantized_weights", tmp_path / "w.bin", "--shape", 30, 20, "-o", tmp_path / "z.zarr")
     product = oc.dequantize(oc.open(tmp_path / "z.zarr")).compute()
     np.testing.assert_allclose(product, weights * np.linspace(0.5, 1.5, 20), atol=0.015)
+
+
+def test_nearest_neighbours(example, tmp_path):
+    rng = np.random.default_rng(1)
+    points, queries = rng.integers(0, 256, (9000, 6), "uint8"), rng.random((300, 6)) * 255
+    for name, array in (("points", points), ("queries", queries)):
+        np.save(tmp_path / f"{name}.npy", array)
+    files = tmp_path / "points.npy", tmp_path / "queries.npy"
+    printed = example("nearest_neighbours", *files, "-k", 4, "-o", tmp_path / "rows.npy")
+    distances, rows = scipy.spatial.KDTree(points).query(queries, 4)
+    np.testing.assert_array_equal(np.load(tmp_path / "rows.npy"), rows)
+    np.testing.assert_allclose(printed["mean distance by rank"], distances.mean(0), rtol=1e-5)
+    nearest, second, *_ = example("nearest_neighbours")["mean distance by rank"]
+    assert nearest == pytest.approx(32**0.5 / 10, rel=0.05)
+    assert second > 5 * nearest
+
+
+def test_nearest_neighbours_store_no_distance(tmp_path):
+    np.lib.format.open_memmap(tmp_path / "points.npy", "w+", "float32", (1_000_000, 128))
+    points, queries = oc.open(tmp_path / "points.npy"), oc.asarray(np.ones((10_000, 128), "f4"))
+    find_nearest = runpy.run_path(str(EXAMPLES / "nearest_neighbours.py"))["find_nearest"]
+    plan = oc.plan(*find_nearest(points, queries, 10), workers=2, memory="512MiB")
+    assert plan.bytes_written < 0.05 * points.nbytes
+
+
+def test_genome_scan(example, tmp_path):
+    rng = np.random.default_rng(1)
+    bed, trait, covariates = rng.bytes(40 * 26), rng.random(101), rng.random((101, 2))
+    (tmp_path / "a.bed").write_bytes(b"\x6c\x1b\x01" + bed + bytes(26))
+    np.save(tmp_path / "trait.npy", trait)
+    np.save(tmp_path / "covariates.npy", covariates)
+    files = (tmp_path / name for name in ("a.bed", "trait.npy", "covariates.npy"))
+    printed, expected = example("genome_scan", *files, "-o", tmp_path / "t.npy"), []
+    bits = np.unpackbits(np.frombuffer(bed, "uint8"), bitorder="little").reshape(40, -1, 2)
+    for copies in np.array([2, np.nan, 1, 0])[bits[:, :101] @ [1, 2]]:
+        filled = np.nan_to_num(copies, nan=np.nanmean(copies))
+        design = np.column_stack([filled, np.ones(101), covariates])
+        weights, (squares,), *_ = np.linalg.lstsq(design, trait)
+        expected.append(weights[0] / np.sqrt(squares / 97 * np.linalg.inv(design.T @ design)[0, 0]))
+    np.testing.assert_allclose(np.load(tmp_path / "t.npy"), [*expected, np.nan])
+    assert printed["strongest variants"] == np.argsort(-np.abs(expected))[:5].tolist()
+    assert example("genome_scan")["strongest variants"][:2] == [1234, 77]
+    with pytest.raises(SystemExit, match="not a variant-major"):
+        example("genome_scan", tmp_path / "trait.npy", tmp_path / "trait.npy")
+
+
+@pytest.mark.parametrize(("variants", "individuals"), [(1_000_000, 10_001), (20_000, 400_000)])
+def test_a_genome_scan_reads_its_file_once(variants, individuals, tmp_path):
+    script, size = runpy.run_path(str(EXAMPLES / "genome_scan.py")), variants * individuals // 4
+    with open(tmp_path / "a.bed", "wb") as file:
+        file.write(script["MAGIC"])
+        file.truncate(3 + variants * -(-individuals // 4))
+    trait, *covariates = np.random.default_rng(0).random((3, individuals))
+    codes = script["read_bed"](tmp_path / "a.bed", individuals)
+    t = script["scan"](codes, trait, np.transpose(covariates))
+    plan = oc.plan(t, threads=2, memory="512MiB")
+    assert plan.bytes_read < 1.15 * size
+    assert plan.bytes_written < 0.05 * size
