@@ -72,7 +72,7 @@ def solve_stack(t: np.ndarray, b: np.ndarray, *, lower: bool) -> None:
     if t.shape[-1] * math.prod(b.shape[-2:]) <= 2**13 and math.prod(batch) > t.shape[-1]:
         _substitute(t, b, lower=lower)
         return
-    t = np.broadcast_to(t, (*batch, *t.shape[-2:]))
+    t = t if t.shape[:-2] == batch else np.broadcast_to(t, (*batch, *t.shape[-2:]))
     for position in np.ndindex(batch):
         solve(t[position], b[position], lower=lower, left=True)
 
