@@ -56,6 +56,21 @@ def read_bytes(*paths):
         list(pool.map(read, (0, 1)))
 
 
+def bare_copy(trial, inputs, size, times=5):
+    """Two threads read the `inputs`, and write `size` bytes from one buffer in files of 32 MiB."""
+    paths = [path for name in inputs for path in trial.folder.glob(name) if path.is_file()]
+    count = max(2, size // 2**25)
+    buffer = np.random.default_rng(0).bytes(size // count)
+    for _ in range(times + 1):
+        clear_outputs(trial)
+        (folder := trial.output()).mkdir()
+        outputs = [folder / str(number) for number in range(count)]
+        with ThreadPoolExecutor(2) as pool, trial:
+            read_bytes(*paths)
+            list(pool.map(lambda path: path.write_bytes(buffer), outputs))
+    del trial.times[0]
+
+
 def fixed_time(seconds, trial):
     """A target that is a time, as a contestant."""
     trial.times.append(seconds)

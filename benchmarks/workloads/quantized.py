@@ -1,6 +1,5 @@
 """QuantizedMul."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 import outcore as oc
 from harness import Target, Workload
 from workloads.common import (
-    clear_outputs,
+    bare_copy,
     dask_to_zarr,
     saved_on_workers,
     tensorflow,
@@ -52,19 +51,6 @@ def last(result):
     return result[-1000:]
 
 
-def bare_write(trial):
-    """Two threads write the output's bytes from one buffer, in files of 32 MiB."""
-    buffer = np.random.default_rng(0).bytes(2**25)
-    for _ in range(4):
-        clear_outputs(trial)
-        folder = trial.output()
-        folder.mkdir()
-        paths = [folder / str(number) for number in range(4 * SIZE // len(buffer))]
-        with ThreadPoolExecutor(2) as pool, trial:
-            list(pool.map(lambda path: path.write_bytes(buffer), paths))
-    del trial.times[0]
-
-
 def in_memory(multiplier, trial):
     work = multiplier(*(np.load(trial.folder / f"{name}.npy") for name in "xy"))
     return last(trial.repeat(work)).copy()
@@ -86,7 +72,7 @@ WORKLOADS = {
         prepare,
         {
             "outcore": partial(saved_on_workers, tensor_of=product, sample_of=last, times=3),
-            "bare write": bare_write,
+            "bare read and write": partial(bare_copy, inputs=["[xy].npy"], size=4 * SIZE),
             "dask.array": partial(
                 dask_to_zarr, array_of=dask_product, sample_of=last, times=1, memory="1GiB"
             ),
@@ -95,7 +81,7 @@ WORKLOADS = {
         },
         [
             Target("dask.array", 2),
-            Target("bare write", 0.55),
+            Target("bare read and write", 0.7),
             Target("TensorFlow", 3, "outcore, in memory"),
         ],
         tolerance=0,

@@ -7,6 +7,7 @@ import numpy as np
 import outcore as oc
 from harness import Target, Workload
 from workloads.common import (
+    bare_copy,
     dask_open,
     dask_to_zarr,
     read_bytes,
@@ -85,10 +86,11 @@ WORKLOADS = {
         partial(prepare, (16_000_000, 32), 100),
         {
             "outcore": partial(saved_on_workers, tensor_of=product, sample_of=last, times=5),
+            "bare read and write": partial(bare_copy, inputs=["*.npy"], size=160_000 * 32 * 4),
             "flox": partial(dask_to_zarr, array_of=flox_product, sample_of=last),
             **CONTESTANTS,
         },
-        [Target("flox", 20), Target("bare read", 0.6), *TARGETS],
+        [Target("flox", 20), Target("bare read and write", 0.6), *TARGETS],
         tolerance=1e-4,
     ),
     **{

@@ -1,4 +1,4 @@
-"""The folder for scratch that nobody has named. Files in a tmpfs take memory, not disk."""
+"""The folder for scratch that nobody has named, and what a folder's file system is like."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+_IN_MEMORY = "tmpfs", "ramfs"
 # Systems whose /tmp is in memory keep this one on a disk, for large files.
 _FOR_LARGE_FILES = "/var/tmp"
 
@@ -23,7 +24,15 @@ def find_temporary_folder() -> str:
 @cache
 def is_in_memory(folder: str) -> bool:
     """Whether the files in a local folder take memory."""
+    return _find_file_system(folder) in _IN_MEMORY
+
+
+def has_cached_writes(folder: str) -> bool:
+    """Whether a write to a local folder only copies to the page cache, as on this host's disks."""
+    return _find_file_system(folder) in (*_IN_MEMORY, "ext4", "xfs", "btrfs", "overlay", "apfs")
+
+
+def _find_file_system(folder: str) -> str:
     kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
     path = Path(folder).resolve()
-    kind = next((kinds[each] for each in (path, *path.parents) if each in kinds), "")
-    return kind in ("tmpfs", "ramfs")
+    return next((kinds[each] for each in (path, *path.parents) if each in kinds), "")

@@ -55,9 +55,10 @@ class ReadAhead:
         # The blocked clock costs as much as a small read, so it is asked only after a slow one.
         started, blocked = time.perf_counter(), self._was_slow and read_blocked_clock()
         result = read(*arguments)
-        is_slow = time.perf_counter() - started > _WAIT_SECONDS
+        is_slow = (seconds := time.perf_counter() - started) > _WAIT_SECONDS
         if is_slow and self._was_slow:
-            self.has_waited |= read_blocked_clock() - blocked > _WAIT_SECONDS
+            # Decoding is held up now and then too, by other threads that have the GIL.
+            self.has_waited |= read_blocked_clock() - blocked > max(_WAIT_SECONDS, seconds / 4)
         self._was_slow = is_slow
         return result
 

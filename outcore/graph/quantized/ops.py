@@ -108,13 +108,18 @@ def _check_scalars(op: str, *bounds: Node) -> None:
             raise InvalidArgumentError(f"{op}: a bound has shape {bound.shape}; pass a scalar")
 
 
+def _inline_if_known(bound: Node) -> Node | float:
+    """A node would be read again for each band, which takes long beside so light an op."""
+    return bound if (value := value_of(bound)) is None else value.item()
+
+
 def quantized_mul(x: Quantized, y: Quantized, wraps: bool) -> Quantized:
     """Return the qint32 product of two quint8 tensors, and its range."""
     check_dtype("quantized_mul", "x", x.codes.dtype, [QUINT8])
     check_dtype("quantized_mul", "y", y.codes.dtype, [QUINT8])
     bounds = x.low, x.high, y.low, y.high
     result = _derive_range("quantized_mul", kernels.product_range, *bounds)
-    operands = dense(x.codes), dense(y.codes), *bounds
+    operands = dense(x.codes), dense(y.codes), *map(_inline_if_known, bounds)
     return Quantized(Elementwise(_MULTIPLY, operands, QINT32, (("wraps", wraps),)), *result)
 
 

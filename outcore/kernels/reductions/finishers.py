@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from outcore.base import buffers
 from outcore.base.dtypes import BFLOAT16
 from outcore.kernels.reductions.state import scale
 
@@ -40,10 +41,13 @@ def product(state: np.ndarray, out: np.ndarray) -> None:
     """Write an integer product, or join a mantissa and its exponent."""
     if state.dtype.kind in "iu":
         return _cast(state[0], out)
-    if out.dtype.kind == state.dtype.kind == "f" and abs(state[1]).max(initial=0) < _NORMAL_RANGE:
-        # Writing the exponents' bits is several times faster than ldexp.
-        scales = ((state[1] + (2.0**52 + 1023)).view(np.int64) << 52).view(np.float64)
-        return _cast(np.multiply(state[0], scales, out=scales), out)
+    if out.dtype.kind == state.dtype.kind == "f":
+        scales = np.abs(state[1], out=buffers.empty(out.shape, np.float64))
+        if scales.max(initial=0) < _NORMAL_RANGE:
+            # Writing the exponents' bits is several times faster than ldexp.
+            bits = np.add(state[1], 2.0**52 + 1023, out=scales).view(np.int64)
+            bits <<= 52
+            return _cast(np.multiply(state[0], scales, out=scales), out)
     powers = np.clip(state[1].real, -BEYOND_RANGE, BEYOND_RANGE).astype(np.intc)
     return _cast(scale(state[0], powers), out)
 

@@ -9,12 +9,15 @@ import heapq
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from outcore.base.allocation import count_cores
+from outcore.base.temporary import has_cached_writes
 from outcore.base.traversal import ancestors
 from outcore.base.units import MiB
 from outcore.graph.core.node import Leaf, Stage
 from outcore.scheduling.planning.budget import Budget
 from outcore.scheduling.planning.fit import Lowered
 from outcore.scheduling.planning.schedule import Schedule
+from outcore.storage.files.location import Location
 
 # The rest of the spare memory is a margin for what the allocator keeps back.
 _SPARE_SHARE = 0.75
@@ -53,21 +56,36 @@ def share_memory(schedule: Schedule, lowered: Lowered, budget: Budget, held: int
     overlaps, sizes = {}, []
     for stage, steps in schedule.by_stage.items():
         spare = int(_SPARE_SHARE * max(0, (room - client) // threads - stage.peak))
-        overlap = overlaps[stage] = _choose_overlap(schedule, stage, spare)
+        overlap = overlaps[stage] = _choose_overlap(
+            schedule, stage, spare, budget.count_slots(threads)
+        )
         tasks = heapq.nlargest(budget.threads, (step.memory for step in steps)) or [stage.peak]
         sizes += [size + sum(overlap) for size in tasks]
     shared = min(room, sum(heapq.nlargest(budget.threads, sizes)))
     return TaskMemory(shared, overlaps, min(client, room - shared))
 
 
-def _choose_overlap(schedule: Schedule, stage: Stage, spare: int) -> Overlap:
+def _choose_overlap(schedule: Schedule, stage: Stage, spare: int, slots: int) -> Overlap:
     steps, location = schedule.by_stage[stage], schedule.places[stage].location
     ahead = int(min(_MOST_AHEAD_BYTES, max((step.bytes_read for step in steps), default=0)))
     behind = stage.tile_bytes + min(stage.tile_bytes, MiB)
     if location is not None and not location.is_local:
         behind += min(_UPLOAD_BYTES, 3 * stage.tile_bytes)
-    is_slow = location is not None and (not location.is_local or stage.tile_bytes >= MiB)
     # A stage that keeps its recent tiles has counted their commits in its own peak.
-    if not is_slow or stage.recent_tiles or behind + min(ahead, behind) // 4 > spare:
+    if (
+        not _hides_commit(stage, location, slots)
+        or stage.recent_tiles
+        or behind + min(ahead, behind) // 4 > spare
+    ):
         behind = 0
     return Overlap(min(ahead, spare - behind), behind)
+
+
+def _hides_commit(stage: Stage, location: Location | None, slots: int) -> bool:
+    """Whether committing on a second thread saves time, while `slots` tasks run."""
+    if location is None or not location.is_local:
+        return location is not None
+    # Copying to the page cache needs a core. Without a spare one, it would only disturb the cache.
+    return stage.tile_bytes >= MiB and (
+        slots < count_cores() or not has_cached_writes(location.path)
+    )

@@ -82,7 +82,9 @@ class FlatFile(Source):
         if out is None:
             out = self._allocate_like_file(extent(region))
         first, is_local = self._locate([span[0] for span in region]), self._is_local
-        if len(region) > 1 and self.fetched_bytes(region) >= _PREFETCHED_FROM:
+        size, span = self.fetched_bytes(region), (extent(region), self.strides, self.dtype.itemsize)
+        # One stretch of the file is a single request, which the system reads ahead by itself.
+        if size >= _PREFETCHED_FROM and len(region) > 1 and measure_span(*span) > size:
             self.prefetch(region)
         medium = LOCAL if is_local else _REMOTE
         medium = medium._replace(window=min(medium.window, self.working_bytes(region)))

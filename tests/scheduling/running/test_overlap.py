@@ -25,6 +25,11 @@ STREAMING = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def _four_cores(monkeypatch):
+    monkeypatch.setattr("outcore.scheduling.planning.overlap.count_cores", lambda: 4)
+
+
 @pytest.fixture
 def slow_down(monkeypatch):
     """Makes reads wait as for a distant store, and gives the names of the threads that read."""
@@ -117,6 +122,25 @@ def test_the_next_tile_is_computed_while_one_is_committed(tmp_path, monkeypatch)
     monkeypatch.setattr("outcore.graph.core.reader.choose_band", lambda node, _: node.shape)
     assert oc.save(tensor, tmp_path / "out", threads=1).sum().item() == 2**20
     assert len(started) == len(written) > 1
+
+
+@pytest.mark.parametrize(
+    ("threads", "file_system", "is_behind"),
+    [(3, "ext4", True), (4, "ext4", False), (4, "nfs4", True)],
+)
+def test_a_commit_takes_a_thread_if_a_core_is_spare_or_it_may_wait(
+    threads, file_system, is_behind, tmp_path, monkeypatch
+):
+    def note_thread(*arguments):
+        names.add(threading.current_thread().name)
+        write(*arguments)
+
+    names, write = set(), DenseStore.write
+    monkeypatch.setattr(DenseStore, "write", note_thread)
+    monkeypatch.setattr("outcore.base.temporary._find_file_system", lambda _: file_system)
+    ones = np.broadcast_to(oc.asarray(1.0), (2**21,))
+    assert oc.save(ones, tmp_path / "out", threads=threads).sum().item() == 2**21
+    assert {each.startswith("outcore-writer") for each in names} == {is_behind}
 
 
 def test_the_gate_admits_tasks_by_their_own_memory():
