@@ -116,25 +116,37 @@ class Body:
         )
         return Body(sources, steps, results, {new[x]: axis for x, axis in self.axes.items()})
 
+    @cached_property
+    def _last_users(self) -> dict[Node, Node]:
+        return {x: step for step in self.steps for x in step.inputs if x not in self.results}
+
     def advance(self, held: Held, span: range, states: Mapping[Fold, np.ndarray]) -> None:
-        """Add the band `span` of each step to `held`, or to its state if the step is a total."""
+        """Work through the band `span`. A total goes into `states`, and the rest into `held`."""
         for step in self.steps:
             region = self.locate(step, span)
             if isinstance(step, Fused):
                 blocks = [_take(held, *need) for need in step.needs(region)]
                 held[step] = region, step.apply(region, blocks, None)
-                continue
-            assert isinstance(step, Fold)
-            inner = self.find_work(step, span)[1]
-            reader = _HeldReader(held, step.span_reads(region, inner))
-            if step not in states:
-                out = buffers.empty(extent(region), step.dtype)
-                step.finish(step.state_over(region, inner, reader, out), region, out)
-                held[step] = region, out
-            elif isinstance(step, ReductionFold):
-                step.absorb(states[step], region, inner, reader)
+                del blocks
             else:
-                step.merge(states[step], step.state_over(region, inner, reader, None))
+                assert isinstance(step, Fold)
+                self._advance_fold(step, held, span, states.get(step))
+            # The next step then gets a buffer that is still in the cache.
+            for each in step.inputs:
+                if self._last_users.get(each) is step:
+                    held.pop(each, None)
+
+    def _advance_fold(self, fold: Fold, held: Held, span: range, state: np.ndarray | None) -> None:
+        region, inner = self.find_work(fold, span)
+        reader = _HeldReader(held, fold.span_reads(region, inner))
+        if state is None:
+            out = buffers.empty(extent(region), fold.dtype)
+            fold.finish(fold.state_over(region, inner, reader, out), region, out)
+            held[fold] = region, out
+        elif isinstance(fold, ReductionFold):
+            fold.absorb(state, region, inner, reader)
+        else:
+            fold.merge(state, fold.state_over(region, inner, reader, None))
 
 
 def _make_fold(planner: Planner, op: Node, tile: tuple[int, ...], piece: tuple[int, ...]) -> Fold:

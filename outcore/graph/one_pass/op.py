@@ -10,20 +10,19 @@ import numpy as np
 from outcore.base.regions import Grid, align, ceil_div, round_up, whole
 from outcore.base.units import MiB
 from outcore.graph.core import cost
-from outcore.graph.core.fold import Fold, count_parts
+from outcore.graph.core.fold import count_parts
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.needs import expand
 from outcore.graph.core.node import Node, Read, node
 from outcore.graph.core.traffic import count_bytes, sample_reads
 from outcore.graph.linalg.matmul.dense import ProductTiles
 from outcore.graph.linalg.matmul.rule import unwrap
-from outcore.graph.one_pass.axes import is_accumulating
 from outcore.graph.one_pass.body import Body
 from outcore.graph.one_pass.tiles import PassTiles
 
-# A batch of the widest step stays in the cache, and a band repays reading the small sources.
-_BATCH_BYTES, _BAND_BYTES = 2 * MiB, 8 * MiB
-_STEP_SECONDS = 1e-5
+# A batch of the widest step stays in the last cache, and repays the calls of all steps.
+_BATCH_BYTES = 6 * MiB
+_CALL_SECONDS = 2e-5
 # An input that is worth a pass is often too large for the page cache.
 _UNCACHED_SLOWNESS = 2
 # The sources are not lowered yet when a pass is chosen, and may then need more memory.
@@ -101,22 +100,15 @@ def _propose_bands(planner: Planner, body: Body, shared: Node) -> Iterator[tuple
         yield bands, min(length - 1, bands.tile[0])
         return
     widest = max(count_node_bytes(x) for x, cut in body.axes.items() if cut is not None)
-    # A batch must repay its calls, and going through the states and what is held whole.
-    calls = min(_BAND_BYTES, 2 * _estimate_calls(body) * cost.READ_BYTES_PER_SECOND)
-    batch = int(max(_BATCH_BYTES, calls, 2 * _count_fixed_bytes(body))) * length // widest
-    height = _BAND_BYTES * length // count_node_bytes(shared)
+    # A batch must also repay going through the states and what is held whole.
+    batch = max(_BATCH_BYTES, 2 * _count_fixed_bytes(body)) * length // widest
+    height = _BATCH_BYTES * length // count_node_bytes(shared)
     # Every slot should get a few bands.
     most, unit = planner.cap(length // (4 * planner.slots)), min(length, shared.grain[axis])
     for halvings in range(7):
         lower = align(max(1, min(most, batch) >> halvings), unit)
         step = unit if lower < unit else max(1, (min(most, height) >> halvings) // lower) * lower
         yield Grid.regular((length,), (step,)), lower
-
-
-def _estimate_calls(body: Body) -> float:
-    """Return the seconds that a batch spends in Python."""
-    folds = sum(isinstance(each, Fold) or is_accumulating(each) for each in body.steps)
-    return (len(body.steps) + 4 * folds) * _STEP_SECONDS
 
 
 def _estimate_reading(reads: Iterable[Read], free: Collection[Node] = ()) -> float:
@@ -128,7 +120,8 @@ def _estimate_reading(reads: Iterable[Read], free: Collection[Node] = ()) -> flo
 def _estimate_together(stage: PassTiles) -> float:
     body, (reads, scale) = stage.body, sample_reads(stage, 4)
     flops = math.prod(body.estimate_work(range(body.length))[:2])
-    each_batch = _estimate_calls(body) + cost.seconds(read=_count_fixed_bytes(body) / 4)
+    calls = len(body.fused) + 8 * len(body.folds)
+    each_batch = calls * _CALL_SECONDS + cost.seconds(read=_count_fixed_bytes(body) / 4)
     results = cost.seconds(flops, stage.size, stage.size, stage.tile_count + len(body.results))
     return scale * _estimate_reading(reads) + each_batch * body.length / stage.batch + results
 
