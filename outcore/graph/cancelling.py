@@ -8,18 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from outcore.base.traversal import ancestors
 from outcore.graph.array.elementwise import Elementwise
 from outcore.graph.array.views import Transpose, transpose
 from outcore.graph.core.node import Node
+from outcore.graph.core.substitution import substitute
 
 
 def cancel_pairs(outputs: Sequence[Node]) -> Sequence[Node]:
     """Return the graph of `outputs` with all such pairs merged, as it is identified and run."""
-    merged: dict[Node, Node] = {}
-    for each in ancestors(outputs):
-        merged[each] = merge_pair(each.rewire(merged.__getitem__))
-    return [merged[each] for each in outputs]
+    return substitute(outputs, {}, lambda each, swap: merge_pair(each.rewire(swap)))
 
 
 def merge_pair(outer: Node) -> Node:

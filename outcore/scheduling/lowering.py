@@ -192,9 +192,6 @@ def _fill(
 ) -> None:
     with _find_real_session(session) as real:
         _check_fits(real, stage.name, lowered := Lowered(planner.limits, [stage], [stage], 0))
-        committed = store.committed()
-        earlier = Earlier({stage: real.executor.find_sound_tiles(store, committed)})
-        for coord in committed.difference(earlier.done[stage]):
-            store.discard(coord)
+        earlier = Earlier({stage: real.executor.discard_unsound(store)})
         run = plan_run(real, lowered, [stage], lambda _: store, lambda _: earlier)
         run.execute([home], is_probe=True)

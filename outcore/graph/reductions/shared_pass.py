@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from outcore.base.regions import Region, Shape
-from outcore.base.traversal import ancestors
 from outcore.graph.array.elementwise import Elementwise
 from outcore.graph.array.views import Needs
 from outcore.graph.core import cost
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.node import Fused, Node, node
+from outcore.graph.core.substitution import substitute
 from outcore.graph.reductions.bundle import WORD, Bundle, view_packed
 from outcore.graph.reductions.op import Reduce
 from outcore.graph.reductions.tiles import collapse, lower_reduction
@@ -106,13 +106,9 @@ def _find_origins(order: Sequence[Node]) -> dict[Node, Node]:
 
 def _bundle(origin: Node, members: Sequence[Reduce]) -> Bundle:
     # The expressions are copied onto a stand-in, so that tasks do not carry the original graph.
-    copies: dict[Node, Node] = {origin: Full((), origin.dtype, 0)}
-    operands = [each.operand for each in members]
-    for each in ancestors(operands, lambda each: () if each is origin else each.inputs):
-        if each is not origin:
-            copies[each] = each.rewire(copies.__getitem__)
+    copies = substitute([each.operand for each in members], {origin: Full((), origin.dtype, 0)})
     return Bundle(
         tuple(each.reduction for each in members),
-        tuple(copies[each] for each in operands),
+        tuple(copies),
         tuple(each.dtype for each in members),
     )

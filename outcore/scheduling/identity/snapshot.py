@@ -35,5 +35,5 @@ class Snapshot:
 
     def _observe(self) -> tuple[dict[Data, list[str]], list[object], list[Any]]:
         marks = {data: mark_input(data) for data in self._inputs}
-        signatures = [getattr(data, "stored", data).read_signature() for data in self._inputs]
+        signatures = [data.read_signature() for data in self._inputs]
         return marks, signatures, list(map(hash_function, self._functions))

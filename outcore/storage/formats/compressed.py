@@ -82,7 +82,7 @@ class SourceVector(StoredVector):
         yield take
 
 
-class _Layout(Entries):
+class _VectorEntries(Entries):
     sparse = True
 
     def __init__(
@@ -142,7 +142,7 @@ class _Layout(Entries):
         return min(max(memory // (96 + 4 * self.dtype.itemsize), 1024), 2**19)
 
 
-class Coordinates(_Layout):
+class Coordinates(_VectorEntries):
     """The COO layout. Its index vectors are the rows and the columns."""
 
     def split(self, most: int) -> Sequence[range]:
@@ -163,7 +163,7 @@ class Coordinates(_Layout):
         self._verify_if_first(part)
 
 
-class Compressed(_Layout):
+class Compressed(_VectorEntries):
     """The CSR layout if `axis` is 0, or CSC if it is 1. In BSR, an index stands for a `block`."""
 
     def __init__(
@@ -247,7 +247,7 @@ class Compressed(_Layout):
             )
 
 
-class Diagonals(_Layout):
+class Diagonals(_VectorEntries):
     """The DIA layout. Its index vector has each diagonal's offset, and its values a row each."""
 
     fortran = False  # If true, the values are stored column after column.

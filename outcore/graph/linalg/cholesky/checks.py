@@ -89,12 +89,13 @@ def find_singular(
     x = x.conj() / abs(x).max(-2, keepdims=True)
     squares = np.square(abs(x[..., 0])).sum(-1)
     triangular.solve_stack(factors.mT, x, lower=False)
-    weights = np.nan_to_num(np.square(abs(x[..., 0]) * scales), nan=np.inf)
-    least = np.nan_to_num(squares / weights.sum(-1))
-    is_singular = least <= min(8 * eps * (1 + before / size), 4 * math.sqrt(eps))
-    if not is_singular.any():
+    weights = np.square(abs(x[..., 0]) * scales)
+    limit = min(8 * eps * (1 + before / size), 4 * math.sqrt(eps))
+    if (squares / weights.sum(-1) > limit).all():  # An overflow or a NaN counts as singular.
         return None
-    at = tuple(map(int, np.unravel_index(is_singular.argmax(), is_singular.shape)))
+    weights = np.nan_to_num(weights, nan=np.inf)
+    least = np.nan_to_num(squares / weights.sum(-1))
+    at = tuple(map(int, np.unravel_index((least <= limit).argmax(), least.shape)))
     return at, int(weights[at].argmax()), float(least[at])
 
 

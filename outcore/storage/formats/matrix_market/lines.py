@@ -25,7 +25,7 @@ _TRUNCATES_INTEGERS = np.lib.NumpyVersion(np.__version__) < "2.4.0"
 
 
 @dataclass
-class Lines:
+class BodyLines:
     """Whole lines of a file's body. Comments are blanked, so that the lines keep their numbers."""
 
     text: str

@@ -23,7 +23,7 @@ from outcore.storage.formats.matrix_market.header import (
     make_line_error,
     read_header,
 )
-from outcore.storage.formats.matrix_market.lines import Lines
+from outcore.storage.formats.matrix_market.lines import BodyLines
 from outcore.storage.source import DEFLATE_RATIO, Entries, Triplets
 from outcore.storage.triplets.sort import joined, taken
 
@@ -56,7 +56,7 @@ class MatrixMarket(Entries):
         """A part is the bytes of some whole lines, and the triangle that the file lists."""
         if self._gzipped or not self.sparse or not self.count:
             return ()
-        size, body, edges = self.file.stat.size, _Body(self.header), [0]
+        size, body, edges = self.file.stat.size, _LineConverter(self.header), [0]
         if self.header.symmetry != "general":
             any(body.side for _ in self._read(body, range(size), 0))
         with open_ranged(self.location, size, _SAMPLED_BYTES) as file:
@@ -78,7 +78,7 @@ class MatrixMarket(Entries):
 
     def batches(self, memory: int, part: tuple[range, int] | None = None) -> Iterator[Triplets]:
         span, side = part or (range(self.file.stat.size), 0)
-        body = _Body(self.header, side)
+        body = _LineConverter(self.header, side)
         try:
             yield from self._read(body, span, memory)
         except FormatError:
@@ -94,7 +94,7 @@ class MatrixMarket(Entries):
                 f"{body.seen}; correct the size line, or fetch the whole file",
             )
 
-    def _read(self, body: _Body, span: range, memory: int) -> Iterator[Triplets]:
+    def _read(self, body: _LineConverter, span: range, memory: int) -> Iterator[Triplets]:
         self.file.check()
         size = min(max(memory // _BYTES_PER_CHARACTER, 4 * KiB), 512 * KiB)
         number = self.header.size_line + 1
@@ -107,7 +107,7 @@ class MatrixMarket(Entries):
                     problem = f"the line has over {LONGEST_LINE} characters; put one entry on each"
                     raise make_line_error(self.label, number + text.count("\n"), problem)
                 text += rest
-                yield body.convert(Lines(text, number, self.header, self.label))
+                yield body.convert(BodyLines(text, number, self.header, self.label))
                 number += text.count("\n")
 
     @contextmanager
@@ -126,14 +126,14 @@ class MatrixMarket(Entries):
                 ) from None
 
 
-class _Body:
+class _LineConverter:
     """Turns lines into triplets, keeping what the checks need to know of earlier lines."""
 
     def __init__(self, header: MatrixHeader, side: int = 0) -> None:
         self.header, self.seen = header, 0
         self.side = side  # It becomes 1 if the lower triangle is listed, and -1 if the upper is.
 
-    def convert(self, lines: Lines) -> Triplets:
+    def convert(self, lines: BodyLines) -> Triplets:
         header, records = self.header, lines.parse()
         if self.seen + len(records) > header.listed:
             raise lines.refuse(
@@ -152,7 +152,7 @@ class _Body:
         self._check_triangle(listed, lines)
         return joined([listed, self._mirror(listed)])
 
-    def _read_indices(self, records: np.ndarray, axis: int, lines: Lines) -> np.ndarray:
+    def _read_indices(self, records: np.ndarray, axis: int, lines: BodyLines) -> np.ndarray:
         name, size = self.header.names[axis], self.header.shape[axis]
         indices = records[name]
         _refuse_any(
@@ -185,7 +185,7 @@ class _Body:
         values.real, values.imag = records["real part"], records["imaginary part"]
         return values
 
-    def _check_triangle(self, listed: Triplets, lines: Lines) -> None:
+    def _check_triangle(self, listed: Triplets, lines: BodyLines) -> None:
         symmetry, sides = self.header.symmetry, np.sign(listed.rows - listed.columns)
         remedy = "or write 'general' in the banner and list every entry"
         if not self.side and sides.any():
@@ -216,6 +216,6 @@ class _Body:
         return Triplets(columns, rows, values)
 
 
-def _refuse_any(wrong: np.ndarray, lines: Lines, problem: str) -> None:
+def _refuse_any(wrong: np.ndarray, lines: BodyLines, problem: str) -> None:
     if wrong.any():
         raise lines.refuse(int(wrong.argmax()), problem)

@@ -15,7 +15,7 @@ from outcore.storage.formats.tables.names import import_arrow
 from outcore.storage.formats.tables.quoting import QUOTED, TextRows, quote
 
 
-class Cells(NamedTuple):
+class ParsedRows(NamedTuple):
     """The rows of a block, with an Arrow array for each chosen column."""
 
     columns: list[Any]
@@ -38,7 +38,7 @@ class CellReader:
             row = "[ \t]*+"
         self._blank_line = re.compile(rf"(?:\A|\n|\r(?!\n))(?!\Z)({row})(?![^\r\n])")
 
-    def read(self, block: TextRows) -> Cells:
+    def read(self, block: TextRows) -> ParsedRows:
         """Parse a block. A bare cell that is empty, or that marks a null, is null."""
         header, last = self.header, self.width - 1
         nulls = ["", r"\N", *["NA"] * header.quotes_text]
@@ -52,9 +52,9 @@ class CellReader:
         columns, rows = [self._decode(arrays[at], at) for at in self.positions], len(arrays[0])
         may_be_blank = all(_find_blanks(arrays[at]).true_count for at in (0, last))
         if self.blank_rows == "keep" or not may_be_blank:
-            return Cells(columns, rows, 0)
+            return ParsedRows(columns, rows, 0)
         if not (found := self._blank_line.search(block.text)):
-            return Cells(columns, rows, 0)
+            return ParsedRows(columns, rows, 0)
         compute, every = import_arrow(".compute"), self._parse(block, range(self.width), [""])
         is_blank = reduce(compute.and_, map(_find_blanks, every.values()))
         if self.width == 1:
@@ -66,7 +66,9 @@ class CellReader:
                 "blank_rows='skip' or blank_rows='keep' to both oc.open and oc.group_ids"
             )
         is_kept = compute.invert(is_blank)
-        return Cells([x.filter(is_kept) for x in columns], is_kept.true_count, is_blank.true_count)
+        return ParsedRows(
+            [x.filter(is_kept) for x in columns], is_kept.true_count, is_blank.true_count
+        )
 
     def _parse(self, block: TextRows, positions: Sequence[int], nulls: list[str]) -> dict[int, Any]:
         arrow, csv, ragged = import_arrow(), import_arrow(".csv"), list[Any]()
