@@ -38,10 +38,12 @@ class Case(NamedTuple):
     name: str
     draw: Draw
     on_workers: bool
+    group: str
 
 
 class Timing(NamedTuple):
     name: str
+    group: str
     inputs: str
     ours: float
     peer: float
@@ -68,7 +70,8 @@ def draw_case(name, seed, scale):
     draw.size = int(scale * draw.between(*SIZES[size]))
     # Nobody starts a cluster for a small file, and the command would start its own.
     on_workers = draw.rng.random() < 0.2 and size == "large" and ROWS[name].through != "command"
-    return Case(name, draw, on_workers)
+    group = f"{size} inputs on {'workers' if on_workers else 'threads'}"
+    return Case(name, draw, on_workers, group)
 
 
 def list_files(paths):
@@ -175,7 +178,7 @@ def time_case(case, client, repeats, is_cold):
         _, peer_seconds = time_median(peer, repeats)
         expected = (row.peer or row.expression)(*map(widen, [*arrays, *extras]))
         check(case.name, load(result), expected.data if row.through == "xarray" else expected)
-    return Timing(case.name, inputs, seconds, peer_seconds, row.share * read)
+    return Timing(case.name, case.group, inputs, seconds, peer_seconds, row.share * read)
 
 
 def measure(seed, names=tuple(ROWS), scale=1, repeats=3, is_cold=False):
@@ -194,12 +197,18 @@ def measure(seed, names=tuple(ROWS), scale=1, repeats=3, is_cold=False):
 def summarize(timings):
     """Return the geometric mean of the ratios, and a sentence about it."""
     mean = statistics.geometric_mean(each.ratio for each in timings)
+    groups = [
+        f"{statistics.geometric_mean(each.ratio for each in timings if each.group == group):.2f} "
+        f"for {group}"
+        for group in sorted({each.group for each in timings})
+    ]
     worst = min(timings, key=lambda each: each.ratio)
     slow = [each.name for each in timings if each.breaks_rule]
     return mean, (
         f"Over {len(timings)} expressions, the geometric mean of the ratios is {mean:.2f}, against "
-        f"a target of {TARGET}. The lowest is {worst.ratio:.2f}, for {worst.name}. Slower than "
-        f"twice the peer's time plus a bare read: {', '.join(slow) or 'none'}."
+        f"a target of {TARGET}: {', '.join(groups)}. The lowest is {worst.ratio:.2f}, for "
+        f"{worst.name}. {len(slow)} took over twice the peer's time plus a bare read"
+        f"{': ' if slow else ''}{', '.join(slow)}."
     )
 
 

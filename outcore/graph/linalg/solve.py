@@ -40,6 +40,7 @@ from outcore.graph.core.footprint import footprint
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import SLAB_EDGE, Planner, matrix_slab
 from outcore.graph.core.materialize import choose_streaming_stage, is_light
+from outcore.graph.core.needs import CACHED_BYTES
 from outcore.graph.core.node import Node, Read, Stage, Waits, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Pieces, Reads, Slabs
@@ -56,7 +57,7 @@ from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
 _NAME = "solve_triangular"
-_ROWS_TILE = 4096
+_ROWS_TILE = 8192
 
 
 @node
@@ -80,7 +81,8 @@ class Solve(Node):
         def candidates(matrix: Node) -> Iterator[SolveTiles]:
             if self._is_for_rows(matrix):
                 tile = planner.cap(_ROWS_TILE), planner.cap(self.shape[1])
-                depth = planner.cap(round_up(SLAB_EDGE // 2, matrix.grain[0]))
+                rows = CACHED_BYTES // self.dtype.itemsize // _ROWS_TILE
+                depth = planner.cap(round_up(rows, matrix.grain[0]))
                 grid, checked_as = Grid.regular(self.shape, tile), self.checked_as
                 yield RowSolveTiles(matrix, self.rhs, self.lower_triangle, grid, depth, checked_as)
             for grid, depth in self._list_tilings(planner):

@@ -29,7 +29,7 @@ from outcore.graph.core import cost
 from outcore.graph.core.fold import Fold, spread
 from outcore.graph.core.footprint import footprint, tile_footprint
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.materialize import fused_behind
+from outcore.graph.core.materialize import fused_behind, is_light
 from outcore.graph.core.needs import CACHED_BYTES, Unbanded, is_banded
 from outcore.graph.core.node import Node, Read, Work, node
 from outcore.graph.core.reader import Reader
@@ -56,6 +56,8 @@ _PIECE_ELEMENTS = 2**20
 _CACHED_ELEMENTS = 2**19
 # A state is slow to merge, so each merge should stand for this many elements.
 _DEPTH = 32
+# Handing out a task takes about as long as reducing a few pieces, so a task gets up to this many.
+_MOST_PIECES = 32
 # NumPy's loops are slow along rows that are shorter than this.
 _SHORT_ROW = 32
 
@@ -341,9 +343,10 @@ def _size_dense(
     shape = collapse(x.shape, axes)
     pieces = _shape_pieces(x, axes, depth, not _is_simple(arithmetic), planner.takes_slow_pieces)
     capped = (tuple(map(planner.cap, each)) for each in adapt_pieces(planner, x, pieces))
+    tasks = planner.slots * (2 if is_light(x) else 8)
     for piece, _ in itertools.groupby(capped):
         tile = collapse(unit := find_unit(x, piece), axes)
-        count = min(32, x.size // (4 * planner.slots * math.prod(piece)))
+        count = min(_MOST_PIECES, ceil_div(x.size, tasks * math.prod(piece)))
         if count > 1 and unit == piece:
             # A task should read many pieces, also when few of them make one output element.
             repeats = count * math.prod(piece) * math.prod(shape) // (math.prod(tile) * x.size)

@@ -83,14 +83,16 @@ class DenseStore(TileStore):
         if len(tiles) < math.prod(extent(self.layout.grid.touching(region))):
             out[...] = 0
         for coord in tiles:
-            slots, boxes = self._list_slabs(overlap(region, self.layout.grid.region(coord)))
-            parts = [overlap(box, region) for box in boxes]
-            views = [out[index(part, region)] for part in parts]
+            slots, spans = self._list_slabs(overlap(region, self.layout.grid.region(coord)))
+            # Indices are worked out for each axis, since doing so for each slab rivals its read.
+            places = itertools.product(*map(_locate_in_span, spans, region))
+            parts = itertools.product(*map(_locate_in_slabs, spans, region))
+            views = [out[place] for place in places]
             with self._shard(coord) as shard:
                 slabs = shard.slabs(slots, list(map(self._view_as_slab, views)))
-                for box, part, view, data in zip(boxes, parts, views, slabs, strict=True):
+                for part, view, data in zip(parts, views, slabs, strict=True):
                     if not np.may_share_memory(data, view):
-                        view[...] = data.view(self.dtype).reshape(self.slab_shape)[index(part, box)]
+                        view[...] = data.view(self.dtype).reshape(self.slab_shape)[part]
         return out
 
     def _view_as_slab(self, view: np.ndarray) -> np.ndarray | None:
@@ -118,19 +120,20 @@ class DenseStore(TileStore):
                 shards.verify_checksum(data, self.dtype.itemsize, "it").view(self.dtype).reshape(())
             )
 
-    def _list_slabs(self, region: Region) -> tuple[list[int], list[Region]]:
-        """List the slot and the box of each slab that overlaps a region inside one tile."""
+    def _list_slabs(self, region: Region) -> tuple[list[int], list[list[range]]]:
+        """List the slots of the slabs that meet a region in one tile, and their spans by axis."""
         positions, slots = self._slab_grid.touching(region), [0]
         for along, count in zip(positions, self._slabs_along, strict=True):
             slots = [slot * count + position % count for slot in slots for position in along]
         spans = [[self._slab_grid.span(a, p) for p in along] for a, along in enumerate(positions)]
-        return slots, list(itertools.product(*spans))
+        return slots, spans
 
     def _slabs(self, coord: Coord, block: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         region = self.layout.grid.region(coord)
         buffer, block = buffers.empty(self.slab_shape, self.dtype), block.view()
         block.flags.writeable = False  # Read-only slabs can be written several at a time.
-        for slot, box in zip(*self._list_slabs(region), strict=True):
+        slots, spans = self._list_slabs(region)
+        for slot, box in zip(slots, itertools.product(*spans), strict=True):
             part = block[index(box, region)]
             if part.shape != self.slab_shape:
                 buffer[...] = 0
@@ -139,6 +142,17 @@ class DenseStore(TileStore):
                 continue
             buffer[index(box, box)] = part
             yield slot, buffer
+
+
+def _locate_in_span(slabs: list[range], span: range) -> list[slice]:
+    return [slice(max(0, each.start - span.start), each.stop - span.start) for each in slabs]
+
+
+def _locate_in_slabs(slabs: list[range], span: range) -> list[slice]:
+    return [
+        slice(max(0, span.start - each.start), min(each.stop, span.stop) - each.start)
+        for each in slabs
+    ]
 
 
 def slab_shape(layout: Layout) -> Shape:

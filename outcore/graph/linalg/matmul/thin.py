@@ -16,6 +16,7 @@ from outcore.graph.linalg.matmul.broadcasts import refine_small_operands
 from outcore.graph.linalg.matmul.rule import ProductRule, symmetry
 
 MOST_VECTORS = 32
+_MOST_PIECES = 32  # A task takes up to this many, unless its tile would be too short.
 
 
 def find_long_axis(a: Node, b: Node, rule: ProductRule) -> int | None:
@@ -46,8 +47,9 @@ def propose_thin_tiling(
     grain = tuple(map(round_up, least, matrix.grain))
     elements = CACHED_BYTES // matrix.dtype.itemsize
     depth = planner.cap(band_as_stored(matrix, matrix.shape, elements, grain)[1 - axis])
-    wanted = planner.streaming_elements(matrix.size, matrix.dtype.itemsize) // max(inner, vectors)
-    length = round_up(max(wanted, 128 * vectors), measure_piece(matrix, axis, depth))
+    each_task = min(matrix.size // (2 * planner.slots), _MOST_PIECES * elements)
+    wanted = max(128 * vectors, min(each_task // inner, elements // vectors) + 1)
+    length = round_up(wanted, measure_piece(matrix, axis, depth))
     tile = planner.cap(min(length, matrix.shape[axis])), planner.cap(vectors)
     yield tile[:: -1 if axis else 1], depth
 
