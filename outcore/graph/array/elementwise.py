@@ -137,6 +137,8 @@ class Elementwise(Fused):
     def working_bytes(self, region: Region) -> int:
         if self.sparse:
             assert self.pattern is not None
+            if len(self.inputs) == 1:  # The result shares its operand's indices.
+                return self.pattern.bound(region) * (self.dtype.itemsize + self._temporary_bytes)
             size = (1 + len(self.inputs)) * self.block_bytes(region)
             if not self.drops_zeros or self.name in stored_entries.MERGES:
                 return size

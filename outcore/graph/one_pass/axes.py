@@ -17,6 +17,8 @@ from outcore.graph.reductions.shared_pass import SharedPass, Unpack
 from outcore.graph.reductions.tiles import Arithmetic
 from outcore.graph.reductions.topk import TopK
 from outcore.graph.selection.positions import Locate
+from outcore.graph.selection.sampling.ops import SampledProduct
+from outcore.graph.selection.sampling.views import AtEntries
 
 # For each input of an op, the axis along which it is cut into bands, or None if it is used whole.
 Cuts = tuple[int | None, ...]
@@ -65,6 +67,10 @@ def trace_band(op: Node, axis: int) -> Cuts | None:
         # A sparse result asks a dense operand only for its entries, which a band cannot do.
         case Elementwise() | Broadcast() if all(_is_in_proportion(op, x) for x in op.inputs):
             return tuple(_align(axis - op.ndim, each.shape) for each in op.inputs)
+        case AtEntries():
+            return tuple(_align(axis - op.ndim, each.shape) for each in op.inputs)
+        case SampledProduct():
+            return (axis, None, 0) if axis else (axis, 0, None)
         case Transpose(_, axes):
             return (axes[axis],)
         case UnitAxes(x) | Reshape(x):

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from outcore.base import buffers
-from outcore.base.regions import Grid, Region, band, extent, index
+from outcore.base.pattern import Pattern
+from outcore.base.regions import Grid, Region, Shape, band, extent, index
 from outcore.graph.array.rearrange import Reshape, ReshapeView
 from outcore.graph.array.views import Transpose
 from outcore.graph.core.fold import Fold
 from outcore.graph.core.lowering import Planner
-from outcore.graph.core.node import Fused, Node, Work
+from outcore.graph.core.node import Fused, Node, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Reads, list_streamed
 from outcore.graph.linalg.matmul.dense import ProductTiles
@@ -143,10 +144,36 @@ class Body:
             out = buffers.empty(extent(region), fold.dtype)
             fold.finish(fold.state_over(region, inner, reader, out), region, out)
             held[fold] = region, out
-        elif isinstance(fold, ReductionFold):
+        elif adds_in_place(fold):
             fold.absorb(state, region, inner, reader)
         else:
             fold.merge(state, fold.state_over(region, inner, reader, None))
+
+
+def adds_in_place(fold: Fold) -> bool:
+    """Whether a band goes straight into a total. A sparse one touches only a few of its rows."""
+    return isinstance(fold, ReductionFold) or (type(fold) is ProductTiles and fold.a.sparse)
+
+
+@node
+class _HeldBlock(Fused):
+    """Stands for a block that the pass already holds, when a fold's own memory is measured."""
+
+    shape: Shape
+    dtype: np.dtype
+    sparse: bool = False
+    pattern: Pattern | None = None
+    name = "held"
+
+    def working_bytes(self, region: Region) -> int:
+        return 0
+
+
+def count_folding_bytes(fold: Fold) -> int:
+    """Return what a fold allocates for a band, given the blocks of its operands."""
+    if not getattr(fold, "symmetry", None):
+        fold = fold.rewire(lambda x: _HeldBlock(x.shape, x.dtype, x.sparse, x.pattern))
+    return fold.working_bytes() + (0 if adds_in_place(fold) else fold.state_bytes)
 
 
 def _make_fold(planner: Planner, op: Node, tile: tuple[int, ...], piece: tuple[int, ...]) -> Fold:

@@ -25,6 +25,7 @@ from outcore.graph.linalg.matmul.op import MatMul
 from outcore.graph.one_pass.axes import Cuts, is_accumulating, list_cuts, trace_band
 from outcore.graph.one_pass.body import Body
 from outcore.graph.one_pass.op import OnePass, PassResult, count_node_bytes, is_worth_a_pass
+from outcore.graph.selection.sampling.views import SampledView
 from outcore.storage.source import Source
 
 # A product with a larger operand or total is bound by its arithmetic, and has better tilings.
@@ -41,7 +42,7 @@ def list_shared_inputs(order: Sequence[Node]) -> list[Node]:
     if sum(map(is_accumulating, order)) < 2:
         return []
     # Bands go through these along any axis, so what lies behind them is the input.
-    passed = Elementwise | Transpose | UnitAxes | Broadcast
+    passed = Elementwise | Transpose | UnitAxes | Broadcast | SampledView
     inputs = (x for x in order if isinstance(x, Leaf | Fused) and not isinstance(x, passed))
     seconds: dict[Node, float] = {
         x: read_seconds(x, whole(x.shape)) for x in inputs if x.size and _is_readable(x)
@@ -117,7 +118,7 @@ class _Sweep:
         self, planner: Planner, shared: Node, axis: int, users: Users, left_out: Collection[Node]
     ) -> None:
         self.shared, self.users = shared, users
-        self.most_whole = min(_MOST_WHOLE_BYTES, planner.memory // 16)
+        self.most_whole = min(_MOST_WHOLE_BYTES, planner.memory // (8 if shared.sparse else 16))
         self.axes: dict[Node, int] = {shared: axis}
         self.cuts: dict[Node, Cuts] = {}
         # This is the first round in which a node can be had, by bands if it is among `axes`.

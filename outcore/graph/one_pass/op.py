@@ -82,13 +82,14 @@ def _propose_stages(planner: Planner, body: Body, sources: Sequence[Node]) -> It
         in_one = PassTiles(lowered.sources, lowered, bands, Grid(bands.shape, ((0,),)), batch)
         seconds, states = _estimate_together(in_one), sum(x.state_bytes for x in lowered.totals)
         count = count_parts(planner, seconds, seconds / planner.slots, states)
-        if (rows := in_one.tile_bytes - states) > count * (
-            room := min(32 * MiB, planner.memory // 8)
-        ):
-            count = round_up(ceil_div(rows, room), planner.slots)
-        count = max(1, min(count, total := bands.counts[0]))
-        starts = tuple(bands.starts[0][total * part // count] for part in range(count))
-        yield PassTiles(lowered.sources, lowered, bands, Grid(bands.shape, (starts,)), batch)
+        rows, total = in_one.tile_bytes - states, bands.counts[0]
+        # The bands of a sparse input cannot get lower, so only its parts can.
+        for share in (8, 16, 32) if sources[0].sparse else (8,):
+            if rows > count * (room := min(32 * MiB, planner.memory // share)):
+                count = round_up(ceil_div(rows, room), planner.slots)
+            count = max(1, min(count, total))
+            starts = tuple(bands.starts[0][total * part // count] for part in range(count))
+            yield PassTiles(lowered.sources, lowered, bands, Grid(bands.shape, (starts,)), batch)
 
 
 def _propose_bands(planner: Planner, body: Body, shared: Node) -> Iterator[tuple[Grid, int]]:

@@ -33,7 +33,10 @@ from outcore.graph.core.footprint import heaviest_region, joint_footprint
 from outcore.graph.core.node import Fused, Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Pieces, Reads, Slabs
-from outcore.graph.one_pass.body import Body, Held
+from outcore.graph.linalg.matmul.dense import ProductTiles
+from outcore.graph.one_pass.body import Body, Held, count_folding_bytes
+from outcore.graph.selection.sampling.views import SampledView
+from outcore.kernels.stored_entries import LOOKUP_BYTES
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 
@@ -59,6 +62,7 @@ class PassTiles(Stage):
         sizes = [round_up(self._count_bytes(each), 64) for each in body.results]
         *self._offsets, size = itertools.accumulate(sizes, initial=0)
         self.set_layout(Layout(Grid.regular((self.parts.counts[0], size), (1, size)), _BYTE))
+        self._in_tile = [x for x in body.totals if type(x) is ProductTiles and x in body.results]
         self._cut = [each for each in body.sources if body.axes[each] is not None]
         self._whole = [each for each in body.sources if body.axes[each] is None]
 
@@ -98,16 +102,29 @@ class PassTiles(Stage):
             batch = heaviest_region(shared)[body.axes[shared] or 0]
         places = [(x, body.locate(x, batch if x.sparse else read)) for x in body.sources]
         steps = sum(each.working_bytes(body.locate(each, batch)) for each in body.fused)
-        steps += sum(each.tile_bytes for each in body.folds)
-        states = sum(each.state_bytes for each in body.totals)
-        folding = max(each.working_bytes() + each.state_bytes for each in body.folds)
+        steps += sum(each.tile_bytes for each in body.folds if each not in body.totals)
+        states = sum(each.state_bytes for each in body.totals if each not in self._in_tile)
+        folding = max(map(count_folding_bytes, body.folds))
+        if any(isinstance(each, SampledView) for each in body.fused):
+            folding = max(folding, LOOKUP_BYTES * shared.pattern.most)  # type: ignore[union-attr]
         return joint_footprint(*places) + steps + states + folding
+
+    def _start(self, total: Fold, out: np.ndarray) -> np.ndarray:
+        """Return an empty state. That of a product lies in the tile from the start."""
+        if total not in self._in_tile:
+            return total.start(total.shape, None)
+        offset = self._offsets[self.body.results.index(total)]
+        return _view(out[0, offset:], (1, *total.shape), total.state_dtype)
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         body, part = self.body, self.parts.span(0, coord[0])
-        states = {each: each.start(each.shape, None) for each in body.totals}
-        fixed: Held = {each: (whole(each.shape), next(reader)) for each in self._whole}
+        # The entries of a sparse band gather whole rows of what is held.
+        order: Any = "C" if body.sources[0].sparse else "K"
+        fixed: Held = {
+            x: (whole(x.shape), np.asarray(next(reader), order=order)) for x in self._whole
+        }
         out[...] = 0
+        states = {each: self._start(each, out) for each in body.totals}
         for band in self._list_bands(part):
             read = fixed | {each: (body.locate(each, band), next(reader)) for each in self._cut}
             for batch in [band] if body.sources[0].sparse else split(band, self.batch):

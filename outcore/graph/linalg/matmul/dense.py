@@ -224,6 +224,16 @@ class ProductTiles(Fold):
             state, is_unset = out[None], ~is_unset
         else:
             state = self.start(extent(region), out)
+        self._add_slabs(state, region, span, reader, is_unset)
+        state[..., is_unset, :] = 0
+        return state
+
+    def absorb(self, state: np.ndarray, region: Region, span: range, reader: Reader) -> None:
+        self._add_slabs(state, region, span, reader, np.zeros(len(region[-2]), bool))
+
+    def _add_slabs(
+        self, state: np.ndarray, region: Region, span: range, reader: Reader, is_unset: np.ndarray
+    ) -> None:
         for inner in self._list_slabs(region, span):
             if self._find_partner_of_zeros(region, inner) is None:
                 blocks = reader
@@ -233,8 +243,6 @@ class ProductTiles(Fold):
                 blocks = reader.stream(Read(*read[:2]) for read in self._list_reads(region, inner))
             for term in self._list_terms(region, inner):
                 self._add_term(state, region, term, blocks, is_unset)
-        state[..., is_unset, :] = 0
-        return state
 
     def _add_term(
         self, state: np.ndarray, region: Region, term: Term, reader: Reader, is_unset: np.ndarray
