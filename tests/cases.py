@@ -36,6 +36,14 @@ def wide(n):
     return n, n + 3
 
 
+def thin(n):
+    return n, 3
+
+
+def thin_tall(n):
+    return n + 5, 3
+
+
 def vector(n):
     return (n,)
 
@@ -244,6 +252,33 @@ CASES = {
     "integer_sparse_sparse": Case(
         two_sparse, lambda a, b: count_to(2**28, a) @ count_to(2**28, b).T, sparse_counts, 0
     ),
+    "sparse_where": same(two_sparse, lambda a, b: np.where(a > 0.5, b.T + a, 0) + np.hypot(a, b)),
+    "sample": same(sparse_and(tall, density=0.004), lambda x, a: x * np.sin(a + x)),
+    "sampled_product": same(
+        sparse_and(thin_tall, thin, density=0.03), lambda x, u, v: x * (u @ v.T)
+    ),
+    "sampled_deep": same(
+        sparse_and(lambda n: (n + 5, n // 3), lambda n: (n // 3, n), density=0.3),
+        lambda x, w, h: x.T * (w @ h).T,
+    ),
+    "sampled_pairwise": Case(
+        sparse_and(thin_tall, thin, density=0.01),
+        lambda x, u, v: x * oc.pairwise(kernel, u, v),
+        lambda x, u, v: x * kernel(u, v),
+    ),
+    "grad_sampled_product": Case(
+        sparse_and(thin_tall, thin, density=0.03),
+        lambda x, u, v: oc.grad((((x != 0) * (u @ v.T) - x) ** 2).sum(), [v])[0],
+        lambda x, u, v: 2 * ((x != 0) * (u @ v.T) - x).T @ u,
+    ),
+    "grad_sampled_pairwise": Case(
+        sparse_and(thin_tall, thin, density=0.004),
+        lambda x, u, v: oc.grad((x * oc.pairwise(kernel, u, v)).sum(), [v])[0],
+        lambda x, u, v: 2 * np.einsum("ij,ijk->jk", x * kernel(u, v), u[:, None] - v),
+    ),
+    "tosparse": Case(
+        matrices(tall), lambda a: oc.where(a > 2, a, 0).tosparse(), lambda a: a * (a > 2)
+    ),
     "todense": Case(sparse_and(), lambda x: x.T.todense() + 1, lambda x: x.T + 1),
     "cholesky": Case(spd(), oc.cholesky, np.linalg.cholesky),
     "cholesky_complex": Case(spd("complex64"), oc.cholesky, np.linalg.cholesky, 1e-4),
@@ -399,6 +434,8 @@ def orthonormal_factor(x, y):
 ANALYSIS_CASES = {
     "select": same(matrices(tall), lambda a: a[np.ix_(*map(halved, a.shape))]),
     "shuffle": same(matrices(lambda n: (n * n // 6, 6)), lambda a: a[shuffled(len(a))]),
+    "select_product": same(matrices(tall), lambda a: (a @ a.T)[shuffled(len(a))[:9], 3:]),
+    "nonzero": same(sparse_and(density=0.3), lambda x: np.nonzero(x.T > 0.2)[1], 0),
     "sparse_select": same(sparse_and(), lambda x: x[np.ix_(*map(halved, x.shape))]),
     "sparse_shuffle": same(sparse_and(density=0.3), lambda x: x[shuffled(x.shape[0])]),
     "missing": same(with_gaps, lambda a: np.nanstd(a, 0) + np.nanargmax(a, 0)),

@@ -93,8 +93,8 @@ def test_planning_runs_no_op(name, rng, tmp_path, on_task):
     assert oc.plan(tensor, max_tile=16).tasks > 0
     # Only a sparse result's size and a sparse factor's fill are probed.
     probes = {"sum", "sum_partial", "count_terms", "count_terms_partial", "occupancy"}
-    # A scan over very many unsorted ids also counts them.
-    assert ran <= (probes if inputs[0].is_sparse else {"count_buckets"})
+    # A scan over very many unsorted ids also counts them, and `tosparse` its non-zeros.
+    assert ran <= (probes if inputs[0].is_sparse else {"count_buckets", "count_nonzero"})
 
 
 @split_every_tile()

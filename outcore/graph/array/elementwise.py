@@ -86,7 +86,7 @@ class Elementwise(Fused):
         sparse = tuple(each for each in self.inputs if each.sparse)
         if not sparse or any(each.shape != self.shape for each in sparse):
             return ()
-        if self.function is WHERE and self.dtype not in HALVES:
+        if self.function == WHERE and self.dtype not in HALVES:
             branches = [each for each in self.operands[1:] if not _is_zero(each)]
             if self.operands[0] is sparse[0] and _is_zero(self.operands[2]):
                 return sparse[:1]
@@ -98,7 +98,7 @@ class Elementwise(Fused):
         return sparse if scales and len(self.inputs) == 2 else ()
 
     def _keeps_zero(self) -> bool:
-        if self.function is STORED:
+        if self.function == STORED:
             return True
         with np.errstate(all="ignore"):
             return not self.call([np.zeros(1, each.dtype) for each in self.inputs], None).any()
@@ -106,7 +106,7 @@ class Elementwise(Fused):
     @property
     def drops_zeros(self) -> bool:
         """Whether a sparse result leaves out the entries that come to zero, as SciPy's sums do."""
-        return len(self.carriers) > 1 or (self.function is WHERE and len(self.inputs) > 1)
+        return len(self.carriers) > 1 or (self.function == WHERE and len(self.inputs) > 1)
 
     def call(self, blocks: Sequence[np.ndarray], out: np.ndarray | None) -> np.ndarray:
         """Apply the function to one dense array for each input."""
@@ -149,7 +149,7 @@ class Elementwise(Fused):
 
     @cached_property
     def _temporary_bytes(self) -> int:
-        if self.function is not WHERE:
+        if self.function != WHERE:
             return self.function.temporary_bytes
         branches = (each for each in self.operands[1:] if isinstance(each, Node))
         return 1 + sum(self.dtype.itemsize for each in branches if each.dtype != self.dtype)
@@ -176,17 +176,17 @@ class Elementwise(Fused):
         at = [i for i, each in enumerate(self.operands) if isinstance(each, Node)][position]
         if self.function in (CAST, REAL, REQUIRE_FINITE):
             return upstream
-        if self.function is ROUND:
+        if self.function == ROUND:
             return None
-        if self.function is FILL_NAN:
+        if self.function == FILL_NAN:
             return where(ufunc(np.isnan, dense(self.inputs[0])), 0, upstream)
-        if self.function is NAN_TO_NUM:
+        if self.function == NAN_TO_NUM:
             return where(ufunc(np.isfinite, dense(self.inputs[0])), upstream, 0)
-        if self.function is IMAG:
+        if self.function == IMAG:
             return ufunc(np.multiply, upstream, 1j)
         if self.function in (RELU, RELU_GRAD):
             return None if at else elementwise(RELU_GRAD, upstream, self.operands[-1])
-        if self.function is WHERE:
+        if self.function == WHERE:
             branches = (upstream, 0) if at == 1 else (0, upstream)
             return where(self.operands[0], *branches) if at else None
         if self.name not in derivatives.RULES:

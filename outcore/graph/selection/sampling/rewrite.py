@@ -68,7 +68,7 @@ def _sample_dense_inputs(op: Elementwise, answers: dict[Request, Node]) -> Node:
     (matrix,) = op.carriers
     sampled = {x: _sample(cast(x, widen(x.dtype)), find_support(matrix), answers) for x in full}
     operands = tuple(sampled.get(x, x) if isinstance(x, Node) else x for x in op.operands)
-    if op.function is WHERE:
+    if op.function == WHERE:
         return Elementwise(WHERE, operands, op.dtype)
     return AtEntries(matrix, op.function, operands, op.dtype, op.options)
 
@@ -80,7 +80,7 @@ def _is_full(x: Node, matrix: Node) -> bool:
 
 def _is_plain(x: Node) -> bool:
     """Whether `x` is an element-wise op that sparse blocks can hold, and that checks nothing."""
-    if not isinstance(x, Elementwise) or x.compiled or x.quantizes or x.function is REQUIRE_FINITE:
+    if not isinstance(x, Elementwise) or x.compiled or x.quantizes or x.function == REQUIRE_FINITE:
         return False
     return all(each.dtype not in HALVES for each in (x, *x.inputs) if _is_full(each, x))
 
