@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from declared_reads import check_declarations
 from scipy.special import expit
 
 import outcore as oc
 from cases import kernel
 from helpers import dense, random
+from outcore.graph.core import cost
+from strict_runs import send_stages
 
 HUGE = 300_000
 
@@ -156,3 +159,21 @@ def test_a_compiled_fit_takes_new_factors(rng):
     compiled = oc.compile(slope, np.zeros((50, 3)))
     for u in random(rng, (2, 50, 3)):
         np.testing.assert_allclose(compiled(u), 2 * ((r.toarray() != 0) * (u @ v.T) - r) @ v)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_stored_fit_takes_one_pass(name, rng, tmp_path, monkeypatch):
+    monkeypatch.setattr(cost, "READ_BYTES_PER_SECOND", 1e8)  # So a small input is worth a pass.
+    r, a, b = scatter(rng, (4000, 3000), 200_000), random(rng, (4000, 4)), random(rng, (4, 3000))
+    (i, j), w, h, bias = r.tocoo().coords, oc.asarray(a), oc.asarray(b), oc.asarray(np.zeros(3000))
+    a[i[0]], b[:, j[0]] = (r.data[0], 0, 0, 0), (1, 0, 0, 0)  # This residual is dropped.
+    loss = LOSSES[name](oc.save(r, tmp_path / "r", memory="8MiB"), w @ h + bias)
+    tensors = loss, *oc.grad(loss, [w, h, bias])
+    passes = 2 if name == "norm" else 1  # The slope of a norm waits for its value.
+    assert oc.plan(*tensors).bytes_read < (passes + 0.9) * 12 * r.nnz
+    errors = sp.csr_array(((a[i] * b.T[j]).sum(1) - r.data, (i, j)), r.shape)
+    expected = (errors.data**2).sum(), 2 * errors @ b.T, 2 * a.T @ errors, 2 * errors.sum(0)
+    with send_stages(), check_declarations():
+        results = oc.compute(*tensors, threads=2)
+    for result, right in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, right, atol=1e-10)
