@@ -179,6 +179,15 @@ def test_a_repeated_call_refuses_a_replaced_file_as_compute_does(call, name, tmp
             repeat()
 
 
+def test_a_repeated_call_refuses_a_replaced_store_behind_a_decoding_view():
+    oc.save(np.eye(3, dtype="int16"), "a.zarr", attrs={"scale_factor": 2.0})
+    repeat = REPEATED["compile"](oc.open("a.zarr"))
+    assert repeat().tolist() == [2, 2, 2]
+    oc.save(np.ones((3, 3), "int16"), "a.zarr", attrs={"scale_factor": 2.0}, overwrite=True)
+    with pytest.raises(oc.IntegrityError, match=r"a\.zarr"):
+        repeat()
+
+
 def test_an_operand_with_no_fingerprint_is_kept_only_if_it_is_persisted(tmp_path):
     np.savetxt(gain := tmp_path / "gain.txt", [1.0])
     tensor = oc.map_blocks(lambda block: block * np.loadtxt(gain), np.eye(3))
