@@ -21,6 +21,7 @@ from workloads import (
     segments,
     sparse,
     sparse_cholesky,
+    streaming,
     tables,
     weights,
 )
@@ -39,6 +40,7 @@ WORKLOADS = {
         fitting,
         recommender,
         low_rank,
+        streaming,
         sparse_cholesky,
         analyses,
         tables,

@@ -21,9 +21,9 @@ from outcore.graph.core import cost
 from outcore.graph.core.lowering import Planner, TaskTooLargeError
 from outcore.graph.core.materialize import fused_behind, materialize
 from outcore.graph.core.needs import list_needs
-from outcore.graph.core.node import Fused, Node, Stage, list_streamed_inputs
+from outcore.graph.core.node import Fused, Node, Read, Stage, list_streamed_inputs
 from outcore.graph.core.streamed import InBatches, Streamed, in_batches
-from outcore.graph.core.traffic import read_seconds, sample_reads, sample_tiles
+from outcore.graph.core.traffic import count_bytes, read_seconds, sample_reads, sample_tiles
 
 # A result that is no larger than one tile of this edge is simply kept.
 _SMALL_EDGE = 1024
@@ -64,17 +64,17 @@ def _find_candidates(
 ) -> dict[Node, Shape]:
     """Map the ops that may be streamed to the grain of the tensors that they are combined with."""
     # This is the size of the largest tensor that would be stored with each node's values in it.
-    kept: dict[Node, float] = defaultdict(float, {each: _count_bytes(each) for each in outputs})
+    kept: dict[Node, float] = defaultdict(float, {each: _measure(each) for each in outputs})
     grains: dict[Node, Shape] = {}
     candidates = {}
     for each in reversed(order):
         is_large = not each.sparse and each.size > planner.cap(_SMALL_EDGE) ** 2
-        if is_large and type(each).stream is not Node.stream and kept[each] < _count_bytes(each):
+        if is_large and type(each).stream is not Node.stream and kept[each] < _measure(each):
             candidates[each] = grains.get(each, each.grain)
         passes_on = each in candidates or (isinstance(each, Fused) and not each.sparse)
         size = kept[each] if passes_on else math.inf
         if each.reads_once:
-            size = 0 if each.sparse else min(size, _count_bytes(each))
+            size = 0 if each.sparse else min(size, _measure(each))
         for operand in each.inputs:
             kept[operand] = max(kept[operand], size)
             if isinstance(each, Elementwise) and operand.shape == each.shape and is_large:
@@ -92,7 +92,7 @@ def _find_grain_of_data(target: Node) -> Shape:
     return max((each.grain for each in data), key=math.prod, default=(1,) * target.ndim)
 
 
-def _count_bytes(target: Node) -> int:
+def _measure(target: Node) -> int:
     return target.size * target.dtype.itemsize
 
 
@@ -177,14 +177,14 @@ class _Chooser:
 
     def _allow(self, streamed: Streamed) -> float:
         """Return the time up to which streaming is better than storing."""
-        stage, size = streamed.stage, _count_bytes(streamed)
+        stage, size = streamed.stage, _measure(streamed)
         share = min(1, stage.tile_count * stage.tile_bytes / size)
         once = sum(read_seconds(each, whole(each.shape)) for each in stage.inputs)
         reading = size * len(self._seconds[streamed])
         arithmetic = streamed.weighted_flops * streamed.size
         stored = once + cost.seconds(share * arithmetic, reading, share * size, tasks=1)
         data = [each for each in fused_behind(streamed) if not isinstance(each, Fused)]
-        needed = max(self._planner.memory, sum(x.block_bytes(whole(x.shape)) for x in data))
+        needed = max(self._planner.memory, count_bytes(Read(x, whole(x.shape)) for x in data))
         return stored * min(_MOST_TOLERANCE, max(_LEAST_TOLERANCE, math.sqrt(size / needed)))
 
 

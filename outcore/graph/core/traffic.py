@@ -12,6 +12,7 @@ from outcore.base.regions import (
     Shape,
     count_pieces,
     extent,
+    index,
     round_up,
     sample_boxes,
     sample_positions,
@@ -21,7 +22,7 @@ from outcore.base.regions import (
 from outcore.graph.core import cost
 from outcore.graph.core.needs import BAND_ELEMENTS, choose_band, expand, is_banded, list_needs
 from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage
-from outcore.graph.core.reads import Bound, FieldRead, Pieces, Slabs, bound_records
+from outcore.graph.core.reads import Bound, FieldRead, Pieces, Slabs, bound_records, get_fields
 from outcore.graph.core.replay import replay_reads
 
 
@@ -33,12 +34,18 @@ def count_bytes(stored: Iterable[Read]) -> float:
 def _count_one(target: Node, region: Region) -> int:
     if isinstance(target, Leaf):
         return target.source.fetched_bytes(region)
+    if _has_records(target):  # They may be far smaller than their bounds.
+        return int(get_fields(target).likely_bytes[index(region)].sum())
     if not target.sparse:
         region = tuple(
             range(span.start // grain * grain, min(size, round_up(span.stop, grain)))
             for span, grain, size in zip(region, target.grain, target.shape, strict=True)
         )
     return target.block_bytes(region)
+
+
+def _has_records(target: Node) -> bool:
+    return isinstance(target, Stage) and target.layout.fields is not None
 
 
 def count_fetched(target: Node, region: Region) -> float:
@@ -178,6 +185,8 @@ def read_seconds(target: Node, region: Region) -> float:
     for each, part, times in stored:
         if each.sparse:
             fetched += times * each.block_bytes(part)
+        elif _has_records(each):
+            fetched += times * _count_one(each, part)
         elif not isinstance(each, Leaf) or each.source.fetched_bytes(part):
             sizes = zip(extent(part), each.grain, each.shape, strict=True)
             least = each.block_bytes(whole([min(n, max(size, g)) for size, g, n in sizes]))
