@@ -19,8 +19,10 @@ from outcore.storage.tiles.layout import Layout
 # With this many columns, the arithmetic takes far longer than reading the factor.
 _WIDE_ENOUGH = 512
 _PIECE_ELEMENTS = 2**16
-# A batch leaves this much to the reduction that reads it.
-_READER_BYTES = 16 * MiB
+# BLAS is quickest for a multiple of this many columns.
+_BLAS_COLUMNS = 16
+# A batch leaves this much to its reader: enough for most, and else for a long expression.
+_READER_BYTES = 12 * MiB, 48 * MiB
 
 
 class ColumnBatches(Stage):
@@ -62,15 +64,16 @@ def stream_columns(
     """Yield `make(width)`, streamed, for the widest batch that fits and then for narrower ones."""
     (rows, columns), grain = operand.shape, operand.grain[1]
     widest = min(ceil_div(columns, planner.slots), max(_WIDE_ENOUGH, 2**20 // rows))
-    widths, room = range(1, planner.cap(widest) + 1), planner.memory
-    room -= min(_READER_BYTES, room // 4)
-    fitting = bisect_right(widths, room, key=lambda width: make(width).peak)
+    widths, memory = range(1, planner.cap(widest) + 1), planner.memory
 
-    def even_out(most: int) -> int:
-        if grain < columns and (grain > 128 or operand.streamed):
-            return align(most, grain)
+    def fit(room: int) -> int:
+        most = bisect_right(widths, room, key=lambda width: make(width).peak)
+        if not most or (grain < columns and (grain > 128 or operand.streamed)):
+            return most and align(most, grain)
+        unit = _BLAS_COLUMNS if most >= 6 * _BLAS_COLUMNS else 1
         # Every slot gets as many batches as the others.
-        return ceil_div(columns, round_up(ceil_div(columns, most), planner.slots))
+        count = round_up(ceil_div(columns, most - most % unit), planner.slots)
+        return round_up(ceil_div(columns, count), unit)
 
-    chosen = map(even_out, filter(None, (fitting, fitting * 3 // 4, fitting // 3)))
-    return (Streamed(make(width)) for width in dict.fromkeys(chosen))
+    rooms = [memory - min(size, memory // 4) for size in _READER_BYTES] + [memory // 3]
+    return (Streamed(make(width)) for width in dict.fromkeys(map(fit, rooms)) if width)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from outcore.base.regions import Coord
+from outcore.base.regions import Coord, ceil_div
 from outcore.graph.core.node import Node, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import FieldRead, Reads, bound_records, get_fields
@@ -15,8 +15,8 @@ from outcore.graph.linalg.batches import ColumnBatches
 from outcore.graph.linalg.cholesky.parts import blame_store
 from outcore.storage.source import Block
 
-# Rows go back into the user's order in strips of this many columns.
-_STRIP = 8
+# Rows go back into the user's order about this many elements at a time.
+_MOVED_ELEMENTS = 2**15
 
 
 @node
@@ -67,21 +67,33 @@ class SweepBatches(ColumnBatches):
         return Work(self.count_flops(coord, len(self.adjoints) * self.count_entries()))
 
     def working_bytes(self) -> int:
-        strips = 2 * self.shape[0] * min(_STRIP, self.width) * self.dtype.itemsize
-        steps = self.count_loading_bytes() + self.count_sweeping_bytes(), strips
-        return max(steps) + 32 * self.shape[0]
+        moving = 3 * _count_moved_rows(self.width) * (self.width * self.dtype.itemsize + 16)
+        steps = self.count_loading_bytes(), self.count_sweeping_bytes(), moving
+        return max(steps) + 24 * self.shape[0]
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
         with blame_store(self.factor):
             users = np.concatenate([next(reader)[0] for _ in self.list_diagonal_records()])
             places = np.empty(len(out), np.intp)
             places[users] = np.arange(len(out))
-            del users
             for piece in self.list_piece_rows():
                 out[places[piece]] = next(reader)
             for adjoint in self.adjoints:
                 self.sweep(out, reader, adjoint)
-        for first in range(0, out.shape[1], _STRIP):
-            strip = out[:, first : first + _STRIP]
-            strip[...] = strip.take(places, axis=0)
+        _restore_rows(out, users, places, _count_moved_rows(self.width))
         return out
+
+
+def _count_moved_rows(width: int) -> int:
+    return ceil_div(_MOVED_ELEMENTS, width)
+
+
+def _restore_rows(x: np.ndarray, users: np.ndarray, places: np.ndarray, step: int) -> None:
+    """Move row `i` to `users[i]` in place. This changes `users` and its inverse, `places`."""
+    for first in range(0, len(x), step):
+        rows = slice(first, stop := first + step)
+        wanted = x.take(places[rows], axis=0)
+        vacated = places[rows][places[rows] >= stop]
+        evicted = first + np.flatnonzero(users[rows] >= stop)
+        x[vacated], users[vacated] = x.take(evicted, axis=0), users[evicted]
+        places[users[vacated]], x[rows] = vacated, wanted

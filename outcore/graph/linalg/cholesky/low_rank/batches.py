@@ -1,18 +1,17 @@
 """Sweeping one batch of columns with a low-rank factor.
 
-A thin tile alone has too few flops to repay a pass over the rows that it changes. So tiles are
-taken in square blocks, and those of one row or column of a block are stacked into one product.
+A thin tile alone has too few flops to repay a pass over the rows that it changes. So a sweep
+changes a few tiles of the vectors at a time, and stacks the tiles that have one source or target.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from outcore.base import buffers
+from outcore.base.regions import split
 from outcore.graph.core.node import node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import FieldRead, get_fields
@@ -25,38 +24,54 @@ from outcore.graph.linalg.cholesky.low_rank.records import (
 from outcore.kernels.dense import blas, triangular
 from outcore.kernels.dense.products import packing_bytes
 
-
-class _Update(NamedTuple):
-    """The product `outer`ᵀ `inner` takes the rows of tile `source` to those of tile `target`."""
-
-    target: int
-    source: int
-    outer: np.ndarray
-    inner: np.ndarray
+_TARGETS = 8  # A sweep changes this many tiles of the vectors at a time.
+_STACKED_RANK = 128  # A tile of over half this rank repays a pass by itself.
 
 
-def _order_tiles(span: range, step: int) -> Iterator[tuple[int, int]]:
-    """Yield the tiles of a triangle: one half, the block between the halves, and the other half."""
-    if len(span) == 1:
-        yield span[0], span[0]
-        return
-    left, right = span[: len(span) // 2], span[len(span) // 2 :]
-    first, second = (left, right)[::step]
-    yield from _order_tiles(first, step)
-    yield from _order_block(right, left)
-    yield from _order_tiles(second, step)
+class _Stacks:
+    """Updates of `parts` by thin tiles, which wait until they make up one larger product.
 
+    A tile is `outer`ᵀ `inner`. Tiles from one source share the product with their `inner`s, and
+    tiles for one target share that with their `outer`s.
+    """
 
-def _order_block(rows: range, columns: range) -> Iterator[tuple[int, int]]:
-    """Yield the tiles of a block in Z order, in which any run of them is nearly a square."""
-    if len(rows) == len(columns) == 1:
-        yield rows[0], columns[0]
-    elif len(rows) >= len(columns):
-        for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
-            yield from _order_block(half, columns)
-    else:
-        for half in (columns[: len(columns) // 2], columns[len(columns) // 2 :]):
-            yield from _order_block(rows, half)
+    def __init__(self, parts: Sequence[np.ndarray], rank: int, sign: int) -> None:
+        (edge, width), dtype = max(each.shape for each in parts), parts[0].dtype
+        self._parts, self._rank, self._sign = parts, rank, sign
+        self._inners = buffers.empty((2 * rank, edge), dtype)
+        self._outers = buffers.empty((min(_TARGETS, len(parts)), rank, edge), dtype)
+        self._weights = buffers.empty((len(self._outers), rank, width), dtype)
+        self._filled = [0] * len(parts)  # Each target has this many rows in its stack.
+        self._source, self._waiting = 0, list[np.ndarray]()  # These weights are not yet known.
+
+    def add(self, target: int, source: int, outer: np.ndarray, inner: np.ndarray) -> None:
+        """Add the product of a tile and one part to another part, now or later."""
+        if 2 * (rank := len(inner)) > self._rank:
+            blas.gemm(self._parts[target], outer.T, inner @ self._parts[source], self._sign)
+            return
+        if self._filled[target] + rank > self._rank:
+            self.finish(target)
+        if source != self._source or sum(map(len, self._waiting)) + rank > len(self._inners):
+            self._weigh()
+        first, at = sum(map(len, self._waiting)), self._filled[target]
+        self._inners[first : first + rank, : inner.shape[1]] = inner
+        self._outers[target % _TARGETS, at : at + rank, : outer.shape[1]] = outer
+        self._waiting.append(self._weights[target % _TARGETS, at : at + rank])
+        self._source, self._filled[target] = source, at + rank
+
+    def finish(self, target: int) -> None:
+        """Make the updates that change this part, and those that depend on its present values."""
+        self._weigh()
+        part, stack = self._parts[target], (target % _TARGETS, slice(self._filled[target]))
+        blas.gemm(part, self._outers[stack][:, : len(part)].T, self._weights[stack], self._sign)
+        self._filled[target] = 0
+
+    def _weigh(self) -> None:
+        part, count = self._parts[self._source], sum(map(len, self._waiting))
+        weights = self._inners[:count, : len(part)] @ part
+        for each in self._waiting:
+            each[...], weights = weights[: len(each)], weights[len(each) :]
+        self._waiting.clear()
 
 
 @node
@@ -72,73 +87,63 @@ class LowRankBatches(SweepBatches):
     def list_diagonal_records(self) -> Sequence[int]:
         return self._tiling.diagonal_records.tolist()
 
-    def _list_tiles(self, adjoint: bool) -> Iterator[tuple[int, int]]:
-        return _order_tiles(range(self._tiling.count), self.find_step(adjoint))
+    def _list_steps(self, adjoint: bool) -> Iterator[tuple[int, int]]:
+        """Yield each tile's target and source. A product takes a solve's steps backward."""
+        count, step, turn = self._tiling.count, -1 if adjoint else 1, 1 if self.solves else -1
+        for band in split(range(count), _TARGETS)[:: step * turn]:
+            sources = range(band.start, count)[::-1] if adjoint else range(band.stop)
+            steps = [(i, j) for j in sources for i in band[::step] if step * (i - j) >= 0]
+            yield from steps[::turn]
 
     def list_sweep_reads(self, adjoint: bool) -> Iterable[FieldRead]:
-        for i, j in self._list_tiles(adjoint):
+        for step in self._list_steps(adjoint):
+            i, j = max(step), min(step)
             yield from self._tiling.list_reads(self.factor, i, j, self.solves and adjoint)
 
     def count_entries(self) -> float:
         return get_fields(self.factor).likely_bytes.sum() / self.factor.dtype.itemsize
 
+    @property
+    def _stacked_rank(self) -> int:
+        return min(_STACKED_RANK, self._tiling.most_rank)
+
     def count_sweeping_bytes(self) -> int:
-        edge, rank, itemsize = self._tiling.edge, self._tiling.most_rank, self.dtype.itemsize
-        # The tiles have two factors each, in buffers that may be half empty, and one stack is made.
-        stacked = (5 * edge + 3 * self.width) * rank * itemsize
-        rows = edge * self.width * itemsize
-        reading = count_reading_bytes(self.factor, self._tiling, self.dtype)
-        return reading + stacked + rows * (not self.solves) + packing_bytes(rows)
+        tiling, itemsize = self._tiling, self.dtype.itemsize
+        stacks = (_TARGETS + 2) * self._stacked_rank * (tiling.edge + self.width) * itemsize
+        rows = tiling.edge * self.width * itemsize
+        reading = count_reading_bytes(self.factor, tiling, self.dtype)
+        return reading + stacks + rows // (3 if self.solves else 1) + packing_bytes(rows)
 
     def sweep(self, x: np.ndarray, reader: Reader, adjoint: bool) -> None:
         tiling, sign = self._tiling, -1 if self.solves else 1
-        source, parts = TileReader(reader, tiling, self.factor), np.split(x, tiling.starts[1:-1])
-        updates, rank = list[_Update](), 0
-        for i, j in self._list_tiles(adjoint):
-            thin = source.read_thin(i, j) if i != j else None
-            if i == j or (thin and rank + len(thin.rows) > tiling.most_rank):
-                _add_updates(parts, updates, sign)
-                updates, rank = [], 0
-            if i == j and self.solves:
-                source.divide(parts[i], i, adjoint)
-            elif i == j:
-                given, parts[i][...] = parts[i].copy(), 0
-                source.add_product(parts[i], i, i, given, adjoint, 1)
-                del given
-            elif thin is None:
-                target, known = (j, i) if adjoint else (i, j)
-                source.add_dense_product(parts[target], i, j, parts[known], adjoint, sign)
-            elif len(thin.rows) and adjoint:
-                updates.append(_Update(j, i, thin.weights.T, thin.rows))
-            elif len(thin.rows):
-                updates.append(_Update(i, j, thin.rows.conj(), triangular.adjoint(thin.weights)))
-            rank += len(thin.rows) if thin else 0
-            del thin
+        tiles, parts = TileReader(reader, tiling, self.factor), np.split(x, tiling.starts[1:-1])
+        stacks, band = _Stacks(parts, self._stacked_rank, sign), range(0)
+        for target, source in self._list_steps(adjoint):
+            if target not in band:
+                for each in band:
+                    stacks.finish(each)
+                band = range(tiling.count)[target - target % _TARGETS :][:_TARGETS]
+            i, j = max(target, source), min(target, source)
+            if i == j:
+                stacks.finish(i)
+                self._apply_diagonal(tiles, parts[i], i, adjoint)
+            elif (thin := tiles.read_thin(i, j)) is None:
+                tiles.add_dense_product(parts[target], i, j, parts[source], adjoint, sign)
+            elif adjoint:
+                stacks.add(target, source, thin.weights.T, thin.rows)
+            else:
+                stacks.add(target, source, _conjugate(thin.rows), _conjugate(thin.weights).T)
+            thin = None
+        for each in band:
+            stacks.finish(each)
+
+    def _apply_diagonal(self, tiles: TileReader, part: np.ndarray, i: int, adjoint: bool) -> None:
+        if self.solves:
+            tiles.divide(part, i, adjoint)
+        else:
+            given, part[...] = part.copy(), 0
+            tiles.add_product(part, i, i, given, adjoint, 1)
 
 
-def _add_updates(parts: Sequence[np.ndarray], updates: Sequence[_Update], sign: int) -> None:
-    """Apply `updates` to `parts`, with one product for each source and one for each target."""
-    by_source, by_target = defaultdict(list), defaultdict(list)
-    for each in updates:
-        by_source[each.source].append(each)
-    for source, group in by_source.items():
-        inner, first = _stack([each.inner for each in group]), 0
-        products = np.zeros((len(inner), parts[source].shape[1]), parts[source].dtype)
-        blas.gemm(products, inner, parts[source])
-        for each in group:
-            by_target[each.target].append((each.outer, products[first : first + len(each.inner)]))
-            first += len(each.inner)
-        del inner
-    for target, pairs in by_target.items():
-        outers, coefficients = zip(*pairs, strict=True)
-        blas.gemm(parts[target], _stack(outers).T, _stack(coefficients), sign)
-
-
-def _stack(matrices: Sequence[np.ndarray]) -> np.ndarray:
-    """Join matrices along their first axis, in the memory order that they have."""
-    if len(matrices) == 1:
-        return matrices[0]
-    shape = sum(map(len, matrices)), matrices[0].shape[1]
-    is_by_row = all(each.flags.c_contiguous for each in matrices)
-    out = buffers.empty(shape if is_by_row else shape[::-1], matrices[0].dtype)
-    return np.concatenate(matrices, out=out if is_by_row else out.T)
+def _conjugate(x: np.ndarray) -> np.ndarray:
+    return triangular.adjoint(x).T
