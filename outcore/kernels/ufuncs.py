@@ -24,9 +24,24 @@ def works_in_place(kernel: Any) -> bool:
     return isinstance(kernel, np.ufunc) and kernel not in (np.maximum, np.minimum)
 
 
+def call_unary_ufunc(ufunc: np.ufunc, x: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Apply a ufunc so that NumPy's inner loop writes neighbouring elements.
+
+    With gaps between them, NumPy 2.4 leaves most of `isnan`, `isinf`, `isfinite` and `signbit`
+    unwritten, and may negate the wrong elements. Some other loops round differently.
+    """
+    steps = [step for step, size in zip(out.strides, out.shape, strict=True) if size > 1]
+    if not steps or out.itemsize in (steps[0], steps[-1]):
+        return ufunc(x, out=out, order="C" if steps[-1:] == [out.itemsize] else "F")
+    out[...] = ufunc(x)
+    return out
+
+
 def call_exact_ufunc(ufunc: np.ufunc, operands: Sequence[Any], out: np.ndarray) -> np.ndarray:
     """Apply a ufunc whose real results are the same bits in each of NumPy's loops."""
-    if len(operands) != 2 or out.size < _SMALL or out.dtype.kind == "c":
+    if len(operands) == 1:
+        return call_unary_ufunc(ufunc, operands[0], out)
+    if out.size < _SMALL or out.dtype.kind == "c":
         return ufunc(*operands, out=out)
     if any(type(each) in (int, float) for each in operands):
         if ufunc in (np.maximum, np.minimum) and out.dtype.char in "fd":

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from outcore.base.regions import Region, Shape, band, extent, volume
+from outcore.base.regions import Region, Shape, band, extent, round_up, volume
 from outcore.base.units import MiB
 from outcore.graph.core.node import Fused, Node, Read, SelfReading, node
 from outcore.storage.source import Block
@@ -71,7 +71,10 @@ def band_as_stored(target: Node, shape: Shape, elements: int, grain: Shape) -> S
 def choose_band(target: Node, region: Region) -> Shape:
     """Return the box in which `region` is evaluated, so that temporaries stay in the cache."""
     elements = min(2**20, max(BAND_ELEMENTS, volume(region) // 4))
-    box = band_as_stored(target, extent(region), elements, target.grain)
+    grain = target.grain
+    if target.is_column_major:  # The band may go into rows, which should fill whole cache lines.
+        grain = (*grain[:-1], round_up(16, grain[-1]))
+    box = band_as_stored(target, extent(region), elements, grain)
     return tuple(n if b >= len(r) else b for b, r, n in zip(box, region, target.shape, strict=True))
 
 
