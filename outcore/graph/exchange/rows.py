@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from outcore.storage.tiles.layout import Layout
 
 # Ordering a chunk by bucket takes this many bytes for each of its rows.
 ROW_BYTES = 24
-_PIECE_ELEMENTS = 2**20
+_PIECE_ELEMENTS = 2**18
 
 
 def _move_to_front(items: Sequence[Any], axis: int) -> tuple[Any, ...]:
@@ -110,7 +110,8 @@ class RestoredRows(Stage):
     ids: Node
     chunks: Grid
     way_back: Exchange
-    axis: int = field(default=0, kw_only=True)
+    _: KW_ONLY
+    axis: int = 0
     name = "reorder"
 
     def __post_init__(self) -> None:

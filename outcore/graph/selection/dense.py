@@ -30,6 +30,8 @@ from outcore.storage.tiles.layout import Layout
 
 # Reading on through a gap of this size takes about as long as starting another read.
 _GAP_BYTES = 256 * KiB
+# Beside the passes of a shuffle, each separate read costs as much as moving this many bytes.
+_READ_BYTES = 96 * KiB
 # One more request within a read costs only as much as this does.
 _REQUEST_BYTES = 16 * KiB
 # Rows that are read in place have their indices sent with every stage that reads them.
@@ -58,6 +60,7 @@ class PickTiles(Stage):
     def __post_init__(self) -> None:
         self.set_layout(Layout(self.grid, self.operand.dtype))
         self._line_bytes = math.prod(self.piece[self.axis + 1 :]) * self.dtype.itemsize
+        self.read_cost = _READ_BYTES / self._line_bytes
         self._gap = max(self.operand.grain[self.axis], _GAP_BYTES // self._line_bytes)
 
     def _cut_spans(self, ordered: np.ndarray) -> np.ndarray:
@@ -79,7 +82,7 @@ class PickTiles(Stage):
             highs = np.minimum(size, (ordered[cuts[1:] - 1].astype(np.int64) // grain + 1) * grain)
             fetched = int((highs - lows).sum())
             reaches.append((int(ordered[0]), int(ordered[-1]), fetched / (highs[-1] - lows[0])))
-            total += fetched + len(lows) * _GAP_BYTES / self._line_bytes
+            total += fetched + len(lows) * self.read_cost
         return replace(self, reaches=tuple(reaches)), total
 
     def reads(self, coord: Coord) -> Reads:
@@ -123,7 +126,7 @@ def _pick(block: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
     # `take` is quicker for short lines, but first copies a block that is not contiguous.
     if block.flags.c_contiguous:
         return block.take(indices, axis)
-    return block[*(slice(None),) * axis, indices]
+    return block[replace_at((slice(None),) * block.ndim, axis, indices)]
 
 
 @node
@@ -181,7 +184,8 @@ def pick_dense(planner: Planner, x: Node, indices: np.ndarray, axis: int) -> Nod
         return direct
     planner.check_room("take", indices.nbytes + 4 * indices.itemsize * length)
     ordered = np.sort(indices)
-    if direct_cost <= direct.with_reaches(ordered)[1] + 3 * count:
+    pieces = min(count, direct.grid.counts[axis] ** 2)
+    if direct_cost <= direct.with_reaches(ordered)[1] + 3 * count + pieces * direct.read_cost:
         return direct
     # Copies of an index share a bucket, so each has room for a few more.
     splitters = np.unique(ordered[:: length - length // 16])[1:]
@@ -214,8 +218,8 @@ def _exchange_rows(
     parts, _ = exchange.split(chunks.tile[axis])
     starts = tuple((parts.sizes.cumsum() - parts.sizes).tolist())
     grid = Grid(chunks.shape, replace_at(chunks.starts, axis, starts))
-    changes = {"indices": supply(planner, collected), "grid": grid, "pieces": len(edges) - 1}
-    picked, _ = PickedBuckets(**direct.arguments() | changes).with_reaches(collected)
+    fields = direct.operand, supply(planner, collected), axis, grid, direct.piece
+    picked, _ = PickedBuckets(*fields, pieces=chunks.counts[axis]).with_reaches(collected)
     positions = np.arange(picked.size).reshape(-1, len(starts))
     rows = RestoredRows(picked, positions, supply(planner, ids), chunks, parts.reverse(), axis=axis)
     planner.first_fitting([picked])

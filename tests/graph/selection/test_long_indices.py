@@ -8,7 +8,8 @@ import pytest
 
 import outcore as oc
 from helpers import keep_quick
-from outcore.graph.selection import op, vectors
+from outcore.graph.selection import dense, op, vectors
+from strict_runs import send_stages, shuffle_tasks
 
 COUNT = 300_000
 KEYS = {
@@ -59,13 +60,33 @@ def test_workers_exchange_a_shuffle(values, client, monkeypatch):
 @pytest.mark.parametrize("heavy", [0, 0.7])
 def test_a_shuffle_along_any_axis_is_exchanged_in_strips(axis, heavy, monkeypatch):
     monkeypatch.setattr(op, "view_dense", lambda *_: None)
+    monkeypatch.setattr(dense, "_READ_BYTES", 0)  # Pieces this small would not be worth it.
     rng = np.random.default_rng(axis)
     array = np.moveaxis(rng.random((700, 45, 2)), 0, axis).copy()
     key = np.where(rng.random(900) < heavy, 350, rng.integers(0, 700, 900))
     stored = oc.asarray(array).persist(max_tile=350)
     tensor, options = np.take(stored, key, axis), {"max_tile": 40, "threads": 2}
     assert "reorder" in [stage.name for stage in oc.plan(tensor, **options).stages]
-    np.testing.assert_array_equal(tensor.compute(**options), array.take(key, axis))
+    with shuffle_tasks(0), send_stages():
+        np.testing.assert_array_equal(tensor.compute(**options), array.take(key, axis))
+
+
+def test_a_shuffle_resumes_at_the_tile(values, tmp_path, on_task):
+    key, made = KEYS["permutation"](np.random.default_rng(0)), []
+
+    def crash_once(run, stage, coords):
+        if stage.name == "reorder" and None not in made:
+            made.append(None)
+            raise KeyboardInterrupt
+        made.extend((stage.name, coord) for coord in coords)
+        return run()
+
+    on_task(crash_once)
+    with pytest.raises(KeyboardInterrupt):
+        oc.save(values[key], tmp_path / "out", memory="5MiB", threads=1)
+    saved = oc.save(values[key], tmp_path / "out", memory="5MiB", threads=1)
+    assert len(made) == len(set(made))
+    np.testing.assert_array_equal(saved.compute(), key)
 
 
 @pytest.mark.parametrize("step", [1, 2, -1, 200_000])
