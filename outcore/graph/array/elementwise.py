@@ -131,6 +131,10 @@ class Elementwise(Fused):
         full = [each.is_column_major for each in self.inputs if each.shape == self.shape]
         return bool(full) and all(full)
 
+    @property
+    def works_in_place(self) -> bool:
+        return not self.sparse and ufuncs.works_in_place(self.function.kernel)
+
     def needs(self, region: Region) -> Needs:
         return [(each, unbroadcast(region, each.shape)) for each in self.inputs]
 
