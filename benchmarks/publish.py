@@ -5,14 +5,17 @@ import platform
 import re
 import statistics
 import tempfile
+import textwrap
+from functools import partial
 from pathlib import Path
 
 import click
+import everyday
 import psutil
 from compare import WORKLOADS
 
 import outcore as oc
-from harness import check_agreement, list_times, measure, report
+from harness import check_agreement, in_new_process, list_times, measure, report
 
 ROOT = Path(__file__).resolve().parents[1]
 # Each workload has a short title, and the peers to run. Users could pick the first one instead.
@@ -79,6 +82,14 @@ def describe_machine(repeats):
     )
 
 
+def describe_everyday(seed):
+    """Yield a paragraph on the everyday expressions with a warm page cache, and with a cold one."""
+    for is_cold, repeats in ((False, 3), (True, 1)):
+        timings = in_new_process(partial(everyday.measure, seed, repeats=repeats, is_cold=is_cold))
+        title = f"Everyday expressions, seed {seed}, {'cold' if is_cold else 'warm'} page cache"
+        yield textwrap.fill(f"**{title}.** {everyday.summarize(timings)[1]}", 120)
+
+
 def replace_figures(page, text):
     start, end = "<!-- benchmarks/publish.py writes this. -->", "<!-- end -->"
     before, rest = page.read_text().split(start)
@@ -88,7 +99,8 @@ def replace_figures(page, text):
 @click.command()
 @click.option("--repeats", default=3, show_default=True, help="Rounds over the contestants.")
 @click.option("--keep", type=Path, help="Keep the inputs in this folder, for the next run.")
-def main(repeats, keep):
+@click.option("--seed", default=0, show_default=True, help="What the everyday inputs come from.")
+def main(repeats, keep, seed):
     """Needs Linux, two idle cores and 30 GB of disk."""
     rows, headlines = [], []
     with tempfile.TemporaryDirectory() as temporary:
@@ -104,7 +116,8 @@ def main(repeats, keep):
                 headlines.append(first | {"Work": title})
     ours, theirs = ["Work", "First", "Warm", "RSS"], ["Peer", "Its time", "Its RSS"]
     table = format_table([*ours, *theirs, "Ratio", "Target"], rows)
-    replace_figures(ROOT / "docs/performance.md", f"{describe_machine(repeats)}\n\n{table}")
+    parts = describe_machine(repeats), table, *describe_everyday(seed)
+    replace_figures(ROOT / "docs/performance.md", "\n\n".join(parts))
     short = format_table(["Work", "Time", "RSS", "Peer", "Its RSS", "Speed-up"], headlines)
     replace_figures(ROOT / "README.md", short)
 

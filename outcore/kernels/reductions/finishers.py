@@ -34,7 +34,7 @@ def first_plane(state: np.ndarray, out: np.ndarray) -> None:
 
 def zero_if_empty(state: np.ndarray, out: np.ndarray) -> None:
     """Write the first plane, or zero where there was no data."""
-    _cast(np.where(state[-1] == 0, 0, state[0]), out)
+    _cast(state[0] if state[-1].min(initial=1) else np.where(state[-1] == 0, 0, state[0]), out)
 
 
 def product(state: np.ndarray, out: np.ndarray) -> None:

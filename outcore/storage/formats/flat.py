@@ -44,6 +44,7 @@ class FlatFile(Source):
         self.file, self.location, self.label = file, file.location, str(file.location)
         self.shape, self.offset, self.strides = shape, offset, strides
         self.stored_dtype, self.dtype = stored_dtype, as_dtype(stored_dtype, self.label)
+        self.is_column_major = len(shape) > 1 and abs(strides[0]) < abs(strides[-1])
         self.untracked, self._is_local = file.untracked, isinstance(file.location, LocalLocation)
 
     def fingerprint(self) -> str:
@@ -55,10 +56,6 @@ class FlatFile(Source):
 
     def working_bytes(self, region: Region) -> int:
         return min(self.overhead, max(64 * KiB, self.fetched_bytes(region)))
-
-    @property
-    def is_column_major(self) -> bool:
-        return len(self.shape) > 1 and abs(self.strides[0]) < abs(self.strides[-1])
 
     @property
     def grain(self) -> Shape:
