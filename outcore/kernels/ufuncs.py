@@ -38,9 +38,7 @@ def call_unary_ufunc(ufunc: np.ufunc, x: np.ndarray, out: np.ndarray) -> np.ndar
 
 
 def call_exact_ufunc(ufunc: np.ufunc, operands: Sequence[Any], out: np.ndarray) -> np.ndarray:
-    """Apply a ufunc whose real results are the same bits in each of NumPy's loops."""
-    if len(operands) == 1:
-        return call_unary_ufunc(ufunc, operands[0], out)
+    """Apply a binary ufunc whose real results are the same bits in each of NumPy's loops."""
     if out.size < _SMALL or out.dtype.kind == "c":
         return ufunc(*operands, out=out)
     if any(type(each) in (int, float) for each in operands):

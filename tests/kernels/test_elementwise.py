@@ -45,7 +45,7 @@ def test_broadcasts_over_short_and_long_rows(dtype):
         assert_same_bits(lambda a: a**2, x)
 
 
-@pytest.mark.parametrize("function", [np.isnan, np.isinf, np.isfinite, np.negative])
+@pytest.mark.parametrize("function", [np.isnan, np.isinf, np.isfinite, np.signbit, np.negative])
 def test_a_tile_that_is_one_column_of_the_result(function):
     x = np.random.default_rng(0).choice([1.5, -2, np.inf, np.nan], (300, 264))[:, :257]
     for each in (x, np.asfortranarray(x), x[:, :8].copy()[:, :1]):

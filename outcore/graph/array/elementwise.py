@@ -113,8 +113,11 @@ class Elementwise(Fused):
         remaining = iter(blocks)
         values = [next(remaining) if isinstance(each, Node) else each for each in self.operands]
         kernel = self.function.kernel
-        if out is not None and isinstance(kernel, np.ufunc) and self.name in _SIMPLE_UFUNCS:
-            return ufuncs.call_exact_ufunc(kernel, values, out)
+        if out is not None and isinstance(kernel, np.ufunc):
+            if kernel.nin == 1:
+                return ufuncs.call_unary_ufunc(kernel, blocks[0], out)
+            if self.name in _SIMPLE_UFUNCS:
+                return ufuncs.call_exact_ufunc(kernel, values, out)
         return np.asarray(kernel(*values, out=out, **dict(self.options)), self.dtype)
 
     # Without the cache, an operand that is used twice would double the time at each level.
