@@ -261,6 +261,10 @@ CASES = {
         sparse_and(lambda n: (n + 5, n // 3), lambda n: (n // 3, n), density=0.3),
         lambda x, w, h: x.T * (w @ h).T,
     ),
+    "sampled_sparse": same(
+        lambda rng, n: [scattered(rng, square(n), density) for density in (0.01, 0.2)],
+        lambda s, x: s * (x @ (x.T + np.ones(x.shape))),
+    ),
     "sampled_pairwise": Case(
         sparse_and(thin_tall, thin, density=0.01),
         lambda x, u, v: x * oc.pairwise(kernel, u, v),

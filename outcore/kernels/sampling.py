@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -75,20 +76,27 @@ def cut_runs(rows: np.ndarray, elements: int) -> Iterator[tuple[slice, np.ndarra
         start = stop
 
 
-def dot_rows(left: np.ndarray, right: np.ndarray, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+def dot_rows(left: Any, right: Any, i: np.ndarray, j: np.ndarray) -> np.ndarray:
     """Return `(left[i] * right[j]).sum(1)`. A value's bits depend only on its own two rows."""
-    from outcore.kernels.sparse.dots import multiply_rows
+    from outcore.kernels.sparse import dots
 
-    if len(j) and not 0 <= j.min() <= j.max() < len(right):  # The loop does not look.
+    if len(j) and not 0 <= j.min() <= j.max() < right.shape[0]:  # The loops do not look.
         raise AssertionError("a sparse block has a column outside it")
-    values, i = buffers.empty(i.shape, left.dtype), i.astype(j.dtype, copy=False)
-    multiply_rows(*(np.require(x, requirements="CA") for x in (left, right, i, j)), values)
+    values = buffers.empty(i.shape, left.dtype)
+    i, j = (np.require(x, j.dtype, "CA") for x in (i, j))
+    if sp.issparse(left):
+        right = right.tocsr() if sp.issparse(right) else np.require(right, requirements="A")
+        dots.multiply_sparse_rows(left.tocsr(), right, i, j, values)
+    elif sp.issparse(right):
+        dots.multiply_sparse_rows(right.tocsr(), np.require(left, requirements="A"), j, i, values)
+    else:
+        dots.multiply_rows(*(np.require(x, requirements="CA") for x in (left, right)), i, j, values)
     return values
 
 
-def pick_products(left: np.ndarray, right: np.ndarray, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+def pick_products(left: Any, right: Any, i: np.ndarray, j: np.ndarray) -> np.ndarray:
     """Return `(left @ right.T)[i, j]` for sorted `i`, by the quicker of two ways."""
-    if FULL_FROM * len(i) < len(left) * len(right):
+    if sp.issparse(left) or sp.issparse(right) or FULL_FROM * len(i) < len(left) * len(right):
         return dot_rows(left, right, i, j)
     values, height = np.empty(len(i), left.dtype), max(1, BAND_ELEMENTS // len(right))
     for top in range(0, len(left), height):

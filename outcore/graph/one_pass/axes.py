@@ -69,7 +69,7 @@ def trace_band(op: Node, axis: int) -> Cuts | None:
             return tuple(_align(axis - op.ndim, each.shape) for each in op.inputs)
         case AtEntries():
             return tuple(_align(axis - op.ndim, each.shape) for each in op.inputs)
-        case SampledProduct():
+        case SampledProduct(_, left, right) if not left.sparse and not right.sparse:
             return (axis, None, 0) if axis else (axis, 0, None)
         case Transpose(_, axes):
             return (axes[axis],)

@@ -45,6 +45,8 @@ EXPRESSIONS = {
     "constant": lambda s, u, v, d: s * np.broadcast_to(v[:, 0], d.shape) * np.ones_like(d),
     "halves": lambda s, u, v, d: s * (d.astype("float16") + 1) + s * (d.astype("float16") + d),
     "integers": lambda s, u, v, d: s * ((9 * u).astype(int) @ (9 * v).astype(int).T),
+    "sparse_side": lambda s, u, v, d: s * (s @ d[:37] + (s.T @ (u @ u.T)).T + d @ s[:37]),
+    "sparse_sides": lambda s, u, v, d: s * np.exp(filled(s @ s[:37].T)),
     "complex": lambda s, u, v, d: s * ((u + 1j) @ (v - 2j).conj().T),
     "own_maximum": lambda s, u, v, d: s * ((p := u @ v.T) >= p.max(1, keepdims=True)),
     "filled_in": lambda s, u, v, d: (filled(s) ** 2 - filled(s[::-1])).max(1),
@@ -80,6 +82,20 @@ def test_a_huge_matrix_costs_its_entries(rng, tmp_path):
     values = np.tanh((x[i] * x[j]).sum(1)) + np.exp(-((x[i] - x[j]) ** 2).sum(1))
     assert oc.plan(total, memory="512MiB").bytes_written < 2**23
     assert total.compute(memory="32MiB") == pytest.approx(s.data @ values)
+
+
+def test_a_huge_product_with_a_sparse_side_costs_the_entries(rng):
+    s, x, w = (
+        scatter(rng, (HUGE, HUGE), 3000),
+        scatter(rng, (HUGE, 5), HUGE),
+        random(rng, (HUGE, 5)),
+    )
+    (i, j), t = s.tocoo().coords, oc.asarray(x)
+    w[:, 0] = np.nan  # Only the rows of x that have this column meet it.
+    sampled = oc.asarray(s) * (t @ w.T + oc.matmul(t, t.T, sparse=False))
+    assert oc.plan(sampled).flops < 1e6
+    terms = np.where(x[i].toarray() != 0, x[i].toarray() * (w[j] + x[j].toarray()), 0)
+    np.testing.assert_allclose(sampled.to_scipy().data, s.data * terms.sum(1))
 
 
 def test_a_file_is_read_only_around_the_entries(rng, tmp_path):

@@ -102,13 +102,15 @@ class SampledProduct(SampledView):
         left, right = _prepare(planner, self.left, across), _prepare(planner, self.right, down)
         view, inner = replace(self, left=left, right=right), left.shape[1]
         # Where the entries are many, the stage turns to BLAS.
-        if sampling.FULL_FROM * self.matrix.pattern.total < self.size and _suits_readers(
-            planner, view
-        ):
+        is_few = sampling.FULL_FROM * self.matrix.pattern.total < self.size
+        has_sparse = left.sparse or right.sparse
+        if is_few and not has_sparse and _suits_readers(planner, view):
             return view
         layout = _choose_layout(planner, self.matrix, self.dtype)
         cells = _cap(planner, product(*map(list_edges, layout.grid.tile)))
-        depths = dict.fromkeys(planner.cap(min(inner, each)) for each in (2**14, 2**11, 2**8))
+        deep = list_edges(inner) if has_sparse else ()
+        wanted = *(each for each in deep if each > 2**14), 2**14, 2**11, 2**8
+        depths = dict.fromkeys(planner.cap(min(inner, each)) for each in wanted)
         operands = self.matrix, left, right, layout
         return _choose(planner, (SampledDots(*operands, *each) for each in product(cells, depths)))
 
@@ -152,7 +154,7 @@ def _suits_readers(planner: Planner, view: SampledView) -> bool:
 
 def _prepare(planner: Planner, x: Node, times: int) -> Node:
     """Store an operand whose rows many tiles gather, if they are costly or not contiguous."""
-    if times > 8 and isinstance(x, Transpose):
+    if times > 8 and isinstance(x, Transpose) and not x.sparse:
         return materialize(planner, x)
     return store_if_cheaper(planner, x, times)
 

@@ -139,8 +139,9 @@ def _answer(x: Node, support: Support, inputs: list[Node]) -> Node:
 
 def _is_worth_sampling(x: MatMul) -> bool:
     """Integers are checked for overflow, and some zeros cancel a NaN, only in a whole product."""
-    skips_zeros = x.a.sparse or x.b.sparse or x.rule.skips_zeros_of or x.rule.trusts_patterns
-    is_large = 0 < sum(x.shape) * min(x.a.shape[1], _THIN_EDGE) < x.size
+    skips_zeros = x.rule.skips_zeros_of or x.rule.trusts_patterns
+    depth = min(x.a.shape[1], 1 if x.a.sparse or x.b.sparse else _THIN_EDGE)
+    is_large = 0 < sum(x.shape) * depth < x.size
     return x.dtype in LINALG and not skips_zeros and is_large
 
 

@@ -12,16 +12,17 @@ import numpy as np
 from outcore.base.regions import Coord, Region, Shape, count_pieces, extent, split, volume, whole
 from outcore.graph.array.support import find_support
 from outcore.graph.core import cost
-from outcore.graph.core.footprint import joint_footprint, tile_footprint
-from outcore.graph.core.node import Node, Read, Stage, Work, node
+from outcore.graph.core.footprint import heaviest_region, joint_footprint, tile_footprint
+from outcore.graph.core.node import Fused, Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound, Reads
-from outcore.graph.core.traffic import read_seconds
+from outcore.graph.core.traffic import count_banded, count_fetched, read_seconds
 from outcore.graph.custom.ops import Pairwise
 from outcore.kernels import sampling
 from outcore.kernels.stored_entries import with_values
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
+from outcore.storage.tiles.sparse import csr_bytes
 
 # A term of a dot product of gathered rows takes as long as this many flops in BLAS.
 TERM_COST = 8.0
@@ -76,16 +77,16 @@ class SampledTiles(Stage):
         region, inner = self.layout.grid.region(coord), range(self.inner)
         yield Read(self.matrix, region)
         cell = tuple(span[:edge] for span, edge in zip(region, self.cell, strict=True))
-        count = self.pattern.count(coord)
-        used = min(count / volume(region) * volume(cell), 1) * volume(region) / volume(cell)
-        pieces = self.locate(self._largest, range(self.depth))
-        for (x, needed, _), part, piece in zip(
-            self.locate(region, inner), self.locate(cell, inner), pieces, strict=True
-        ):
-            if size := volume(needed):
-                is_cut = self._count_cells(region) > 1 or self.depth < self.inner
-                box = tuple(map(max, extent(piece.region), (1,) * x.ndim)) if is_cut else None
-                yield Bound(x, needed, used * volume(part.region) / size, box)
+        # No more cells are read than there are entries, and each takes all the slabs.
+        count = min(self.pattern.count(coord), volume(region) / volume(cell))
+        count *= self.inner / self.depth
+        pairs = zip(self.locate(region, inner), self.locate(cell, inner[: self.depth]), strict=True)
+        for (x, needed, _), (_, piece, _) in pairs:
+            if x.streamed:  # The planner finds out from the box how often its tiles are made.
+                yield Bound(x, needed, count * volume(piece) / volume(needed), extent(piece))
+            elif volume(needed):
+                share = count_banded(x, piece) / (count_fetched(x, needed) or 1)
+                yield Bound(x, needed, count * max(share, volume(piece) / volume(needed)))
 
     def work(self, coord: Coord) -> Work:
         assert self.pattern is not None
@@ -95,7 +96,8 @@ class SampledTiles(Stage):
         assert self.pattern is not None
         entries, cells = self.pattern.most, math.prod(map(self._count_most_cuts, (0, 1)))
         sorting = sampling.count_sorting_bytes(entries, cells) + 3 * entries * self.dtype.itemsize
-        needs = (read[:2] for read in self.locate(self._largest, range(self.depth)))
+        reads = self.locate(self._largest, range(self.depth))
+        needs = [(x, heaviest_region(x) if x.sparse else part) for x, part, _ in reads]
         reading = joint_footprint(*needs) + self.count_picking_bytes()
         return tile_footprint(self.matrix, 1) + sorting + reading
 
@@ -152,10 +154,16 @@ class SampledDots(SampledTiles):
         return [Read(self.left, (region[0], slab)), Read(self.right, (region[1], slab))]
 
     def work(self, coord: Coord) -> Work:
-        return Work(2 * self.inner * super().work(coord).flops, self.slowness)
+        lengths = [x.pattern.total / x.shape[0] for x in (self.left, self.right) if x.sparse]  # type: ignore[union-attr]
+        terms = sum(lengths) if lengths else self.inner
+        slowness = cost.SPARSE_TERM if lengths else self.slowness
+        return Work(2 * terms * super().work(coord).flops, slowness)
 
     def count_picking_bytes(self) -> int:
-        height, width = extent(self._largest)
+        (height, width), sides = extent(self._largest), (self.left, self.right)
+        if self.left.sparse or self.right.sparse:
+            boxes = (height, self.depth), (width, self.depth)
+            return sum(_bound_sparse_read(*each) for each in zip(sides, boxes, strict=True))
         band = max(width, min(height * width, sampling.BAND_ELEMENTS))
         return ((height + width) * self.depth + band) * self.dtype.itemsize
 
@@ -205,6 +213,22 @@ class SampledPairs(SampledTiles):
             block = self._pairwise.apply(region, [*points, *params], None)
             values[run] = (block.T if self.is_transposed else block)[ranks, np.arange(len(ranks))]
         return values
+
+
+def _bound_sparse_read(x: Node, box: Shape) -> int:
+    """Bound the bytes of reading any `box` of `x` that spans several tiles, if `x` is sparse."""
+    if not x.sparse or x.pattern is None:
+        return 0
+    bounds = [math.prod(box)]
+    for axis, length in enumerate(box):
+        edges = x.pattern.grid.edges(axis)
+        before = np.append(0, x.pattern.counts.sum(1 - axis).cumsum())
+        lasts = np.minimum(edges.searchsorted(edges[1:] + length - 1), len(edges) - 1)
+        bounds.append(int((before[lasts] - before[:-1]).max()))
+    tiles = min(bounds) / max(1, x.pattern.most)
+    # It is joined through coordinates, and may then be converted from columns to rows.
+    joining = 5 * csr_bytes((max(box), max(box)), min(bounds), x.dtype)
+    return joining + int(max(0, tiles - 1) * tile_footprint(x, 0) * isinstance(x, Fused))
 
 
 def list_edges(size: int) -> Iterator[int]:
