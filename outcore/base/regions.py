@@ -7,6 +7,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -144,7 +145,7 @@ class Grid:
         """The number of tiles along each axis."""
         return tuple(map(len, self.starts))
 
-    @property
+    @cached_property
     def tile(self) -> Shape:
         """The largest tile's shape."""
         return tuple(

@@ -196,18 +196,15 @@ def _propose_tilings(
         dense_edges = (0 if a.sparse else height) + (0 if b.sparse else width)
         # A small result does little work on each slab, which should then come from the cache.
         is_small = dense_edges <= 2 * SLAB_EDGE and not (a.sparse or b.sparse)
-        depths = _propose_depths(planner, inner, dense_edges * (4 if is_small else 1), edge)
+        shrinking = max(1, a.dtype.itemsize // (1 + square)) if is_small else 1
+        depths = _propose_depths(planner, inner, dense_edges * shrinking, edge)
         if a.sparse != b.sparse:
             # The first never cuts a stored tile of the sparse one, and the others seldom do.
             depths += [planner.cap(ceil_div(inner, parts)) for parts in (1, 2, 4, 8)]
-        for depth in depths:
-            elements = height * width + dense_edges * depth
-            many = _SLAB_ELEMENTS // elements
-            for count in (
-                dict.fromkeys([many, many // 4, many // 16, many // 64, 1]) if batch else [1]
-            ):
-                box = next(planner.bands(tuple(batch), max(1, count)))
-                yield (*box, height, width), depth
+        for depth in dict.fromkeys(depths):
+            many = _SLAB_ELEMENTS // (height * width + dense_edges * depth)
+            for count in (many, many // 4, many // 16, many // 64, 1) if batch else (1,):
+                yield (*map(planner.cap, band(tuple(batch), count)), height, width), depth
 
 
 def _scans_for_zeros(a: Node, b: Node, rule: ProductRule) -> bool:
