@@ -37,6 +37,8 @@ READERS = {
     "transposed": lambda p: (p.T + 1).sum(1),
     "two passes": lambda p: (p - p.max(1, keepdims=True)).min(1),
     "one pass": lambda p: p.max(0) + p.sum(0),
+    "in place": lambda p: abs(p.max(0) - 2 * p + p.min(1, keepdims=True)).sum(0),
+    "bounded": lambda p: np.maximum(1 - p, 0).sum(1),
     "triangle": lambda p: np.triu(p, 1).max(1),
     "mask": lambda p: p > 0.5,
     "product": lambda p: abs(p) @ np.ones((p.shape[-1], 2)),

@@ -11,7 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -180,7 +180,35 @@ class InBatches(_CostedByElement):
             self._evaluate_batch(part, reader, out[index(part, region)])
         return out
 
+    @cached_property
+    def _chain(self) -> list[Any]:
+        """A streamed node and the steps from it to the operand, if all can work in its tile."""
+        chain: list[Any] = [self.operand]
+        while isinstance(step := chain[-1], Fused) and step.works_in_place:
+            large = {x for x in step.inputs if x.streamed or 16 * x.size > self.size}
+            if len(large) != 1 or any(
+                (x.shape, x.dtype) != (self.shape, self.dtype) for x in large
+            ):
+                break
+            chain += large
+        return chain[::-1] if len(chain) > 1 and isinstance(chain[-1], Streamed) else []
+
+    def _overwrite_tile(self, part: Region, reader: Reader) -> Block:
+        """Evaluate the chain in a tile of its own. A second buffer would leave the cache."""
+        source, *steps = self._chain
+        reader.held.pop(source, None)
+        block = reader.read(source, part)
+        reader.held.pop(source)
+        for step in steps:
+            blocks = [block if x.streamed else reader.read(x, at) for x, at in step.needs(part)]
+            block = step.apply(part, blocks, block)
+        return block
+
     def _evaluate_batch(self, part: Region, reader: Reader, out: np.ndarray | None) -> Block:
+        if out is None and self._chain and (self._chain[0], "batch") not in reader.held:
+            grid = self._chain[0].stage.layout.grid
+            if grid.region(tuple(each[0] for each in grid.touching(part))) == part:
+                return self._overwrite_tile(part, reader)
         made: dict[tuple[Node, str], list[tuple[Region, Block]]] = {}
         for each, region in self._list_streamed(part):
             made.setdefault((each, "batch"), []).append((region, reader.read(each, region)))
