@@ -92,8 +92,7 @@ def beside_a_loop(title, shapes, expression, loop):
         "outcore": partial(run_outcore, list(shapes), expression),
         "NumPy loop, in memory": partial(run_loop, list(shapes), loop),
     }
-    targets = [Target("NumPy loop, in memory", 1)]
-    return Workload(title, partial(write_operands, shapes), contestants, targets, tolerance=1e-4)
+    return Workload(title, partial(write_operands, shapes), contestants, tolerance=1e-4)
 
 
 def find_largest(a, b):

@@ -14,19 +14,27 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import islice
 
-from outcore.base.regions import Shape, volume, whole
+from outcore.base.regions import Region, Shape, ceil_div, volume, whole
 from outcore.base.traversal import ancestors
 from outcore.graph.array.elementwise import Elementwise
 from outcore.graph.core import cost
 from outcore.graph.core.lowering import Planner, TaskTooLargeError
 from outcore.graph.core.materialize import fused_behind, materialize
-from outcore.graph.core.needs import list_needs
-from outcore.graph.core.node import Fused, Node, Read, Stage, list_streamed_inputs
+from outcore.graph.core.needs import expand, list_needs
+from outcore.graph.core.node import Fused, Leaf, Node, Read, Stage, list_streamed_inputs
 from outcore.graph.core.streamed import InBatches, Streamed, in_batches
-from outcore.graph.core.traffic import count_bytes, read_seconds, sample_reads, sample_tiles
+from outcore.graph.core.traffic import (
+    count_bytes,
+    read_seconds,
+    sample_reads,
+    sample_tiles,
+    sum_over_boxes,
+)
 
 # A result that is no larger than one tile of this edge is simply kept.
 _SMALL_EDGE = 1024
+# A read of this many elements in a row is as quick as any.
+_LONGEST_LINE = 12 * 1024
 # Each streamed stage inside another holds a tile of its own in the same task.
 _DEEPEST_NESTING = 3
 # Streaming may take this many times as long as storing: more, the more disk it saves.
@@ -89,7 +97,16 @@ def _find_grain_of_data(target: Node) -> Shape:
         return [x for x in each.inputs if isinstance(each, Elementwise) and x.shape == each.shape]
 
     data = (each for each in ancestors([target], list_alike) if not each.inputs)
-    return max((each.grain for each in data), key=math.prod, default=(1,) * target.ndim)
+    return max(map(_find_quick_box, data), key=math.prod, default=(1,) * target.ndim)
+
+
+def _find_quick_box(data: Node) -> Shape:
+    """Return the chunk of an input, or else a long part of one line, which is a single read."""
+    if not isinstance(data, Leaf) or sum(edge > 1 for edge in data.grain) > 1:
+        return data.grain
+    axis = 0 if data.is_column_major else data.ndim - 1
+    length = ceil_div(size := data.shape[axis], ceil_div(size, _LONGEST_LINE))
+    return tuple(length if at == axis else 1 for at in range(data.ndim))
 
 
 def _measure(target: Node) -> int:
@@ -166,9 +183,14 @@ class _Chooser:
     def _estimate_making(self, reader: Stage, streamed: Streamed) -> float:
         """Return the time that all slots spend while `reader` makes tiles of `streamed`."""
         reads, scale = sample_reads(reader)
-        made = scale * sum(times * _count_used(x, part, streamed) for x, part, times in reads)
+        made = scale * sum(times * _count_used(streamed, x, part) for x, part, times in reads)
         idleness = max(1, self._planner.slots * reader.tiles_per_task / max(1, reader.tile_count))
         seconds = read_seconds(streamed, whole(streamed.shape)) * made / streamed.size
+        # Batches may also cut across the chunks of the reader's other inputs.
+        behind = {x for each in list_streamed_inputs(reader) for x in fused_behind(each)}
+        others = [read for read in expand(reads)[1] if read.node not in behind]
+        once = count_bytes(Read(x, whole(x.shape)) for x in dict.fromkeys(r.node for r in others))
+        seconds += cost.seconds(read=max(0, scale * count_bytes(others) - 2 * once))
         coords, scale = sample_tiles(reader)
         own = cost.seconds(scale * sum(reader.work(coord).flops for coord in coords))
         seconds = max(0, seconds - _NEGLIGIBLE_SHARE * own)
@@ -188,15 +210,19 @@ class _Chooser:
         return stored * min(_MOST_TOLERANCE, max(_LEAST_TOLERANCE, math.sqrt(size / needed)))
 
 
-def _count_used(target: Node, region: tuple[range, ...], streamed: Streamed) -> int:
+def _count_used(streamed: Streamed, target: Node, region: Region) -> float:
     """Count the elements of `streamed` behind a region of `target`."""
     if streamed not in target.streamed or not volume(region):
         return 0
-    return sum(
-        volume(part) if each is streamed else _count_used(each.operand, part, streamed)
-        for each, part in list_needs(target, region)
-        if each is streamed or isinstance(each, InBatches)
-    )
+    total = 0.0
+    for each, part in list_needs(target, region):
+        if isinstance(each, InBatches):  # A triangle uses some batches, and skips others.
+            total += sum_over_boxes(
+                partial(_count_used, streamed, each.operand), part, each.batch, 8
+            )
+        elif each is streamed:
+            total += volume(part)
+    return total
 
 
 def _count_nesting(target: Node) -> int:

@@ -61,14 +61,20 @@ class _CostedByElement(SelfReading):
         flops = expand(self.sample_reads(are_fetches=False))[0]
         fetched = defaultdict[Node, float](float)
         for read in expand(self.sample_reads(are_fetches=True))[1]:
-            fetched[read.node] += count_bytes([read])
+            fetched[read.node] += _weigh(read)
         wholes = [Read(x, whole(x.shape)) for x in fused_behind(self) if not isinstance(x, Fused)]
-        shares = [r._replace(times=fetched[r.node] / (count_bytes([r]) or 1)) for r in wholes]
+        shares = [r._replace(times=fetched[r.node] / (_weigh(r) or 1)) for r in wholes]
         return self.weighted_flops + flops, [read for read in shares if read.node.size]
 
     def plan(self, region: Region) -> tuple[float, list[Read]]:
         (flops, reads), count = self._rates, volume(region)
         return flops * count, [Read(x, part, times * count) for x, part, times in reads]
+
+
+def _weigh(read: Read) -> float:
+    """Return the bytes that a read fetches. Cutting a sparse matrix is slow even in memory."""
+    in_memory = read.node.block_bytes(read.region) * read.times if read.node.sparse else 0
+    return count_bytes([read]) or in_memory
 
 
 @node

@@ -29,7 +29,6 @@ class MatMul(Node):
     b: Node
     rule: ProductRule
     pinned_sparse: bool | None = None  # None leaves the choice to the planner.
-    reads_once = True
 
     def __post_init__(self) -> None:
         a, b, self.name = self.a, self.b, self.rule.name
@@ -42,6 +41,7 @@ class MatMul(Node):
         self.shape, self.dtype = (*batch, a.shape[-2], b.shape[-1]), a.dtype
         self.sparse = a.sparse and b.sparse if self.pinned_sparse is None else self.pinned_sparse
         self.compiled = a.sparse or b.sparse  # So a refusal need not wait for an import.
+        self.reads_once = not self.compiled  # A sparse matrix is slow to cut to another's batches.
 
     def lower(self, planner: Planner) -> Node:
         if self.size and (self.a.streamed or self.b.streamed):
@@ -49,6 +49,8 @@ class MatMul(Node):
         return dense_product(planner, self.a, self.b, self.rule)
 
     def stream(self, planner: Planner, grain: Shape) -> Iterable[Node]:
+        if not self.reads_once and (self.a.streamed or self.b.streamed):
+            return ()
         return stream_product(planner, self.a, self.b, self.rule, self.shape, grain)
 
     def gradient(self, upstream: Node, position: int) -> Node:
