@@ -213,6 +213,16 @@ CASES = {
     "diagonal": same(matrices(wide), lambda a: np.diagonal(a, 1)),
     "add_diagonal": Case(matrices(square, vector), oc.add_diagonal, lambda a, v: a + np.diag(v)),
     "matmul": same(matrices(tall, wide), lambda a, b: a @ b),
+    "streamed_product": same(
+        matrices(lambda n: (n, 3), lambda n: (3, n + 9), lambda n: (n, n + 9)),
+        lambda w, h, x: ((x - w @ h) ** 2).sum(1),
+    ),
+    "streamed_gram": same(matrices(lambda n: (n, 3)), lambda a: np.triu(a @ a.T, 1).max(1)),
+    "streamed_solve": Case(
+        triangle_and(wide),
+        lambda t, b: (oc.solve_triangular(t, b) ** 2).sum(0),
+        lambda t, b: (np.linalg.solve(t, b) ** 2).sum(0),
+    ),
     "matmul_vector": same(matrices(tall, vector), lambda a, v: a @ v),
     "matmul_long": same(matrices(lambda n: (n * n // 6, 6)), lambda a: a.T @ (a + 1)),
     "matmul_batch": same(matrices(lambda n: (n * n // 20, 4, 5), lambda n: (5, 3)), np.matmul),
@@ -383,6 +393,16 @@ CASES = {
 FACTOR_CASES = {
     "cho_factor_solve": Case(
         mesh_and(lambda size: (size, 3)), lambda a, b: oc.cho_factor(a).solve(b), np.linalg.solve
+    ),
+    "cho_factor_streamed": Case(
+        mesh_and(square),
+        lambda a, b: oc.cho_factor(a).solve(b).max(0),
+        lambda a, b: np.linalg.solve(a, b).max(0),
+    ),
+    "low_rank_streamed": Case(
+        kernel_matrix,
+        lambda a, b: (oc.cho_factor(a, tolerance=1e-11).solve(b @ b.T) ** 2).sum(0),
+        lambda a, b: (np.linalg.solve(a, b @ b.T) ** 2).sum(0),
     ),
     "cho_factor_lower": Case(
         banded, lambda a: oc.cho_factor(a, "natural").lower, np.linalg.cholesky

@@ -31,7 +31,7 @@ from outcore.graph.core.traffic import (
     sum_over_boxes,
 )
 
-# A result that is no larger than one tile of this edge is simply kept.
+# A result that is no larger than one tile of this edge is simply kept, unless memory is short.
 _SMALL_EDGE = 1024
 # A read of this many elements in a row is as quick as any.
 _LONGEST_LINE = 12 * 1024
@@ -76,7 +76,8 @@ def _find_candidates(
     grains: dict[Node, Shape] = {}
     candidates = {}
     for each in reversed(order):
-        is_large = not each.sparse and each.size > planner.cap(_SMALL_EDGE) ** 2
+        is_large = each.size > planner.cap(_SMALL_EDGE) ** 2 or 4 * _measure(each) > planner.memory
+        is_large &= not each.sparse
         if is_large and type(each).stream is not Node.stream and kept[each] < _measure(each):
             candidates[each] = grains.get(each, each.grain)
         passes_on = each in candidates or (isinstance(each, Fused) and not each.sparse)

@@ -6,6 +6,7 @@ import scipy.sparse as sp
 from declared_reads import check_declarations
 
 import outcore as oc
+from cases import kernel
 from helpers import dense, positive_definite, random
 from outcore.base.units import MiB
 from outcore.graph.linalg.matmul.dense import ProductTiles
@@ -104,6 +105,19 @@ def test_reduced_products_take_no_scratch(hollow):
     assert plan.flops == pytest.approx(2 * x.size * 32, rel=0.05)
 
 
+def test_standardised_operands_are_not_copied(hollow):
+    nearest = oc.triu(np.corrcoef(hollow(500_000, 200, dtype="float64")), 1).max(1)
+    assert oc.plan(nearest, **CLUSTER).scratch_bytes < 32 * MiB
+    codes = hollow(5_000, 10**6, dtype="int8")
+    z = ((codes - codes.mean(0)) / codes.std(0)).astype("float32")
+    assert oc.plan(z @ z.T, **CLUSTER).scratch_bytes < codes.nbytes / 4
+
+
+def test_a_users_function_is_shared_out_however_small_its_matrix(rng):
+    total = oc.pairwise(kernel, rng.random((3500, 2))).sum()
+    assert oc.plan(total, workers=28, memory="512MiB").stages[0].tasks >= 26
+
+
 def test_a_costly_product_with_many_readers_is_stored(hollow):
     p = hollow(4000, 10**5) @ hollow(10**5, 4000)
     plan = oc.plan((p - p.max(1, keepdims=True)).sum(1), **CLUSTER)
@@ -140,20 +154,20 @@ def factor_of(kind, rng, dtype):
     if kind == "dense":
         return (a := positive_definite(rng, 144, dtype)), oc.cho_factor(a)
 
-    def kernel(x, y):
+    def wave(x, y):
         gaps = x - y.T
         return np.exp(-4 * abs(gaps)) * (np.exp(1j * gaps) if dtype is complex else 1)
 
-    a = oc.add_diagonal(oc.pairwise(kernel, rng.random((144, 1)), dtype=dtype), 0.1)
+    a = oc.add_diagonal(oc.pairwise(wave, rng.random((144, 1)), dtype=dtype), 0.1)
     return a.compute(), oc.cho_factor(a, tolerance=1e-13)
 
 
 @check_declarations()
-@pytest.mark.parametrize("dtype", [float, complex])
+@pytest.mark.parametrize("dtype", [float, pytest.param(complex, marks=pytest.mark.integration)])
 @pytest.mark.parametrize("kind", ["dense", "sparse", "low-rank"])
 def test_a_streamed_solve_is_right(kind, dtype, rng):
     a, factor = factor_of(kind, rng, dtype)
-    factor, b, v = factor.persist(max_tile=20), random(rng, (144, 70), dtype), rng.random(70)
+    factor, b, v = factor.persist(max_tile=16), random(rng, (144, 70), dtype), rng.random(70)
     c, x = oc.asarray(b), np.linalg.solve(a, b)
     draws = [factor.sample(c, precision).compute() for precision in (False, True)]
     for tensor, expected in (
@@ -177,3 +191,18 @@ def test_a_streamed_solve_checks_its_triangle(rng):
         assert streams(oc.plan(norms, max_tile=16))
         with pytest.raises(oc.OutcoreError, match=message):
             norms.compute(max_tile=16)
+
+
+@pytest.mark.parametrize("kind", ["dense", "sparse", "low-rank"])
+def test_variances_at_many_targets_take_few_tasks_and_no_scratch(kind, rng):
+    points = rng.random((4096, 1))
+    a = (
+        laplacian(64, float)
+        if kind == "sparse"
+        else oc.add_diagonal(oc.pairwise(kernel, points), 1)
+    )
+    factor = oc.cho_factor(a, tolerance=1e-8 if kind == "low-rank" else None)
+    cross = oc.pairwise(kernel, points, rng.random((200_000, 1)))
+    plan = oc.plan(1 - (cross * factor.solve(cross)).sum(0), **CLUSTER)
+    assert plan.scratch_bytes < cross.nbytes / 32
+    assert 8 <= plan.tasks < 500

@@ -26,13 +26,15 @@ def refine_small_operands(
     """
     refined: dict[Node, Node] = {}
     for operand in operands:
-        large = beside or operand
-        for each in fused_behind(operand) if large.size >= _LARGE_ELEMENTS else ():
+        size = (beside or operand).size
+        if beside is None:  # An operand of a far larger product is read many times over.
+            size = max(size, min(16 * size, operands[0].shape[-2] * operands[1].shape[-1] // 4))
+        for each in fused_behind(operand) if size >= _LARGE_ELEMENTS else ():
             if each in refined:
                 continue
             if isinstance(each, Fused):
                 refined[each] = each.rewire(lambda x: refined.get(x, x))
-            elif _is_small_and_coarse(each, large):
+            elif _is_small_and_coarse(each, size):
                 tile = tuple(map(planner.cap, band(each.shape, _TILE_ELEMENTS)))
                 grid, slab = Grid.regular(each.shape, tile), band(tile, _SLAB_ELEMENTS)
                 copy = Materialize(each, Layout(grid, each.dtype, slab=slab))
@@ -40,7 +42,7 @@ def refine_small_operands(
     return [refined.get(operand, operand) for operand in operands]
 
 
-def _is_small_and_coarse(target: Node, operand: Node) -> bool:
+def _is_small_and_coarse(target: Node, beside: int) -> bool:
     if not isinstance(target, Stage) or target.sparse or target.layout.fields:
         return False
-    return 1024 * target.size <= operand.size and math.prod(target.grain) > 8 * _SLAB_ELEMENTS
+    return 1024 * target.size <= beside and math.prod(target.grain) > 8 * _SLAB_ELEMENTS
