@@ -7,6 +7,11 @@ from outcore.base.errors import InvalidArgumentError
 
 def find_magnitude(values: np.ndarray) -> int:
     """Return the largest absolute value, or 0 if there is none."""
+    # One pass is enough if none is negative, which the first few values suggest.
+    if values.dtype == np.int64 and values.size > 2**14 and values.flat[:64].min() >= 0:
+        highest = int(values.view(np.uint64).max())
+        if highest < 2**63:
+            return highest
     highest = int(values.max(initial=0))
     return max(highest, -int(values.min(initial=0))) if values.dtype.kind == "i" else highest
 

@@ -11,12 +11,27 @@ _EPSILON = np.finfo(np.float64).eps  # NumPy factors in double precision, whatev
 _WELL_CONDITIONED, _TOLERABLY_CONDITIONED = 1e6, 1e10
 _BACKWARD_ERROR = 2**18 * _EPSILON
 _MOST_SCALINGS = 6
+_PROBES = 4
 
 
 def _invert(matrix: np.ndarray) -> np.ndarray | None:
     with suppress(np.linalg.LinAlgError):
         return np.linalg.inv(matrix)
     return None
+
+
+def _is_well_conditioned(matrix: np.ndarray) -> bool:
+    """Tell by the inverse's products with random vectors, at a third of the inverse's cost.
+
+    They may understate it, but to hide a singular matrix all must be hundreds of times too small.
+    """
+    size = matrix.shape[-1]
+    probes = np.random.default_rng(0).normal(size=(size, min(size, _PROBES)))
+    with suppress(np.linalg.LinAlgError):
+        products = np.linalg.solve(matrix, probes)
+        largest = [abs(each).max((-2, -1), initial=0) for each in (matrix, products)]
+        return bool((largest[0] * largest[1] <= _WELL_CONDITIONED).all())
+    return False
 
 
 def _find_exponents(sizes: np.ndarray) -> np.ndarray:
@@ -61,7 +76,10 @@ def _choose_scaling(matrix: np.ndarray, rhs: np.ndarray) -> np.ndarray | None:
 def _scale_rows(op: str, matrix: np.ndarray, rhs: np.ndarray, remedy: str) -> np.ndarray:
     """Return the exponents by which to scale the rows. Raise if no result would be accurate."""
     matrix = matrix.astype(np.result_type(matrix, np.float64), copy=False)
-    inverse, exponents, condition = _invert(matrix), np.zeros((1, 1), int), np.inf
+    exponents = np.zeros((1, 1), int)
+    if _is_well_conditioned(matrix):
+        return exponents
+    inverse, condition = _invert(matrix), np.inf
     if inverse is not None:
         largest = [abs(each).max((-2, -1), initial=0) for each in (matrix, inverse)]
         condition = np.fmax.reduce(largest[0] * largest[1], None, initial=0)

@@ -85,11 +85,12 @@ def sort_keys(keys: np.ndarray) -> np.ndarray:
     if len(keys) < 2:
         return np.arange(len(keys))
     # Most often the 64 bits after those that all keys share decide, and those sort quickly.
-    differences = [int(np.bitwise_or.reduce(column ^ column[0])) for column in keys.T]
+    differences = [int(np.bitwise_or.reduce(x) ^ np.bitwise_and.reduce(x)) for x in keys.T]
     first = next(at for at, bits in enumerate(differences) if bits)
     leading, shared = keys[:, first], 64 - differences[first].bit_length()
     if shared and first + 1 < keys.shape[1]:
-        leading = leading << np.uint64(shared) | keys[:, first + 1] >> np.uint64(64 - shared)
+        leading = leading << np.uint64(shared)
+        leading |= keys[:, first + 1] >> np.uint64(64 - shared)
     order = np.argsort(leading)
     leading = leading[order]
     return np.lexsort(keys.T[first:][::-1]) if (leading[1:] == leading[:-1]).any() else order
@@ -104,7 +105,8 @@ def partition_keys(
     """
     from outcore.kernels.labels import loops
 
-    out, places = buffers.empty(keys.shape, np.uint64), buffers.empty((len(keys) + 1,), np.int32)
+    # A pool would hold these while the next labels are decoded, which is when Arrow takes the most.
+    out, places = np.empty(keys.shape, np.uint64), np.empty(len(keys) + 1, np.int32)
     edges, places[-1] = np.zeros(len(splitters) + 1, np.int64), len(keys)
     loops.make_partitioner(loops.choose_width(keys))(keys, splitters, out, places, edges)
     return out, places, edges
