@@ -37,7 +37,7 @@ def add_squares_of_lines(cube: np.ndarray) -> np.ndarray | None:
     if cube.dtype != np.float64:
         return None
     if cube.shape[2] == 1 and cube.shape[1] >= SHORT_ROW:
-        sums = np.vecdot(cube, cube, axis=1)
+        sums = np.vecdot(cube.mT, cube.mT)
     else:
         sums = np.einsum("odi,odi->oi", cube, cube)
     return None if (sums > _HUGE**2).any() or (sums < _HUGE**-2).any() else sums

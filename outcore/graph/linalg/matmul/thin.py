@@ -35,30 +35,44 @@ def measure_piece(matrix: Node, axis: int, depth: int) -> int:
     return fitting if fitting >= matrix.shape[axis] else grain * max(1, fitting // grain)
 
 
+def _choose_depth(planner: Planner, matrix: Node, axis: int, vectors: int) -> int:
+    # Each piece also passes over a part of the vectors and of the result, which must be smaller.
+    least = (8 * vectors, 16 * vectors)[:: -1 if axis else 1]
+    grain = tuple(map(round_up, least, matrix.grain))
+    elements = CACHED_BYTES // matrix.dtype.itemsize
+    return planner.cap(band_as_stored(matrix, matrix.shape, elements, grain)[1 - axis])
+
+
+def _refetches(matrix: Node, vectors: Node, axis: int, depth: int) -> bool:
+    """Whether slabs of this depth would fetch the vectors' chunks too often."""
+    times = min(vectors.grain[axis], vectors.shape[axis]) / depth
+    return times > 1 and times * vectors.size > matrix.size / 16
+
+
 def propose_thin_tiling(
     planner: Planner, a: Node, b: Node, rule: ProductRule
 ) -> Iterator[tuple[Shape, int]]:
     """Yield a tile and the depth of its slabs, if the product is thin."""
     if (axis := find_long_axis(a, b, rule)) is None:
         return
-    matrix, vectors, inner = (a, b)[axis], (b.shape[1], a.shape[0])[axis], a.shape[1]
-    # Each piece also passes over a part of the vectors and of the result, which must be smaller.
-    least = (8 * vectors, 16 * vectors)[:: -1 if axis else 1]
-    grain = tuple(map(round_up, least, matrix.grain))
-    elements = CACHED_BYTES // matrix.dtype.itemsize
-    depth = planner.cap(band_as_stored(matrix, matrix.shape, elements, grain)[1 - axis])
+    matrix, vectors = (b, a) if axis else (a, b)
+    count, elements = vectors.shape[1 - axis], CACHED_BYTES // matrix.dtype.itemsize
+    depth = _choose_depth(planner, matrix, axis, count)
+    if _refetches(matrix, vectors, axis, depth):
+        return
     each_task = min(matrix.size // (2 * planner.slots), _MOST_PIECES * elements)
-    wanted = max(128 * vectors, min(each_task // inner, elements // vectors) + 1)
+    wanted = max(128 * count, min(each_task // a.shape[1], elements // count) + 1)
     length = round_up(wanted, measure_piece(matrix, axis, depth))
-    tile = planner.cap(min(length, matrix.shape[axis])), planner.cap(vectors)
+    tile = planner.cap(min(length, matrix.shape[axis])), planner.cap(count)
     yield tile[:: -1 if axis else 1], depth
 
 
-def refine_vectors(planner: Planner, a: Node, b: Node, rule: ProductRule) -> list[Node]:
+def refine_vectors(planner: Planner, a: Node, b: Node, rule: ProductRule) -> tuple[Node, Node]:
     """Return the operands, with stored vectors in small slabs if the product takes thin ones."""
-    operands = [a, b]
-    for _, depth in propose_thin_tiling(planner, a, b, rule):
-        side = 1 - int(b.shape[1] > a.shape[0])
-        if operands[side].grain[1 - side] > 64 * depth:
-            (operands[side],) = refine_small_operands(planner, [operands[side]], operands[1 - side])
-    return operands
+    if (axis := find_long_axis(a, b, rule)) is None:
+        return a, b
+    matrix, vectors = (b, a) if axis else (a, b)
+    depth = _choose_depth(planner, matrix, axis, vectors.shape[1 - axis])
+    if _refetches(matrix, vectors, axis, depth):
+        (vectors,) = refine_small_operands(planner, [vectors], matrix)
+    return (vectors, matrix) if axis else (matrix, vectors)
