@@ -83,14 +83,15 @@ def dot_rows(left: Any, right: Any, i: np.ndarray, j: np.ndarray) -> np.ndarray:
     if len(j) and not 0 <= j.min() <= j.max() < right.shape[0]:  # The loops do not look.
         raise AssertionError("a sparse block has a column outside it")
     values = buffers.empty(i.shape, left.dtype)
-    i, j = (np.require(x, j.dtype, "CA") for x in (i, j))
+    i, j = (np.require(x, j.dtype, ["C", "A"]) for x in (i, j))
     if sp.issparse(left):
         right = right.tocsr() if sp.issparse(right) else np.require(right, requirements="A")
         dots.multiply_sparse_rows(left.tocsr(), right, i, j, values)
     elif sp.issparse(right):
         dots.multiply_sparse_rows(right.tocsr(), np.require(left, requirements="A"), j, i, values)
     else:
-        dots.multiply_rows(*(np.require(x, requirements="CA") for x in (left, right)), i, j, values)
+        left, right = (np.require(x, requirements=["C", "A"]) for x in (left, right))
+        dots.multiply_rows(left, right, i, j, values)
     return values
 
 

@@ -151,7 +151,7 @@ class Expression(NDArrayOperatorsMixin):
         >>> oc.compute(*oc.asarray([[0, 3], [4, 0]]).nonzero())
         (array([0, 1]), array([1, 0]))
         """
-        return np.nonzero(self)  # type: ignore[call-overload, no-any-return]
+        return np.nonzero(self)  # type: ignore[arg-type, return-value]
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Self:
         """As in NumPy; `"bfloat16"` is a dtype too. Tensors never change, so none needs a `copy`.

@@ -40,7 +40,7 @@ def find_support(x: Node) -> Support:
 def unite_patterns(matrices: Sequence[Node]) -> Pattern | None:
     """Bound the entries that any of `matrices` has. Those that share a support count once."""
     patterns = [*{find_support(each): each.pattern for each in matrices}.values()]
-    return reduce(operator.add, patterns) if all(patterns) else None  # type: ignore[no-any-return]
+    return reduce(operator.add, patterns) if all(patterns) else None
 
 
 def count_foreign_bytes(target: Node) -> int:

@@ -171,7 +171,10 @@ class _SampledShareTiles(_ShareTiles):
                 operands = [points[0][places[0]], points[1][places[1]], *points[2:]]
                 shares = op.pull_back(op.function, op.derivative, operands, upstream, op.positions)
                 for at, share in zip(op.positions, shares, strict=True):
-                    np.add.at(sums[at], places[at] if at < 2 else ..., share)
+                    if at < 2:
+                        np.add.at(sums[at], places[at], share)
+                    else:
+                        sums[at] += share
             del block
 
 

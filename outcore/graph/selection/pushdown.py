@@ -110,8 +110,8 @@ class _Pushdown:
         if sum(map(len, given)) <= _MOST_INDICES:
             union = np.unique(np.concatenate(list(map(_list_positions, given))))
             if len(union) <= most:
-                rest = {at: Indices(union.searchsorted(_list_positions(at))) for at in given}
-                return Indices(union), {**rest}
+                places = (Indices(union.searchsorted(_list_positions(at))) for at in given)
+                return Indices(union), dict(zip(given, places, strict=True))
         return None, {at: at for at in asked}
 
     def _list_needs(self, op: Node, part: Part) -> list[Part]:

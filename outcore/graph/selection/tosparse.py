@@ -1,7 +1,8 @@
 """Leaving out the zeros of a dense matrix, which may be far larger than the disk.
 
 Planning counts the non-zeros in small cells, and joins those into tiles of about equal size. The
-tasks then read only the pieces of the matrix that hold any.
+tasks then read only the pieces of the matrix that hold any. If the non-zeros are few, the count
+brings them along, and there is no second pass.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from outcore.base.dtypes import HALVES
 from outcore.base.errors import InputChangedError, InvalidArgumentError, UnsupportedError
@@ -32,14 +34,15 @@ from outcore.graph.array.elementwise import where
 from outcore.graph.array.views import undo_dense
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import footprint
-from outcore.graph.core.leaves import hold_in_memory
-from outcore.graph.core.lowering import Planner
+from outcore.graph.core.leaves import Constant, hold_in_memory
+from outcore.graph.core.lowering import Arrays, Planner
 from outcore.graph.core.node import Node, Read, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Bound, Pieces, Reads
 from outcore.graph.core.streamed import Streamed
 from outcore.graph.core.traffic import read_seconds
 from outcore.kernels.selection import compress_rows
+from outcore.storage.formats.in_memory.arrays import hold_arrays
 from outcore.storage.source import Block
 from outcore.storage.tiles.layout import Layout
 from outcore.storage.tiles.sparse import assemble
@@ -47,6 +50,8 @@ from outcore.storage.tiles.sparse import assemble
 # A row of pieces that is too full for a tile is made several times. So many of them may be.
 _FULL_SHARE = 0.1
 _TASK_SECONDS = 10
+# The count keeps the non-zeros of a matrix that has at least so many elements for each.
+_KEPT_FROM = 64
 
 
 @node
@@ -75,12 +80,16 @@ class DropZeros(Node):
             return hold_in_memory(assemble(whole(x.shape), [], x.dtype))
         pieces = planner.bands(x.shape, planner.sparse_entries, x.grain)
         counter = planner.first_fitting(_propose_counter(planner, x, piece) for piece in pieces)
-        planner.check_room(self.name, 32 * counter.size)
+        planner.check_room(self.name, 4 * counter.size)
         # Other tiles round differently, which can move a value across a threshold.
         stages = (y.stage if isinstance(y, Streamed) else y for y in ancestors([x]))
-        tilings = tuple((y.name, y.layout.grid.tile) for y in stages if isinstance(y, Stage))
-        key = "counts", counter.piece, counter.height, tilings
-        counts = planner.analysis(key, lambda: {"counts": planner.probe(counter)})["counts"]
+        made = (y for y in stages if isinstance(y, Stage) and y.supplied is None)
+        key = counter.piece, counter.height, tuple((y.name, y.layout.grid.tile) for y in made)
+        found = planner.analysis(key, lambda: counter.unpack(planner.probe(counter)))
+        for array in found.values():
+            planner.hold(self.name, array)
+        if (counts := found.get("counts")) is None:
+            return Constant(hold_arrays(found, x.shape)).lower(planner)
         sizes = (planner.sparse_entries >> halvings for halvings in range(4))
         return planner.first_fitting(_join_cells(planner, counter, counts, n) for n in sizes)
 
@@ -90,38 +99,70 @@ class DropZeros(Node):
 
 @node
 class CountCells(Stage):
-    """The non-zeros in each cell. A cell is `height` rows of a piece, and a tile has `pieces`."""
+    """A tile is the bytes of one record, for a box of so many `pieces`.
+
+    It has the number of non-zeros in each cell, which is `height` rows of a piece. It also has the
+    non-zeros themselves, unless they exceed its `room`.
+    """
 
     operand: Node
     piece: Shape
     height: int
     pieces: Shape
+    room: int
     name = "count_nonzero"
 
     def __post_init__(self) -> None:
-        self.cells = Grid.regular(self.operand.shape, (self.height, self.piece[1]))
+        x = self.operand
+        self.cells = Grid.regular(x.shape, (self.height, self.piece[1]))
         self.cells_a_piece = ceil_div(self.piece[0], self.height)
-        tile = self.pieces[0] * self.cells_a_piece, self.pieces[1]
-        self.set_layout(Layout(Grid.regular(self.cells.counts, tile), np.dtype("int64")))
-        self._tiles = Grid.regular(self.operand.shape, np.multiply(tile, self.cells.tile).tolist())
+        self._boxes = Grid.regular(x.shape, np.multiply(self.pieces, self.piece).tolist())
+        cells = self.pieces[0] * self.cells_a_piece, self.pieces[1]
+        entries = [("places", np.int64, (2, self.room)), ("values", x.dtype, (self.room,))]
+        self._record = np.dtype([("counts", np.int64, cells), *entries], align=True)
+        size = self._record.itemsize
+        grid = Grid.regular((*self._boxes.counts, size), (1, 1, size))
+        self.set_layout(Layout(grid, np.dtype("uint8")))
 
     def reads(self, coord: Coord) -> Reads:
-        return [Pieces(self.operand, self._tiles.region(coord), self.piece)]
+        return [Pieces(self.operand, self._boxes.region(coord[:2]), self.piece)]
 
     def work(self, coord: Coord) -> Work:
-        return Work(volume(self._tiles.region(coord)), cost.SIMPLE)
+        return Work(volume(self._boxes.region(coord[:2])), cost.SIMPLE)
 
     def working_bytes(self) -> int:
-        return footprint(self.operand, whole(self.piece)) + math.prod(self.piece)
+        entries = min(self.room, math.prod(self.piece)) * (24 + self.operand.dtype.itemsize)
+        return footprint(self.operand, whole(self.piece)) + 2 * math.prod(self.piece) + entries
 
     def compute(self, coord: Coord, reader: Reader, out: Any) -> Block:
+        out[...] = total = 0
+        record = out.view(self._record).reshape(())
+        own = self.cells.touching(self._boxes.region(coord[:2]))
         for piece in reader.regions():
-            mask = next(reader).astype(bool, copy=False)
-            cells = (mask[top : top + self.height] for top in range(0, len(mask), self.height))
-            place = index(self.cells.touching(piece), self.layout.grid.region(coord))
-            out[place] = [[np.count_nonzero(cell)] for cell in cells]
-            del mask, cells
+            mask = (block := next(reader)).astype(bool, copy=False)
+            tops = range(0, len(mask), self.height)
+            counts = [np.count_nonzero(mask[top : top + self.height]) for top in tops]
+            record["counts"][index(self.cells.touching(piece), own)] = np.c_[counts]
+            kept = slice(total, total := total + sum(counts))
+            if any(counts) and total <= self.room:
+                places = np.divmod(np.flatnonzero(mask), mask.shape[1])
+                record["values"][kept] = block[places]
+                for axis, span in enumerate(piece):
+                    record["places"][axis, kept] = places[axis] + span.start
+            del mask, block
         return out
+
+    def unpack(self, tiles: np.ndarray) -> Arrays:
+        """Return the vectors of the sparse matrix if all of it was kept, or else the `counts`."""
+        records = np.ascontiguousarray(tiles).view(self._record)[..., 0]
+        totals = records["counts"].sum((2, 3))
+        if not self.room or totals.max() > self.room:
+            counts = np.concatenate(np.concatenate(records["counts"], 1), 1)
+            return {"counts": counts[index(whole(self.cells.counts))]}
+        kept = np.arange(self.room) < totals[..., np.newaxis]
+        places = tuple(records["places"][:, :, axis][kept] for axis in (0, 1))
+        matrix = sp.csr_array((records["values"][kept], places), shape=self.operand.shape)
+        return {"values": matrix.data, "columns": matrix.indices, "offsets": matrix.indptr}
 
 
 @node
@@ -181,7 +222,10 @@ def _propose_counter(planner: Planner, x: Node, piece: Shape) -> CountCells:
     counts = tuple(map(ceil_div, x.shape, piece))
     seconds = read_seconds(x, whole(piece)) + cost.seconds(cost.SIMPLE * math.prod(piece))
     each_task = min(math.prod(counts) / (4 * planner.slots), _TASK_SECONDS / seconds)
-    return CountCells(x, piece, height, band(counts, max(1, int(each_task))))
+    pieces = band(counts, max(1, int(each_task)))
+    most_kept = min(x.size // _KEPT_FROM, planner.memory // 4 // (16 + x.dtype.itemsize))
+    room = most_kept // math.prod(map(ceil_div, counts, pieces))
+    return CountCells(x, piece, height, pieces, room if 32 * x.shape[0] <= planner.memory else 0)
 
 
 def _join_cells(planner: Planner, counter: CountCells, counts: np.ndarray, most: int) -> Stage:

@@ -50,6 +50,15 @@ def test_a_thresholded_product_is_never_stored(cluster, rng, tmp_path):
     np.testing.assert_allclose(result[is_clear], (product * (product > 15))[is_clear], rtol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bool", "complex128"])
+def test_a_few_non_zeros_take_one_pass(dtype, rng, tmp_path):
+    np.save(tmp_path / "x.npy", array := mostly_zero(rng, (300, 200), 0.002, dtype))
+    few = oc.open(tmp_path / "x.npy").tosparse()
+    assert oc.plan(few, max_tile=64).bytes_read < array.size / 10  # Planning has read it.
+    result = oc.save(few, tmp_path / "few", max_tile=64, threads=2).to_scipy()
+    np.testing.assert_array_equal(result.toarray(), array, strict=True)
+
+
 def test_the_gradient_passes_through(rng):
     x = oc.asarray(array := mostly_zero(rng, (9, 7), 0.3))
     (gradient,) = oc.grad((x.tosparse() @ np.arange(7.0)).sum() + (x.tosparse() ** 2).sum(), [x])

@@ -131,7 +131,7 @@ class SampledElements(SampledTiles):
         return [Read(self.operand, region)]
 
     def pick(self, rows: np.ndarray, columns: np.ndarray, blocks: Sequence[Block]) -> np.ndarray:
-        return blocks[0][rows, columns]  # type: ignore[no-any-return]
+        return blocks[0][rows, columns]
 
 
 @node
@@ -154,7 +154,8 @@ class SampledDots(SampledTiles):
         return [Read(self.left, (region[0], slab)), Read(self.right, (region[1], slab))]
 
     def work(self, coord: Coord) -> Work:
-        lengths = [x.pattern.total / x.shape[0] for x in (self.left, self.right) if x.sparse]  # type: ignore[union-attr]
+        sides = self.left, self.right
+        lengths = [x.pattern.total / x.shape[0] for x in sides if x.sparse and x.pattern]
         terms = sum(lengths) if lengths else self.inner
         slowness = cost.SPARSE_TERM if lengths else self.slowness
         return Work(2 * terms * super().work(coord).flops, slowness)
