@@ -97,7 +97,7 @@ def _find_grain_of_data(target: Node) -> Shape:
     def list_alike(each: Node) -> list[Node]:
         return [x for x in each.inputs if isinstance(each, Elementwise) and x.shape == each.shape]
 
-    data = (each for each in ancestors([target], list_alike) if not each.inputs)
+    data = (each for each in ancestors([target], list_alike) if not isinstance(each, Elementwise))
     return max(map(_find_quick_box, data), key=math.prod, default=(1,) * target.ndim)
 
 

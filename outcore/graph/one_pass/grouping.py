@@ -14,6 +14,7 @@ from outcore.base.regions import whole
 from outcore.base.traversal import ancestors
 from outcore.base.units import MiB
 from outcore.graph.array.elementwise import Elementwise
+from outcore.graph.array.indexing import Slice
 from outcore.graph.array.views import Broadcast, Transpose, UnitAxes
 from outcore.graph.core import cost
 from outcore.graph.core.leaves import Full
@@ -25,11 +26,12 @@ from outcore.graph.linalg.matmul.op import MatMul
 from outcore.graph.one_pass.axes import Cuts, is_accumulating, list_cuts, trace_band
 from outcore.graph.one_pass.body import Body
 from outcore.graph.one_pass.op import OnePass, PassResult, count_node_bytes, is_worth_a_pass
+from outcore.graph.selection.op import Take
 from outcore.graph.selection.sampling.views import SampledView
 from outcore.storage.source import Source
 
 # A product with a larger operand or total is bound by its arithmetic, and has better tilings.
-_MOST_WHOLE_BYTES = 16 * MiB
+_MOST_WHOLE_BYTES = 32 * MiB
 # What has more than this share of the input's bytes costs too much to store for a pass's sake.
 _SMALL_SHARE = 1 / 4
 _DEEPEST_INPUT = 32
@@ -43,12 +45,24 @@ def list_shared_inputs(order: Sequence[Node]) -> list[Node]:
         return []
     # Bands go through these along any axis, so what lies behind them is the input.
     passed = Elementwise | Transpose | UnitAxes | Broadcast | SampledView
-    inputs = (x for x in order if isinstance(x, Leaf | Fused) and not isinstance(x, passed))
-    seconds: dict[Node, float] = {
-        x: read_seconds(x, whole(x.shape)) for x in inputs if x.size and _is_readable(x)
-    }
+    seconds: dict[Node, float] = {}
+    for each in order:
+        likely = _preview(each)
+        if (
+            isinstance(likely, Leaf | Fused)
+            and not isinstance(likely, passed)
+            and _is_readable(likely)
+        ):
+            seconds[each] = read_seconds(likely, whole(each.shape)) if each.size else 0
     slow = (each for each in seconds if seconds[each] > cost.TASK_SECONDS)
     return sorted(slow, key=seconds.__getitem__, reverse=True)
+
+
+def _preview(each: Node) -> Node:
+    """Return a node that costs about as much to read as `each` will once it is lowered."""
+    if isinstance(each, Take) and each.is_sorted and not each.sparse:
+        return Slice(each.operand, whole(each.shape)) if each.size <= each.operand.size else each
+    return each
 
 
 def _is_readable(target: Node) -> bool:
@@ -85,7 +99,8 @@ def share_bands(planner: Planner, outputs: Sequence[Node], shared: Node) -> dict
         for body in _find_bodies(planner, shared, axis, users, set(outputs)):
             # What lies behind a small source is not lowered yet, and hardly counts.
             likely = [
-                x if _is_large(x, shared) else Full(x.shape, x.dtype, 0) for x in body.sources
+                _preview(x) if _is_large(x, shared) else Full(x.shape, x.dtype, 0)
+                for x in body.sources
             ]
             if is_worth_a_pass(planner, body, likely):
                 packed = OnePass(body.sources, body)
@@ -118,7 +133,7 @@ class _Sweep:
         self, planner: Planner, shared: Node, axis: int, users: Users, left_out: Collection[Node]
     ) -> None:
         self.shared, self.users = shared, users
-        self.most_whole = min(_MOST_WHOLE_BYTES, planner.memory // (8 if shared.sparse else 16))
+        self.most_whole = min(_MOST_WHOLE_BYTES, planner.memory // 8)
         self.axes: dict[Node, int] = {shared: axis}
         self.cuts: dict[Node, Cuts] = {}
         # This is the first round in which a node can be had, by bands if it is among `axes`.
@@ -176,7 +191,7 @@ class _Sweep:
 
         order = list(ancestors(members, list_inputs))
         others = [each for each in order if not is_step[each] and each is not self.shared]
-        large = (each for each in others if _is_large(each, self.shared))
+        large = (_preview(each) for each in others if _is_large(each, self.shared))
         if clashes or self.shared not in axes or not all(map(_is_readable, large)):
             return None
         steps, wanted = [each for each in order if is_step[each]], set[Node]()

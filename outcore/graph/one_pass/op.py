@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from outcore.base.units import MiB
 from outcore.graph.core import cost
 from outcore.graph.core.fold import count_parts
 from outcore.graph.core.lowering import Planner
+from outcore.graph.core.materialize import fused_behind
 from outcore.graph.core.needs import expand
 from outcore.graph.core.node import Node, Read, node
 from outcore.graph.core.traffic import count_bytes, sample_reads
@@ -93,7 +95,7 @@ def _propose_stages(planner: Planner, body: Body, sources: Sequence[Node]) -> It
 
 
 def _propose_bands(planner: Planner, body: Body, shared: Node) -> Iterator[tuple[Grid, int]]:
-    """Yield ever lower bands of whole grains of the shared input, each with a batch's height."""
+    """Yield ever lower bands of the shared input, each with a batch's height."""
     axis, length = body.axes[body.sources[0]] or 0, body.length
     if shared.sparse:
         assert shared.pattern is not None
@@ -110,6 +112,10 @@ def _propose_bands(planner: Planner, body: Body, shared: Node) -> Iterator[tuple
         lower = align(max(1, min(most, batch) >> halvings), unit)
         step = unit if lower < unit else max(1, (min(most, height) >> halvings) // lower) * lower
         yield Grid.regular((length,), (step,)), lower
+    # A source can have a far larger grain once it is lowered, and the pass must still fit.
+    for halvings in range(1, unit.bit_length(), 2):
+        step = align(unit >> halvings, unit)
+        yield Grid.regular((length,), (step,)), align(max(1, min(step, most, batch >> 4)), step)
 
 
 def _estimate_reading(reads: Iterable[Read], free: Collection[Node] = ()) -> float:
@@ -129,12 +135,15 @@ def _estimate_together(stage: PassTiles) -> float:
 
 def _estimate_apart(body: Body) -> float:
     products = [each for each in body.folds if isinstance(each, ProductTiles)]
-    seconds = cost.seconds(tasks=len(body.folds))
-    for fold in body.folds:
+    seconds, readers = cost.seconds(tasks=len(body.folds)), Counter[Node]()
+    for fold in reversed(body.folds):
+        # A matrix times its own transpose is read once.
+        for operand in dict.fromkeys(unwrap(each)[0] for each in fold.inputs):
+            seconds += _estimate_reading([Read(operand, whole(operand.shape))], free=products)
+            readers.update(fused_behind(operand))
         work = fold.span_work(*body.find_work(fold, range(body.length)))
-        # A matrix times its own transpose is read once, and a reduction streams a product.
-        operands = {unwrap(each)[0] for each in fold.inputs}
-        free = () if fold in products else products
-        seconds += sum(_estimate_reading([Read(x, whole(x.shape))], free) for x in operands)
-        seconds += cost.seconds(work.flops * work.slowness)
+        making, size = cost.seconds(work.flops * work.slowness), count_node_bytes(fold)
+        # A product is either made again for each further reader, or stored.
+        storing = cost.seconds(0, readers[fold] * size, size)
+        seconds += making + min(max(0, readers[fold] - 1) * making, storing)
     return seconds

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from outcore.base.errors import InvalidArgumentError, InvalidIndexError
-from outcore.base.regions import whole
+from outcore.base.regions import Shape, whole
 from outcore.graph.array.indexing import Slice
 from outcore.graph.array.views import transpose
 from outcore.graph.core.leaves import Upload, constant, value_of
@@ -37,6 +37,10 @@ class Take(Node):
         x = self.operand
         self.shape = replace_at(x.shape, self.axis, self.indices.size)
         self.dtype, self.sparse = x.dtype, x.sparse
+
+    @property
+    def grain(self) -> Shape:
+        return tuple(map(min, self.operand.grain, self.shape))
 
     def lower(self, planner: Planner) -> Node:
         x, axis = self.operand, self.axis

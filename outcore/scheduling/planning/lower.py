@@ -39,6 +39,8 @@ from outcore.storage.triplets.loading import load_arrays, loaded_bytes
 
 # A longer chain is cut, which bounds each task's temporaries and its depth of recursion.
 _DEEPEST_FUSION = 48
+# A copy that is larger than memory also takes disk, so it must save this many times its cost.
+_LARGE_COPY_MARGIN = 3
 
 # This makes those tiles of a stage that are not yet in a store, which lies in the workspace.
 Filling = Callable[[Planner, Workspace, Stage, TileStore], None]
@@ -142,7 +144,7 @@ class GraphPlanner(Planner):
                 chain = result.levels + max(
                     (depth[operand] for operand in result.inputs), default=0
                 )
-                if chain > _DEEPEST_FUSION or _is_worth_sharing(result, shared.get(each, 1)):
+                if chain > _DEEPEST_FUSION or _is_worth_sharing(self, result, shared.get(each, 1)):
                     result = materialize(self, in_batches(result))
                 else:
                     depth[result] = chain
@@ -195,7 +197,7 @@ def _count_forks(order: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, i
     return forks
 
 
-def _is_worth_sharing(target: Node, times: int) -> bool:
+def _is_worth_sharing(planner: Planner, target: Node, times: int) -> bool:
     if times < 2 or target.streamed:  # Whether to store those is for `lower_streaming` to say.
         return False
     stored = (each for each in fused_behind(target) if not isinstance(each, Fused))
@@ -205,7 +207,8 @@ def _is_worth_sharing(target: Node, times: int) -> bool:
     if size > 16 * rests_on:
         return False
     saved = (times - 1) * read_seconds(target, whole(target.shape))
-    return saved > cost.seconds(read=times * size, written=size)
+    margin = _LARGE_COPY_MARGIN if size > planner.memory else 1
+    return saved > margin * cost.seconds(read=times * size, written=size)
 
 
 def stages_behind(roots: Sequence[Node]) -> list[Stage]:

@@ -52,6 +52,12 @@ def refit(x, y, w):
     return (abs(residual) ** 2).sum(), residual @ w, y.T @ residual
 
 
+def filter_rows(x, y, w):
+    kept = np.arange(len(x)) % 7 > 0
+    x, y = x[kept], y[kept]
+    return (x.T @ np.tanh(x @ w - y),)
+
+
 def descend(x, y, w):
     for _ in range(3):
         w = w - x.T @ np.tanh(x @ w - y) / x.size
@@ -79,6 +85,7 @@ COMPOSITIONS = {
     "transposed": (lambda x, y, w: (w.T @ x.T, (x.T * y[:, 0]).sum(1)), 1),
     "positions": (lambda x, y, w: (np.argmax(x.real, 0), np.argmin((x @ w).real, 1)), 1),
     "target_column": (lambda x, y, w: (x[:-9, 1:].T @ (x[:-9, 1:] @ w[1:, 0] - y[9:, 0]),), 1),
+    "filtered": (filter_rows, 1),
     "imputed": (impute_and_project, 1),
     "unpacked": (unpack_and_project, 1),
     "residual": (refit, 1),

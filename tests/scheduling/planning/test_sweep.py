@@ -1,6 +1,7 @@
 """No op's plan falls off a cliff, whatever the budget, the threads and the input's chunks.
 
-By default each op gets one layout and a few budgets. With OUTCORE_FULL_SWEEP=1, it gets them all.
+By default each op gets one layout and a few budgets. With OUTCORE_FULL_SWEEP=1, it gets them all,
+and many more compositions are drawn.
 """
 
 import math
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import zarr
+from large_compositions import LargeComposition
 
 import outcore as oc
 from cases import CASES, assert_right
@@ -29,6 +31,9 @@ LAYOUTS = ("flat", "rows", "columns", "squares")
 MOST_SLOWDOWN = 2
 MOST_EXTRA_READS = 4
 MOST_TIMES_THE_BOUND = 16
+# A composition may write this many times what a loop would keep, which allows for its partials.
+MOST_TIMES_THE_SCRATCH = 8
+MOST_TIMES_A_COPY = 2.1  # A solve that is stored also has its right-hand side stored.
 
 
 def pick_layouts(name, layouts):
@@ -128,6 +133,24 @@ def test_setting_memory_aside_for_numba_is_no_cliff(name, tmp_path, monkeypatch)
     inputs = make_large_inputs(CASES[name], "squares", tmp_path)
     for threads in THREADS:
         assert_no_cliff(CASES[name].op(*inputs), inputs, (192, 239, 240), threads)
+
+
+@pytest.mark.parametrize("seed", range(1000 if IS_FULL else 40))
+def test_a_composition_costs_about_what_a_loop_would(seed, tmp_path):
+    case = LargeComposition(seed, lambda name, *rest: store(tmp_path / str(name), *rest))
+    options = {"workers": 2, "memory": "512MiB"} if seed % 3 else {"threads": 4, "memory": "2GiB"}
+    plan, text = oc.plan(*case.results, **options), " ".join(map(str, case.words))
+    least_read = (
+        case.read_bytes
+        + case.stored_bytes
+        + case.kept_bytes
+        + 8 * plan.flops / math.sqrt(plan.memory / 8)
+    )
+    # Chunks that suit no reader are copied once, which the bound on reading makes necessary.
+    written = sum(each.bytes_written for each in plan.stages if each.name != "retile")
+    small = MOST_TIMES_THE_SCRATCH * (case.kept_bytes + 2**24)
+    assert written <= small + MOST_TIMES_A_COPY * case.stored_bytes, text
+    assert plan.bytes_read <= MOST_TIMES_THE_BOUND * least_read, text
 
 
 def make_arrow(n):

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from outcore.base.regions import Shape, align, band, ceil_div, round_up
+from outcore.graph.core import cost
 from outcore.graph.core.fold import spread
 from outcore.graph.core.lowering import SLAB_EDGE, Planner, TaskTooLargeError
 from outcore.graph.core.node import Node
@@ -71,6 +72,8 @@ def _list_tilings(
         longest = max(edge, _SLAB_ELEMENTS // (1 if a.sparse or b.sparse else min(inner, _EDGE)))
         width = _cut(planner, columns, min(longest, edge * edge // height), grain[-1])
         height = _cut(planner, rows, min(longest, edge * edge // width), grain[-2])
+        if thin := _follow_thin_chunks(edge, grain[-2:], (rows, columns), inner):
+            height, width = map(planner.cap, thin)
         # The slabs of a streamed operand are its batches, so that no two tiles share one.
         height = min(rows, a.grain[-2]) if a.streamed else height
         width = min(columns, b.grain[-1]) if b.streamed else width
@@ -84,6 +87,14 @@ def _list_tilings(
         count = min(edge * edge // (height * width), _SLAB_ELEMENTS // (min(depth, inner) * edge))
         stack = band(tuple(batch), max(1, count), grain[:-2] if count > math.prod(grain) else None)
         yield (*map(planner.cap, stack), height, width), planner.cap(min(inner, depth))
+
+
+def _follow_thin_chunks(edge: int, grain: Shape, shape: Shape, inner: int) -> Shape | None:
+    """Return a tile of whole chunks, if a square one would fetch each of them too often."""
+    tile, decodings = band(shape, 2 * edge * edge, grain), max(map(min, grain, shape)) / edge
+    # Such a tile is thin, so it reads more of the product's own operands.
+    is_better = decodings > max(4, inner / min(tile) / cost.DECODING_SLOWNESS)
+    return tile if is_better and math.prod(tile) <= 4 * edge * edge else None
 
 
 def _round_to_slabs(depth: int) -> int:
