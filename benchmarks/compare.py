@@ -12,6 +12,7 @@ from workloads import (
     analyses,
     cholesky,
     engine,
+    files,
     fitting,
     low_rank,
     products,
@@ -43,6 +44,7 @@ WORKLOADS = {
         streaming,
         sparse_cholesky,
         analyses,
+        files,
         tables,
     )
     for name, workload in module.WORKLOADS.items()

@@ -462,6 +462,10 @@ ANALYSIS_CASES = {
     "nonzero": same(sparse_and(density=0.3), lambda x: np.nonzero(x.T > 0.2)[1], 0),
     "sparse_select": same(sparse_and(), lambda x: x[np.ix_(*map(halved, x.shape))]),
     "sparse_shuffle": same(sparse_and(density=0.3), lambda x: x[shuffled(x.shape[0])]),
+    "by_group": same(
+        with_gaps,
+        lambda a: np.stack([np.nanstd(a[shuffled(len(a)) % 3 == n], 0) for n in range(3)]),
+    ),
     "missing": same(with_gaps, lambda a: np.nanstd(a, 0) + np.nanargmax(a, 0)),
     "topk": Case(matrices(tall), lambda a: oc.topk(a, 5, 0)[1], lambda a: np.argsort(-a, 0)[:5], 0),
     "sparse_topk": Case(

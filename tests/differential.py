@@ -584,16 +584,43 @@ def select(case, x):
     return Step(f"select {name}{axis}", lambda a: a[*[slice(None)] * axis, indices], (x,))
 
 
+def sparsify(a):
+    """The peaks of a matrix, cut off so that rounding cannot make them jump."""
+    peaks = np.maximum(dense(a).real - 0.75, 0)
+    return peaks.tosparse() if isinstance(a, oc.Tensor) else peaks
+
+
+def sample(case, x):
+    require(x.expected.ndim == 2)
+    (rows, columns), rank = x.expected.shape, int(case.rng.integers(1, 9))
+    others = case.source((rows, rank)), case.source((columns, rank)), case.partner((rows, columns))
+    name, fit = pick(
+        case.rng,
+        [
+            ("tosparse", lambda s, u, v, y: s),
+            ("sampled", lambda s, u, v, y: s * np.sin(dense(u @ v.T).real + y.real)),
+            ("sampled.T", lambda s, u, v, y: (dense(v @ u.T) * s.T - s.T) @ dense(u)),
+            ("sampled where", lambda s, u, v, y: np.where(s != 0, s * dense(y), 0).sum(1)),
+        ],
+    )
+    return Step(name, lambda a, *rest: fit(sparsify(a), *rest), (x, *others))
+
+
 def skip_missing(case, x):
     require(x.expected.ndim and x.expected.size > 16)
     axis = int(case.rng.integers(x.expected.ndim))
     name = pick(case.rng, ("nansum", "nanmean", "nanvar", "nanmax", "nanmin"))
     gaps = case.rng.random(x.expected.shape) < 0.3
-    np.moveaxis(gaps, axis, 0)[0] = False  # NumPy warns of a slice that has no number.
+    count = 3 if x.expected.shape[axis] % 2 and x.expected.shape[axis] > 4 else 1
+    np.moveaxis(gaps, axis, 0)[:count] = False  # NumPy warns of a slice that has no number.
     marks = case.source(gaps.shape, False, gaps.astype("int8"))
 
     def op(a, marks):
-        return getattr(np, name)(np.where(marks > 0, np.nan, dense(a).real), axis)
+        values, reduce = np.where(marks > 0, np.nan, dense(a).real), getattr(np, name)
+        groups = (values[*(slice(None),) * axis, first::count] for first in range(count))
+        return (
+            np.stack([reduce(each, axis) for each in groups]) if count > 1 else reduce(values, axis)
+        )
 
     return Step(f"{name}{axis}", op, (x, marks))
 
@@ -671,7 +698,7 @@ OPS = (
 )
 WEIGHTS_OPS = (grouped_ranges,) * 6 + (quantized_product,) * 14
 NEWER_OPS = (sparse_factor,) * 5 + (low_rank_factor,) * 5 + (traced_function,) * 2
-ANALYSIS_OPS = (select,) * 10 + (skip_missing, locate, rank, fit, fit, contract) * 2
+ANALYSIS_OPS = (select,) * 10 + (sample,) * 4 + (skip_missing, locate, rank, fit, fit, contract) * 2
 TABLE_OPS = (unsorted,) * 12 + (table,) * 4
 
 

@@ -18,11 +18,12 @@ from outcore.graph.core.node import Node
 from outcore.graph.one_pass.grouping import list_shared_inputs, share_bands
 from outcore.graph.reductions.op import Reduce
 from outcore.graph.reductions.shared_pass import share_passes
+from outcore.graph.selection.stacking import stack_groups
 
 
 def rewrite(planner: Planner, outputs: Sequence[Node]) -> Sequence[Node]:
     """Return nodes with the values of `outputs` that need fewer passes and copies."""
-    for find in (_reduce_first, _fuse_reshapes, share_passes):
+    for find in (stack_groups, _reduce_first, _fuse_reshapes, share_passes):
         outputs = _replace(outputs, find(list(ancestors(outputs))))
     for shared in list_shared_inputs(list(ancestors(outputs))):
         outputs = _replace(outputs, share_bands(planner, outputs, shared))

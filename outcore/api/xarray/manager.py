@@ -59,12 +59,26 @@ class NoticingXarray:
         return self._method.__get__(tensor, owner)
 
 
+def _keep_from_flox(tensor_type: type) -> None:
+    """If flox is installed, xarray's `groupby` gives it any chunked array. It takes only Dask's."""
+    from xarray.core import _aggregations
+
+    suits_flox = _aggregations.contains_only_chunked_or_numpy
+
+    def check(obj: Any) -> bool:
+        variables = obj.variables.values() if hasattr(type(obj), "variables") else [obj.variable]
+        return suits_flox(obj) and not any(isinstance(x._data, tensor_type) for x in variables)
+
+    _aggregations.contains_only_chunked_or_numpy = check
+
+
 @cache
 def extend_dask_manager(tensor_type: type) -> None:
     """Make xarray's manager for Dask arrays take instances of `tensor_type` too."""
     from xarray.namedarray.parallelcompat import list_chunkmanagers
 
     guard_writers(tensor_type)
+    _keep_from_flox(tensor_type)
     managers = list_chunkmanagers()
     base: Any = type(managers["dask"])
 

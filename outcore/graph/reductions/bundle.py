@@ -6,7 +6,7 @@ of 64-bit words, which comes last. Each reduction works on a view of its own wor
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -24,7 +24,8 @@ WORD = np.dtype("uint64")
 class Bundle:
     """Reduction `i` takes `expressions[i]` of the data and gives a result of `dtypes[i]`.
 
-    An expression is a graph of element-wise nodes whose only leaf stands for the data.
+    An expression is a graph of element-wise nodes whose leaves stand for the data, unless `split`
+    is given other values for them.
     """
 
     reductions: tuple[Reducer, ...]
@@ -66,10 +67,10 @@ class Bundle:
         return state
 
     def split(
-        self, state: np.ndarray, data: np.ndarray
+        self, state: np.ndarray, data: np.ndarray, known: Mapping[Node, np.ndarray] | None = None
     ) -> Iterator[tuple[Reducer, np.ndarray, np.ndarray]]:
         """Yield each reduction with its view of `state` and its expression of `data`."""
-        values: dict[Node, np.ndarray] = {}
+        values = dict(known or {})
         for step in self.steps:
             values[step] = step.call([values.get(each, data) for each in step.inputs], None)
         for (reduction, own), each in zip(self._view_states(state), self.expressions, strict=True):

@@ -1,4 +1,4 @@
-"""Uncompressed Zarr and contiguous HDF5 are read without their libraries, to the same values."""
+"""Uncompressed Zarr and HDF5 are read without their libraries, to the same values."""
 
 import h5py
 import numpy as np
@@ -73,3 +73,21 @@ def test_hdf5_that_only_its_library_can_read(tmp_path):
         file.create_dataset("x", VALUES.shape, "f4", fillvalue=3)
     assert_reads(tmp_path / "shifted.h5", VALUES)
     assert_reads(tmp_path / "unwritten.h5", np.full(VALUES.shape, 3))
+
+
+@pytest.mark.parametrize(("dtype", "version"), [("f4", "earliest"), (">i8", "latest")])
+@pytest.mark.parametrize("most", [None, (None, 90, 70), (None, None, 70)])
+def test_parts_of_hdf5_chunks(tmp_path, without_libraries, dtype, version, most):
+    values = np.arange(50 * 90 * 70).reshape(50, 90, 70).astype(dtype)
+    with h5py.File(tmp_path / "x.h5", "w", libver=version) as file:
+        file.create_dataset("x", data=values, chunks=(24, 50, 30), maxshape=most)
+    tensor = oc.open(tmp_path / "x.h5")
+    np.testing.assert_array_equal(tensor.compute(), values)
+    np.testing.assert_array_equal(tensor[7:, 3:80, 29:].compute(max_tile=23), values[7:, 3:80, 29:])
+    assert oc.plan(tensor[0]).bytes_read < values.nbytes / 4
+
+
+def test_hdf5_with_an_unwritten_chunk(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("x", (3, 2**15), "f4", chunks=(1, 2**15), fillvalue=3)[::2] = 1
+    assert oc.open(tmp_path / "x.h5").mean(1).compute().tolist() == [1, 3, 1]

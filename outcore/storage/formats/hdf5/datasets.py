@@ -10,18 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from outcore.base import buffers
 from outcore.base.dtypes import as_dtype
 from outcore.base.errors import FormatError, MissingExtraError, MissingFileError
 from outcore.base.extras import require
-from outcore.base.regions import Region, band
+from outcore.base.regions import Region, Shape, band, extent
 from outcore.base.units import KiB, MiB
 from outcore.storage.files.location import Location
 from outcore.storage.files.ranged_file import open_ranged, read_ahead
 from outcore.storage.files.unchanged import OpenedFile
 from outcore.storage.formats.chunked import ChunkedArray
-from outcore.storage.formats.flat import FlatFile, view_flat
+from outcore.storage.formats.flat import LOCAL, FlatFile, view_flat
 from outcore.storage.formats.groups import Hierarchy, Item, child_key, label_of
 from outcore.storage.formats.hdf5.parts import Parts
+from outcore.storage.formats.hdf5.plain_chunks import ChunkOffsets
 from outcore.storage.source import Data, check_shape
 
 _TEN_X = "barcodes", "data", "indices", "indptr", "shape"
@@ -47,7 +49,7 @@ def open_file(location: Location, size: int) -> Iterator[Any]:
 
 
 class Hdf5Dataset(ChunkedArray):
-    """A dataset, whose file h5py opens anew for each read, unless the dataset is contiguous."""
+    """A dataset, whose file h5py opens anew for each read, unless it is uncompressed."""
 
     location: Location
 
@@ -65,27 +67,42 @@ class Hdf5Dataset(ChunkedArray):
         self.parts = Parts(dataset, opened, self.label, file.location.is_local)
         self.untracked = file.untracked or self.parts.untracked
         self.is_netcdf = "_NCProperties" in opened.attrs
-        self._flat = self._find_flat(dataset, opened)
+        self._plain = self._find_plain(dataset, opened)
 
-    def _find_flat(self, dataset: Any, opened: Any) -> FlatFile | None:
-        """View a contiguous dataset as a flat file, since h5py reads on one thread at a time."""
+    def _find_plain(self, dataset: Any, opened: Any) -> FlatFile | ChunkOffsets | None:
+        """Find where uncompressed values lie, since h5py reads on one thread at a time."""
         from h5py import h5t
 
         stored, offset = dataset.dtype, dataset.id.get_offset()
         is_here = self.location.is_local and dataset.file.filename == opened.filename
         # NumPy has no dtype for some of HDF5's numbers, such as those with padding bits.
         is_plain = stored.kind in "iuf" and dataset.id.get_type() == h5t.py_create(stored)
-        if offset is None or not is_here or not is_plain or self.untracked:
+        if not is_here or not is_plain or self.untracked or stored.newbyteorder("=") != self.dtype:
             return None
-        is_whole = 0 < dataset.id.get_storage_size() == dataset.nbytes
-        if not is_whole or stored.newbyteorder("=") != self.dtype:
-            return None
-        return view_flat(self.file, stored, self.shape, offset)
+        if dataset.chunks:
+            return ChunkOffsets.describe(self.file, dataset)
+        is_whole = offset is not None and 0 < dataset.id.get_storage_size() == dataset.nbytes
+        return view_flat(self.file, stored, self.shape, offset) if is_whole else None
+
+    @property
+    def _chunk_offsets(self) -> ChunkOffsets | None:
+        is_whole = isinstance(self._plain, ChunkOffsets) and self._plain.shape == self.shape
+        return self._plain if is_whole else None  # type: ignore[return-value]
+
+    @property
+    def grain(self) -> Shape:
+        return self._chunk_offsets.grain if self._chunk_offsets else self.chunk
+
+    @property
+    def overhead(self) -> int:
+        return LOCAL.window if self._chunk_offsets else super().overhead
 
     def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
-        if self._flat is None or self._flat.shape != self.shape:
+        if self._plain is None or self._plain.shape != self.shape:
             return super().read(region, out)
-        return self._flat.read(region, out)
+        return self._plain.read(
+            region, buffers.empty(extent(region), self.dtype) if out is None else out
+        )
 
     def _choose_dtype(self, dataset: Any) -> Any:
         return dataset.dtype
