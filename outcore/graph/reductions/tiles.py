@@ -339,7 +339,9 @@ def _size_dense(
     # Merging a batch takes three copies of its state, which must not crowd out the tile's own.
     words = math.prod(_list_words(arithmetic))
     most_results = max(2**10, planner.memory // 8 // (3 * planes * state_dtype.itemsize)) // words
-    depth = max(_DEPTH, words)  # Otherwise a state could be far larger than its piece.
+    # Fewer rows make longer reads, and a simple state merges quickly.
+    depth = min(_DEPTH, 64 // x.dtype.itemsize) if _is_simple(arithmetic) else _DEPTH
+    depth = max(depth, words)  # Otherwise a state could be far larger than its piece.
     shape = collapse(x.shape, axes)
     pieces = _shape_pieces(x, axes, depth, not _is_simple(arithmetic), planner.takes_slow_pieces)
     capped = (tuple(map(planner.cap, each)) for each in adapt_pieces(planner, x, pieces))
