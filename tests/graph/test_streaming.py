@@ -69,6 +69,24 @@ def test_a_streamed_product_is_right(reader, kind, rng):
     np.testing.assert_allclose(result, READERS[reader](dense(a) @ b), atol=1e-12)
 
 
+@check_declarations()
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_segments_of_a_streamed_product(is_sorted, rng):
+    a, b, ids = random(rng, (90, 3)), random(rng, (3, 41)), rng.integers(0, 5, 90)
+    ids, product = np.sort(ids) if is_sorted else ids, oc.matmul(a, b)
+    sums = oc.segment_sum(product, ids) if is_sorted else oc.unsorted_segment_sum(product, ids, 5)
+    assert streams(oc.plan(sums, max_tile=16))
+    np.testing.assert_allclose(sums.compute(max_tile=16), np.eye(5)[ids].T @ a @ b)
+
+
+@pytest.mark.parametrize("shapes", [[(300, 4), (4, 200)], [(2, 1, 30, 4), (3, 4, 50)]])
+def test_a_diagonal_alone_costs_its_own_terms(shapes, rng):
+    a, b = (random(rng, shape, "complex128") for shape in shapes)
+    diagonal = np.diagonal(oc.matmul(a, b), 0, -2, -1)
+    assert oc.plan(diagonal).flops < 32 * diagonal.size
+    np.testing.assert_allclose(diagonal.compute(), (a @ b).diagonal(0, -2, -1))
+
+
 def test_every_reader_sees_the_same_bits(rng):
     a = oc.asarray(random(rng, (70, 9), "float32"))
     gram = a @ a.T
@@ -175,6 +193,7 @@ def test_a_streamed_solve_is_right(kind, dtype, rng):
         ((abs(factor.whiten(c)) ** 2).sum(0), (b.conj() * x).sum(0).real),
         (factor.solve(c).real.argmax(1), x.real.argmax(1)),
         (factor.solve(c) @ v, x @ v),
+        (factor.solve(c)[[7, 140, 3]], x[[7, 140, 3]]),
         (factor.sample(c).sum(1), draws[0].sum(1)),
         (factor.sample(c, precision=True).sum(1), draws[1].sum(1)),
     ):

@@ -114,7 +114,21 @@ def in_row_order(planner: Planner, target: Node) -> Stage:
     return planner.first_fitting(Materialize(target, Layout(g, target.dtype)) for g in grids)
 
 
+def _propose_batched_layouts(planner: Planner, target: Node) -> Iterator[Layout]:
+    """Yield tiles of whole batches. A small one may take long, so time decides their size too."""
+    seconds = read_seconds(target, whole(target.shape))
+    tasks = max(4 * planner.slots, math.ceil(4 * seconds / cost.LONGEST_TASK_SECONDS))
+    elements = planner.streaming_elements(target.size, target.dtype.itemsize)
+    elements = min(elements, target.size // tasks)
+    for size in (elements, elements // 4, 1):
+        tile = tuple(map(planner.cap, band(target.shape, size, target.grain)))
+        slab = matrix_slab(target.ndim) if target.ndim > 1 and min(tile[-2:]) >= SLAB_EDGE else None
+        yield Layout(Grid.regular(target.shape, tile), target.dtype, slab=slab)
+
+
 def _propose_dense_layouts(planner: Planner, target: Node) -> Iterator[Layout]:
+    if target.streamed:
+        yield from _propose_batched_layouts(planner, target)
     chunk, slab = find_chunk(target), None
     grain = chunk if math.prod(chunk) > 1 else target.grain
     if target.ndim >= 2 and target.shape[-2] >= SLAB_EDGE and target.shape[-1] >= 8 * SLAB_EDGE:

@@ -236,7 +236,7 @@ def count_streamed_flops(read: Read) -> float:
 
 def in_batches(target: Node) -> Node:
     """Return `target` with the grain of the tiles that it streams, unless it has that already."""
-    if target.sparse or not target.size or not target.streamed:
+    if target.sparse or not target.size or not target.streamed or isinstance(target, InBatches):
         return target
 
     def list_inputs(each: Node) -> tuple[Node, ...]:
@@ -245,12 +245,13 @@ def in_batches(target: Node) -> Node:
     marked: dict[Node, Node] = {}
     tiles = []
     for each in ancestors([target], list_inputs):
-        if isinstance(each, Streamed):
-            tiles.append(each.stage.layout.grid.tile)
+        if isinstance(each, Streamed | InBatches):
+            tiles.append(each.stage.layout.grid.tile if isinstance(each, Streamed) else each.batch)
             marked[each] = InBatches(each, tuple(_MARK * edge for edge in tiles[-1]))
         else:
             marked[each] = each.rewire(marked.__getitem__) if list_inputs(each) else each
-    if not tiles:
-        return target
-    grain = tuple(edge // _MARK or min(edge, _MARK // 2) for edge in marked[target].grain)
-    return InBatches(target, band(target.shape, min(map(math.prod, tiles)), grain))
+    # A batch has a tile's edges where it follows one, and grows to its size along other axes.
+    edges = list(zip(marked[target].grain, target.shape, strict=True))
+    bounds = tuple(min(size, edge // _MARK or size) for edge, size in edges)
+    grain = tuple(edge // _MARK or edge for edge, _ in edges)
+    return InBatches(target, band(bounds, min(map(math.prod, tiles)), grain))

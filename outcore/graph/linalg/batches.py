@@ -62,14 +62,14 @@ def stream_columns(
     planner: Planner, operand: Node, make: Callable[[int], ColumnBatches]
 ) -> Iterator[Node]:
     """Yield `make(width)`, streamed, for the widest batch that fits and then for narrower ones."""
-    (rows, columns), grain = operand.shape, operand.grain[1]
+    (rows, columns), (height, grain) = operand.shape, operand.grain
     widest = min(ceil_div(columns, planner.slots), max(_WIDE_ENOUGH, 2**20 // rows))
     widths, memory = range(1, planner.cap(widest) + 1), planner.memory
 
     def fit(room: int) -> int:
         most = bisect_right(widths, room, key=lambda width: make(width).peak)
-        if not most or (grain < columns and (grain > 128 or operand.streamed)):
-            return most and align(most, grain)
+        if not most or (operand.streamed and height >= rows and grain < columns):
+            return most and align(most, grain)  # The operand has such batches too.
         unit = _BLAS_COLUMNS if most >= 6 * _BLAS_COLUMNS else 1
         # Every slot gets as many batches as the others.
         count = round_up(ceil_div(columns, most - most % unit), planner.slots)

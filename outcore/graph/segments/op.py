@@ -61,6 +61,7 @@ class SegmentReduce(Node):
     is_sorted: bool
     dtype: np.dtype
     wraps: bool = True  # If it is false, an integer result that does not fit is an error.
+    reads_once = True
 
     def __post_init__(self) -> None:
         self.name = _name_op(self.reduction, self.is_sorted)

@@ -163,9 +163,10 @@ def view_dense(planner: Planner, x: Node, indices: np.ndarray, axis: int) -> Nod
     step = ceil_div(count, _MOST_SEGMENTS)
     faster = x.shape[:axis] if x.is_column_major else x.shape[axis + 1 :]
     least = max(2 * grain, BAND_ELEMENTS // 8 // math.prod(faster), 2)
-    if least == 2 and (jumps := _find_jumps(indices)) is not None:
+    is_held = bool(x.streamed) and grain == x.shape[axis]  # One batch has all the slices.
+    if (least == 2 or is_held) and (jumps := _find_jumps(indices)) is not None:
         # Each slice is worth a read of its own, as the months of a climatology are.
-        cover = Cover.of(indices, step, jumps + 1)
+        cover, step = Cover.of(indices, step, jumps + 1), count if is_held else step
     elif is_sorted(indices):
         cover = Cover.of(indices, step, _find_widest_gaps(indices, least) + 1)
         # The selection's chunks do not line up with the operand's, so a read should take several.

@@ -29,7 +29,8 @@ def refine_small_operands(
         size = (beside or operand).size
         if beside is None:  # An operand of a far larger product is read many times over.
             size = max(size, min(16 * size, operands[0].shape[-2] * operands[1].shape[-1] // 4))
-        for each in fused_behind(operand) if size >= _LARGE_ELEMENTS else ():
+        is_large = size >= _LARGE_ELEMENTS
+        for each in fused_behind(operand) if is_large and not operand.streamed else ():
             if each in refined:
                 continue
             if isinstance(each, Fused):
