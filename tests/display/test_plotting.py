@@ -42,6 +42,15 @@ def test_a_sparse_product_shows_its_share_of_non_zeros(ax, density, max_tile):
     ax.figure.draw_without_rendering()
 
 
+@pytest.mark.parametrize("max_tile", [None, 3])
+def test_a_matrix_that_is_stored_by_columns_is_drawn_the_right_way_up(ax, max_tile):
+    matrix = sp.random_array((33, 47), density=0.3, rng=0, format="csr")
+    for tensor in oc.asarray(matrix).T, oc.asarray(matrix.toarray() != 0).T:
+        tensor.plot(ax, size=10, max_tile=max_tile)
+        np.testing.assert_allclose(cells(ax), block_means(matrix.T.toarray() != 0, 5, 4))
+        ax.images[0].remove()
+
+
 def test_a_huge_sparse_matrix_is_never_dense(ax):
     oc.eye(2_000_000, sparse=True).plot(ax, size=100, memory="200MiB")
     np.testing.assert_allclose(cells(ax), np.eye(100) / 20_000)
