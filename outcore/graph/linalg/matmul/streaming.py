@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 from outcore.base.regions import Shape, align, band, ceil_div, round_up
-from outcore.graph.core import cost
 from outcore.graph.core.fold import spread
 from outcore.graph.core.lowering import SLAB_EDGE, Planner, TaskTooLargeError
 from outcore.graph.core.node import Node
@@ -93,7 +92,7 @@ def _follow_thin_chunks(edge: int, grain: Shape, shape: Shape, inner: int) -> Sh
     """Return a tile of whole chunks, if a square one would fetch each of them too often."""
     tile, decodings = band(shape, 2 * edge * edge, grain), max(map(min, grain, shape)) / edge
     # Such a tile is thin, so it reads more of the product's own operands.
-    is_better = decodings > max(4, inner / min(tile) / cost.DECODING_SLOWNESS)
+    is_better = decodings > max(4, inner / min(tile))
     return tile if is_better and math.prod(tile) <= 4 * edge * edge else None
 
 
