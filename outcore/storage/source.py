@@ -73,6 +73,11 @@ class Source(Data):
         """The bytes that a read holds besides its result."""
         return 0
 
+    @property
+    def is_read_ahead(self) -> bool:
+        """Whether other threads may fetch its blocks before a task needs them."""
+        return self.location is not None
+
     def working_bytes(self, region: Region) -> int:
         """The overhead of reading `region`, which may be less than that of a large one."""
         return self.overhead

@@ -173,7 +173,7 @@ class Reader(Iterator[Block]):
 
     def _list_fetchable(self, piece: Read) -> list[Need]:
         stored = (need for need in list_needs(*piece[:2]) if not isinstance(need[0], Fused))
-        return [(each, part) for each, part in stored if self._source(each).location is not None]
+        return [(each, part) for each, part in stored if self._source(each).is_read_ahead]
 
     def _fetch(self, piece: Read | FieldRead) -> Fetched:
         if isinstance(piece, Read):

@@ -5,6 +5,8 @@ import time
 import tracemalloc
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import scipy.sparse as sp
 
@@ -14,6 +16,7 @@ from helpers import dense
 from outcore.scheduling.planning.overlap import Overlap
 from outcore.scheduling.running.gate import MemoryGate
 from outcore.storage.formats.flat import FlatFile
+from outcore.storage.formats.tables.columns import Columns
 from outcore.storage.tiles.dense import DenseStore
 from outcore.storage.tiles.packed import RecordStore
 from outcore.storage.tiles.sparse import SparseStore
@@ -87,6 +90,21 @@ def test_a_factors_records_are_read_ahead_from_a_slow_store(side, given, tmp_pat
     assert solution.compute(threads=1).tobytes() == expected.tobytes()
     assert sum(each.startswith("outcore-reader") for each in readers) > len(readers) / 3
     np.testing.assert_allclose(matrix @ expected, rhs, atol=1e-6)
+
+
+def test_a_local_table_is_decoded_on_its_tasks_thread(monkeypatch):
+    def read_slowly(*arguments):
+        readers.append(threading.current_thread().name)
+        time.sleep(0.01)
+        return read(*arguments)
+
+    pq.write_table(pa.table({"v": np.arange(2.0**20)}), "a.parquet")
+    readers, read, ids = [], Columns.read, np.zeros(2**20, np.int32)
+    monkeypatch.setattr(Columns, "read", read_slowly)
+    largest = oc.unsorted_segment_max(oc.open("a.parquet"), ids, 1)
+    assert largest.compute(threads=1, max_tile=2**16).tolist() == [2**20 - 1]
+    assert len(readers) > 8
+    assert not any(each.startswith("outcore-reader") for each in readers)
 
 
 def test_a_users_function_stays_on_its_tasks_thread(slow_down, tmp_path):

@@ -71,4 +71,5 @@ class GroupIds(Source):
         parts: list[Any] = [self._shared] if self._shares[chunk] else []
         if self._counts[chunk]:
             parts.append(self._ids.read_field(int(self._positions[chunk]), "ids"))
-        return np.concatenate([*parts, [-1]], dtype=np.int32)
+        table = buffers.empty((sum(map(len, parts)) + 1,), self.dtype)
+        return np.concatenate([*parts, [-1]], out=table)

@@ -64,6 +64,11 @@ class Columns(Source):
     def grain(self) -> Shape:
         return (max(1, min(self._batch_rows, self.shape[0])), *self.shape[1:])
 
+    @property
+    def is_read_ahead(self) -> bool:
+        # Arrow's allocator keeps tens of MiB for each thread. The system reads a disk ahead anyway.
+        return not self.table.location.is_local
+
     def working_bytes(self, region: Region) -> int:
         width = len(region[1]) if len(region) > 1 else 1
         return width * (self.table.decoding_bytes + 24 * self.grain[0])
