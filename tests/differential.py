@@ -294,6 +294,22 @@ def matmul(case, x):
     return Step(op.__name__, op, (x, other), np.matmul)
 
 
+def reduced(make):
+    """Reduce the result of `make` at once, so that the planner may stream it."""
+
+    def draw(case, x):
+        step, axis = make(case, x), pick(case.rng, (1, -2, None))
+        name = pick(case.rng, ("sum", "max"))
+
+        def after(op):
+            return lambda *given: getattr(abs(dense(op(*given)))[None, ..., None], name)(axis)
+
+        reference = after(step.reference or step.op)
+        return Step(f"{name}[{axis}] of {step.name}", after(step.op), step.operands, reference)
+
+    return draw
+
+
 def structure(case, x):
     require(x.expected.ndim == 2)
     k, identity = int(case.rng.integers(-2, 3)), np.eye(*x.expected.shape)
@@ -698,6 +714,7 @@ OPS = (
 )
 WEIGHTS_OPS = (grouped_ranges,) * 6 + (quantized_product,) * 14
 NEWER_OPS = (sparse_factor,) * 5 + (low_rank_factor,) * 5 + (traced_function,) * 2
+NEWER_OPS += tuple(map(reduced, (gram, matmul, factor, sparse_factor, low_rank_factor)))
 ANALYSIS_OPS = (select,) * 10 + (sample,) * 4 + (skip_missing, locate, rank, fit, fit, contract) * 2
 TABLE_OPS = (unsorted,) * 12 + (table,) * 4
 

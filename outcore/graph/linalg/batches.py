@@ -17,7 +17,7 @@ from outcore.graph.core.streamed import Streamed
 from outcore.storage.tiles.layout import Layout
 
 # With this many columns, the arithmetic takes far longer than reading the factor.
-_WIDE_ENOUGH = 512
+_WIDE_ENOUGH = 1024
 _PIECE_ELEMENTS = 2**16
 # BLAS is quickest for a multiple of this many columns.
 _BLAS_COLUMNS = 16
