@@ -16,8 +16,8 @@ class Groups:
     """Group `i` has the ascending `rows[offsets[i] : offsets[i + 1]]`. Each row is in one group."""
 
     digest: str  # This stands for the two vectors in a node's identity.
-    rows: Any = check_field(None)
-    offsets: Any = check_field(None)
+    rows: Any = check_field(None)  # noqa: RUF009
+    offsets: Any = check_field(None)  # noqa: RUF009
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
