@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -158,6 +159,7 @@ class MapBlocks(Fused):
     whole_axes: tuple[int, ...]
     sparse_result: bool
     sparse_blocks: tuple[bool, ...]  # The function expects sparse blocks of these operands.
+    unit: Shape | None = field(default=None, kw_only=True)  # Blocks are cut at its multiples.
     name = "map_blocks"
     cost = cost.TRANSCENDENTAL
 
@@ -170,7 +172,8 @@ class MapBlocks(Fused):
 
     @property
     def grain(self) -> Shape:
-        return tuple(max(1, n) if a in self.whole_axes else 1 for a, n in enumerate(self.shape))
+        sizes = enumerate(zip(self.shape, self.unit or (1,) * self.ndim, strict=True))
+        return tuple(max(1, n) if a in self.whole_axes else unit for a, (n, unit) in sizes)
 
     def _widen(self, region: Region) -> Region:
         return tuple(
@@ -221,7 +224,33 @@ class MapBlocks(Fused):
 
     def lower(self, planner: Planner) -> Node:
         # Storing the result runs the function once for each element, however often it is read.
-        return materialize(planner, self)
+        is_in_rows = min(self.whole_axes, default=self.ndim) + len(self.whole_axes) == self.ndim
+        if self.sparse or is_in_rows:
+            return materialize(planner, self)
+        return self._store_in_lines(planner)
+
+    def _store_in_lines(self, planner: Planner) -> Node:
+        """Cut only the axes that are not whole, as finely as the budget needs."""
+        # The result may be far smaller than the operands, so the largest of them sizes the tiles.
+        x = max(self.operands, key=lambda each: each.size)
+        size = max(each.block_bytes(whole(each.shape)) for each in (self, *self.operands))
+        lines = tuple(1 if a in self.whole_axes else n for a, n in enumerate(self.shape))
+        most = max(1, planner.streaming_elements(size, 1) * math.prod(lines) // max(1, size))
+        depth = self.size // max(1, math.prod(lines))
+
+        def propose() -> Iterator[Materialize]:
+            chunk = band(lines, 1, (1,) * (self.ndim - x.ndim) + x.grain)
+            # Tiles of whole chunks may be too few to keep the slots busy.
+            is_shared = math.prod(lines) >= planner.slots * math.prod(chunk)
+            for unit in (chunk, None) if is_shared else (None,):
+                fused, sizes = replace(self, unit=unit), range(most.bit_length())
+                for tile in dict.fromkeys(
+                    band(self.shape, (most >> n) * depth, fused.grain) for n in sizes
+                ):
+                    grid = Grid.regular(self.shape, tuple(map(planner.cap, tile)))
+                    yield Materialize(fused, Layout(grid, self.dtype))
+
+        return planner.first_fitting(propose())
 
 
 @node
@@ -262,19 +291,7 @@ class MapAlongAxes(MapBlocks):
         return block.reshape(extent(made))[index(region, made)]
 
     def lower(self, planner: Planner) -> Node:
-        # The result may be far smaller than the operands, so the largest of them sizes the tiles.
-        x = max(self.operands, key=lambda each: each.size)
-        size = max(each.block_bytes(whole(each.shape)) for each in (self, *self.operands))
-        lines = self._put_on_whole_axes(self.shape, [1] * len(self.sizes))
-        most = max(1, planner.streaming_elements(size, 1) * math.prod(lines) // max(1, size))
-        bands = (
-            band(lines, most >> halvings, grain)
-            for grain in ((1,) * (self.ndim - x.ndim) + x.grain, None)
-            for halvings in range(most.bit_length())
-        )
-        tiles = (map(planner.cap, map(max, each, self.grain)) for each in dict.fromkeys(bands))
-        layouts = (Layout(Grid.regular(self.shape, tuple(tile)), self.dtype) for tile in tiles)
-        return planner.first_fitting(Materialize(self, layout) for layout in layouts)
+        return self._store_in_lines(planner)
 
 
 def _bound_block_bytes(x: Node, region: Region) -> int:

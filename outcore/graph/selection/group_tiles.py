@@ -148,7 +148,7 @@ class GroupTiles(Fold):
             len(groups) * ceil_div(_count_fetched(runs, 1), self.step),
         )
         merged = updates * self.state_bytes / self.count
-        seconds = cost.seconds(read=cost.DECODING_SLOWNESS * decoded * self._row_bytes + 4 * merged)
+        seconds = cost.seconds(read=cost.DECODING_SLOWNESS * decoded * self._row_bytes + 2 * merged)
         seconds += _CALL_SECONDS * (len(runs) + updates)
         boxes = math.prod(map(ceil_div, line, self._across)) * len(op.groups) / len(groups)
         # Tiles that are too few for the slots are split, and their states then stored.

@@ -24,6 +24,8 @@ from outcore.graph.array.rearrange import Concatenate
 from outcore.graph.array.views import Transpose, UnitAxes, transpose, unit_axes
 from outcore.graph.core.canonical import make_key
 from outcore.graph.core.leaves import Full, constant, value_of
+from outcore.graph.core.lowering import Planner
+from outcore.graph.core.materialize import materialize
 from outcore.graph.core.node import Node, node
 from outcore.graph.reductions.bundle import Bundle
 from outcore.graph.reductions.op import Reduce
@@ -87,6 +89,24 @@ class _GroupReduce(Node):
         self.shape = replace_at(sizes, self.axis, len(self.groups))
 
 
+@node
+class _Store(Node):
+    """The stored values of `operand`, which are much quicker to read than packed results."""
+
+    operand: Node
+    reads_once = True
+
+    def __post_init__(self) -> None:
+        self.name, self.shape, self.dtype = (
+            self.operand.name,
+            self.operand.shape,
+            self.operand.dtype,
+        )
+
+    def lower(self, planner: Planner) -> Node:
+        return materialize(planner, self.operand)
+
+
 def stack_groups(order: Sequence[Node]) -> dict[Node, Node]:
     """Map each such stack in a graph, and the nodes that are made for it, to its replacement."""
     stacker, replacements = _Stacker(), dict[Node, Node]()
@@ -127,7 +147,7 @@ class _Stacker:
         result = _move_groups(values[tops].node, joined.axis - joined.ndim)
         self._reduced += self._found
         self._depths[joined] = max(self._depths[each] for each in self._found)
-        return result
+        return _Store(result)
 
     def _convert(self, peers: Peers, inputs: list[_Value]) -> _Value:
         first = peers[0]

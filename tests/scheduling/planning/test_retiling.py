@@ -109,7 +109,9 @@ def test_a_retiled_input_gives_the_same_values(where, tmp_path, request):
     array = np.random.default_rng(0).random((700, 53, 61), "float32")
     zarr.create_array(tmp_path / "x", data=array, chunks=(7, 53, 61), compressors=None)
     x = oc.open(tmp_path / "x")
-    options = {"client": request.getfixturevalue("client")} if where == "workers" else {}
+    options = (
+        {"client": request.getfixturevalue("client")} if where == "workers" else {"threads": 2}
+    )
     result = sort_along(0)(x) + x
     assert "retile" in [stage.name for stage in oc.plan(result, x, **options).stages]
     found, same = oc.compute(result, x, **options)
