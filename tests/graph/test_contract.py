@@ -128,8 +128,9 @@ def test_matches_the_reference_on_workers(name, rng, client, tmp_path, scratch):
     case = CASES[name]
     arrays = case.inputs(rng, 97)
     tensor = case.op(*map(oc.asarray, arrays))
+    kept = list(scratch.iterdir()) if name == "nonzero" else []  # Its positions are persisted.
     assert_right(case, arrays, tensor.compute(client=client))
     assert_right(
         case, arrays, oc.save(tensor, tmp_path / "out", client=client, max_tile=64).compute()
     )
-    assert not list(scratch.iterdir())
+    assert list(scratch.iterdir()) == kept
