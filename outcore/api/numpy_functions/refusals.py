@@ -19,6 +19,7 @@ _SUBSTITUTES: dict[Any, str] = {
     **dict.fromkeys(
         [np.linalg.eigh, np.linalg.eigvalsh], "oc.eigh(a, k) for the k highest eigenvalues"
     ),
+    **dict.fromkeys([np.partition, np.argpartition], "oc.topk(x, k) for the k largest elements"),
     (np.add, "accumulate"): "np.cumsum(x, axis)",
     (np.multiply, "accumulate"): "np.cumprod(x, axis)",
 }
