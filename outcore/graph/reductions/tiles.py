@@ -319,7 +319,7 @@ def _size_sparse(
     shape, elements = collapse(x.shape, axes), _PIECE_ELEMENTS
     if math.prod(collapse(x.grain, axes)) == 1:  # The slots can then share out the lines.
         tasks = max(1, min(2 * planner.slots, x.pattern.total // _CACHED_ELEMENTS))
-        elements = min(elements, ceil_div(math.prod(shape), tasks))
+        elements = min(elements, ceil_div(math.prod(shape), tasks) or 1)
     for tile in planner.bands(shape, elements):
         yield tile, piece, piece
 
