@@ -33,11 +33,16 @@ from outcore.kernels.reductions.declared import SUM
 def rewrite(planner: Planner, outputs: Sequence[Node]) -> Sequence[Node]:
     """Return nodes with the values of `outputs` that need fewer passes and copies."""
     outputs = _replace(outputs, _multiply_along_diagonals(outputs))
-    for find in (stack_groups, _reduce_first, _fuse_reshapes, share_passes):
+    for find in (_reduce_first, _fuse_reshapes, share_passes):
         outputs = _replace(outputs, find(list(ancestors(outputs))))
     for shared in list_shared_inputs(list(ancestors(outputs))):
         outputs = _replace(outputs, share_bands(planner, outputs, shared))
     return outputs
+
+
+def stack_statistics(outputs: Sequence[Node]) -> Sequence[Node]:
+    """Give each stack of groups one pass. It leaves far fewer nodes, so it should come first."""
+    return _replace(outputs, stack_groups(list(ancestors(outputs))))
 
 
 def _replace(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> Sequence[Node]:

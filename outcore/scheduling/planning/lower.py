@@ -25,7 +25,7 @@ from outcore.graph.core.retiling import Retile, retile
 from outcore.graph.core.streamed import in_batches
 from outcore.graph.core.traffic import read_seconds
 from outcore.graph.importing.in_place import open_in_place
-from outcore.graph.rewrite import rewrite
+from outcore.graph.rewrite import rewrite, stack_statistics
 from outcore.graph.selection.pushdown import push_selections
 from outcore.graph.selection.sampling.rewrite import sample_operands
 from outcore.graph.sparsity import settle_sparsity
@@ -112,7 +112,7 @@ class GraphPlanner(Planner):
 
     def lower(self, outputs: Sequence[Node]) -> list[Node]:
         """Return fused nodes and stages that have the values of `outputs`."""
-        distinct = push_selections(_deduplicate(cancel_pairs(outputs)))
+        distinct = push_selections(stack_statistics(_deduplicate(cancel_pairs(outputs))))
         settled = settle_sparsity(distinct, self, self._lower_inputs)
         self._outputs = rewrite(self, sample_operands(settled))
         return self._lower_rewritten(self._outputs)

@@ -126,6 +126,15 @@ def test_a_file_that_would_be_read_often_is_imported(tmp_path, imports):
     assert len(imports) == 1
 
 
+def test_repeated_products_decode_the_file_once(tmp_path, monkeypatch):
+    x, matrix = write(tmp_path / "x.h5ad", vectors := draw(7)), as_matrix(vectors)
+    vector = np.ones(SHAPE[1], "float32")
+    multiply = oc.compile(lambda v: x @ v, vector, **SMALL)
+    multiply(vector)
+    monkeypatch.setattr(csr_rows.CsrRows, "read", None)
+    np.testing.assert_allclose(multiply(vector), matrix @ vector, rtol=1e-5)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_bands_do_not_depend_on_how_the_offsets_are_read(seed, tmp_path, monkeypatch):
     vectors, most = draw(seed), 10 ** (1 + seed)
