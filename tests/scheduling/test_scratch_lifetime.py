@@ -39,6 +39,14 @@ def test_scratch_lasts_until_its_last_reader_goes(reader, scratch):
     assert not list(scratch.iterdir())
 
 
+def test_a_client_does_not_keep_the_inputs_of_its_finished_runs(client, scratch):
+    tensor = persisted()
+    np.testing.assert_array_equal((2 * tensor).compute(client=client), 2 * VALUE)
+    del tensor
+    gc.collect()
+    assert not list(scratch.iterdir())
+
+
 def test_futures_keep_the_scratch_of_an_array_that_is_gone(client, scratch):
     opened = distributed.Event("opened", client)
 

@@ -157,7 +157,7 @@ def _evaluate_node(each: Node, values: dict[Node, np.ndarray]) -> np.ndarray:
             return each.source.read(region)
         case Fused() if each.size:
             return each.apply(region, [values[x][index(r)] for x, r in each.needs(region)], None)
-        case Reduce() if each.reduction is SUM:
+        case Reduce() if each.reduction == SUM:
             return values[each.operand].sum(each.axes, each.dtype, keepdims=True)
         case SumOfSquares():
             rule, data = each.reduction, values[each.operand]

@@ -57,7 +57,7 @@ def check_wrapping(
     if dtype.kind not in "iu" or reduction not in (SUM, PROD):
         return reduction
     largest = _bound_elements(x)
-    if reduction is PROD:
+    if reduction == PROD:
         return CheckedProduct(op) if largest > 1 else PROD
     if largest * count <= np.iinfo(dtype).max:
         return SUM
@@ -69,7 +69,7 @@ def _bound_elements(x: Node) -> int:
     """Bound the absolute values in `x` by its dtype, or by the one that it was widened from."""
     while (
         isinstance(x, Elementwise)
-        and x.function is CAST
+        and x.function == CAST
         and np.can_cast(x.inputs[0].dtype, x.dtype)
     ):
         x = x.inputs[0]

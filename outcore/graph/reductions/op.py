@@ -84,7 +84,7 @@ def reduce(
         is_widened = reduction in (SUM, MEAN) and x.dtype.kind in "fc" and dtype == widest(x.dtype)
         x = x if is_widened else convert_exactly(x, dtype, reduction.name)
     elif x.dtype.kind in "biu" and reduction not in (MIN, MAX):
-        dtype = FLOAT64 if reduction is MEAN else np.empty(0, x.dtype).sum().dtype
+        dtype = FLOAT64 if reduction == MEAN else np.empty(0, x.dtype).sum().dtype
     dtype = dtype or x.dtype
     if reduction in (MIN, MAX):
         check_dtype(reduction.name, "the tensor", x.dtype, (*REAL, np.dtype(bool)))
@@ -92,7 +92,7 @@ def reduce(
             raise InvalidArgumentError(f"{reduction.name}: axes {axes} of {x.shape} are empty")
     if not axes:
         return cast(x, dtype)
-    if reduction is MEAN:
+    if reduction == MEAN:
         may_wrap = x.dtype.kind in "biu" and count << 8 * x.dtype.itemsize >= 2**63
         x = cast(x, FLOAT64) if may_wrap else x
         kept = cast(ufunc(np.divide, Reduce(x, SUM, axes, widest(x.dtype)), count), dtype)
@@ -120,15 +120,15 @@ def reduction_gradient(
     `total` reduces a tensor like `x` over the groups; `to_members` hands each group's value back.
     """
     x = dense(x)
-    if reduction is SUM:
+    if reduction == SUM:
         return to_members(upstream)
     if reduction in (MEAN, MIN, MAX):
         sharing: Node = Full(x.shape, np.dtype(bool), True)
-        if reduction is not MEAN:
+        if reduction != MEAN:
             sharing = ufunc(np.equal, x, to_members(result))
         shares = ufunc(np.divide, upstream, total(sharing, SUM, INT64))
         return where(sharing, to_members(shares), 0)
-    if reduction is not PROD:
+    if reduction != PROD:
         return Node.gradient(result, upstream, 0)  # type: ignore[return-value]
     regular = elementwise(_REGULAR_PART, x)
     special = ufunc(np.equal, x, 0), ufunc(np.isinf, x), ufunc(np.isnan, x)

@@ -49,7 +49,7 @@ def reduce_with_options(
     """Reduce `x`. With `skipna`, the mean, minimum or maximum of no number is NaN."""
     if reduction.name in ("min", "max") and x.dtype.kind == "c":
         check_dtype(op, "the data", x.dtype, REAL)
-    if reduction is MEAN and x.dtype not in INEXACT and dtype is None:
+    if reduction == MEAN and x.dtype not in INEXACT and dtype is None:
         x = cast(x, FLOAT64)
     if not skipna or x.dtype not in INEXACT:
         return _apply_as(op, apply, reduction, x, dtype)
@@ -64,7 +64,7 @@ def reduce_with_options(
         counts = ufunc(np.subtract, unit_axes(sizes, (sizes.size, 1)), gaps)
     else:
         counts = apply(SUM, cast(ufunc(np.logical_not, is_missing), FLOAT64))
-    if reduction is MEAN:
+    if reduction == MEAN:
         totals = apply(SUM, cast(cast(filled, dtype), widest(dtype)))
         result = ufunc(np.divide, totals, ufunc(np.maximum, counts, 1))
     else:

@@ -100,7 +100,7 @@ class SegmentReduce(Node):
             return None
         rule, sizes = self._arithmetic, None
         try:
-            if x.sparse and self.reduction is not SUM:
+            if x.sparse and self.reduction != SUM:
                 ones = Full(ids.shape, INT64, 1)
                 sizes = SegmentReduce(ones, ids, SUM, self.segments, False, INT64).lower(planner)
             candidates = list_bucket_stages(planner, self, x, ids, sizes, rule)

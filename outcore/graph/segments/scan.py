@@ -85,7 +85,7 @@ class Scan(Node):
 
         if self.reduction not in (SUM, PROD):
             return Node.gradient(self, upstream, position)  # type: ignore[return-value]
-        if self.reduction is SUM:
+        if self.reduction == SUM:
             return scan_rows(upstream, SUM, not self.reverse, self.exclusive)
         # With a segment's first zero read as 1, dividing by an element takes it out of a product.
         x = cast(self.operand, widest(self.dtype))

@@ -121,9 +121,13 @@ class ClusterExecutor(Executor):
 
 @contextmanager
 def _listen_for_receipts(progress: Progress, topic: str) -> Iterator[None]:
+    # A client keeps a handler for ever, and the run's progress would keep its inputs alive.
+    listening = [progress]
+
     def hear(event: tuple[float, Sequence[Any]]) -> None:
         position, *receipt = event[1]
-        progress.record(position, Receipt(*receipt) if receipt else None)
+        for each in list(listening):
+            each.record(position, Receipt(*receipt) if receipt else None)
 
     progress.client.subscribe_topic(topic, hear)
     try:
@@ -132,5 +136,6 @@ def _listen_for_receipts(progress: Progress, topic: str) -> Iterator[None]:
         while progress.tasks_done < progress.tasks and time.monotonic() < deadline:
             time.sleep(0.002)
     finally:
+        listening.clear()
         with suppress(Exception):
             progress.client.unsubscribe_topic(topic)

@@ -56,7 +56,7 @@ class MatMul(Node):
     def gradient(self, upstream: Node, position: int) -> Node:
         rule = self.rule
         # TensorFlow's Relu rule: the upstream gradient is hinted sparse by what produced it.
-        relu = isinstance(upstream, Elementwise) and upstream.function is RELU_GRAD
+        relu = isinstance(upstream, Elementwise) and upstream.function == RELU_GRAD
         hinted = rule.measured and relu
         if position == 0:
             return matmul(upstream, adjoint(self.b), rule.with_hints(hinted, rule.b_is_sparse))
