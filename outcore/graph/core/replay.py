@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from outcore.base.regions import Coord, Region, boxes, extent, volume
+from outcore.base.regions import Coord, Grid, Region, boxes, extent, volume
 from outcore.graph.core.needs import choose_band, is_banded, list_needs
 from outcore.graph.core.node import Node, Read, SelfReading, Stage, list_streamed_inputs
 from outcore.graph.core.reads import Bound, Pieces, list_streamed
@@ -28,7 +28,7 @@ def find_uses(target: Node, region: Region) -> Iterator[tuple[Node, Region]]:
 def replay_reads(stage: Stage, coords: Iterable[Coord]) -> dict[Node, float]:
     """Return, for each streamed stage, the elements that these tasks make for each one used."""
     made, used = Counter[Node](), Counter[Node]()
-    grids = {each: each.stage.layout.grid for each in list_streamed_inputs(stage)}
+    grids: dict[Node, Grid] = {x: x.stage.layout.grid for x in list_streamed_inputs(stage)}
     for coord in coords:
         held: dict[Node, Region] = {}
         uses = (use for read in islice(_list_bands(stage, coord), _MOST_READS) for use in read)

@@ -94,7 +94,7 @@ class Streamed(_CostedByElement):
         self.weighted_flops = sum(work.flops * work.slowness for work in works) / self._sampled
 
     @property
-    def streamed(self) -> tuple[Streamed, ...]:  # type: ignore[override]
+    def streamed(self) -> tuple[Streamed, ...]:
         return (self,)
 
     def rewire(self, replace: Callable[[Node], Node]) -> Self:

@@ -87,7 +87,7 @@ class FactorSweeps(FactorOp):
     adjoints: tuple[bool, ...]
     name = "cho_solve"
     # This stage sweeps a batch of columns. It takes the same fields as this op, and a width.
-    batches: ClassVar[Callable[[Node, bool, tuple[bool, ...], Node, int], ColumnBatches]]
+    batches: ClassVar[Callable[..., ColumnBatches]]
 
     def __post_init__(self) -> None:
         self.shape, self.dtype = self.operand.shape, self.operand.dtype
