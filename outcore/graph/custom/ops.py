@@ -119,6 +119,8 @@ class Pairwise(Fused):
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
         (x, y, *params), shape = map(protect, blocks), extent(region)
         if self._features > _MOST_BROADCAST or volume(region) <= 2 * _CACHED_ELEMENTS:
+            if self._features <= _MOST_BROADCAST and volume(region) > _CACHED_ELEMENTS // 4:
+                buffers.keep_heap(self.working_bytes(region) * 3 // 4)
             return _check_dense(self.name, self.function(x, y, *params), shape, self.dtype)
         # The function runs several times as fast if its temporaries stay in the cache.
         width = min(shape[1], max(512, _CACHED_ELEMENTS // shape[0]))

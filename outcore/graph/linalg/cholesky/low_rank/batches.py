@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from outcore.base import buffers
-from outcore.base.regions import split
+from outcore.base.regions import Shape, split
 from outcore.graph.core.node import node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import FieldRead, get_fields
@@ -25,7 +25,7 @@ from outcore.kernels.dense import blas, triangular
 from outcore.kernels.dense.products import packing_bytes
 
 _TARGETS = 8  # A sweep changes this many tiles of the vectors at a time.
-_STACKED_RANK = 128  # A tile of over half this rank repays a pass by itself.
+_STACKED_RANK = 120  # A tile of over half this rank repays a pass by itself.
 
 
 class _Stacks:
@@ -35,19 +35,21 @@ class _Stacks:
     tiles for one target share that with their `outer`s.
     """
 
-    def __init__(self, parts: Sequence[np.ndarray], rank: int, sign: int) -> None:
+    def __init__(self, parts: Sequence[np.ndarray], rank: int, sign: int, adjoint: bool) -> None:
         (edge, width), dtype = max(each.shape for each in parts), parts[0].dtype
         self._parts, self._rank, self._sign = parts, rank, sign
-        self._inners = buffers.empty((2 * rank, edge), dtype)
-        self._outers = buffers.empty((min(_TARGETS, len(parts)), rank, edge), dtype)
-        self._weights = buffers.empty((len(self._outers), rank, width), dtype)
+        count = min(_TARGETS, len(parts))
+        # Each stack has the memory order of its factors, so that filling it transposes nothing.
+        self._inners = _allocate((2 * rank, edge), dtype, by_column=not adjoint)
+        self._outers = _allocate((count, rank, edge), dtype, by_column=adjoint)
+        self._weights = buffers.empty((count, rank, width), dtype)
         self._filled = [0] * len(parts)  # Each target has this many rows in its stack.
         self._source, self._waiting = 0, list[np.ndarray]()  # These weights are not yet known.
 
     def add(self, target: int, source: int, outer: np.ndarray, inner: np.ndarray) -> None:
         """Add the product of a tile and one part to another part, now or later."""
         if 2 * (rank := len(inner)) > self._rank:
-            blas.gemm(self._parts[target], outer.T, inner @ self._parts[source], self._sign)
+            blas.gemm(self._parts[target], outer.T, self._multiply(inner, source), self._sign)
             return
         if self._filled[target] + rank > self._rank:
             self.finish(target)
@@ -66,9 +68,13 @@ class _Stacks:
         blas.gemm(part, self._outers[stack][:, : len(part)].T, self._weights[stack], self._sign)
         self._filled[target] = 0
 
+    def _multiply(self, inner: np.ndarray, source: int) -> np.ndarray:
+        part = self._parts[source]
+        return np.matmul(inner, part, out=buffers.empty((len(inner), part.shape[1]), part.dtype))
+
     def _weigh(self) -> None:
-        part, count = self._parts[self._source], sum(map(len, self._waiting))
-        weights = self._inners[:count, : len(part)] @ part
+        inners = self._inners[: sum(map(len, self._waiting)), : len(self._parts[self._source])]
+        weights = self._multiply(inners, self._source)
         for each in self._waiting:
             each[...], weights = weights[: len(each)], weights[len(each) :]
         self._waiting.clear()
@@ -117,7 +123,7 @@ class LowRankBatches(SweepBatches):
     def sweep(self, x: np.ndarray, reader: Reader, adjoint: bool) -> None:
         tiling, sign = self._tiling, -1 if self.solves else 1
         tiles, parts = TileReader(reader, tiling, self.factor), np.split(x, tiling.starts[1:-1])
-        stacks, band = _Stacks(parts, self._stacked_rank, sign), range(0)
+        stacks, band = _Stacks(parts, self._stacked_rank, sign, adjoint), range(0)
         for target, source in self._list_steps(adjoint):
             if target not in band:
                 for each in band:
@@ -143,6 +149,12 @@ class LowRankBatches(SweepBatches):
         else:
             given, part[...] = part.copy(), 0
             tiles.add_product(part, i, i, given, adjoint, 1)
+
+
+def _allocate(shape: Shape, dtype: np.dtype, by_column: bool) -> np.ndarray:
+    if by_column:
+        return buffers.empty((*shape[:-2], shape[-1], shape[-2]), dtype).mT
+    return buffers.empty(shape, dtype)
 
 
 def _conjugate(x: np.ndarray) -> np.ndarray:
