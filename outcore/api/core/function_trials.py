@@ -55,8 +55,10 @@ def make_map_blocks(
         _check_blockwise(function, operands, axes, sizes)
     dtype, kinds = as_dtype(dtype, "map_blocks"), tuple(each.sparse for each in operands)
     if wanted == given:
-        return MapBlocks(function, operands, dtype, axes, sparse, kinds)
-    return unit_axes(MapAlongAxes(function, operands, dtype, axes, False, kinds, sizes), wanted)
+        return MapBlocks(function, operands, dtype, axes, sparse, kinds, None)
+    return unit_axes(
+        MapAlongAxes(function, operands, dtype, axes, False, kinds, None, sizes), wanted
+    )
 
 
 def _parse_shape(shape: Any) -> Shape:

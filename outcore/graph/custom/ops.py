@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -161,7 +161,7 @@ class MapBlocks(Fused):
     whole_axes: tuple[int, ...]
     sparse_result: bool
     sparse_blocks: tuple[bool, ...]  # The function expects sparse blocks of these operands.
-    unit: Shape | None = field(default=None, kw_only=True)  # Blocks are cut at its multiples.
+    unit: Shape | None  # If it is given, blocks are cut at its multiples.
     name = "map_blocks"
     cost = cost.TRANSCENDENTAL
 
