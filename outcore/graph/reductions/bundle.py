@@ -16,6 +16,7 @@ from outcore.base.traversal import ancestors
 from outcore.graph.array.elementwise import Elementwise
 from outcore.graph.core.node import Node
 from outcore.kernels.reductions.entries import Reducer
+from outcore.kernels.ufuncs import allocate_result
 
 WORD = np.dtype("uint64")
 
@@ -72,7 +73,11 @@ class Bundle:
         """Yield each reduction with its view of `state` and its expression of `data`."""
         values = dict(known or {})
         for step in self.steps:
-            values[step] = step.call([values.get(each, data) for each in step.inputs], None)
+            blocks = [values.get(each, data) for each in step.inputs]
+            out = (
+                allocate_result(data.shape, step.dtype, blocks) if step.function.uses_out else None
+            )
+            values[step] = step.call(blocks, out)
         for (reduction, own), each in zip(self._view_states(state), self.expressions, strict=True):
             yield reduction, own, values.get(each, data)
 

@@ -366,7 +366,8 @@ def _shape_pieces(
     grain = band(x.shape, 1, x.grain)
     size, across = math.prod(grain), math.prod(collapse(grain, axes))
     widest = max(each.dtype.itemsize for each in fused_behind(x) if 16 * each.size >= x.size)
-    elements = CACHED_BYTES // max(2, widest)
+    # An expression's operands and temporaries share the cache.
+    elements = CACHED_BYTES // max(2, widest) // (2 if is_banded(x, whole(x.shape)) else 1)
     if depth * across > _PIECE_ELEMENTS and is_deep:
         elements = 4 * _PIECE_ELEMENTS
     while elements >= 2**10:
