@@ -59,6 +59,8 @@ def test_a_slow_store_is_read_ahead_within_the_plan(name, slow_down, tmp_path):
     case, options = CASES[name], {"memory": "30MiB", "threads": 1}
     if name.startswith("segment"):  # Each tile then reads several pieces, as it does of large data.
         options["max_tile"] = 2**14
+    if name == "cumprod":  # A tile's data is one read, which must fit into the spare memory.
+        options["max_tile"] = 2**14
     arrays = case.inputs(np.random.default_rng(0), 1600)
     tensor = case.op(*stored(arrays, tmp_path, memory="6MiB"))
     expected = dense(oc.save(tensor, tmp_path / "quick", **options).compute())
