@@ -31,7 +31,7 @@ from outcore.graph.core.footprint import footprint, tile_footprint
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import fused_behind, is_light
 from outcore.graph.core.needs import CACHED_BYTES, Unbanded, is_banded
-from outcore.graph.core.node import Node, Read, Work, node
+from outcore.graph.core.node import Fused, Node, Read, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Pieces, Reads
 from outcore.graph.reductions.bundle import Bundle
@@ -365,9 +365,7 @@ def _shape_pieces(
     """Yield pieces of many grains first, then of one grain, and then parts of a grain."""
     grain = band(x.shape, 1, x.grain)
     size, across = math.prod(grain), math.prod(collapse(grain, axes))
-    widest = max(each.dtype.itemsize for each in fused_behind(x) if 16 * each.size >= x.size)
-    # An expression's operands and temporaries share the cache.
-    elements = CACHED_BYTES // max(2, widest) // (2 if is_banded(x, whole(x.shape)) else 1)
+    elements = _count_cached_elements(x)
     if depth * across > _PIECE_ELEMENTS and is_deep:
         elements = 4 * _PIECE_ELEMENTS
     while elements >= 2**10:
@@ -378,6 +376,14 @@ def _shape_pieces(
     # The states of long lines may not fit even for one grain, so narrow strips come last.
     for halvings in range(1, across.bit_length() if depth > 2 * _DEPTH else 0):
         yield _deepen(x.shape, band(collapse(grain, axes), across >> halvings), axes, depth)
+
+
+def _count_cached_elements(x: Node) -> int:
+    """Size a piece so that the few blocks that are in use at once fit the cache together."""
+    large = (each for each in fused_behind(x) if 16 * each.size >= x.size)
+    made = [each.dtype.itemsize for each in large if not isinstance(each, Fused) or each.cost]
+    sizes = sorted([2, *made], reverse=True)[: max(1, min(4, len(made)))]
+    return CACHED_BYTES // max(sizes[0], sum(sizes) // 2)
 
 
 def _deepen(shape: Shape, grain: Shape, axes: tuple[int, ...], depth: int) -> Shape:

@@ -49,9 +49,10 @@ def read_strided(
     file: RangeReader, out: np.ndarray, dtype: np.dtype, first: int, strides: Shape, medium: Medium
 ) -> None:
     """Fill `out` with the elements from byte `first` on. Raise EOFError if the file is short."""
-    is_alike = out.dtype == dtype and out.strides == strides and out.flags.c_contiguous
-    if medium.in_place and is_alike and out.nbytes <= _LONGEST_REQUEST:
-        _fill(file, [(first, [out.reshape(-1).view(np.uint8)])])
+    steps = zip(out.shape, out.strides, strides, strict=True)
+    is_alike = out.dtype == dtype and all(n == 1 or ours == theirs for n, ours, theirs in steps)
+    if medium.in_place and is_alike and out.flags.forc and out.nbytes <= _LONGEST_REQUEST:
+        _fill(file, [(first, [out.ravel("K").view(np.uint8)])])
     else:
         _ReadPlan(out, dtype, first, strides, medium).run(file)
 

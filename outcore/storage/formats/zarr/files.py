@@ -66,13 +66,17 @@ class FolderFiles:
         return self.location / key if key else self.location
 
 
-def _walk(folder: str, prefix: str, above: tuple[str, ...] = ()) -> Iterator[tuple[str, Stat]]:
+def _walk(
+    folder: str, prefix: str, above: tuple[str, ...] = (), real: str = ""
+) -> Iterator[tuple[str, Stat]]:
     """List every file below a folder. Links to folders are followed, as reading follows them."""
-    if (real := os.path.realpath(folder)) in above:
+    if (real := real or os.path.realpath(folder)) in above:
         return
     for entry in list(os.scandir(folder)):
         if entry.is_dir():
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
+            # Resolving a path is slow, and needed only for a link. Windows has other kinds too.
+            below = "" if entry.is_symlink() or os.name == "nt" else os.path.join(real, entry.name)
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real), below)
         elif entry.is_file():
             with suppress(FileNotFoundError):
                 status = entry.stat()  # The modification time can be put back; the other cannot.
