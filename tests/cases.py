@@ -10,7 +10,6 @@ import scipy.sparse as sp
 
 import outcore as oc
 from helpers import dense, positive_definite, random
-from outcore.graph.linalg.tall.gram_product import multiply_gram
 
 
 class Case(NamedTuple):
@@ -482,11 +481,7 @@ ANALYSIS_CASES = {
         matrices(lambda n: (n * n // 24, 24), lambda n: (24, 2)),
         lambda x, w: (x.T @ np.tanh(z := x @ w)).sum(0) * x.max(1, keepdims=True) + z.var(),
     ),
-    "gram_product": Case(
-        regression,
-        lambda x, y: oc.Tensor(multiply_gram(x._node, x[:2].T._node)),
-        lambda x, y: x.T @ (x @ x[:2].T),
-    ),
+    "gram_product": same(regression, lambda x, y: x.T @ (x @ x[:2].T)),
 }
 
 

@@ -40,7 +40,7 @@ class Passes:
         # On a cluster, this process runs no kernel, and keeps to the same `memory` as a worker.
         own = session.budget if self._is_local else for_this_process(session.options)
         self._room = own.room(compiled=self._is_local)
-        self._held, self._task_room = 0, session.budget.room(compiled=False)
+        self._held = 0
 
     def fits(self, size: int) -> bool:
         """Whether this process can hold `size` more bytes, and leave enough for the tasks."""
@@ -54,10 +54,6 @@ class Passes:
                 f"hold {format_bytes(size)}, which the budget has no room for; lower k, or raise "
                 "memory"
             )
-
-    def fits_a_task(self, size: int) -> bool:
-        """Whether a dense task can hold `size` bytes with ease, whatever this process holds."""
-        return size <= 0.3 * self._task_room
 
     def reserve(self, size: int) -> None:
         """Leave `size` more bytes of the budget, or fewer if it is negative, out of later runs."""

@@ -12,7 +12,6 @@ from functools import cached_property
 
 import numpy as np
 
-from outcore.api.core.conversion import as_node
 from outcore.api.ops.linalg import matmul
 from outcore.api.spectra.hermitian import is_loadable, solve_hermitian
 from outcore.api.spectra.lanczos import Bidiagonalization, Lanczos
@@ -21,7 +20,6 @@ from outcore.api.spectra.passes import Array, Passes
 from outcore.api.tensor import Tensor
 from outcore.base.errors import SingularMatrixError
 from outcore.graph.core.leaves import Full
-from outcore.graph.linalg.tall.gram_product import count_working_bytes, multiply_gram
 from outcore.graph.reductions.op import widest
 
 # Few iterations take fewer passes than this, so a Gram matrix that costs no more is made at once.
@@ -99,11 +97,11 @@ class TallForm:
 
     def multiply_gram(self, block: Array) -> Tensor:
         """Return Aᴴ A `block`."""
-        x = self.matrix._node
-        has_cheap_rows = not (x.sparse or self.is_flipped)
-        if has_cheap_rows and self.passes.fits_a_task(count_working_bytes(x, block.shape[1])):
-            return Tensor(multiply_gram(x, as_node(block, "svd")))
-        product = self.matrix.conj().T @ (self.matrix @ block)
+        x, image = self.matrix, self.matrix @ block
+        if x.is_sparse or self.is_flipped:
+            product = x.conj().T @ image
+        else:  # BLAS is quicker with the thin operand on the left.
+            product = (image.conj().T @ x).conj().T
         for a, b in self._list_corrections():
             product = product - a * (b.conj().T @ block)
         return product

@@ -37,6 +37,8 @@ from outcore.storage.source import Block
 Held = dict[Node, tuple[Region, Block]]
 
 _REDUCED_AT_ONCE = 2**18
+# A deeper slab of a wide band would be multiplied only a few rows at a time.
+_DEEPEST_SLAB = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,6 +185,8 @@ def _make_fold(planner: Planner, op: Node, tile: tuple[int, ...], piece: tuple[i
         kind = IntegerProductTiles if a.dtype.kind in "iu" and not rule.wraps else ProductTiles
         # The bands of a sparse matrix are its tiles, which no slab should cut.
         step = a.shape[1] if a.sparse or b.sparse else piece[1]
+        if tile != op.shape and not (a.sparse or b.sparse):
+            step = min(step, _DEEPEST_SLAB)
         mirrored = symmetry(a, b, rule) if tile == op.shape else None
         grid = Grid.regular(op.shape, tile)
         return kind(a, b, rule, grid, step, mirrored, planner.limits.sparse_kernel)

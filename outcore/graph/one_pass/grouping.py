@@ -32,6 +32,7 @@ from outcore.storage.source import Source
 
 # A product with a larger operand or total is bound by its arithmetic, and has better tilings.
 _MOST_WHOLE_BYTES = 32 * MiB
+_THIN_EDGE = 128  # A dense product with no more vectors than this is still bound by reading.
 # What has more than this share of the input's bytes costs too much to store for a pass's sake.
 _SMALL_SHARE = 1 / 4
 _DEEPEST_INPUT = 32
@@ -133,7 +134,7 @@ class _Sweep:
         self, planner: Planner, shared: Node, axis: int, users: Users, left_out: Collection[Node]
     ) -> None:
         self.shared, self.users = shared, users
-        self.most_whole = min(_MOST_WHOLE_BYTES, planner.memory // 8)
+        self.room = planner.memory // 8
         self.axes: dict[Node, int] = {shared: axis}
         self.cuts: dict[Node, Cuts] = {}
         # This is the first round in which a node can be had, by bands if it is among `axes`.
@@ -159,7 +160,9 @@ class _Sweep:
     def _is_admitted(self, op: Node, axis: int | None, cuts: Cuts) -> bool:
         held = (x for x, cut in zip((op, *op.inputs), (axis, *cuts), strict=True) if cut is None)
         has_other_sparse = any(x.sparse and x not in self.axes for x in op.inputs)
-        return not has_other_sparse and all(count_node_bytes(x) <= self.most_whole for x in held)
+        is_thin = isinstance(op, MatMul) and not self.shared.sparse and min(op.shape) <= _THIN_EDGE
+        most = self.room if is_thin else min(self.room, _MOST_WHOLE_BYTES)
+        return not has_other_sparse and all(count_node_bytes(x) <= most for x in held)
 
     def list_bodies(self, outputs: Collection[Node]) -> Iterator[Body]:
         """Yield a body for each round in which several ops read the input."""

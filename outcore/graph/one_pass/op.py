@@ -12,7 +12,7 @@ from outcore.base.regions import Grid, align, ceil_div, round_up, whole
 from outcore.base.units import MiB
 from outcore.graph.core import cost
 from outcore.graph.core.fold import count_parts
-from outcore.graph.core.lowering import Planner
+from outcore.graph.core.lowering import SLAB_EDGE, Planner
 from outcore.graph.core.materialize import fused_behind
 from outcore.graph.core.needs import expand
 from outcore.graph.core.node import Node, Read, node
@@ -104,7 +104,8 @@ def _propose_bands(planner: Planner, body: Body, shared: Node) -> Iterator[tuple
         return
     widest = max(count_node_bytes(x) for x, cut in body.axes.items() if cut is not None)
     # A batch must also repay going through the states and what is held whole.
-    batch = max(_BATCH_BYTES, 2 * _count_fixed_bytes(body)) * length // widest
+    fixed = _count_fixed_bytes(body) * length // widest
+    batch = max(_BATCH_BYTES * length // widest, 2 * fixed, min(8 * fixed, SLAB_EDGE))
     height = _BATCH_BYTES * length // count_node_bytes(shared)
     # Every slot should get a few bands.
     most, unit = planner.cap(length // (4 * planner.slots)), min(length, shared.grain[axis])

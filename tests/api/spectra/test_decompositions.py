@@ -137,13 +137,21 @@ def test_a_matrix_too_wide_for_its_gram_matrix_is_iterated_on(rng):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
-def test_a_tall_dense_matrix_is_read_once_a_step(dtype, rng, monkeypatch):
+def test_a_tall_dense_matrix_is_iterated_on(dtype, rng, monkeypatch):
     monkeypatch.setattr(Passes, "estimate_seconds", lambda _, tensor: tensor.size**3)
     x = with_values(rng, (900, 150), 0.5 ** np.arange(40), dtype) + 1
-    form = TallForm(oc.asarray(x), True, Passes("svd", {}, None))
-    names = [each.name for each in oc.plan(form.multiply_gram(x[:2].T.astype(form.dtype))).stages]
-    assert "gram_product" in names
-    assert_triplets(oc.svd(x, 3, center=True), x - x.mean(0, form.dtype), 1e-6)
+    assert_triplets(oc.svd(x, 3, center=True), x - x.mean(0, np.result_type(x, float)), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.parametrize(("shape", "vectors"), [((10**5, 500), 18), ((10**5, 10**5), 60)])
+def test_a_tall_dense_matrix_is_read_once_a_step(shape, vectors, dtype, tmp_path):
+    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", dtype, shape)
+    x = oc.open(tmp_path / "x.npy")
+    form = TallForm(x, False, Passes("svd", {}, None))
+    form.matrix = form.matrix - np.ones(shape[1])  # This stands for the means.
+    step = form.multiply_gram(np.broadcast_to(form.dtype.type(1), (shape[1], vectors)))
+    assert oc.plan(step, memory="8GiB", threads=2).bytes_read < 1.1 * x.nbytes
 
 
 def test_a_basis_that_exceeds_the_budget_is_stored(rng, client, monkeypatch):
