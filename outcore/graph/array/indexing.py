@@ -12,8 +12,9 @@ import numpy as np
 from outcore.base.errors import InvalidIndexError, UnsupportedError
 from outcore.base.regions import Grid, Region, Shape, band, ceil_div, extent
 from outcore.graph.array.candidates import drop_futile
-from outcore.graph.array.views import WORST_PART_LEVELS, Needs, unit_axes, worst_part
+from outcore.graph.array.views import WORST_PART_LEVELS, Needs, unit_axes
 from outcore.graph.core import cost
+from outcore.graph.core.footprint import Selective
 from outcore.graph.core.lowering import Planner, TaskTooLargeError
 from outcore.graph.core.materialize import Materialize, materialize
 from outcore.graph.core.node import Fused, Node, node
@@ -80,7 +81,7 @@ class Slice(Fused):
 
 
 @node
-class Embed(Fused):
+class Embed(Selective):
     """Zeros with `operand` at the places `taken`. This is the gradient of a slice."""
 
     operand: Node
@@ -104,9 +105,6 @@ class Embed(Fused):
     def needs(self, region: Region) -> Needs:
         inside = self._find_inside(region)
         return [(self.operand, inside)] if all(inside) else []
-
-    def working_bytes(self, region: Region) -> int:
-        return worst_part(self, region, [self.operand])
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
         result = np.zeros(extent(region), self.dtype)

@@ -11,13 +11,13 @@ from outcore.base import buffers
 from outcore.base.errors import InvalidArgumentError, InvalidIndexError
 from outcore.base.regions import Region, Shape, extent
 from outcore.graph.core import cost
-from outcore.graph.core.footprint import footprint, heaviest_region
+from outcore.graph.core.footprint import Selective
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.node import Fused, Node, node
 from outcore.storage.source import Block
 
 Needs = Sequence[tuple[Node, Region]]
-# `worst_part` measures a node's operands a second time, so nesting such nodes doubles the planning
+# A `Selective` node's operands are measured a second time, so nesting them doubles the planning
 # time and the bound at each level. They count for many levels, which keeps their chains short.
 WORST_PART_LEVELS = 10
 
@@ -99,20 +99,6 @@ def matrix_transpose(x: Node) -> Node:
     return transpose(x, (*range(x.ndim - 2), -1, -2))
 
 
-def worst_part(target: Fused, region: Region, operands: Sequence[Node]) -> int:
-    """Bound the memory for any region of this size.
-
-    Other regions may read other operands, so this charges for the costliest one.
-    """
-
-    def taken(operand: Node) -> Region:
-        if operand.sparse:
-            return heaviest_region(operand)
-        return tuple(range(min(len(s), n)) for s, n in zip(region, operand.shape, strict=True))
-
-    return target.block_bytes(region) + max(footprint(each, taken(each)) for each in set(operands))
-
-
 @node
 class UnitAxes(Fused):
     """`operand` with axes of size 1 added or dropped."""
@@ -186,7 +172,7 @@ def broadcast_to(x: Node, shape: Shape) -> Node:
 
 
 @node
-class ToDense(Fused):
+class ToDense(Selective):
     """A sparse matrix with its zeros filled in."""
 
     operand: Node
@@ -206,9 +192,6 @@ class ToDense(Fused):
     def needs(self, region: Region) -> Needs:
         empty = self.pattern is not None and self.pattern.misses(region)
         return [] if empty else [(self.operand, region)]
-
-    def working_bytes(self, region: Region) -> int:
-        return worst_part(self, region, [self.operand])
 
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
         if out is None or not out.flags.c_contiguous:
