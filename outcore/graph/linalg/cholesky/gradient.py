@@ -17,11 +17,12 @@ from outcore.base.regions import Region
 from outcore.graph.array.elementwise import Elementwise, adjoint, ufunc
 from outcore.graph.array.indexing import getitem
 from outcore.graph.array.rearrange import concatenate
-from outcore.graph.array.views import Needs, Transpose
+from outcore.graph.array.views import Needs
 from outcore.graph.core import cost
 from outcore.graph.core.node import Fused, Node, node
 from outcore.graph.linalg.cholesky.op import LogDetGradient, cho_inverse, differentiate_factor
 from outcore.graph.linalg.matmul.op import MatMul, matmul
+from outcore.graph.linalg.matmul.rule import unwrap
 from outcore.graph.linalg.matrices import Diagonal, Tril
 from outcore.graph.linalg.solve import Solve
 from outcore.storage.source import Block
@@ -94,22 +95,8 @@ def _multiply_thin(u: Node, x: Node) -> Node:
     return matmul(left, adjoint(right))
 
 
-def _peel(x: Node) -> tuple[Node, bool, bool]:
-    """Return the matrix behind transposes and conjugates, and whether one of each is left."""
-    is_transposed = is_conjugated = False
-    while x.ndim == 2:
-        if isinstance(x, Transpose):
-            is_transposed = not is_transposed
-        elif isinstance(x, Elementwise) and x.name == "conjugate":
-            is_conjugated = not is_conjugated
-        else:
-            break
-        x = x.inputs[0]
-    return x, is_transposed, is_conjugated
-
-
 def _undo_adjoint(x: Node) -> Node | None:
-    base, is_transposed, is_conjugated = _peel(x)
+    base, is_transposed, is_conjugated = unwrap(x)
     return base if is_transposed and (is_conjugated or x.dtype.kind != "c") else None
 
 
@@ -119,10 +106,10 @@ def _match_thin(factor: Node, term: Node) -> tuple[Solve, Node] | None:
     The two solves in `cho_solve` give tril(-L⁻ᴴ w zᴴ) and tril(-L⁻ᴴ z wᴴ). With u = L⁻ᴴ w and
     x = L⁻ᴴ z, together they give the matrix the gradient -(u xᴴ + x uᴴ) / 2.
     """
-    triangle, is_upper, is_conjugated = _peel(term)
+    triangle, is_upper, is_conjugated = unwrap(term)
     if is_upper or not isinstance(triangle, Tril) or triangle.k or term.ndim != 2:
         return None
-    negated, is_transposed, is_conjugated_too = _peel(triangle.operand)
+    negated, is_transposed, is_conjugated_too = unwrap(triangle.operand)
     if not isinstance(negated, Elementwise) or negated.name != "negative":
         return None
     is_adjoint_or_plain = term.dtype.kind != "c" or is_transposed == (
@@ -141,5 +128,5 @@ def _are_alike(a: Node, b: Node) -> bool:
     """`grad` makes a solve's solution once for each of its two inputs."""
     if not isinstance(a, Solve) or not isinstance(b, Solve):
         return a is b
-    is_same_matrix = _peel(a.matrix) == _peel(b.matrix) and a.lower_triangle == b.lower_triangle
+    is_same_matrix = unwrap(a.matrix) == unwrap(b.matrix) and a.lower_triangle == b.lower_triangle
     return is_same_matrix and a.rhs is b.rhs

@@ -54,17 +54,11 @@ def _open_bytes(file: OpenedFile) -> Any:
     return open_ranged(file.location, file.stat.size, buffer=1)
 
 
-class Version:
-    """A file, as the key of what is kept about it. A remote location cannot be hashed."""
+class Version(NamedTuple):
+    """A file as one table opened it, which is the key of what is kept about it."""
 
-    def __init__(self, file: OpenedFile, opening: str) -> None:
-        self.file, self._key = file, (file.location.path, opening)
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Version) and self._key == other._key
+    file: OpenedFile
+    opening: str
 
 
 @lru_cache(maxsize=2)
