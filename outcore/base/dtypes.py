@@ -61,6 +61,11 @@ def widen(dtype: np.dtype) -> np.dtype:
     return np.dtype("float32") if dtype in HALVES else dtype
 
 
+def widest(dtype: np.dtype) -> np.dtype:
+    """The double-precision type that holds `dtype`, real or complex."""
+    return np.dtype("complex128" if dtype.kind == "c" else "float64")
+
+
 def real_of(dtype: np.dtype) -> np.dtype:
     """The type of the real part of a value of `dtype`."""
     return np.empty(0, dtype).real.dtype

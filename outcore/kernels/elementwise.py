@@ -6,6 +6,7 @@ import numpy as np
 
 from outcore.base.dtypes import BFLOAT16
 from outcore.base.errors import SingularMatrixError
+from outcore.kernels.reductions.state import scale
 
 
 def cast(x: np.ndarray, *, dtype: np.dtype, out: np.ndarray | None) -> np.ndarray:
@@ -95,18 +96,11 @@ def product_of_others(
     """
     own = regular_part(x, out=None).astype(mantissa.dtype)
     shift = np.frexp(np.maximum(abs(own.real), abs(own.imag)))[1]
-    quotient = mantissa / _ldexp(own, -shift)
-    result = _ldexp(quotient, np.clip(exponent - shift, -5000, 5000).astype(np.int32))
+    quotient = mantissa / scale(own, -shift)
+    result = scale(quotient, np.clip(exponent - shift, -5000, 5000).astype(np.int32))
     zero, infinite = zeros > (x == 0), infinities > np.isinf(x)
     result = np.where(zero, 0, np.where(infinite, quotient * np.inf, result))
     return np.where((zero & infinite) | (nans > np.isnan(x)), np.nan, result)
-
-
-def _ldexp(x: np.ndarray, exponent: np.ndarray) -> np.ndarray:
-    result = np.array(np.ldexp(x.real, exponent), x.dtype)
-    if x.dtype.kind == "c":
-        result.imag = np.ldexp(x.imag, exponent)
-    return result
 
 
 def require_finite(x: np.ndarray, *, op: str, out: Any) -> np.ndarray:

@@ -221,7 +221,9 @@ class Expression(NDArrayOperatorsMixin):
         1.0
         """
         x = self if dtype is None else self.astype(dtype)
-        return self._plain(statistics.variance(x._as_operand("var"), axis, ddof, keepdims))
+        return self._plain(
+            statistics.measure_spread("var", x._as_operand("var"), axis, ddof, keepdims)
+        )
 
     def std(
         self, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
@@ -233,7 +235,7 @@ class Expression(NDArrayOperatorsMixin):
         """
         x = self if dtype is None else self.astype(dtype)
         return self._plain(
-            statistics.standard_deviation(x._as_operand("std"), axis, ddof, keepdims)
+            statistics.measure_spread("std", x._as_operand("std"), axis, ddof, keepdims)
         )
 
     def min(self, axis: Axis = None, *, keepdims: bool = False) -> Self:

@@ -12,13 +12,12 @@ from outcore.api.core.expression import Axis, Expression, as_expression
 from outcore.api.numpy_functions import shapes
 from outcore.api.numpy_functions.matrices import diagonal
 from outcore.api.numpy_functions.values import clip, where
-from outcore.base.dtypes import INEXACT, as_dtype, real_of
+from outcore.base.dtypes import INEXACT, as_dtype, real_of, widest
 from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array.elementwise import FILL_NAN, elementwise
 from outcore.graph.array.integers import convert_exactly
 from outcore.graph.array.views import normal_axes
 from outcore.graph.core.leaves import Full
-from outcore.graph.reductions.op import widest
 from outcore.graph.reductions.statistics import add_squares
 from outcore.graph.segments.scan import scan
 from outcore.graph.selection.positions import locate_extreme

@@ -14,13 +14,12 @@ from outcore.api.spectra.pairs import ROUNDING, TINY, Pairs, Problem
 from outcore.api.spectra.passes import Array, Passes
 from outcore.api.spectra.singular import TallForm, find_triplets
 from outcore.api.tensor import Tensor
-from outcore.base.dtypes import real_of
+from outcore.base.dtypes import real_of, widest
 from outcore.base.errors import ConvergenceError, InvalidArgumentError
 from outcore.graph.core.node import Node
 from outcore.graph.gradients.origins import Stored
 from outcore.graph.linalg.matrices import as_float_matrix, check_matrices
 from outcore.graph.linalg.spectrum import Values, Vectors
-from outcore.graph.reductions.op import widest
 from outcore.storage.formats.in_memory.arrays import MemoryArray
 
 # Whatever the tolerance, the share by which two triangles may differ is in this range.

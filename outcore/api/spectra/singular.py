@@ -18,9 +18,9 @@ from outcore.api.spectra.lanczos import Bidiagonalization, Lanczos
 from outcore.api.spectra.pairs import ROUNDING, TINY, Pairs, Problem, check_finite
 from outcore.api.spectra.passes import Array, Passes
 from outcore.api.tensor import Tensor
+from outcore.base.dtypes import widest
 from outcore.base.errors import SingularMatrixError
 from outcore.graph.core.leaves import Full
-from outcore.graph.reductions.op import widest
 
 # Few iterations take fewer passes than this, so a Gram matrix that costs no more is made at once.
 _FEW_PASSES = 8

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from outcore.base.dtypes import REAL, check_dtype
+from outcore.base.dtypes import REAL, check_dtype, widest
 from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array.elementwise import Function, cast, conjugate, elementwise, ufunc, where
 from outcore.graph.array.integers import check_wrapping, convert_exactly
@@ -100,11 +100,6 @@ def reduce(
         kept = Reduce(x, check_wrapping(reduction, x, count, dtype, reduction.name), axes, dtype)
     remaining = tuple(size for each, size in enumerate(x.shape) if each not in axes)
     return kept if keepdims else unit_axes(kept, remaining)
-
-
-def widest(dtype: np.dtype) -> np.dtype:
-    """Return the double-precision type that holds `dtype`, real or complex."""
-    return np.dtype("complex128") if dtype.kind == "c" else FLOAT64
 
 
 def reduction_gradient(

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from outcore.base.dtypes import INEXACT, real_of
+from outcore.base.dtypes import INEXACT, real_of, widest
 from outcore.graph.array.elementwise import cast, ufunc, where
 from outcore.graph.array.views import dense, normal_axes, unit_axes
 from outcore.graph.core.node import Node, node
-from outcore.graph.reductions.op import FLOAT64, Reduce, reduce, widest
+from outcore.graph.reductions.op import FLOAT64, Reduce, reduce
 from outcore.kernels.reductions.declared import MEAN
 from outcore.kernels.reductions.moments import Moments
 from outcore.kernels.reductions.squares import Squares
@@ -35,16 +35,6 @@ class SumOfSquares(Reduce):
         return ufunc(np.multiply, ufunc(np.divide, slope, rule.divisor), upstream)
 
 
-def variance(x: Node, axis: Axis, ddof: float, keepdims: bool) -> Node:
-    """Return NumPy's `var`."""
-    return _measure_spread("var", x, axis, ddof, keepdims)
-
-
-def standard_deviation(x: Node, axis: Axis, ddof: float, keepdims: bool) -> Node:
-    """Return NumPy's `std`."""
-    return _measure_spread("std", x, axis, ddof, keepdims)
-
-
 def norm(x: Node, axes: Sequence[int], keepdims: bool) -> Node:
     """Return the Euclidean norm over `axes`."""
     return add_squares(Squares("norm", 1, is_root=True), x, axes, keepdims)
@@ -61,6 +51,7 @@ def add_squares(rule: Squares | Moments, x: Node, axis: Axis, keepdims: bool) ->
     return kept if keepdims else unit_axes(kept, remaining)
 
 
-def _measure_spread(op: str, x: Node, axis: Axis, ddof: float, keepdims: bool) -> Node:
+def measure_spread(op: str, x: Node, axis: Axis, ddof: float, keepdims: bool) -> Node:
+    """Return NumPy's "var" or "std", whichever `op` is."""
     count = math.prod(x.shape[each] for each in normal_axes(op, axis, x.ndim))
     return add_squares(Moments(op, float(max(0, count - ddof)), op == "std"), x, axis, keepdims)

@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from outcore.base.dtypes import INEXACT, REAL, check_dtype
+from outcore.base.dtypes import INEXACT, REAL, check_dtype, widest
 from outcore.base.errors import InvalidArgumentError
 from outcore.graph.array.elementwise import FILL_NAN, cast, elementwise, ufunc, where
 from outcore.graph.array.integers import convert_exactly
 from outcore.graph.array.views import dense, unit_axes
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.node import Node
-from outcore.graph.reductions.op import FLOAT64, INT64, widest
+from outcore.graph.reductions.op import FLOAT64, INT64
 from outcore.kernels.reductions.declared import MEAN, SUM, Reduction
 
 # This applies the plain op with some reduction to some data, over the ids of the call.

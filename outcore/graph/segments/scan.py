@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from outcore.base.dtypes import widest
 from outcore.base.regions import Grid, band, round_up
 from outcore.graph.array.candidates import list_aligned_pieces
 from outcore.graph.array.elementwise import cast, conjugate, ufunc, where
@@ -18,7 +19,7 @@ from outcore.graph.core.leaves import Full
 from outcore.graph.core.lowering import Planner
 from outcore.graph.core.materialize import store_if_cheaper
 from outcore.graph.core.node import Node, Stage, node
-from outcore.graph.reductions.op import INT64, widest
+from outcore.graph.reductions.op import INT64
 from outcore.graph.segments.bucket_scan import scan_in_buckets
 from outcore.graph.segments.bucket_tiles import choose_fitting
 from outcore.graph.segments.ids import check_row_ids, check_segment_count

@@ -83,19 +83,9 @@ def quantized_mul(
 
 
 @np.errstate(all="ignore")
-def quantize_range(
-    min_range: Bound,
-    max_range: Bound,
-    *,
-    dtype: np.dtype,
-    mode: str,
-    round_mode: str,
-    narrow_range: bool,
-    ensure_minimum_range: float | None,
-) -> Range:
-    """Return the bounds of `quantize`'s result."""
-    options = np.dtype(dtype), mode, round_mode, narrow_range, ensure_minimum_range
-    return _quantize_scaling(min_range, max_range, *options)[:2]
+def quantize_range(min_range: Bound, max_range: Bound, **options: Any) -> Range:
+    """Return the bounds of `quantize`'s result, given the same `options`."""
+    return _quantize_scaling(min_range, max_range, **options)[:2]
 
 
 @np.errstate(all="ignore")

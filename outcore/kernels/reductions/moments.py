@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from outcore.base import buffers
+from outcore.base.dtypes import widest
 from outcore.kernels.reductions import squares
 from outcore.kernels.reductions.axes import view_lines
 
@@ -38,7 +39,7 @@ class Moments:
 
     def state_type(self, dtype: np.dtype) -> tuple[int, np.dtype]:
         """Return the number of planes and the dtype of the state for data of `dtype`."""
-        return 3 + squares.PLANES, np.dtype("complex128" if dtype.kind == "c" else "float64")
+        return 3 + squares.PLANES, widest(dtype)
 
     def start(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         """Return the state of no data."""

@@ -12,11 +12,7 @@ import numpy as np
 from outcore.base.dtypes import widen
 from outcore.base.errors import InvalidArgumentError
 from outcore.kernels.reductions.axes import copy_as, is_thin, reduce_lines, view_lines
-
-
-def choose_state_dtype(dtype: np.dtype) -> np.dtype:
-    """Return a dtype that holds both real values of `dtype` and positions exactly."""
-    return np.dtype({"b": "int64", "i": "int64", "u": "uint64"}.get(dtype.kind, "float64"))
+from outcore.kernels.reductions.state import choose_state_dtype
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import scipy.sparse as sp
 
 from outcore.base.dtypes import widen
 from outcore.kernels.reductions.entries import locate_entries
-from outcore.kernels.reductions.positions import choose_state_dtype
+from outcore.kernels.reductions.state import choose_state_dtype
 
 # This is the position of a place that holds no element yet. Each state's dtype holds it exactly.
 _VACANT = 2**62

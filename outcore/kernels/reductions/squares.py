@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from outcore.base.dtypes import widest
 from outcore.kernels.reductions.axes import SHORT_ROW, copy_as, is_thin, reduce_lines, view_lines
 
 PLANES = 3
@@ -50,7 +51,7 @@ def add_lines(cube: np.ndarray) -> np.ndarray:
 
 def widen_lines(cube: np.ndarray) -> np.ndarray:
     """Return the same lines in double precision, contiguous and with long rows. It may copy."""
-    cube, dtype = cube.T if is_thin(cube) else cube, _widen(cube.dtype)
+    cube, dtype = cube.T if is_thin(cube) else cube, widest(cube.dtype)
     return cube if cube.dtype == dtype and cube.flags.c_contiguous else copy_as(cube, dtype)
 
 
@@ -82,11 +83,7 @@ def divide_squares(planes: np.ndarray, divisor: float, is_root: bool) -> np.ndar
 
 def copy_widely(data: np.ndarray) -> np.ndarray:
     """Copy `data` into double precision."""
-    return copy_as(data, _widen(data.dtype))
-
-
-def _widen(dtype: np.dtype) -> np.dtype:
-    return np.dtype("complex128" if dtype.kind == "c" else "float64")
+    return copy_as(data, widest(data.dtype))
 
 
 def add_by_id(ids: np.ndarray, count: int, values: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from outcore.base.dtypes import HALVES
+from outcore.base.dtypes import HALVES, widest
 from outcore.base.integers import find_magnitude
 from outcore.kernels.reductions.axes import reduce_axes
 
@@ -147,14 +147,15 @@ def _split_subnormal(number: Any) -> Planes:
     return mantissa, exponent - boost.astype(number.dtype)
 
 
-def _widest(dtype: np.dtype) -> np.dtype:
+def choose_state_dtype(dtype: np.dtype) -> np.dtype:
+    """Return the 64-bit dtype of the same kind, which also holds a count or a position."""
     names = {"b": "int64", "i": "int64", "u": "uint64", "c": "complex128"}
     return np.dtype(names.get(dtype.kind, "float64"))
 
 
 def total(dtype: np.dtype) -> Accumulator:
     """Add in 64 bits. Integers wrap."""
-    return Accumulator("total", np.add, _widest(dtype), (0,))
+    return Accumulator("total", np.add, choose_state_dtype(dtype), (0,))
 
 
 def unwrapped_total(dtype: np.dtype) -> Accumulator:
@@ -166,27 +167,26 @@ def unwrapped_total(dtype: np.dtype) -> Accumulator:
 
 def scaled_product(dtype: np.dtype) -> Accumulator:
     """Multiply any numbers as floats, with the exponent kept apart."""
-    wide = np.dtype("complex128" if dtype.kind == "c" else "float64")
-    return ScaledProduct("scaled_product", np.multiply, wide, (0.5, 1))
+    return ScaledProduct("scaled_product", np.multiply, widest(dtype), (0.5, 1))
 
 
 def product(dtype: np.dtype) -> Accumulator:
     """Multiply in 64 bits. Integers wrap, and floats do not overflow midway."""
     if dtype.kind in "biu":
-        return Accumulator("product", np.multiply, _widest(dtype), (1,))
+        return Accumulator("product", np.multiply, choose_state_dtype(dtype), (1,))
     return scaled_product(dtype)
 
 
 def minimum(dtype: np.dtype) -> Accumulator:
     """Keep the smallest number, or NaN if there is one."""
-    wide = _widest(dtype)
+    wide = choose_state_dtype(dtype)
     highest = np.iinfo(wide).max if wide.kind in "iu" else np.inf
     return Accumulator("minimum", np.minimum, wide, (highest,))
 
 
 def maximum(dtype: np.dtype) -> Accumulator:
     """Keep the largest number, or NaN if there is one."""
-    wide = _widest(dtype)
+    wide = choose_state_dtype(dtype)
     lowest = np.iinfo(wide).min if wide.kind in "iu" else -np.inf
     return Accumulator("maximum", np.maximum, wide, (lowest,))
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from outcore.base.dtypes import widest
 from outcore.base.errors import InvalidArgumentError, SingularMatrixError
 from outcore.graph.array.elementwise import adjoint, cast, ufunc
 from outcore.graph.array.indexing import Slice
@@ -17,7 +18,6 @@ from outcore.graph.linalg.matrices import as_float_matrix, find_float_dtype
 from outcore.graph.linalg.tall.qr import qr
 from outcore.graph.linalg.tall.triangle import Triangle
 from outcore.graph.linalg.whole import Whole
-from outcore.graph.reductions.op import widest
 from outcore.kernels.dense.small_solves import solve_normal, solve_projected
 
 EPSILON = float(np.finfo(np.float64).eps)

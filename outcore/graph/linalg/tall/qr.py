@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from outcore.base.dtypes import widest
 from outcore.base.errors import InputChangedError, UnsupportedError
 from outcore.base.regions import Coord, Grid, ceil_div, split
 from outcore.graph.array.elementwise import REAL, adjoint, cast, elementwise, ufunc
@@ -27,7 +28,6 @@ from outcore.graph.linalg.matmul.op import matmul
 from outcore.graph.linalg.matrices import Diagonal, DiagonalMatrix, Tril, add_diagonal, triu
 from outcore.graph.linalg.solve import solve
 from outcore.graph.linalg.tall.triangle import SLOWNESS, count_flops
-from outcore.graph.reductions.op import widest
 from outcore.kernels.dense import householder
 from outcore.kernels.dense.products import packing_bytes
 from outcore.storage.source import Block

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from outcore.base.dtypes import widest
 from outcore.base.regions import Coord, Grid, Shape, ceil_div, round_up
 from outcore.graph.core import cost
 from outcore.graph.core.footprint import joint_footprint
@@ -21,7 +22,6 @@ from outcore.graph.core.materialize import choose_streaming_stage
 from outcore.graph.core.node import Node, Stage, Work, node
 from outcore.graph.core.reader import Reader
 from outcore.graph.core.reads import Pieces, Reads, Slabs
-from outcore.graph.reductions.op import widest
 from outcore.kernels.dense import householder
 from outcore.kernels.dense.products import packing_bytes
 from outcore.storage.source import Block

@@ -37,11 +37,15 @@ def _view_region(array: np.ndarray, region: Region, dtype: np.dtype) -> np.ndarr
     return view
 
 
-class MemoryArray(Source):
-    """A NumPy array, which is viewed and not copied."""
+class _Resident(Source):
+    label, is_resident = "memory", True
 
-    label = "memory"
-    is_resident = True
+    def fetched_bytes(self, region: Region) -> int:
+        return 0
+
+
+class MemoryArray(_Resident):
+    """A NumPy array, which is viewed and not copied."""
 
     def __init__(self, array: np.ndarray, pattern: Pattern | None = None) -> None:
         self.dtype = as_dtype(array.dtype, "asarray")
@@ -52,18 +56,14 @@ class MemoryArray(Source):
     def fingerprint(self) -> str:
         return hash_arrays(self.array)
 
-    def fetched_bytes(self, region: Region) -> int:
-        return 0
-
     def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
         return _view_region(self.array, region, self.dtype)
 
 
-class Argument(Source):
+class Argument(_Resident):
     """What a compiled function is called with. It has a `value` only during a call."""
 
     label = "an argument"
-    is_resident = True
     value: np.ndarray | None = None
 
     def __init__(self, shape: Shape, dtype: np.dtype) -> None:
@@ -81,18 +81,13 @@ class Argument(Source):
     def fingerprint(self) -> str:
         return hash_arrays(self._require_value())
 
-    def fetched_bytes(self, region: Region) -> int:
-        return 0
-
     def read(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
         return _view_region(self._require_value(), region, self.dtype)
 
 
-class MemorySparse(Source):
+class MemorySparse(_Resident):
     """A canonical CSR matrix, seen as tiles of at most `most` entries."""
 
-    label = "memory"
-    is_resident = True
     sparse = True
     pattern: Pattern
 
@@ -125,9 +120,6 @@ class MemorySparse(Source):
 
     def fingerprint(self) -> str:
         return hash_arrays(self.matrix.indptr, self.matrix.indices, self.matrix.data)
-
-    def fetched_bytes(self, region: Region) -> int:
-        return 0
 
     def read(self, region: Region, out: np.ndarray | None = None) -> sp.csr_array:
         rows, columns = region
