@@ -28,10 +28,15 @@ HEADLINES = {
     "factor-square": ("Sparse factor and solve, 1,500² grid", ["CHOLMOD", "PARDISO"]),
     "pca": ("50 principal components of sparse 800,000 × 4,000", ["scanpy"]),
     "product-by-key": ("Product by key of 2 × 10⁸ Parquet rows", ["DuckDB", "dask.dataframe"]),
+    "neighbours": ("10 nearest of 10⁶ points for 10⁴ queries", ["FAISS", "scikit-learn"]),
+    "climatology": ("Mean by day of the year of 4 GiB of NetCDF", ["xarray"]),
+    "sparse-fit": ("Loss and gradient of a rank-32 fit to 10⁸ entries", ["NumPy"]),
 }
 OTHERS = {
     "sparse-matmul": ("SparseMatMul, 8,192³, 1% non-zeros", ["dask.array"]),
     "kernel-small": ("Low-rank factor and solve, 32,768 points", ["dgemm"]),
+    "variances": ("Variances at 20,000 targets from a factor of 100,000 points", ["dgemm"]),
+    "product-by-many-keys": ("Product by 10⁷ keys of 2 × 10⁸ Parquet rows", ["DuckDB"]),
     "lstsq": ("`lstsq` of 4,000,000 × 200", ["dask.array"]),
     "select": ("Mean and variance of a quarter of 4 GB", ["bare read"]),
     "quantize-float32": ("Quantize 4 GiB of float32 by channel", ["copy"]),
@@ -101,7 +106,7 @@ def replace_figures(page, text):
 @click.option("--keep", type=Path, help="Keep the inputs in this folder, for the next run.")
 @click.option("--seed", default=0, show_default=True, help="What the everyday inputs come from.")
 def main(repeats, keep, seed):
-    """Needs Linux, two idle cores and 30 GB of disk."""
+    """Needs Linux, two idle cores and 50 GB of disk."""
     rows, headlines = [], []
     with tempfile.TemporaryDirectory() as temporary:
         for name, (title, peers) in (HEADLINES | OTHERS).items():

@@ -143,7 +143,7 @@ class CountCells(Stage):
             tops = range(0, len(mask), self.height)
             counts = [np.count_nonzero(mask[top : top + self.height]) for top in tops]
             record["counts"][index(self.cells.touching(piece), own)] = np.c_[counts]
-            kept = slice(total, total := total + sum(counts))
+            kept = slice(total, total := total + int(sum(counts)))
             if any(counts) and total <= self.room:
                 places = np.divmod(np.flatnonzero(mask), mask.shape[1])
                 record["values"][kept] = block[places]
