@@ -74,9 +74,8 @@ class Bundle:
         values = dict(known or {})
         for step in self.steps:
             blocks = [values.get(each, data) for each in step.inputs]
-            out = (
-                allocate_result(data.shape, step.dtype, blocks) if step.function.uses_out else None
-            )
+            shape = np.broadcast_shapes(*(each.shape for each in blocks)) if known else data.shape
+            out = allocate_result(shape, step.dtype, blocks) if step.function.uses_out else None
             values[step] = step.call(blocks, out)
         for (reduction, own), each in zip(self._view_states(state), self.expressions, strict=True):
             yield reduction, own, values.get(each, data)

@@ -62,6 +62,18 @@ def test_other_operands_are_selected_or_shared():
     np.testing.assert_allclose(result.compute(max_tile=4), stack(*arrays))
 
 
+@pytest.mark.parametrize("max_tile", [None, 4])
+def test_the_first_selected_operand_may_be_broadcast(max_tile, rng):
+    arrays, ids = (rng.random((40, 1)), rng.random((40, 5)), rng.random(5)), np.arange(40) % 6
+
+    def stack(weights, x, scale):
+        return np.stack([(weights[ids == n] * scale * x[ids == n]).sum(0) for n in range(6)])
+
+    result = stack(*map(oc.asarray, arrays))
+    assert "group_sum" in str(oc.plan(result))
+    np.testing.assert_allclose(result.compute(max_tile=max_tile), stack(*arrays))
+
+
 @pytest.mark.parametrize(
     "part",
     [
