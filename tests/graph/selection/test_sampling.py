@@ -49,6 +49,8 @@ EXPRESSIONS = {
     "sparse_sides": lambda s, u, v, d: s * np.exp(filled(s @ s[:37].T)),
     "complex": lambda s, u, v, d: s * ((u + 1j) @ (v - 2j).conj().T),
     "own_maximum": lambda s, u, v, d: s * ((p := u @ v.T) >= p.max(1, keepdims=True)),
+    "sparse_vectors": lambda s, u, v, d: s * (d + s[5:6] - s[:, 2:3]) + (s.T * (d + s[7:8]).T).T,
+    "signed_zeros": lambda s, u, v, d: np.signbit(z := -filled(s)).sum(0) + np.arctan2(0, z).sum(0),
     "filled_in": lambda s, u, v, d: (filled(s) ** 2 - filled(s[::-1])).max(1),
 }
 

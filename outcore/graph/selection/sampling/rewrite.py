@@ -12,7 +12,7 @@ from outcore.base.dtypes import HALVES, LINALG, widen
 from outcore.base.traversal import ancestors
 from outcore.graph.array.elementwise import REQUIRE_FINITE, WHERE, Elementwise, cast
 from outcore.graph.array.support import Support, find_support
-from outcore.graph.array.views import Broadcast, ToDense, Transpose, transpose, unit_axes
+from outcore.graph.array.views import Broadcast, ToDense, Transpose, dense, transpose, unit_axes
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.node import Node
 from outcore.graph.custom.ops import Pairwise
@@ -31,6 +31,8 @@ Request = tuple[Node, Support]
 
 # A product of at most this many times its two edges costs little more than reading its operands.
 _THIN_EDGE = 256
+# An absent entry is +0, even where the dense expression has -0. These tell the two apart.
+_SEE_SIGNED_ZEROS = "signbit", "copysign", "arctan2"
 
 
 def sample_operands(outputs: Sequence[Node]) -> Sequence[Node]:
@@ -56,7 +58,7 @@ def sample_operands(outputs: Sequence[Node]) -> Sequence[Node]:
 def _find_sparse_form(x: Node, behind: dict[Node, Node]) -> Node | None:
     if isinstance(x, ToDense):
         return x.operand
-    if not _is_plain(x) or not all(each in behind for each in x.inputs):
+    if not _is_plain(x) or x.name in _SEE_SIGNED_ZEROS or not all(y in behind for y in x.inputs):
         return None
     return result if (result := x.rewire(behind.__getitem__)).sparse else None
 
@@ -127,7 +129,8 @@ def _answer(x: Node, support: Support, inputs: list[Node]) -> Node:
     if isinstance(x, Full):
         return Full((), x.dtype, x.value)
     if x.sparse or not _is_full(x, matrix):
-        return _flip(x, is_transposed)
+        # Only a dense vector can be broadcast over the entries.
+        return _flip(x if x.size == matrix.size else dense(x), is_transposed)
     if isinstance(x, MatMul) and _is_worth_sampling(x):
         sides = x.a, _flip(x.b)
         return SampledProduct(matrix, *sides[:: -1 if is_transposed else 1])
