@@ -27,6 +27,7 @@ from outcore.graph.one_pass.axes import Cuts, is_accumulating, list_cuts, trace_
 from outcore.graph.one_pass.body import Body
 from outcore.graph.one_pass.op import OnePass, PassResult, count_node_bytes, is_worth_a_pass
 from outcore.graph.selection.op import Take
+from outcore.graph.selection.sampling.ops import SampledProduct
 from outcore.graph.selection.sampling.views import SampledView
 from outcore.storage.source import Source
 
@@ -87,6 +88,10 @@ def _is_readable(target: Node) -> bool:
 
 def _is_large(each: Node, beside: Node) -> bool:
     return count_node_bytes(each) > _SMALL_SHARE * count_node_bytes(beside)
+
+
+def _rounds_by_tiles(op: Node) -> bool:
+    return isinstance(op, MatMul) or (isinstance(op, SampledProduct) and op.has_many_entries)
 
 
 def share_bands(planner: Planner, outputs: Sequence[Node], shared: Node) -> dict[Node, Node]:
@@ -205,5 +210,8 @@ class _Sweep:
             )
             if each in outputs or any(elsewhere):
                 wanted.add(each)
+        # If it is made again, it must have the same bits, as `d == d.max(0)` requires.
+        if any(_rounds_by_tiles(each) for each in wanted.difference(members)):
+            return None
         results = tuple(each for each in members if each in wanted)
         return Body((self.shared, *others), tuple(steps), results, axes)

@@ -180,6 +180,14 @@ def test_integers_stay_exact_and_checked(tmp_path):
             oc.compute(too_large, stored.sum(0), threads=2)
 
 
+@read_slowly()
+def test_a_product_that_two_rounds_need_has_the_same_bits_in_both(tmp_path, rng):
+    x, w, h = (random(rng, shape, "float32") for shape in ((1203, 1203), (1203, 70), (70, 1203)))
+    residual = (stored := store(tmp_path, "flat", x)) - oc.matmul(w, h)
+    matches = (residual == residual.max(0)).sum(0)
+    assert oc.compute(matches, stored.sum(0), memory="256MiB", threads=2)[0].min() >= 1
+
+
 def test_a_generated_matrix_is_evaluated_once():
     points, entries = np.linspace(0, 1, 1500), []
 

@@ -83,6 +83,12 @@ class SampledProduct(SampledView):
         super().__post_init__()
         self.dtype, self.cost = self.left.dtype, cost.SIMPLE + TERM_COST * self.left.shape[1]
 
+    @property
+    def has_many_entries(self) -> bool:
+        """Whether it is better made by a stage, which turns to BLAS where the entries are many."""
+        assert self.matrix.pattern is not None
+        return sampling.FULL_FROM * self.matrix.pattern.total >= self.size
+
     def needs(self, region: Region) -> Needs:
         (rows, columns), inner = region, range(self.left.shape[1])
         return [(self.matrix, region), (self.left, (rows, inner)), (self.right, (columns, inner))]
@@ -101,10 +107,8 @@ class SampledProduct(SampledView):
         down, across = self.matrix.pattern.grid.counts
         left, right = _prepare(planner, self.left, across), _prepare(planner, self.right, down)
         view, inner = replace(self, left=left, right=right), left.shape[1]
-        # Where the entries are many, the stage turns to BLAS.
-        is_few = sampling.FULL_FROM * self.matrix.pattern.total < self.size
         has_sparse = left.sparse or right.sparse
-        if is_few and not has_sparse and _suits_readers(planner, view):
+        if not self.has_many_entries and not has_sparse and _suits_readers(planner, view):
             return view
         layout = _choose_layout(planner, self.matrix, self.dtype)
         cells = _cap(planner, product(*map(list_edges, layout.grid.tile)))
