@@ -77,6 +77,14 @@ def test_a_nan_reaches_only_the_stored_entries(max_tile, rng):
     np.testing.assert_allclose(dense(result), expected)
 
 
+@pytest.mark.parametrize("top", [lambda p: p.max(1, keepdims=True), lambda p: oc.topk(p, 1)[0]])
+def test_a_product_never_exceeds_its_own_maximum(top, rng):
+    u, v = random(rng, (300, 40)), random(rng, (300, 40))
+    s = sp.csr_array((np.ones(300), (np.arange(300), (u @ v.T).argmax(1))), (300, 300))
+    p = oc.matmul(u, v.T)
+    np.testing.assert_array_equal(dense((oc.asarray(s) * np.sqrt(top(p) - p)).compute()), 0)
+
+
 def test_a_huge_matrix_costs_its_entries(rng, tmp_path):
     s, x = scatter(rng, (HUGE, HUGE), 3000), random(rng, (HUGE, 2))
     (i, j), t = s.tocoo().coords, oc.save(x, tmp_path / "x.npy")

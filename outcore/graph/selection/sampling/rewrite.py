@@ -18,6 +18,7 @@ from outcore.graph.core.node import Node
 from outcore.graph.custom.ops import Pairwise
 from outcore.graph.linalg.matmul.op import MatMul
 from outcore.graph.reductions.op import Reduce
+from outcore.graph.reductions.topk import TopK
 from outcore.graph.selection.sampling.ops import (
     Sample,
     SampledPairwise,
@@ -25,6 +26,7 @@ from outcore.graph.selection.sampling.ops import (
     spread_over,
 )
 from outcore.graph.selection.sampling.views import AtEntries
+from outcore.kernels.reductions.declared import is_sum
 
 # The values of a node at the entries of a support.
 Request = tuple[Node, Support]
@@ -104,7 +106,8 @@ def _pass_on(x: Node, support: Support) -> list[Request]:
         return []
     if isinstance(x, Transpose):
         return [(x.operand, support.T)]
-    if isinstance(x, Broadcast | ToDense) or (_is_plain(x) and not _compares_with_own_total(x)):
+    is_plain = _is_plain(x) and not _compares_with_own_total(x) and not _meets_own_extreme(x)
+    if is_plain or isinstance(x, Broadcast | ToDense):
         return [(each, support) for each in x.inputs]
     return []
 
@@ -115,6 +118,23 @@ def _compares_with_own_total(x: Node) -> bool:
         return False
     smaller = (each for each in ancestors([x]) if each.size < x.size)
     return any(_is_full(y, x) and not y.sparse for each in smaller for y in each.inputs)
+
+
+def _meets_own_extreme(x: Node) -> bool:
+    """Whether this is like `p.max(1) - p` for a product, where other bits could change a sign."""
+
+    def list_full(each: Node) -> list[Node]:
+        return [y for y in each.inputs if _is_full(y, x) and not y.sparse]
+
+    if all(_is_full(y, x) and not isinstance(y, Broadcast) for y in x.inputs):
+        return False
+    extremes = [
+        each
+        for each in ancestors([x])
+        if isinstance(each, TopK) or (isinstance(each, Reduce) and not is_sum(each.reduction))
+    ]
+    products = {each for each in ancestors(extremes, list_full) if isinstance(each, MatMul)}
+    return not products.isdisjoint(y for y in ancestors([x], list_full) if _is_full(y, x))
 
 
 def _answer(x: Node, support: Support, inputs: list[Node]) -> Node:
