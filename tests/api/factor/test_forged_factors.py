@@ -8,6 +8,7 @@ from scipy.spatial.distance import cdist
 import outcore as oc
 from outcore.storage.files.locate import locate
 from outcore.storage.tiles import metadata
+from outcore.storage.tiles.store import TileStore
 from sparse_matrices import grid_laplacian
 
 POINTS = np.sort(np.random.default_rng(0).random((144, 1)), axis=0)
@@ -34,7 +35,7 @@ class Forger:
         self._undo = lambda: file.write_bytes(sound)
         self.store._vectors = lambda *_: vectors
         file.unlink()
-        self.store.write(coord, None)
+        TileStore.write(self.store, coord, None)
         return oc.open(self.path)
 
     def read(self, position):

@@ -35,6 +35,10 @@ def test_every_op_compiles_for_its_dense_arguments(name, forbid_planning):
     def function(*tensors):
         return case.op(*map(oc.asarray, replace(tensors)))
 
+    if name == "tosparse":  # Its pattern follows from the values.
+        with pytest.raises(ValueError, match="the plan would depend on the values"):
+            oc.compile(function, *first)
+        return
     compiled = oc.compile(function, *(first[at] for at in varying), max_tile=16)
     forbid_planning()
     calls = [[arrays[at] for at in varying] for arrays in (second, first, second)]

@@ -49,9 +49,11 @@ def test_equal_numbers_of_different_kinds_are_not_merged():
     assert [result.item() for result in results] == [-56, 200, np.inf, -np.inf]
 
 
-def test_a_costly_expression_with_several_readers_is_stored(matrix):
+def test_a_costly_expression_with_several_readers_is_evaluated_once(matrix):
     costly, cheap = np.exp(np.sin(matrix)), matrix.T
-    assert "exp" in names(oc.plan(costly.sum(0), costly.max(1)))
+    assert "exp" in names(oc.plan(np.cumsum(costly, 0), np.cumsum(costly, 1)))
+    shared = oc.plan(costly.sum(0), costly.max(1))
+    assert shared.bytes_read + shared.bytes_written < 1.05 * matrix.nbytes
     assert oc.plan(cheap.sum(0), cheap.max(1)).bytes_written < matrix.nbytes / 100
 
 
