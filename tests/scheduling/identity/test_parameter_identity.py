@@ -104,7 +104,7 @@ REQUIRED = {
     **dict.fromkeys(["max_range", "max_x", "max_y", "input_max", "requested_output_max"], 9.0),
     **{"min_a": -1.0, "min_b": -1.0, "max_a": 9.0, "max_b": 9.0},
     **{"ids": IDS, "segment_ids": IDS, "num_segments": 3, "rows": 3, "values": 2.0},
-    **{"tensors": [A, B], "condition": A > 1, "T": "quint8", "out_type": "quint8"},
+    **{"tensors": [A, B], "k": 2, "condition": A > 1, "T": "quint8", "out_type": "quint8"},
 }
 SPECIAL = {
     **{name: {"factor": np.tril(A)} for name in ("cho_solve", "cho_inverse", "logdet")},
