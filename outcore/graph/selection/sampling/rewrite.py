@@ -128,7 +128,7 @@ def _meets_own_extreme(x: Node) -> bool:
 
     if all(_is_full(y, x) and not isinstance(y, Broadcast) for y in x.inputs):
         return False
-    extremes = [
+    extremes: list[Node] = [
         each
         for each in ancestors([x])
         if isinstance(each, TopK) or (isinstance(each, Reduce) and not is_sum(each.reduction))
