@@ -38,12 +38,20 @@ def with_values(matrix: Compressed, values: np.ndarray) -> Compressed:
     return result
 
 
-def without_zeros(matrix: Compressed) -> Compressed:
-    """Return `matrix` with no stored zero. Its vectors may be shared, so they are left alone."""
-    if not matrix.data.all():
+def without_zeros(matrix: Compressed, keeps_signs: bool = False) -> Compressed:
+    """Return `matrix` with no stored zero, unless it `keeps_signs` and has a negative one.
+
+    Its vectors may be shared, so they are left alone.
+    """
+    if not matrix.data.all() and not (keeps_signs and has_negative_zero(matrix.data)):
         matrix = matrix.copy()
         matrix.eliminate_zeros()
     return matrix
+
+
+def has_negative_zero(values: np.ndarray) -> bool:
+    """Whether any of `values` equals zero although one of its bits is set."""
+    return bool(values[values == 0].view(np.uint8).any())
 
 
 def have_same_entries(a: Compressed, b: Compressed) -> bool:

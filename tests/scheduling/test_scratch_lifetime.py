@@ -43,8 +43,11 @@ def test_a_client_does_not_keep_the_inputs_of_its_finished_runs(client, scratch)
     tensor = persisted()
     np.testing.assert_array_equal((2 * tensor).compute(client=client), 2 * VALUE)
     del tensor
-    gc.collect()
-    assert not list(scratch.iterdir())
+    deadline = time.monotonic() + 20
+    while list(scratch.iterdir()):  # The client's thread lets go later.
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+        gc.collect()
 
 
 def test_futures_keep_the_scratch_of_an_array_that_is_gone(client, scratch):

@@ -15,7 +15,14 @@ from outcore.base.errors import InvalidArgumentError, UnsupportedError
 from outcore.base.regions import Region, Shape, extent, volume
 from outcore.graph.array import derivatives
 from outcore.graph.array.support import count_foreign_bytes, find_support, unite_patterns
-from outcore.graph.array.views import Needs, broadcast_shape, dense, matrix_transpose, unbroadcast
+from outcore.graph.array.views import (
+    Needs,
+    ToDense,
+    broadcast_shape,
+    dense,
+    matrix_transpose,
+    unbroadcast,
+)
 from outcore.graph.core import cost
 from outcore.graph.core.node import Fused, Node, node
 from outcore.kernels import elementwise as kernels
@@ -177,7 +184,9 @@ class Elementwise(Fused):
         matrix = stored_entries.unite(matrices)
         values = self.call([stored_entries.at_entries(b, matrix) for b in blocks], None)
         result = stored_entries.with_values(matrix, values)
-        return stored_entries.without_zeros(result) if self.drops_zeros else result
+        # A zero that `where` takes from a dense operand has a sign.
+        is_signed = self.function == WHERE and not all(each.sparse for each in self.inputs)
+        return stored_entries.without_zeros(result, is_signed) if self.drops_zeros else result
 
     def gradient(self, upstream: Node, position: int) -> Node | None:
         at = [i for i, each in enumerate(self.operands) if isinstance(each, Node)][position]
@@ -257,7 +266,7 @@ def where(condition: Operand, x: Operand, y: Operand) -> Node:
     """Take `x` where `condition` holds, and `y` elsewhere. A full dense operand makes it dense."""
     result = elementwise(WHERE, condition, x, y)
     is_dense = any(each.shape == result.shape and not each.sparse for each in result.inputs)
-    return dense(result) if is_dense else result
+    return ToDense(result, keeps_signs=True) if is_dense and result.sparse else result
 
 
 def conjugate(x: Node) -> Node:

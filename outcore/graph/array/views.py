@@ -14,6 +14,7 @@ from outcore.graph.core import cost
 from outcore.graph.core.footprint import Selective
 from outcore.graph.core.leaves import Full
 from outcore.graph.core.node import Fused, Node, node
+from outcore.kernels.stored_entries import has_negative_zero
 from outcore.storage.source import Block
 
 Needs = Sequence[tuple[Node, Region]]
@@ -176,6 +177,7 @@ class ToDense(Selective):
     """A sparse matrix with its zeros filled in."""
 
     operand: Node
+    keeps_signs: bool = False  # If it is false, a stored -0.0 becomes 0.0, as in SciPy.
     name = "todense"
     levels = WORST_PART_LEVELS
     cost = cost.SIMPLE
@@ -196,9 +198,13 @@ class ToDense(Selective):
     def apply(self, region: Region, blocks: Sequence[Block], out: np.ndarray | None) -> Block:
         if out is None or not out.flags.c_contiguous:
             out = buffers.empty(extent(region), self.dtype)
-        if blocks:
-            return blocks[0].toarray(out=out)
-        out[...] = 0
+        if not blocks:
+            out[...] = 0
+            return out
+        blocks[0].toarray(out=out)
+        if self.keeps_signs and has_negative_zero(blocks[0].data):
+            entries = blocks[0].tocoo()
+            out[entries.coords] = entries.data
         return out
 
     def gradient(self, upstream: Node, position: int) -> Node:

@@ -73,3 +73,10 @@ def test_a_threshold_of_a_product_holds_whether_or_not_that_fills_in(density):
     product, expected = oc.matmul(x, x), (x @ x).toarray()
     result = oc.where(product > 0.1, np.arange(30.0), 0).compute()
     np.testing.assert_array_equal(dense(result), np.where(expected > 0.1, np.arange(30.0), 0))
+
+
+def test_a_dense_where_keeps_the_sign_of_a_zero():
+    mask, values = np.array([[1.0, 0, 2]]), np.array([[-0.0, 3, 4]])
+    found, expected = oc.where(oc.asarray(sp.csr_array(mask)), values, 0), np.where(mask, values, 0)
+    for view in (lambda x: x, lambda x: x.T, lambda x: x[:, [2, 0]], lambda x: np.signbit(x).sum()):
+        assert view(found).compute().tobytes() == view(expected).tobytes()

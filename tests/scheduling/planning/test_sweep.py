@@ -102,6 +102,9 @@ def bound_reads(plan, inputs):
         oc.plan(each, memory="1GiB").bytes_read if each.is_sparse else each.nbytes
         for each in inputs
     )
+    # An array in memory that the op itself brings is an input too.
+    uploads = (each for each in plan.stages if each.name == "upload")
+    once += sum(math.prod(each.shape) * np.dtype(each.dtype).itemsize for each in uploads)
     itemsize, largest = inputs[0].dtype.itemsize, max(s.bytes_written for s in plan.stages)
     return once + largest + itemsize * plan.flops / math.sqrt(plan.memory / plan.threads / itemsize)
 
