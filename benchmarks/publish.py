@@ -92,7 +92,9 @@ def describe_everyday(seed):
     for is_cold, repeats in ((False, 3), (True, 1)):
         timings = in_new_process(partial(everyday.measure, seed, repeats=repeats, is_cold=is_cold))
         title = f"Everyday expressions, seed {seed}, {'cold' if is_cold else 'warm'} page cache"
-        yield textwrap.fill(f"**{title}.** {everyday.summarize(timings)[1]}", 120)
+        yield textwrap.fill(
+            f"**{title}.** {everyday.summarize(timings)[1]}", 120, break_on_hyphens=False
+        )
 
 
 def replace_figures(page, text):
